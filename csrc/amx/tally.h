@@ -1,0 +1,38 @@
+// What the engine has done for one client, in that client's mailbox. It is written after the reply, while nobody waits.
+#pragma once
+
+#include <atomic>
+
+#include "amx/moe.h"
+
+namespace kt {
+
+class Tally {
+ public:
+  // After these words come [layers, experts]: the rows that chose each expert. kt_service/runner/meter.py reads them.
+  enum Word { kCalls, kNanoseconds, kExpertReads, kFirstExpert };
+
+  explicit Tally(const Engine& engine) : engine_(engine) {}
+
+  int words() const { return kFirstExpert + engine_.shape().layers * engine_.shape().experts; }
+
+  // Follows each call that the engine has accepted.
+  void add(uint64_t* words, [[maybe_unused]] int layer) {
+    const uint64_t nanoseconds = engine_.counters().nanoseconds, expert_reads = engine_.counters().expert_reads;
+    raise(words[kCalls], 1);
+    raise(words[kNanoseconds], nanoseconds - nanoseconds_);
+    raise(words[kExpertReads], expert_reads - expert_reads_);
+    nanoseconds_ = nanoseconds, expert_reads_ = expert_reads;
+  }
+
+ private:
+  static void raise(uint64_t& word, uint64_t by) {
+    const std::atomic_ref shared(word);
+    shared.store(shared.load(std::memory_order_relaxed) + by, std::memory_order_relaxed);
+  }
+
+  const Engine& engine_;
+  uint64_t nanoseconds_ = engine_.counters().nanoseconds, expert_reads_ = engine_.counters().expert_reads;
+};
+
+}  // namespace kt
