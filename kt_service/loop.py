@@ -13,6 +13,7 @@ from kt_service.errors import QueueFullError, RequestError, ServiceError, warn
 from kt_service.offload.dispatch import Reroute
 from kt_service.records import Request, Update
 from kt_service.runner import start_runner
+from kt_service.runner.meter import Meter
 from kt_service.runner.steering import Steering
 from kt_service.scheduler import AdapterRegistry, AdapterSource, LoopStats, Scheduler, Seats, Sequence
 from kt_service.scheduler.first_adapters import check_first_adapters, load_first_adapters
@@ -38,7 +39,8 @@ class StepLoop:
         is_thrifty = info.device == "cpu" and settings.max_total_tokens is None
         seats = Seats(runner.adapter_slots, runner.seat)
         self.scheduler = Scheduler(runner.cache_groups, runner.plan.cache, seats, is_thrifty)
-        self._stepper = Stepper(self.scheduler, runner, self._eos_token_ids)
+        self.meter = Meter(runner.executors, checkpoint.config, info.device)
+        self._stepper = Stepper(self.scheduler, runner, self._eos_token_ids, self.meter)
         self._registry = AdapterRegistry(runner, self.scheduler.forget)
         self._engine_counts, self._engine_asked_at = {"expert_reads": 0, "nanoseconds": 0}, -math.inf
         self._known_leaks: list[str] = []
@@ -108,6 +110,7 @@ class StepLoop:
             resident_hits=choices.resident,
             engine_bytes=self._engine_counts["expert_reads"] * self.experts.arena.layout.expert_bytes,
             engine_seconds=self._engine_counts["nanoseconds"] / 1e9,
+            **self.meter.counts(),
         )
 
     def leaks(self) -> list[str]:

@@ -6,12 +6,14 @@ from collections.abc import Collection
 from kt_service.records import Update
 from kt_service.runner import LongPrefill, Outputs, Runner
 from kt_service.runner.inputs import stand_in
+from kt_service.runner.meter import Meter
 from kt_service.scheduler import Chunk, Pace, Scheduler
 from kt_service.updates import record
 
 
 class Stepper:
-    def __init__(self, scheduler: Scheduler, runner: Runner, eos_token_ids: Collection[int]) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, eos_token_ids: Collection[int], meter: Meter) -> None:
+        self._meter = meter
         self._scheduler, self._runner, self._eos_token_ids = scheduler, runner, eos_token_ids
         self._under_way: Outputs | None = None
         self._prefill: LongPrefill | None = None
@@ -25,6 +27,7 @@ class Stepper:
         """None if there was nothing to compute."""
         runner = self._runner
         if self._prefill:
+            self._meter.interrupt()
             return self._go_on_with(self._prefill)
         point = runner.executors.switch.point
         if point and (chunks := self._scheduler.hold_long_prefill(point, runner.plan.experts.prefill_rows)):
@@ -107,6 +110,7 @@ class Stepper:
                 updates.append(update)
                 if update.finish_reason:
                     self._scheduler.remove(update.id)
+        self._meter.note(outputs.chunks)
         return updates
 
     def _ended(self, chunks: list[Chunk]) -> list[Chunk]:

@@ -21,3 +21,11 @@ class LoopStats:
     resident_hits: int = 0  # of those, the ones that were on the GPU
     engine_bytes: int = 0  # of weights that the sidecar has read, for all its clients
     engine_seconds: float = 0.0
+    prefilled_tokens: int = 0  # computed in prefills
+    # Of the decode steps that came between two others.
+    timed_steps: int = 0
+    timed_tokens: int = 0
+    timed_seconds: float = 0.0
+    timed_engine_seconds: float = 0.0
+    timed_handoff_seconds: float = 0.0
+    timed_engine_bytes: int = 0

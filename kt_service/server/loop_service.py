@@ -27,6 +27,7 @@ class LoopService:
         self._reported_at = 0.0
 
     def run(self) -> NoReturn:
+        self._loop.meter.time_handoff()
         self._report()
         while True:
             if self._loop.idle or wire.has_mail(self._socket):
@@ -77,6 +78,8 @@ class LoopService:
                     answer.set_result(None)
                 case wire.FLUSH, []:
                     answer.set_result(self._loop.flush_cache())
+                case wire.ROUTING, []:
+                    answer.set_result(self._loop.meter.routing())
                 case wire.LOAD, [name, folder]:
                     answer = self._loop.load_adapter(name, Path(folder))
                 case wire.UNLOAD, [name]:

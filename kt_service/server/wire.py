@@ -16,6 +16,7 @@ from kt_service.errors import QueueFullError, RequestError, ServiceError
 from kt_service.records import Request, SamplingParams, Update
 
 ABORT, ADD, LOAD, UNLOAD, FLUSH = "abort", "add", "load", "unload", "flush"
+ROUTING = "routing"  # a question too
 REPORT, UPDATES, SCORES = "report", "updates", "scores"
 
 # With unbounded queues a send never blocks, so neither side can stall the other.
