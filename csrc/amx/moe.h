@@ -45,6 +45,7 @@ class Engine {
   const ExpertShape& shape() const { return arena_.layout().shape; }
   const KernelSet& kernels() const { return kernels_; }
   const Counters& counters() const { return counters_; }
+  std::span<const int32_t> last_ids() const { return ids_; }  // as checked
   Pool& pool() { return pool_; }
 
  private:
