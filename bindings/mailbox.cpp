@@ -43,6 +43,11 @@ void bind_mailbox(py::module_& module) {
                                const Mailbox& box = self.cast<Client&>().box();
                                return py::array_t<float>({box.shape.max_rows, box.shape.hidden}, box.sums, self);
                              })
+      .def_property_readonly("tally",
+                             [](py::object self) {
+                               const Mailbox& box = self.cast<Client&>().box();
+                               return py::array_t<uint64_t>(box.shape.tally_words, box.tally, self);
+                             })
       .def_property_readonly("top_k", [](const Client& client) { return client.box().shape.top_k; })
       .def_property_readonly("failure", [](const Client& client) { return int(client.failure()); })
       .def_property_readonly("address", [](const Client& client) { return uintptr_t(client.box().header); })

@@ -166,6 +166,7 @@ class Server:
 
 class Client:
     sums: ndarray
+    tally: ndarray
     top_k: int
     failure: int
     address: int

@@ -8,7 +8,7 @@
 
 namespace kt {
 
-constexpr uint32_t kMailboxVersion = 2;
+constexpr uint32_t kMailboxVersion = 3;
 constexpr int kMaxSlots = 64;  // of adapters; slot 0 is the base model
 // A wait fails when the heartbeat has stood still for this long, however long the work itself takes.
 constexpr int kSilenceMs = 8000;
@@ -16,7 +16,7 @@ constexpr int kSilenceMs = 8000;
 enum MailboxStatus : uint32_t { kMailboxOk, kMailboxRefused, kMailboxSilent };
 
 struct MailboxShape {
-  int32_t max_rows, hidden, top_k, nodes;
+  int32_t max_rows, hidden, top_k, nodes, tally_words;
 };
 
 // Each writer has its own cache lines.
@@ -43,11 +43,12 @@ struct MailboxHeader {
 
 struct Mailbox {
   MailboxHeader* header;
-  int32_t* ids;    // [max_rows, top_k]
-  float* weights;  // [max_rows, top_k]
-  int32_t* slots;  // [max_rows]
-  uint16_t* x;     // BF16 [max_rows, hidden]
-  float* sums;     // [nodes, max_rows, hidden]
+  int32_t* ids;     // [max_rows, top_k]
+  float* weights;   // [max_rows, top_k]
+  int32_t* slots;   // [max_rows]
+  uint16_t* x;      // BF16 [max_rows, hidden]
+  float* sums;      // [nodes, max_rows, hidden]
+  uint64_t* tally;  // see tally.h
   MailboxShape shape;
   size_t bytes;
 
@@ -66,6 +67,7 @@ struct Mailbox {
             static_cast<int32_t*>(take(size_t(shape.max_rows) * 4)),
             static_cast<uint16_t*>(take(values * 2)),
             static_cast<float*>(take(shape.nodes * values * 4)),
+            static_cast<uint64_t*>(take(size_t(shape.tally_words) * 8)),
             shape,
             used};
   }

@@ -34,7 +34,7 @@ Server::~Server() {
 int Server::attach(int empty_memfd, int max_rows, int top_k) {
   KT_REQUIRE(max_rows >= 1 && max_rows <= 1 << 20, "a mailbox holds 1 to 1048576 rows");
   KT_REQUIRE(top_k >= 1 && top_k <= kMaxTopK, "a token may choose 1 to 64 experts");
-  const MailboxShape shape{max_rows, engine_.shape().hidden, top_k, engine_.pool().nodes()};
+  const MailboxShape shape{max_rows, engine_.shape().hidden, top_k, engine_.pool().nodes(), tally_.words()};
   const Mapping memory = Mapping::of_new_file(empty_memfd, Mailbox::at(nullptr, shape).bytes);
   const Mailbox box = Mailbox::at(memory.data(), shape);
   box.header->version = kMailboxVersion;
@@ -105,6 +105,7 @@ Server::Served Server::answer(const Client& client) {
   header.status = status;
   std::atomic_ref(header.reply).store(ticket, std::memory_order_release);
   if (sleeps) futex_wake(&header.reply);
+  if (status == kMailboxOk) tally_.add(box.tally, layer);
   return sleeps ? Served::kSleepingClient : Served::kSpinningClient;
 }
 

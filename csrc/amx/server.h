@@ -7,6 +7,7 @@
 #include "amx/mailbox.h"
 #include "amx/moe.h"
 #include "amx/shelf.h"
+#include "amx/tally.h"
 
 namespace kt {
 
@@ -41,6 +42,7 @@ class Server {
   void announce_change();
 
   Engine& engine_;
+  Tally tally_{engine_};
   const int doorbell_;
   const uint64_t epoch_;
   std::mutex mutex_;

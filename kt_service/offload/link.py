@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,6 +83,11 @@ class ExpertLink(ABC):
             raise ServiceError("the sidecar refused a layer, an expert or an adapter that it lacks; restart the server")
         if self._client.failure:
             raise ServiceError("the sidecar has died or stopped answering; restart the server")
+
+    @property
+    def tally(self) -> np.ndarray:
+        """What the sidecar has done for this client, as it goes on counting."""
+        return self._client.tally
 
     def stats(self) -> dict[str, Any]:
         return protocol.ask(self._address, "stats")

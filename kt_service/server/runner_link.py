@@ -99,6 +99,9 @@ class RunnerLink:
     async def flush_cache(self) -> bool:
         return await self._ask(wire.FLUSH)
 
+    async def routing(self) -> dict[str, Any]:
+        return await self._ask(wire.ROUTING)
+
     async def load_adapter(self, name: str, folder: str) -> None:
         """Like unloading, this runs to its end in the runner even if the caller stops waiting."""
         await self._ask(wire.LOAD, name, folder)
