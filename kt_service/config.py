@@ -35,6 +35,7 @@ def flag_of(name: str) -> str:
 class Settings:
     model: str
     device: str = _option("auto", str, "where all but the routed experts run", choices=("auto", "cuda", "cpu"))
+    tp_size: int = _option(1, int, "ranks that share the model's heads, MLPs and experts, one for each GPU", most=64)
     isa: str = _option("auto", str, "instruction set of the CPU kernels", choices=("auto", "avx2", "avx512", "amx"))
     load_format: str = _option("auto", str, "dummy makes random weights from the config", choices=("auto", "dummy"))
     trust_remote_code: bool = _option(False, bool, "run the tokenizer's code that came with the model")
