@@ -38,6 +38,7 @@ UNCHUNKED_ROWS = 16384  # SGLang's --max-prefill-tokens, which bounds a step whe
 def add_launch_flags(parser: ArgumentParser) -> None:
     taken = parser.add_argument_group("KTransformers and SGLang: other spellings")
     taken.add_argument("--model-path", "--model", metavar="MODEL", help="in place of the first argument")
+    taken.add_argument("--tensor-parallel-size", "--tp", dest="tp_size", type=int, default=1, metavar="N")
     taken.add_argument("--max-prefill-tokens", type=int, metavar="N", help="a second bound on --chunked-prefill-size")
 
     ignored = parser.add_argument_group("KTransformers and SGLang: back-end selectors, which are ignored")
@@ -53,7 +54,6 @@ def add_launch_flags(parser: ArgumentParser) -> None:
     off = parser.add_argument_group("KTransformers and SGLang: off, with a warning")
     for name in SPECULATION:
         off.add_argument(flag_of(name), metavar="X")
-    off.add_argument("--tensor-parallel-size", "--tp-size", "--tp", type=int, default=1, metavar="N")
     off.add_argument("--kt-max-deferred-experts-per-token", type=int, metavar="N")
     off.add_argument("--record-kt-gpu-expert-distribution", action="store_true")
     off.add_argument("--kv-cache-dtype", default="auto", choices=("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"))
@@ -86,8 +86,6 @@ def apply_launch_flags(args: Namespace) -> None:
 
 
 def _refuse(args: Namespace) -> None:
-    if args.tensor_parallel_size < 1:
-        raise StartError(f"--tensor-parallel-size must be at least 1, not {args.tensor_parallel_size}")
     for kind, flags in PARALLELISM.items():
         if (size := getattr(args, kind)) != 1:
             raise StartError(f"{'/'.join(flags)} is {size}, but {kind} is not supported; set it to 1, for one GPU")
@@ -97,10 +95,8 @@ def _refuse(args: Namespace) -> None:
 
 
 def _warn_of_what_is_off(args: Namespace) -> None:
-    if args.tensor_parallel_size > 1:
-        warn(
-            f"tensor parallelism is off, so one GPU works, not {args.tensor_parallel_size}; drop --tensor-parallel-size"
-        )
+    if args.tp_size > 1:
+        warn(f"tensor parallelism is off, so one GPU works, not {args.tp_size}; drop --tensor-parallel-size")
     if speculation := _given(args, SPECULATION):
         warn(f"speculative decoding is off, so each step gives one token; drop {speculation}")
     if args.kt_max_deferred_experts_per_token:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kt_service._engine import PackedAdapter
+from kt_service._engine import Layout, PackedAdapter
 from kt_service.checkpoint import ModelConfig
 from kt_service.checkpoint.adapter import Adapter
 from kt_service.kernels.experts import GroupedExperts
@@ -47,11 +47,11 @@ class Choices(NamedTuple):
 
 
 def grouped_experts(
-    kernels: PlainKernels, link: ExpertLink, config: ModelConfig, adapter_slots: int = 0, max_rank: int = 0
+    kernels: PlainKernels, layout: Layout, config: ModelConfig, adapter_slots: int = 0, max_rank: int = 0
 ) -> GroupedExperts:
     grouped = kernels.twin(GroupedExperts)
     activation = config.activation, config.activation_limit
-    return grouped(link.arena.layout, *activation, config.top_k, kernels.device, adapter_slots, max_rank)
+    return grouped(layout, *activation, config.top_k, kernels.device, adapter_slots, max_rank)
 
 
 class Executors:

@@ -31,6 +31,7 @@ class ResidentExperts:
         self.is_whole = slots == layers * experts
         self.slot_of, self.counts = torch.zeros(2, *shape, dtype=torch.int32, device=queue.device)
         self.hits = self.choices = self.swaps = 0  # up to the last review
+        self._chosen = np.zeros(shape, np.int64)
         self._saved_at = -np.inf
         saved = profile.load(shape) if profile else None  # even if unused: a later release's must be left alone
         self.reset(next(first for first in (rates, saved, np.zeros(shape)) if first is not None))
@@ -47,6 +48,10 @@ class ResidentExperts:
 
     def absent(self, layer: int) -> np.ndarray:
         return np.flatnonzero(self._slots[layer] < 0)
+
+    def census(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each expert, how often it was chosen up to the last review, and whether it is resident."""
+        return self._chosen, self._slots >= 0
 
     def tend(self) -> None:
         """Call it between steps. It waits for the GPU only where copies go through pinned buffers."""
@@ -69,6 +74,7 @@ class ResidentExperts:
             yield from _until(self._queue.mark())
             self.hits += int(counts.numpy()[self._slots >= 0].sum())
             self.choices += int(counts.numpy().sum())
+            self._chosen += counts.numpy()
             swaps = self._popularity.review(counts.numpy(), self._slots >= 0)
             if time.monotonic() - self._saved_at > SAVE_SECONDS:
                 self.save()

@@ -50,13 +50,13 @@ def start_runner(
         link = attach(address, device, max_step_rows(settings, config))
         resources.callback(link.close)
 
-        executors = Executors(link, queue, reroute)
+        executors, layout = Executors(link, queue, reroute), link.arena.layout
         resources.callback(executors.close)
-        if has_gpu_paths and _may_copy_experts(settings):
+        if has_gpu_paths and may_copy_experts(settings):
             executors.open_copier()  # before the plan, since mapping the arena takes GPU memory too
 
         def grouped_with(slots: int) -> GroupedExperts | None:
-            return grouped_experts(kernels, link, config, slots, settings.max_lora_rank) if has_gpu_paths else None
+            return grouped_experts(kernels, layout, config, slots, settings.max_lora_rank) if has_gpu_paths else None
 
         def costs_with(slots: int) -> Costs:
             return costs_of(model, config, grouped_with(slots), device)
@@ -71,7 +71,7 @@ def start_runner(
             warn("no experts are resident, so --kt-expert-placement-strategy and --init-expert-location have no effect")
         try:
             adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings)
-            paths = [*_shortfalls(asked, settings, plan), adapters.path]
+            paths = [*shortfalls(asked, settings, plan), adapters.path]
             runner = Runner(model, kernels, queue, executors, adapters, plan, overlaps=has_gpu_paths)
             resources.callback(runner.release)
             if grouped := grouped_with(plan.adapter_slots):
@@ -89,7 +89,7 @@ def start_runner(
     return runner, RunnerInfo(*sizes, device.type, kernels.name, link.name, tuple(paths), config.hidden_size)
 
 
-def _shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str]:
+def shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str]:
     lines = []
     if fitted.chunked_prefill_size < asked.chunked_prefill_size:
         lines.append(f"memory allows {plan.cache.step_rows:,} tokens in a step")
@@ -100,7 +100,7 @@ def _shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str
     return lines
 
 
-def _may_copy_experts(settings: Settings) -> bool:
+def may_copy_experts(settings: Settings) -> bool:
     resident = settings.kt_num_gpu_experts if settings.kt_gpu_experts_ratio is None else settings.kt_gpu_experts_ratio
     return resident != 0 or settings.kt_gpu_prefill_token_threshold != 0
 

@@ -88,7 +88,7 @@ def test_adapters_are_named_by_their_folder_unless_told(capsys):
         ("", "give one model"),
         ("m --model n", "give one model"),
         ("m --pp-size 2", "pipeline parallelism is not supported"),
-        ("m --tp 0", "--tensor-parallel-size must be"),
+        ("m --tp 0", "--tp-size must be"),
         ("m --is-embedding", "embeddings are not supported"),
         ("m --enable-multimodal", "images are not supported"),
         ("m --max-prefill-tokens 0", "--max-prefill-tokens must be"),
