@@ -38,6 +38,11 @@ Floats embed(const DenseMatrix& matrix, py::array ids) {
   return out;
 }
 
+void copy_from(DenseMatrix& matrix, const DenseMatrix& other) {
+  KT_REQUIRE(matrix.rows == other.rows && matrix.layout.depth == other.layout.depth, "the matrices differ in shape");
+  unlocked([&] { std::copy_n(other.memory.data(), other.layout.bytes, matrix.memory.data()); });
+}
+
 Floats linear(Dense& dense, py::array x, const DenseMatrix& matrix) {
   const int tokens = x.shape(0);
   const auto* rows = view<const Bf16>(x, "x", {tokens, matrix.layout.depth});
@@ -123,6 +128,7 @@ void bind_dense(py::module_& module) {
              return DenseMatrix(data, rows, depth);
            }),
            "values"_a)
+      .def("copy_from", &copy_from, "other"_a)
       .def("embed", &embed, "ids"_a);
 
   py::class_<Dense>(module, "Dense")

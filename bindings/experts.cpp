@@ -18,6 +18,7 @@ Enum named(const std::string& name, std::span<const char* const> names) {
 
 // `matrix` has the arrays `codes`, `scales`, `factors` and `bias`; those that the encoding lacks are None.
 Source source_of(const py::object& matrix, const Encoding& encoding, int rows, int depth) {
+  if (matrix.is_none()) return {};
   const Storage storage = storage_of(encoding);
   const auto part = [&](const char* name, bool expected) {
     const py::object array = matrix.attr(name);
@@ -139,7 +140,10 @@ void bind_experts(py::module_& module) {
           },
           Unlocked())
       .def("pack", &pack, "layer"_a, "expert"_a, "gate"_a, "up"_a, "down"_a)
-      .def("commit", &Arena::commit)
+      .def("begin_update", &Arena::begin_update)
+      .def("commit", &Arena::commit, "note"_a = "")
+      .def_property_readonly("weight_version", &Arena::weight_version)
+      .def_property_readonly("note", [](const Arena& arena) { return py::bytes(arena.note()); })
       .def_property_readonly("whole", &Arena::whole)
       .def_property_readonly("layout", &Arena::layout)
       .def_property_readonly("address", [](const Arena& arena) { return uintptr_t(arena.mapping().data()); })

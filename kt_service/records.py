@@ -69,6 +69,7 @@ class Update:
     cached_tokens: int = 0  # of the prompt, taken from the prefix cache; in the first update
     finish_reason: FinishReason | None = None
     error: str | None = None
+    weight_version: str | None = None  # of the weights that computed it
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 #include "amx/arena.h"
 
+#include <algorithm>
+
 #include "amx/require.h"
 
 namespace kt {
@@ -13,7 +15,7 @@ size_t arena_bytes(const ExpertLayout& layout) { return kPageBytes + layout.shap
 
 Arena Arena::create(int empty_memfd, const ExpertLayout& layout) {
   Arena arena(Mapping::of_new_file(empty_memfd, arena_bytes(layout)), layout);
-  new (&arena.header()) Header{kMagic, layout.shape, layout.encoding, 0, false};
+  new (&arena.header()) Header{kMagic, layout.shape, layout.encoding, 0, false, 0, {}};
   return arena;
 }
 
@@ -44,7 +46,13 @@ void Arena::pack(int layer, int expert, const Source& gate, const Source& up, co
     pack_record(layout_.slices[slice], gate, up, down, weights() + layout_.record_offset(layer, expert, slice));
 }
 
-void Arena::commit() const {
+std::string_view Arena::note() const {
+  return {header().note, std::min<size_t>(header().note_bytes, sizeof header().note)};
+}
+
+void Arena::commit(std::string_view note) const {
+  KT_REQUIRE(note.size() <= sizeof header().note, "the arena's note is too long");
+  header().note_bytes = note.copy(header().note, note.size());
   ++header().weight_version;
   header().whole = true;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <string_view>
 #include <vector>
 
 #include "amx/layout.h"
@@ -17,10 +18,16 @@ class Arena {
 
   // Gives each pool's slices to its node. Call it before the first write.
   void bind_to_nodes(const std::vector<int>& node_of_pool) const;
+  // A source without rows leaves that matrix as it is.
   void pack(int layer, int expert, const Source& gate, const Source& up, const Source& down) const;
-  // Says that every expert is in place.
-  void commit() const;
+  // Says that the experts are about to change. Until `commit`, they may be a mixture of two models.
+  void begin_update() const { header().whole = false; }
+  // Says that every expert is in place. The note tells later readers which weights these are.
+  void commit(std::string_view note = {}) const;
 
+  // 0 until the first fill is done, and one more with each commit.
+  uint32_t weight_version() const { return header().weight_version; }
+  std::string_view note() const;
   bool whole() const { return header().whole; }
   const ExpertLayout& layout() const { return layout_; }
   const Mapping& mapping() const { return mapping_; }
@@ -32,7 +39,10 @@ class Arena {
     ExpertShape shape;
     Encoding encoding;
     std::atomic<uint32_t> weight_version, whole;
+    uint32_t note_bytes;
+    char note[3072];
   };
+  static_assert(sizeof(Header) <= kPageBytes);
 
   Arena(Mapping mapping, const ExpertLayout& layout) : mapping_(std::move(mapping)), layout_(layout) {}
   Header& header() const { return *reinterpret_cast<Header*>(mapping_.data()); }

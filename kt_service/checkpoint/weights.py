@@ -1,6 +1,6 @@
 """A model's weights, wherever they come from."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +24,8 @@ class Checkpoint:
     """All but the routed experts. Each read gives new C-contiguous arrays, and may come from any thread."""
 
     family: Family
-    weights: Mapping[str, StoredWeight | RandomWeight]
+    weights: dict[str, StoredWeight | RandomWeight]  # a weight update changes it
+    folder: Path = Path()
 
     @property
     def config(self) -> ModelConfig:
@@ -54,9 +55,9 @@ def open_checkpoint(folder: Path, load_format: str) -> Checkpoint:
     """Checks the config and the files' headers; no weights are read yet."""
     if load_format == "dummy":
         family = _family_of(read_config(folder), ())
-        return Checkpoint(family, random_weights(family, read_release(Path(folder))))
+        return Checkpoint(family, dict(random_weights(family, read_release(Path(folder)))), Path(folder))
     model = open_stored(Path(folder))
-    return Checkpoint(model.family, model.dense)
+    return Checkpoint(model.family, dict(model.dense), Path(folder))
 
 
 def open_stored(folder: Path) -> StoredModel:

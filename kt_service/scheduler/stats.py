@@ -13,6 +13,10 @@ class LoopStats:
     cache_tokens: int = 0  # what the KV cache can hold
     used_tokens: int = 0  # of those, in pages of running requests
     retained_tokens: int = 0  # and in pages that only the prefix cache keeps
+    weight_version: str = "default"  # SGLang's name for the weights that a server started with
+    model_path: str = ""  # of the last update from disk
+    is_paused: bool = False
+    weights_fault: str = ""  # why the weights are not one model's, if they are not
     # The rest count from the start.
     prompt_tokens: int = 0  # of the requests that have begun
     cached_tokens: int = 0  # of those, taken from the prefix cache

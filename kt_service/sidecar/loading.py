@@ -5,11 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, product
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import track
-
 from kt_service import _engine
 from kt_service.checkpoint import ConvertedExperts, Packer
+from kt_service.progress import with_progress
 from kt_service.sidecar.arena import HugePages
 
 MOST_PACKERS = 16  # each holds one expert
@@ -51,5 +49,5 @@ def _read(arena: _engine.Arena, pages: HugePages, experts: ConvertedExperts) -> 
 
 def _run_all(title: str, work: Callable[[Job], object], jobs: Sequence[Job], threads: int) -> None:
     with ThreadPoolExecutor(threads) as pool:
-        for _ in track(pool.map(work, jobs), title, len(jobs), console=Console(stderr=True)):
+        for _ in with_progress(pool.map(work, jobs), title, len(jobs)):
             pass
