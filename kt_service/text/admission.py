@@ -40,10 +40,14 @@ class Admission:
     def admit(self, prompt: Any, params: SamplingParams, *, adapter: Any = None) -> Request:
         """`prompt` is text or a list of token ids."""
         if isinstance(prompt, str):
-            prompt = self._encode("prompt", prompt, add_special_tokens=True) if prompt else []
+            prompt = self.tokenize(prompt)
         elif not checks.is_list(prompt):
             raise checks.wrong("prompt", "text or a list of token ids", prompt)
         return self._request("prompt", prompt, params, adapter)
+
+    def tokenize(self, prompt: str) -> list[int]:
+        """As `admit` would, for a caller whose params depend on the prompt's length."""
+        return self._encode("prompt", prompt, add_special_tokens=True) if prompt else []
 
     def admit_chat(
         self,

@@ -16,6 +16,7 @@ from kt_service.text.gbnf import gbnf_to_lark
 CONSTRAINTS = ("json_schema", "regex", "ebnf")
 LONGEST_GRAMMAR = 4 << 20  # characters
 LONGEST_EBNF = 1 << 18  # which is parsed in Python
+JSON_RULE = "%json "
 # Enough for any way of indenting. Left unbounded, whitespace is where a small model goes on for ever.
 JSON_WHITESPACE = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,40}"
 LARGEST_BOUND = 2**63 - 1024  # the last double that llguidance can turn into digits
@@ -35,7 +36,7 @@ def lark_rule(params: SamplingParams) -> str | None:
     """The body of a rule for the constraint, if there is one. Admission finds out whether it compiles."""
     match constraint_of(params):
         case "json_schema":
-            return _json_rule("json_schema", params.json_schema)
+            return _schema_rule("json_schema", params.json_schema)
         case "regex":
             pattern = _source("regex", params.regex, LONGEST_GRAMMAR)
             if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
@@ -67,7 +68,31 @@ def with_usable_bounds(schema: Any, lenient: bool = False) -> Any:
     return fitted
 
 
-def _json_rule(field: str, schema: Any) -> str:
+def json_rule(schema: Mapping[str, Any], options: Mapping[str, Any]) -> str:
+    """`options` are llguidance's, and replace any that the schema has."""
+    # Otherwise, a model that sets out to write é as \u00e9 is forced into a control character.
+    ours: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
+    if "whitespace_flexible" not in options:
+        ours["whitespace_pattern"] = JSON_WHITESPACE
+    fitted = with_usable_bounds(dict(schema), lenient=options.get("lenient") is True)
+    return JSON_RULE + json.dumps({**fitted, "x-guidance": {**ours, **options}})
+
+
+def inexact_constant(rule: str) -> str:
+    """Names one that a JSON rule has. llguidance holds numbers as doubles, and would force a neighbour."""
+    found: list[str] = []
+
+    def look(schema: dict[str, Any]) -> None:
+        listed = schema.get("enum")
+        for constant in (schema.get("const"), *(listed if isinstance(listed, list) else ())):
+            if isinstance(constant, int) and abs(constant) > 2**53:
+                found.append(f"the constant {constant!s:.40}, which is beyond 2^53")
+
+    json.loads(rule.removeprefix(JSON_RULE), object_hook=look)
+    return found[0] if found else ""
+
+
+def _schema_rule(field: str, schema: Any) -> str:
     """`schema` is a mapping or its JSON."""
     try:
         value = json.loads(_source(field, schema, LONGEST_GRAMMAR)) if isinstance(schema, str) else schema
@@ -75,27 +100,16 @@ def _json_rule(field: str, schema: Any) -> str:
             value = {}
         if not isinstance(value, Mapping) or not isinstance(options := value.get("x-guidance", {}), Mapping):
             raise checks.wrong(field, "a JSON schema, which is an object", schema)
-        # Otherwise, a model that sets out to write é as \u00e9 is forced into a control character.
-        ours: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
-        if "whitespace_flexible" not in options:
-            ours["whitespace_pattern"] = JSON_WHITESPACE
-        text = json.dumps({**with_usable_bounds(dict(value)), "x-guidance": {**ours, **options}}, allow_nan=False)
-        json.loads(_source(field, text, LONGEST_GRAMMAR), object_hook=partial(_refuse_inexact_constants, field))
+        _source(field, json.dumps(dict(value), allow_nan=False), LONGEST_GRAMMAR)
+        if constant := inexact_constant(rule := json_rule(value, options)):
+            raise RequestError(field, f"has {constant}; make it a string")
     except RequestError:
         raise
     except RecursionError:
         raise RequestError(field, "is nested too deeply; flatten it") from None
     except (TypeError, ValueError) as error:
         raise RequestError(field, f"is not valid JSON: {error}") from None
-    return f"%json {text}"
-
-
-def _refuse_inexact_constants(field: str, schema: dict[str, Any]) -> None:
-    """llguidance holds numbers as doubles, and would force a neighbour of the one that is asked for."""
-    listed = schema.get("enum")
-    for constant in (schema.get("const"), *(listed if isinstance(listed, list) else ())):
-        if isinstance(constant, int) and abs(constant) > 2**53:
-            raise RequestError(field, f"has the constant {constant!s:.40}, which is beyond 2^53; make it a string")
+    return rule
 
 
 def _source(field: str, value: Any, longest: int) -> str:

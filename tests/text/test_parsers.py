@@ -266,6 +266,7 @@ MESSY = {
     "python type": ({"type": "int", "required": True}, 1),
     "lost reference": ({"$ref": "#/definitions/gone"}, {"a": 1}),
     "impossible": ({"type": "integer", "minimum": 2, "maximum": 1}, 1),
+    "beyond a double": ({"enum": [2**53 + 1]}, 2**53 + 1),
 }
 
 

@@ -11,9 +11,9 @@ from functools import partial
 from llguidance import regex_to_lark
 
 from kt_service.errors import RequestError
-from kt_service.text.grammar import with_usable_bounds
+from kt_service.text.grammar import inexact_constant, json_rule, with_usable_bounds
 from kt_service.text.parsers.faults import Faults
-from kt_service.text.parsers.lark import ANY_TEXT, GAP, Lark, json_body, lacking, quote
+from kt_service.text.parsers.lark import ANY_TEXT, GAP, Lark, lacking, quote
 from kt_service.text.parsers.syntaxes import Tags
 from kt_service.text.schemas import MOST_TRACKED, REMARKS, Schema
 from kt_service.text.tools import Tool
@@ -32,7 +32,7 @@ class ArgumentsGrammar:
         self._lark = lark
         self._tool = tool
         self._parameters = tool.parameters
-        if tool.strict and (fault := faults.of(f"start: {json_body(tool.parameters.schema, lenient=False)}")):
+        if tool.strict and (fault := faults.of(f"start: {_rule(tool.parameters.schema, lenient=False)}")):
             self._give_up(fault)
 
     def as_json(self) -> str:
@@ -114,10 +114,10 @@ class ArgumentsGrammar:
         return body
 
     def _json(self, schema: Schema) -> str:
-        body = json_body(self._parameters.standalone(schema), lenient=not self._tool.strict)
-        if fault := self._fault_of(body):
+        body = _rule(self._parameters.standalone(schema), lenient=not self._tool.strict)
+        if fault := inexact_constant(body) or self._fault_of(body):
             self._give_up(fault)
-            body = json_body({"type": sorted(self._parameters.kinds_of(schema))}, lenient=False)
+            body = _rule({"type": sorted(self._parameters.kinds_of(schema))}, lenient=False)
         return self._lark.rule(body)
 
     def _fault_of(self, body: str) -> str:
@@ -128,3 +128,7 @@ class ArgumentsGrammar:
             reason = fault.splitlines()[0][:LONGEST_QUOTED_FAULT]
             problem = f"cannot be enforced ({reason}); change the schema, or leave out `strict`"
             raise RequestError(f"{self._tool.field}.parameters", problem)
+
+
+def _rule(schema: Schema, *, lenient: bool) -> str:
+    return json_rule(schema, {"coerce_one_of": True, "lenient": lenient})

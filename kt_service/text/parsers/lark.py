@@ -1,19 +1,14 @@
-"""Writes a grammar in llguidance's Lark, out of markers, free text and JSON schemas."""
+"""Writes a grammar in llguidance's Lark, out of markers and free text."""
 
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 
 from kt_service.errors import RequestError
-from kt_service.text.grammar import JSON_WHITESPACE, LONGEST_GRAMMAR, with_usable_bounds
+from kt_service.text.grammar import LONGEST_GRAMMAR
 
 ANY_TEXT = "/(?s:.*)/"
 GAP = "GAP?"  # between markers: bounded, so that a model cannot stay in it
-JSON_OPTIONS = {
-    "whitespace_pattern": JSON_WHITESPACE,
-    "coerce_one_of": True,
-    "json_allow_general_unicode_escapes": True,
-}
 
 
 class Lark:
@@ -94,9 +89,3 @@ def quote(text: str) -> str:
 
 def lacking(text: str) -> str:
     return f"~({ANY_TEXT} {quote(text)} {ANY_TEXT})"
-
-
-def json_body(schema: Mapping[str, object], *, lenient: bool) -> str:
-    return "%json " + json.dumps(
-        {**with_usable_bounds(schema, lenient), "x-guidance": JSON_OPTIONS | {"lenient": lenient}}
-    )
