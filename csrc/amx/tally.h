@@ -17,12 +17,15 @@ class Tally {
   int words() const { return kFirstExpert + engine_.shape().layers * engine_.shape().experts; }
 
   // Follows each call that the engine has accepted.
-  void add(uint64_t* words, [[maybe_unused]] int layer) {
+  void add(uint64_t* words, int layer) {
     const uint64_t nanoseconds = engine_.counters().nanoseconds, expert_reads = engine_.counters().expert_reads;
     raise(words[kCalls], 1);
     raise(words[kNanoseconds], nanoseconds - nanoseconds_);
     raise(words[kExpertReads], expert_reads - expert_reads_);
     nanoseconds_ = nanoseconds, expert_reads_ = expert_reads;
+    uint64_t* const choices = words + kFirstExpert + layer * engine_.shape().experts;
+    for (const int id : engine_.last_ids())
+      if (id >= 0) raise(choices[id], 1);
   }
 
  private:

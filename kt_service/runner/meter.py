@@ -53,7 +53,7 @@ class Meter:
         if prefills:
             self._prefilled += sum(prefills)
             return self.interrupt()
-        self._streak.append(Reading(len(chunks), self._clock(), *self._tally()[:FIRST_EXPERT].tolist()))
+        self._streak.append(Reading(len(chunks), self._clock(), *self._executors.link.tally[:FIRST_EXPERT].tolist()))
         if len(self._streak) == 3:
             before, after = self._streak.pop(0), self._streak[0]
             step = after.rows, *(end - start for start, end in zip(before[1:], after[1:], strict=True))
@@ -79,15 +79,12 @@ class Meter:
     def routing(self) -> dict[str, Any]:
         """How often each expert has been chosen since the start, and where it is now. Both lists run layer by layer."""
         if resident := self._executors.resident:
-            choices, on_gpu = resident.census()  # type: ignore[attr-defined, unused-ignore]
+            choices, on_gpu = resident.census()
         else:
-            choices, on_gpu = self._tally()[FIRST_EXPERT:], np.zeros(0, bool)
+            choices, on_gpu = self._executors.link.tally[FIRST_EXPERT:], np.zeros(0, bool)
         return {
             "layers": list(self._config.moe_layers),
             "experts": self._config.num_experts,
             "choices": choices.ravel().tolist(),
             "resident": np.flatnonzero(on_gpu).tolist(),
         }
-
-    def _tally(self) -> np.ndarray:
-        return getattr(self._executors.link, "tally", np.zeros(FIRST_EXPERT, np.uint64))
