@@ -29,6 +29,7 @@ class Completion:
     cached_tokens: int = field(default=0, compare=False)  # of the prompt; the same in every piece
     finish_reason: Literal["stop", "length", "abort"] | None = None
     matched_stop: str | int | None = None
+    weight_version: str | None = field(default=None, compare=False)  # of the weights that computed it
 
 
 def join(pieces: Sequence[Completion]) -> Completion:
@@ -47,17 +48,20 @@ class CompletionBuilder:
         skips = request.params.skip_special_tokens
         self._detokenizer = tokenizer and Detokenizer(tokenizer, before, skips, request.shown_tokens)
         self._cached_tokens = self._tokens = self._characters = 0
+        self._weight_version: str | None = None
 
     def add(self, update: Update) -> Completion:
         if update.finish_reason == "error":
             raise ServiceError(update.error)
         self._cached_tokens = self._cached_tokens or update.cached_tokens
+        self._weight_version = update.weight_version or self._weight_version  # an abort has none
         piece = Completion(
             prompt_ids=self._prompt_ids,
             prompt_logprobs=update.prompt_logprobs,
             prompt_alternatives=update.prompt_alternatives,
             cached_tokens=self._cached_tokens,
             finish_reason=update.finish_reason,
+            weight_version=self._weight_version,
         )
         for count, token_id in enumerate(update.token_ids, start=1):
             self._tokens += 1
