@@ -50,6 +50,7 @@ PYBIND11_MODULE(_cuda, module) {
   py::class_<kt::Handoff>(module, "Handoff")
       .def(py::init([](uintptr_t address, size_t size) { return std::make_unique<kt::Handoff>(at(address), size); }),
            "address"_a, "size"_a)
+      .def("reset", &kt::Handoff::reset)
       .def(
           "post",
           [](const kt::Handoff& handoff, int layer, int rows, uintptr_t x, uintptr_t ids, uintptr_t weights,

@@ -24,7 +24,7 @@ void bind_mailbox(py::module_& module) {
 
   py::class_<Server>(module, "Server")
       .def(py::init<Engine&>(), "engine"_a, py::keep_alive<1, 2>())
-      .def("attach", &Server::attach, "empty_memfd"_a, "max_rows"_a, "top_k"_a)
+      .def("attach", &Server::attach, "memfd"_a, "max_rows"_a, "top_k"_a)
       .def("detach", &Server::detach, "number"_a, Unlocked())
       .def("add_adapter", &Server::add_adapter, "mailbox"_a, "memfd"_a, Unlocked())
       .def("remove_adapter", &Server::remove_adapter, "mailbox"_a, "adapter"_a, Unlocked())
@@ -33,6 +33,8 @@ void bind_mailbox(py::module_& module) {
   py::class_<Client>(module, "Client")
       .def(py::init<int, int, int, bool, int>(), "mailbox_fd"_a, "doorbell"_a, "lifeline"_a, "sleeps"_a,
            "silence_ms"_a = kSilenceMs)
+      .def("reconnect", &Client::reconnect, "doorbell"_a, "lifeline"_a)
+      .def("give_up", &Client::give_up)
       .def("open_step", &Client::open_step)
       .def("close_step", &Client::close_step)
       .def("seat", &Client::seat, "slot"_a, "adapter"_a)

@@ -140,7 +140,9 @@ class ServerSettings:
     admin_api_key: str | None = _option(None, str, "the key for routes that load files; needed off loopback")
     tool_call_parser: str = _option("auto", str, "the syntax of tool calls")
     reasoning_parser: str = _option("auto", str, "the syntax of reasoning")
-    watchdog_timeout: float | None = _option(None, float, "exit if a step takes more than this many seconds")
+    watchdog_timeout: float | None = _option(
+        None, float, "restart the runner if a step takes more than this many seconds"
+    )
     log_requests: bool = _option(False, bool, "log each request, shortened")
     log_level: str = _option(
         "warning", str, "of the HTTP server", choices=("debug", "info", "warning", "error", "critical")

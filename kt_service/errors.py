@@ -24,5 +24,9 @@ class ServiceError(RuntimeError):
     """The runner or the sidecar has died or stopped answering."""
 
 
+class SidecarLostError(ServiceError):
+    """The runner is sound, and can go on with another sidecar on the same arena."""
+
+
 class QueueFullError(ServiceError):
     """Too many requests wait. Nothing is broken, so the caller may try again."""

@@ -44,7 +44,7 @@ class LLM:
             resources.callback(self._sidecar.close)
             with self._sidecar.blamed():
                 loop = StepLoop(settings, folder, self._sidecar.address)
-                self._loop = SharedLoop(loop)
+                self._loop = SharedLoop(loop, self._sidecar)
                 resources.callback(self._loop.close)
                 self._sidecar.wait_ready()
             self.info: RunnerInfo = loop.info
@@ -107,13 +107,11 @@ class LLM:
 
     def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str]) -> None:
         """Other threads' requests go on meanwhile. If it raises, nothing has changed."""
-        with self._sidecar.blamed():
-            self._loop.carry_out(lambda loop: loop.load_adapter(lora_name, lora_path))
+        self._loop.carry_out(lambda loop: loop.load_adapter(lora_name, lora_path))
 
     def unload_lora_adapter(self, lora_name: str) -> None:
         """Returns once the requests that use it have ended."""
-        with self._sidecar.blamed():
-            self._loop.carry_out(lambda loop: loop.unload_adapter(lora_name))
+        self._loop.carry_out(lambda loop: loop.unload_adapter(lora_name))
 
     def close(self) -> None:
         """Frees the model, and stops the sidecar if it started one. Also happens on garbage collection and at exit."""
@@ -139,8 +137,7 @@ class LLM:
         try:
             for job in jobs:
                 self._loop.submit(job)
-            with self._sidecar.blamed():
-                yield jobs
+            yield jobs
         finally:
             for job in jobs:
                 self._loop.drop(job)

@@ -29,10 +29,18 @@ class StepLoop:
     """Loads the model and attaches to the sidecar at `address`. One thread at a time may use it."""
 
     def __init__(
-        self, settings: Settings, folder: Path, address: str, reroute: Reroute | None = None, keeps_profile: bool = True
+        self,
+        settings: Settings,
+        folder: Path,
+        address: str,
+        reroute: Reroute | None = None,
+        keeps_profile: bool = True,
+        loads_adapters: bool = True,
     ) -> None:
         checkpoint = open_checkpoint(folder, settings.load_format)
-        check_first_adapters(settings, checkpoint)
+        # After a restart the memory is planned as before, but the front end knows which adapters are loaded by now.
+        first = settings if loads_adapters else replace(settings, lora_paths=None, kt_expert_lora_path=None)
+        check_first_adapters(first, checkpoint)
         self.runner, self.info = runner, info = start_runner(settings, checkpoint, address, reroute, keeps_profile)
         self.experts = runner.experts
         self._eos_token_ids, self._most_queued = checkpoint.config.eos_token_ids, settings.max_queued_requests
@@ -46,7 +54,7 @@ class StepLoop:
         self._known_leaks: list[str] = []
         self._matchers = Matchers(settings, folder, info.vocab_size)
         try:
-            load_first_adapters(settings, self._registry)
+            load_first_adapters(first, self._registry)
         except BaseException:
             self.close()
             raise
@@ -75,6 +83,16 @@ class StepLoop:
     def abort(self, id: str) -> None:
         self.scheduler.remove(id)
         self._check_for_leaks()
+
+    def drop_requests(self) -> None:
+        """After SidecarLostError. Adapters stay, and so does what sound steps have put in the prefix cache."""
+        self._stepper.close()
+        self.scheduler.drop_all()
+
+    def reattach(self, address: str) -> None:
+        """Goes on with a new sidecar on the same arena."""
+        self.drop_requests()
+        self.experts.reattach(address)
 
     def load_adapter(self, name: str, source: AdapterSource) -> Future[None]:
         """This future and `unload_adapter`'s end inside a later `step`, with a RequestError if they fail."""

@@ -8,9 +8,12 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from kt_service.errors import QueueFullError, RequestError, ServiceError
+from kt_service.errors import QueueFullError, RequestError, ServiceError, SidecarLostError
 from kt_service.loop import StepLoop
 from kt_service.records import Request, Update
+from kt_service.supervisor.sidecar import Sidecar
+from kt_service.supervisor.streak import Streak
+from kt_service.supervisor.watched import EXIT_SECONDS
 from kt_service.text.completion import Completion, CompletionBuilder
 
 
@@ -37,10 +40,12 @@ class SharedLoop:
 
     `submit` and `drop` only leave a note for that step. They take no lock, so they never wait, and the
     garbage collector may drop an abandoned stream in the middle of a step.
+
+    A lost sidecar fails the requests that have begun, and the next step starts another.
     """
 
-    def __init__(self, loop: StepLoop) -> None:
-        self._loop = loop
+    def __init__(self, loop: StepLoop, sidecar: Sidecar) -> None:
+        self._loop, self._sidecar, self._streak = loop, sidecar, Streak()
         self._arrivals: deque[Job] = deque()
         self._dropped: deque[Job] = deque()
         self._errands: deque[Errand] = deque()
@@ -95,7 +100,12 @@ class SharedLoop:
                 return
             self._stepping_thread = threading.get_ident()
         try:
-            self._step()
+            if self._loop.experts.is_lost:
+                self._replace_sidecar()
+            try:
+                self._step()
+            except SidecarLostError:
+                self._fail_running()
         except BaseException as error:
             broken = f"a step was cut short by {error!r}; make a new LLM"
             self._failure = str(error) if isinstance(error, ServiceError) else broken
@@ -121,6 +131,27 @@ class SharedLoop:
         while not (self._running or self._begun or self._loop.idle):  # nobody would come for a step begun ahead
             self._loop.step()
 
+    def _fail_running(self) -> Exception:
+        """Returns the cause."""
+        cause = self._sidecar.failure(within=EXIT_SECONDS) or ServiceError("the sidecar has stopped answering")
+        self._loop.drop_requests()
+        while self._running:
+            self._running.popitem()[1].inbox.append(ServiceError(str(cause)))
+        return cause
+
+    def _replace_sidecar(self) -> None:
+        while True:
+            self._streak.note_failure(cause := self._fail_running())
+            if not self._sidecar.restart():
+                raise cause
+            try:
+                self._loop.reattach(self._sidecar.address)
+            except ServiceError:
+                if not self._sidecar.failure(within=EXIT_SECONDS):
+                    raise
+            else:
+                return self._streak.note_ready()
+
     def _add(self, job: Job) -> None:
         try:
             self._loop.add(job.request)
@@ -139,6 +170,7 @@ class SharedLoop:
         else:
             job.inbox.append(piece)
             if piece.finish_reason:
+                self._streak.note_answer()
                 self._end(update.id)
 
     def _end(self, request_id: str) -> None:

@@ -1,5 +1,6 @@
 """Watching processes from tests."""
 
+import os
 import re
 import time
 from contextlib import suppress
@@ -45,6 +46,17 @@ def is_asleep(pids):
     time.sleep(0.5)
     later_switches, later_seconds = work()
     return later_switches - switches <= 5 and later_seconds - seconds < 0.015
+
+
+def memory_files(pid, label):
+    """The inodes of the shared memory with that label which the process has open or mapped."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    inodes = {int(line.split()[4]) for line in lines if f"memfd:{label}" in line}
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if f"memfd:{label}" in os.readlink(descriptor):
+                inodes.add(descriptor.stat().st_ino)
+    return inodes
 
 
 def children_by_name(pid):

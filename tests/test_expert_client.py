@@ -11,7 +11,7 @@ from kt_service.expert_client import MAILBOX_ROWS
 from kt_service.sidecar import protocol
 from tests.checkpoint.serving import exact_output
 from tests.checkpoints import read_weights, write_random_checkpoint
-from tests.processes import wait_until
+from tests.processes import is_gone, wait_until
 from tests.reference import assert_close
 from tests.sidecar.running import Experts
 
@@ -170,8 +170,8 @@ def test_a_dropped_client_leaves_nothing(experts):
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
 def test_a_dead_or_stopped_sidecar_is_an_error_not_a_hang(folder, number):
     with Experts(folder) as experts, ExpertClient(experts.ready().address) as client:
-        experts.process.send_signal(number)
-        os.waitid(os.P_PID, experts.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        os.kill(pid := experts.pid, number)
+        wait_until(lambda: is_gone(pid))  # kt-experts kills one that stays stopped
         for _ in range(2):
             with pytest.raises(ServiceError, match="has ended or stopped answering"):
                 run(client, 0, *random_rows(2))

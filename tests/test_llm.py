@@ -12,10 +12,11 @@ import pytest
 import kt_service
 from kt_service import LLM, RequestError, SamplingParams, ServiceError, StartError
 from kt_service.loop import StepLoop
+from kt_service.supervisor.streak import MOST_RESTARTS
 from kt_service.text.completion import join
 from tests.adapters import write_random_adapter
 from tests.checkpoints import write_random_checkpoint
-from tests.processes import children_by_name, is_gone
+from tests.processes import children_by_name, is_gone, wait_until
 
 SEEDED = SamplingParams(max_tokens=12, seed=1, ignore_eos=True, logprobs=True, prompt_logprobs_from=0)
 LONG = SamplingParams(max_tokens=1000, ignore_eos=True)
@@ -175,11 +176,27 @@ def test_a_forgotten_llm_is_closed_once_its_streams_end(folder):
     assert is_gone(sidecar)
 
 
-def test_a_dead_sidecar_is_named(folder):
-    with LLM(folder) as llm:
+def test_a_dead_sidecar_fails_the_open_calls_and_is_replaced_until_that_is_of_no_use(folder, tmp_path):
+    def kill_under_a_stream():
+        stream = llm.stream("a", LONG, lora_path="tuned")
+        next(stream)
         os.kill(sidecar_of(llm), signal.SIGKILL)
+        with pytest.raises(ServiceError, match="the sidecar was killed by SIGKILL"):
+            list(stream)
+
+    with LLM(folder) as llm:
+        llm.load_lora_adapter("tuned", adapter := write_random_adapter(tmp_path / "adapter", folder))
+        shutil.rmtree(adapter)
+        expected = llm.generate("abc", SEEDED, lora_path=[None, "tuned"])
+        kill_under_a_stream()
+        assert llm.generate("abc", SEEDED, lora_path=[None, "tuned"]) == expected
+        for _ in range(MOST_RESTARTS):
+            kill_under_a_stream()
+        llm.stream("a", LONG).send(None)
+        os.kill(sidecar_of(llm), signal.SIGKILL)
+        wait_until(lambda: llm._loop._loop.experts.is_lost)
         for _ in range(2):
-            with pytest.raises(ServiceError, match="the sidecar was killed by SIGKILL"):
+            with pytest.raises(ServiceError, match=r"giving up.*killed by SIGKILL"):
                 llm.generate("a")
 
 

@@ -12,17 +12,25 @@
 namespace kt {
 
 Client::Client(int mailbox_fd, int doorbell, int lifeline, bool sleeps, int silence_ms)
-    : memory_(Mapping::of_file(mailbox_fd)),
-      doorbell_(doorbell),
-      lifeline_(lifeline),
-      silence_ms_(silence_ms),
-      sleeps_(sleeps) {
+    : memory_(Mapping::of_file(mailbox_fd)), silence_ms_(silence_ms), sleeps_(sleeps) {
   auto& header = *reinterpret_cast<MailboxHeader*>(memory_.data());
   KT_REQUIRE(header.version == kMailboxVersion, "the sidecar is of another version");
   box_ = Mailbox::at(memory_.data(), header.shape);
   KT_REQUIRE(box_.bytes == memory_.size(), "the mailbox's size contradicts its header");
   std::atomic_ref(header.client_sleeps) = sleeps;
-  ticket_ = header.request;
+  reconnect(doorbell, lifeline);
+}
+
+void Client::reconnect(int doorbell, int lifeline) {
+  doorbell_ = doorbell, lifeline_ = lifeline;
+  ticket_ = box_.header->request, rows_ = 0;
+  std::atomic_ref(box_.header->failure) = kMailboxOk;
+  close_step();
+}
+
+void Client::give_up() const {
+  uint32_t sound = kMailboxOk;
+  std::atomic_ref(box_.header->failure).compare_exchange_strong(sound, kMailboxSilent);
 }
 
 void Client::open_step() const {
@@ -84,7 +92,7 @@ MailboxStatus Client::await_reply() const {
     if (reply() == ticket_) return MailboxStatus(header.status);
 
     pollfd lifeline{lifeline_, POLLRDHUP, 0};
-    if (poll(&lifeline, 1, 0) > 0) break;
+    if (failure() || poll(&lifeline, 1, 0) > 0) break;
     const uint64_t beat = std::atomic_ref(header.heartbeat).load(std::memory_order_relaxed);
     if (beat != last_beat) last_beat = beat, silent_ms = 0;
   }

@@ -13,6 +13,11 @@ class Client {
   // A client that `sleeps` leaves its core to the sidecar while it waits; the other kind spins, as a GPU does.
   Client(int mailbox_fd, int doorbell, int lifeline, bool sleeps, int silence_ms = kSilenceMs);
 
+  // Once another sidecar has taken the mailbox over. It forgets the failure and any open step.
+  void reconnect(int doorbell, int lifeline);
+  // From any thread: ends the wait under way, on the host or on the GPU, as a silent sidecar would.
+  void give_up() const;
+
   void open_step() const;
   void close_step() const;
   // `adapter` is a number that the sidecar gave, or 0 for none. No request under way may use the slot.
@@ -30,7 +35,8 @@ class Client {
 
   const Mapping memory_;
   Mailbox box_;
-  const int doorbell_, lifeline_, silence_ms_;
+  int doorbell_, lifeline_;
+  const int silence_ms_;
   const bool sleeps_;
   uint64_t ticket_;
   int rows_ = 0;

@@ -1,7 +1,9 @@
 #include "amx/server.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/stat.h>
 
 #include <random>
 
@@ -13,6 +15,17 @@ namespace {
 
 constexpr auto kSpinTime = std::chrono::milliseconds(5);
 constexpr timespec kNap = {0, 50'000};  // between looks while a GPU is busy with a long step
+
+Mapping map_mailbox(int memfd, size_t bytes) {
+  const int seals = fcntl(memfd, F_GET_SEALS);  // before the size, which they fix
+  struct stat status;
+  require_call(fstat(memfd, &status) == 0, "reading the size of a mailbox");
+  KT_REQUIRE(seals >= 0 && (fcntl(memfd, F_GETFL) & O_ACCMODE) == O_RDWR, "a mailbox must be a writable memfd");
+  Mapping memory = status.st_size ? Mapping::of_file(memfd) : Mapping::of_new_file(memfd, bytes);
+  KT_REQUIRE(!status.st_size || seals & F_SEAL_SHRINK, "a mailbox's size must be sealed");
+  KT_REQUIRE(memory.size() == bytes, "the mailbox was made for another sidecar's shape");
+  return memory;
+}
 
 }  // namespace
 
@@ -31,11 +44,11 @@ Server::~Server() {
   close(doorbell_);
 }
 
-int Server::attach(int empty_memfd, int max_rows, int top_k) {
+int Server::attach(int memfd, int max_rows, int top_k) {
   KT_REQUIRE(max_rows >= 1 && max_rows <= 1 << 20, "a mailbox holds 1 to 1048576 rows");
   KT_REQUIRE(top_k >= 1 && top_k <= kMaxTopK, "a token may choose 1 to 64 experts");
   const MailboxShape shape{max_rows, engine_.shape().hidden, top_k, engine_.pool().nodes(), tally_.words()};
-  const Mapping memory = Mapping::of_new_file(empty_memfd, Mailbox::at(nullptr, shape).bytes);
+  const Mapping memory = map_mailbox(memfd, Mailbox::at(nullptr, shape).bytes);
   const Mailbox box = Mailbox::at(memory.data(), shape);
   box.header->version = kMailboxVersion;
   box.header->shape = shape;
@@ -65,8 +78,11 @@ void Server::announce_change() {
   eventfd_write(doorbell_, 1);
 }
 
-void Server::beat() const {
-  for (const auto& [number, client] : watched_) {
+// A client that attaches in the middle of another's long request needs the heartbeat too.
+void Server::beat() {
+  std::unique_lock lock(mutex_, std::defer_lock);
+  if (changed_.load(std::memory_order_relaxed)) lock.lock();
+  for (const auto& [number, client] : lock ? attached_ : watched_) {
     const std::atomic_ref heartbeat(client.box.header->heartbeat);
     heartbeat.store(heartbeat.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   }
@@ -98,7 +114,7 @@ Server::Served Server::answer(const Client& client) {
     } else {
       engine_.run(batch);
     }
-  } catch (const std::invalid_argument&) {
+  } catch (const std::exception&) {  // a lack of memory too fails only the client that asked
     status = kMailboxRefused;
   }
   if (sleeps) engine_.pool().rest();

@@ -16,8 +16,9 @@ class Server {
   explicit Server(Engine& engine);
   ~Server();
 
-  // Lays a mailbox out in an empty memfd and starts to watch it. Returns its number.
-  int attach(int empty_memfd, int max_rows, int top_k);
+  // Lays a mailbox out in a memfd and starts to watch it. Returns its number.
+  // The memfd is empty, or the mailbox that a sidecar now dead gave the client.
+  int attach(int memfd, int max_rows, int top_k);
   // Its adapters go with it.
   void detach(int number);
   // These take time in the calling thread only. An adapter serves only the mailbox that it was added to.
@@ -37,7 +38,7 @@ class Server {
   std::shared_ptr<Shelf> shelf_of(int mailbox);
   void serve();
   Served answer(const Client& client);
-  void beat() const;
+  void beat();
   void sleep(bool briefly) const;
   void announce_change();
 

@@ -55,6 +55,7 @@ __device__ uint32_t await_reply(MailboxHeader& header, uint64_t ticket) {
   uint64_t last_beat = 0, last_change = nanoseconds();
   for (unsigned polls = 1; shared_word(header.reply) != ticket; ++polls) {
     if (polls % 1024) continue;
+    if (const uint32_t failure = shared_word(header.failure)) return failure;
     const uint64_t beat = shared_word(header.heartbeat), now = nanoseconds();
     if (beat != last_beat) last_beat = beat, last_change = now;
     if (int64_t(now - last_change) > kSilenceMs * 1'000'000ll) return kMailboxSilent;
@@ -99,11 +100,15 @@ void* Registration::on_device() const {
   return pointer;
 }
 
-Handoff::Handoff(void* mailbox, size_t bytes) : registration_(mailbox, bytes, false) {
-  const auto& header = *static_cast<const MailboxHeader*>(mailbox);
-  box_ = Mailbox::at(registration_.on_device(), header.shape);
-  const State start{header.request, 0, 0};
-  check(cudaMalloc(&state_, sizeof start), "allocating the ticket");
+Handoff::Handoff(void* mailbox, size_t bytes)
+    : registration_(mailbox, bytes, false), on_host_(*static_cast<const MailboxHeader*>(mailbox)) {
+  box_ = Mailbox::at(registration_.on_device(), on_host_.shape);
+  check(cudaMalloc(&state_, sizeof(State)), "allocating the ticket");
+  reset();
+}
+
+void Handoff::reset() const {
+  const State start{on_host_.request, 0, 0};
   check(cudaMemcpy(state_, &start, sizeof start, cudaMemcpyHostToDevice), "setting the ticket");
   check(cudaDeviceSynchronize(), "setting the ticket");
 }

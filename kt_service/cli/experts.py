@@ -4,13 +4,13 @@ import signal
 import sys
 import traceback
 from argparse import ArgumentParser, Namespace
-from contextlib import ExitStack
-from typing import NoReturn
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn
 
 from kt_service.cli.exiting import exit_now
 from kt_service.cli.options import add_settings, settings_from
 from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.errors import ServiceError, StartError
 from kt_service.sidecar.address import Listeners, listening, parse_address
 
 
@@ -27,7 +27,7 @@ def main() -> NoReturn:
     try:
         settings, address = settings_from(args), parse_address(args.address)
         _serve(settings, address, sockets.enter_context(listening(address)))
-    except StartError as error:
+    except (StartError, ServiceError) as error:
         print(f"kt-experts: {error}", file=sys.stderr)
     except Exception:
         traceback.print_exc()
@@ -46,24 +46,30 @@ def _parse_arguments() -> Namespace:
 
 
 def _serve(settings: Settings, address: str, listeners: Listeners) -> NoReturn:
-    from kt_service.sidecar.card import ModelCard
-    from kt_service.sidecar.service import Service
-    from kt_service.sidecar.startup import load, new_arena_file
-    from kt_service.supervisor.preflight import find_servable_experts
+    """This process only holds the sockets and the arena, so that they outlive a crash of the engine."""
+    from kt_service.supervisor.child import KilledAtStartError
+    from kt_service.supervisor.sidecar import Public, SidecarProcess
+    from kt_service.supervisor.streak import Streak
 
-    service = Service(address, listeners)
-    service.start()
-    folder, experts = find_servable_experts(settings)
-    service.card = card = ModelCard.read(settings.model, folder, settings.load_format)
-    loaded = load(settings, experts, new_arena_file())
-    del experts  # its description of every tensor is large
-    service.offer(loaded)
+    sidecar, streak = SidecarProcess(settings, Public(address, listeners)), Streak()
+    while True:
+        try:
+            _announce(settings, address, sidecar.wait_ready())
+        except KilledAtStartError as error:
+            streak.note_failure(error)
+        else:
+            streak.note_ready()
+            streak.note_failure(sidecar.wait_failure())
+        sidecar.restart()
 
-    path = loaded.description
-    print(f"Model: {card.model_type}, {len(card.moe_layers)} layers of {card.num_experts} experts, {card.activation}")
-    print(f"Routed experts: {path['format']}, {path['kernels']}, {' + '.join(map(str, path['threads']))} threads")
-    print(f"Serving the experts of {settings.model} at {address}", flush=True)
-    service.wait()
+
+def _announce(settings: Settings, address: str, ready: dict[str, Any]) -> None:
+    card, path = ready["card"], ready["path"]
+    experts = f"{len(card['moe_layers'])} layers of {card['num_experts']} experts"
+    with suppress(OSError):  # the reader of our output may be long gone at a restart
+        print(f"Model: {card['model_type']}, {experts}, {card['activation']}")
+        print(f"Routed experts: {path['format']}, {path['kernels']}, {' + '.join(map(str, path['threads']))} threads")
+        print(f"Serving the experts of {settings.model} at {address}", flush=True)
 
 
 if __name__ == "__main__":

@@ -163,5 +163,7 @@ def _answer(answer: Future[None], error: BaseException | None, verb: str) -> Non
         answer.set_result(None)
     elif isinstance(error, RequestError):
         answer.set_exception(RequestError(error.field, error.problem))
+    elif isinstance(error, ServiceError):
+        answer.set_exception(ServiceError(str(error)))
     else:
         answer.set_exception(RequestError("lora_path", f"could not be {verb}: {type(error).__name__}: {error}"))

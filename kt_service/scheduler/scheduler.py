@@ -37,6 +37,7 @@ class Scheduler:
         self._short_of_pages: Sequence | None = None  # until any sequence stops
         self._has_new_prefixes = False  # without them, it is not worth looking that one up again
         self._has_long_prefill = False
+        self._unsettled: dict[int, Chunk] = {}  # by identity
         self._arrivals = self._preemptions = self._prompt_tokens = self._cached_tokens = 0
 
     @property
@@ -71,6 +72,14 @@ class Scheduler:
             if sequence.steering:
                 sequence.steering.close()
 
+    def drop_all(self) -> None:
+        """Forgets every sequence, and caches nothing from the steps under way."""
+        for id in list(self._sequences):
+            self.remove(id)
+        for chunk in list(self._unsettled.values()):
+            self.settle(chunk, is_sound=False)
+        self.end_long_prefill()
+
     def schedule(self) -> list[Chunk]:
         """The next step's work, due after `take_restores`. The caller advances each sequence over its chunk before the
         next call, and settles each chunk in the end."""
@@ -102,7 +111,7 @@ class Scheduler:
 
     def settle(self, chunk: Chunk, is_sound: bool) -> None:
         """The device is done with the chunk, and its tokens are known. Only what is sound enters the prefix cache."""
-        sequence = chunk.sequence
+        sequence = self._unsettled.pop(id(chunk)).sequence
         self._prefixes.settle(chunk, is_sound)
         sequence.chunks_under_way -= 1
         self._has_new_prefixes |= chunk.start < sequence.prompt_length
@@ -144,7 +153,9 @@ class Scheduler:
                 budget -= chunks[-1].rows
                 sequence.chunks_under_way += 1
         self.allocator.place(chunks)
-        return [self._prefixes.with_saves(chunk) for chunk in chunks]
+        chunks = [self._prefixes.with_saves(chunk) for chunk in chunks]
+        self._unsettled |= {id(chunk): chunk for chunk in chunks}
+        return chunks
 
     def _make_room(self, sequence: Sequence) -> bool:
         self.allocator.trim(sequence)

@@ -1,10 +1,10 @@
-"""The model behind the routes: starts the sidecar and the runner, and watches them."""
+"""The model behind the routes: starts it, and offers it while its processes are up."""
 
 import asyncio
 import gc
+import sys
 from collections.abc import Callable
-from contextlib import closing
-from typing import Any, NoReturn
+from contextlib import suppress
 
 from kt_service.checkpoint import find_model
 from kt_service.checkpoint.config import read_json
@@ -14,13 +14,10 @@ from kt_service.records import RunnerInfo
 from kt_service.server.metrics import Metrics
 from kt_service.server.model import DEFAULT_NAME, Model
 from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink, UnavailableError
-from kt_service.server.runner_process import check_in_child, start_runner
-from kt_service.server.tasks import first_of
-from kt_service.sidecar.address import private_address
-from kt_service.supervisor.child import Child
+from kt_service.server.runner_process import check_in_child
+from kt_service.server.supervision import Supervisor
 from kt_service.supervisor.preflight import find_servable_model
 from kt_service.supervisor.sidecar import start_sidecar
-from kt_service.supervisor.watched import Watched
 from kt_service.text.admission import Admission
 from kt_service.text.defaults import sampling_defaults
 from kt_service.text.dialect import Dialect, choose_dialect
@@ -33,12 +30,18 @@ class Backend:
         self.settings, self.server_settings = settings, server_settings
         self.metrics = Metrics()
         self._model: Model | None = None
+        self._latest: Model | None = None  # it stays through a restart
         self._absence = "the model is still loading; try again when /health answers 200"
 
     def model(self) -> Model:
         if self._model is None:
             raise UnavailableError(self._absence)
         return self._model
+
+    @property
+    def pids(self) -> dict[str, int]:
+        """Of the runner and the sidecar, while there is a model."""
+        return self._supervisor.pids
 
     async def run(self, on_ready: Callable[[Model], None]) -> None:
         """Serves until cancelled, or raises the reason why it cannot. Either way, open requests get an error."""
@@ -49,9 +52,9 @@ class Backend:
             reason = str(error)
             raise
         finally:
-            if self._model:
-                self._model.link.close(reason)
-            self._model, self._absence = None, reason
+            self._withdraw(reason)
+            if self._latest:
+                self._latest.admission.close()
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have their answers."""
@@ -59,48 +62,37 @@ class Backend:
             await self._model.link.drain()
 
     async def _supervise(self, on_ready: Callable[[Model], None]) -> None:
-        settings, server_settings = self.settings, self.server_settings
-        name = server_settings.served_model_name or settings.model
+        settings, flags = self.settings, self.server_settings
+        name = flags.served_model_name or settings.model
         if taken := settings.adapters.keys() & {name, DEFAULT_NAME}:
             raise StartError(f"{taken.pop()!r} means the base model; rename that adapter with --lora-paths NAME=FOLDER")
         tokenizer, dialect = await asyncio.to_thread(self._load_text)
         folder = await asyncio.to_thread(find_servable_model, settings, check_in_child)
         config, defaults = read_json(folder / "config.json"), sampling_defaults(folder)
+
+        def offer(info: RunnerInfo, link: RunnerLink) -> None:
+            before = self._latest
+            if before and before.info != info:  # a new runner may have found more memory, or less
+                before.admission.close()
+            admission = before.admission if before and before.info == info else Admission(tokenizer, info)
+            self._model = self._latest = Model(name, folder, config, defaults, flags, info, admission, dialect, link)
+            if before:
+                with suppress(OSError):  # the reader of our output may be gone
+                    print("Serving again", file=sys.stderr, flush=True)
+            else:
+                gc.freeze()  # or each full collection stops every stream to walk all that was imported
+                on_ready(self._model)
+
         with await asyncio.to_thread(start_sidecar, settings, folder) as sidecar:
-            address = private_address()
-            with start_runner(settings, folder, address, sidecar.address) as runner, sidecar.blamed():
-                info = RunnerInfo(**await _ready(runner, needs=sidecar))
-                link = RunnerLink(address, self.metrics)
-                await first_of(_watch(sidecar), _watch(runner), link.start())
-                with closing(Admission(tokenizer, info)) as admission:
-                    self._model = Model(name, folder, config, defaults, server_settings, info, admission, dialect, link)
-                    gc.freeze()  # or each full collection stops every stream to walk all that was imported
-                    on_ready(self._model)
-                    watchdog = [link.watch(patience)] if (patience := server_settings.watchdog_timeout) else []
-                    await first_of(_watch(sidecar), _watch(runner), *watchdog)
+            patience = flags.watchdog_timeout
+            self._supervisor = Supervisor(settings, folder, sidecar, self.metrics, patience, offer, self._withdraw)
+            await self._supervisor.run()
+
+    def _withdraw(self, reason: str) -> None:
+        self._model, self._absence = None, reason
 
     def _load_text(self) -> tuple[Tokenizer | None, Dialect]:
         """Needs no weights, so that a fault here ends the start before they are downloaded."""
         flags, folder = self.server_settings, find_model(self.settings.model, "dummy")
-        tokenizer, _ = served_tokenizer(self.settings)
+        tokenizer, _ = served_tokenizer(self.settings, folder)
         return tokenizer, choose_dialect(tokenizer, folder, flags.tool_call_parser, flags.reasoning_parser)
-
-
-async def _ready(child: Child, *, needs: Watched) -> Any:
-    await first_of(_watch(needs), _news_from(child))
-    return child.wait_ready()
-
-
-async def _watch(child: Watched) -> NoReturn:
-    while not (failure := child.failure(within=0)):
-        await _news_from(child)
-    raise failure
-
-
-async def _news_from(child: Watched) -> None:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(child, readable.set)
-    try:
-        await readable.wait()
-    finally:
-        loop.remove_reader(child)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import zmq
 
-from kt_service.errors import QueueFullError, RequestError
+from kt_service.errors import QueueFullError, RequestError, SidecarLostError
 from kt_service.server import wire
 
 if TYPE_CHECKING:
@@ -39,7 +39,12 @@ class LoopService:
                 self._step()
 
     def _step(self) -> None:
-        updates = self._loop.step()
+        try:
+            updates = self._loop.step()
+        except SidecarLostError as error:
+            self._socket.send(wire.pack(wire.LOST, str(error)))
+            self._loop.drop_requests()
+            updates = []
         if (
             self._loop.idle
             or time.monotonic() - self._reported_at > REPORT_SECONDS
@@ -75,6 +80,9 @@ class LoopService:
             match kind, arguments:
                 case wire.ADD, [packed]:
                     self._add(packed)
+                    answer.set_result(None)
+                case wire.REATTACH, [address]:
+                    self._loop.reattach(address)
                     answer.set_result(None)
                 case wire.FLUSH, []:
                     answer.set_result(self._loop.flush_cache())

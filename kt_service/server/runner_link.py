@@ -9,14 +9,16 @@ from typing import Any, NoReturn
 
 import zmq
 
-from kt_service.errors import ServiceError
+from kt_service.errors import RequestError, ServiceError, warn
 from kt_service.records import Update
 from kt_service.scheduler import LoopStats
 from kt_service.server import wire
 from kt_service.server.job import Job, Track
+from kt_service.server.kept_adapter import KeptAdapter
 from kt_service.server.metrics import Metrics
 
 SHUTTING_DOWN = "the server is shutting down"
+QUIET_SECONDS = 0.5  # a runner that spoke as lately as this needs no closer look
 DELIVERY_SECONDS = 30  # at a shutdown, for callers to read answers that are complete
 
 
@@ -25,13 +27,18 @@ class UnavailableError(ServiceError):
 
 
 class RunnerLink:
-    """`stats` and `adapters` are as the runner last reported them, so reading them never waits."""
+    """`stats` and `adapters` are as the runner last reported them, so reading them never waits.
 
-    def __init__(self, address: str, metrics: Metrics) -> None:
+    It lasts as long as one runner. `kept` has the adapters that are loaded, by name, and outlasts it.
+    """
+
+    def __init__(self, address: str, metrics: Metrics, kept: dict[str, KeptAdapter]) -> None:
         self.adapters: dict[str, str] = {}  # folders by name; replaced whole, since workers read it
         self.has_had_adapters = False
+        self.answers = 0  # requests that the runner has taken to their end
         self.unconfirmed: set[Job] = set()  # sent, and not yet in `stats`
-        self._metrics = metrics
+        self._metrics, self._kept = metrics, kept
+        self._loads: set[asyncio.Task[None]] = set()
         self._tracks: dict[str, Track] = {}  # the requests that the runner works on
         self._early_aborts: dict[object, set[str]] = {}  # for each call that is being admitted
         self._open_jobs = 0  # including those whose answers are still being sent
@@ -41,7 +48,9 @@ class RunnerLink:
         self._owed_since: float | None = None
         self._changed = asyncio.Event()
         self._closed_because: str | None = None
+        self._suspended_because: str | None = None
         self._has_reported = asyncio.Event()
+        self._sidecar_is_lost = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         # Not zmq.asyncio's, whose futures cost more than the work on a token.
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
@@ -58,9 +67,15 @@ class RunnerLink:
         """The seconds for which the runner has had work and said nothing. None if it has no work."""
         return None if self._owed_since is None else time.monotonic() - self._owed_since
 
+    def owes_tokens(self) -> bool:
+        """Whether the runner is silent though it has requests, and no errand that could make it wait for others."""
+        has_errands = len(self._questions) > len(self.unconfirmed)
+        return bool(self._tracks) and not has_errands and (self.silence or 0) > QUIET_SECONDS
+
     def require_open(self) -> None:
-        if self._closed_because:
-            raise UnavailableError(self._closed_because)
+        self._require_reachable()
+        if self.stats.weights_fault:
+            raise UnavailableError(self.stats.weights_fault)
 
     @contextmanager
     def noting_aborts(self) -> Iterator[set[str]]:
@@ -97,17 +112,30 @@ class RunnerLink:
         self._abort_among(list(self._tracks.values()), (prefix,))
 
     async def flush_cache(self) -> bool:
-        return await self._ask(wire.FLUSH)
+        return await self.ask(wire.FLUSH)
 
     async def routing(self) -> dict[str, Any]:
-        return await self._ask(wire.ROUTING)
+        return await self.ask(wire.ROUTING)
 
     async def load_adapter(self, name: str, folder: str) -> None:
         """Like unloading, this runs to its end in the runner even if the caller stops waiting."""
-        await self._ask(wire.LOAD, name, folder)
+        self._loads.add(load := asyncio.create_task(self._load_and_keep(name, folder)))
+        load.add_done_callback(self._loads.remove)
+        load.add_done_callback(lambda _: load.cancelled() or load.exception())  # which nobody may be left to take
+        await asyncio.shield(load)
+
+    async def restore_adapters(self) -> None:
+        """Those that an earlier runner had."""
+        for name, adapter in list(self._kept.items()):
+            try:
+                with adapter.as_folder() as folder:
+                    await self.ask(wire.LOAD, name, folder)
+            except (RequestError, OSError) as error:
+                del self._kept[name]
+                warn(f"adapter {name!r} is no longer loaded ({error}); load it again")
 
     async def unload_adapter(self, name: str) -> None:
-        await self._ask(wire.UNLOAD, name)
+        await self.ask(wire.UNLOAD, name)
 
     async def start(self) -> None:
         """Listens from now on. Returns at the first report, which names the adapters."""
@@ -121,9 +149,27 @@ class RunnerLink:
             await (self._next_change() if silence is None else asyncio.sleep(patience - silence))
         raise ServiceError(f"the runner has ended no step for {patience:g} seconds, the limit of --watchdog-timeout")
 
+    async def loss_of_sidecar(self) -> ServiceError:
+        """Returns when the runner has given up on it."""
+        await self._sidecar_is_lost.wait()
+        return ServiceError("the sidecar has stopped answering")
+
+    def suspend(self, reason: str) -> None:
+        """Fails the open requests, and refuses work until `resume`. The runner still answers what it was asked."""
+        self._suspended_because = reason
+        self._fail_tracks(reason)
+
+    async def resume(self, sidecar: str) -> None:
+        """With the new sidecar at that address."""
+        await self._put_question(wire.REATTACH, sidecar)
+        self._sidecar_is_lost.clear()
+        self._suspended_because = None
+
     async def drain(self) -> None:
         """Refuses new work, and returns when the rest is done and delivered."""
         self._closed_because = SHUTTING_DOWN
+        if self.stats.is_paused:
+            self.abort("")
         while self._tracks or self._questions:
             await self._next_change()
         with suppress(TimeoutError):
@@ -134,13 +180,38 @@ class RunnerLink:
     def close(self, reason: str) -> None:
         """Fails everything that is open."""
         self._closed_because = reason
-        while self._tracks:
-            self._tracks.popitem()[1].job.fail(UnavailableError(reason))
+        if self._socket.closed:
+            return
+        self._fail_tracks(reason)
         for answer in self._questions.values():
             if not answer.done():
                 answer.set_exception(UnavailableError(reason))
         self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
+
+    async def ask(self, kind: str, *arguments: Any) -> Any:
+        self._require_reachable()
+        return await self._put_question(kind, *arguments)
+
+    def _require_reachable(self) -> None:
+        if reason := self._closed_because or self._suspended_because:
+            raise UnavailableError(reason)
+
+    def _fail_tracks(self, reason: str) -> None:
+        tracks = list(self._tracks.values())
+        for track in tracks:
+            track.job.fail(UnavailableError(reason))
+            self._metrics.count_end(track, "error")
+        self._stop(tracks)
+
+    async def _load_and_keep(self, name: str, folder: str) -> None:
+        adapter = await asyncio.to_thread(KeptAdapter, folder)
+        try:
+            await self.ask(wire.LOAD, name, folder)
+        except ServiceError as error:  # the sidecar was lost meanwhile
+            raise UnavailableError(self._suspended_because or str(error)) from None
+        self._kept[name] = adapter
+        await asyncio.to_thread(adapter.secure)
 
     async def _next_change(self) -> None:
         self._changed.clear()
@@ -149,7 +220,7 @@ class RunnerLink:
     async def _confirm(self, job: Job) -> None:
         self.unconfirmed.add(job)
         try:
-            await self._ask(wire.ADD, job.packed)
+            await self.ask(wire.ADD, job.packed)
         except Exception:  # a refusal leaves nothing to abort
             for track in job.tracks:
                 self._tracks.pop(track.request.id, None)
@@ -158,8 +229,7 @@ class RunnerLink:
             self.unconfirmed.remove(job)
             job.packed = []
 
-    async def _ask(self, kind: str, *arguments: Any) -> Any:
-        self.require_open()
+    async def _put_question(self, kind: str, *arguments: Any) -> Any:
         ticket = next(self._tickets)
         answer = self._questions[ticket] = self._loop.create_future()
         try:
@@ -189,6 +259,8 @@ class RunnerLink:
                 self._take_update(Update(**fields))
         elif kind == wire.REPORT:
             self._take_report(**payload)
+        elif kind == wire.LOST:
+            self._sidecar_is_lost.set()
         elif track := self._tracks.get(payload[0]):
             track.early_scores += wire.unpack_scores(payload[1])
         has_work = self._tracks or self._questions or not self._runner_is_idle
@@ -198,7 +270,12 @@ class RunnerLink:
         self._metrics.stats = LoopStats(**stats)
         self._has_reported.set()
         self.has_had_adapters |= bool(adapters)
-        self.adapters, self._runner_is_idle = adapters, idle
+        for name in self.adapters.keys() - adapters.keys():
+            self._kept.pop(name, None)
+        self.adapters = {name: self._kept[name].folder if name in self._kept else adapters[name] for name in adapters}
+        self._runner_is_idle = idle
+        if self.stats.weights_fault:
+            self._fail_tracks(self.stats.weights_fault)
         for ticket, result, error in replies:
             if (answer := self._questions.pop(ticket, None)) and not answer.done():
                 if error:
@@ -218,6 +295,7 @@ class RunnerLink:
             return
         self._metrics.count_piece(track, piece)
         if piece.finish_reason:
+            self.answers += piece.finish_reason != "abort"
             self._metrics.count_end(track, piece.finish_reason)
             self._stop([track])
 

@@ -15,10 +15,10 @@ from kt_service.server.loop_service import LoopService
 from kt_service.supervisor.child import Child
 
 
-def start_runner(settings: Settings, folder: Path, address: str, sidecar: str) -> Child:
-    """Returns at once. When ready, the child listens at `address` and gives the fields of its RunnerInfo."""
+def start_runner(settings: Settings, folder: Path, address: str, listener: int, sidecar: str, is_first: bool) -> Child:
+    """Returns at once. When ready, the child answers at `address` and gives the fields of its RunnerInfo."""
     arguments = {"settings": asdict(settings), "folder": str(folder), "address": address, "sidecar": sidecar}
-    return Child("runner", _serve, arguments)
+    return Child("runner", _serve, arguments | {"listener": listener, "is_first": is_first}, [listener])
 
 
 def check_in_child(settings: Settings) -> None:
@@ -34,16 +34,24 @@ def _check(on_ready: Callable[[], None], settings: dict[str, Any]) -> None:
     on_ready()
 
 
-def _serve(on_ready: Callable[[Any], None], settings: dict[str, Any], folder: str, address: str, sidecar: str) -> None:
+def _serve(
+    on_ready: Callable[[Any], None],
+    settings: dict[str, Any],
+    folder: str,
+    address: str,
+    listener: int,
+    sidecar: str,
+    is_first: bool,
+) -> None:
     socket = zmq.Context().socket(zmq.PAIR)
-    for option, value in (wire.SOCKET_OPTIONS | {zmq.IPC_FILTER_UID: os.geteuid()}).items():
+    for option, value in (wire.SOCKET_OPTIONS | {zmq.IPC_FILTER_UID: os.geteuid(), zmq.USE_FD: listener}).items():
         socket.set(option, value)
     socket.bind(wire.endpoint(address))
 
     from kt_service.loop import StepLoop  # only the child needs torch
 
     chosen = Settings(**settings)
-    loop = StepLoop(chosen, Path(folder), sidecar)
+    loop = StepLoop(chosen, Path(folder), sidecar, loads_adapters=is_first)
     gc.freeze()  # or the full collections that a large adapter's header sets off stop every stream to walk torch
     on_ready(asdict(loop.info))
     LoopService(loop, socket, chosen.max_queued_requests).run()

@@ -126,6 +126,7 @@ def _server_info(backend: Backend) -> dict[str, Any]:
         "max_total_num_tokens": model.info.cache_tokens,
         "max_req_input_len": model.info.context_length - 1,
         "loaded_adapters": model.link.adapters,
+        "pids": backend.pids,
         "internal_states": [asdict(model.link.stats)],
     }
 

@@ -18,6 +18,7 @@ from kt_service.records import Request, SamplingParams, Update
 ABORT, ADD, LOAD, UNLOAD, FLUSH = "abort", "add", "load", "unload", "flush"
 ROUTING = "routing"  # a question too
 REPORT, UPDATES, SCORES = "report", "updates", "scores"
+LOST, REATTACH = "lost", "reattach"  # the runner's news of a dead or silent sidecar, and the next one's address
 
 # With unbounded queues a send never blocks, so neither side can stall the other.
 SOCKET_OPTIONS = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.LINGER: 0}
@@ -25,7 +26,7 @@ POSITIONS_IN_A_SLICE = 256  # unpacking holds the front end's GIL
 
 
 def endpoint(address: str) -> str:
-    return f"ipc://{address}-runner"
+    return f"ipc://{address}"
 
 
 def has_mail(socket: zmq.Socket) -> bool:

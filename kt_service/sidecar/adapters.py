@@ -8,6 +8,7 @@ from kt_service import _engine
 from kt_service.checkpoint.adapter import Adapter
 from kt_service.errors import RequestError
 from kt_service.sidecar.machine import free_memory
+from kt_service.sidecar.memory_file import new_memory_file
 
 # Shared memory that does not fit is not refused: the kernel kills some process, most likely the sidecar.
 SPARE_BYTES = 256 << 20
@@ -17,7 +18,7 @@ SPARE_BYTES = 256 << 20
 def packed_file(adapter: Adapter, layout: _engine.Layout) -> Iterator[int]:
     """A descriptor. The memory lasts for as long as any process has it mapped."""
     with _as_request_error():
-        memfd = os.memfd_create("kt-adapter", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+        memfd = new_memory_file("kt-adapter")
     try:
         with _as_request_error():
             writer = _engine.AdapterWriter(memfd, layout)
@@ -27,12 +28,6 @@ def packed_file(adapter: Adapter, layout: _engine.Layout) -> Iterator[int]:
         yield memfd
     finally:
         os.close(memfd)
-
-
-def pack_adapter(adapter: Adapter, layout: _engine.Layout) -> _engine.PackedAdapter:
-    """For this process alone."""
-    with packed_file(adapter, layout) as memfd:
-        return _engine.PackedAdapter(memfd, layout)
 
 
 def _add_layer(writer: _engine.AdapterWriter, adapter: Adapter, layer: int, layout: _engine.Layout) -> None:

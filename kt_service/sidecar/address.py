@@ -67,6 +67,14 @@ def listening(address: str) -> Iterator[Listeners]:
         yield Listeners(attach, control)
 
 
+@contextmanager
+def listening_privately() -> Iterator[tuple[str, int]]:
+    """A new abstract address, and the descriptor of a stream socket that listens at it."""
+    with ExitStack() as resources:
+        address = private_address()
+        yield address, _listen(address, socket.SOCK_STREAM, resources)
+
+
 def _turn_to_bind(address: str) -> socket.socket:
     """A lock that leaves no file. A socket that is bound and does not listen yet would look stale to a rival."""
     digest = xxh3_64(os.fsencode(os.path.realpath(address))).hexdigest()

@@ -2,7 +2,8 @@
 
 Control is msgpack over ZMQ: `{"version", "op"}` in, the answer or `{"error"}` out. ZMQ cannot carry descriptors, so
 a client attaches over a Unix socket: it sends an `Attach` and gets those of the arena, its mailbox and the doorbell,
-or `{"loading"}` if it must ask again. The mailbox lives as long as that connection.
+or `{"loading"}` if it must ask again. The mailbox is served as long as that connection lasts. A client that has
+outlived a sidecar sends its mailbox's descriptor along, and keeps that memory.
 
 So do the client's adapters. On that connection, `{"op": "add_adapter"}` with a packed adapter's descriptor gets
 `{"adapter": number}`, and `{"op": "remove_adapter", "adapter": number}` gets `{}`.
@@ -126,11 +127,11 @@ def ask(address: str, op: str) -> dict[str, Any]:
         return _accepted(address, control.recv())
 
 
-def attach(address: str, request: Attach) -> tuple[socket.socket, Attachment]:
+def attach(address: str, request: Attach, mailbox: int | None = None) -> tuple[socket.socket, Attachment]:
     """Blocks while the sidecar loads."""
     connection = connect(address)
     try:
-        while not (descriptors := _request_descriptors(address, connection, request)):
+        while not (descriptors := _request_descriptors(address, connection, request, mailbox)):
             time.sleep(RETRY_SECONDS)
     except BaseException:
         connection.close()
@@ -140,10 +141,10 @@ def attach(address: str, request: Attach) -> tuple[socket.socket, Attachment]:
     return connection, Attachment(*descriptors)
 
 
-def _request_descriptors(address: str, connection: socket.socket, request: Attach) -> list[int]:
+def _request_descriptors(address: str, connection: socket.socket, request: Attach, mailbox: int | None) -> list[int]:
     """None at all while the sidecar loads."""
     try:
-        connection.send(encode(**request._asdict()))
+        socket.send_fds(connection, [encode(**request._asdict())], [] if mailbox is None else [mailbox])
         answer, descriptors, _, _ = socket.recv_fds(connection, MAX_MESSAGE_BYTES, len(Attachment._fields))
     except TimeoutError:
         raise _silent(address, LOADING_ANSWER_SECONDS) from None

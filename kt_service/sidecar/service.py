@@ -14,6 +14,7 @@ from kt_service import _engine
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import Listeners, control_endpoint
 from kt_service.sidecar.card import ModelCard
+from kt_service.sidecar.memory_file import new_memory_file
 from kt_service.sidecar.startup import Loaded
 
 
@@ -64,7 +65,7 @@ class Service:
         except ValueError as error:
             return {"error": str(error) or "the message is not msgpack"}
         if op == "model":
-            return {"card": self.card and asdict(self.card), "loading": self._serving is None}
+            return {"card": self.card and asdict(self.card), "loading": self._serving is None, "pid": os.getpid()}
         if op not in ("describe", "stats"):
             return {"error": "op must be model, describe or stats"}
         if self._serving is None:
@@ -92,7 +93,7 @@ class Service:
             for descriptor in descriptors:
                 received.callback(os.close, descriptor)
             if message and mailbox is None:
-                return self._attach(connection, message)
+                return self._attach(connection, message, descriptors)
             if message and mailbox is not None and connection not in self._awaiting:
                 self._awaiting.add(connection)
                 self._chores.submit(self._answer_client, connection, mailbox, message, descriptors, received.pop_all())
@@ -127,15 +128,15 @@ class Service:
             raise ValueError("the adapter's descriptor did not arrive; raise the sidecar's `ulimit -n`")
         return {"adapter": server.add_adapter(mailbox, descriptors[0])}
 
-    def _attach(self, connection: socket.socket, message: bytes) -> None:
+    def _attach(self, connection: socket.socket, message: bytes, kept_mailbox: list[int]) -> None:
         if self._serving is None:
             connection.send(protocol.encode(loading=True))
             return
         loaded, server = self._serving
-        mailbox = os.memfd_create("kt-mailbox", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+        mailbox = os.dup(kept_mailbox[0]) if kept_mailbox else new_memory_file("kt-mailbox")
         try:
             request = protocol.Attach(**protocol.decode(message))
-            self._mailboxes[connection.fileno()] = server.attach(mailbox, request.max_rows, loaded.top_k)
+            self._mailboxes[connection.fileno()] = server.attach(mailbox, request.max_rows, loaded.formula.top_k)
         except (ValueError, TypeError, OSError) as error:
             connection.send(protocol.encode(error=str(error)[:1000]))
         else:

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kt_service import _engine
 from kt_service.checkpoint import ConvertedExperts, Packer
@@ -11,19 +11,24 @@ from kt_service.errors import warn
 from kt_service.sidecar.arena import new_arena
 from kt_service.sidecar.loading import fill
 from kt_service.sidecar.machine import read_machine
-from kt_service.sidecar.placement import choose_isa, place
+from kt_service.sidecar.placement import Placement, choose_isa, place
+
+
+class Formula(NamedTuple):
+    """What a sidecar must know of the model, beside what its arena says."""
+
+    top_k: int
+    activation: str
+    limit: float
 
 
 @dataclass(frozen=True)
 class Loaded:
     engine: _engine.Engine
-    top_k: int
+    arena: _engine.Arena
+    formula: Formula
     read_only_arena: int  # a descriptor
     description: dict[str, Any]  # of the path that runs
-
-
-def new_arena_file() -> int:
-    return os.memfd_create("kt-arena", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
 
 
 def load(settings: Settings, experts: Packer | ConvertedExperts, arena_fd: int) -> Loaded:
@@ -37,13 +42,26 @@ def load(settings: Settings, experts: Packer | ConvertedExperts, arena_fd: int) 
 
     arena = new_arena(arena_fd, layout, placement)
     fill(arena, experts, placement.threads)
-    engine = _engine.Engine(
-        arena, isa=isa, cpus=placement.cpus, activation=config.activation, limit=config.activation_limit
-    )
+    formula = Formula(config.top_k, config.activation, config.activation_limit)
+    return _start_engine(settings, isa, placement, arena, arena_fd, formula)
+
+
+def resume(settings: Settings, formula: Formula, arena_fd: int) -> Loaded:
+    """On the arena that a dead sidecar had filled. It reads no file."""
+    arena = _engine.Arena.open(arena_fd)
+    placement = place(settings, read_machine(), arena.layout.slice_count)
+    return _start_engine(settings, choose_isa(settings.isa), placement, arena, arena_fd, formula)
+
+
+def _start_engine(
+    settings: Settings, isa: str, placement: Placement, arena: _engine.Arena, arena_fd: int, formula: Formula
+) -> Loaded:
+    engine = _engine.Engine(arena, isa=isa, cpus=placement.cpus, activation=formula.activation, limit=formula.limit)
     description = {
         "kernels": engine.kernels,
-        "format": experts.encoding.format,
+        "format": arena.layout.format,
+        "asked_format": settings.expert_format,
         "threads": [len(cpus) for cpus in placement.cpus],
         "nodes": placement.nodes,
     }
-    return Loaded(engine, config.top_k, os.open(f"/proc/self/fd/{arena_fd}", os.O_RDONLY), description)
+    return Loaded(engine, arena, formula, os.open(f"/proc/self/fd/{arena_fd}", os.O_RDONLY), description)

@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +14,12 @@ from typing import Any
 
 from kt_service.errors import ServiceError, StartError
 from kt_service.supervisor.lifeline import tie
+from kt_service.supervisor.stalls import await_stall
 from kt_service.supervisor.watched import Watched
+
+
+class KilledAtStartError(StartError):
+    """Unlike a child's own refusal, it may not happen again."""
 
 
 class Child(Watched):
@@ -27,6 +33,8 @@ class Child(Watched):
     ) -> None:
         self.name = name
         self._heard: dict[str, Any] = {}
+        self._stall: str | None = None
+        self._ended = threading.Event()
         lifeline, lifeline_writer = os.pipe()
         reports, report_writer = os.pipe()
         self._lifeline = os.fdopen(lifeline_writer, "wb", buffering=0)
@@ -56,6 +64,20 @@ class Child(Watched):
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def was_killed(self) -> bool:
+        return "error" not in self._heard and (self._process.returncode or 0) < 0
+
+    def guard(self, owes_answer: Callable[[], bool] = lambda: False) -> None:
+        """From now on, a child that stalls is killed, so that whoever waits for it sees a death."""
+
+        def kill_at_a_stall() -> None:
+            if stall := await_stall(self.pid, owes_answer, self._ended):
+                self._stall = f"stopped answering: {stall}"
+                self._process.kill()
+
+        threading.Thread(target=kill_at_a_stall, name="kt-guard", daemon=True).start()
+
     def fileno(self) -> int:
         """Becomes readable when the child is ready, and again when it ends."""
         return self._reports.fileno()
@@ -68,14 +90,22 @@ class Child(Watched):
             raise self.wait_failure()
         return self._heard["ready"]
 
+    @property
+    def announcement(self) -> Any:
+        """What the child passed to `on_ready`, if that has been heard."""
+        return self._heard.get("ready")
+
     def wait_failure(self) -> StartError | ServiceError:
         """Waits for the child to end and says why it did."""
         while self._hear():
             pass
-        ending = _describe_exit(self._process.wait())
+        status = self._process.wait()
+        self._ended.set()
+        ending = self._stall or _describe_exit(status)
         if "ready" in self._heard:
             return ServiceError(self._heard.get("error", f"the {self.name} {ending}"))
-        return StartError(self._heard.get("error", f"while starting, the {self.name} {ending}"))
+        kind = KilledAtStartError if self.was_killed else StartError
+        return kind(self._heard.get("error", f"while starting, the {self.name} {ending}"))
 
     def failure(self, within: float) -> StartError | ServiceError | None:
         if self._lifeline.closed:
@@ -89,6 +119,7 @@ class Child(Watched):
 
     def close(self) -> None:
         # A child owns nothing that outlives it, so there is no gentler stop to wait for.
+        self._ended.set()
         self._lifeline.close()
         self._process.kill()
         self._process.wait()

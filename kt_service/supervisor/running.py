@@ -52,13 +52,7 @@ class RunningSidecar(Watched):
     def __init__(self, address: str | os.PathLike[str]) -> None:
         self.address = parse_address(address)
         with _starting():
-            # Opened first: while it lasts, whatever answers at the address is the sidecar that gave the card.
-            self._lifeline = protocol.connect(self.address)
-            try:
-                self.card = self._await_card()
-            except BaseException:
-                self.close()
-                raise
+            self.card = self._connect()
 
     def require_model(self, model: str, folder: Path, load_format: str = "auto") -> None:
         if difference := self.card.difference_from(ModelCard.read(model, folder, load_format)):
@@ -79,10 +73,32 @@ class RunningSidecar(Watched):
         news.register(self._lifeline, select.POLLIN)
         if not news.poll(within * 1000) or self.fileno() < 0:
             return None
-        return ServiceError(f"the sidecar at {self.address} has ended; start kt-experts again, and then its clients")
+        return ServiceError(f"the sidecar at {self.address} has ended")
+
+    def restart(self) -> bool:
+        """That is for `kt-experts` to do, so this finds the successor. Says whether there is one to reattach to."""
+        if not (ending := self.failure(within=0)):
+            return False
+        self.close()
+        try:
+            card = self._connect()
+        except ServiceError:
+            raise ServiceError(f"{ending}; start kt-experts again, and then its clients") from None
+        if difference := card.difference_from(self.card):
+            raise _another_model(self.address, card, self.card.model, difference)
+        return True
 
     def close(self) -> None:
         self._lifeline.close()
+
+    def _connect(self) -> ModelCard:
+        # Opened first: while it lasts, whatever answers at the address is the sidecar that gave the card.
+        self._lifeline = protocol.connect(self.address)
+        try:
+            return self._await_card()
+        except BaseException:
+            self.close()
+            raise
 
     def _await_card(self) -> ModelCard:
         answer = protocol.ask(self.address, "model")
@@ -94,6 +110,7 @@ class RunningSidecar(Watched):
             if failure := self.failure(within=protocol.RETRY_SECONDS):
                 raise failure
             answer = protocol.ask(self.address, "model")
+        self.pid: int = answer["pid"]
         return ModelCard.from_message(answer["card"])
 
 

@@ -8,10 +8,10 @@ from kt_service.errors import StartError
 from kt_service.text.tokenizer import Tokenizer, load_tokenizer
 
 
-def served_tokenizer(settings: Settings) -> tuple[Tokenizer | None, Path]:
-    """With the folder that it came from."""
+def served_tokenizer(settings: Settings, model_folder: Path | None = None) -> tuple[Tokenizer | None, Path]:
+    """With the folder that it came from. A caller who has found the model's folder saves a second search."""
     if settings.tokenizer_path is None:
-        folder = find_model(settings.model, "dummy")
+        folder = model_folder or find_model(settings.model, "dummy")
         return load_tokenizer(folder, settings.trust_remote_code), folder
     folder = Path(settings.tokenizer_path).expanduser()
     if not folder.is_dir():

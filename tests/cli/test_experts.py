@@ -20,17 +20,10 @@ from kt_service.supervisor.sidecar import start_sidecar
 from tests.checkpoints import read_weights, replace_weights, write_random_checkpoint
 from tests.processes import children_by_name, is_asleep, wait_until
 from tests.server.serving import ENDLESS, ENDLESS_CONTEXT, Server
-from tests.sidecar.running import ROOT, Experts, refusal
+from tests.sidecar.running import PAUSED_BEFORE_LOADING, ROOT, Experts, refusal
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=True)
 ON_CPU = {"device": "cpu", "context_length": 64}
-PAUSED_BEFORE_LOADING = """if True:
-    from kt_service.cli import experts
-    from kt_service.sidecar import startup
-    load = startup.load
-    startup.load = lambda *arguments: (input("paused"), load(*arguments))[1]
-    experts.main()
-"""
 PAUSED_WHILE_IMPORTING = """if True:
     import runpy, sys
     sys.addaudithook(lambda event, arguments: event == "import" and arguments[0] == "numpy" and input("paused"))
@@ -66,9 +59,10 @@ def attach(model, experts, **options):
 
 
 def test_it_loads_no_torch_and_sleeps(experts):
-    assert "libtorch" not in Path(f"/proc/{experts.process.pid}/maps").read_text()
+    pids = experts.process.pid, experts.pid
+    assert not any("libtorch" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
     assert "Routed experts: bf16" in experts.output
-    wait_until(lambda: is_asleep([experts.process.pid]), patience=30)
+    wait_until(lambda: is_asleep(pids), patience=30)
 
 
 def test_it_takes_only_its_own_flags(folder):
@@ -104,7 +98,7 @@ def test_clients_wait_for_the_load_but_another_model_is_refused_at_once(folder, 
         with pytest.raises(StartError, match="its model_type is qwen3_moe, not granitemoe"):
             LLM(write_random_checkpoint(tmp_path, "granitemoe"), experts=experts.address)
         assert not client.done()
-        os.write(experts.process.stdin.fileno(), b"\n")
+        os.kill(experts.pid, signal.SIGUSR1)
         client.result().close()
 
 
@@ -193,7 +187,7 @@ def test_a_client_that_never_rests_starves_nobody_and_may_be_killed(folder, expe
             assert greedy.poll() is None
         finally:
             greedy.kill()
-    wait_until(lambda: clients(experts) == 0 and is_asleep([experts.process.pid]))
+    wait_until(lambda: clients(experts) == 0 and is_asleep([experts.pid]))
 
 
 def test_a_copy_with_other_shards_and_a_conversion_are_the_same_model(folder, experts, tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kt_service import _engine
+from kt_service.sidecar.adapters import packed_file
 
 CPUS = sorted(os.sched_getaffinity(0))
 NATIVE = ["avx2", "avx512", "avx512_bf16", "amx"]
@@ -20,6 +21,11 @@ def _build(name):
 
 
 every_isa = pytest.mark.parametrize("isa", [_build(name) for name in NATIVE + [f"emulated_{n}" for n in NATIVE[1:]]])
+
+
+def pack_adapter(adapter, layout):
+    with packed_file(adapter, layout) as memfd:
+        return _engine.PackedAdapter(memfd, layout)
 
 
 def cpu_lists(*threads):

@@ -8,8 +8,8 @@ from ml_dtypes import bfloat16
 from kt_service import _engine
 from kt_service.errors import RequestError
 from kt_service.sidecar import adapters as packing
-from kt_service.sidecar.adapters import pack_adapter, packed_file
-from tests.engine.harness import Harness, arena_of, every_isa
+from kt_service.sidecar.adapters import packed_file
+from tests.engine.harness import Harness, arena_of, every_isa, pack_adapter
 from tests.reference import (
     ENCODINGS,
     PARTS,

@@ -12,7 +12,7 @@ from kt_service.kernels import experts as plain
 from kt_service.kernels.experts import Deltas
 from kt_service.kernels.gpu import experts as gpu
 from kt_service.offload.factors import entries_of
-from kt_service.sidecar.adapters import pack_adapter
+from tests.engine.harness import pack_adapter
 from tests.kernels.banks import POISON, adapter_of, bank_of, to_device
 from tests.kernels.peak_bytes import PeakBytes
 from tests.kernels.test_experts import CPU, FP8, TOP_K, check_product, empty_batch, layer_of

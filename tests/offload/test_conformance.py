@@ -20,8 +20,7 @@ from kt_service.offload import copier, dispatch, executors, popularity
 from kt_service.offload.executors import Executors, ExpertPlan
 from kt_service.offload.factors import IN_PLACE, ON_THE_GPU, PINNED_COPY
 from kt_service.offload.queue import open_queue
-from kt_service.sidecar.adapters import pack_adapter
-from tests.engine.harness import Harness, arena_of
+from tests.engine.harness import Harness, arena_of, pack_adapter
 from tests.kernels.banks import adapter_of, to_device
 from tests.reference import ENCODINGS, OTHER_INT4, Encoding, assert_close, random_batch, random_expert, run_experts
 from tests.simulated_gpu import LateCopier, LateMark, LateQueue, Watched, poisoned

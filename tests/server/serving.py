@@ -14,7 +14,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.processes import children_by_name, wait_until
+from tests.processes import children_by_name, is_gone, wait_until
 
 # Far more than any test waits for: such a request ends only by being aborted.
 ENDLESS_CONTEXT = 200_000
@@ -31,13 +31,20 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
+def assert_nothing_left(pids):
+    """The arena and the mailbox have no name, so they go with the last process that holds them."""
+    wait_until(lambda: all(map(is_gone, pids.values())))
+    wait_until(lambda: f"kt-{pids['front end']}-" not in Path("/proc/net/unix").read_text())
+
+
 class Server:
-    def __init__(self, model, *flags, key=None, launcher=("-m", "kt_service.cli.serve")):
+    def __init__(self, model, *flags, key=None, launcher=("-m", "kt_service.cli.serve"), environment=None):
         """`key` is the one that the clients send."""
         self.port = free_port()
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [sys.executable, *launcher, str(model), "--port", str(self.port), *map(str, flags)]
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=Path(__file__).parents[2])
+        root, environment = Path(__file__).parents[2], os.environ | (environment or {})
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=root, env=environment)
         url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False, headers=bearer(key))
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
@@ -105,7 +112,7 @@ class Server:
         return {" ".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}
 
     def in_a_long_step(self):
-        """To the front end, a stopped runner is one that computes."""
+        """To the front end, a stopped runner is one that computes. After five seconds it would be restarted."""
         return self.stopped("runner")
 
     @contextmanager

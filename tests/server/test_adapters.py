@@ -95,7 +95,7 @@ def test_the_collections_that_a_load_sets_off_pass_over_what_the_runner_started_
     ):
         loop.return_value.info = RunnerInfo(1, 1, 1, "cpu", "", "", (), 1)
         try:
-            runner_process._serve(lambda _: when_ready.append(is_walked()), {"model": "m"}, "m", "a", "s")
+            runner_process._serve(lambda _: when_ready.append(is_walked()), {"model": "m"}, "m", "a", 0, "s", True)
         finally:
             gc.unfreeze()
     assert when_ready == [False]

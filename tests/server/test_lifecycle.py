@@ -7,14 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import is_asleep, is_gone, wait_until
-from tests.server.serving import API_KEY, ENDLESS, Server
-
-
-def assert_nothing_left(pids):
-    """The arena and the mailbox have no name, so they go with the last process that holds them."""
-    wait_until(lambda: all(map(is_gone, pids.values())))
-    wait_until(lambda: f"kt-{pids['front end']}-" not in Path("/proc/net/unix").read_text())
+from tests.processes import is_asleep, wait_until
+from tests.server.serving import API_KEY, ENDLESS, Server, assert_nothing_left
 
 
 def loading(server):
@@ -55,15 +49,7 @@ def test_nothing_outlives_a_killed_front_end(tiny_model):
         assert_nothing_left(pids)
 
 
-@pytest.mark.parametrize(
-    ("name", "number", "status", "cause"),
-    [
-        ("runner", signal.SIGKILL, 1, "the runner was killed by SIGKILL"),
-        ("sidecar", signal.SIGKILL, 1, "the sidecar was killed by SIGKILL"),
-        ("front end", signal.SIGTERM, 0, "the server is shutting down"),
-    ],
-)
-def test_open_requests_are_told_why_the_server_ends(tiny_model, name, number, status, cause):
+def test_open_requests_are_told_that_the_server_ends(tiny_model):
     with Server(tiny_model) as server, ThreadPoolExecutor(1) as pool:
         pids = server.ready().pids
         wait_until(lambda: is_asleep([pids["runner"]]))
@@ -71,16 +57,14 @@ def test_open_requests_are_told_why_the_server_ends(tiny_model, name, number, st
         wait_until(lambda: not is_asleep([pids["runner"]]))
         events = server.events("/v1/completions", {"prompt": "a", "max_tokens": 10_000, "ignore_eos": True})
         next(events)
-        if name == "front end":  # the first signal waits for the requests
-            server.process.send_signal(signal.SIGINT)
-            wait_until(lambda: server.health() == 503)
-        os.kill(pids[name], number)
+        server.process.send_signal(signal.SIGINT)  # the first signal waits for the requests
+        wait_until(lambda: server.health() == 503)
+        server.process.terminate()
 
         *_, error, done = events
-        assert (cause in error["error"]["message"], done) == (True, "[DONE]")
+        assert ("the server is shutting down" in error["error"]["message"], done) == (True, "[DONE]")
         assert (plain.result().status_code, plain.result().json()) == (503, error)
-        assert server.process.wait() == status
-        assert (cause in server.output) == (status != 0)
+        assert server.process.wait() == 0
         assert "Traceback" not in server.output
         assert_nothing_left(pids)
 
@@ -126,34 +110,13 @@ def test_connections_may_outnumber_the_shells_limit_on_files(tiny_model):
         assert "Too many open files" not in server.output
 
 
-@pytest.mark.long
-def test_a_hung_runner_fails_health_generate_and_then_the_watchdog(tiny_model):
-    with Server(tiny_model, "--watchdog-timeout", 30) as server:
-        pids = server.ready().pids
-        wait_until(lambda: is_asleep(pids.values()))
-        os.kill(pids["runner"], signal.SIGSTOP)
-        assert server.http.get("/health_generate").status_code == 503
-        assert server.process.wait() == 1
-        assert "--watchdog-timeout" in server.output
-        assert_nothing_left(pids)
-
-
-@pytest.mark.parametrize(
-    ("name", "number", "status"),
-    [
-        ("front end", signal.SIGINT, 0),
-        ("front end", signal.SIGKILL, -signal.SIGKILL),
-        ("runner", signal.SIGKILL, 1),
-        ("sidecar", signal.SIGKILL, 1),
-    ],
-)
-def test_a_signal_while_loading_ends_everything(tiny_model, name, number, status):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_signal_while_loading_ends_everything(tiny_model, number, status):
     with Server(tiny_model) as server:
         pids = loading(server)
         os.kill(pids["runner"], signal.SIGSTOP)  # keeps it loading
         assert server.health() == server.post("/generate", {"text": "a"}).status_code == 503
-        os.kill(pids[name], number)
+        server.process.send_signal(number)
         assert server.process.wait() == status
-        assert (f"the {name} was killed" in server.output) == (status == 1)
         assert "Traceback" not in server.output
         assert_nothing_left(pids)

@@ -1,13 +1,33 @@
 """Runs `kt-experts` as a user does."""
 
+import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.processes import wait_until
+from tests.processes import children_by_name, is_gone, wait_until
 
 ROOT = Path(__file__).parents[2]
+PAUSED_BEFORE_LOADING = """if True:
+    from kt_service.cli import experts
+    from kt_service.supervisor import sidecar
+    sidecar._serve.__module__, sidecar._serve.__name__ = "tests.sidecar.running", "serve_after_a_signal"
+    experts.main()
+"""
+
+
+def serve_after_a_signal(on_ready, **arguments):
+    from kt_service.supervisor import sidecar
+
+    def load_later(*arguments, load=sidecar.load):
+        print("paused", flush=True)
+        wait_until(lambda: signals)
+        return load(*arguments)
+
+    signals, sidecar.load = [], load_later
+    signal.signal(signal.SIGUSR1, lambda number, _: signals.append(number))
+    sidecar._serve(on_ready, **arguments)
 
 
 class Experts:
@@ -30,6 +50,11 @@ class Experts:
     def output(self):
         return self._log.read_text()
 
+    @property
+    def pid(self):
+        """Of the process that computes. `process` only holds its sockets and its arena."""
+        return children_by_name(self.process.pid)["sidecar"]
+
     def ready(self):
         return self.once_it_says("Serving the experts")
 
@@ -39,8 +64,10 @@ class Experts:
         return self
 
     def kill(self):
+        children = children_by_name(self.process.pid) if self.process.poll() is None else {}
         self.process.kill()
         self.process.communicate()
+        wait_until(lambda: all(map(is_gone, children.values())))
 
 
 def refusal(model, *flags, address=None):

@@ -1,0 +1,153 @@
+"""Keeps a runner and a sidecar up. The arena outlives both, and a runner outlives its sidecar."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kt_service.config import Settings
+from kt_service.errors import ServiceError, StartError
+from kt_service.records import RunnerInfo
+from kt_service.server.kept_adapter import KeptAdapter
+from kt_service.server.metrics import Metrics
+from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink
+from kt_service.server.runner_process import start_runner
+from kt_service.server.tasks import first_of
+from kt_service.sidecar.address import listening_privately
+from kt_service.supervisor.child import KilledAtStartError
+from kt_service.supervisor.sidecar import Sidecar
+from kt_service.supervisor.streak import Streak
+from kt_service.supervisor.watched import EXIT_SECONDS, Watched
+
+RESTARTING = "the server is restarting, so try again when /health answers 200"
+
+
+class _Final(ServiceError):
+    """No restart follows."""
+
+
+class Supervisor:
+    """`on_up` is called whenever requests can be served, and `on_down` with the reason whenever they no longer can."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        folder: Path,
+        sidecar: Sidecar,
+        metrics: Metrics,
+        step_seconds: float | None,
+        on_up: Callable[[RunnerInfo, RunnerLink], None],
+        on_down: Callable[[str], None],
+    ) -> None:
+        self._settings, self._folder, self._sidecar, self._metrics = settings, folder, sidecar, metrics
+        self._step_seconds, self._on_up, self._on_down = step_seconds, on_up, on_down
+        self._adapters = {name: KeptAdapter(folder) for name, folder in settings.adapters.items()}
+        self._streak, self._has_served = Streak(), False
+        self._link: RunnerLink | None = None
+
+    @property
+    def pids(self) -> dict[str, int]:
+        return {"runner": self._runner.pid, "sidecar": self._sidecar.pid}
+
+    async def run(self) -> NoReturn:
+        """Raises when restarting is of no use. Whatever ends it, open requests get an error."""
+        while True:
+            # Held here until the link is closed, so that no other user can take the dead runner's address.
+            with listening_privately() as (address, listener):
+                sidecar, is_first = self._sidecar.address, not self._has_served
+                self._runner = start_runner(self._settings, self._folder, address, listener, sidecar, is_first)
+                self._runner.guard(lambda: self._link is not None and self._link.owes_tokens())
+                reason = SHUTTING_DOWN
+                try:
+                    reason = await self._serve_until_failure(address)
+                except Exception as error:
+                    reason = str(error)
+                    raise
+                finally:
+                    self._on_down(reason)
+                    if self._link:
+                        self._link.close(reason)
+                    await asyncio.to_thread(self._runner.close)  # a GPU's memory takes a while to come free
+            if self._sidecar.failure(within=0):
+                await self._restart_sidecar()
+
+    async def _serve_until_failure(self, address: str) -> str:
+        """Returns what to tell callers until the next runner is up."""
+        try:
+            return await self._serve(address)
+        except _Final:
+            raise
+        except (StartError, ServiceError) as error:
+            # A runner that gives up may only have seen the sidecar go.
+            cause = error if self._runner.was_killed else self._sidecar.failure(within=EXIT_SECONDS) or error
+        if not (self._has_served or isinstance(cause, KilledAtStartError)):
+            raise cause
+        return self._note_failure(cause)
+
+    async def _serve(self, address: str) -> str:
+        await first_of(_watch(self._sidecar), _news_from(self._runner))
+        info = RunnerInfo(**self._runner.wait_ready())
+        before, link = self._link, RunnerLink(address, self._metrics, self._adapters)
+        self._link, link.has_had_adapters = link, bool(before and before.has_had_adapters)
+        await self._unless_one_dies(self._prepare(link))
+        while True:
+            self._has_served = True
+            self._streak.note_ready()
+            self._on_up(info, link)
+            reason = self._note_failure(await self._loss_of_sidecar(link))
+            self._on_down(reason)
+            link.suspend(reason)
+            if not await self._restart_sidecar() or self._settings.tp_size > 1:  # ranks may be out of step
+                return reason
+            await self._unless_one_dies(link.resume(self._sidecar.address))
+
+    async def _prepare(self, link: RunnerLink) -> None:
+        await link.start()
+        if self._has_served:
+            return await link.restore_adapters()
+        for adapter in self._adapters.values():
+            await asyncio.to_thread(adapter.secure)
+
+    async def _loss_of_sidecar(self, link: RunnerLink) -> Exception:
+        """Raises if the runner fails first."""
+        watchdog = [link.watch(self._step_seconds)] if self._step_seconds else []
+        cause = await first_of(_watch(self._runner), _failure_of(self._sidecar), link.loss_of_sidecar(), *watchdog)
+        return self._sidecar.failure(within=EXIT_SECONDS) or cause
+
+    async def _restart_sidecar(self) -> bool:
+        try:
+            return await asyncio.to_thread(self._sidecar.restart)
+        except (StartError, ServiceError) as error:
+            raise _Final(str(error)) from None
+
+    def _note_failure(self, cause: Exception) -> str:
+        if self._link and self._link.answers:
+            self._streak.note_answer()
+            self._link.answers = 0
+        try:
+            self._streak.note_failure(cause)
+        except ServiceError as error:
+            raise _Final(str(error)) from None
+        return f"{cause}; {RESTARTING}"
+
+    async def _unless_one_dies(self, work: Coroutine[Any, Any, None]) -> None:
+        await first_of(_watch(self._sidecar), _watch(self._runner), work)
+
+
+async def _watch(process: Watched) -> NoReturn:
+    raise await _failure_of(process)
+
+
+async def _failure_of(process: Watched) -> StartError | ServiceError:
+    while not (failure := process.failure(within=0)):
+        await _news_from(process)
+    return failure
+
+
+async def _news_from(process: Watched) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(process, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(process)
