@@ -133,6 +133,7 @@ class Settings:
 class ServerSettings:
     """Those of `kt-serve` alone."""
 
+    plan: bool = _option(False, bool, "print the memory and the rates to expect, and exit; no weights are read")
     host: str = _option("127.0.0.1", str, "address to listen on")
     port: int = _option(30000, int, "0 picks a free one", least=0, most=65535)
     served_model_name: str | None = _option(None, str, "the model's name in the API (default: as given)")

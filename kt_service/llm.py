@@ -10,8 +10,8 @@ from typing import Any, Self, overload
 from kt_service.config import Settings
 from kt_service.errors import RequestError
 from kt_service.loop import StepLoop
+from kt_service.plan.budget import check_start
 from kt_service.records import Request, RunnerInfo, SamplingParams
-from kt_service.runner.check import check_runner
 from kt_service.shared_loop import Job, SharedLoop
 from kt_service.supervisor.preflight import find_servable_model
 from kt_service.supervisor.sidecar import start_sidecar
@@ -38,7 +38,7 @@ class LLM:
         settings = Settings(model=os.fspath(model), **options)
         # First, so that a tokenizer which cannot load ends the start before the weights are downloaded.
         tokenizer, _ = served_tokenizer(settings)
-        folder = find_servable_model(settings, check_runner)
+        folder = find_servable_model(settings, check_start)
         with ExitStack() as resources:
             self._sidecar = start_sidecar(settings, folder)
             resources.callback(self._sidecar.close)

@@ -14,10 +14,10 @@ from tests.test_transformers_model import STRANGERS, write_with_transformers
 
 NAME = "owner/name"
 WITH_FAKE_HUB = """if True:
-    import huggingface_hub, pathlib
+    import pathlib
     from kt_service.cli.{command} import main
     from tests.checkpoint.fake_hub import FakeHub
-    huggingface_hub.snapshot_download = FakeHub(*map(pathlib.Path, {folders})).snapshot_download
+    FakeHub(*map(pathlib.Path, {folders})).install()
     main()
 """
 
@@ -25,8 +25,7 @@ WITH_FAKE_HUB = """if True:
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     hub = FakeHub(write_random_checkpoint(tmp_path / "repository", "qwen3_moe"), tmp_path / "cache")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", hub.snapshot_download)
-    return hub
+    return hub.install(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="module")

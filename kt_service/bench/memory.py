@@ -35,7 +35,7 @@ def run(args: Namespace) -> None:
         try:
             peak, answered = 0, client.submit(_ask, server, prompt)
             while not answered.done():
-                peak = max(peak, _proportional_size(server))
+                peak = max(peak, proportional_size(server))
                 time.sleep(0.02)
             answered.result()
             before = _cpu_seconds(server)
@@ -64,7 +64,7 @@ def _ask(server: psutil.Popen, prompt: list[int]) -> None:
         raise StartError(f"kt-serve refused the request: {response.read().decode()}")
 
 
-def _proportional_size(server: psutil.Process) -> int:
+def proportional_size(server: psutil.Process) -> int:
     try:
         return sum(process.memory_full_info().pss for process in (server, *server.children(recursive=True)))
     except psutil.Error:  # a process has just ended; the next sample counts

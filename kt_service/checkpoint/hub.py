@@ -52,6 +52,23 @@ def find_model(model: str, load_format: str, check_config: Callable[[Path], obje
     return _snapshot(model, CONFIG_AND_TOKENIZER + WEIGHTS + shard_names(folder / INDEX), cached_if=_has_weights)
 
 
+def is_hub_name(model: str) -> bool:
+    return bool(HUB_NAME.fullmatch(model)) and not Path(model).exists()
+
+
+def needs_download(model: str, folder: Path) -> bool:
+    """`folder` is where `find_model` has put its config."""
+    return is_hub_name(model) and not _has_weights(folder)
+
+
+def hub_failure(name: str, error: Exception) -> StartError:
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return StartError(
+        f"{name} is not a folder, and downloading it from the hub failed ({cause}); "
+        "check the name and the network, and run `hf auth login` if the model is private or gated"
+    )
+
+
 def _snapshot(name: str, patterns: list[str], cached_if: Callable[[Path], bool]) -> Path:
     # Imported here because the sidecar, which never downloads, should stay small.
     from huggingface_hub import snapshot_download
@@ -68,11 +85,7 @@ def _snapshot(name: str, patterns: list[str], cached_if: Callable[[Path], bool])
     except Exception as error:  # the hub client passes on its HTTP library's errors, which share no other base
         if cached:
             return cached
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise StartError(
-            f"{name} is not a folder, and downloading it from the hub failed ({cause}); "
-            "check the name and the network, and run `hf auth login` if the model is private or gated"
-        ) from error
+        raise hub_failure(name, error) from error
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -45,15 +45,25 @@ def _choose(settings: Settings, folder: Path) -> Packer | ConvertedExperts:
 def _replacement(
     own: PublishedExperts | ConvertedExperts, path: str, model: str
 ) -> PublishedExperts | ConvertedExperts:
-    published = shlex.quote(model) if isinstance(own, PublishedExperts) else "PUBLISHED_MODEL"
-    cure = f"run `kt-convert {published} OUT --format int8` (or bf16, fp8, mxfp4) and give OUT"
-    if kind := _foreign_kind(Path(path).expanduser()):
-        raise StartError(f"--kt-weight-path: {path} holds {kind}, which kt-service does not read; {cure}")
+    published = model if isinstance(own, PublishedExperts) else "PUBLISHED_MODEL"
+    refuse_foreign(path, published)
     experts = open_stored(find_model(path, "auto")).experts
     if difference := experts.identity().difference_from(own.identity()):
+        cure = _conversion(published)
         raise StartError(f"--kt-weight-path: {path} holds another model than {model}: {difference}; {cure}")
     experts.config = own.config  # routing and the activation are the served model's
     return experts
+
+
+def refuse_foreign(path: str, published: str) -> None:
+    """`path` is a --kt-weight-path, and `published` the model that could be converted in its place."""
+    if kind := _foreign_kind(Path(path).expanduser()):
+        cure = _conversion(published)
+        raise StartError(f"--kt-weight-path: {path} holds {kind}, which kt-service does not read; {cure}")
+
+
+def _conversion(published: str) -> str:
+    return f"run `kt-convert {shlex.quote(published)} OUT --format int8` (or bf16, fp8, mxfp4) and give OUT"
 
 
 def _foreign_kind(path: Path) -> str | None:

@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentParser
 
-from kt_service.bench import experts, limits, load, memory, model, quality, resident, routing, serve
+from kt_service.bench import experts, limits, load, memory, model, plan, quality, resident, routing, serve
 from kt_service.cli.options import add_settings, settings_from
 from kt_service.errors import RequestError, ServiceError, StartError
 
@@ -11,6 +11,7 @@ BENCHMARKS = {
     "model": model,
     "serve": serve,
     "memory": memory,
+    "plan": plan,
     "quality": quality,
     "routing": routing,
     "resident": resident,
@@ -18,7 +19,7 @@ BENCHMARKS = {
     "limits": limits,
     "load": load,
 }
-TAKE_SETTINGS = ("model", "memory", "quality", "routing", "resident")
+TAKE_SETTINGS = ("model", "memory", "plan", "quality", "routing", "resident")
 
 
 def main() -> None:
@@ -29,7 +30,7 @@ def main() -> None:
         command.add_argument("--json", action="store_true", help="print JSON lines instead of a table")
         benchmark.add_arguments(command)
         if name in TAKE_SETTINGS:
-            add_settings(command, needs_model=name != "model")
+            add_settings(command, needs_model=name not in ("model", "plan"))
     args = parser.parse_args()
     try:
         if args.benchmark in TAKE_SETTINGS:

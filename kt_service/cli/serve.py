@@ -18,7 +18,7 @@ from kt_service.errors import ServiceError, StartError
 if TYPE_CHECKING:
     from kt_service.server.model import Model
 
-MAIN_FLAGS = ("host", "port", "api_key", "context_length", "gpu_memory", "expert_format", "lora_paths")
+MAIN_FLAGS = ("plan", "host", "port", "api_key", "context_length", "gpu_memory", "expert_format", "lora_paths")
 
 
 def main() -> NoReturn:
@@ -26,6 +26,11 @@ def main() -> NoReturn:
         signal.signal(number, lambda *_: os._exit(0))
     try:
         settings, server_settings = read_command_line(sys.argv[1:])
+        if server_settings.plan:
+            from kt_service.plan.report import show_plan  # imports torch, which a server's front end does without
+
+            show_plan(settings)
+            exit_now(0)
         listener = _listen(server_settings.host, server_settings.port)
         from kt_service.server.lifecycle import serve  # takes a second, which --help and a busy port need not wait
 

@@ -46,11 +46,13 @@ def kept_free(device: torch.device, settings: Settings) -> int:
     return int((1 - settings.mem_fraction_static) * _free_on_gpu(device))
 
 
-def static_bytes(device: torch.device, settings: Settings, kept: int) -> int | None:
-    """What --mem-fraction-static allows, now that the weights are loaded."""
+def static_bytes(device: torch.device, settings: Settings, kept: int, pending: int = 0) -> int | None:
+    """What --mem-fraction-static allows once the weights are loaded, of which `pending` bytes are not yet."""
     if settings.mem_fraction_static is None:
         return None
-    return int(settings.mem_fraction_static * free_memory()) if device.type == "cpu" else _free_on_gpu(device) - kept
+    if device.type == "cpu":
+        return int(settings.mem_fraction_static * (free_memory() - pending))
+    return _free_on_gpu(device) - kept - pending
 
 
 def free_bytes(device: torch.device, settings: Settings) -> int:

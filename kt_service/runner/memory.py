@@ -55,6 +55,11 @@ def max_step_rows(settings: Settings, config: ModelConfig) -> int:
     return min(settings.chunked_prefill_size, settings.max_running_requests * wanted_context(settings, config))
 
 
+def logits_bytes(settings: Settings, config: ModelConfig) -> int:
+    """For a prompt that is scored, or for sampling in the largest batch."""
+    return max(3 * SCORED_ROWS, 12 * settings.max_running_requests) * config.vocab_size * 4
+
+
 def fit_step(settings: Settings, config: ModelConfig, costs: Costs, free: int) -> Settings:
     """--chunked-prefill-size is an upper bound, and launch lines set it far above what a small GPU holds."""
     rows = max_step_rows(settings, config)
@@ -105,12 +110,11 @@ def plan_memory(
 ) -> MemoryPlan:
     """`free` is the number of bytes left once the weights are loaded, and `static` the most that the plan may give out.
 
-    What flags ask for comes first.
+    What flags ask for comes first. With several ranks, this is the plan of each.
     """
     context, rows = wanted_context(settings, config), max_step_rows(settings, config)
     cure = "free some memory" if settings.gpu_memory is None or device_type == "cpu" else "raise --gpu-memory"
-    logits = max(3 * SCORED_ROWS, 12 * settings.max_running_requests) * config.vocab_size * 4
-    room = max(0, free - rows * costs.row_bytes - logits - costs.prefill_bytes(rows))
+    room = max(0, free - rows * costs.row_bytes - logits_bytes(settings, config) - costs.prefill_bytes(rows))
     share = USABLE_SHARE[device_type]
     if static is not None:
         if static < room * MOST_USABLE_SHARE:
@@ -149,7 +153,7 @@ def plan_memory(
     for_requests = bytes_of(asked_tokens, 1) + REQUESTS_SHARE * max(0, usable - bytes_of(asked_tokens, 1))
     running = _most(settings.max_running_requests, for_requests, lambda count: bytes_of(asked_tokens, count))
 
-    all_slots = len(config.moe_layers) * config.num_experts
+    all_slots = -(-len(config.moe_layers) * config.num_experts // settings.tp_size)
     streaming = ExpertPlan()
     if asked_slots != all_slots:
         streaming = _plan_streaming(settings, config, costs, max(0, usable - bytes_of(asked_tokens, running)), cure)
@@ -183,6 +187,7 @@ def _asked_slots(settings: Settings, config: ModelConfig, costs: Costs, room: in
         flag, slots = "--kt-num-gpu-experts", min(settings.kt_num_gpu_experts, config.num_experts) * layers
     else:
         return None
+    slots = -(-slots // settings.tp_size)
     if slots * costs.expert_bytes > room:
         raise StartError(
             f"{flag} asks for {slots * costs.expert_bytes / GIB:.2f} GiB of experts on the GPU, and {room / GIB:.2f} "

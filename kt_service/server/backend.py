@@ -13,10 +13,9 @@ from kt_service.errors import StartError
 from kt_service.records import RunnerInfo
 from kt_service.server.metrics import Metrics
 from kt_service.server.model import DEFAULT_NAME, Model
+from kt_service.server.planning import plan_start
 from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink, UnavailableError
-from kt_service.server.runner_process import check_in_child
 from kt_service.server.supervision import Supervisor
-from kt_service.supervisor.preflight import find_servable_model
 from kt_service.supervisor.sidecar import start_sidecar
 from kt_service.text.admission import Admission
 from kt_service.text.defaults import sampling_defaults
@@ -29,6 +28,7 @@ class Backend:
     def __init__(self, settings: Settings, server_settings: ServerSettings) -> None:
         self.settings, self.server_settings = settings, server_settings
         self.metrics = Metrics()
+        self.dram_rate: float | None = None  # bytes a second, if the start measured it
         self._model: Model | None = None
         self._latest: Model | None = None  # it stays through a restart
         self._absence = "the model is still loading; try again when /health answers 200"
@@ -67,7 +67,7 @@ class Backend:
         if taken := settings.adapters.keys() & {name, DEFAULT_NAME}:
             raise StartError(f"{taken.pop()!r} means the base model; rename that adapter with --lora-paths NAME=FOLDER")
         tokenizer, dialect = await asyncio.to_thread(self._load_text)
-        folder = await asyncio.to_thread(find_servable_model, settings, check_in_child)
+        folder, self.dram_rate = await asyncio.to_thread(plan_start, settings)
         config, defaults = read_json(folder / "config.json"), sampling_defaults(folder)
 
         def offer(info: RunnerInfo, link: RunnerLink) -> None:

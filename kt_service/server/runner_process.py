@@ -21,19 +21,6 @@ def start_runner(settings: Settings, folder: Path, address: str, listener: int, 
     return Child("runner", _serve, arguments | {"listener": listener, "is_first": is_first}, [listener])
 
 
-def check_in_child(settings: Settings) -> None:
-    """`check_runner`, with no torch in this process."""
-    with Child("runner", _check, {"settings": asdict(settings)}) as child:
-        child.wait_ready()
-
-
-def _check(on_ready: Callable[[], None], settings: dict[str, Any]) -> None:
-    from kt_service.runner.check import check_runner
-
-    check_runner(Settings(**settings))
-    on_ready()
-
-
 def _serve(
     on_ready: Callable[[Any], None],
     settings: dict[str, Any],

@@ -4,7 +4,6 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def read_machine(root: Path = Path("/"), allowed: set[int] | None = None) -> Mac
 
 
 def free_memory() -> int:
-    return int(min(psutil.virtual_memory().available, free_in_cgroup(Path("/sys/fs/cgroup"))))
+    return int(min(psutil.virtual_memory().available, free_in_cgroup()))
 
 
 def free_on_node(node: int, nodes: Path = Path("/sys/devices/system/node")) -> float:
@@ -47,13 +46,16 @@ def free_on_node(node: int, nodes: Path = Path("/sys/devices/system/node")) -> f
     return sum(map(int, sizes)) << 10 if sizes else math.inf
 
 
-def free_in_cgroup(cgroup: Path) -> float:
-    """What a container's limit leaves, if it has one. Cached files do not count as used: the kernel drops them."""
-    with suppress(OSError, ValueError):
-        limit = int((cgroup / "memory.max").read_text())
-        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-        return limit - int(used["anon"]) - int(used["shmem"])
-    return math.inf
+def free_in_cgroup(root: Path = Path("/")) -> float:
+    """What the limit of a container or a service leaves. Cached files do not count as used: the kernel drops them."""
+    free = math.inf
+    for folder in _cgroups(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            used = re.findall(r"^(?:anon|shmem) (\d+)$", stat := _read(folder / "memory.stat"), re.M)
+            used = re.findall(r"^total_(?:rss|shmem) (\d+)$", stat, re.M) or used  # version 1
+            free = min(free, int(limit) - sum(map(int, used)))
+    return free
 
 
 def _read(path: Path) -> str:
@@ -69,15 +71,16 @@ def _cpu_list(path: Path) -> list[int]:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """Of our cgroup and those above it, in versions 1 and 2."""
+    for folder in _cgroups(root, "cpu"):
+        limit = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if limit[0].isdigit():
+            yield int(limit[0]) / int(limit[1])
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Ours and those above it, in versions 1 and 2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
-            limit = _read(folder / "cpu.max").split() or [
-                _read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")
-            ]
-            if limit[0].isdigit():
-                yield int(limit[0]) / int(limit[1])
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents))

@@ -1,82 +1,98 @@
 """Every check that needs no long read, so that a start which cannot work ends in seconds."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from kt_service.checkpoint import ConvertedExperts, Packer, find_model, open_experts, read_config
-from kt_service.checkpoint.config import ConfigFile, wanted_context
+from kt_service.checkpoint import (
+    ConvertedExperts,
+    ModelConfig,
+    Packer,
+    find_model,
+    open_experts,
+    read_config,
+)
+from kt_service.checkpoint.config import wanted_context
+from kt_service.checkpoint.formats import Encoding
 from kt_service.checkpoint.generic import lacks_family, open_generic, read_any_config
+from kt_service.checkpoint.packer import layout_of
 from kt_service.config import Settings
 from kt_service.errors import StartError
-from kt_service.sidecar.machine import free_memory, read_machine
+from kt_service.sidecar.machine import free_in_cgroup, free_memory, read_machine
 from kt_service.sidecar.placement import choose_isa, place
+from kt_service.supervisor.outline import Outline, outlined
 from kt_service.supervisor.running import check_attachable, require_config
 
+SMALLER_FORMATS = {16: ("int8", "mxfp4"), 8: ("mxfp4",)}  # by the bits of a weight
 
-def find_servable_model(settings: Settings, check_runner: Callable[[Settings], None] | None = None) -> Path:
-    """The model's folder. What the machine and the config decide is checked before the weights are downloaded.
 
-    `check_runner` needs torch, so it is called only before a download. Otherwise the runner objects just as soon.
-    """
+def find_servable_model(settings: Settings, check: Callable[[Outline], object] | None = None) -> Path:
+    """The model's folder. What the machine, the config and the headers decide is checked before a download."""
+    with outline_of(settings) as outline:
+        check_room(outline)
+        if check:
+            check(outline)
+    return _downloaded(outline)
+
+
+def outline_of(settings: Settings) -> AbstractContextManager[Outline]:
     choose_isa(settings.isa)
     if settings.experts is not None:
         check_attachable(settings)
     folder = find_model(settings.model, "dummy")
     config = read_config(folder)
     wanted_context(settings, config)
-    if settings.experts is None:
-        _check_room_by_config(settings, folder)
-    else:
+    if settings.experts is not None:
         require_config(settings.experts, settings.model, config)
-    if check_runner and _needs_download(settings, folder):
-        check_runner(settings)
-    if settings.experts is None:
-        return _open_with_family(settings)[0]
-    return find_model(settings.model, settings.load_format)
+    return outlined(settings, folder)
 
 
 def find_servable_experts(settings: Settings) -> tuple[Path, Packer | ConvertedExperts]:
     """The same for a sidecar alone, which also takes a model that has no family here."""
     choose_isa(settings.isa)
-    folder = find_model(settings.model, "dummy", read_any_config)
-    if not lacks_family(folder):
-        _check_room_by_config(settings, folder)
-        return _open_with_family(settings)
+    if not lacks_family(find_model(settings.model, "dummy", read_any_config)):
+        folder = find_servable_model(settings)
+        return folder, open_experts(settings, folder)
     if settings.load_format == "dummy" or settings.kt_weight_path is not None:
         flag = "--kt-weight-path" if settings.load_format == "auto" else "--load-format dummy"
         raise StartError(f"{flag} needs a model of a supported family; drop it, and give the published weights")
     folder = find_model(settings.model, "auto", read_any_config)
-    return folder, _with_room(settings, Packer(open_generic(folder), settings.expert_format))
+    experts = Packer(open_generic(folder), settings.expert_format)
+    check_room(Outline(settings, folder, experts.config, experts.encoding))
+    return folder, experts
 
 
-def _needs_download(settings: Settings, folder: Path) -> bool:
-    is_on_hub = not Path(settings.model).expanduser().is_dir()
-    return is_on_hub and settings.load_format != "dummy" and not any(folder.glob("*.safetensors"))
+def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> None:
+    """That RAM holds the experts, and so many bytes beside them."""
+    settings, experts, free = outline.settings, outline.new_arena_bytes, free_memory() if free is None else free
+    if settings.experts is None:
+        place(settings, read_machine(), outline.layout.slice_count)
+    if experts + beside <= free:
+        return
+    needs = [f"the routed experts need {gib(experts)} of RAM"] * (experts > 0)
+    needs += [f"the runner and the server need {gib(beside)}{' more' if experts else ' of RAM'}"] * (beside > 0)
+    is_limited = free_in_cgroup() <= free_memory()
+    cures = ["raise the memory limit of this container or service" if is_limited else "free some memory"]
+    for format in SMALLER_FORMATS.get(outline.layout.storage.code_bits, ()) if experts else ():
+        if (size := _arena_bytes(outline.config, format)) + beside <= free:
+            cures.insert(-1, f"quantise the experts to {gib(size)} with --expert-format {format}")
+    raise StartError(
+        f"{', '.join(needs)}, and {gib(free)} is free{' within the cgroup limit' * is_limited}; "
+        f"{', '.join(cures)}, or use a smaller model"
+    )
 
 
-def _check_room_by_config(settings: Settings, folder: Path) -> None:
-    if not any(folder.glob("*.safetensors")):
-        # Until the headers are here, a quantised release may be as small as the smallest format.
-        maybe_quantised = settings.kt_weight_path or ConfigFile(folder / "config.json").get("quantization_config")
-        format = "mxfp4" if settings.expert_format == "auto" and maybe_quantised else settings.expert_format
-        guess = replace(settings, load_format="dummy", expert_format=format, kt_weight_path=None)
-        _with_room(settings, open_experts(guess, folder))
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.{1 if size >= 10 << 30 else 2}f} GiB"
 
 
-def _open_with_family(settings: Settings) -> tuple[Path, Packer | ConvertedExperts]:
+def _arena_bytes(config: ModelConfig, format: str) -> int:
+    return len(config.moe_layers) * layout_of(config, Encoding(format)).layer_bytes
+
+
+def _downloaded(outline: Outline) -> Path:
+    settings = outline.settings
     folder = find_model(settings.model, settings.load_format)
-    return folder, _with_room(settings, open_experts(settings, folder))
-
-
-def _with_room(settings: Settings, experts: Packer | ConvertedExperts) -> Packer | ConvertedExperts:
-    place(settings, read_machine(), experts.layout.slice_count)
-    needed, free = len(experts.config.moe_layers) * experts.layout.layer_bytes, free_memory()
-    if needed > free:
-        smaller = {16: "int8 or mxfp4", 8: "mxfp4"}.get(experts.layout.storage.code_bits)
-        cure = f", quantise them with --expert-format {smaller}," if smaller else ""
-        raise StartError(
-            f"the routed experts need {needed / 2**30:.1f} GiB of RAM, and {free / 2**30:.1f} GiB is free; "
-            f"free some memory{cure} or use a smaller model"
-        )
-    return experts
+    if outline.download_bytes and settings.kt_weight_path is not None:
+        open_experts(settings, folder)  # downloads those too, and compares the two
+    return folder

@@ -44,6 +44,15 @@ def test_memory_counts_every_process(folder):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_plan_puts_each_prediction_beside_its_measurement(folder, device):
+    flags = ["--prompt-tokens", "40,80", "--output-tokens", 4, "--rounds", 1, "--device", device]
+    figures = {line["figure"]: line for line in lines("plan", folder, *flags, "--gpu-kernels", "torch")}
+    assert all(figures[name]["ratio"] > 0 for name in ("ram_mib", "decode_tok_s", "prefill_80_tok_s"))
+    assert figures["cache_tokens"]["ratio"] == 1 and ("gpu_mib" in figures) == (device == "cuda")
+
+
+@pytest.mark.long
 def test_limits():
     [line] = lines("limits", "--threads", 1)
     assert line["threads"] == 1 and line["dram_gb_per_s"] > 0

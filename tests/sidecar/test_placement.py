@@ -111,13 +111,27 @@ def test_the_machine_is_read_from_linux(tmp_path, cgroup_files):
     assert read_machine(tmp_path, {0, 4, 5, 3}) == Machine({0: [[0, 4], [5]], 1: [[3]]}, 2.5, True)
 
 
-def test_a_cgroup_limit_counts_the_arena_but_not_cached_files(tmp_path):
+@pytest.mark.parametrize(
+    ("controller", "limit", "unlimited", "stat"),
+    [
+        ("", "memory.max", "max", "anon 100\nfile 700\nshmem 300\nanon_thp 50"),
+        ("memory", "memory.limit_in_bytes", str(1 << 62), "shmem 1\ntotal_rss 100\ntotal_cache 700\ntotal_shmem 300"),
+    ],
+)
+def test_a_cgroup_limit_counts_the_arena_but_not_cached_files(tmp_path, controller, limit, unlimited, stat):
     assert free_in_cgroup(tmp_path) == float("inf")
-    (tmp_path / "memory.stat").write_text("anon 100\nfile 700\nshmem 300\n")
-    (tmp_path / "memory.max").write_text("max\n")
-    assert free_in_cgroup(tmp_path) == float("inf")
-    (tmp_path / "memory.max").write_text("1000\n")
+    service = tmp_path / "sys/fs/cgroup" / controller / "system.slice/kt.service"
+    for folder in (service, tmp_path / "proc/self"):
+        folder.mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"0:{controller}:/system.slice/kt.service\n")
+    for folder in (service, service.parent):
+        (folder / "memory.stat").write_text(stat)
+        (folder / limit).write_text(unlimited)
+    assert free_in_cgroup(tmp_path) > 1 << 60
+    (service / limit).write_text("1000\n")
     assert free_in_cgroup(tmp_path) == 600
+    (service.parent / limit).write_text("900\n")
+    assert free_in_cgroup(tmp_path) == 500
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/numa_maps"), reason="this kernel has no NUMA support")

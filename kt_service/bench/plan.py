@@ -1,0 +1,116 @@
+"""What `kt-serve --plan` foresees, beside what one start then uses and reaches. It needs the machine to itself."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import psutil
+
+from kt_service.bench.loops import trial_loop
+from kt_service.bench.memory import proportional_size
+from kt_service.bench.report import positive, positives, report
+from kt_service.bench.rounds import check_room, time_round
+from kt_service.bench.shaped import SHAPES, shaped
+from kt_service.bench.traces import uniform_trace
+from kt_service.checkpoint import read_config
+from kt_service.config import Settings
+from kt_service.supervisor.child import Child
+from kt_service.supervisor.preflight import find_servable_model, outline_of
+
+Figures = dict[str, float | None]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--shape", choices=SHAPES, help="in place of MODEL: that model with random weights")
+    parser.add_argument("--layers", type=positive, metavar="N", help="keep only the first layers of a --shape")
+    parser.add_argument("--prompt-tokens", type=positives, default=[512], metavar="N[,N]")
+    parser.add_argument("--output-tokens", type=positive, default=64, metavar="M", help="after the first prompt")
+    parser.add_argument("--rounds", type=positive, default=3)
+
+
+def run(args: Namespace) -> None:
+    with shaped(replace(args.settings, disable_radix_cache=True), args.shape, args.layers) as settings:
+        folder, start = find_servable_model(settings), perf_counter()
+        # In a process of its own, as for a user, so that the start finds the memory as the plan did.
+        with Child("plan", _predict, {"settings": asdict(settings), "prompts": args.prompt_tokens}) as child:
+            predicted = child.wait_ready()
+        seconds = perf_counter() - start
+        measured = _measure(args, settings, folder) | {"planning_s": seconds}
+    report(_side_by_side(predicted, measured), args.json)
+
+
+def _predict(on_ready: Callable[[Figures], None], settings: dict[str, Any], prompts: list[int]) -> None:
+    from kt_service.plan.budget import budget_of, subject_of  # these import torch
+    from kt_service.plan.probes import measure_speeds
+    from kt_service.plan.rates import Forecast
+
+    with outline_of(Settings(**settings)) as outline:
+        budget = budget_of(outline, subject_of(outline))
+    forecast, ram, gpu = Forecast(budget, measure_speeds(budget)), budget.ram(max(prompts)), budget.gpu(max(prompts))
+    speeds, token = forecast.speeds, forecast.token_seconds(prompts[0])
+    del ram["front end"]  # there is none here
+    on_ready(
+        {
+            "ram_mib": sum(ram.values()) >> 20,
+            "gpu_mib": sum(gpu.values()) >> 20 if budget.on_gpu else None,
+            "gpu_beside_torch_mib": gpu["CUDA"] >> 20 if budget.on_gpu else None,
+            "cache_tokens": budget.plan.cache.tokens,
+            "resident_slots": budget.plan.experts.resident_slots,
+            "switch_point": forecast.switch.point,
+            "decode_tok_s": forecast.decode_rate(prompts[0]),
+            "decode_experts_ms": 1e3 * token["routed experts"],
+            "decode_others_ms": 1e3 * (sum(token.values()) - token["routed experts"]),
+            **{f"prefill_{tokens}_tok_s": forecast.prefill_rate(tokens) for tokens in prompts},
+            "read_gb_per_s": speeds.read_rate / 1e9,
+            "product_tflops": speeds.product_rate / 1e12,
+            "pcie_gb_per_s": speeds.pcie_rate and speeds.pcie_rate / 1e9,
+        }
+    )
+
+
+def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
+    import torch
+
+    from kt_service.bench.replay import Replay
+    from kt_service.runner.device import choose_device
+
+    device = choose_device(settings.device)
+    replay = Replay(uniform_trace(read_config(folder)), device) if args.shape else None
+    with trial_loop(settings, folder, replay) as loop:
+        check_room(loop.info, 1, max(args.prompt_tokens), args.output_tokens)
+        figures: Figures = {}
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # of the start's own trials
+            torch.cuda.reset_peak_memory_stats(device)
+        for tokens in args.prompt_tokens:
+            outputs = 1 if figures else args.output_tokens
+            rounds = [time_round(loop, 1, tokens, outputs, seed) for seed in range(args.rounds)]
+            if not figures:
+                best = min(rounds, key=lambda r: r.step_seconds)
+                figures["decode_tok_s"] = 1 / best.step_seconds
+                figures["decode_experts_ms"] = 1e3 * best.engine_seconds
+                figures["decode_others_ms"] = 1e3 * (best.step_seconds - best.engine_seconds)
+            figures[f"prefill_{tokens}_tok_s"] = tokens / min(r.prefill_seconds for r in rounds)
+        if device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(device)
+            beside_torch = total - free - torch.cuda.memory_reserved(device)
+            figures["gpu_mib"] = (beside_torch + torch.cuda.max_memory_reserved(device)) >> 20
+            figures["gpu_beside_torch_mib"] = beside_torch >> 20
+        return figures | {
+            "ram_mib": proportional_size(psutil.Process()) >> 20,
+            "cache_tokens": loop.info.cache_tokens,
+            "resident_slots": loop.runner.plan.experts.resident_slots,
+            "switch_point": loop.runner.executors.switch.point,
+        }
+
+
+def _side_by_side(predicted: Figures, measured: Figures) -> Iterator[dict[str, Any]]:
+    for name in predicted | measured:
+        ours, real = predicted.get(name), measured.get(name)
+        if ours is not None or real is not None:
+            ratio = round(ours / real, 3) if ours and real else None
+            ours, real = ours and round(ours, 2), real and round(real, 2)
+            yield {"figure": name, "predicted": ours, "measured": real, "ratio": ratio}

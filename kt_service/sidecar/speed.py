@@ -1,0 +1,108 @@
+"""Quick measurements of what the sidecar's threads can do on this machine."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import count, product
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from kt_service import _engine
+from kt_service.checkpoint import ModelConfig, Packer
+from kt_service.checkpoint.random_experts import RandomExperts
+from kt_service.sidecar.arena import HugePages, new_arena
+from kt_service.sidecar.machine import free_memory
+from kt_service.sidecar.memory_file import new_memory_file
+from kt_service.sidecar.placement import Placement
+
+# What a measurement reads in turn, so that it comes from DRAM: several times the L3 cache that so many threads have.
+THREAD_BYTES, LEAST_BYTES, MOST_BYTES = 128 << 20, 512 << 20, 8 << 30
+TIMING_SECONDS, FEWEST_CALLS, MOST_CALLS = 0.25, 3, 200
+BUSY_ROWS = 128  # for each expert. From here on the engine's time grows in proportion to the rows
+
+
+@dataclass(frozen=True)
+class LayerTimes:
+    """Of the engine on one whole layer, with uniform routing."""
+
+    rows: list[float]
+    seconds: list[float]
+
+    def at(self, rows: float) -> float:
+        return float(np.interp(rows, self.rows, self.seconds)) * max(1, rows / self.rows[-1])
+
+
+def probe_bytes(threads: int) -> int:
+    return min(max(LEAST_BYTES, threads * THREAD_BYTES), MOST_BYTES, free_memory() // 2)
+
+
+def dram_rate(placement: Placement) -> float:
+    """In bytes a second."""
+    return _engine.dram_read_rate(placement.all_cpus, probe_bytes(placement.threads))
+
+
+def typical_seconds(call: Callable[[], object]) -> float:
+    call()
+    times: list[float] = []
+    while len(times) < FEWEST_CALLS or (sum(times) < TIMING_SECONDS and len(times) < MOST_CALLS):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def time_layer(
+    config: ModelConfig, layout: _engine.Layout, placement: Placement, isa: str, most_rows: int
+) -> LayerTimes:
+    """On some random experts of the model's size and format. Each gets as many rows as it would in the whole layer."""
+    room = probe_bytes(placement.threads) // layout.expert_bytes
+    experts = min(max(config.top_k, room // 2), config.num_experts)
+    layers = min(max(2, room // experts), layout.layers)
+    part = replace(config, num_experts=experts, moe_layers=tuple(range(layers)))
+    arena, scale = _random_arena(part, layout.format, placement), config.num_experts / experts
+
+    def climb() -> LayerTimes:
+        os.sched_setaffinity(0, placement.all_cpus[:1])  # this thread is the engine's first worker
+        engine = _engine.Engine(
+            arena, isa=isa, cpus=placement.cpus, activation=config.activation, limit=config.activation_limit
+        )
+        times, rows = LayerTimes([1], [_time_rows(engine, part, placement, 1)]), 1
+        while rows * scale < most_rows and rows * config.top_k < BUSY_ROWS * experts:
+            rows *= 4
+            times.rows.append(rows * scale)
+            times.seconds.append(scale * _time_rows(engine, part, placement, rows))
+        return times
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(climb).result()
+
+
+def _random_arena(config: ModelConfig, format: str, placement: Placement) -> _engine.Arena:
+    packer = Packer(RandomExperts(config, format), "auto")
+    with os.fdopen(new_memory_file("kt-probe")) as memory:
+        arena = new_arena(memory.fileno(), packer.layout, placement)
+    with HugePages(arena, placement.threads) as pages, ThreadPoolExecutor(placement.threads) as pool:
+        pages.wait_for(0, arena.size)
+        packer.source.read(0, 0)  # makes the random numbers, once
+        slots = product(config.moe_layers, range(config.num_experts))
+        list(pool.map(lambda slot: packer.pack(slot[0], slot[1], arena, slot), slots))
+    arena.commit()
+    return arena
+
+
+def _time_rows(engine: _engine.Engine, config: ModelConfig, placement: Placement, rows: int) -> float:
+    rng, calls, layers = np.random.default_rng(0), count(), len(config.moe_layers)
+    x = rng.standard_normal((rows, config.hidden_size), np.float32).astype(bfloat16)
+    ids = rng.random((rows, config.num_experts)).argsort()[:, : config.top_k].astype(np.int32)
+    weights = np.full(ids.shape, 1 / config.top_k, np.float32)
+    out = np.empty((len(placement.nodes), *x.shape), np.float32)
+
+    def call() -> None:
+        lap, layer = divmod(next(calls), layers)
+        engine.run(layer, x, (ids + lap * config.top_k) % config.num_experts, weights, out)
+
+    return typical_seconds(call)
