@@ -3,7 +3,7 @@
 A block's first matrices are cut by rows and its last one by columns, so its output is a sum over the ranks.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +38,8 @@ class Cut:
 
     def of_matrix(self, matrix: Matrix) -> Matrix:
         """In BF16 or FP8."""
+        if self == WHOLE:
+            return matrix
         panels = tuple(_in_units(rows, PANEL_ROWS) for rows in self.rows)
         blocks = Cut(panels, self.columns and _in_units(self.columns, FP8_BLOCK))
         scales = None if matrix.scales is None else blocks.of(matrix.scales)
@@ -48,15 +50,9 @@ class Cut:
         """The factors whose product is this cut of `b @ a`."""
         return Cut(columns=self.columns).of(a), Cut(self.rows).of(b)
 
-    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
-        height = sum(len(range(whole[0])[rows]) for rows in self.rows)
-        return (height, *whole[1:]) if self.columns is None else (height, len(range(whole[1])[self.columns]))
-
-    def put(self, part: np.ndarray, whole: np.ndarray) -> None:
-        """The reverse of `of`."""
-        for rows in self.rows:
-            span = whole[rows] if self.columns is None else whole[rows, self.columns]
-            span[...], part = part[: len(span)], part[len(span) :]
+    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+        height = sum(len(range(rows)[span]) for span in self.rows)
+        return height, len(range(columns)[self.columns or slice(None)])
 
 
 WHOLE = Cut()
@@ -66,25 +62,13 @@ Cuts = dict[str, Cut]
 class Shard:
     def __init__(self, checkpoint: Checkpoint, rank: int = 0, size: int = 1) -> None:
         """Raises StartError, on every rank alike, for a size that cannot work."""
-        self._checkpoint, self._size, self._shapes = checkpoint, size, checkpoint.family.dense_shapes()
         if obstacle := _obstacle(checkpoint, size):
             sizes = ", ".join(str(n) for n in range(1, MOST_RANKS + 1) if not _obstacle(checkpoint, n))
             raise StartError(f"--tp-size {size} cannot work: {obstacle}; use one of {sizes}")
         self._cuts, self.config = _cuts_and_config(checkpoint, rank, size)  # the config counts this rank's heads
-        self.vocabulary_share = _vocabulary_share(self.config, size)  # the last rank may have fewer
 
     def cut(self, name: str) -> Cut:
         return self._cuts.get(name, WHOLE)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self.cut(name).shape(self._shapes[name])
-
-    def join(self, name: str, parts: Sequence[np.ndarray]) -> np.ndarray:
-        """The whole tensor, from each rank's cut of it."""
-        whole = np.empty(self._shapes[name], parts[0].dtype)
-        for rank in reversed(range(self._size)):  # of a bias that is added once, the first rank has the values
-            _cuts_and_config(self._checkpoint, rank, self._size)[0].get(name, WHOLE).put(parts[rank], whole)
-        return whole
 
 
 class _IndivisibleError(Exception):
@@ -125,7 +109,7 @@ class _Cutter:
                     yield name, cut
 
     def _vocabulary(self) -> Cut:
-        share, tokens = _vocabulary_share(self._config, self._size), self._config.vocab_size
+        share, tokens = vocabulary_share(self._config, self._size), self._config.vocab_size
         if (self._size - 1) * share >= tokens:
             raise _IndivisibleError(f"the vocabulary of {tokens} tokens is too small for that many ranks")
         return Cut((slice(self._rank * share, (self._rank + 1) * share),))
@@ -223,7 +207,8 @@ class _Cutter:
         return FP8_BLOCK if format == "fp8_block" else COLUMN_STEP
 
 
-def _vocabulary_share(config: ModelConfig, size: int) -> int:
+def vocabulary_share(config: ModelConfig, size: int) -> int:
+    """The tokens of each rank. The last one may have fewer."""
     return -(-config.vocab_size // (size * PANEL_ROWS)) * PANEL_ROWS
 
 

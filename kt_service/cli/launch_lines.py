@@ -88,15 +88,15 @@ def apply_launch_flags(args: Namespace) -> None:
 def _refuse(args: Namespace) -> None:
     for kind, flags in PARALLELISM.items():
         if (size := getattr(args, kind)) != 1:
-            raise StartError(f"{'/'.join(flags)} is {size}, but {kind} is not supported; set it to 1, for one GPU")
+            raise StartError(
+                f"{'/'.join(flags)} is {size}, but {kind} is not supported; set it to 1, and use --tp-size"
+            )
     for name, work in OTHER_WORK.items():
         if getattr(args, name):
             raise StartError(f"{flag_of(name)}: {work} are not supported; drop it to generate text from text")
 
 
 def _warn_of_what_is_off(args: Namespace) -> None:
-    if args.tp_size > 1:
-        warn(f"tensor parallelism is off, so one GPU works, not {args.tp_size}; drop --tensor-parallel-size")
     if speculation := _given(args, SPECULATION):
         warn(f"speculative decoding is off, so each step gives one token; drop {speculation}")
     if args.kt_max_deferred_experts_per_token:

@@ -30,9 +30,17 @@ TWINS: dict[Any, Any] = {Site: CpuSite, PairStore: CpuPairStore}
 class CpuKernels(PlainKernels):
     def __init__(self, settings: Settings) -> None:
         super().__init__(torch.device("cpu"))
-        self._cpus = place(replace(settings, device="cpu"), read_machine()).all_cpus
-        self._dense = _engine.Dense(choose_isa(settings.isa), self._cpus)
-        self.name = f"{self._dense.kernels}, {len(self._cpus)} threads"
+        self._isa = choose_isa(settings.isa)
+        self._run_on(place(replace(settings, device="cpu"), read_machine()).all_cpus)
+
+    def keep_to_share(self, rank: int, ranks: int) -> None:
+        """Of the cores. With too few, ranks share one."""
+        first, end = (number * len(self._cpus) // ranks for number in (rank, rank + 1))
+        self._run_on(self._cpus[first : max(end, first + 1)])
+
+    def _run_on(self, cpus: list[int]) -> None:
+        self._cpus, self._dense = cpus, _engine.Dense(self._isa, cpus)
+        self.name = f"{self._dense.kernels}, {len(cpus)} threads"
 
     @contextmanager
     def step(self) -> Iterator[None]:

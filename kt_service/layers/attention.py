@@ -15,7 +15,7 @@ from kt_service.scheduler import PAGE_TOKENS, CacheGroup
 
 class Attention:
     def __init__(self, load: Loader, layer: int) -> None:
-        self._kernels = load.kernels
+        self._kernels, self._ranks = load.kernels, load.group
         self._config = config = load.config
         name = f"{load.family.layer(layer)}.{load.family.attention}"
         self._qkv, self._out = self._load_projections(load, name)
@@ -46,12 +46,21 @@ class Attention:
 
     def _attend(self, qkv: Tensor, step: Step) -> Tensor:
         kernels, config, batch = self._kernels, self._config, step.batches[self._group]
-        first = 0
-        for weight in self._whole_norms:
-            part = qkv[:, first : first + len(weight)]
-            part.copy_(rms_norm(part, weight.shape, weight, config.norm_eps))
-            first += len(weight)
+        if self._whole_norms:
+            self._norm_across_heads(qkv)
         if config.qkv_limit:
             qkv.clamp_(-config.qkv_limit, config.qkv_limit)
         q = kernels.rope_and_cache(qkv, step.angles(self._rope), self._head_norms, config.norm_eps, batch, self._cache)
         return kernels.attention(q, self._scoring, batch, self._cache)
+
+    def _norm_across_heads(self, qkv: Tensor) -> None:
+        ranks, eps, (q_weight, k_weight) = self._ranks, self._config.norm_eps, self._whole_norms
+        q, k, _ = qkv.split((len(q_weight), len(k_weight), len(k_weight)), 1)
+        if ranks.is_alone:
+            q.copy_(rms_norm(q, q_weight.shape, q_weight, eps))
+            k.copy_(rms_norm(k, k_weight.shape, k_weight, eps))
+            return
+        # Repeated KV heads are all repeated equally often, so the mean of the ranks' means is right for them too.
+        means = ranks.sum(torch.stack([part.square().mean(1, keepdim=True) for part in (q, k)])).div_(ranks.size)
+        for part, weight, mean in zip((q, k), self._whole_norms, means, strict=True):
+            part.mul_((mean + eps).rsqrt_()).mul_(weight)

@@ -38,7 +38,10 @@ class Embedding:
 
     def __call__(self, step: Step) -> Tensor:
         """FP32 [tokens, hidden]."""
-        rows = self.kernels.embed(step.token_ids, self.table)
-        if step.slots:
-            self.site.add_looked_up(step.token_ids, rows, step.slots)
-        return step.with_embeds(rows)
+        return step.with_embeds(self.look_up(step.token_ids, step.slots))
+
+    def look_up(self, ids: Tensor, slots: RowSlots | None) -> Tensor:
+        rows = self.kernels.embed(ids, self.table)
+        if slots:
+            self.site.add_looked_up(ids, rows, slots)
+        return rows

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -64,7 +64,7 @@ class Mixer(Protocol):
         """Leaves the cache unwritten, so that on the CPU only the pages in use take memory."""
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        """BF16 [rows, hidden] to FP32 [rows, hidden]."""
+        """BF16 [rows, hidden] to FP32 [rows, hidden], which the layer sums over the ranks."""
 
 
 class Layer(Protocol):
@@ -93,3 +93,6 @@ class Model(Protocol):
 
     def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:
         """FP32 logits [rows, vocabulary]."""
+
+    def load_layer(self, load: Any, number: int) -> Layer:
+        """`load` is a Loader."""

@@ -1,6 +1,6 @@
 """Loads an adapter's two halves, that of the routed experts and the rest, and puts both in one slot."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +48,7 @@ class Adapters:
         line = f"{self.slots} LoRA slot{'s' * (self.slots > 1)} up to rank {self._max_rank}"
         return f"{line} ({', '.join(notes)})" if notes else line
 
-    def load(self, source: Path | Adapter) -> LoadedAdapter:
+    def open(self, source: Path | Adapter) -> Adapter:
         if not self.slots:
             raise RequestError("lora_path", f"adapters are off, since {self._obstacle}")
         adapter = source if isinstance(source, Adapter) else open_adapter(source, self._checkpoint)
@@ -58,17 +58,20 @@ class Adapters:
                 f"has a module of rank {adapter.rank}, and the slots take {self._max_rank}; "
                 f"start with --max-lora-rank {adapter.rank}",
             )
-        try:
-            pairs = self._targets.pack(adapter)  # first, since a failure later has only to drop it
-            loaded = LoadedAdapter(pairs, self._executors.load_adapter(adapter))
-        except MemoryError:
-            raise RequestError("lora_path", "does not fit in the free RAM; unload another adapter") from None
         if skipped := [repr(name) for name in adapter.skipped]:
             warn(
                 f"the adapter in {str(source)!r} has {len(skipped)} tensors for parts of the model that never run "
                 f"here, such as a vision tower or a prediction layer, and they are not loaded: {some(skipped)}"
             )
-        return loaded
+        return adapter
+
+    def load(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> LoadedAdapter:
+        """`share` is shown the file of the routed experts' part, if there is one."""
+        try:
+            pairs = self._targets.pack(adapter)  # first, since a failure later has only to drop it
+            return LoadedAdapter(pairs, self._executors.load_adapter(adapter, share))
+        except MemoryError:
+            raise RequestError("lora_path", "does not fit in the free RAM; unload another adapter") from None
 
     def unload(self, adapter: LoadedAdapter) -> None:
         self._executors.unload_adapter(adapter.routed)

@@ -14,16 +14,16 @@ class DecoderLayer:
     def __init__(self, load: Loader, number: int, mixer: Mixer) -> None:
         name, (mixer_norm, mlp_norm, *_) = load.family.layer(number), load.family.layer_norms
         self._mixer_norm = load.add_norm(f"{name}.{mixer_norm}")
-        self.mixer = mixer
+        self.mixer, self._ranks = mixer, load.group
         self._mlp_norm = load.add_norm(f"{name}.{mlp_norm}")
         self._mlp = Moe(load, number) if number in load.config.moe_layers else Mlp(load, f"{name}.mlp")
 
     def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor:
-        return self.mixer(self._mixer_norm(residual, delta), step)
+        return self._ranks.sum(self.mixer(self._mixer_norm(residual, delta), step))
 
     def feed(self, residual: Tensor, delta: Tensor, step: Step) -> Tensor:
         x = self._mlp_norm(residual, delta)
-        return self._mlp(x, step) if isinstance(self._mlp, Moe) else self._mlp(x, step.slots)
+        return self._ranks.sum(self._mlp(x, step) if isinstance(self._mlp, Moe) else self._mlp(x, step.slots))
 
 
 class Decoder:
@@ -35,7 +35,7 @@ class Decoder:
         self._embedding, self._head = load.embedding_and_head()
         self._embedding_scale = config.embedding_scale
         self._head_norm = load.add_norm(family.head_norm, config.logit_scale)  # saves a pass over the logits
-        self.layers = [self._load_layer(load, number) for number in range(config.num_layers)]
+        self.layers = [self.load_layer(load, number) for number in range(config.num_layers)]
 
     def embed(self, step: Step) -> Tensor:
         rows = self._embedding(step)
@@ -44,5 +44,5 @@ class Decoder:
     def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:
         return self._head(self._head_norm(residual, delta), slots)
 
-    def _load_layer(self, load: Loader, number: int) -> Layer:
+    def load_layer(self, load: Loader, number: int) -> Layer:
         return DecoderLayer(load, number, Attention(load, number))

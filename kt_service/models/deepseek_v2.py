@@ -7,5 +7,5 @@ from kt_service.models.decoder import Decoder, DecoderLayer
 
 
 class LatentDecoder(Decoder):
-    def _load_layer(self, load: Loader, number: int) -> Layer:
+    def load_layer(self, load: Loader, number: int) -> Layer:
         return DecoderLayer(load, number, LatentAttention(load, number))

@@ -42,14 +42,14 @@ class StreamLayer:
             _load_mix(load, f"{family.layer(number)}.{mix}", f"{family.layer(number)}.{norm}")
             for mix, norm in zip(family.layer_mixes, family.layer_norms, strict=True)
         )
-        self.mixer = PooledAttention(load, number)
+        self.mixer, self._ranks = PooledAttention(load, number), load.group
         self._moe = (HashMoe if number in family.config.hash_layers else Moe)(load, number)
 
     def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor:
-        return self.mixer(self._into_mixer(residual, delta), step)
+        return self._ranks.sum(self.mixer(self._into_mixer(residual, delta), step))
 
     def feed(self, residual: Tensor, delta: Tensor, step: Step) -> Tensor:
-        return self._moe(self._into_moe(residual, delta), step)
+        return self._ranks.sum(self._moe(self._into_moe(residual, delta), step))
 
 
 class DeepseekV4:
@@ -57,7 +57,7 @@ class DeepseekV4:
         family = cast(names.DeepseekV4, load.family)
         self._embedding, self._head = load.embedding_and_head()
         self._into_head = _load_mix(load, family.head_mix, family.head_norm)
-        self.layers = [StreamLayer(load, number) for number in range(load.config.num_layers)]
+        self.layers = [self.load_layer(load, number) for number in range(load.config.num_layers)]
         self.takes_embeds = not family.config.hash_layers
 
     def embed(self, step: Step) -> Tensor:
@@ -65,6 +65,9 @@ class DeepseekV4:
 
     def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:
         return self._head(self._into_head(residual, delta), slots)
+
+    def load_layer(self, load: Loader, number: int) -> StreamLayer:
+        return StreamLayer(load, number)
 
 
 def _load_mix(load: Loader, name: str, norm: str) -> Callable[[Tensor, Tensor | None], Tensor]:

@@ -28,5 +28,5 @@ class Grok1Decoder(Decoder):
         """Unlike Granite, it takes given embeddings as scaled already."""
         return step.with_embeds(super().embed(step))
 
-    def _load_layer(self, load: Loader, number: int) -> Layer:
+    def load_layer(self, load: Loader, number: int) -> Layer:
         return Grok1Layer(load, number)

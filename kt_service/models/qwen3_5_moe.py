@@ -9,10 +9,10 @@ from kt_service.models.decoder import Decoder, DecoderLayer
 
 
 class Qwen35Moe(Decoder):
-    def _load_layer(self, load: Loader, number: int) -> Layer:
-        family = load.family
-        assert isinstance(family, qwen3_5_moe.Qwen35Moe)
-        if number not in family.config.recurrent_layers:
+    def load_layer(self, load: Loader, number: int) -> Layer:
+        family, config = load.family, load.config
+        assert isinstance(family, qwen3_5_moe.Qwen35Moe) and isinstance(config, qwen3_5_moe.Qwen35Config)
+        if number not in config.recurrent_layers:
             return DecoderLayer(load, number, GatedAttention(load, number))
         name = f"{family.layer(number)}.{family.delta_net}"
-        return DecoderLayer(load, number, GatedDeltaNet(load, name, family.config.delta_net))
+        return DecoderLayer(load, number, GatedDeltaNet(load, name, config.delta_net))

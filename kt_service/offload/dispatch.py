@@ -13,6 +13,7 @@ from kt_service.offload.link import ExpertLink
 from kt_service.offload.queue import upload
 from kt_service.offload.resident import ResidentExperts
 from kt_service.offload.staging import Staging
+from kt_service.ranks import Group
 
 SkipResident = Callable[[Tensor, Tensor, Tensor], Tensor]
 Reroute = Callable[[int, Tensor], Tensor]  # a layer's ids in, those to use out
@@ -29,13 +30,24 @@ class GpuExperts:
     resident: ResidentExperts | None
     staging: Staging | None
     factors: Factors | None = None
+    group: Group = field(default_factory=Group)
+
+    def __post_init__(self) -> None:
+        self._uncounted = torch.zeros(self.experts, dtype=torch.int32, device=self.grouped.device)
 
     @property
     def experts(self) -> int:
         return self.grouped.layout.experts
 
     def absent(self, layer: int) -> np.ndarray:
-        return self.resident.absent(layer) if self.resident else np.arange(self.experts)
+        """This rank's share of those that are resident on none."""
+        return self.group.share_of(self.resident.absent(layer) if self.resident else np.arange(self.experts))
+
+    def without_others(self, layer: int, ids: Tensor) -> Tensor:
+        """With -1 for the experts that are resident on another rank."""
+        if not self.resident or self.resident.other_slot_of is None:
+            return ids
+        return self.skip_resident(ids, self.resident.other_slot_of[layer], self._uncounted)
 
     def deltas(self, layer: int, slots: Tensor | None) -> Deltas | None:
         if slots is None:
@@ -47,6 +59,7 @@ class GpuExperts:
 @dataclass
 class Dispatch:
     """One step's routed experts. They are asked for layer by layer, while the resident set stays as it is.
+    With several ranks, each gives the sum over its own experts, and the leader adds the sidecar's.
 
     Unless it streams, it reads nothing on the host, so a graph can hold it.
     """
@@ -75,9 +88,9 @@ class Dispatch:
             rest = gpu.skip_resident(ids, resident.slot_of[layer], resident.counts[layer])
         if not self.streamed_share and not (resident and resident.is_whole):
             self._post(layer, x, rest, weights)
-        work = gpu.grouped.start(x, ids, weights, gpu.deltas(layer, self.slots))
+        work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
         if resident:
-            work.run(resident.bank, resident.slot_of[layer])
+            work.run(resident.bank, resident.own_slot_of[layer])
         if self.streamed_share == 1 and self.may_fetch_ahead and ids.numel() >= FETCH_AHEAD_CHOICES * gpu.experts:
             self._stream_all(gpu, layer, work)
         elif self.streamed_share:
@@ -109,9 +122,10 @@ class Dispatch:
         rows_of = np.bincount(chosen[chosen >= 0], minlength=gpu.experts)
         # A copy takes as long for any expert, and the CPU longer for one with many rows.
         streamed = np.argsort(-rows_of, kind="stable")[: round(self.streamed_share * np.count_nonzero(rows_of))]
+        streamed = gpu.group.agree(streamed)  # or a near tie in one rank's routing could shift every share
         if self.streamed_share < 1:
             self._post(
                 layer, x, upload(np.where(np.isin(chosen, streamed), -1, chosen), torch.int32, x.device), weights
             )
-        gpu.staging.fetch(layer, streamed, LEAST_GROUPS)
+        gpu.staging.fetch(layer, gpu.group.share_of(np.sort(streamed)), LEAST_GROUPS)
         gpu.staging.run(work)

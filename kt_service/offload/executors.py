@@ -1,5 +1,6 @@
 """Sets up the executors of routed experts that the memory plan allows, and owns them."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -21,11 +22,12 @@ from kt_service.offload.queue import Queue
 from kt_service.offload.resident import ResidentExperts
 from kt_service.offload.staging import Staging
 from kt_service.offload.switch import MeasuredSwitch, Switch, Threshold, measure
+from kt_service.ranks import Group
 
 
 @dataclass(frozen=True)
 class ExpertPlan:
-    resident_slots: int = 0
+    resident_slots: int = 0  # like all of these, on each rank
     staging_slots: int = 0  # in each of two buffers; 0: nothing is streamed
     prefill_rows: int = 0  # the most that share one pass of the streamed weights
     spare_bytes: int = 0  # that nothing else needs. Adapters are kept on the GPU as far as they fit in them
@@ -57,7 +59,8 @@ def grouped_experts(
 class Executors:
     """It starts with the sidecar alone."""
 
-    def __init__(self, link: ExpertLink, queue: Queue, reroute: Reroute | None) -> None:
+    def __init__(self, link: ExpertLink, queue: Queue, reroute: Reroute | None, group: Group | None = None) -> None:
+        self._group = group or Group()
         self.link, self._queue, self._reroute = link, queue, reroute
         self._copier: Copier | None = None
         self._gpu: GpuExperts | None = None
@@ -67,6 +70,7 @@ class Executors:
         self.staging: Staging | None = None
         self.switch: Switch = Threshold(None)
         self.paths: list[str] = []
+        self._group.obey("refresh_experts", self.refresh_experts)
 
     def open_copier(self) -> None:
         self._copier = CudaCopier(self.link.arena, self._queue.device)
@@ -85,10 +89,13 @@ class Executors:
             return
         layout = copier.layout
         if plan.resident_slots:
-            self.resident = ResidentExperts(self._queue, copier, plan.resident_slots, grouped.top_k, profile, rates)
+            self.resident = ResidentExperts(
+                self._queue, copier, plan.resident_slots, grouped.top_k, profile, rates, self._group
+            )
             self._resources.callback(self.resident.close)
-            share, size = plan.resident_slots / (layout.layers * layout.experts), self.resident.bank.nbytes / 2**30
-            self.paths.append(f"{plan.resident_slots:,} resident experts ({share:.0%}, {size:.1f} GiB)")
+            slots, each = self.resident.all_slots, " on each rank" * (self._group.size > 1)
+            share, size = slots / (layout.layers * layout.experts), self.resident.bank.nbytes / 2**30
+            self.paths.append(f"{slots:,} resident experts ({share:.0%}, {size:.1f} GiB{each})")
         if plan.staging_slots:
             self.staging = Staging(self._queue, copier, plan.staging_slots)
         self.paths.append(f"experts reach the GPU {copier.name}")
@@ -96,7 +103,7 @@ class Executors:
             self._factors = Factors(self._queue, copier, grouped, plan.spare_bytes)
             self._resources.callback(self._factors.close)
         grouped.warm_up()
-        self._gpu = GpuExperts(grouped, skip_resident, self.resident, self.staging, self._factors)
+        self._gpu = GpuExperts(grouped, skip_resident, self.resident, self.staging, self._factors, self._group)
 
     def set_switch(self, threshold: int | None, mailbox_rows: int, prefill_rows: int) -> None:
         if self.staging is None:
@@ -110,11 +117,11 @@ class Executors:
         start = f"from {self.switch.point:,} tokens" if self.switch.point else "never beats the CPU"
         self.paths.append(f"streamed prefill {start}{'' if threshold else ' (measured)'}, {prefill_rows:,} at once")
 
-    def load_adapter(self, adapter: Adapter) -> RoutedAdapter | None:
+    def load_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> RoutedAdapter | None:
         """From any thread, while steps run. None if the adapter leaves the routed experts alone."""
         if not adapter.expert_rank:
             return None
-        packed = self.link.add_adapter(adapter)
+        packed = self.link.add_adapter(adapter, share)
         try:
             return RoutedAdapter(packed, self._factors.place(packed) if self._factors else None)
         except BaseException:
@@ -138,6 +145,13 @@ class Executors:
         self, streamed_share: float = 0.0, padding: Tensor | None = None, slots: Tensor | None = None
     ) -> Dispatch:
         return Dispatch(self.link, self._gpu, streamed_share, padding, slots, self._reroute)
+
+    def refresh_experts(self) -> None:
+        """On the leader, once the arena has changed. Every rank copies its resident experts in again."""
+        self._group.tell("refresh_experts")
+        if self.resident:
+            self.resident.refresh()
+        self._group.gather(None)
 
     def forget_counts(self) -> None:
         """After made-up rows, whose routing says nothing."""

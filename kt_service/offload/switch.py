@@ -62,9 +62,12 @@ class MeasuredSwitch:
 
 
 def measure(dispatch: Dispatch, queue: Queue, mailbox_rows: int) -> list[Timing]:
-    """On random rows and uniform routing. Every path meets the same layers, whose resident shares may differ."""
+    """On random rows and uniform routing. Every path meets the same layers, whose resident shares may differ.
+
+    All ranks stream at once, as they will, and the slowest counts.
+    """
     assert dispatch.gpu
-    grouped = dispatch.gpu.grouped
+    grouped, group = dispatch.gpu.grouped, dispatch.gpu.group
     layout = grouped.layout
     layers = layout.layers // 3, 2 * layout.layers // 3  # in turn, so that weights come from DRAM
     generator = torch.Generator(queue.device).manual_seed(0)
@@ -83,7 +86,7 @@ def measure(dispatch: Dispatch, queue: Queue, mailbox_rows: int) -> list[Timing]
         experts.wait()
         queue.mark().synchronize()
         dispatch.link.end_step()
-        return time.perf_counter() - start
+        return float(max(group.gather(time.perf_counter() - start)))
 
     return climb(lambda rows, share: min(seconds(layer, rows, share) for layer in layers), mailbox_rows)
 

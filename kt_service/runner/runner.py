@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.adapter import Adapter
 from kt_service.kernels.lora import RowSlots
-from kt_service.kernels.plain import PlainKernels
+from kt_service.layers.loader import Loader
 from kt_service.layers.step import Experts, Model, Step
 from kt_service.lora import Adapters, LoadedAdapter
 from kt_service.offload.executors import Executors
@@ -30,14 +30,15 @@ class Runner:
     def __init__(
         self,
         model: Model,
-        kernels: PlainKernels,
+        loader: Loader,
         queue: Queue,
         executors: Executors,
         adapters: Adapters,
         plan: MemoryPlan,
         overlaps: bool,
     ) -> None:
-        self._model, self._kernels, self._queue, self._device = model, kernels, queue, queue.device
+        self.model, self.loader, self.queue, self.group = model, loader, queue, loader.group
+        self._kernels, self._device = loader.kernels, queue.device
         self.executors, self.experts, self.plan = executors, executors.link, plan
         self._adapters, self.adapter_slots = adapters, adapters.slots
         self.overlaps = overlaps  # a step may be queued before the one before it has ended
@@ -57,8 +58,8 @@ class Runner:
                 slots = slots_of([chunk], self._device)
                 no_experts = self._dispatch(0, upload([[-1]] * chunk.rows, torch.int32, self._device), slots)
                 step = make_step([chunk], self.cache_groups, no_experts, self._device, slots=slots)
-                self._head(*self._forward(step), slots)([0] * min(chunk.rows, SCORED_ROWS))
-            self._queue.mark().synchronize()
+                self._logits(*self._forward(step), slots, [0] * min(chunk.rows, SCORED_ROWS))
+            self.queue.mark().synchronize()
 
     def record_graphs(self, sizes: list[int]) -> DecodeGraphs:
         experts, with_adapters, context = partial(self._dispatch, 0), self.adapter_slots > 0, self.plan.context_length
@@ -66,13 +67,13 @@ class Runner:
             self.graphs = DecodeGraphs(
                 self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device
             )
-            self._queue.mark().synchronize()
+            self.queue.mark().synchronize()
         return self.graphs
 
     def load_adapter(self, source: Path | Adapter) -> LoadedAdapter:
         """From any thread, while steps run. If it raises RequestError, nothing is left of the adapter."""
-        with self._queue.current():  # which also chooses this thread's GPU
-            return self._adapters.load(source)
+        with self.queue.current():  # which also chooses this thread's GPU
+            return self._adapters.load(self._adapters.open(source))
 
     def unload_adapter(self, adapter: LoadedAdapter) -> None:
         """Once it has no seat. It may take long, so it too is for another thread."""
@@ -87,31 +88,32 @@ class Runner:
         """Queues a step's layers. `sampled` is from the step that is under way. Then come `sample` and `collect`."""
         with self._working():
             self.experts.begin_step()
-            return self._compute(chunks, sampled)
+            return self._compute(chunks, self._streamed_share(chunks), sampled)
 
     def sample(self, chunks: list[Chunk], head: Head) -> Outputs:
         """Queues the rest of the step. Penalties and grammars need every earlier token by now."""
         with self._working():
-            return Outputs(chunks, head, self._queue)
+            return Outputs(chunks, head, self.queue)
 
     def collect(self, outputs: Outputs) -> list[ChunkResult]:
-        """Raises if the sidecar has failed."""
+        """Raises if the sidecar or a rank has failed."""
         results = outputs.wait()
         self.experts.end_step()
+        self.group.check()
         return results
 
     @contextmanager
     def head_of(self, chunks: list[Chunk]) -> Iterator[Head]:
         """A step whose logits the caller reads. It brings them to the host inside."""
         with self._working(), self._sidecar_awake():
-            yield self._compute(chunks, None)
+            yield self._compute(chunks, self._streamed_share(chunks), None)
 
     def start_long_prefill(self, chunks: list[Chunk]) -> LongPrefill:
         switch = self.executors.switch
         share = switch.streamed_share(max(sum(chunk.rows for chunk in chunks), switch.point or 0))
         with self._working():
             self.experts.begin_step()
-            return LongPrefill(self._in_pieces(chunks, share, None), self._queue)
+            return self._begin_prefill(chunks, share)
 
     def advance(self, prefill: LongPrefill) -> Outputs | None:
         """One layer. The last one gives outputs to `collect`; a prefill that never gets there needs `abandon`."""
@@ -119,7 +121,7 @@ class Runner:
             prefill.advance()
             if not prefill.pieces.is_done:
                 return None
-            return Outputs(prefill.chunks, self._head(*prefill.pieces.finish()), self._queue)
+            return Outputs(prefill.chunks, self._head(*prefill.pieces.finish()), self.queue)
 
     def drop_from(self, prefill: LongPrefill, chunks: list[Chunk]) -> None:
         """Between layers. Their pages are not touched again. At least one other chunk stays."""
@@ -146,15 +148,15 @@ class Runner:
 
     def release(self) -> None:
         """Lets go of the weights, caches and graphs, which a closed runner's owner may outlive."""
-        self._queue.mark().synchronize()
+        self.queue.mark().synchronize()
         if self.graphs:
             self.graphs.close()
         self.graphs = None
-        del self._model, self._caches, self._adapters
+        del self.model, self.loader, self._caches, self._adapters
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with torch.inference_mode(), self._queue.current(), self._kernels.step():
+        with torch.inference_mode(), self.queue.current(), self._kernels.step():
             yield
 
     @contextmanager
@@ -162,24 +164,37 @@ class Runner:
         self.experts.begin_step()
         yield
         self.experts.end_step()
+        self.group.check()
 
-    def _compute(self, chunks: list[Chunk], sampled: Tensor | None) -> Head:
+    def _streamed_share(self, chunks: list[Chunk]) -> float:
+        rows = sum(chunk.rows for chunk in chunks)
+        return 0 if rows == len(chunks) else self.executors.switch.streamed_share(rows)
+
+    def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Head:
         rows = sum(chunk.rows for chunk in chunks)
         is_decode = rows == len(chunks)
-        share = 0 if is_decode else self.executors.switch.streamed_share(rows)
         if not is_decode and any(map(saves_midway, chunks)):
-            return self._head(*self._in_pieces(chunks, share, sampled).finish())
+            return self._head(*self._in_pieces(chunks, streamed_share, sampled).finish())
         graphs = self.graphs
         if graphs and (not is_decode or rows > graphs.sizes[-1] or any(map(has_embeds, chunks))):
             graphs = None
         padding = graphs.size_for(rows) - rows if graphs else 0
         slots = slots_of(chunks, self._device, padding)
         step = make_step(
-            chunks, self.cache_groups, self._dispatch(share, None, slots), self._device, sampled, padding, slots
+            chunks,
+            self.cache_groups,
+            self._dispatch(streamed_share, None, slots),
+            self._device,
+            sampled,
+            padding,
+            slots,
         )
         hidden = graphs.run(step, rows) if graphs else self._forward(step)
         self._caches.copy(final_copies(chunks))
         return self._head(*hidden, slots)
+
+    def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LongPrefill:
+        return LongPrefill(self._in_pieces(chunks, streamed_share, None), self.queue)
 
     def _in_pieces(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Pieces:
         experts = partial(self._dispatch, streamed_share, None)
@@ -188,22 +203,22 @@ class Runner:
             slots = slots_of(piece, self._device)
             return make_step(piece, self.cache_groups, experts(slots), self._device, sampled, slots=slots)
 
-        return Pieces(chunks, self._model, self._caches, step_of, experts, self.plan.cache.step_rows)
+        return Pieces(chunks, self.model, self._caches, step_of, experts, self.plan.cache.step_rows)
 
     def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: RowSlots | None) -> Experts:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)
 
     def _forward(self, step: Step) -> Hidden:
-        residual, delta = self._model.embed(step), None
-        for layer in self._model.layers:
+        residual, delta = self.model.embed(step), None
+        for layer in self.model.layers:
             delta = layer.feed(residual, layer.mix(residual, delta, step), step)
         assert delta is not None
         return residual, delta
 
     def _head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Head:
-        def head(rows: list[int]) -> Tensor:
-            index = upload(rows, torch.int64, self._device)
-            own_slots = upload_slots(slots.on_host.numpy()[rows], self._device) if slots else None
-            return self._model.head(residual[index], delta[index], own_slots)
+        return partial(self._logits, residual, delta, slots)
 
-        return head
+    def _logits(self, residual: Tensor, delta: Tensor, slots: RowSlots | None, rows: list[int]) -> Tensor:
+        index = upload(rows, torch.int64, self._device)
+        own_slots = upload_slots(slots.on_host.numpy()[rows], self._device) if slots else None
+        return self.model.head(residual[index], delta[index], own_slots)

@@ -1,56 +1,108 @@
 """Starts a runner: loads the model, attaches to the sidecar, plans the memory and prepares the GPU's paths."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 
-from kt_service.checkpoint import Checkpoint
+from kt_service.checkpoint import Checkpoint, open_checkpoint
+from kt_service.checkpoint.shards import Shard
 from kt_service.config import Settings
 from kt_service.errors import StartError, warn
 from kt_service.kernels import choose_kernels
+from kt_service.kernels.cpu import CpuKernels
 from kt_service.kernels.dispatch import skip_resident
 from kt_service.kernels.experts import GroupedExperts
 from kt_service.layers.loader import Loader
 from kt_service.layers.step import Model
 from kt_service.lora import Adapters
 from kt_service.models import load_model
+from kt_service.offload.arena_link import ArenaLink
 from kt_service.offload.dispatch import Reroute
 from kt_service.offload.executors import Executors, grouped_experts
-from kt_service.offload.link import attach
+from kt_service.offload.link import ExpertLink, attach
 from kt_service.offload.placement import first_rates
 from kt_service.offload.profile import Profile
 from kt_service.offload.queue import open_queue
+from kt_service.ranks import Descriptor, Follower, Group, Leader, ranks_per_device
 from kt_service.records import RunnerInfo
 from kt_service.runner.costs import costs_of, free_bytes, kept_free, memory_cap, static_bytes
 from kt_service.runner.device import choose_device, resolve_gpu_kernels, triton_flags
 from kt_service.runner.graphs import batch_sizes
 from kt_service.runner.memory import Costs, MemoryPlan, fit_step, max_step_rows, plan_with_adapters
+from kt_service.runner.mirror import FollowingRunner, LeadingRunner
 from kt_service.runner.runner import Runner
 
 
-@torch.inference_mode()
 def start_runner(
     settings: Settings, checkpoint: Checkpoint, address: str, reroute: Reroute | None, keeps_profile: bool
 ) -> tuple[Runner, RunnerInfo]:
-    config, device = checkpoint.config, choose_device(settings.device)
-    asked, settings = settings, resolve_gpu_kernels(settings, device)
-    if settings.gpu_kernels != "triton" and (flags := triton_flags(asked)):
-        warn(f"without a GPU, these have no effect: {', '.join(flags)}")
-    rates = first_rates(settings, config)  # before the weights, since it may refuse a file
-    queue = open_queue(device)
-    has_gpu_paths = settings.gpu_kernels == "triton"
+    """With several ranks, this is rank 0, and it starts the others."""
+    device = choose_device(settings.device)
+    if settings.tp_size > 1 and reroute:
+        raise StartError("made-up routing works on one rank only; drop --tp-size")
+    group = open_group(settings, checkpoint, device)
+    return _start_rank(settings, checkpoint, device, group, address, reroute, keeps_profile)
+
+
+def open_group(settings: Settings, checkpoint: Checkpoint, device: torch.device) -> Group:
+    if settings.tp_size == 1:
+        return Group()
+    Shard(checkpoint, 0, settings.tp_size)  # it may refuse the size
+    return Leader(settings.tp_size, device, follow, {"settings": asdict(settings), "folder": str(checkpoint.folder)})
+
+
+def follow(on_ready: Callable[[], None], place: dict[str, Any], settings: dict[str, Any], folder: str) -> None:
+    """The life of a follower's process."""
+    group, chosen = Follower(**place), Settings(**settings)
+    runner, _ = _start_rank(chosen, open_checkpoint(Path(folder), chosen.load_format), group.device, group)
+    on_ready()
+    cast(FollowingRunner, runner).serve()
+
+
+@torch.inference_mode()
+def _start_rank(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    group: Group,
+    address: str = "",
+    reroute: Reroute | None = None,
+    keeps_profile: bool = False,
+) -> tuple[Runner, RunnerInfo]:
+    """All ranks go through this together, and make the same plan from the same figures."""
+    config, caution = checkpoint.config, warn if group.leads else lambda text: None
     with ExitStack() as resources:
+        resources.callback(group.close)
+        asked, settings = settings, resolve_gpu_kernels(settings, device)
+        if settings.gpu_kernels != "triton" and (flags := triton_flags(asked)):
+            caution(f"without a GPU, these have no effect: {', '.join(flags)}")
+        rates = first_rates(settings, config) if group.leads else None  # before the weights: it may refuse a file
+        queue = open_queue(device)
+        has_gpu_paths = settings.gpu_kernels == "triton"
         resources.enter_context(memory_cap(device, settings))
         kernels = choose_kernels(device, settings)
         resources.callback(kernels.close)
-        kept, loader = kept_free(device, settings), Loader(checkpoint, kernels)
-        model = _load(settings, loader)
-        settings = fit_step(settings, config, costs_of(model, config, None, device), free_bytes(device, settings))
-        # This waits for the sidecar, which was loading meanwhile. Only then is it known how much memory is left.
-        link = attach(address, device, max_step_rows(settings, config))
-        resources.callback(link.close)
+        if isinstance(kernels, CpuKernels) and group.size > 1:
+            kernels.keep_to_share(group.rank, group.size)
 
-        executors, layout = Executors(link, queue, reroute), link.arena.layout
+        def least(measure: Callable[[], Any]) -> Any:
+            """What every rank can count on. None is no bound."""
+            group.gather(None)  # no rank is still taking memory
+            sizes = group.gather(measure())
+            return sizes[0] and min(sizes) // ranks_per_device(device, group.size)
+
+        kept, loader = kept_free(device, settings), Loader(checkpoint, kernels, group)
+        model = _load(settings, loader)
+        free = least(lambda: free_bytes(device, settings))
+        settings = fit_step(settings, config, costs_of(model, config, None, device), free)
+        # This waits for the sidecar, which was loading meanwhile. Only then is it known how much memory is left.
+        link = _link(group, address, device, max_step_rows(settings, config), resources)
+
+        executors, layout = Executors(link, queue, reroute, group), link.arena.layout
         resources.callback(executors.close)
         if has_gpu_paths and may_copy_experts(settings):
             executors.open_copier()  # before the plan, since mapping the arena takes GPU memory too
@@ -61,18 +113,21 @@ def start_runner(
         def costs_with(slots: int) -> Costs:
             return costs_of(model, config, grouped_with(slots), device)
 
-        free, static = free_bytes(device, settings), static_bytes(device, settings, kept)
+        free, static = least(lambda: free_bytes(device, settings)), least(lambda: static_bytes(device, settings, kept))
         settings = fit_step(settings, config, costs_with(0), free)
-        slot_bytes = loader.targets.store.slot_bytes(settings.max_lora_rank)
+        slot_bytes = max(group.gather(loader.targets.store.slot_bytes(settings.max_lora_rank)))
         plan = plan_with_adapters(settings, config, costs_with, slot_bytes, free, device.type, static)
         if plan.context_length < (settings.context_length or 0):
-            warn(f"--max-total-tokens {plan.cache.tokens} shortens --context-length {settings.context_length} to that")
+            caution(
+                f"--max-total-tokens {plan.cache.tokens} shortens --context-length {settings.context_length} to that"
+            )
         if rates is not None and not plan.experts.resident_slots:
             warn("no experts are resident, so --kt-expert-placement-strategy and --init-expert-location have no effect")
         try:
             adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings)
-            paths = [*shortfalls(asked, settings, plan), adapters.path]
-            runner = Runner(model, kernels, queue, executors, adapters, plan, overlaps=has_gpu_paths)
+            paths = [*group.paths, *shortfalls(asked, settings, plan), adapters.path]
+            kind = Runner if group.is_alone else LeadingRunner if group.leads else FollowingRunner
+            runner = kind(model, loader, queue, executors, adapters, plan, overlaps=has_gpu_paths)
             resources.callback(runner.release)
             if grouped := grouped_with(plan.adapter_slots):
                 profile = Profile.of(checkpoint) if keeps_profile and settings.load_format != "dummy" else None
@@ -84,9 +139,18 @@ def start_runner(
             raise StartError(
                 "the GPU ran out of memory at the start; free it, or lower --chunked-prefill-size"
             ) from None
+        group.gather(None)  # a follower that cannot start says so now
         runner.resources = resources.pop_all()
     sizes = config.vocab_size, plan.context_length, plan.cache.tokens
     return runner, RunnerInfo(*sizes, device.type, kernels.name, link.name, tuple(paths), config.hidden_size)
+
+
+def _link(group: Group, address: str, device: torch.device, max_rows: int, resources: ExitStack) -> ExpertLink:
+    link = attach(address, device, max_rows) if group.leads else ArenaLink(group.agree(None))
+    resources.callback(link.close)
+    if group.leads:
+        group.agree(Descriptor(link.arena_fd))
+    return link
 
 
 def shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str]:
@@ -120,7 +184,10 @@ def _prepare_gpu_paths(settings: Settings, runner: Runner) -> list[str]:
     if not settings.skip_server_warmup:
         runner.warm_up()
     executors.set_switch(settings.kt_gpu_prefill_token_threshold, plan.cache.step_rows, plan.experts.prefill_rows)
-    graphs = ["no CUDA graphs"] if settings.disable_cuda_graph else _record_graphs(settings, runner)
+    if settings.disable_cuda_graph or not runner.group.fits_in_graphs:
+        graphs = ["no CUDA graphs" + ("" if settings.disable_cuda_graph else ", since gloo does not fit in them")]
+    else:
+        graphs = _record_graphs(settings, runner)
     executors.forget_counts()
     return [*graphs, *executors.paths]
 

@@ -47,7 +47,7 @@ def test_a_line_like_the_tutorials_serves(folder, tmp_path):
         assert server.http.get("/get_server_info").json().items() >= chosen.items()
         reply = server.openai.completions.create(model="Tiny", prompt="text", max_tokens=3)
         assert reply.usage.prompt_tokens > 0
-        for off in ("speculative decoding", "expert deferral", "FP8 KV cache", "tensor parallelism"):
+        for off in ("speculative decoding", "expert deferral", "FP8 KV cache"):
             assert f"{off} is off" in server.output
         [ignored] = [line for line in server.output.splitlines() if line.startswith("Ignored")]
         assert "--attention-backend" in ignored and "--mem-fraction-static" not in ignored

@@ -54,7 +54,7 @@ class EngineLink:
         self._harness = Harness(arena, "auto", (1,), activation=activation, limit=limit)
         self.arena, self.choices, self.added, self._seats = gpu_arena, 0, [], [None] * SLOTS
 
-    def add_adapter(self, adapter):
+    def add_adapter(self, adapter, share):
         self.added.append(pack_adapter(adapter, self.arena.layout))
         return self.added[-1]
 
