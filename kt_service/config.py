@@ -78,6 +78,9 @@ class Settings:
     kt_gpu_prefill_token_threshold: int | None = _option(
         None, int, "stream the experts to the GPU from this many prompt tokens; 0: never (default: measured)", least=0
     )
+    gpu_pull_share: float | None = _option(
+        None, float, "share of a decode step's experts that the GPU reads from RAM (default: measured)", least=0, most=1
+    )
     kt_expert_placement_strategy: str | None = _option(
         None, str, "the first set of resident experts (default: the saved profile)", choices=PLACEMENTS
     )

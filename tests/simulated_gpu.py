@@ -237,7 +237,7 @@ def simulated_gpu(interpreted=False):
 def gpu_loop(gpu, folder, interpreted=False, **options):
     """With the Triton back end's paths, but no resident or streamed experts unless the options ask for them."""
     defaults = {"gpu_kernels": "triton", "kt_num_gpu_experts": 0, "kt_gpu_prefill_token_threshold": 0}
-    defaults |= {"max_running_requests": 8, "max_total_tokens": 2048}
+    defaults |= {"max_running_requests": 8, "max_total_tokens": 2048, "gpu_pull_share": 0}
     with ExitStack() as stack:
         if gpu == "cuda":
             defaults |= {"device": "cuda", "gpu_memory": 24}

@@ -25,7 +25,7 @@ from tests.lora.mixed import load_all, taking
 from tests.parity import MODES, RANDOM_BOUND, Reference, make_reference, random_texts
 from tests.simulated_gpu import Rerunner, every_gpu, gpu_loop, simulated_gpu
 
-LAYERS, EXPERTS = 3, 7
+LAYERS, EXPERTS, TOP_K = 3, 7, 5
 PROMPT = list(b"The tide went out, and the boats lay on their sides. ")
 ADAPTERS = {"low": (3, ""), "high": (20, ""), "dense": (8, "q_proj|lm_head")}  # each one's rank and targets
 TAKEN = ["high", None, "low", "dense", "high"]  # by the texts
@@ -232,6 +232,18 @@ def test_the_switch_point_is_measured_unless_it_is_given(gpu, folder, reference)
         timings = loop.runner.executors.switch.timings
         assert timings[0].rows == 16 and all(min(timing) > 0 for timing in timings)
         assert_parity(loop, reference)
+
+
+@every_gpu
+def test_the_gpu_pulls_its_share_of_a_decode_step(gpu, folder, adapted):
+    folders, mixed = adapted
+    with gpu_loop(gpu, folder, gpu_pull_share=0.4, max_lora_rank=20, skip_server_warmup=True) as loop:
+        before = loop.experts.stats()["expert_reads"]
+        complete(loop, request(prompt=[7], max_tokens=5))
+        assert loop.experts.stats()["expert_reads"] - before == 5 * LAYERS * (TOP_K - 2)
+        load_all(loop, folders)
+        with taking(loop, TAKEN):
+            assert_parity(loop, mixed, ["decode batched"])
 
 
 @every_gpu

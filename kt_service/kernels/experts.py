@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service._engine import PANEL_ROWS, Layout, MatrixLayout
+from kt_service._engine import PANEL_ROWS, Layout, MatrixLayout, record_spans
 from kt_service.checkpoint.formats import VALUES_OF_BYTE
 from kt_service.kernels.plain import activate
 
@@ -113,6 +113,12 @@ class Work:
         for expert, (choices, slot) in enumerate(zip(self._choices, slot_of.tolist(), strict=True)):
             if slot >= 0 and len(choices):
                 self._add_expert(expert, bank[slot], choices)
+
+    def run_in_arena(self, layer: Tensor, slot_of: Tensor) -> None:
+        """As `run`, on the bytes of one layer of the arena. There, an expert's slot is its own number."""
+        for expert in (slot_of >= 0).nonzero().flatten().tolist():
+            records = [layer[start : start + size] for start, size in record_spans(self._grouped.layout, expert)]
+            self._add_expert(expert, torch.cat(records).to(self._x.device), self._choices[expert])
 
     def finish(self) -> Tensor:
         """FP32 [rows, hidden]. Experts that no `run` computed add nothing."""

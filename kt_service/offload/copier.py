@@ -1,5 +1,6 @@
 """Copies whole experts from the arena into banks on the GPU, beside its other work, and lets it reach other memory."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Reachable(NamedTuple):
 
 class Copier(ABC):
     name: str
+    reaches_arena = True  # kernels may read it in place
 
     def __init__(self, arena: _engine.Arena, queue: Queue) -> None:
         self.layout = arena.layout
@@ -45,6 +47,12 @@ class Copier(ABC):
         targets = slots[firsts] * self.layout.expert_bytes + sizes.cumsum() - sizes
         counts = np.diff(firsts, axis=0, append=len(numbers))
         self._move(bank, np.stack(np.broadcast_arrays(sources, targets, sizes, counts), -1).reshape(-1, 4))
+
+    def layer_in_place(self, layer: int) -> Tensor:
+        """Its bytes in the arena. They are read-only, which torch cannot express."""
+        size = self.layout.layer_bytes
+        stored = (ctypes.c_uint8 * size).from_address(self._weights[layer * size :].ctypes.data)
+        return torch.frombuffer(stored, dtype=torch.uint8)
 
     def upload(self, data: np.ndarray) -> Reachable:
         """A copy on the GPU. It waits for that."""
@@ -88,7 +96,7 @@ class CudaCopier(Copier):
         except RuntimeError as error:
             warn(f"the GPU cannot read the expert arena ({error}), so experts reach it more slowly, through the CPU")
             self._registrations, self._relay = [], _cuda.Relay(RELAY_BYTES)
-            self.name = "through two pinned buffers"
+            self.name, self.reaches_arena = "through two pinned buffers", False
 
     def pin(self, data: np.ndarray) -> Reachable:
         from kt_service import _cuda

@@ -10,6 +10,7 @@ from torch import Tensor
 from kt_service.kernels.experts import Deltas, GroupedExperts, Work
 from kt_service.offload.factors import Factors
 from kt_service.offload.link import ExpertLink
+from kt_service.offload.pulling import Pulling
 from kt_service.offload.queue import upload
 from kt_service.offload.resident import ResidentExperts
 from kt_service.offload.staging import Staging
@@ -31,6 +32,7 @@ class GpuExperts:
     staging: Staging | None
     factors: Factors | None = None
     group: Group = field(default_factory=Group)
+    pulling: Pulling | None = None
 
     def __post_init__(self) -> None:
         self._uncounted = torch.zeros(self.experts, dtype=torch.int32, device=self.grouped.device)
@@ -80,17 +82,23 @@ class Dispatch:
             ids = ids | self.padding
         self._gpu_sums: Tensor | None = None
         self._posted = False
-        if (gpu := self.gpu) is None or not (gpu.resident or self.streamed_share):
+        gpu = self.gpu
+        pulling = gpu.pulling if gpu and gpu.pulling and not self.streamed_share and gpu.pulling.suits(ids) else None
+        if gpu is None or not (gpu.resident or self.streamed_share or pulling):
             return self._post(layer, x, ids, weights)
 
         resident, rest = gpu.resident, ids
         if resident:
             rest = gpu.skip_resident(ids, resident.slot_of[layer], resident.counts[layer])
+        if pulling:
+            rest, pulled = pulling.split(rest)
         if not self.streamed_share and not (resident and resident.is_whole):
             self._post(layer, x, rest, weights)
         work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
         if resident:
             work.run(resident.bank, resident.own_slot_of[layer])
+        if pulling:
+            pulling.run(work, layer, pulled)
         if self.streamed_share == 1 and self.may_fetch_ahead and ids.numel() >= FETCH_AHEAD_CHOICES * gpu.experts:
             self._stream_all(gpu, layer, work)
         elif self.streamed_share:

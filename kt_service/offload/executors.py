@@ -18,6 +18,7 @@ from kt_service.offload.dispatch import Dispatch, GpuExperts, Reroute, SkipResid
 from kt_service.offload.factors import Factors, Placed
 from kt_service.offload.link import ExpertLink
 from kt_service.offload.profile import Profile
+from kt_service.offload.pulling import Pulling, TakeShare, best_share, trial_rows
 from kt_service.offload.queue import Queue
 from kt_service.offload.resident import ResidentExperts
 from kt_service.offload.staging import Staging
@@ -68,6 +69,7 @@ class Executors:
         self._resources = ExitStack()
         self.resident: ResidentExperts | None = None
         self.staging: Staging | None = None
+        self.pulling: Pulling | None = None
         self.switch: Switch = Threshold(None)
         self.paths: list[str] = []
         self._group.obey("refresh_experts", self.refresh_experts)
@@ -85,7 +87,7 @@ class Executors:
         rates: np.ndarray | None = None,
     ) -> None:
         """`rates` choose the first resident experts in place of the profile's."""
-        if (copier := self._copier) is None or not (plan.resident_slots or plan.staging_slots):
+        if (copier := self._copier) is None:
             return
         layout = copier.layout
         if plan.resident_slots:
@@ -104,6 +106,31 @@ class Executors:
             self._resources.callback(self._factors.close)
         grouped.warm_up()
         self._gpu = GpuExperts(grouped, skip_resident, self.resident, self.staging, self._factors, self._group)
+
+    def set_pulling(
+        self, take_share: TakeShare, share: float | None, graph_seconds: Callable[[Callable[[], object]], float]
+    ) -> None:
+        gpu, copier = self._gpu, self._copier
+        if not (gpu and copier and copier.reaches_arena) or share == 0 or (self.resident and self.resident.is_whole):
+            self.paths.append("no experts are pulled in decode")
+            return
+        self.pulling = gpu.pulling = pulling = Pulling(copier, take_share)
+        experts, rows = Dispatch(self.link, replace(gpu, resident=None)), trial_rows(gpu.grouped)
+
+        def trial() -> None:
+            for row in rows:
+                experts.submit(*row)
+                experts.wait()
+
+        def seconds(share: float) -> float:
+            pulling.share = share
+            return graph_seconds(trial)
+
+        self.link.begin_step()
+        pulling.share = best_share(seconds, gpu.grouped.top_k) if share is None else share
+        self.link.end_step()
+        how = " (measured)" if share is None else ""
+        self.paths.append(f"in decode, the GPU pulls {pulling.share:.0%} of the sidecar's experts across PCIe{how}")
 
     def set_switch(self, threshold: int | None, mailbox_rows: int, prefill_rows: int) -> None:
         if self.staging is None:
@@ -170,4 +197,4 @@ class Executors:
     def close(self) -> None:
         self._queue.mark().synchronize()
         self._resources.close()
-        self._copier = self._gpu = self._factors = self.resident = self.staging = None
+        self._copier = self._gpu = self._factors = self.resident = self.staging = self.pulling = None

@@ -28,6 +28,10 @@ def batch_sizes(settings: Settings, most: int) -> list[int]:
     return [*(1 << power for power in range((most - 1).bit_length())), most]
 
 
+def graph_seconds(device: torch.device, run: Callable[[], object]) -> float:
+    return Recorder(device).seconds(run)
+
+
 @dataclass(frozen=True)
 class Graph:
     inputs: Step

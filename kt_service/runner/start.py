@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from kt_service.config import Settings
 from kt_service.errors import StartError, warn
 from kt_service.kernels import choose_kernels
 from kt_service.kernels.cpu import CpuKernels
-from kt_service.kernels.dispatch import skip_resident
+from kt_service.kernels.dispatch import skip_resident, take_share
 from kt_service.kernels.experts import GroupedExperts
 from kt_service.layers.loader import Loader
 from kt_service.layers.step import Model
@@ -31,7 +32,7 @@ from kt_service.ranks import Descriptor, Follower, Group, Leader, ranks_per_devi
 from kt_service.records import RunnerInfo
 from kt_service.runner.costs import costs_of, free_bytes, kept_free, memory_cap, static_bytes
 from kt_service.runner.device import choose_device, resolve_gpu_kernels, triton_flags
-from kt_service.runner.graphs import batch_sizes
+from kt_service.runner.graphs import batch_sizes, graph_seconds
 from kt_service.runner.memory import Costs, MemoryPlan, fit_step, max_step_rows, plan_with_adapters
 from kt_service.runner.mirror import FollowingRunner, LeadingRunner
 from kt_service.runner.runner import Runner
@@ -132,9 +133,11 @@ def _start_rank(
             if grouped := grouped_with(plan.adapter_slots):
                 profile = Profile.of(checkpoint) if keeps_profile and settings.load_format != "dummy" else None
                 executors.add_gpu(grouped, kernels.twin(skip_resident), plan.experts, profile, rates)
+                pull_share = settings.gpu_pull_share if group.leads else 0  # it comes out of the leader's post
+                executors.set_pulling(kernels.twin(take_share), pull_share, partial(graph_seconds, device))
                 paths += _prepare_gpu_paths(settings, runner)
             elif device.type == "cuda":
-                paths.append("no CUDA graphs, resident experts or streamed prefill; --gpu-kernels triton adds them")
+                paths.append("no CUDA graphs, resident experts or streamed prefill with --gpu-kernels torch")
         except torch.OutOfMemoryError:
             raise StartError(
                 "the GPU ran out of memory at the start; free it, or lower --chunked-prefill-size"
@@ -166,7 +169,7 @@ def shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str]
 
 def may_copy_experts(settings: Settings) -> bool:
     resident = settings.kt_num_gpu_experts if settings.kt_gpu_experts_ratio is None else settings.kt_gpu_experts_ratio
-    return resident != 0 or settings.kt_gpu_prefill_token_threshold != 0
+    return resident != 0 or settings.kt_gpu_prefill_token_threshold != 0 or settings.gpu_pull_share != 0
 
 
 def _load(settings: Settings, loader: Loader) -> Model:
@@ -175,7 +178,7 @@ def _load(settings: Settings, loader: Loader) -> Model:
     except torch.OutOfMemoryError:
         cure = "raise --gpu-memory" if settings.gpu_memory else "free it"
         if settings.gpu_kernels != "triton":
-            cure += ", keep FP8 weights in FP8 with --gpu-kernels triton"
+            cure += ", drop --gpu-kernels torch to keep FP8 weights in FP8"
         raise StartError(f"the non-expert weights do not fit on the GPU; {cure}, or use --device cpu") from None
 
 

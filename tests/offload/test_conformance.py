@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 from kt_service import _engine
 from kt_service.errors import RequestError
 from kt_service.kernels import experts as plain
-from kt_service.kernels.dispatch import skip_resident
+from kt_service.kernels.dispatch import skip_resident, take_share
 from kt_service.kernels.experts import GroupedExperts
 from kt_service.kernels.gpu.backend import TritonKernels
 from kt_service.kernels.plain import PlainKernels
@@ -44,6 +44,7 @@ MIXTURES = {
     "resident and sidecar": (3, 0, False, {"resident", "sidecar"}),
     "resident and streamed ahead": (3, 1, True, {"resident", "streamed"}),
     "all three": (3, 0.5, False, {"resident", "streamed", "sidecar"}),
+    "pulled": (3, 0, False, {"resident", "pulled", "sidecar"}),
 }
 
 
@@ -53,6 +54,7 @@ class EngineLink:
     def __init__(self, arena, gpu_arena, activation, limit):
         self._harness = Harness(arena, "auto", (1,), activation=activation, limit=limit)
         self.arena, self.choices, self.added, self._seats = gpu_arena, 0, [], [None] * SLOTS
+        self.begin_step = self.end_step = lambda: None
 
     def add_adapter(self, adapter, share):
         self.added.append(pack_adapter(adapter, self.arena.layout))
@@ -79,6 +81,7 @@ class Rig:
 
     def __init__(self, executors, layers, activation, share, device):
         self.executors, self._layers, self._activation, self._share = executors, layers, activation, share
+        self.choices = 0
         self._device, self._rng, self._seats = device, np.random.default_rng(1), [None] * SLOTS
 
     def load(self, form):
@@ -97,6 +100,7 @@ class Rig:
         for layer, (weights, (x, ids, routing)) in enumerate(zip(self._layers, batches, strict=True)):
             seats = [adapter and adapter.factors.layers[layer] for adapter in self._seats]
             expected = run_experts(weights, x, ids, routing, slots, seats, **self._activation)
+            self.choices += (ids >= 0).sum()
             x[-1] = np.nan  # the row that chooses nothing
             experts.submit(layer, *to_device(x, ids, routing, self._device))
             assert_close(experts.wait().cpu().numpy(), expected)
@@ -112,7 +116,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
     link = EngineLink(arena_of(*layers), arena := arena_of(*layers), activation, limit)
     if spoil:
         spoil(arena)
-    slots, share, ahead, _ = MIXTURES[mixture]
+    slots, share, ahead, expected = MIXTURES[mixture]
     grouped = kernels.twin(GroupedExperts)(
         arena.layout, activation, limit if gpu_limit is None else gpu_limit, TOP_K, device, SLOTS, MAX_RANK
     )
@@ -127,6 +131,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
             all_three.open_copier()
             plan = ExpertPlan(slots, staging_slots=2, spare_bytes=spare_bytes)
             all_three.add_gpu(grouped, kernels.twin(skip_resident), plan, None)
+            all_three.set_pulling(kernels.twin(take_share), 0.4 * ("pulled" in expected), None)
             for buffer in all_three.staging.buffers:
                 poisoned(buffer.bank)
                 buffer.ready = queue.mark()
@@ -141,8 +146,9 @@ def check(kernels, encoding, activation, limit, mixture, adapted=False, **faults
         resident, staging = rig.executors.resident, rig.executors.staging
         hits = resident.counts[resident.slot_of >= 0].sum() if resident else 0
         ran = {"sidecar": rig.executors.link.choices, "resident": hits, "streamed": staging.experts_moved}
+        ran["pulled"] = not staging.experts_moved and rig.choices - ran["sidecar"] - hits
         assert {name for name, work in ran.items() if work} == MIXTURES[mixture][-1]
-        return rig.executors.paths[-1]
+        return rig.executors.paths[-2]
 
 
 BF16 = Encoding("bf16")
@@ -164,7 +170,7 @@ def triton_cases():
 
 @pytest.mark.parametrize(("encoding", "activation"), list(triton_cases()))
 def test_on_triton_kernels(triton_device, encoding, activation):
-    for mixture in MIXTURES if triton_device.type == "cuda" else ["all three"]:
+    for mixture in MIXTURES if triton_device.type == "cuda" else ["all three", "pulled"]:
         check(TritonKernels(triton_device), encoding, *activation, mixture)
 
 
@@ -335,6 +341,6 @@ def test_an_arena_that_cannot_be_registered_goes_through_pinned_buffers(monkeypa
     assert "DMA" in check(kernels, Encoding("fp8"), "swiglu", 0, "streamed")
     monkeypatch.setattr("kt_service._cuda.Registration", refuse)
     monkeypatch.setattr(copier, "RELAY_BYTES", relay_bytes)
-    for mixture in MIXTURES:
+    for mixture in MIXTURES.keys() - {"pulled"}:
         assert "pinned" in check(kernels, Encoding("fp8"), "swiglu", 0, mixture, adapted=True)
     assert "cannot read the expert arena" in capsys.readouterr().err

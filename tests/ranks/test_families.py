@@ -13,9 +13,12 @@ TEXTS = {"prefill batched": random_texts((17, 140)), "decode batched": random_te
 NEAR_TIE = 0.1  # between two log-probabilities
 ON_CUDA = ("qwen3_moe", "qwen3_5", "deepseek_v3, fp8", "deepseek_v4, mxfp4")
 CASES = [pytest.param(name, {}, id=name, marks=[pytest.mark.long] * (name != "qwen3_moe")) for name in DIVISIBLE]
-TRITON = ON_GPU | {"gpu_kernels": "triton", "kt_gpu_prefill_token_threshold": 0, "skip_server_warmup": True}
+TRITON = ON_GPU | {"gpu_kernels": "triton", "kt_gpu_prefill_token_threshold": 0, "gpu_pull_share": 0}
 CASES += [
-    pytest.param(n, TRITON | {"disable_cuda_graph": True}, id=f"{n}, cuda", marks=pytest.mark.gpu) for n in ON_CUDA
+    pytest.param(
+        n, TRITON | {"disable_cuda_graph": True, "skip_server_warmup": True}, id=f"{n}, cuda", marks=pytest.mark.gpu
+    )
+    for n in ON_CUDA
 ]
 
 

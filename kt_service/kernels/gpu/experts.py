@@ -31,12 +31,13 @@ class GroupedExperts(Shapes):
     """The same calls give the same bits."""
 
     @cached_property
-    def gate_up(self) -> PackedMatrix:
-        return describe(self.layout, is_down=False)
+    def in_bank(self) -> list[PackedMatrix]:
+        """Gate and up, then down."""
+        return [describe(self.layout, is_down, in_arena=False) for is_down in (False, True)]
 
     @cached_property
-    def down(self) -> PackedMatrix:
-        return describe(self.layout, is_down=True)
+    def in_arena(self) -> list[PackedMatrix]:
+        return [describe(self.layout, is_down, in_arena=True) for is_down in (False, True)]
 
     def start(self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
         return Work(self, x.contiguous(), ids.contiguous(), weights.contiguous(), deltas, len(x))
@@ -72,10 +73,10 @@ class GroupedExperts(Shapes):
 
     def tile(self, rows: int) -> Tile:
         tile = MANY_ROWS_TILE if rows * self.top_k > MANY_ROWS * self.layout.experts else FEW_ROWS_TILE
-        if not self.down.scales_sums:
+        if not (matrix := self.in_bank[0]).scales_sums:
             return tile
         # A step then has sums of its own, which take registers, and must stay under one scale.
-        depth = min(tile.depth, self.down.scale_depth)
+        depth = min(tile.depth, matrix.scale_depth)
         stages = tile.stages if depth == tile.depth else 2 * tile.stages
         return tile._replace(outputs=min(tile.outputs, SCALED_OUTPUTS), depth=depth, stages=stages)
 
@@ -102,15 +103,21 @@ class Work:
         self._pool = x.new_empty(grouped.pool_bytes(tuned_rows) // 2) if deltas else None
 
     def run(self, bank: Tensor, slot_of: Tensor) -> None:
-        deltas = self._gather(self._deltas, slot_of) if self._deltas else None
-        for wave in self._waves:
-            self._multiply(self._grouped.gate_up, self._x, self._inner, bank, slot_of, wave, deltas)
-            self._multiply(self._grouped.down, self._inner, self._outputs, bank, slot_of, wave, deltas)
-            self._add_outputs(slot_of, wave)
+        self._run(bank, slot_of, *self._grouped.in_bank)
+
+    def run_in_arena(self, layer: Tensor, slot_of: Tensor) -> None:
+        self._run(layer, slot_of, *self._grouped.in_arena)
 
     def finish(self) -> Tensor:
         del self._inner, self._outputs, self._low, self._pool
         return self._sums if self._sums_written else self._sums.zero_()
+
+    def _run(self, bank: Tensor, slot_of: Tensor, gate_up: PackedMatrix, down: PackedMatrix) -> None:
+        deltas = self._gather(self._deltas, slot_of) if self._deltas else None
+        for wave in self._waves:
+            self._multiply(gate_up, self._x, self._inner, bank, slot_of, wave, deltas)
+            self._multiply(down, self._inner, self._outputs, bank, slot_of, wave, deltas)
+            self._add_outputs(slot_of, wave)
 
     def _gather(self, deltas: Deltas, slot_of: Tensor) -> Deltas:
         if (pool := self._pool) is None or not len(pool):
@@ -155,9 +162,7 @@ class Work:
             shrink[(programs,)](inputs, self._low, *deltas, *tiles, *sizes, **options)
             options |= {"low": self._low, "slots": deltas.slots, "table": deltas.table}
         programs = min(most_tiles * triton.cdiv(matrix.outputs, tile.outputs), PROGRAMS)
-        multiply[(programs,)](
-            inputs, out, bank, bank.stride(0), *tiles, matrix, grouped.activation, float(grouped.limit), **options
-        )
+        multiply[(programs,)](inputs, out, bank, *tiles, matrix, grouped.activation, float(grouped.limit), **options)
 
     def _add_outputs(self, slot_of: Tensor, wave: tuple[int, int]) -> None:
         (rows, hidden), block = self._x.shape, 512

@@ -1,4 +1,4 @@
-"""The grouped matrix product over a bank of packed experts.
+"""The grouped matrix product over packed experts, in a bank or in a layer of the arena.
 
 Weights are the left operand. They are then decoded in registers, and a tile may hold as few as 16 rows of input.
 """
@@ -47,7 +47,9 @@ class PackedMatrix(NamedTuple):
     depth: int
     slice_span: int  # of the dimension that is cut
     last_slice: int
-    record_words: int
+    slice_words: int  # from an expert's record of one slice to that of the next
+    slot_words: int  # from a record to the same one of the next slot
+    last_slot_words: int  # the same in the last slice
     piece: Piece
     last_piece: Piece
     format: str
@@ -61,7 +63,9 @@ class PackedMatrix(NamedTuple):
     biased: bool
 
 
-def describe(layout: _engine.Layout, is_down: bool) -> PackedMatrix:
+def describe(layout: _engine.Layout, is_down: bool, in_arena: bool) -> PackedMatrix:
+    """A bank keeps each expert's records together, and the arena each slice's."""
+
     def piece(part: _engine.Slice) -> Piece:
         at, matrix = (part.gate_up.bytes, part.down) if is_down else (0, part.gate_up)
         return Piece(
@@ -73,16 +77,19 @@ def describe(layout: _engine.Layout, is_down: bool) -> PackedMatrix:
             biases=(at + matrix.bias_offset) // 4,
         )
 
-    first, storage = layout.slices[0], layout.storage
+    first, last, storage = layout.slices[0], layout.slices[-1], layout.storage
+    last_offset, _ = _engine.record_spans(layout, 0)[-1]
     return PackedMatrix(
         is_down=is_down,
         outputs=layout.hidden if is_down else 2 * layout.width,
         depth=layout.width if is_down else layout.hidden,
         slice_span=first.columns if is_down else 2 * first.columns,
         last_slice=layout.slice_count - 1,
-        record_words=first.record_bytes // 4,
+        slice_words=(last_offset // max(1, layout.slice_count - 1) if in_arena else first.record_bytes) // 4,
+        slot_words=(first.record_bytes if in_arena else layout.expert_bytes) // 4,
+        last_slot_words=(last.record_bytes if in_arena else layout.expert_bytes) // 4,
         piece=piece(first),
-        last_piece=piece(layout.slices[-1]),
+        last_piece=piece(last),
         format=layout.format,
         code_bits=storage.code_bits,
         scale_type=str(scale_dtype(layout)).removeprefix("torch."),
@@ -100,7 +107,6 @@ def multiply(
     inputs,
     out,
     bank,
-    slot_bytes,
     slot_of,
     starts,
     row_at,
@@ -130,10 +136,10 @@ def multiply(
     for task in range(tl.program_id(0), tl.sum(tile_counts) * BLOCKS, tl.num_programs(0)):
         tile, first_output = task // BLOCKS, task % BLOCKS * OUTPUTS
         expert, places, live = find_tile(tile, tile_counts, tile_ends, starts, wave_start, wave_end, PLACES)
-        records = (bank + tl.load(slot_of + expert).to(tl.int64) * slot_bytes).to(tl.pointer_type(tl.uint32))
+        words, slot = bank.to(tl.pointer_type(tl.uint32)), tl.load(slot_of + expert).to(tl.int64)
 
         rows = places - wave_start if MATRIX.is_down else tl.load(row_at + places, live, 0)
-        sums = _product(inputs + rows.to(tl.int64) * MATRIX.depth, live, records, first_output, MATRIX, TILE)
+        sums = _product(inputs + rows.to(tl.int64) * MATRIX.depth, live, words, slot, first_output, MATRIX, TILE)
         if MAX_RANK:
             lows = low + (places - wave_start) * 2 * MAX_RANK
             row_slots = tl.load(slots + tl.load(row_at + places, live, 0), live, 0)
@@ -147,7 +153,7 @@ def multiply(
 
 
 @triton.jit
-def _product(rows, live, records, first_output, MATRIX: tl.constexpr, TILE: tl.constexpr):
+def _product(rows, live, words, slot, first_output, MATRIX: tl.constexpr, TILE: tl.constexpr):
     """FP32 [OUTPUTS, rows], with factors and biases. `rows` are pointers. Panels past the end repeat the last."""
     OUTPUTS: tl.constexpr = TILE.outputs
     DEPTH: tl.constexpr = TILE.depth
@@ -163,14 +169,15 @@ def _product(rows, live, records, first_output, MATRIX: tl.constexpr, TILE: tl.c
         left = MATRIX.depth - step * DEPTH if MATRIX.depth % DEPTH else DEPTH
         if MATRIX.is_down:
             SLICE_STEPS: tl.constexpr = triton.cdiv(MATRIX.slice_span, DEPTH)
-            piece, own_step = _piece(step // SLICE_STEPS, MATRIX), step % SLICE_STEPS
+            number, own_step = step // SLICE_STEPS, step % SLICE_STEPS
         else:
-            piece, own_step = _piece(own_slice, MATRIX), step
+            number, own_step = own_slice, step
+        record, piece = _piece(words, slot, number, MATRIX)
         depths = tl.arange(0, DEPTH)[None, :]
         x = tl.load(rows[:, None] + step * DEPTH + depths, live[:, None] & (depths < left), 0.0).T
-        weights = _load_codes(records + piece.codes + panels * piece.panel_codes, own_step, left, MATRIX, DEPTH)
+        weights = _load_codes(record + piece.codes + panels * piece.panel_codes, own_step, left, MATRIX, DEPTH)
         if MATRIX.scale_bytes:
-            scales = _load_scales(records + piece.scales + panels * piece.panel_scales, own_step, left, MATRIX, DEPTH)
+            scales = _load_scales(record + piece.scales + panels * piece.panel_scales, own_step, left, MATRIX, DEPTH)
         if MATRIX.scales_sums:
             sums += tl.dot(weights, x) * scales
         else:
@@ -180,24 +187,26 @@ def _product(rows, live, records, first_output, MATRIX: tl.constexpr, TILE: tl.c
             # into registers that the dot is still reading (triton-lang/triton#9433).
             sums = tl.where(step >= 0, tl.dot(weights, x, sums), sums)
 
-    piece = _piece(own_slice, MATRIX)
+    record, piece = _piece(words, slot, own_slice, MATRIX)
     if MATRIX.factor_lanes:
-        sums *= _load_floats(records + piece.factors, panels, MATRIX.factor_lanes)
+        sums *= _load_floats(record + piece.factors, panels, MATRIX.factor_lanes)
     if MATRIX.biased:
-        sums += _load_floats(records + piece.biases, panels, LANES)
+        sums += _load_floats(record + piece.biases, panels, LANES)
     return sums
 
 
 @triton.jit
-def _piece(number, MATRIX: tl.constexpr):
-    is_last, at = number == MATRIX.last_slice, number * MATRIX.record_words
-    return Piece(
-        at + tl.where(is_last, MATRIX.last_piece.codes, MATRIX.piece.codes),
+def _piece(words, slot, number, MATRIX: tl.constexpr):
+    """The slot's record of that slice, and the matrix's place in it."""
+    is_last = number == MATRIX.last_slice
+    record = words + slot * tl.where(is_last, MATRIX.last_slot_words, MATRIX.slot_words)
+    return record + tl.cast(number, tl.int64) * MATRIX.slice_words, Piece(
+        tl.where(is_last, MATRIX.last_piece.codes, MATRIX.piece.codes),
         tl.where(is_last, MATRIX.last_piece.panel_codes, MATRIX.piece.panel_codes),
-        at + tl.where(is_last, MATRIX.last_piece.scales, MATRIX.piece.scales),
+        tl.where(is_last, MATRIX.last_piece.scales, MATRIX.piece.scales),
         tl.where(is_last, MATRIX.last_piece.panel_scales, MATRIX.piece.panel_scales),
-        at + tl.where(is_last, MATRIX.last_piece.factors, MATRIX.piece.factors),
-        at + tl.where(is_last, MATRIX.last_piece.biases, MATRIX.piece.biases),
+        tl.where(is_last, MATRIX.last_piece.factors, MATRIX.piece.factors),
+        tl.where(is_last, MATRIX.last_piece.biases, MATRIX.piece.biases),
     )
 
 
