@@ -1,5 +1,6 @@
 """Who may call which route."""
 
+from collections.abc import Mapping
 from hmac import compare_digest
 from ipaddress import ip_address
 
@@ -17,19 +18,26 @@ STEERING = {"/flush_cache", "/abort_request"}  # they reach other callers' reque
 
 
 class Access:
-    """Refuses a request before its body is read. `host` is the address that the server listens on."""
+    """Refuses a request before its body is read."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, host: str, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
-        self._api_key, self._admin_key = settings.api_key, settings.admin_api_key
-        self._on_loopback = ip_address(host).is_loopback
+        self._rules = AccessRules(settings, host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if refusal := self._refusal(scope["path"], Headers(scope=scope)):
+        if refusal := self._rules.refusal(scope["path"], Headers(scope=scope)):
             self._metrics.count_error(refusal.status_code)
         await (error_response(refusal) if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, path: str, headers: Headers) -> HTTPException | None:
+
+class AccessRules:
+    """`host` is the address that the server listens on."""
+
+    def __init__(self, settings: ServerSettings, host: str) -> None:
+        self._api_key, self._admin_key = settings.api_key, settings.admin_api_key
+        self._on_loopback = ip_address(host).is_loopback
+
+    def refusal(self, path: str, headers: Mapping[str, str]) -> HTTPException | None:
         if not path.isprintable():  # older versions of Starlette route "/a%0A" to "/a"
             return HTTPException(404)
         if path in OPEN or _bears(headers, self._admin_key):
@@ -45,7 +53,7 @@ class Access:
         return None
 
 
-def _bears(headers: Headers, key: str | None) -> bool:
+def _bears(headers: Mapping[str, str], key: str | None) -> bool:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     if not (key and token.strip(" ") and scheme.lower() == "bearer"):
         return False

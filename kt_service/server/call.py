@@ -28,10 +28,7 @@ MOST_PROMPT_SCORES = 1 << 22  # with their alternatives; each takes some 200 byt
 
 
 class Call(ABC):
-    """One HTTP request. The constructor reads and admits it, on a worker thread. All its requests run, or none."""
-
-    # Seconds of silence after which a stream sends a comment. SGLang's own clients would take one for JSON.
-    longest_silence: float | None = None
+    """What a caller asks at once. The constructor reads and admits it, on a worker thread. All of it runs, or none."""
 
     def __init__(self, body: Fields, model: Model) -> None:
         self.model = model
@@ -57,6 +54,11 @@ class Call(ABC):
     @abstractmethod
     def callers_id(self, index: int) -> str:
         """The id under which the caller knows this request, and may abort it."""
+
+
+class HttpCall(Call):
+    # Seconds of silence after which a stream sends a comment. SGLang's own clients would take one for JSON.
+    longest_silence: float | None = None
 
     @abstractmethod
     def response(self, wholes: list[Completion]) -> Json | str:

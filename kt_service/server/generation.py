@@ -1,7 +1,6 @@
 """Carries one generation request from its body to its last byte."""
 
 import asyncio
-import time
 from collections.abc import Iterable
 from functools import partial
 
@@ -12,12 +11,12 @@ from kt_service.errors import ServiceError
 from kt_service.server import workers
 from kt_service.server.backend import Backend
 from kt_service.server.bodies import read_body
-from kt_service.server.call import Call, Json
+from kt_service.server.call import HttpCall, Json
 from kt_service.server.fields import Fields
 from kt_service.server.job import Job, Pieces
-from kt_service.server.model import Model
 from kt_service.server.request_log import LogEntry
 from kt_service.server.responses import END_OF_STREAM, KEEP_ALIVE, encode, encode_large, error_body, event
+from kt_service.server.submission import under_way
 from kt_service.server.tasks import first_of
 from kt_service.text.completion import join
 
@@ -32,7 +31,7 @@ STREAM_HEADERS = [
 class GenerationRoute:
     """An ASGI endpoint, so that one watch for a disconnect covers a request's whole life, streamed or not."""
 
-    def __init__(self, backend: Backend, api: type[Call]) -> None:
+    def __init__(self, backend: Backend, api: type[HttpCall]) -> None:
         self._backend = backend
         self._api = api
 
@@ -42,22 +41,11 @@ class GenerationRoute:
             await first_of(self._answer(body, entry, send), _disconnect(receive))
 
     async def _answer(self, body: bytes, entry: LogEntry, send: Send) -> None:
-        model = self._backend.model()
-        model.link.require_open()
-        with model.link.noting_aborts() as aborted:
-            call, job = await workers.read(body, partial(self._admit, body, model, time.monotonic()))
-        entry.follow(job)
-        with call.in_callers_terms():
-            async with model.link.submit(job, aborted):
-                await (_stream if call.streamed else _send_whole)(call, job, send)
-
-    def _admit(self, body: bytes, model: Model, arrived: float) -> tuple[Call, Job]:
-        call = self._api(Fields.parse(body), model)
-        ids = [call.callers_id(index) for index in range(len(call.requests))]
-        return call, Job(call.requests, ids, model.admission.tokenizer, streamed=call.streamed, arrived=arrived)
+        async with under_way(self._backend, self._api, body, Fields.parse, entry) as (call, job):
+            await (_stream if call.streamed else _send_whole)(call, job, send)
 
 
-async def _send_whole(call: Call, job: Job, send: Send) -> None:
+async def _send_whole(call: HttpCall, job: Job, send: Send) -> None:
     pieces, weight = await job.take()
     body = await workers.write(weight, partial(_response, call, pieces))
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -66,7 +54,7 @@ async def _send_whole(call: Call, job: Job, send: Send) -> None:
     await send({"type": "http.response.body"})
 
 
-async def _stream(call: Call, job: Job, send: Send) -> None:
+async def _stream(call: HttpCall, job: Job, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
     try:
         while (taken := await _take_keeping_alive(call, job, send))[0]:
@@ -77,7 +65,7 @@ async def _stream(call: Call, job: Job, send: Send) -> None:
     await send({"type": "http.response.body", "body": ending + END_OF_STREAM})
 
 
-async def _take_keeping_alive(call: Call, job: Job, send: Send) -> tuple[Pieces, int]:
+async def _take_keeping_alive(call: HttpCall, job: Job, send: Send) -> tuple[Pieces, int]:
     while True:
         try:
             async with asyncio.timeout(call.longest_silence):
@@ -86,12 +74,12 @@ async def _take_keeping_alive(call: Call, job: Job, send: Send) -> tuple[Pieces,
             await _write(send, KEEP_ALIVE)
 
 
-def _response(call: Call, pieces: Pieces) -> bytes:
+def _response(call: HttpCall, pieces: Pieces) -> bytes:
     value = call.response([join(pieces[index]) for index in range(len(pieces))])
     return (value if isinstance(value, str) else encode_large(value)).encode()
 
 
-def _events(call: Call, pieces: Pieces, weight: int) -> bytes:
+def _events(call: HttpCall, pieces: Pieces, weight: int) -> bytes:
     events: list[bytes] = []
     for index, parts in pieces.items():
         piece = parts[0] if len(parts) == 1 else join(parts)

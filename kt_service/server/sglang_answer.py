@@ -4,8 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from kt_service.records import Request, Scores
+from kt_service.records import Scores
 from kt_service.server.responses import encode, encode_large
+from kt_service.server.sglang_request import Item
 from kt_service.text.completion import Completion
 from kt_service.text.tokenizer import Tokenizer
 
@@ -15,12 +16,8 @@ WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server starte
 class Answer:
     """Each event of a stream repeats all that came before, so that is kept encoded, and only copied."""
 
-    def __init__(
-        self, request: Request, id: str, listed_from: int, interval: int, namer: Tokenizer | None, started: float
-    ) -> None:
-        self.request, self.id = request, id
-        self._listed_from = listed_from  # the first position of the prompt among the scores
-        self._interval = interval  # tokens between events
+    def __init__(self, item: Item, namer: Tokenizer | None, started: float) -> None:
+        self._item = item
         self._namer = namer  # gives each scored token its text
         self._started = started
         self._text = self._token_ids = ""  # these and the listings lack their quotes or brackets
@@ -30,7 +27,7 @@ class Answer:
 
     @property
     def is_due(self) -> bool:
-        return self._ending is not None or self._generated - self._sent >= self._interval
+        return self._ending is not None or self._generated - self._sent >= self._item.interval
 
     def add(self, piece: Completion) -> None:
         self._text += encode(piece.text)[1:-1]
@@ -38,9 +35,9 @@ class Answer:
         self._generated += len(piece.token_ids)
         self._cached = self._cached or piece.cached_tokens
         self._ending = _finish_reason(piece, self._generated)
-        if self.request.params.logprobs:
+        if self._item.request.params.logprobs:
             if not self._listings:
-                listed = piece.prompt_ids[self._listed_from :]
+                listed = piece.prompt_ids[self._item.listed_from :]
                 scores, alternatives = [None, *piece.prompt_logprobs], [None, *piece.prompt_alternatives]
                 self._list("input", listed[: len(scores)], scores, alternatives)
             self._list("output", piece.token_ids, piece.logprobs, piece.alternatives)
@@ -48,9 +45,9 @@ class Answer:
     def encoded(self, index: int | None = None) -> str:
         self._sent = self._generated
         meta_info: dict[str, Any] = {
-            "id": self.id,
+            "id": self._item.id,
             "finish_reason": self._ending,
-            "prompt_tokens": len(self.request.prompt_ids),
+            "prompt_tokens": len(self._item.request.prompt_ids),
             "completion_tokens": self._generated,
             "cached_tokens": self._cached,
             "weight_version": WEIGHT_VERSION,
@@ -65,7 +62,7 @@ class Answer:
     def _list(
         self, side: str, ids: list[int], logprobs: Sequence[float | None], alternatives: Sequence[Scores | None]
     ) -> None:
-        params = self.request.params
+        params = self._item.request.params
         listings: dict[str, list[Any]] = {"token": self._triples(list(zip(ids, logprobs, strict=False)))}
         alternatives, top = alternatives[: len(ids)], params.top_logprobs
         if top:

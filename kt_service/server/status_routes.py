@@ -2,9 +2,6 @@
 
 import asyncio
 import time
-from contextlib import suppress
-from dataclasses import asdict
-from importlib import metadata
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -14,18 +11,18 @@ from starlette.exceptions import HTTPException
 from kt_service.errors import ServiceError
 from kt_service.records import SamplingParams
 from kt_service.server.backend import Backend
+from kt_service.server.descriptions import describe_load, describe_model, describe_server
 from kt_service.server.job import Job
 from kt_service.server.model import Model
 from kt_service.server.responses import json_response
 from kt_service.server.runner_link import UnavailableError
-from kt_service.server.sglang_answer import WEIGHT_VERSION
 
 HEALTH_SECONDS = 20  # of silence, as in SGLang
 
 
 def status_routes(backend: Backend) -> APIRouter:
     router = APIRouter()
-    created, version = int(time.time()), _version()
+    created = int(time.time())
 
     @router.get("/health")
     async def health() -> Response:
@@ -44,21 +41,16 @@ def status_routes(backend: Backend) -> APIRouter:
     @router.get("/model_info")
     @router.get("/get_model_info")
     async def model_info() -> Response:
-        return json_response(_model_info(backend))
+        return json_response(describe_model(backend))
 
     @router.get("/server_info")
     @router.get("/get_server_info")
     async def server_info() -> Response:
-        return json_response(_server_info(backend) | {"version": version})
+        return json_response(describe_server(backend))
 
     @router.get("/get_load")
     async def load() -> Response:
-        link = backend.model().link
-        stats, unconfirmed = link.stats, link.unconfirmed
-        waiting = stats.waiting + sum(len(job.tracks) for job in unconfirmed)
-        tokens = stats.running_tokens + stats.waiting_tokens + sum(job.prompt_tokens for job in unconfirmed)
-        counts = {"num_reqs": stats.running + waiting, "num_waiting_reqs": waiting, "num_tokens": tokens}
-        return json_response([{"dp_rank": 0} | counts])
+        return json_response([describe_load(backend)])
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -93,44 +85,6 @@ async def _require_progress(model: Model) -> None:
         raise UnavailableError(str(error)) from None
 
 
-def _model_info(backend: Backend) -> dict[str, Any]:
-    model, settings = backend.model(), backend.settings
-    return {
-        "model_path": settings.model,
-        "tokenizer_path": settings.tokenizer_path or settings.model,
-        "served_model_name": model.name,
-        "model_type": model.config.get("model_type"),
-        "architectures": model.config.get("architectures"),
-        "is_generation": True,
-        "has_image_understanding": False,
-        "has_audio_understanding": False,
-        "preferred_sampling_params": None,
-        "weight_version": WEIGHT_VERSION,
-    }
-
-
-def _server_info(backend: Backend) -> dict[str, Any]:
-    """The flags, and over them what was chosen at the start."""
-    model = backend.model()
-    flags = asdict(backend.settings) | asdict(backend.server_settings)
-    return {
-        **{name: value for name, value in flags.items() if not name.endswith("_key")},
-        **_model_info(backend),
-        **asdict(model.info),
-        "tool_call_parser": model.dialect.tool_parser,
-        "reasoning_parser": model.dialect.reasoning_parser,
-        "tp_size": 1,
-        "dp_size": 1,
-        "disaggregation_mode": "null",
-        "max_running_requests": model.link.stats.most_running,
-        "max_total_num_tokens": model.info.cache_tokens,
-        "max_req_input_len": model.info.context_length - 1,
-        "loaded_adapters": model.link.adapters,
-        "pids": backend.pids,
-        "internal_states": [asdict(model.link.stats)],
-    }
-
-
 def _cards(backend: Backend, created: int) -> dict[str, dict[str, Any]]:
     model = backend.model()
     shared = {"object": "model", "created": created, "owned_by": "kt-service"}
@@ -139,9 +93,3 @@ def _cards(backend: Backend, created: int) -> dict[str, dict[str, Any]]:
     for name, folder in model.link.adapters.items():
         cards[name] = {"id": name, **shared, "root": folder, "parent": model.name}
     return cards
-
-
-def _version() -> str | None:
-    with suppress(metadata.PackageNotFoundError):  # run from a source folder
-        return metadata.version("kt-service")
-    return None

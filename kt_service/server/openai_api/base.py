@@ -8,7 +8,7 @@ from typing import Any
 
 from kt_service.errors import RequestError
 from kt_service.records import Request
-from kt_service.server.call import Call, Json, checked_rid
+from kt_service.server.call import HttpCall, Json, checked_rid
 from kt_service.server.fields import Fields
 from kt_service.server.openai_api.options import read_sampling
 from kt_service.text import checks
@@ -30,7 +30,7 @@ class Choice(ABC):
     def is_empty(self, members: Json) -> bool: ...
 
 
-class OpenAICall(Call):
+class OpenAICall(HttpCall):
     id_prefix: str
     response_object: str
     chunk_object: str

@@ -1,0 +1,36 @@
+"""A call's way from its bytes to the runner, whichever protocol brought it."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from kt_service.server import workers
+from kt_service.server.backend import Backend
+from kt_service.server.call import Call
+from kt_service.server.fields import Fields
+from kt_service.server.job import Job
+from kt_service.server.request_log import LogEntry
+
+AnyCall = TypeVar("AnyCall", bound=Call)
+
+
+@asynccontextmanager
+async def under_way(
+    backend: Backend, api: type[AnyCall], body: bytes, parse: Callable[[bytes], Fields], entry: LogEntry
+) -> AsyncIterator[tuple[AnyCall, Job]]:
+    """Enters once the runner has accepted the call, and aborts what is unfinished on leaving."""
+    model, arrived = backend.model(), time.monotonic()
+
+    def admit() -> tuple[AnyCall, Job]:
+        call = api(parse(body), model)
+        ids = [call.callers_id(index) for index in range(len(call.requests))]
+        return call, Job(call.requests, ids, model.admission.tokenizer, streamed=call.streamed, arrived=arrived)
+
+    model.link.require_open()
+    with model.link.noting_aborts() as aborted:
+        call, job = await workers.read(body, admit)
+    entry.follow(job)
+    with call.in_callers_terms():
+        async with model.link.submit(job, aborted):
+            yield call, job
