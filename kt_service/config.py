@@ -139,6 +139,7 @@ class ServerSettings:
     plan: bool = _option(False, bool, "print the memory and the rates to expect, and exit; no weights are read")
     host: str = _option("127.0.0.1", str, "address to listen on")
     port: int = _option(30000, int, "0 picks a free one", least=0, most=65535)
+    grpc_port: int | None = _option(None, int, "also serve SGLang's gRPC service, on this port", least=0, most=65535)
     served_model_name: str | None = _option(None, str, "the model's name in the API (default: as given)")
     api_key: str | None = _option(None, str, "the Bearer key that requests must carry")
     admin_api_key: str | None = _option(None, str, "the key for routes that load files; needed off loopback")

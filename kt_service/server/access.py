@@ -12,8 +12,13 @@ from kt_service.config import ServerSettings
 from kt_service.server.metrics import Metrics
 from kt_service.server.responses import error_response
 
-OPEN = {"/health", "/health_generate"}
-LOADING = {f"{prefix}/{verb}_lora_adapter" for prefix in ("", "/v1") for verb in ("load", "unload")}
+OPEN = {"/", "/health", "/health_generate"}
+PAGE_FILES = "/page/"  # like "/", they hold no data: the page asks for a key
+LOADING = {  # they read files or change the model
+    *(f"{prefix}/{verb}_lora_adapter" for prefix in ("", "/v1") for verb in ("load", "unload")),
+    *("/update_weights_from_disk", "/update_weights_from_distributed", "/get_weights_by_name"),
+    *("/init_weights_update_group", "/destroy_weights_update_group", "/pause_generation", "/continue_generation"),
+}
 STEERING = {"/flush_cache", "/abort_request"}  # they reach other callers' requests, but no file
 
 
@@ -40,7 +45,7 @@ class AccessRules:
     def refusal(self, path: str, headers: Mapping[str, str]) -> HTTPException | None:
         if not path.isprintable():  # older versions of Starlette route "/a%0A" to "/a"
             return HTTPException(404)
-        if path in OPEN or _bears(headers, self._admin_key):
+        if path in OPEN or path.startswith(PAGE_FILES) or _bears(headers, self._admin_key):
             return None
         if self._admin_key and (path in LOADING or path in STEERING):
             return _unauthorized("--admin-api-key")

@@ -41,7 +41,7 @@ class GenerationRoute:
             await first_of(self._answer(body, entry, send), _disconnect(receive))
 
     async def _answer(self, body: bytes, entry: LogEntry, send: Send) -> None:
-        async with under_way(self._backend, self._api, body, Fields.parse, entry) as (call, job):
+        async with under_way(self._backend, self._api, body, partial(Fields.parse, body), entry) as (call, job):
             await (_stream if call.streamed else _send_whole)(call, job, send)
 
 

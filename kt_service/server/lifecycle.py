@@ -1,17 +1,18 @@
-"""Runs the HTTP server and the model side by side, until a signal or a failure ends both."""
+"""Runs the servers and the model side by side, until a signal or a failure ends them all."""
 
 import asyncio
 import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kt_service.config import ServerSettings, Settings
+from kt_service.errors import StartError
 from kt_service.server.app import create_app
 from kt_service.server.backend import Backend
 from kt_service.server.model import Model
@@ -39,13 +40,32 @@ async def serve(
     sys.setswitchinterval(SWITCH_SECONDS)
     _allow_many_connections()
     backend = Backend(settings, server_settings)
-    http = _HttpServer(create_app(backend, listener.getsockname()[0]), server_settings.log_level)
+    host = listener.getsockname()[0]
+    http = _HttpServer(create_app(backend, host), server_settings.log_level)
     serving = asyncio.create_task(http.serve([listener]))
     try:
-        await first_of(_stop(signals, backend), backend.run(on_ready))
+        async with _serving_grpc(backend, host):
+            await first_of(_stop(signals, backend), backend.run(on_ready))
     finally:
         http.finished.set()
         await serving
+
+
+@asynccontextmanager
+async def _serving_grpc(backend: Backend, host: str) -> AsyncIterator[None]:
+    if (port := backend.server_settings.grpc_port) is None:
+        yield
+        return
+    try:
+        from kt_service.server.grpc_api import listen
+    except ImportError as error:
+        raise StartError(f"--grpc-port needs an extra: {error}; run pip install '.[grpc]' in the clone") from None
+    server, address = await listen(backend, host, port)
+    print(f"Listening for gRPC at {address}", flush=True)
+    try:
+        yield
+    finally:
+        await server.stop(FAREWELL_SECONDS)
 
 
 def _allow_many_connections() -> None:

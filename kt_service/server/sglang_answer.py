@@ -37,9 +37,7 @@ class Answer:
         self._ending = _finish_reason(piece, self._generated)
         if self._item.request.params.logprobs:
             if not self._listings:
-                listed = piece.prompt_ids[self._item.listed_from :]
-                scores, alternatives = [None, *piece.prompt_logprobs], [None, *piece.prompt_alternatives]
-                self._list("input", listed[: len(scores)], scores, alternatives)
+                self._list("input", *self._item.prompt_scores(piece))
             self._list("output", piece.token_ids, piece.logprobs, piece.alternatives)
 
     def encoded(self, index: int | None = None) -> str:
@@ -64,7 +62,7 @@ class Answer:
     ) -> None:
         params = self._item.request.params
         listings: dict[str, list[Any]] = {"token": self._triples(list(zip(ids, logprobs, strict=False)))}
-        alternatives, top = alternatives[: len(ids)], params.top_logprobs
+        top = params.top_logprobs
         if top:
             listings["top"] = [scores and self._triples(scores[:top]) for scores in alternatives]
         if params.logprobs_of:

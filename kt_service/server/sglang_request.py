@@ -1,14 +1,16 @@
 """SGLang's request, over HTTP or gRPC: reads one prompt or a batch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from kt_service.errors import RequestError
-from kt_service.records import Request, SamplingParams
+from kt_service.records import Request, SamplingParams, Scores
 from kt_service.server.call import MOST_REQUESTS, SAMPLING_FIELDS, Call, checked_rid
 from kt_service.server.fields import Fields
 from kt_service.text import checks
 from kt_service.text.admission import MOST_COPIES
+from kt_service.text.completion import Completion
 
 # With each, how many lists deep one prompt is.
 PROMPT_FIELDS = {"text": 0, "input_ids": 1, "input_embeds": 2}
@@ -58,8 +60,15 @@ class Item:
     listed_from: int  # the first position of the prompt among the scores
     interval: int  # tokens between a stream's messages
 
+    def prompt_scores(self, first: Completion) -> tuple[list[int], list[float | None], list[Scores | None]]:
+        """The listed tokens of the prompt, with their scores and alternatives, from the answer's first piece."""
+        ids = first.prompt_ids[self.listed_from :][: 1 + len(first.prompt_logprobs)]
+        return ids, [None, *first.prompt_logprobs][: len(ids)], [None, *first.prompt_alternatives][: len(ids)]
+
 
 class SglangCall(Call):
+    renamed: ClassVar[Mapping[str, str]] = {}  # the fields that this protocol spells unlike `/generate`
+
     def read(self, body: Fields) -> list[Request]:
         self.items: list[Item] = []
         self._model_field = body.take("model")
@@ -70,7 +79,7 @@ class SglangCall(Call):
         if len(given) != 1:
             raise RequestError("text", "give exactly one of text, input_ids and input_embeds")
         [(field, prompts)] = given.items()
-        self.spelling = SPELLING | {"prompt": field}
+        self.spelling = {**SPELLING, "prompt": field, **self.renamed}
         self.is_batch = _is_list_of_values(prompts, PROMPT_FIELDS[field])
         if not self.is_batch:
             self._read_item(field, prompts, Fields(options))

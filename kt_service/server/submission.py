@@ -17,19 +17,25 @@ AnyCall = TypeVar("AnyCall", bound=Call)
 
 @asynccontextmanager
 async def under_way(
-    backend: Backend, api: type[AnyCall], body: bytes, parse: Callable[[bytes], Fields], entry: LogEntry
+    backend: Backend,
+    api: type[AnyCall],
+    body: bytes,
+    parse: Callable[[], Fields],
+    entry: LogEntry,
+    *,
+    constrained: bool = False,
 ) -> AsyncIterator[tuple[AnyCall, Job]]:
     """Enters once the runner has accepted the call, and aborts what is unfinished on leaving."""
     model, arrived = backend.model(), time.monotonic()
 
     def admit() -> tuple[AnyCall, Job]:
-        call = api(parse(body), model)
+        call = api(parse(), model)
         ids = [call.callers_id(index) for index in range(len(call.requests))]
         return call, Job(call.requests, ids, model.admission.tokenizer, streamed=call.streamed, arrived=arrived)
 
     model.link.require_open()
     with model.link.noting_aborts() as aborted:
-        call, job = await workers.read(body, admit)
+        call, job = await workers.read(body, admit, constrained=constrained)
     entry.follow(job)
     with call.in_callers_terms():
         async with model.link.submit(job, aborted):

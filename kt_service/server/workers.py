@@ -20,9 +20,12 @@ _constrained = ThreadPoolExecutor(64, "grammar")
 _large = ThreadPoolExecutor(2, "large-body")
 
 
-async def read(body: bytes, work: Callable[[], T]) -> T:
-    """Runs `work`, which reads `body`."""
-    pool = _large if len(body) > LARGE_BODY else _constrained if GRAMMAR_FIELD.search(body) else _ordinary
+async def read(body: bytes, work: Callable[[], T], *, constrained: bool = False) -> T:
+    """Runs `work`, which reads `body`. One that is not JSON must be declared `constrained` if it has a grammar."""
+    if len(body) > LARGE_BODY:
+        pool = _large
+    else:
+        pool = _constrained if constrained or GRAMMAR_FIELD.search(body) else _ordinary
     return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 

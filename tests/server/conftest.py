@@ -27,10 +27,11 @@ def adapter_folders(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def managed(tiny_model, adapter_folders):
-    """A server with keys, a log, an adapter, and room for two requests that run and three that wait."""
+    """A server with keys, a log, an adapter, gRPC, and room for two requests that run and three that wait."""
     flags = ["--api-key", API_KEY, "--admin-api-key", ADMIN_KEY, "--served-model-name", "tiny:v1", "--log-requests"]
     flags += ["--max-running-requests", 2, "--max-queued-requests", 3, "--max-total-tokens", ENDLESS_CONTEXT]
     flags += ["--chunked-prefill-size", 32, "--lora-paths", f"first={adapter_folders[0]}", "--log-level", "info"]
+    flags += ["--grpc-port", 0]
     with Server(tiny_model, *flags, key=ADMIN_KEY) as server:
         yield server.ready()
         assert "Traceback" not in server.output

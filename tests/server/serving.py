@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -62,6 +63,10 @@ class Server:
     @property
     def output(self):
         return Path(self._log.name).read_text()
+
+    @property
+    def grpc_address(self):
+        return re.search(r"gRPC at (\S+)", self.output)[1]
 
     @property
     def pids(self):
