@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import children_by_name, is_gone, wait_until
 
+ROOT = Path(__file__).parents[2]
 # Far more than any test waits for: such a request ends only by being aborted.
 ENDLESS_CONTEXT = 200_000
 ENDLESS = {"input_ids": [1], "sampling_params": {"max_new_tokens": None, "ignore_eos": True}}
@@ -38,15 +39,16 @@ def assert_nothing_left(pids):
     wait_until(lambda: f"kt-{pids['front end']}-" not in Path("/proc/net/unix").read_text())
 
 
-class Server:
-    def __init__(self, model, *flags, key=None, launcher=("-m", "kt_service.cli.serve"), environment=None):
-        """`key` is the one that the clients send."""
+class Listener:
+    """A Python program that takes `--port` and answers HTTP there. `key` is the one that the clients send."""
+
+    def __init__(self, *arguments, key=None, environment=None):
         self.port = free_port()
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [sys.executable, *launcher, str(model), "--port", str(self.port), *map(str, flags)]
-        root, environment = Path(__file__).parents[2], os.environ | (environment or {})
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=root, env=environment)
-        url = f"http://127.0.0.1:{self.port}"
+        command = [sys.executable, *map(str, arguments), "--port", str(self.port)]
+        environment = os.environ | (environment or {})
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=ROOT, env=environment)
+        self.url = url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False, headers=bearer(key))
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
 
@@ -63,14 +65,6 @@ class Server:
     @property
     def output(self):
         return Path(self._log.name).read_text()
-
-    @property
-    def grpc_address(self):
-        return re.search(r"gRPC at (\S+)", self.output)[1]
-
-    @property
-    def pids(self):
-        return {"front end": self.process.pid} | children_by_name(self.process.pid)
 
     def health(self):
         assert self.process.poll() is None, self.output[-5000:]
@@ -99,6 +93,19 @@ class Server:
         client = socket.create_connection(("127.0.0.1", self.port), timeout=120)
         client.sendall(f"POST {route} HTTP/1.1\r\n{lines}\r\n{content}".encode())
         return client
+
+
+class Server(Listener):
+    def __init__(self, model, *flags, key=None, launcher=("-m", "kt_service.cli.serve"), environment=None):
+        super().__init__(*launcher, model, *flags, key=key, environment=environment)
+
+    @property
+    def grpc_address(self):
+        return re.search(r"gRPC at (\S+)", self.output)[1]
+
+    @property
+    def pids(self):
+        return {"front end": self.process.pid} | children_by_name(self.process.pid)
 
     def stats(self):
         return self.http.get("/server_info").json()["internal_states"][0]
