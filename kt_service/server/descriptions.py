@@ -7,13 +7,12 @@ from importlib import metadata
 from typing import Any
 
 from kt_service.server.backend import Backend
-from kt_service.server.sglang_answer import WEIGHT_VERSION
 
 
 def describe_model(backend: Backend) -> dict[str, Any]:
     model, settings = backend.model(), backend.settings
     return {
-        "model_path": settings.model,
+        "model_path": model.link.stats.model_path or settings.model,
         "tokenizer_path": settings.tokenizer_path or settings.model,
         "served_model_name": model.name,
         "model_type": model.config.get("model_type"),
@@ -22,7 +21,7 @@ def describe_model(backend: Backend) -> dict[str, Any]:
         "has_image_understanding": False,
         "has_audio_understanding": False,
         "preferred_sampling_params": None,
-        "weight_version": WEIGHT_VERSION,
+        "weight_version": model.link.stats.weight_version,
     }
 
 

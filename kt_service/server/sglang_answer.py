@@ -10,16 +10,15 @@ from kt_service.server.sglang_request import Item
 from kt_service.text.completion import Completion
 from kt_service.text.tokenizer import Tokenizer
 
-WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
-
 
 class Answer:
     """Each event of a stream repeats all that came before, so that is kept encoded, and only copied."""
 
-    def __init__(self, item: Item, namer: Tokenizer | None, started: float) -> None:
+    def __init__(self, item: Item, namer: Tokenizer | None, started: float, weight_version: str) -> None:
         self._item = item
         self._namer = namer  # gives each scored token its text
         self._started = started
+        self._weight_version = weight_version  # the server's, until a piece names the one that computed it
         self._text = self._token_ids = ""  # these and the listings lack their quotes or brackets
         self._listings: dict[str, str] = {}
         self._generated = self._sent = self._cached = 0
@@ -34,6 +33,7 @@ class Answer:
         self._token_ids = _extended(self._token_ids, piece.token_ids)
         self._generated += len(piece.token_ids)
         self._cached = self._cached or piece.cached_tokens
+        self._weight_version = piece.weight_version or self._weight_version
         self._ending = _finish_reason(piece, self._generated)
         if self._item.request.params.logprobs:
             if not self._listings:
@@ -48,7 +48,7 @@ class Answer:
             "prompt_tokens": len(self._item.request.prompt_ids),
             "completion_tokens": self._generated,
             "cached_tokens": self._cached,
-            "weight_version": WEIGHT_VERSION,
+            "weight_version": self._weight_version,
         }
         if self._ending:
             meta_info["e2e_latency"] = time.monotonic() - self._started

@@ -17,7 +17,7 @@ class GenerateCall(SglangCall, HttpCall):
         if body.take_flag("return_text_in_logprobs"):
             namer = model.admission.require_tokenizer("return_text_in_logprobs")
         super().__init__(body, model)
-        self._answers = [Answer(item, namer, started) for item in self.items]
+        self._answers = [Answer(item, namer, started, model.link.stats.weight_version) for item in self.items]
 
     def response(self, wholes: list[Completion]) -> str:
         for answer, whole in zip(self._answers, wholes, strict=True):

@@ -67,8 +67,10 @@ def status_routes(backend: Backend) -> APIRouter:
 
 
 async def _require_progress(model: Model) -> None:
-    """Generates a token, unless the runner has work whose steps show as much."""
+    """Generates a token, unless the runner has work whose steps show as much, or was told to pause."""
     model.link.require_open()
+    if model.link.stats.is_paused:
+        return
     silent = UnavailableError(f"the runner has ended no step for {HEALTH_SECONDS} seconds")
     if (silence := model.link.silence) is not None:
         if silence > HEALTH_SECONDS:

@@ -86,7 +86,7 @@ async def _model_info(backend: Backend, exchange: Exchange) -> None:
 async def _server_info(backend: Backend, exchange: Exchange) -> None:
     described = json.loads(json.dumps(describe_server(backend)))  # a Struct takes only JSON's types
     values = {"server_args": described, "scheduler_info": described.pop("internal_states")[0], "server_type": "grpc"}
-    values["active_requests"] = describe_load(backend)["num_reqs"]
+    values |= {"active_requests": describe_load(backend)["num_reqs"], "is_paused": backend.model().link.stats.is_paused}
     await exchange.reply(_filled(proto.GetServerInfoResponse, described | values))
 
 
