@@ -5,7 +5,6 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from uuid import uuid4
 
 import httpx
 import openai
@@ -30,8 +29,9 @@ class Router(Listener):
     def __init__(self, *urls):
         flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         flags += [*RECIPE.split(), "--api-key", API_KEY, "--worker-urls", *urls]
-        direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        super().__init__("-m", "sglang_router.launch_router", *flags, key=API_KEY, env=direct)
+        super().__init__(
+            "-m", "sglang_router.launch_router", *flags, key=API_KEY, environment={"NO_PROXY": "127.0.0.1"}
+        )
 
     def healthy(self):
         assert self.process.poll() is None, self.output[-5000:]
@@ -100,7 +100,7 @@ def test_the_router_reads_what_the_replicas_say_of_themselves(router, replicas, 
     assert router.http.get("/get_model_info").json() == replicas[0].http.get("/model_info").json()
     assert router.http.post("/flush_cache").json()["workers_flushed"] == 2
     metrics = router.http.get("/engine_metrics").text
-    assert all(f'kt_running_requests{{worker_addr="{replica.url}"}} 0' in metrics for replica in replicas), metrics
+    assert all(f'kt_running_requests{{worker_addr="{replica.url}"}} 0' in metrics for replica in replicas)
     with endless(router, "A"):
         idle, busy = sorted(worker["load"] for worker in router.http.get("/get_loads").json()["workers"])
         assert (idle, busy >= 5) == (0, True)
@@ -163,9 +163,11 @@ def test_the_experts_are_in_memory_once(router, replicas, sidecar):
         regions = psutil.Process(pid).memory_maps()
         return sum(region.pss for region in regions if ".so" not in region.path)
 
-    assert all(map(answered, replicas))
+    for replica in replicas:
+        replica.openai.chat.completions.create(messages=CHAT, **GREEDY)
     shares = [sum(map(share, replica.pids.values())) for replica in replicas]
-    print(f"MiB: experts {EXPERT_BYTES >> 20}, sidecar {share(sidecar.process.pid) >> 20}, {[s >> 20 for s in shares]}")
+    total = share(sidecar.process.pid) + sum(shares)
+    print(f"MiB: experts {EXPERT_BYTES >> 20}, replicas {shares[0] >> 20} and {shares[1] >> 20}, all {total >> 20}")
     assert EXPERT_BYTES <= share(sidecar.process.pid) < 1.25 * EXPERT_BYTES
     assert max(shares) < EXPERT_BYTES
 
@@ -202,10 +204,22 @@ def test_killing_a_replica_fails_only_the_streams_that_it_had_open(router, repli
 
 
 @pytest.mark.long
-def test_a_replica_joins_and_leaves_a_running_router(router, start_replica):
+def test_a_replica_joins_and_is_stopped_without_failing_a_request(router, replicas, start_replica):
     others, newcomer = router.healthy(), start_replica()
     added = router.http.post("/workers", json={"url": newcomer.url, "api_key": API_KEY}).json()
     router.once_it_has(*others, newcomer.url)
-    wait_until(lambda: router.openai.completions.create(prompt=uuid4().hex, **GREEDY) and answered(newcomer))
+    streams = {}
+    for letter in "KLM":  # each goes to a replica that has the fewest
+        streams[letter] = endless(router, letter)
+        if newcomer.load()["num_reqs"]:
+            break
+    newcomer.process.terminate()
+    wait_until(lambda: newcomer.health() == 503)
+    assert router.openai.completions.create(prompt=letter * 5, **GREEDY).usage.completion_tokens == 9
+    newcomer.post("/abort_request", {"rid": letter})
+    assert list(streams[letter])[-1].choices[0].finish_reason == "abort"
+    assert newcomer.process.wait() == 0
+    for stream in streams.values():
+        stream.close()
     router.http.delete(f"/workers/{added['worker_id']}").raise_for_status()
-    router.once_it_has(*others)
+    wait_until(lambda: newcomer.url not in router.http.get("/workers").text)

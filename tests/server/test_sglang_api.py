@@ -1,9 +1,16 @@
 import json
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
+from kt_service.server.fields import Fields
+from kt_service.server.sglang_request import SglangCall
+from kt_service.text.admission import Admission
+from kt_service.text.tokenizer import load_tokenizer
 from tests.checkpoints import read_weights
 from tests.processes import wait_until
+from tests.server.scripted import INFO
 
 PROMPT = list(b"abcdef")
 UNSTEADY = ("e2e_latency", "cached_tokens")
@@ -39,6 +46,14 @@ def test_text_and_ids_give_the_same_answer(server):
         "cached_tokens": 0,
         "weight_version": "default",
     }
+
+
+def test_a_scored_prompt_is_admitted_once(tiny_model):
+    admission = Mock(wraps=Admission(load_tokenizer(tiny_model), INFO))
+    model = SimpleNamespace(admission=admission, adapter_for=lambda *_: None)
+    [request] = SglangCall(Fields({"text": "abcdef", "return_logprob": True, "logprob_start_len": 2}), model).requests
+    assert (request.prompt_ids, request.params.prompt_logprobs_from) == (PROMPT, 3)
+    assert admission.admit.call_count == 1
 
 
 def test_a_stop_token_is_reported(server):

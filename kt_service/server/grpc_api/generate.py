@@ -26,7 +26,7 @@ SPELLING = {ours: theirs for theirs, ours in RENAMED.items()} | {
 
 def as_fields(request: proto.GenerateRequest, hidden_size: int) -> Fields:
     """Passes on every field that is set, so that one which we lack is refused as it is over HTTP."""
-    body = {"logprob_start_len": 0} | _members(request)
+    body: dict[str, Any] = {"logprob_start_len": 0} | _members(request)
     body["sampling_params"] = ZEROS | _members(request.sampling_params)
     for name in ("tokenized", "timestamp"):
         body.pop(name, None)

@@ -1,6 +1,7 @@
 """The gRPC port, and what every method on it owes its caller: the keys' check, and errors as status codes."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -32,7 +33,7 @@ async def listen(backend: Backend, host: str, port: int) -> tuple[grpc.aio.Serve
     """The started server, and its address."""
     rules = AccessRules(backend.server_settings, host)
     # Declared as streams, which look the same on the wire, so that a message is read only after its key is checked.
-    handlers = {
+    handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
         name: grpc.stream_stream_rpc_method_handler(_handler(backend, rules, name, route, method))
         for name, (route, method) in METHODS.items()
     }
@@ -51,7 +52,8 @@ def _handler(
     backend: Backend, rules: AccessRules, name: str, route: str, method: Method
 ) -> Callable[[object, grpc.aio.ServicerContext], Awaitable[None]]:
     async def answer(context: grpc.aio.ServicerContext) -> None:
-        if refusal := rules.refusal(route, dict(context.invocation_metadata() or ())):
+        headers: Any = context.invocation_metadata()  # pairs, whatever the stubs say
+        if refusal := rules.refusal(route, dict(headers or ())):
             raise refusal
         if (body := await context.read()) is grpc.aio.EOF:
             raise RequestError("request", "is missing; send one message")
