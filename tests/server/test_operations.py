@@ -44,7 +44,8 @@ def test_the_plain_key_does_not_administer(managed):
     assert {status_with(managed, "GET", route, f"bearer {API_KEY}") for route in DESCRIBING} == {200}
     routes = ["/abort_request", "/flush_cache", *LOADING]
     assert {status_with(managed, "POST", route, f"Bearer {API_KEY}") for route in routes} == {401}
-    assert {status_with(managed, "POST", route, f"Bearer {ADMIN_KEY}") for route in LOADING} == {400}
+    adapter_routes = [route for route in LOADING if "lora" in route]  # some of the others need no body to act
+    assert {status_with(managed, "POST", route, f"Bearer {ADMIN_KEY}") for route in adapter_routes} == {400}
 
 
 @pytest.mark.parametrize(

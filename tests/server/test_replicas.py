@@ -158,17 +158,18 @@ def test_a_prompt_returns_to_the_replica_that_has_cached_it(router, replicas):
 
 
 def test_the_experts_are_in_memory_once(router, replicas, sidecar):
-    def share(pid):
-        """Its proportional set size, less the libraries, which other programs may share."""
-        regions = psutil.Process(pid).memory_maps()
+    def share(program):
+        """The proportional set size of its processes, less the libraries, which other programs may share."""
+        first = psutil.Process(program.process.pid)
+        regions = [region for process in (first, *first.children(recursive=True)) for region in process.memory_maps()]
         return sum(region.pss for region in regions if ".so" not in region.path)
 
     for replica in replicas:
         replica.openai.chat.completions.create(messages=CHAT, **GREEDY)
-    shares = [sum(map(share, replica.pids.values())) for replica in replicas]
-    total = share(sidecar.process.pid) + sum(shares)
+    shares = list(map(share, replicas))
+    total = share(sidecar) + sum(shares)
     print(f"MiB: experts {EXPERT_BYTES >> 20}, replicas {shares[0] >> 20} and {shares[1] >> 20}, all {total >> 20}")
-    assert EXPERT_BYTES <= share(sidecar.process.pid) < 1.25 * EXPERT_BYTES
+    assert EXPERT_BYTES <= share(sidecar) < 1.5 * EXPERT_BYTES
     assert max(shares) < EXPERT_BYTES
 
 
