@@ -8,6 +8,7 @@
 namespace kt {
 
 Storage storage_of(const Encoding& encoding) {
+  KT_REQUIRE(encoding.int4_scale <= ScaleType::kF32, "unknown type of scale");
   switch (encoding.format) {
     case Format::kBf16:
       return {16, kBlockDepth, 0, 0, 0};
