@@ -19,10 +19,11 @@ from kt_service.errors import StartError
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_top_k", "moe_topk", "moe_k", "top_k_experts")
-ACTIVATION_KEYS = ("hidden_act", "hidden_activation")
+ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "mlp_hidden_act")
 # Families mean different equations by the same such key: swiglu_limit clamps before the activation, or after it.
 ACTIVATION_VARIANT = re.compile(r"swiglu|(expert|mlp|ffn|act)\w*_(limit|clamp|clip|softcap)")
 NEEDS_FAMILY = "this model needs a family of its own"
+NO_WAY = "no change to the config makes this model run here, so serve it with another engine"
 
 
 @dataclass(frozen=True)
@@ -125,18 +126,20 @@ def _read_generic_config(folder: Path) -> ModelConfig:
     """Leaves empty what only the tensors show, and what does not concern the experts."""
     file = ConfigFile(folder / "config.json")
     check_quantization(file)
-    experts, top_k = _count(file, EXPERT_COUNT_KEYS), _count(file, TOP_K_KEYS)
+    if file.get("zero_expert_num"):
+        raise file.error(f"zero_expert_num adds experts that pass their input on, which the sidecar lacks; {NO_WAY}")
+    experts, top_k, activation = _count(file, EXPERT_COUNT_KEYS), _count(file, TOP_K_KEYS), _activation(file)
     if top_k > experts:
         raise file.error(f"a token must choose at most the {experts} experts, not {top_k}")
     return ModelConfig(
         model_type=str(file.get("model_type")),
-        hidden_size=file.count("hidden_size"),
-        num_layers=file.count("num_hidden_layers"),
+        hidden_size=_count(file, ("hidden_size",)),
+        num_layers=_count(file, ("num_hidden_layers",)),
         moe_layers=(),
         num_experts=experts,
         top_k=top_k,
         expert_width=0,
-        activation=_activation(file),
+        activation=activation,
         vocab_size=0,
         max_positions=0,
         eos_token_ids=(),
@@ -193,6 +196,8 @@ def _routes(name: str) -> bool:
 def _count(file: ConfigFile, keys: tuple[str, ...]) -> int:
     """Some configs repeat the number for each layer."""
     values = next((value for key in keys if (value := file.get(key)) is not None), None)
+    if values is None:  # a published config may well have other names
+        raise file.error(f"{' or '.join(keys)} is missing; if this is the published config, {NEEDS_FAMILY}")
     if isinstance(values, list) and values and all(type(n) is int and 0 < n == values[0] for n in values):
         return int(values[0])
     return file.count(*keys)
@@ -205,7 +210,11 @@ def _activation(file: ConfigFile) -> str:
     if not names:
         raise file.error("no key names the experts' activation; if you know it, add it as hidden_act")
     if unknown := [name for name in names if name not in ACTIVATIONS]:
-        raise file.error(f"the activation {unknown[0]} is not supported; use a model with {', '.join(ACTIVATIONS)}")
+        raise file.error(
+            f"the activation {unknown[0]} is not supported, only gated experts with {', '.join(ACTIVATIONS)}; {NO_WAY}"
+        )
     if len({ACTIVATIONS[name] for name in names}) > 1:
-        raise file.error(f"{' and '.join(ACTIVATION_KEYS)} disagree; keep only the one that the experts use")
+        raise file.error(
+            f"{' and '.join(filter(file.get, ACTIVATION_KEYS))} disagree; keep only the one that the experts use"
+        )
     return ACTIVATIONS[names[0]]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
 from kt_service.checkpoint.formats import exact_values
 from kt_service.config import Settings
@@ -121,6 +122,13 @@ def test_a_config_that_leaves_the_experts_open_is_refused(tmp_path, change, mess
 def test_tensors_that_leave_the_experts_open_are_refused(tmp_path, layout, change, message):
     with pytest.raises(StartError, match=message):
         opened(tmp_path, random_tensors(layout) | change)
+
+
+@pytest.mark.parametrize(("family", "cause"), [("longcat_flash", "pass their input on"), ("nemotron_h", "relu2")])
+def test_experts_that_the_sidecar_cannot_compute_get_no_false_hope(tmp_path, family, cause):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(StartError, match=f"{cause}.* serve it with another engine"):
+        find_servable_experts(Settings(model=str(tmp_path)))
 
 
 @pytest.mark.parametrize("option", [{"load_format": "dummy"}, {"kt_weight_path": "a"}])
