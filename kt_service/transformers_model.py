@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from kt_service.checkpoint import find_model
+from kt_service.checkpoint.byte_order_marks import without_marks
 from kt_service.checkpoint.converted import is_converted
 from kt_service.checkpoint.generic import NEEDS_FAMILY, lacks_family, read_any_config
 from kt_service.checkpoint.layouts import FLOATS
@@ -53,11 +54,12 @@ def load_transformers(
         folder = find_model(os.fspath(model), "auto", read_any_config)
         if is_converted(folder):
             raise StartError(f"transformers cannot read the converted {folder}; give the model as it was published")
-        with _experts_replaced(client, check_gate=lacks_family(folder)):
+        with _experts_replaced(client, check_gate=lacks_family(folder)), without_marks(folder) as readable:
             # First without weights: experts that escaped the replacement would fill the memory.
-            _number_layers(_empty_model(folder, trust), client)
-            options = _without_idle_quantiser(folder, trust, options)
-            loaded = AutoModelForCausalLM.from_pretrained(folder, **trust, **options)
+            _number_layers(_empty_model(readable, trust), client)
+            options = _without_idle_quantiser(readable, trust, options)
+            loaded = AutoModelForCausalLM.from_pretrained(readable, **trust, **options)
+        loaded.name_or_path = loaded.config.name_or_path = str(folder)
         _number_layers(loaded, client)
     except BaseException:
         client.close()
