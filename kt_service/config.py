@@ -141,8 +141,10 @@ class ServerSettings:
     port: int = _option(30000, int, "0 picks a free one", least=0, most=65535)
     grpc_port: int | None = _option(None, int, "also serve SGLang's gRPC service, on this port", least=0, most=65535)
     served_model_name: str | None = _option(None, str, "the model's name in the API (default: as given)")
-    api_key: str | None = _option(None, str, "the Bearer key that requests must carry")
-    admin_api_key: str | None = _option(None, str, "the key for routes that load files; needed off loopback")
+    api_key: str | None = _option(None, str, "the Bearer key that requests must carry (default: $KT_API_KEY)")
+    admin_api_key: str | None = _option(
+        None, str, "the key for routes that load files; needed off loopback (default: $KT_ADMIN_API_KEY)"
+    )
     tool_call_parser: str = _option("auto", str, "the syntax of tool calls")
     reasoning_parser: str = _option("auto", str, "the syntax of reasoning")
     watchdog_timeout: float | None = _option(

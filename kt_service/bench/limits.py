@@ -1,7 +1,6 @@
 """What this machine allows: the DRAM read rate, the AMX rate and the PCIe rate."""
 
 import os
-import time
 from argparse import ArgumentParser, Namespace
 
 from kt_service import _engine
@@ -43,14 +42,6 @@ def pcie_rate() -> float | None:
     """From pinned memory to the GPU, if there is one."""
     import torch
 
-    if not torch.cuda.is_available():
-        return None
-    source = torch.ones(PCIE_BYTES, dtype=torch.uint8, pin_memory=True)
-    target = torch.empty_like(source, device="cuda")
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        target.copy_(source, non_blocking=True)
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return round(PCIE_BYTES / min(times) / 1e9, 1)
+    from kt_service.plan.probes import copy_rate
+
+    return round(copy_rate(torch.device("cuda"), PCIE_BYTES) / 1e9, 1) if torch.cuda.is_available() else None

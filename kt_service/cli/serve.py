@@ -53,6 +53,8 @@ def read_command_line(words: list[str]) -> tuple[Settings, ServerSettings]:
     add_flags(parser.add_argument_group("main options"), [options.pop(name) for name in MAIN_FLAGS])
     add_flags(parser.add_argument_group("further options"), options.values())
     add_launch_flags(parser)
+    # Every user of the machine can read a command line.
+    parser.set_defaults(api_key=os.environ.get("KT_API_KEY"), admin_api_key=os.environ.get("KT_ADMIN_API_KEY"))
     args = parser.parse_args(words)
     apply_launch_flags(args)
     return read_flags(Settings, args), read_flags(ServerSettings, args)

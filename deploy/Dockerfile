@@ -1,0 +1,32 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t kt-service .
+# This image has not been built or run. See docs/deployment.md.
+
+ARG CUDA=12.8.1
+
+FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build
+RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-dev python3-venv
+RUN python3 -m venv /venv
+WORKDIR /source
+COPY CMakeLists.txt LICENSE MANIFEST.in README.md pyproject.toml setup.py ./
+COPY bindings bindings
+COPY csrc csrc
+COPY kt_service kt_service
+RUN CMAKE_ARGS=-DKT_CUDA=ON /venv/bin/pip wheel --no-deps --wheel-dir /wheels .
+
+FROM nvidia/cuda:${CUDA}-base-ubuntu24.04
+ARG TORCH=torch==2.11.0
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cu128
+# Triton compiles a C module when it starts.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+ENV PATH=/opt/kt-service/bin:$PATH
+RUN python3 -m venv /opt/kt-service && pip install --no-cache-dir --index-url "$TORCH_INDEX" "$TORCH"
+RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
+
+# Downloads, compiled kernels and routing profiles go under HOME.
+RUN useradd --system --create-home --home-dir /var/lib/kt-service kt-service
+USER kt-service
+VOLUME /var/lib/kt-service
+EXPOSE 30000
+HEALTHCHECK --start-period=1h CMD ["python3", "-c", "from urllib.request import urlopen; urlopen('http://127.0.0.1:30000/health')"]
+ENTRYPOINT ["kt-serve", "--host", "0.0.0.0"]
