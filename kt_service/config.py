@@ -59,7 +59,7 @@ class Settings:
     gpu_kernels: str = _option(
         "auto",
         str,
-        "triton adds CUDA graphs, streamed prefill and resident experts; auto is torch unless a flag asks for those",
+        "auto is triton on a GPU; torch needs no compiler, and has no CUDA graphs and no experts on the GPU",
         choices=("auto", "torch", "triton"),
     )
     disable_cuda_graph: bool = _option(False, bool, "launch each decode step's kernels one by one")

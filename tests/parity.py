@@ -27,7 +27,7 @@ ON_GPU = {"device": "cuda", "gpu_memory": 24, "kt_num_gpu_experts": 0}
 RUNNERS = {
     "cpu": pytest.param({}),
     "cuda-torch": pytest.param(ON_GPU | {"gpu_kernels": "torch"}, marks=pytest.mark.gpu),
-    "cuda-triton": pytest.param(ON_GPU | {"gpu_kernels": "triton"}, marks=pytest.mark.gpu),
+    "cuda-triton": pytest.param(ON_GPU | {"gpu_kernels": "triton", "gpu_pull_share": 0}, marks=pytest.mark.gpu),
 }
 every_runner = pytest.mark.parametrize("runner", RUNNERS.values(), ids=RUNNERS)
 

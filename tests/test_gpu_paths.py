@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -9,10 +10,12 @@ import pytest
 import torch
 
 from kt_service.bench.loops import trial_loop
+from kt_service.bench.paths import Paths
 from kt_service.bench.rounds import time_round
 from kt_service.config import Settings
 from kt_service.errors import ServiceError, StartError
 from kt_service.kernels.lora import IN_ORDER, RowSlots
+from kt_service.offload.pulling import best_share
 from kt_service.records import Request, SamplingParams
 from kt_service.runner import memory
 from kt_service.runner.graphs import DecodeGraphs
@@ -269,6 +272,23 @@ def test_a_benchmark_leaves_the_profile_alone(folder, profiles):
     assert not profiles.exists()
 
 
+def test_a_benchmark_times_each_path_alone(folder):
+    with gpu_loop("simulated", folder, gpu_pull_share=0.4, kt_gpu_prefill_token_threshold=9) as loop:
+        paths, timed = Paths(loop.runner, [1]), partial(time_round, loop, 1, output_tokens=2, seed=0)
+        with paths.cpu():
+            on_cpu = timed(10)
+        with paths.streamed():
+            streamed = timed(5)
+        usual = timed(10)
+    assert (on_cpu.expert_reads, usual.expert_reads) == (LAYERS * TOP_K, LAYERS * (TOP_K - 2))
+    assert not on_cpu.streamed_experts and streamed.streamed_experts and usual.streamed_experts
+
+
+@pytest.mark.parametrize(("times", "share"), [([9, 9], 0), ([9, 8, 7, 6.9], 0.5), ([9, 8, 7, 6], 0.75)])
+def test_the_pulled_share_grows_while_that_is_clearly_faster(times, share):
+    assert best_share(lambda share: times[round(4 * share)], top_k=4) == share
+
+
 @every_gpu
 def test_experts_fill_the_memory_that_is_left(gpu, folder, reference):
     with gpu_loop(gpu, folder, kt_num_gpu_experts=None, kt_gpu_prefill_token_threshold=None) as loop:
@@ -304,7 +324,8 @@ def test_overlapped_steps_give_what_plain_ones_do(gpu, folder):
 def test_decodes_go_on_during_a_long_prefill(gpu, folder, monkeypatch):
     monkeypatch.setattr(pace, "LONGEST_GAP_SECONDS", 0)
     monkeypatch.setattr(pace, "PREFILL_SHARE", 0)
-    chat, long = request("chat", PROMPT[:9], max_tokens=8), request("long", PROMPT * 6, max_tokens=3)
+    # The chat's eighth token would be a near tie.
+    chat, long = request("chat", PROMPT[:9], max_tokens=7), request("long", PROMPT * 6, max_tokens=3)
     with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=100, chunked_prefill_size=64) as loop:
         alone = {one.id: complete(loop, one)[0].token_ids for one in (chat, long)}
         loop.add(chat)

@@ -1,7 +1,11 @@
 """Prefill and decode rates of a whole model, on random prompts. The best of several rounds counts."""
 
+import random
 from argparse import ArgumentParser, Namespace
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +16,7 @@ from kt_service.bench.loops import trial_loop
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.rounds import Round, check_room, time_round
 from kt_service.bench.shaped import SHAPES, shaped
+from kt_service.bench.stream import Stream
 from kt_service.bench.traces import load_trace, uniform_trace
 from kt_service.checkpoint import open_checkpoint, read_config
 from kt_service.checkpoint.adapter import random_adapter
@@ -20,6 +25,7 @@ from kt_service.errors import StartError
 from kt_service.supervisor.preflight import find_servable_model
 
 if TYPE_CHECKING:
+    from kt_service.bench.paths import Paths
     from kt_service.loop import StepLoop
 
 DRAM, PCIE = "dram_gb_per_s", "pcie_gb_per_s"
@@ -36,7 +42,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--batch", type=positives, default=[1], metavar="B[,B]", help="requests at once")
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--limits", action="store_true", help="also measure DRAM, PCIe and a bare hand-off")
-    parser.add_argument("--each-path", action="store_true", help="also time each prefill on the CPU, and streamed")
+    parser.add_argument("--each-path", action="store_true", help="also time the CPU alone, and streaming alone")
+    parser.add_argument("--beside-stream", action="store_true", help="also time a prefill while a request decodes")
     add_adapter_arguments(parser, "also time N random adapters on all targets")
 
 
@@ -46,9 +53,10 @@ def run(args: Namespace) -> None:
 
 
 def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
-    from kt_service.bench.handoff import handoff_seconds
+    from kt_service.bench.paths import Paths
     from kt_service.bench.replay import Replay  # these import torch, which the other benchmarks do without
     from kt_service.runner.device import choose_device
+    from kt_service.runner.handoff import handoff_seconds
 
     if max(args.batch) > settings.max_running_requests:
         raise StartError(f"--batch {max(args.batch)} needs --max-running-requests {max(args.batch)}")
@@ -61,21 +69,28 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         replay = Replay(trace, choose_device(settings.device))
     limits = {DRAM: cpu_limits(placement_for(settings.kt_cpuinfer))[DRAM], PCIE: pcie_rate()} if args.limits else {}
 
-    with trial_loop(settings, folder, replay) as loop:
+    with trial_loop(settings, folder, replay) as loop, ExitStack() as resources:
         info, cases = loop.info, list(product(args.batch, args.prompt_tokens))
         check_room(info, *max(cases), args.output_tokens)
-        if args.each_path and not loop.runner.executors.staging:
-            raise StartError("--each-path needs streamed prefill; add --gpu-kernels triton, or drop it")
-        paths = {"device": info.device, "dense_kernels": info.dense_kernels, "expert_kernels": info.expert_kernels}
-        paths |= {"paths": "; ".join(info.paths), "routing": routing}
+        paths = resources.enter_context(closing(Paths(loop.runner, args.batch))) if args.each_path else None
+        expert_gb = loop.experts.arena.layout.expert_bytes / 1e9
+        setup: dict[str, Any] = {
+            "device": info.device,
+            "dense_kernels": info.dense_kernels,
+            "expert_kernels": info.expert_kernels,
+        }
+        setup |= {"paths": "; ".join(info.paths), "routing": routing}
         if args.limits:
             limits["handoff_us"] = round(
                 1e6 * handoff_seconds(loop.experts, config.top_k, choose_device(info.device)), 1
             )
         if args.adapters:
-            paths |= _load_adapters(loop, args, settings, folder)
+            setup |= _load_adapters(loop, args, settings, folder)
         for batch, prompt_tokens in cases:
-            line: dict[str, Any] = paths | _time_case(loop, args, batch, prompt_tokens, config.num_layers)
+            rounds = _time_case(loop, args, paths, batch, prompt_tokens)
+            line = setup | {"batch": batch, "prompt_tokens": prompt_tokens, "output_tokens": args.output_tokens}
+            line |= _rates(rounds, batch, batch * prompt_tokens, expert_gb, config.num_layers)
+            line |= _beside_a_stream(loop, prompt_tokens, args.rounds) if args.beside_stream else {}
             for name, limit in (("decode", limits.get(DRAM)), ("streamed", limits.get(PCIE))):
                 line |= {f"{name}_share_of_limit": round(line[f"{name}_gb_per_s"] / limit, 3)} if limit else {}
             yield line | limits
@@ -110,38 +125,56 @@ def _names(args: Namespace) -> list[str]:
     return [f"random-{number}" for number in range(args.adapters or 0)]
 
 
-def _time_case(loop: "StepLoop", args: Namespace, batch: int, prompt_tokens: int, layers: int) -> dict[str, Any]:
-    from kt_service.offload.switch import Threshold
-
-    executors, expert_gb = loop.runner.executors, loop.experts.arena.layout.expert_bytes / 1e9
-    chosen, rounds, adapted = executors.switch, list[Round](), list[Round]()
-    others = {"cpu": Threshold(None), "streamed": Threshold(2)} if args.each_path else {}
-    seconds: dict[str, list[float]] = {name: [] for name in others}
+def _time_case(
+    loop: "StepLoop", args: Namespace, paths: "Paths | None", batch: int, prompt_tokens: int
+) -> dict[str, list[Round]]:
+    """The rounds of each way to run it. The ways take turns."""
+    rounds = defaultdict[str, list[Round]](list)
     for seed in range(args.rounds):
-        rounds.append(time_round(loop, batch, prompt_tokens, args.output_tokens, seed))
+        timed = partial(time_round, loop, batch, prompt_tokens, seed=seed)
+        rounds["usual"].append(timed(args.output_tokens))
         if args.adapters:
-            adapted.append(time_round(loop, batch, prompt_tokens, args.output_tokens, seed, _names(args)))
-        for name, executors.switch in others.items():
-            seconds[name].append(time_round(loop, batch, prompt_tokens, 1, seed).prefill_seconds)
-        executors.switch = chosen
-    prefill, decode = min(rounds, key=lambda r: r.prefill_seconds), min(rounds, key=lambda r: r.step_seconds)
-    line = {
-        "batch": batch,
-        "prompt_tokens": prompt_tokens,
-        "output_tokens": args.output_tokens,
-        "prefill_tok_s": round(batch * prompt_tokens / prefill.prefill_seconds, 1),
-        **{f"prefill_{name}_tok_s": round(batch * prompt_tokens / min(times), 1) for name, times in seconds.items()},
+            rounds["adapter"].append(timed(args.output_tokens, adapters=_names(args)))
+        if paths:
+            with paths.cpu():
+                rounds["cpu"].append(timed(args.output_tokens))
+            with paths.streamed():
+                rounds["streamed"].append(timed(1))
+    return rounds
+
+
+def _rates(rounds: dict[str, list[Round]], batch: int, tokens: int, expert_gb: float, layers: int) -> dict[str, Any]:
+    prefills = {way: min(own, key=lambda r: r.prefill_seconds) for way, own in rounds.items()}
+    decodes = {way: min(own, key=lambda r: r.step_seconds) for way, own in rounds.items() if way != "streamed"}
+    line = {}
+    for way, prefill in prefills.items():
+        prefix = "" if way == "usual" else f"{way}_"
+        line[f"{prefix}prefill_tok_s"] = round(tokens / prefill.prefill_seconds, 1)
+        if decode := decodes.get(way):
+            line[f"{prefix}decode_tok_s"] = round(batch / decode.step_seconds, 1)
+    if "adapter" in rounds:
+        line["adapter_prefill_share"] = round(
+            prefills["usual"].prefill_seconds / prefills["adapter"].prefill_seconds, 3
+        )
+        line["adapter_decode_share"] = round(decodes["usual"].step_seconds / decodes["adapter"].step_seconds, 3)
+    prefill, decode = prefills["usual"], decodes.get("cpu", decodes["usual"])
+    return line | {
         "streamed_gb_per_s": round(prefill.streamed_experts * expert_gb / prefill.prefill_seconds, 2),
-        "decode_tok_s": round(batch / decode.step_seconds, 1),
         "decode_gb_per_s": round(decode.expert_reads * expert_gb / decode.step_seconds, 2),
         "us_outside_engine_per_layer": round((decode.step_seconds - decode.engine_seconds) / layers * 1e6, 1),
     }
-    if adapted:
-        prefill_seconds, step_seconds = min(r.prefill_seconds for r in adapted), min(r.step_seconds for r in adapted)
-        line |= {
-            "adapter_prefill_tok_s": round(batch * prompt_tokens / prefill_seconds, 1),
-            "adapter_prefill_share": round(prefill.prefill_seconds / prefill_seconds, 3),
-            "adapter_decode_tok_s": round(batch / step_seconds, 1),
-            "adapter_decode_share": round(decode.step_seconds / step_seconds, 3),
-        }
-    return line
+
+
+def _beside_a_stream(loop: "StepLoop", prompt_tokens: int, rounds: int) -> dict[str, Any]:
+    alone, beside, gaps = [], [], []
+    for seed in range(rounds):
+        alone.append(time_round(loop, 1, prompt_tokens, 1, seed).prefill_seconds)
+        stream = Stream(loop)
+        beside.append(
+            stream.time_first_token(random.Random(seed).choices(range(loop.info.vocab_size), k=prompt_tokens))
+        )
+        gaps.append(stream.stop())
+    return {
+        "prefill_share_beside_stream": round(min(alone) / min(beside), 3),
+        "longest_stream_gap_ms": round(1e3 * max(gaps), 1),
+    }

@@ -1,6 +1,6 @@
 """Hit rates of resident experts on recorded routing, for a set that is fixed and one that adapts.
 
-With --gpu-kernels triton, it also decodes through the traces, and gives the rate with the swaps' time counted.
+With --decode, it also decodes through the traces, and gives the rate with the swaps' time counted.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -29,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--learn", **traces, help="both sets start as the best for these")
     parser.add_argument("--replay", **traces, help="scored, one after another")
     parser.add_argument("--percent", type=positives, default=[10, 25, 50], metavar="P[,P]", help="of the experts")
+    parser.add_argument("--decode", action="store_true", help="also decode through the traces, on a GPU")
 
 
 def run(args: Namespace) -> None:
@@ -45,6 +46,7 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
     rates = counts_of(learnt, config.num_experts) / len(learnt)
     for percent in args.percent:
         slots = max(1, round(percent / 100 * rates.size))
+        timed = _decode(replace(settings, kt_gpu_experts_ratio=slots / rates.size), trace, rates) if args.decode else {}
         for adapts in (False, True):
             hits, swaps = simulate(trace, rates, slots, adapts)
             line = {
@@ -54,9 +56,7 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
             }
             # A swap reads one expert from DRAM, as a miss does.
             line |= {"swaps": swaps, "hit_rate_less_swaps": round((hits - swaps) / trace.size, 4)}
-            if settings.gpu_kernels == "triton":
-                line |= _decode(replace(settings, kt_gpu_experts_ratio=slots / rates.size), trace, rates, adapts)
-            yield line
+            yield line | timed.get(adapts, {})
 
 
 def simulate(trace: np.ndarray, rates: np.ndarray, slots: int, adapts: bool) -> tuple[int, int]:
@@ -77,7 +77,8 @@ def simulate(trace: np.ndarray, rates: np.ndarray, slots: int, adapts: bool) -> 
     return int(hits), swaps
 
 
-def _decode(settings: Settings, trace: np.ndarray, rates: np.ndarray, adapts: bool) -> dict[str, Any]:
+def _decode(settings: Settings, trace: np.ndarray, rates: np.ndarray) -> dict[bool, dict[str, Any]]:
+    """By whether the set adapts."""
     import torch
 
     from kt_service.bench.replay import Replay
@@ -86,10 +87,14 @@ def _decode(settings: Settings, trace: np.ndarray, rates: np.ndarray, adapts: bo
     folder, replay = find_servable_model(settings), Replay(trace, choose_device(settings.device))
     with trial_loop(settings, folder, replay) as loop:
         check_room(loop.info, 1, 1, len(trace))
-        resident = loop.runner.executors.resident
-        assert resident
-        with torch.inference_mode():
-            resident.reset(rates, adapts)
-            replay.rewind()
-        timed = time_round(loop, 1, 1, len(trace), seed=0)
-    return {"decode_tok_s": round(1 / timed.step_seconds, 1), "cpu_experts_per_token": round(timed.expert_reads, 1)}
+        if not (resident := loop.runner.executors.resident):
+            raise StartError("--decode needs a GPU; drop it")
+        lines = {}
+        for adapts in (False, True):
+            with torch.inference_mode():
+                resident.reset(rates, adapts)
+                replay.rewind()
+            timed = time_round(loop, 1, 1, len(trace), seed=0)
+            rate, reads = round(1 / timed.step_seconds, 1), round(timed.expert_reads, 1)
+            lines[adapts] = {"decode_tok_s": rate, "cpu_experts_per_token": reads}
+    return lines

@@ -69,23 +69,15 @@ def time_round(
         in_prefill -= step()
     prefill_seconds = time.perf_counter() - start
 
-    before = loop.experts.stats()
+    streamed = loop.runner.executors.streamed_experts - streamed
     while not step():  # so that the clock starts between two decode steps, even where steps overlap
         pass
-    start = time.perf_counter()
+    before, start = loop.experts.stats(), time.perf_counter()
     tokens = sum(len(step()) for _ in range(output_tokens))
-    step_seconds = (time.perf_counter() - start) / output_tokens
+    after, step_seconds = loop.experts.stats(), (time.perf_counter() - start) / output_tokens
     if tokens != batch * output_tokens:
         raise StartError("the requests did not all decode together; raise --context-length and --max-total-tokens")
     drain(loop, names)
 
-    engine = {name: count - before[name] for name, count in loop.experts.stats().items()}
-    per_step = loop.experts.arena.layout.layers / max(1, engine["calls"])
-    streamed = loop.runner.executors.streamed_experts - streamed
-    return Round(
-        prefill_seconds,
-        streamed,
-        step_seconds,
-        engine["nanoseconds"] / 1e9 * per_step,
-        engine["expert_reads"] * per_step,
-    )
+    nanoseconds, reads = ((after[name] - before[name]) / output_tokens for name in ("nanoseconds", "expert_reads"))
+    return Round(prefill_seconds, streamed, step_seconds, nanoseconds / 1e9, reads)

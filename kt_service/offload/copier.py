@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
 from kt_service import _engine
 from kt_service.errors import warn
 from kt_service.offload.queue import CudaQueue, Queue
+from kt_service.progress import with_progress
 
 RELAY_BYTES = 32 << 20
 REGISTERED_BYTES = 32 << 30  # at once: recent drivers refuse 512 GiB in one call
@@ -91,7 +90,7 @@ class CudaCopier(Copier):
         size = max(1, REGISTERED_BYTES // self.layout.layer_bytes) * self.layout.layer_bytes  # no copy spans layers
         parts = np.split(self._weights, range(size, len(self._weights), size))
         try:
-            for part in track(parts, "Pinning experts", console=Console(stderr=True), disable=len(parts) == 1):
+            for part in with_progress(parts, "Pinning experts", len(parts)):
                 self._registrations.append(_cuda.Registration(part.ctypes.data, len(part), read_only=True))
         except RuntimeError as error:
             warn(f"the GPU cannot read the expert arena ({error}), so experts reach it more slowly, through the CPU")

@@ -10,7 +10,7 @@ from kt_service.errors import StartError, warn
 from kt_service.offload.link import has_cuda_module
 from kt_service.sidecar.machine import read_machine
 
-EXPERT_FLAGS = ("kt_num_gpu_experts", "kt_gpu_experts_ratio", "kt_gpu_prefill_token_threshold")
+EXPERT_FLAGS = ("kt_num_gpu_experts", "kt_gpu_experts_ratio", "kt_gpu_prefill_token_threshold", "gpu_pull_share")
 GRAPH_FLAGS = ("cuda_graph_bs", "cuda_graph_max_bs")
 
 
@@ -39,7 +39,7 @@ def resolve_gpu_kernels(settings: Settings, device: torch.device) -> Settings:
     if settings.gpu_kernels != "auto":
         return settings
     if device.type == "cuda":
-        return replace(settings, gpu_kernels="triton" if flags else "torch")
+        return replace(settings, gpu_kernels="triton")
     dropped: dict[str, Any] = dict.fromkeys(EXPERT_FLAGS + GRAPH_FLAGS)
     return replace(settings, gpu_kernels="torch", **dropped)
 

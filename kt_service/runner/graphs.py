@@ -12,6 +12,7 @@ from kt_service.kernels.lora import IN_ORDER, Lane, RowSlots
 from kt_service.layers.step import Experts, Step
 from kt_service.lora import TRIAL_SLOT
 from kt_service.offload.queue import upload
+from kt_service.progress import with_progress
 from kt_service.runner.inputs import make_step
 from kt_service.runner.recorder import Recorder
 from kt_service.scheduler import SPARE_PAGE, CacheGroup
@@ -57,7 +58,7 @@ class DecodeGraphs:
         self.recorder = Recorder(device)
         self.overlapped: list[int] = []  # the sizes whose products with A run beside the base products
         self._graphs: dict[tuple[int, bool], Graph] = {}
-        for size in reversed(sizes):  # small ones fit in the first one's blocks
+        for size in with_progress(reversed(sizes), "Recording CUDA graphs", len(sizes)):  # small ones reuse blocks
             self._graphs[size, False] = self._record(size, None)
             if with_adapters:
                 lane = min(IN_ORDER, self.recorder.side_lane, key=partial(self._trial_seconds, size))

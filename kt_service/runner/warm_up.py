@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from kt_service import scheduler
+from kt_service.progress import with_progress
 from kt_service.records import Request, SamplingParams
 
 ROWS = (1, 8, 32, 128, 512)  # kernels choose their tiles by the rows
@@ -12,7 +13,8 @@ STARTS = (0, 512)  # and latent attention its form by the positions before them
 
 def made_up_prompts(most_rows: int, groups: Sequence[scheduler.CacheGroup], slot: int = 0) -> Iterator[scheduler.Chunk]:
     """They lie on the spare page alone, so their results mean nothing."""
-    for start, rows in [*product(STARTS, [rows for rows in ROWS if rows < most_rows]), (STARTS[-1], most_rows)]:
+    cases = [*product(STARTS, [rows for rows in ROWS if rows < most_rows]), (STARTS[-1], most_rows)]
+    for start, rows in with_progress(cases, "Compiling kernels", len(cases)):
         yield made_up_chunk(start, rows, groups, slot)
 
 

@@ -13,8 +13,9 @@ def folder(tmp_path_factory):
 
 @pytest.mark.long
 def test_adapters_are_timed_beside_the_base_model(folder):
-    [line] = lines("model", folder, "--adapters", 2, "--lora-rank", 4, "--batch", 3, *SMALL)
+    [line] = lines("model", folder, "--adapters", 2, "--lora-rank", 4, "--batch", 3, "--beside-stream", *SMALL)
     assert (line["adapters"], line["lora_rank"]) == (2, 4) and line["adapter_load_stall_ms"] >= 0
+    assert line["prefill_share_beside_stream"] > 0 and line["longest_stream_gap_ms"] > 0
     for phase in ("prefill", "decode"):
         share = line[f"adapter_{phase}_tok_s"] / line[f"{phase}_tok_s"]
         assert line[f"adapter_{phase}_share"] == pytest.approx(share, rel=0.02)

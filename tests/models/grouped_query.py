@@ -3,9 +3,18 @@
 Clamps, caps and windows are set low enough to be reached.
 """
 
+import shutil
+from functools import partial
+
 import torch
 
-from tests.checkpoints import COMMON, CONFIGS, RandomWeights, write_checkpoint, write_random_checkpoint
+from tests.checkpoints import COMMON, CONFIGS, RandomWeights, change_config, write_checkpoint, write_random_checkpoint
+from tests.models.plain_decoders import load_plain
+from tests.parity import load_transformers, make_reference
+from tests.releases import BLOCK_FP8, write_gpt_oss_release, write_release, write_twin
+
+NOT_IN_TRANSFORMERS = ("deepseek", "xverse", "grok-1")
+EXPERT_FORMATS = {"qwen3_moe": "fp8_block", "minimax_m2": "fp8_block", "glm4_moe": "fp8", "gpt_oss": "mxfp4"}
 
 
 def _common(*without):
@@ -124,6 +133,25 @@ def write_model(folder, family, **changes):
         return write_random_checkpoint(folder, family, **config)
     weights = {"dbrx": _dbrx, "grok-1": _grok}.get(family, _llama_like)(config)
     return write_checkpoint(folder, config, weights, shards=3)
+
+
+def write_family(root, family):
+    """Its folder, in the format of its release, and a function from texts to their reference."""
+    folder = twin = original = write_model(root / "original", family)
+    if family in EXPERT_FORMATS:
+        folder = root / "release"
+        if family == "gpt_oss":
+            exact = write_gpt_oss_release(original, folder)
+        elif family == "glm4_moe":
+            exact = write_release(original, folder, "channel fp8")
+        else:
+            exact = write_release(original, folder, "block fp8", quantization=BLOCK_FP8)
+        twin = write_twin(original, root / "twin", exact)
+    if family == "dbrx":  # transformers overlooks attn_config.rope_theta
+        theta = PUBLISHED["dbrx"]["attn_config"]["rope_theta"]
+        twin = change_config(shutil.copytree(original, root / "twin"), rope_theta=theta)
+    load = load_plain if family in NOT_IN_TRANSFORMERS else load_transformers
+    return folder, partial(make_reference, twin, load=load)
 
 
 def _attention(weights, name, config, qkv_bias=False, out_bias=False):

@@ -11,22 +11,24 @@ from kt_service.checkpoint.weights import open_stored
 from kt_service.errors import StartError
 from tests.checkpoints import change_config, read_weights, replace_weights, write_config
 from tests.loops import running_loop
-from tests.models.grouped_query import PUBLISHED, published_config, write_model
-from tests.models.plain_decoders import load_plain
+from tests.models.grouped_query import (
+    EXPERT_FORMATS,
+    NOT_IN_TRANSFORMERS,
+    PUBLISHED,
+    published_config,
+    write_family,
+    write_model,
+)
 from tests.parity import (
     RANDOM_BOUND,
     check_family,
     check_interpreted,
     every_runner,
-    load_transformers,
     make_reference,
     random_texts,
 )
-from tests.releases import BLOCK_FP8, write_gpt_oss_release, write_release, write_twin
 
-NOT_IN_TRANSFORMERS = ("deepseek", "xverse", "grok-1")
 IN_TRANSFORMERS = [family for family in PUBLISHED if family not in NOT_IN_TRANSFORMERS]
-EXPERT_FORMATS = {"qwen3_moe": "fp8_block", "minimax_m2": "fp8_block", "glm4_moe": "fp8", "gpt_oss": "mxfp4"}
 LENGTHS = (2, 16, 17, 170, 63)
 
 
@@ -36,22 +38,8 @@ def model_of(tmp_path_factory):
 
     @cache
     def make(family, lengths=LENGTHS):
-        root = tmp_path_factory.mktemp(family)
-        folder = twin = original = write_model(root / "original", family)
-        if family in EXPERT_FORMATS:
-            folder = root / "release"
-            if family == "gpt_oss":
-                exact = write_gpt_oss_release(original, folder)
-            elif family == "glm4_moe":
-                exact = write_release(original, folder, "channel fp8")
-            else:
-                exact = write_release(original, folder, "block fp8", quantization=BLOCK_FP8)
-            twin = write_twin(original, root / "twin", exact)
-        if family == "dbrx":  # transformers overlooks attn_config.rope_theta
-            theta = PUBLISHED["dbrx"]["attn_config"]["rope_theta"]
-            twin = change_config(shutil.copytree(original, root / "twin"), rope_theta=theta)
-        load = load_plain if family in NOT_IN_TRANSFORMERS else load_transformers
-        return folder, make_reference(twin, random_texts(lengths), load)
+        folder, reference_of = write_family(tmp_path_factory.mktemp(family), family)
+        return folder, reference_of(random_texts(lengths))
 
     return make
 

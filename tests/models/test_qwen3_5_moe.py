@@ -193,7 +193,7 @@ def test_chunks_shorter_than_the_convolution(folder, short_reference, runner):
 @every_runner
 def test_pages_are_reused_after_an_abort_and_after_pre_emption(folder, short_reference, runner):
     options = {"max_total_tokens": 64, "max_running_requests": 3, "chunked_prefill_size": 16}
-    with running_loop(folder, **options, **runner) as loop:
+    with running_loop(folder, kt_gpu_prefill_token_threshold=0, **options, **runner) as loop:
         for id in "abc":
             loop.add(Request(id, [7] * 5, SamplingParams(ignore_eos=True)))
         for _ in range(4):

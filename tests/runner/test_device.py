@@ -21,14 +21,14 @@ def test_a_gpu_that_cannot_be_used_is_never_passed_over_in_silence(monkeypatch, 
 @pytest.mark.parametrize(
     ("options", "on_a_gpu"),
     [
-        ({}, "torch"),
-        ({"kt_num_gpu_experts": 0, "kt_gpu_prefill_token_threshold": 0}, "torch"),
+        ({}, "triton"),
+        ({"gpu_kernels": "torch", "kt_num_gpu_experts": 0, "kt_gpu_prefill_token_threshold": 0}, "torch"),
         ({"kt_gpu_experts_ratio": 0.1}, "triton"),
         ({"cuda_graph_bs": [1, 4]}, "triton"),
-        ({"cuda_graph_max_bs": 4, "disable_cuda_graph": True}, "torch"),
+        ({"gpu_kernels": "torch", "cuda_graph_max_bs": 4, "disable_cuda_graph": True}, "torch"),
     ],
 )
-def test_auto_is_triton_on_a_gpu_if_a_flag_needs_it(options, on_a_gpu):
+def test_auto_is_triton_on_a_gpu(options, on_a_gpu):
     settings = Settings(model="", **options)
     assert device.resolve_gpu_kernels(settings, torch.device("cuda")).gpu_kernels == on_a_gpu
     on_cpu = device.resolve_gpu_kernels(settings, torch.device("cpu"))

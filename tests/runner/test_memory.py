@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import pytest
@@ -171,6 +172,7 @@ def test_lora_slots_give_way_to_a_model_that_would_not_start(config, free_gib, o
 @pytest.mark.gpu
 def test_gpu_memory_caps_what_is_free_and_counts_the_weights():
     device, settings = torch.device("cuda", 0), Settings(model="", gpu_memory=4)
+    gc.collect()  # earlier tests' tensors
     before = free_bytes(device, settings)
     weights = torch.empty(GIB, dtype=torch.uint8, device=device)
     assert 0 < before < 4 * GIB

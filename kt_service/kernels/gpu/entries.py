@@ -59,11 +59,17 @@ def sequence_of(row, spans, sequences):
 
 
 @triton.jit
+def entry_starts(cache, pages, numbers, PAGE: tl.constexpr, DIM: tl.constexpr):
+    """With DIM factored out, Triton 3.6 would take every entry to be as aligned as a page is."""
+    return cache + pages.to(tl.int64) * (PAGE * DIM) + numbers % PAGE * DIM
+
+
+@triton.jit
 def load_entries(pages, table, numbers, live, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
     """[numbers, BLOCK_DIM], with zeros for those that are not live. `table` is the sequence's own."""
-    slots = tl.load(table + numbers // PAGE, live, 0).to(tl.int64) * PAGE + numbers % PAGE
+    starts = entry_starts(pages, tl.load(table + numbers // PAGE, live, 0), numbers, PAGE, DIM)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
-    return tl.load(pages + slots[:, None] * DIM + dims, live[:, None] & (dims < DIM), 0.0)
+    return tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
 
 
 @triton.jit

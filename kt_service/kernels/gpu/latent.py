@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.checkpoint.formats import BF16, Matrix
+from kt_service.kernels.gpu.entries import entry_starts
 from kt_service.kernels.gpu.matrices import SCALE_DEPTH, Fp8Matrix, e4m3_to_bf16, load_scales
 from kt_service.kernels.gpu.rows import block_of
 from kt_service.kernels.gpu.softmax import LOG2_E, MOST_SPLITS, add_tile, join_splits
@@ -243,7 +244,7 @@ def _attend_absorbed(
             places = first + tl.arange(0, TILE)
             seen = places < end
             pages = tl.load(page_table + row * table_stride + places // PAGE, seen, 0)
-            entries = cache + (pages.to(tl.int64) * PAGE + places % PAGE) * (RANK + TURNING)
+            entries = entry_starts(cache, pages, places, PAGE, RANK + TURNING)
             latents, keys = _load_rows(entries, seen, RANK), _load_rows(entries + RANK, seen, TURNING)
             scores = tl.dot(q_turned, tl.trans(keys), tl.dot(q_latent, tl.trans(latents)))
             scores = tl.where(seen[None, :], scores * scale, -float("inf"))

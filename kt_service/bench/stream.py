@@ -1,0 +1,50 @@
+"""A request that keeps decoding while something else is timed, and notes how long it waits for each token."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from kt_service.bench.rounds import checked_step, drain
+from kt_service.records import Request, SamplingParams
+
+if TYPE_CHECKING:
+    from kt_service.loop import StepLoop
+
+REQUEST = Request("stream", [0], SamplingParams(max_tokens=64, ignore_eos=True, seed=0))
+USUAL_STEPS = 9
+
+
+class Stream:
+    def __init__(self, loop: "StepLoop") -> None:
+        self._loop, self._last = loop, time.perf_counter()
+        self._gaps: list[float] = []
+        self._ended: set[str] = set()
+        loop.add(REQUEST)
+        self.decode_until(lambda: len(self._gaps) >= USUAL_STEPS)
+        self.usual_gap = statistics.median(self._gaps)
+        self._gaps.clear()
+
+    def decode_until(self, is_done: Callable[[], bool]) -> None:
+        while not is_done():
+            for update in checked_step(self._loop):
+                if update.id == REQUEST.id:
+                    before, self._last = self._last, time.perf_counter()
+                    self._gaps.append(self._last - before)
+                    if update.finish_reason:
+                        self._loop.add(REQUEST)
+                elif update.finish_reason:
+                    self._ended.add(update.id)
+
+    def time_first_token(self, prompt: list[int], adapter: str | None = None) -> float:
+        start = time.perf_counter()
+        self._loop.add(Request("first", prompt, SamplingParams(max_tokens=1), adapter))
+        self.decode_until(lambda: "first" in self._ended)
+        return time.perf_counter() - start
+
+    def stop(self) -> float:
+        """After one more token. Gives the longest gap."""
+        count = len(self._gaps)
+        self.decode_until(lambda: len(self._gaps) > count)
+        drain(self._loop, [REQUEST.id])
+        return max(self._gaps)
