@@ -11,6 +11,7 @@ from kt_service.server.backend import Backend
 from kt_service.server.control_routes import control_routes
 from kt_service.server.generation import GenerationRoute
 from kt_service.server.openai_api import ChatCall, TextCall
+from kt_service.server.page_routes import page_routes
 from kt_service.server.responses import error_response, status_of
 from kt_service.server.sglang_api import GenerateCall
 from kt_service.server.status_routes import status_routes
@@ -30,6 +31,7 @@ def create_app(backend: Backend, host: str) -> FastAPI:
     ]
     app.include_router(status_routes(backend))
     app.include_router(control_routes(backend))
+    app.include_router(page_routes(backend))
 
     async def report(_: Request, error: Exception) -> Response:
         backend.metrics.count_error(status_of(error))

@@ -30,18 +30,25 @@ COUNTERS = {
     "resident_hits": ("resident_hits", "Chosen experts that were on the GPU"),
     "engine_bytes": ("engine_bytes", "Weights that the sidecar has read"),
     "engine_seconds": ("engine_seconds", "Time that the sidecar has computed for"),
+    "prefilled_tokens": ("prefilled_tokens", "Tokens computed in prefills"),
+    "timed_steps": ("timed_steps", "Decode steps that came between two others"),
+    "timed_tokens": ("timed_tokens", "Tokens of those steps"),
+    "timed_seconds": ("timed_seconds", "Time of those steps"),
+    "timed_engine_seconds": ("timed_engine_seconds", "Time that the sidecar computed for in those steps"),
+    "timed_handoff_seconds": ("timed_handoff_seconds", "Their hand-offs, each at the time measured at the start"),
+    "timed_engine_bytes": ("timed_engine_bytes", "Weights that the sidecar read in those steps"),
 }
 
 
 class Metrics(Collector):
     def __init__(self) -> None:
         self.stats = LoopStats()  # the runner's latest
+        self.generated_tokens = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._first_token = self._histogram("time_to_first_token", "From a request's arrival to its first token")
         self._next_token = self._histogram("time_per_output_token", "Between a request's tokens")
         self._duration = self._histogram("request_duration", "From a request's arrival to its end")
-        self._generated = Counter("kt_generated_tokens", "Output tokens", registry=self._registry)
         self._ended = Counter("kt_requests", "Requests that have ended", ["finish_reason"], registry=self._registry)
         self._errors = Counter("kt_http_errors", "Responses with an error's status", ["code"], registry=self._registry)
 
@@ -57,7 +64,7 @@ class Metrics(Collector):
         else:
             self._next_token.observe((now - track.last_token_at) / tokens)
         track.last_token_at = now
-        self._generated.inc(tokens)
+        self.generated_tokens += tokens
 
     def count_end(self, track: Track, reason: str) -> None:
         if track.job.arrived is not None:
@@ -72,6 +79,7 @@ class Metrics(Collector):
         for table, family in ((GAUGES, GaugeMetricFamily), (COUNTERS, CounterMetricFamily)):
             for field, (name, meaning) in table.items():
                 yield family(f"kt_{name}", meaning, value=getattr(stats, field))
+        yield CounterMetricFamily("kt_generated_tokens", "Output tokens", value=self.generated_tokens)
         ratios = {
             "cache_hit_rate": (stats.cached_tokens, stats.prompt_tokens),
             "resident_hit_rate": (stats.resident_hits, stats.expert_choices),
