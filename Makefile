@@ -22,6 +22,7 @@ test: test-build
 	$(PYTEST) -m "not long" $(ARGS)
 
 test-full: lint test-build sanitize
+	KT_SKIP_NATIVE=1 "$(BIN)/python" -m pip install -q -e ".[browser]"
 	$(PYTEST) $(ARGS)
 
 lint: .venv/.tools
@@ -48,9 +49,9 @@ test-build: .venv/.tools
 	$(call configure,build/dev,kt_service,-DKT_EMULATED_KERNELS=ON -DKT_WERROR=ON)
 	cmake --build build/dev --target all kt-microbench
 
-# The engine's tests, on a sanitized module that tests/conftest.py loads in place of the usual one.
+# The engine's tests and the fuzzers, on a sanitized module that tests/conftest.py loads in place of the usual one.
 sanitize: .venv/.tools
-	$(call sanitized,asan,address$(comma)undefined)
+	$(call sanitized,asan,address$(comma)undefined,tests/fuzz)
 	$(call sanitized,tsan,thread)
 
 # Without torch's pool, each tensor is an allocation whose edges the sanitizer knows.
@@ -64,7 +65,7 @@ define sanitized
 	cmake --build build/$(1)
 	KT_TEST_MODULES=build/$(1)/modules ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 \
 		setarch -R env LD_PRELOAD="$$($(CXX) -print-file-name=lib$(1).so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		"$(BIN)/python" -m pytest -q --capture=sys tests/engine -k "not emulated_avx512"
+		"$(BIN)/python" -m pytest -q --capture=sys tests/engine $(3) -k "not emulated_avx512"
 endef
 
 # CMake builds the modules in place, so the install itself skips them.
