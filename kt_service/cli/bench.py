@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentParser
 
-from kt_service.bench import experts, limits, load, memory, model, plan, quality, resident, routing, serve
+from kt_service.bench import experts, growth, limits, load, memory, model, plan, quality, resident, routing, serve
 from kt_service.cli.options import add_settings, settings_from
 from kt_service.errors import RequestError, ServiceError, StartError
 
@@ -11,6 +11,7 @@ BENCHMARKS = {
     "model": model,
     "serve": serve,
     "memory": memory,
+    "growth": growth,
     "plan": plan,
     "quality": quality,
     "routing": routing,

@@ -1,0 +1,62 @@
+"""A `kt-serve` that a benchmark starts, asks and watches."""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
+from http.client import HTTPConnection
+from typing import Any
+
+import psutil
+
+from kt_service.config import Settings
+from kt_service.errors import ServiceError, StartError
+
+
+class Launched:
+    def __init__(self, server: psutil.Popen) -> None:
+        self._server = server
+
+    @cached_property
+    def port(self) -> int:
+        """Waits until it serves."""
+        for line in self._server.stdout:
+            if found := re.match(r"Serving .*:(\d+)$", line):
+                return int(found[1])
+        raise StartError("kt-serve did not start")
+
+    def post(self, route: str, body: dict[str, Any]) -> bytes:
+        with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            answer = response.read()
+        if response.status != 200:
+            raise ServiceError(f"kt-serve refused the request: {answer.decode()}")
+        return answer
+
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return [self._server, *self._server.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
+
+    def proportional_size(self) -> int:
+        try:
+            return sum(process.memory_full_info().pss for process in self.processes)
+        except psutil.Error:  # a process has just ended; the next sample counts
+            return 0
+
+
+@contextmanager
+def launched(settings: Settings) -> Iterator[Launched]:
+    command = [sys.executable, "-P", "-m", "kt_service.cli.serve", "--port", "0", *settings.as_flags()]
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield Launched(server)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                server.terminate()
