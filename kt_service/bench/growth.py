@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kt_service.bench.launched import Launched, launched
+from kt_service.bench.launched import Launched, launched, proportional_size
 from kt_service.bench.report import positive, report
 from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.adapter.adapter import dense_targets
@@ -103,13 +103,13 @@ def _cost(settings: Settings, job: Job, rounds: int) -> tuple[float, int]:
     """Of all of a new server's processes: CPU seconds, and the most memory that the job's first round added."""
     with launched(replace(settings, max_running_requests=job.streams)) as server, ThreadPoolExecutor(1) as client:
         _do(server, Job(adapters=min(1, job.adapters)), settings.model, seed=-1)
-        peak = idle = server.proportional_size()
+        peak = idle = proportional_size(server.process)
         seconds = []
         for seed in range(rounds):
             server.post("/flush_cache", {})
             before, done = server.cpu_seconds(), client.submit(_do, server, job, settings.model, seed)
             while wait([done], SAMPLE_SECONDS).not_done:
-                peak = max(peak, server.proportional_size()) if seed == 0 else peak
+                peak = max(peak, proportional_size(server.process)) if seed == 0 else peak
             done.result()
             seconds.append(server.cpu_seconds() - before)
         return min(seconds), peak - idle

@@ -17,13 +17,13 @@ from kt_service.errors import ServiceError, StartError
 
 
 class Launched:
-    def __init__(self, server: psutil.Popen) -> None:
-        self._server = server
+    def __init__(self, process: psutil.Popen) -> None:
+        self.process = process
 
     @cached_property
     def port(self) -> int:
         """Waits until it serves."""
-        for line in self._server.stdout:
+        for line in self.process.stdout:
             if found := re.match(r"Serving .*:(\d+)$", line):
                 return int(found[1])
         raise StartError("kt-serve did not start")
@@ -37,18 +37,15 @@ class Launched:
             raise ServiceError(f"kt-serve refused the request: {answer.decode()}")
         return answer
 
-    @property
-    def processes(self) -> list[psutil.Process]:
-        return [self._server, *self._server.children(recursive=True)]
-
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
+        return sum(sum(process.cpu_times()[:2]) for process in (self.process, *self.process.children(recursive=True)))
 
-    def proportional_size(self) -> int:
-        try:
-            return sum(process.memory_full_info().pss for process in self.processes)
-        except psutil.Error:  # a process has just ended; the next sample counts
-            return 0
+
+def proportional_size(server: psutil.Process) -> int:
+    try:
+        return sum(process.memory_full_info().pss for process in (server, *server.children(recursive=True)))
+    except psutil.Error:  # a process has just ended; the next sample counts
+        return 0
 
 
 @contextmanager
