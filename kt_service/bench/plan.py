@@ -60,6 +60,7 @@ def _predict(on_ready: Callable[[Figures], None], settings: dict[str, Any], prom
             "cache_tokens": budget.plan.cache.tokens,
             "resident_slots": budget.plan.experts.resident_slots,
             "switch_point": forecast.switch.point,
+            "pull_share": forecast.pull_share,
             "decode_tok_s": forecast.decode_rate(prompts[0]),
             "decode_experts_ms": 1e3 * token["routed experts"],
             "decode_others_ms": 1e3 * (sum(token.values()) - token["routed experts"]),
@@ -78,7 +79,7 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
     from kt_service.runner.device import choose_device
 
     device = choose_device(settings.device)
-    replay = Replay(uniform_trace(read_config(folder)), device) if args.shape else None
+    replay = Replay(uniform_trace(read_config(folder)), device) if args.shape and settings.tp_size == 1 else None
     with trial_loop(settings, folder, replay) as loop:
         check_room(loop.info, 1, max(args.prompt_tokens), args.output_tokens)
         figures: Figures = {}
@@ -104,6 +105,7 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
             "cache_tokens": loop.info.cache_tokens,
             "resident_slots": loop.runner.plan.experts.resident_slots,
             "switch_point": loop.runner.executors.switch.point,
+            "pull_share": pulling.share if (pulling := loop.runner.executors.pulling) else 0,
         }
 
 

@@ -25,6 +25,7 @@ LIMITING_FLAGS = (
     "kt_num_gpu_experts",
     "kt_gpu_experts_ratio",
     "kt_gpu_prefill_token_threshold",
+    "gpu_pull_share",
     "disable_cuda_graph",
 )
 
@@ -67,7 +68,7 @@ def _without_figures(budget: Budget) -> Iterator[str]:
     if not budget.on_gpu:
         yield "a GPU, which would take the other weights, long prompts and the most used experts"
     elif settings.gpu_kernels != "triton":
-        yield "--gpu-kernels triton, for CUDA graphs, streamed prefill and resident experts"
+        yield "without --gpu-kernels torch: CUDA graphs, streamed prefill and resident experts"
     if threads != usual:
         yield f"{usual} expert threads, as there are without --kt-cpuinfer and the NUMA flags"
     if machine.quota < cores:

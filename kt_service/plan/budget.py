@@ -1,7 +1,7 @@
 """The memory that a start would take: the runner's own plan, made for a hollow model."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
@@ -13,6 +13,7 @@ from kt_service.kernels import choose_kernels
 from kt_service.kernels.plain import PlainKernels
 from kt_service.offload.executors import grouped_experts
 from kt_service.plan.hollow import HOST, HollowModel, hollow_model
+from kt_service.ranks import ranks_per_device
 from kt_service.runner.costs import CUDA_CONTEXT_BYTES, costs_of, free_bytes, kept_free, static_bytes
 from kt_service.runner.device import choose_device, resolve_gpu_kernels
 from kt_service.runner.memory import Costs, MemoryPlan, fit_step, logits_bytes, plan_with_adapters
@@ -130,11 +131,13 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
     device, hollow, config = subject.device, subject.hollow, outline.config
     settings, beside = resolve_gpu_kernels(outline.settings, device), sum(_beside_experts(outline, subject).values())
     check_room(outline, beside, subject.free_ram)
+    sharers = ranks_per_device(device, settings.tp_size)
     if device.type == "cuda":
-        free_gpu, pending = free_bytes(device, settings), hollow.weight_bytes + _link_bytes(outline, settings)
-        free, sharers = free_gpu - pending, 1
+        free_gpu, each = free_bytes(device, settings), hollow.weight_bytes + _link_bytes(outline, settings)
+        pending = each + (sharers - 1) * (each + CUDA_CONTEXT_BYTES)
+        free = min(free_gpu - each, free_bytes(device, replace(settings, gpu_memory=None)) - pending)
     else:
-        free_gpu, free, sharers = 0, subject.free_ram - outline.new_arena_bytes - beside, settings.tp_size
+        free_gpu, free = 0, subject.free_ram - outline.new_arena_bytes - beside
         pending = free_memory() - free
     static = static_bytes(device, settings, kept_free(device, settings), pending)
     free, static = free // sharers, static and static // sharers
@@ -158,7 +161,7 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
 
 def _too_small_a_gpu(settings: Settings, hollow: HollowModel, free: int) -> StartError:
     cures = ["raise --gpu-memory" if settings.gpu_memory else "free GPU memory"]
-    cures += ["keep FP8 weights in FP8 with --gpu-kernels triton"] * (settings.gpu_kernels != "triton")
+    cures += ["drop --gpu-kernels torch to keep FP8 weights in FP8"] * (settings.gpu_kernels != "triton")
     cures += ["divide them among more GPUs with --tp-size"] * (torch.cuda.device_count() > settings.tp_size)
     return StartError(
         f"the non-expert weights need {gib(hollow.weight_bytes)} on the GPU, a step and a KV cache need more, and "

@@ -20,6 +20,7 @@ from kt_service.kernels.plain import PlainKernels
 from kt_service.layers.loader import Loader
 from kt_service.layers.step import Model
 from kt_service.models import load_model
+from kt_service.ranks import Group
 
 HOST = torch.device("cpu")
 
@@ -39,7 +40,7 @@ class HollowModel:
 def hollow_model(checkpoint: Checkpoint, kernels: PlainKernels, settings: Settings) -> HollowModel:
     """`kernels` are those that would run."""
     scales = _Scales(kernels, keeps_fp8=settings.gpu_kernels == "triton")
-    loader = _HollowLoader(_HollowCheckpoint(checkpoint.family, checkpoint.weights), scales)
+    loader = _HollowLoader(_HollowCheckpoint(**vars(checkpoint)), scales, Group(size=settings.tp_size))
     model = load_model(loader)
     count = 1 if checkpoint.config.tied_embedding else 2
     tables, layers = scales.matrices[:count], scales.matrices[count:]

@@ -6,18 +6,20 @@ Routing is taken as uniform. Real text chooses some experts more often, so resid
 from dataclasses import dataclass
 from functools import cached_property
 
+from kt_service.offload.pulling import best_share
 from kt_service.offload.switch import MeasuredSwitch, Switch, Threshold, climb
 from kt_service.plan.budget import Budget
 from kt_service.plan.probes import Speeds
 from kt_service.scheduler import PAGE_TOKENS
 
-# Beside reading it, what the operations around one of the model's tensors cost a step: kernels that start and end
-# in a CUDA graph, or Python's calls.
-TENSOR_SECONDS = {"graph": 8e-6, "cuda": 60e-6, "cpu": 25e-6}
+# What a plan cannot measure in seconds. Those of a GPU are from Qwen3-30B on an H100, but for eager torch's.
+# Beside reading it, each of the model's tensors costs a step some small kernels in a CUDA graph, or Python's calls.
+TENSOR_SECONDS = {"graph": 3e-6, "cuda": 60e-6, "cpu": 25e-6}
 SAMPLING_SECONDS = {"cuda": 1e-9, "cpu": 10e-9}  # for each token of the vocabulary
-HANDOFF_SECONDS = 15e-6
-GPU_EXPERT_SHARE = 0.4  # what the kernels on packed experts reach of a plain product's rates
-ATTENTION_SHARE = 0.4  # and attention
+HANDOFF_SECONDS = 12e-6
+KERNEL_SHARE = 0.5  # of a plain product's rates, what attention and the GPU's kernels on packed experts reach
+PCIE_SHARE = 0.9  # of a plain copy's rate, what experts reach
+PULL_COST = 0.45  # the two share DRAM: for each byte that the GPU pulls, the sidecar loses the time of this many
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,9 @@ class Forecast:
         budget, speeds, layout = self.budget, self.speeds, self.budget.outline.layout
         device, hollow, config = budget.subject.device.type, budget.subject.hollow, budget.outline.config
         has_graph = budget.settings.gpu_kernels == "triton" and not budget.settings.disable_cuda_graph
-        on_cpu = self._sidecar_seconds(1) + HANDOFF_SECONDS * (budget.resident_share < 1)
-        on_gpu = config.top_k * budget.resident_share * layout.expert_bytes / (GPU_EXPERT_SHARE * speeds.read_rate)
-        experts = layout.layers * max(on_cpu, on_gpu)
+        from_ram = self._from_ram_seconds(self.pull_share) + HANDOFF_SECONDS * (budget.resident_share < 1)
+        on_gpu = config.top_k * budget.resident_share * layout.expert_bytes / (KERNEL_SHARE * speeds.read_rate)
+        experts = layout.layers * max(from_ram, on_gpu)
         reading = (hollow.token_bytes + budget.sequence_bytes(context)) / speeds.read_rate
         operations = hollow.tensors * TENSOR_SECONDS["graph" if budget.on_gpu else device]
         if budget.on_gpu and not has_graph:  # Python runs ahead while the GPU waits for the sidecar
@@ -60,6 +62,21 @@ class Forecast:
             return Threshold(threshold)
         return MeasuredSwitch(climb(self._layer_seconds, plan.cache.step_rows), plan.experts.prefill_rows)
 
+    @cached_property
+    def pull_share(self) -> float:
+        """Likewise."""
+        share = self.budget.settings.gpu_pull_share
+        if not self.speeds.pcie_rate or self.budget.resident_share == 1:
+            return 0
+        return best_share(self._from_ram_seconds, self.budget.outline.config.top_k) if share is None else share
+
+    def _from_ram_seconds(self, pull_share: float) -> float:
+        """For one row's experts in a layer, but for the resident ones."""
+        if not pull_share:
+            return self._sidecar_seconds(1)
+        pulled = pull_share * self._copy_seconds(1) * self.budget.settings.tp_size  # all by the first rank
+        return max(pulled, (1 - pull_share + PULL_COST * pull_share) * self._sidecar_seconds(1))
+
     def _pass_seconds(self, rows: int, tokens: int) -> float:
         """Some rows of a prompt, through all layers."""
         budget, speeds, config = self.budget, self.speeds, self.budget.outline.config
@@ -67,7 +84,7 @@ class Forecast:
         mixers = [layer.mixer for layer in hollow.model.layers]
         groups = [group for mixer in mixers for group in mixer.page_bytes if group.page_tokens == PAGE_TOKENS]
         scores = config.num_heads / budget.settings.tp_size * sum(min(tokens / 2, g.window or tokens) for g in groups)
-        products = 2 * hollow.multiplied_weights + 4 * config.head_dim * scores / ATTENTION_SHARE
+        products = 2 * hollow.multiplied_weights + 4 * config.head_dim * scores / KERNEL_SHARE
         temporaries = len(mixers) * budget.costs.row_bytes
         dense = rows * (products / speeds.product_rate + temporaries / speeds.read_rate)
         dense += hollow.token_bytes / speeds.read_rate
@@ -94,14 +111,14 @@ class Forecast:
         assert self.speeds.pcie_rate
         budget = self.budget
         size = budget.outline.layout.layer_bytes * self._chosen_share(rows) * (1 - budget.resident_share)
-        return size / budget.settings.tp_size / self.speeds.pcie_rate
+        return size / budget.settings.tp_size / (PCIE_SHARE * self.speeds.pcie_rate)
 
     def _gpu_seconds(self, rows: int) -> float:
         """If it computed all of a layer's experts."""
         config, speeds = self.budget.outline.config, self.speeds
         products = 6 * rows * config.top_k * config.hidden_size * config.expert_width / speeds.product_rate
         reading = self.budget.outline.layout.layer_bytes * self._chosen_share(rows) / speeds.read_rate
-        return max(products, reading) / GPU_EXPERT_SHARE / self.budget.settings.tp_size
+        return max(products, reading) / KERNEL_SHARE / self.budget.settings.tp_size
 
     def _chosen_share(self, rows: int) -> float:
         """Of a layer's experts, those that some row chooses."""

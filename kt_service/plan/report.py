@@ -64,6 +64,10 @@ def _rate_lines(forecast: Forecast) -> Iterator[Line]:
         yield "Switch", "none: no experts are streamed to a GPU"
     parts = ", ".join(f"{name} {1e3 * time:.1f} ms" for name, time in forecast.token_seconds(prompts[0]).items())
     yield "Decode", f"about {forecast.decode_rate(prompts[0]):,.1f} tok/s for one request: {parts}"
+    if forecast.pull_share:
+        yield "", f"the GPU reads {forecast.pull_share:.0%} of a token's experts from RAM, beside the CPU"
+    if budget.settings.tp_size > 1:
+        yield "", "these rates leave out the time that the ranks take to exchange their sums"
     if 0 < budget.resident_share < 1:
         yield "", "that is for uniform routing; on real text, resident experts are chosen more often"
     yield "Prefill", "about " + ", ".join(f"{forecast.prefill_rate(n):,.0f} tok/s at {n:,} tokens" for n in prompts)

@@ -9,6 +9,7 @@ from kt_service.checkpoint import (
     ModelConfig,
     Packer,
     find_model,
+    open_checkpoint,
     open_experts,
     read_config,
 )
@@ -16,6 +17,7 @@ from kt_service.checkpoint.config import wanted_context
 from kt_service.checkpoint.formats import Encoding
 from kt_service.checkpoint.generic import lacks_family, open_generic, read_any_config
 from kt_service.checkpoint.packer import layout_of
+from kt_service.checkpoint.shards import Shard
 from kt_service.config import Settings
 from kt_service.errors import StartError
 from kt_service.sidecar.machine import free_in_cgroup, free_memory, read_machine
@@ -42,6 +44,8 @@ def outline_of(settings: Settings) -> AbstractContextManager[Outline]:
     folder = find_model(settings.model, "dummy")
     config = read_config(folder)
     wanted_context(settings, config)
+    if settings.tp_size > 1:
+        Shard(open_checkpoint(folder, "dummy"), 0, settings.tp_size)  # it may refuse the size
     if settings.experts is not None:
         require_config(settings.experts, settings.model, config)
     return outlined(settings, folder)

@@ -102,12 +102,28 @@ def test_a_large_model_fills_the_gpu_and_no_more(deepseek_v3, pretend_gpu, monke
     assert 0.8 * 40 * GIB < sum(capped.gpu(capped.plan.context_length).values()) < 40 * GIB
 
 
+def test_each_rank_plans_for_its_share(deepseek_v3, pretend_gpu, monkeypatch):
+    pretend_ram(monkeypatch, 700 * GIB)
+    pretend_gpu(48)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    alone, shared = (budget(deepseek_v3, load_format="dummy", gpu_kernels="triton", tp_size=size) for size in (1, 4))
+    assert 1 / 4 < shared.gpu(1)["other weights"] / alone.gpu(1)["other weights"] < 1 / 3  # some are not divided
+    assert shared.resident_experts == 4 * shared.plan.experts.resident_slots > 4 * alone.resident_experts
+    assert sum(shared.gpu(shared.plan.context_length).values()) < shared.free_gpu
+    assert shared.ram(1)["routed experts"] == alone.ram(1)["routed experts"]
+
+
 @pytest.mark.parametrize(
     ("ram", "gpu", "options", "message"),
     [
         (500, 79, {}, r"need 610.2 GiB of RAM.* is free; quantise .* to 32\d.\d GiB with --expert-format mxfp4"),
         (620, None, {"device": "cpu"}, r"610.2 GiB of RAM, the runner and the server need 3\d.\d GiB more, and 62"),
-        (700, 23, {"gpu_kernels": "torch"}, r"need 3\d.\d GiB on the GPU.* 23.0 GiB is free.* --gpu-kernels triton"),
+        (
+            700,
+            23,
+            {"gpu_kernels": "torch"},
+            r"need 3\d.\d GiB on the GPU.* 23.0 GiB is free.* drop --gpu-kernels",
+        ),
         (700, 79, {"gpu_kernels": "triton", "gpu_memory": 16}, r"need 17.8 GiB on the GPU.* raise --gpu-memory"),
         (700, 24, {"gpu_kernels": "triton", "context_length": 160000}, r"take 17.8 GiB; .* lower it to \d+"),
     ],

@@ -43,6 +43,7 @@ def has_weights(hub):
         ({"kt_numa_nodes": [999]}, "no CPU on node 999"),
         ({"kt_threadpool_count": 9}, "lower --kt-threadpool-count"),
         ({"kt_method": "FP8"}, "--kt-method"),
+        ({"tp_size": 5}, "--tp-size 5 cannot work"),
         *([] if "amx" in _engine.runnable_kernels() else [({"isa": "amx"}, "--isa amx cannot run")]),
     ],
 )
