@@ -32,6 +32,7 @@ __device__ uint64_t nanoseconds() {
 
 __global__ void post_rows(Mailbox box, Handoff::State* state, int layer, int rows, const uint4* x, const int32_t* ids,
                           const float* weights, const int32_t* slots) {
+  const uint64_t ticket = state->ticket + 1;
   if (state->failure) return;
   const size_t first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x;
   for (size_t i = first; i < size_t(rows) * box.shape.hidden / 8; i += stride)
@@ -48,20 +49,32 @@ __global__ void post_rows(Mailbox box, Handoff::State* state, int layer, int row
     if (atomicInc(&state->blocks_posted, gridDim.x - 1) != gridDim.x - 1) return;
     __threadfence_system();
   }
-  shared_word(box.header->request) = ++state->ticket;
+  shared_word(box.header->request) = ticket;
+  state->ticket = ticket;
+}
+
+// The ticket and the status in one load, since each crosses PCIe. The sidecar writes the status first.
+__device__ ulonglong2 load_reply(const MailboxHeader& header) {
+  static_assert(offsetof(MailboxHeader, reply) % 16 == 0 &&
+                offsetof(MailboxHeader, status) == offsetof(MailboxHeader, reply) + 8);
+  ulonglong2 reply;
+  asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(reply.x), "=l"(reply.y)
+               : "l"(&header.reply)
+               : "memory");
+  return reply;
 }
 
 __device__ uint32_t await_reply(MailboxHeader& header, uint64_t ticket) {
   uint64_t last_beat = 0, last_change = nanoseconds();
-  for (unsigned polls = 1; shared_word(header.reply) != ticket; ++polls) {
+  for (unsigned polls = 1;; ++polls) {
+    if (const ulonglong2 reply = load_reply(header); reply.x == ticket) return uint32_t(reply.y);
     if (polls % 1024) continue;
     if (const uint32_t failure = shared_word(header.failure)) return failure;
     const uint64_t beat = shared_word(header.heartbeat), now = nanoseconds();
     if (beat != last_beat) last_beat = beat, last_change = now;
     if (int64_t(now - last_change) > kSilenceMs * 1'000'000ll) return kMailboxSilent;
   }
-  __threadfence_system();
-  return shared_word(header.status);
 }
 
 __global__ void collect_sums(Mailbox box, Handoff::State* state, int rows, float4* out) {
