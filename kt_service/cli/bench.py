@@ -3,7 +3,20 @@
 import sys
 from argparse import ArgumentParser
 
-from kt_service.bench import experts, growth, limits, load, memory, model, plan, quality, resident, routing, serve
+from kt_service.bench import (
+    experts,
+    growth,
+    limits,
+    load,
+    memory,
+    model,
+    plan,
+    quality,
+    recovery,
+    resident,
+    routing,
+    serve,
+)
 from kt_service.cli.options import add_settings, settings_from
 from kt_service.errors import RequestError, ServiceError, StartError
 
@@ -13,6 +26,7 @@ BENCHMARKS = {
     "memory": memory,
     "growth": growth,
     "plan": plan,
+    "recovery": recovery,
     "quality": quality,
     "routing": routing,
     "resident": resident,
@@ -20,7 +34,7 @@ BENCHMARKS = {
     "limits": limits,
     "load": load,
 }
-TAKE_SETTINGS = ("model", "memory", "plan", "quality", "routing", "resident")
+TAKE_SETTINGS = ("model", "memory", "plan", "recovery", "quality", "routing", "resident")
 
 
 def main() -> None:
@@ -31,7 +45,7 @@ def main() -> None:
         command.add_argument("--json", action="store_true", help="print JSON lines instead of a table")
         benchmark.add_arguments(command)
         if name in TAKE_SETTINGS:
-            add_settings(command, needs_model=name not in ("model", "plan"))
+            add_settings(command, needs_model=name not in ("model", "plan", "recovery"))
     args = parser.parse_args()
     try:
         if args.benchmark in TAKE_SETTINGS:

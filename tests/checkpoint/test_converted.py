@@ -3,6 +3,7 @@ import fcntl
 import hashlib
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -117,12 +118,15 @@ def test_a_killed_conversion_is_not_served_and_resumes(original, pristine, tmp_p
     assert contents(tmp_path) == contents(pristine)
 
 
-def test_a_disk_that_fills_up_leaves_only_whole_files(original, pristine, tmp_path, monkeypatch):
+@pytest.mark.parametrize("seed", range(6))
+def test_a_disk_that_fills_up_anywhere_leaves_only_whole_files(original, pristine, tmp_path, monkeypatch, seed):
     def write_until_full(descriptor, data, offset, write=os.pwrite):
-        if offset > 500_000 and LAYER in os.readlink(f"/proc/self/fd/{descriptor}"):
+        if sum(written) > room:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return write(descriptor, data[:50_000], offset)
+        written.append(done := write(descriptor, data[:50_000], offset))
+        return done
 
+    written, room = [], random.Random(seed).uniform(0, 0.9) * sum(map(len, contents(pristine).values()))
     with monkeypatch.context() as patch, pytest.raises(StartError, match=r"No space left.*make room.*resumes"):
         patch.setattr(os, "pwrite", write_until_full)
         convert(original, tmp_path, "int8")

@@ -1,4 +1,5 @@
 import ctypes
+import fcntl
 import os
 import socket
 import time
@@ -30,7 +31,7 @@ class Service:
         self.layers = [[random_expert(rng, Encoding("bf16"), HIDDEN, 160) for _ in range(4)] for _ in range(2)]
         self.arena = arena_of(*self.layers)
         self.server = _engine.Server(Harness(self.arena, "auto", threads).engine)
-        self.resources = resources
+        self.resources, self.pools = resources, len(threads)
 
     def connect(self, sleeps, rows=MAX_ROWS, top_k=TOP_K, **options):
         """Returns a client, its number, and the sidecar's end of its lifeline."""
@@ -127,6 +128,10 @@ def test_a_wait_lasts_as_long_as_the_heartbeat(service):
         seconds = time.monotonic() - start
         assert not client.failure
 
+    client.submit(0, x, ids, np.ones(ids.shape, np.float32))
+    time.sleep(0.05)
+    service.check_calls(service.connect(True, silence_ms=600)[0], 0, 1)  # it attaches in the middle of that job
+
 
 def test_an_abandoned_request_does_not_answer_the_next(service):
     client = service.connect(True)[0]
@@ -190,3 +195,33 @@ def test_an_adapter_that_is_removed_under_a_request_is_used_whole_or_refused(ser
 def test_a_slot_out_of_range_has_no_seat(service, slot):
     with pytest.raises(ValueError, match="slots are 1 to 64"):
         service.connect(True)[0].seat(slot, 0)
+
+
+def test_the_host_can_end_a_wait_and_the_mailbox_serves_again_under_the_next_server(service):
+    ours, _theirs = map(service.resources.enter_context, socket.socketpair())
+    with os.fdopen(os.memfd_create("test", os.MFD_ALLOW_SEALING)) as mailbox, ThreadPoolExecutor(1) as thread:
+        first = _engine.Server(Harness(service.arena, "auto", (1,) * service.pools).engine)
+        first.attach(mailbox.fileno(), MAX_ROWS, TOP_K)
+        doorbell = service.resources.enter_context(os.fdopen(os.dup(first.doorbell))).fileno()
+        client = _engine.Client(mailbox.fileno(), doorbell, ours.fileno(), True, silence_ms=10**9)
+        del first
+        client.submit(0, *random_batch(np.random.default_rng(0), [2, 2], HIDDEN))
+        waiting = thread.submit(client.wait)
+        client.give_up()
+        waiting.result()
+        assert client.failure not in (0, _engine.REFUSED)
+
+        service.server.attach(mailbox.fileno(), MAX_ROWS, TOP_K)
+        client.reconnect(service.server.doorbell, ours.fileno())
+        service.check_calls(client, 0, 3)
+
+
+def test_a_mailbox_that_could_shrink_or_has_another_size_is_refused(service):
+    for seals, problem in ((0, "must be sealed"), (fcntl.F_SEAL_SHRINK, "another sidecar's shape")):
+        with os.fdopen(os.memfd_create("test", os.MFD_ALLOW_SEALING)) as mailbox:
+            os.ftruncate(mailbox.fileno(), 4096)
+            fcntl.fcntl(mailbox, fcntl.F_ADD_SEALS, seals)
+            with pytest.raises(ValueError, match=problem):
+                service.server.attach(mailbox.fileno(), MAX_ROWS, TOP_K)
+    with pytest.raises(ValueError, match="writable memfd"):
+        service.server.attach(service.server.doorbell, MAX_ROWS, TOP_K)

@@ -46,3 +46,15 @@ def parent(on_ready, wait, fork):
     if forked != 0:
         on_ready([child.pid, forked])
     threading.Event().wait()
+
+
+def take_long(on_ready, how):
+    if how == "waiting for a compiler":
+        compiler = Child("compiler", take_long, {"how": "computing under the GIL"})
+        compiler.wait_ready()
+    on_ready()
+    if how == "computing under the GIL":
+        sum(range(10**12))
+    while how == "waiting for the sidecar":
+        threading.Event().wait(0.01)
+    compiler.wait_failure()

@@ -1,0 +1,86 @@
+"""Seconds from the death of kt-serve's sidecar, or of its runner, until it has answered a request again."""
+
+import os
+import signal
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from kt_service.bench.report import positive, report
+from kt_service.bench.served import Served, served
+from kt_service.bench.shaped import SHAPES, shaped
+from kt_service.checkpoint import open_experts
+from kt_service.config import Settings
+from kt_service.errors import StartError
+from kt_service.supervisor.preflight import find_servable_model
+
+POLL_SECONDS = 0.02
+PROBE_TOKENS = 4
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--shape", choices=SHAPES, help="in place of MODEL: that model with random weights")
+    parser.add_argument("--layers", type=positive, metavar="N", help="keep only the first layers of a --shape")
+    parser.add_argument("--rounds", type=positive, default=1)
+    parser.add_argument("--stop", action="store_true", help="also send SIGSTOP, which takes longer to notice")
+
+
+def run(args: Namespace) -> None:
+    if args.settings.experts is not None:
+        raise StartError("this kills the sidecar, which others may be using; drop --experts")
+    with shaped(args.settings, args.shape, args.layers) as settings:
+        report(_measure(args, settings), args.json)
+
+
+def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
+    layout = open_experts(settings, find_servable_model(settings)).layout
+    signals, began = [signal.SIGKILL, *[signal.SIGSTOP] * args.stop], time.monotonic()
+    with served(settings) as server:
+        expected = _probe(server)
+        shared = {"first_start_s": round(time.monotonic() - began, 1), "device": server.ask("/server_info")["device"]}
+        shared["experts_gb"] = round(layout.layers * layout.layer_bytes / 1e9, 2)
+        for _, number, victim in product(range(args.rounds), signals, ("sidecar", "runner")):
+            before = server.ask("/server_info")["pids"]
+            struck, told = _strike_in_decode(server, before[victim], number)
+            _await_health(server)
+            tokens, resumed = _probe(server), time.monotonic()
+            after = server.ask("/server_info")["pids"]
+            yield {
+                "victim": victim,
+                "signal": number.name,
+                "error_s": round(told - struck, 2),
+                "resumed_s": round(resumed - struck, 2),
+                "restarted": " and ".join(name for name in before if before[name] != after[name]),
+                "same_tokens": tokens == expected,
+                **shared,
+            }
+
+
+def _request(tokens: int | None) -> dict[str, Any]:
+    return {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}}
+
+
+def _probe(server: Served) -> list[int]:
+    return server.ask("/generate", _request(PROBE_TOKENS))["output_ids"]
+
+
+def _strike_in_decode(server: Served, pid: int, number: signal.Signals) -> tuple[float, float]:
+    """When the signal was sent, and when the open stream had its error."""
+    with server.request("/generate", _request(None) | {"stream": True}) as response:
+        events = (line for line in response if line.startswith(b"data: "))
+        next(events, None)
+        struck = time.monotonic()
+        os.kill(pid, number)
+        if not any(event.startswith(b'data: {"error"') for event in events):
+            raise StartError("the stream ended before the fault; raise --context-length")
+        return struck, time.monotonic()
+
+
+def _await_health(server: Served) -> None:
+    while True:
+        with server.request("/health") as response:
+            if response.status == 200:
+                return
+        time.sleep(POLL_SECONDS)
