@@ -35,7 +35,6 @@ def describe_server(backend: Backend) -> dict[str, Any]:
         **asdict(model.info),
         "tool_call_parser": model.dialect.tool_parser,
         "reasoning_parser": model.dialect.reasoning_parser,
-        "tp_size": 1,
         "dp_size": 1,
         "disaggregation_mode": "null",
         "max_running_requests": model.link.stats.most_running,

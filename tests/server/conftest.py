@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 
 from tests.adapters import write_random_adapter
@@ -31,7 +33,7 @@ def managed(tiny_model, adapter_folders):
     flags = ["--api-key", API_KEY, "--admin-api-key", ADMIN_KEY, "--served-model-name", "tiny:v1", "--log-requests"]
     flags += ["--max-running-requests", 2, "--max-queued-requests", 3, "--max-total-tokens", ENDLESS_CONTEXT]
     flags += ["--chunked-prefill-size", 32, "--lora-paths", f"first={adapter_folders[0]}", "--log-level", "info"]
-    flags += ["--grpc-port", 0]
+    flags += ["--grpc-port", 0] if find_spec("smg_grpc_proto") else []
     with Server(tiny_model, *flags, key=ADMIN_KEY) as server:
         yield server.ready()
         assert "Traceback" not in server.output

@@ -6,8 +6,11 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
-import grpc
 import pytest
+
+pytest.importorskip("smg_grpc_proto")
+
+import grpc
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub

@@ -16,6 +16,8 @@ from tests.processes import wait_until
 from tests.server.serving import API_KEY, ENDLESS_CONTEXT, Listener, Server, free_port
 from tests.sidecar.running import Experts
 
+pytest.importorskip("sglang_router")
+
 # As in docs/replicas.md.
 RECIPE = """--policy cache_aware --balance-abs-threshold 4 --health-check-interval-secs 2 --health-failure-threshold 2
 --disable-circuit-breaker --retry-max-retries 8 --retry-initial-backoff-ms 500"""
