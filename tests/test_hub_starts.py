@@ -1,5 +1,6 @@
 """Starts from a hub name. Whatever can be refused before the weights are downloaded, is."""
 
+import inspect
 import shutil
 
 import pytest
@@ -14,17 +15,18 @@ from tests.test_transformers_model import STRANGERS, write_with_transformers
 
 NAME = "owner/name"
 WITH_FAKE_HUB = """if True:
-    import pathlib
-    from kt_service.cli.{command} import main
-    from tests.checkpoint.fake_hub import FakeHub
-    FakeHub(*map(pathlib.Path, {folders})).install()
-    main()
+    import pathlib, runpy
+    runpy.run_path({source!r})["FakeHub"](*map(pathlib.Path, {folders})).install()
 """
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     hub = FakeHub(write_random_checkpoint(tmp_path / "repository", "qwen3_moe"), tmp_path / "cache")
+    # Python imports this in every process that the test starts, and in their children.
+    code = WITH_FAKE_HUB.format(source=inspect.getfile(FakeHub), folders=[str(hub.repository), str(hub.cache)])
+    (tmp_path / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     return hub.install(monkeypatch.setattr)
 
 
@@ -32,10 +34,6 @@ def hub(tmp_path, monkeypatch):
 def other_model(tmp_path_factory):
     with Experts(write_random_checkpoint(tmp_path_factory.mktemp("other"), "granitemoe")) as experts:
         yield experts.ready().address
-
-
-def launcher(command, hub):
-    return "-c", WITH_FAKE_HUB.format(command=command, folders=[str(hub.repository), str(hub.cache)])
 
 
 def has_weights(hub):
@@ -59,7 +57,7 @@ def test_an_llm_refuses_gpu_options_first(hub, monkeypatch, options, message):
 
 @pytest.mark.long
 def test_a_server_refuses_gpu_flags_first(hub):
-    with Server(NAME, "--device", "cpu", "--gpu-kernels", "triton", launcher=launcher("serve", hub)) as server:
+    with Server(NAME, "--device", "cpu", "--gpu-kernels", "triton") as server:
         assert server.process.wait() == 1
         assert "kt-serve: --gpu-kernels triton needs a GPU" in server.output
     assert not has_weights(hub)
@@ -67,7 +65,7 @@ def test_a_server_refuses_gpu_flags_first(hub):
 
 @pytest.mark.long
 def test_a_server_whose_flags_can_work_downloads_and_starts(hub):
-    with Server(NAME, "--device", "cpu", launcher=launcher("serve", hub)) as server:
+    with Server(NAME, "--device", "cpu") as server:
         assert server.ready().post("/v1/completions", {"prompt": "a"}).status_code == 200
 
 
@@ -83,7 +81,7 @@ def test_a_sidecar_that_is_absent_or_holds_another_model_is_refused_first(hub, o
 def test_a_model_with_no_family_comes_from_the_hub(hub):
     shutil.rmtree(hub.repository)
     write_with_transformers(hub.repository, "flex_olmo", **STRANGERS["flex_olmo"])
-    with Experts(NAME, launcher=launcher("experts", hub)) as experts:
+    with Experts(NAME) as experts:
         address, ids = experts.ready().address, torch.arange(12)[None]
         ours = load_transformers(NAME, experts=address)
         assert torch.equal(ours(ids).logits, load_transformers(hub.repository, experts=address)(ids).logits)
