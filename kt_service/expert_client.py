@@ -49,6 +49,8 @@ class ExpertClient:
                 self._link = attach(sidecar.address, torch.device("cpu"), MAILBOX_ROWS)
             resources.callback(self._link.close)
             sidecar.wait_ready()
+            if not self._link.arena.whole:
+                raise ServiceError(f"an update of the experts at {sidecar.address} broke off; restart kt-experts")
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._release.atexit = False  # a daemon thread may still be waiting, and the sidecar sees us go anyway
         self.info: ModelCard = sidecar.card

@@ -20,8 +20,9 @@ from kt_service.scheduler.first_adapters import check_first_adapters, load_first
 from kt_service.scheduler.limits import check_prompt
 from kt_service.stepping import Stepper
 from kt_service.text.matchers import Matchers
+from kt_service.weight_updates import Updater
 
-NAP_SECONDS = 0.002  # of a step that can only wait for an adapter or a grammar
+NAP_SECONDS = 0.002  # of a step that can only wait for an adapter, a grammar or new weights
 ENGINE_STATS_SECONDS = 1.0  # while requests run, the sidecar is asked for its counts this often at most
 
 
@@ -36,6 +37,7 @@ class StepLoop:
         reroute: Reroute | None = None,
         keeps_profile: bool = True,
         loads_adapters: bool = True,
+        stamp: str | None = None,
     ) -> None:
         checkpoint = open_checkpoint(folder, settings.load_format)
         # After a restart the memory is planned as before, but the front end knows which adapters are loaded by now.
@@ -53,7 +55,9 @@ class StepLoop:
         self._engine_counts, self._engine_asked_at = {"expert_reads": 0, "nanoseconds": 0}, -math.inf
         self._known_leaks: list[str] = []
         self._matchers = Matchers(settings, folder, info.vocab_size)
+        self.weights = Updater(runner.weights, self.experts, self.scheduler, lambda: self._stepper.is_busy)
         try:
+            self.weights.catch_up(stamp)
             load_first_adapters(first, self._registry)
         except BaseException:
             self.close()
@@ -61,7 +65,7 @@ class StepLoop:
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self._stepper.is_busy and not self._registry.is_busy
+        return self.scheduler.idle and not (self._stepper.is_busy or self._registry.is_busy or self.weights.is_busy)
 
     @property
     def adapters(self) -> dict[str, str]:
@@ -70,6 +74,8 @@ class StepLoop:
 
     def add(self, request: Request) -> None:
         """Queues a request. Its output ends where the context does, even if `max_tokens` allows more."""
+        if self.weights.fault:
+            raise ServiceError(self.weights.fault)
         if request.id in self.scheduler:
             raise RequestError("id", f"{request.id!r} is in use by an unfinished request; choose another")
         check_prompt(request, self.info, self.runner.takes_embeds)
@@ -104,17 +110,18 @@ class StepLoop:
     def step(self) -> list[Update]:
         """Computes one batch, or one layer of a long prefill. With a GPU, the updates are those of the batch before."""
         updates = self._stepper.step()
+        for update in updates or ():
+            update.weight_version = self.weights.version
         self._registry.tend()
+        self.weights.tend()
         if updates is None and not self.idle:
+            self.meter.interrupt()
             time.sleep(NAP_SECONDS)
         self._check_for_leaks()
         return updates or []
 
     def flush_cache(self) -> bool:
-        """Empties the prefix cache, unless requests run or wait."""
-        if self.scheduler.idle:
-            self.scheduler.allocator.tree.clear()
-        return self.scheduler.idle
+        return self.scheduler.flush()
 
     def stats(self) -> LoopStats:
         if self.idle or time.monotonic() - self._engine_asked_at > ENGINE_STATS_SECONDS:
@@ -124,6 +131,10 @@ class StepLoop:
         choices = self.runner.executors.choices
         return replace(
             self.scheduler.stats(),
+            weight_version=self.weights.version,
+            model_path=self.weights.model_path,
+            is_paused=self.weights.is_paused,
+            weights_fault=self.weights.fault,
             expert_choices=choices.total,
             resident_hits=choices.resident,
             engine_bytes=self._engine_counts["expert_reads"] * self.experts.arena.layout.expert_bytes,
@@ -138,6 +149,7 @@ class StepLoop:
     def close(self) -> None:
         self._stepper.close()
         self._registry.close()
+        self.weights.close()
         self._matchers.close()
         self.runner.close()
 

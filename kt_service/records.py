@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 Scores = list[tuple[int, float]]  # token ids with their log-probabilities, at one position
+
+FIRST_WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,3 +86,22 @@ class RunnerInfo:
     expert_kernels: str
     paths: Sequence[str] = ()  # a short line for each further choice: graphs, resident experts, streaming
     hidden_size: int = 0
+
+
+class GroupAddress(NamedTuple):
+    """Where a trainer waits for us to join its group."""
+
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    group_name: str
+    backend: str
+
+
+class SentTensor(NamedTuple):
+    """One that a trainer broadcasts."""
+
+    name: str
+    dtype: str  # as torch names it
+    shape: Sequence[int]

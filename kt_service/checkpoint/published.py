@@ -55,11 +55,16 @@ class PublishedExperts:
         )
 
     def _read_block(self, block: Block) -> Matrix:
-        matrix = self._weights[block.tensor].read(block.place, block.rows)
-        if block.transposed:
-            matrix = Matrix(BF16, np.ascontiguousarray(matrix.codes.T))
-        if block.bias is None:
-            return matrix
-        biases = self._weights[block.bias]
-        rows = biases.shape[-1]
-        return replace(matrix, bias=biases.codes.read(block.place * rows, rows)[block.rows].astype(np.float32))
+        matrix = read_block(self._weights[block.tensor], block)
+        return replace(matrix, bias=read_bias(self._weights[block.bias], block)) if block.bias else matrix
+
+
+def read_block(weight: StoredWeight, block: Block) -> Matrix:
+    """Without its bias."""
+    matrix = weight.read(block.place, block.rows)
+    return Matrix(BF16, np.ascontiguousarray(matrix.codes.T)) if block.transposed else matrix
+
+
+def read_bias(biases: StoredWeight, block: Block) -> np.ndarray:
+    rows = biases.shape[-1]
+    return biases.codes.read(block.place * rows, rows)[block.rows].astype(np.float32)

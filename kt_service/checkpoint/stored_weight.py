@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,6 +25,21 @@ class StoredWeight:
     @property
     def tensors(self) -> list[StoredTensor]:
         return [tensor for tensor in (self.codes, self.scales, self.factors) if tensor]
+
+    def to_message(self) -> list[Any]:
+        """Plain values, for another process."""
+        three = self.codes, self.scales, self.factors
+        tensors = [t and (t.name, str(t.path), t.dtype, t.shape, t.start, t.end, t.checksum) for t in three]
+        return [self.shape, self.encoding, tensors, self.factors_divide, self.transposed]
+
+    @classmethod
+    def from_message(cls, message: list[Any]) -> Self:
+        def tensor(name: str, path: str, dtype: str, shape: list[int], *rest: Any) -> StoredTensor:
+            return StoredTensor(name, Path(path), dtype, tuple(shape), *rest)
+
+        shape, encoding, tensors, divide, transposed = message
+        codes, scales, factors = (fields and tensor(*fields) for fields in tensors)
+        return cls(tuple(shape), Encoding(*encoding), codes, scales, factors, divide, transposed)
 
     def read_bf16(self) -> np.ndarray:
         """The whole of a vector or of a single matrix."""

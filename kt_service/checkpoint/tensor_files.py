@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -109,6 +110,15 @@ def weight_files(folder: Path) -> list[Path]:
         refuse_dead_link(folder / missing[0])
         raise StartError(f"{folder} lacks {some(missing)}; finish the download")
     return [folder / name for name in names]
+
+
+def files_stamp(folder: Path) -> str:
+    """Changes whenever a weight file of the folder is written, added or removed."""
+    digest = xxh3_64()
+    for path in sorted(folder.glob("*.safetensors")):
+        with suppress(OSError):
+            digest.update(repr((path.name, path.stat().st_size, path.stat().st_mtime_ns)).encode())
+    return digest.hexdigest()
 
 
 def shard_names(index: Path) -> list[str]:

@@ -11,6 +11,7 @@ from kt_service.checkpoint.converted import DENSE_FILE, ConvertedExperts, is_con
 from kt_service.checkpoint.families import FAMILIES, read_config
 from kt_service.checkpoint.families.family import Family, Shapes
 from kt_service.checkpoint.formats import Matrix
+from kt_service.checkpoint.identity import fingerprint
 from kt_service.checkpoint.layouts import match_weights
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.random_tensors import RandomWeight, random_weights
@@ -80,6 +81,11 @@ def open_stored(folder: Path) -> StoredModel:
     transposed = set(matrices if family.transposed_experts else ())
     weights = match_weights(folder, tensors, dense | matrices | biases, family.skips, transposed)
     return StoredModel(family, {name: weights[name] for name in dense}, PublishedExperts(family, weights))
+
+
+def published_fingerprint(experts: PublishedExperts | ConvertedExperts) -> str:
+    """Of the whole checkpoint, in whichever format it is stored."""
+    return experts.manifest.source if isinstance(experts, ConvertedExperts) else fingerprint(experts.tensors)
 
 
 def _family_of(config: ModelConfig, stored: Collection[str]) -> Family:

@@ -23,6 +23,7 @@ from kt_service.runner.memory import SCORED_ROWS, MemoryPlan
 from kt_service.runner.outputs import ChunkResult, Head, Outputs
 from kt_service.runner.pieces import Pieces, final_copies, saves_midway
 from kt_service.runner.warm_up import made_up_prompts
+from kt_service.runner.weights import RankWeights
 from kt_service.scheduler import Chunk, PageCopy
 
 
@@ -44,6 +45,7 @@ class Runner:
         self.overlaps = overlaps  # a step may be queued before the one before it has ended
         self.graphs: DecodeGraphs | None = None
         self.resources = ExitStack()
+        self.weights = RankWeights(loader, model, queue, executors)
         mixers = [layer.mixer for layer in model.layers]
         self.cache_groups = list(dict.fromkeys(group for mixer in mixers for group in mixer.page_bytes))
         pages = {group: plan.cache.pages(group) for group in self.cache_groups}
@@ -152,6 +154,7 @@ class Runner:
         if self.graphs:
             self.graphs.close()
         self.graphs = None
+        self.weights.close()
         del self.model, self.loader, self._caches, self._adapters
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Continuous batching with chunked prefill, first come first served."""
 
+import math
 from bisect import insort
 from collections.abc import Iterable
 from itertools import islice
@@ -38,11 +39,18 @@ class Scheduler:
         self._has_new_prefixes = False  # without them, it is not worth looking that one up again
         self._has_long_prefill = False
         self._unsettled: dict[int, Chunk] = {}  # by identity
+        self.is_paused = False  # nothing is scheduled, though a long prefill goes on to its end
+        self._held_from = math.inf  # the number of the first sequence that must wait for new weights
         self._arrivals = self._preemptions = self._prompt_tokens = self._cached_tokens = 0
 
     @property
     def idle(self) -> bool:
         return not self._sequences
+
+    @property
+    def has_work(self) -> bool:
+        """Whether any sequence may be scheduled."""
+        return not self.is_paused and any(one.number < self._held_from for one in (*self._running, *self._waiting[:1]))
 
     @property
     def queued(self) -> int:
@@ -80,9 +88,28 @@ class Scheduler:
             self.settle(chunk, is_sound=False)
         self.end_long_prefill()
 
+    def hold_newcomers(self) -> None:
+        self._held_from = self._arrivals
+
+    def admit_newcomers(self) -> None:
+        self._held_from = math.inf
+
+    def retract(self) -> None:
+        """Pre-empts every sequence. No step may be under way."""
+        while self._running:
+            self._preempt_youngest()
+
+    def flush(self) -> bool:
+        """Empties the prefix cache, unless sequences run or are about to."""
+        if is_still := self.idle or (self.is_paused and not self._running):
+            self.allocator.tree.clear()
+        return is_still
+
     def schedule(self) -> list[Chunk]:
         """The next step's work, due after `take_restores`. The caller advances each sequence over its chunk before the
         next call, and settles each chunk in the end."""
+        if self.is_paused:
+            return []
         if self._has_long_prefill:  # nobody is admitted or pre-empted meanwhile
             decodes = [one for one in self._unfinished() if one.is_decoding and not one.chunks_under_way]
             return self._chunks_of([one for one in decodes if self._make_room(one)], self._size.step_rows)
@@ -97,6 +124,8 @@ class Scheduler:
         def prompts() -> list[Sequence]:
             return sorted((one for one in self._unfinished() if not one.is_decoding), key=_turn_in_step)
 
+        if self.is_paused:
+            return []
         self._make_room_for_running()
         self._admit_for(max(fewest_rows, most_rows), prompts())
         self._has_long_prefill = sum(sequence.uncached for sequence in prompts()) >= fewest_rows
@@ -185,6 +214,8 @@ class Scheduler:
             self._short_of_pages, self._has_new_prefixes = None, False
         for sequence in list(self._waiting):
             if rows >= wanted_rows or not places or sequence.chunks_under_way or sequence is self._short_of_pages:
+                return
+            if sequence.number >= self._held_from:
                 return
             if not sequence.is_ready:
                 continue

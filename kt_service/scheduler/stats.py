@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from kt_service.records import FIRST_WEIGHT_VERSION
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoopStats:
@@ -13,7 +15,7 @@ class LoopStats:
     cache_tokens: int = 0  # what the KV cache can hold
     used_tokens: int = 0  # of those, in pages of running requests
     retained_tokens: int = 0  # and in pages that only the prefix cache keeps
-    weight_version: str = "default"  # SGLang's name for the weights that a server started with
+    weight_version: str = FIRST_WEIGHT_VERSION
     model_path: str = ""  # of the last update from disk
     is_paused: bool = False
     weights_fault: str = ""  # why the weights are not one model's, if they are not

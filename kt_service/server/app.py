@@ -15,6 +15,7 @@ from kt_service.server.page_routes import page_routes
 from kt_service.server.responses import error_response, status_of
 from kt_service.server.sglang_api import GenerateCall
 from kt_service.server.status_routes import status_routes
+from kt_service.server.weight_routes import weight_routes
 
 NOT_SERVED = {"/v1/embeddings": "embeddings", "/encode": "embeddings", "/v1/images/{action}": "images"}
 
@@ -32,6 +33,7 @@ def create_app(backend: Backend, host: str) -> FastAPI:
     app.include_router(status_routes(backend))
     app.include_router(control_routes(backend))
     app.include_router(page_routes(backend))
+    app.include_router(weight_routes(backend))
 
     async def report(_: Request, error: Exception) -> Response:
         backend.metrics.count_error(status_of(error))

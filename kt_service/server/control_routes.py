@@ -1,6 +1,7 @@
 """The routes that change the server: adapters, the cache and other requests."""
 
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -18,19 +19,24 @@ from kt_service.text import checks
 
 LONGEST_PATH = 4096
 
+Result = TypeVar("Result")
+
+
+async def obey(
+    backend: Backend, request: Request, action: Callable[[Model, Fields], Awaitable[Result]], if_empty: bytes = b""
+) -> Result:
+    body = await read_body(request) or if_empty
+    with LogEntry(backend.server_settings, request.scope, body):
+        return await action(backend.model(), await workers.read(body, lambda: Fields.parse(body)))
+
 
 def control_routes(backend: Backend) -> APIRouter:
     router = APIRouter()
 
-    async def obey(request: Request, action: Callable[[Model, Fields], Awaitable[None]]) -> None:
-        body = await read_body(request)
-        with LogEntry(backend.server_settings, request.scope, body):
-            await action(backend.model(), await workers.read(body, lambda: Fields.parse(body)))
-
     async def change_adapters(request: Request, action: Callable[[Model, Fields], Awaitable[None]]) -> Response:
         link = backend.model().link
         try:
-            await obey(request, action)
+            await obey(backend, request, action)
             outcome, status = {"success": True, "error_message": ""}, 200
         except RequestError as error:
             outcome, status = {"success": False, "error_message": str(error)} | error_body(error), 400
@@ -48,7 +54,7 @@ def control_routes(backend: Backend) -> APIRouter:
 
     @router.post("/abort_request")
     async def abort(request: Request) -> Response:
-        await obey(request, _abort)
+        await obey(backend, request, _abort)
         return Response()
 
     @router.api_route("/flush_cache", methods=["GET", "POST"])
@@ -61,7 +67,7 @@ def control_routes(backend: Backend) -> APIRouter:
 
 
 async def _load(model: Model, body: Fields) -> None:
-    name, folder = _word(body, "lora_name", LONGEST_NAME), _word(body, "lora_path", LONGEST_PATH)
+    name, folder = take_word(body, "lora_name", LONGEST_NAME), take_word(body, "lora_path", LONGEST_PATH)
     body.take_flag("pinned")  # to SGLang, never to be evicted; here no adapter is
     body.refuse_rest({"load_inplace": [False]})
     if model.is_base(name):
@@ -70,7 +76,7 @@ async def _load(model: Model, body: Fields) -> None:
 
 
 async def _unload(model: Model, body: Fields) -> None:
-    name = _word(body, "lora_name", LONGEST_NAME)
+    name = take_word(body, "lora_name", LONGEST_NAME)
     body.take_present(["lora_path"])  # some callers send what they loaded it with
     body.refuse_rest({})
     await model.link.unload_adapter(name)
@@ -83,8 +89,8 @@ async def _abort(model: Model, body: Fields) -> None:
         model.link.abort("" if everything else prefix)
 
 
-def _word(body: Fields, field: str, longest: int) -> str:
-    value = checks.text(field, body.take(field))
+def take_word(body: Fields, field: str, longest: int, default: str | None = None) -> str:
+    value = checks.text(field, body.take(field, default))
     if not 0 < len(value) <= longest or "\0" in value:
         raise checks.wrong(field, f"1 to {longest} characters long, none of them NUL", value)
     return value

@@ -1,13 +1,15 @@
 """The runner's side of the socket: obeys the front end between steps, and keeps it informed."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import zmq
 
-from kt_service.errors import QueueFullError, RequestError, SidecarLostError
+from kt_service.errors import QueueFullError, RequestError, ServiceError, SidecarLostError
+from kt_service.records import GroupAddress, SentTensor
 from kt_service.server import wire
 
 if TYPE_CHECKING:
@@ -92,9 +94,29 @@ class LoopService:
                     answer = self._loop.load_adapter(name, Path(folder))
                 case wire.UNLOAD, [name]:
                     answer = self._loop.unload_adapter(name)
-        except (RequestError, QueueFullError) as error:
+                case _:
+                    answer = self._ask_about_weights(kind, arguments)
+        except (RequestError, ServiceError) as error:
+            if kind == wire.REATTACH:  # only a restart helps
+                raise
             answer.set_exception(error)
         self._answers[ticket] = answer
+
+    def _ask_about_weights(self, kind: str, arguments: list[Any]) -> Future[Any]:
+        weights = self._loop.weights
+        if kind == wire.JOIN:
+            return weights.join(GroupAddress(*arguments))
+        if kind == wire.FROM_TRAINER:
+            group, tensors, *options = arguments
+            return weights.from_trainer(group, [SentTensor(*fields) for fields in tensors], *options)
+        actions: dict[str, Callable[..., Future[Any]]] = {
+            wire.FROM_DISK: weights.from_disk,
+            wire.LEAVE: weights.leave,
+            wire.READ: weights.read,
+            wire.PAUSE: weights.pause,
+            wire.RESUME: weights.resume,
+        }
+        return actions[kind](*arguments)
 
     def _add(self, packed: list[bytes]) -> None:
         """All or none."""

@@ -15,10 +15,12 @@ from kt_service.server.loop_service import LoopService
 from kt_service.supervisor.child import Child
 
 
-def start_runner(settings: Settings, folder: Path, address: str, listener: int, sidecar: str, is_first: bool) -> Child:
+def start_runner(
+    settings: Settings, folder: Path, address: str, listener: int, sidecar: str, is_first: bool, stamp: str | None
+) -> Child:
     """Returns at once. When ready, the child answers at `address` and gives the fields of its RunnerInfo."""
     arguments = {"settings": asdict(settings), "folder": str(folder), "address": address, "sidecar": sidecar}
-    return Child("runner", _serve, arguments | {"listener": listener, "is_first": is_first}, [listener])
+    return Child("runner", _serve, arguments | {"listener": listener, "is_first": is_first, "stamp": stamp}, [listener])
 
 
 def _serve(
@@ -29,6 +31,7 @@ def _serve(
     listener: int,
     sidecar: str,
     is_first: bool,
+    stamp: str | None = None,
 ) -> None:
     socket = zmq.Context().socket(zmq.PAIR)
     for option, value in (wire.SOCKET_OPTIONS | {zmq.IPC_FILTER_UID: os.geteuid(), zmq.USE_FD: listener}).items():
@@ -38,7 +41,7 @@ def _serve(
     from kt_service.loop import StepLoop  # only the child needs torch
 
     chosen = Settings(**settings)
-    loop = StepLoop(chosen, Path(folder), sidecar, loads_adapters=is_first)
+    loop = StepLoop(chosen, Path(folder), sidecar, loads_adapters=is_first, stamp=stamp)
     gc.freeze()  # or the full collections that a large adapter's header sets off stop every stream to walk torch
     on_ready(asdict(loop.info))
     LoopService(loop, socket, chosen.max_queued_requests).run()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, NoReturn
 
+from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.config import Settings
 from kt_service.errors import ServiceError, StartError
 from kt_service.records import RunnerInfo
@@ -42,6 +43,7 @@ class Supervisor:
         self._settings, self._folder, self._sidecar, self._metrics = settings, folder, sidecar, metrics
         self._step_seconds, self._on_up, self._on_down = step_seconds, on_up, on_down
         self._adapters = {name: KeptAdapter(folder) for name, folder in settings.adapters.items()}
+        self._stamp = None if settings.load_format == "dummy" else files_stamp(folder)
         self._streak, self._has_served = Streak(), False
         self._link: RunnerLink | None = None
 
@@ -55,7 +57,9 @@ class Supervisor:
             # Held here until the link is closed, so that no other user can take the dead runner's address.
             with listening_privately() as (address, listener):
                 sidecar, is_first = self._sidecar.address, not self._has_served
-                self._runner = start_runner(self._settings, self._folder, address, listener, sidecar, is_first)
+                self._runner = start_runner(
+                    self._settings, self._folder, address, listener, sidecar, is_first, self._stamp
+                )
                 self._runner.guard(lambda: self._link is not None and self._link.owes_tokens())
                 reason = SHUTTING_DOWN
                 try:

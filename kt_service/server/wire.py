@@ -17,6 +17,9 @@ from kt_service.records import Request, SamplingParams, Update
 
 ABORT, ADD, LOAD, UNLOAD, FLUSH = "abort", "add", "load", "unload", "flush"
 ROUTING = "routing"  # a question too
+# And so are these, about the weights.
+FROM_DISK, FROM_TRAINER, JOIN, LEAVE = "from_disk", "from_trainer", "join", "leave"
+READ, PAUSE, RESUME = "read", "pause", "resume"
 REPORT, UPDATES, SCORES = "report", "updates", "scores"
 LOST, REATTACH = "lost", "reattach"  # the runner's news of a dead or silent sidecar, and the next one's address
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from kt_service.checkpoint import ConvertedExperts, ModelConfig, read_config
+from kt_service import _engine
+from kt_service.checkpoint import ModelConfig, read_config
 from kt_service.checkpoint.generic import lacks_family, open_generic
-from kt_service.checkpoint.identity import fingerprint
-from kt_service.checkpoint.weights import open_stored
+from kt_service.checkpoint.weights import open_stored, published_fingerprint
+from kt_service.sidecar.origin import Origin
 
 RANDOM = "random"
 
@@ -26,6 +27,7 @@ class ModelCard:
     activation: str
     activation_limit: float
     fingerprint: str  # of the checkpoint as published, in whichever format it is served
+    is_updated: bool = field(default=False, compare=False)
 
     @classmethod
     def read(cls, model: str, folder: Path, load_format: str = "auto") -> Self:
@@ -33,14 +35,19 @@ class ModelCard:
             config, weights = read_config(folder), RANDOM
         else:
             experts = open_generic(folder) if lacks_family(folder) else open_stored(folder).experts
-            config = experts.config
-            weights = experts.manifest.source if isinstance(experts, ConvertedExperts) else fingerprint(experts.tensors)
+            config, weights = experts.config, published_fingerprint(experts)
         name = str(folder) if Path(model).expanduser().is_dir() else model
         return cls(model=name, fingerprint=weights, **{key: getattr(config, key) for key in _config_keys()})
 
     @classmethod
     def from_message(cls, values: dict[str, Any]) -> Self:
         return replace(cls(**values), moe_layers=tuple(values["moe_layers"]))
+
+    def after_updates(self, arena: _engine.Arena) -> Self:
+        if (origin := Origin.of(arena)) is None:
+            return self
+        model = origin.model_path or f"{self.model}, updated"
+        return replace(self, model=model, fingerprint=origin.fingerprint, is_updated=True)
 
     def config_difference(self, other: Self | ModelConfig) -> str | None:
         # The config of a model with no family leaves these to its tensors.
@@ -62,4 +69,4 @@ class ModelCard:
 
 
 def _config_keys() -> list[str]:
-    return [key.name for key in fields(ModelCard) if key.name not in ("model", "fingerprint")]
+    return [key.name for key in fields(ModelCard) if key.name not in ("model", "fingerprint", "is_updated")]

@@ -14,34 +14,41 @@ MOST_PACKERS = 16  # each holds one expert
 READERS = 16  # whatever the number of cores: a disk is fastest with many reads under way
 
 Job = TypeVar("Job")
+Wait = Callable[[int, int], None]  # until these bytes of the layers may be written
 
 
 def fill(arena: _engine.Arena, experts: Packer | ConvertedExperts, threads: int) -> None:
     with HugePages(arena, threads) as pages:
-        if isinstance(experts, Packer):
-            _pack(arena, pages, experts, min(threads, MOST_PACKERS))
-        else:
-            _read(arena, pages, experts)
+        write(arena, experts, threads, pages.wait_for)
     arena.commit()
 
 
-def _pack(arena: _engine.Arena, pages: HugePages, packer: Packer, threads: int) -> None:
+def write(
+    arena: _engine.Arena, experts: Packer | ConvertedExperts, threads: int, wait_for: Wait = lambda start, end: None
+) -> None:
+    if isinstance(experts, Packer):
+        _pack(arena, wait_for, experts, min(threads, MOST_PACKERS))
+    else:
+        _read(arena, wait_for, experts)
+
+
+def _pack(arena: _engine.Arena, wait_for: Wait, packer: Packer, threads: int) -> None:
     slots = list(product(range(len(packer.config.moe_layers)), range(packer.config.num_experts)))
     title = f"Quantising experts to {packer.encoding}" if packer.quantizes else "Loading experts"
 
     def pack(slot: tuple[int, int]) -> None:
-        pages.wait_for(slot[0] * arena.layout.layer_bytes, (slot[0] + 1) * arena.layout.layer_bytes)
+        wait_for(slot[0] * arena.layout.layer_bytes, (slot[0] + 1) * arena.layout.layer_bytes)
         packer.pack(*slot, arena, slot)
 
     _run_all(title, pack, slots, threads)
 
 
-def _read(arena: _engine.Arena, pages: HugePages, experts: ConvertedExperts) -> None:
+def _read(arena: _engine.Arena, wait_for: Wait, experts: ConvertedExperts) -> None:
     memory, chunks = memoryview(arena), experts.chunks
     starts = [0, *accumulate(chunk.size for chunk in chunks)]
 
     def read(number: int) -> None:
-        pages.wait_for(starts[number], starts[number + 1])
+        wait_for(starts[number], starts[number + 1])
         chunks[number].read_uncached(memory[starts[number] : starts[number + 1]])
 
     _run_all("Loading experts", read, range(len(chunks)), READERS)

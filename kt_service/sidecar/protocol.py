@@ -7,6 +7,8 @@ outlived a sidecar sends its mailbox's descriptor along, and keeps that memory.
 
 So do the client's adapters. On that connection, `{"op": "add_adapter"}` with a packed adapter's descriptor gets
 `{"adapter": number}`, and `{"op": "remove_adapter", "adapter": number}` gets `{}`.
+For a weight update, `{"op": "borrow_arena"}` gets the only client a writable descriptor of the arena. Nobody can attach
+until it sends `{"op": "return_arena"}` or leaves.
 A client that asks again before it has its answer is detached.
 """
 
@@ -23,7 +25,7 @@ import zmq
 from kt_service.errors import ServiceError
 from kt_service.sidecar.address import control_endpoint, socket_name
 
-VERSION = 3
+VERSION = 4
 MAX_MESSAGE_BYTES = 4096
 ANSWER_SECONDS = 10
 LOADING_ANSWER_SECONDS = 60  # a machine that is filling its memory can stall, and a load is dear to repeat
@@ -60,24 +62,36 @@ class Conversation:
     def remove_adapter(self, number: int) -> None:
         self._ask(encode(op="remove_adapter", adapter=number), [])
 
+    def borrow_arena(self) -> int:
+        """The caller closes the descriptor."""
+        if not (descriptors := self._ask(encode(op="borrow_arena"), [])["descriptors"]):
+            raise RefusedError("this process has too many open files to get the arena; raise `ulimit -n`")
+        return int(descriptors[0])
+
+    def return_arena(self) -> None:
+        self._ask(encode(op="return_arena"), [])
+
     def _ask(self, message: bytes, descriptors: list[int]) -> dict[str, Any]:
         with self._turn:
             try:
                 if self._unanswered:  # its caller was interrupted, or gave up
-                    self._receive()
+                    for descriptor in self._receive()[1]:
+                        os.close(descriptor)
                 socket.send_fds(self._connection, [message], descriptors)
                 self._unanswered = True
-                return _accepted(self._address, self._receive())
+                answer, received = self._receive()
+                return _accepted(self._address, answer) | {"descriptors": received}
             except TimeoutError:
                 raise _silent(self._address, LOADING_ANSWER_SECONDS) from None
             except OSError:
                 raise _stopped(self._address) from None
 
-    def _receive(self) -> bytes:
-        if not (answer := self._connection.recv(MAX_MESSAGE_BYTES)):
+    def _receive(self) -> tuple[bytes, list[int]]:
+        answer, descriptors, _, _ = socket.recv_fds(self._connection, MAX_MESSAGE_BYTES, 1)
+        if not answer:
             raise _stopped(self._address)
         self._unanswered = False
-        return answer
+        return answer, descriptors
 
 
 def encode(**fields: Any) -> bytes:
@@ -86,7 +100,10 @@ def encode(**fields: Any) -> bytes:
 
 def decode(message: bytes) -> dict[str, Any]:
     """Raises ValueError for anything but a message of this version."""
-    fields = msgpack.unpackb(message)
+    try:
+        fields = msgpack.unpackb(message)
+    except ValueError:
+        raise ValueError("the message is not msgpack") from None
     version = fields.pop("version", None) if isinstance(fields, dict) else None
     if version != VERSION:
         raise ValueError(f"the message is of protocol version {version}, not {VERSION}")

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -29,6 +30,8 @@ class Service:
         # Mapping and freeing adapters takes time, which the sockets must not wait for.
         self._chores = ThreadPoolExecutor(1)
         self._awaiting: set[socket.socket] = set()  # the answer to a request about an adapter
+        self._borrower: int | None = None  # the mailbox of the client that may write the arena
+        self._door = threading.Lock()  # so that none attaches while it is being lent
         self._listener = socket.socket(fileno=os.dup(listeners.attach))
         self._control: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
         self._control.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
@@ -63,9 +66,10 @@ class Service:
         try:
             op = protocol.decode(message).get("op")
         except ValueError as error:
-            return {"error": str(error) or "the message is not msgpack"}
+            return {"error": str(error)}
         if op == "model":
-            return {"card": self.card and asdict(self.card), "loading": self._serving is None, "pid": os.getpid()}
+            card = self.card.after_updates(self._serving[0].arena) if self.card and self._serving else self.card
+            return {"card": card and asdict(card), "loading": self._serving is None, "pid": os.getpid()}
         if op not in ("describe", "stats"):
             return {"error": "op must be model, describe or stats"}
         if self._serving is None:
@@ -93,7 +97,8 @@ class Service:
             for descriptor in descriptors:
                 received.callback(os.close, descriptor)
             if message and mailbox is None:
-                return self._attach(connection, message, descriptors)
+                with self._door:
+                    return self._attach(connection, message, descriptors)
             if message and mailbox is not None and connection not in self._awaiting:
                 self._awaiting.add(connection)
                 self._chores.submit(self._answer_client, connection, mailbox, message, descriptors, received.pop_all())
@@ -101,20 +106,46 @@ class Service:
         self._poller.unregister(connection.fileno())
         del self._connections[connection.fileno()]
         if self._serving and mailbox is not None:
+            self._chores.submit(self._take_arena_from, mailbox)
             self._chores.submit(self._serving[1].detach, self._mailboxes.pop(connection.fileno()))
         self._chores.submit(connection.close)  # after any answer, which must not reach the descriptor's next owner
 
     def _answer_client(
         self, connection: socket.socket, mailbox: int, message: bytes, descriptors: list[int], received: ExitStack
     ) -> None:
+        lent: list[int] = []
         try:
             with received:
-                answer = self._change_adapters(mailbox, protocol.decode(message), descriptors)
+                answer = self._obey(mailbox, protocol.decode(message), descriptors, lent)
         except (ValueError, TypeError, OSError, MemoryError) as error:
-            answer = {"error": str(error)[:1000] or "the message is not msgpack"}
+            answer = {"error": str(error)[:1000]}
         self._awaiting.remove(connection)
         with suppress(OSError):
-            connection.send(protocol.encode(**answer))
+            socket.send_fds(connection, [protocol.encode(**answer)], lent)
+        for descriptor in lent:
+            os.close(descriptor)
+
+    def _obey(self, mailbox: int, request: dict[str, Any], descriptors: list[int], lent: list[int]) -> dict[str, Any]:
+        if request.get("op") == "borrow_arena":
+            lent.append(self._lend_arena(mailbox))
+        elif request.get("op") == "return_arena":
+            self._take_arena_from(mailbox)
+        else:
+            return self._change_adapters(mailbox, request, descriptors)
+        return {}
+
+    def _lend_arena(self, mailbox: int) -> int:
+        assert self._serving
+        with self._door:
+            if (others := len(self._mailboxes) - 1) > 0:
+                raise ValueError(f"its experts cannot change while other clients use them, as {others} do; stop those")
+            descriptor = os.open(f"/proc/self/fd/{self._serving[0].read_only_arena}", os.O_RDWR)
+            self._borrower = mailbox
+        return descriptor
+
+    def _take_arena_from(self, mailbox: int) -> None:
+        if self._borrower == mailbox:
+            self._borrower = None
 
     def _change_adapters(self, mailbox: int, request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
         assert self._serving
@@ -123,13 +154,13 @@ class Service:
             server.remove_adapter(mailbox, request.get("adapter", 0))
             return {}
         if request.get("op") != "add_adapter":
-            raise ValueError("op must be add_adapter or remove_adapter")
+            raise ValueError("op must be add_adapter, remove_adapter, borrow_arena or return_arena")
         if not descriptors:
             raise ValueError("the adapter's descriptor did not arrive; raise the sidecar's `ulimit -n`")
         return {"adapter": server.add_adapter(mailbox, descriptors[0])}
 
     def _attach(self, connection: socket.socket, message: bytes, kept_mailbox: list[int]) -> None:
-        if self._serving is None:
+        if self._serving is None or self._borrower is not None:
             connection.send(protocol.encode(loading=True))
             return
         loaded, server = self._serving

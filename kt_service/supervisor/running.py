@@ -84,7 +84,8 @@ class RunningSidecar(Watched):
             card = self._connect()
         except ServiceError:
             raise ServiceError(f"{ending}; start kt-experts again, and then its clients") from None
-        if difference := card.difference_from(self.card):
+        # A runner sees for itself whether it has the other half of updated weights.
+        if difference := (card.config_difference if card.is_updated else card.difference_from)(self.card):
             raise _another_model(self.address, card, self.card.model, difference)
         return True
 

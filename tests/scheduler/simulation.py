@@ -70,7 +70,7 @@ class Work:
 class SimulatedRunner:
     """An adapter's folder is a number, which stands for its weights."""
 
-    takes_embeds = True
+    takes_embeds, weights = True, None
 
     def __init__(self, groups, size, slots, overlaps, switch_point, prefill_rows):
         self.cache_groups, self.adapter_slots, self.overlaps = groups, slots, overlaps
@@ -202,6 +202,11 @@ class SimulatedRunner:
         pages.update({(group, target): dict(pages[group, source]) for group, source, target in copies})
 
 
+class FixedWeights:
+    is_busy, version, fault = False, "default", ""
+    catch_up = tend = close = lambda *_: None
+
+
 class HeldWorker:
     """In place of the registry's thread: a job runs when the test says so."""
 
@@ -297,6 +302,8 @@ def simulation(
     with (
         patch("kt_service.loop.open_checkpoint", lambda *_: checkpoint),
         patch("kt_service.loop.start_runner", lambda *_: (runner, info)),
+        patch("kt_service.loop.Updater", lambda *_: FixedWeights()),
+        patch("kt_service.runner.meter.Meter.note", lambda *_: None),
         patch("kt_service.loop.NAP_SECONDS", 0),
         patch("kt_service.scheduler.adapters.ThreadPoolExecutor", lambda *_: worker),
         closing(StepLoop(Settings(model="simulated", **options), Path(), "")) as loop,

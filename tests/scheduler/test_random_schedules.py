@@ -33,7 +33,7 @@ class Traffic:
     def __init__(self, run, random):
         self.run, self.random, self.loop = run, random, run.loop
         self.requests, self.aborted, self.changes, self.grammars = {}, set(), [], []
-        self.new_weights = count(1)
+        self.new_weights, self.is_interrupting, self.retractions = count(1), False, 0
         # Short prompts with long answers get in, and then outgrow the cache.
         self.longest_prompt, self.longest_answer = random.choice([(300, 40), (300, 40), (40, 90)])
 
@@ -50,8 +50,23 @@ class Traffic:
             self.changes.append(loop.load_adapter(name, folder) if random.random() < 0.7 else loop.unload_adapter(name))
         if random.random() < 0.3:
             self.run.worker.work()
-        if random.random() < 0.01:
+        if random.random() < 0.01 and not loop.scheduler.is_paused:
             assert loop.flush_cache() == loop.scheduler.idle
+
+    def interrupt(self, scheduler):
+        """As a weight update does, with a pause or without."""
+        if not self.is_interrupting:
+            if self.random.random() < 0.03:
+                self.is_interrupting, scheduler.is_paused = True, self.random.random() < 0.5
+                scheduler.hold_newcomers()
+        elif not (scheduler.has_work or self.loop._stepper.is_busy):
+            assert scheduler.is_paused or not scheduler.stats().running
+            self.retractions += scheduler.stats().running
+            scheduler.retract()
+            scheduler.allocator.tree.clear()
+            assert not any(pool.in_use for pool in scheduler.allocator.pools.values())
+            self.is_interrupting = scheduler.is_paused = False
+            scheduler.admit_newcomers()
 
     def arrive(self):
         random, context = self.random, self.loop.info.context_length
@@ -125,7 +140,7 @@ def random_options(random):
     }
 
 
-def run_schedule(seed):
+def run_schedule(seed, is_interrupted=False):
     random = Random(seed)
     pace = patch.object(Pace, "decode_is_due", property(lambda self: self._turn_layers and random.random() < 0.5))
     with pace, simulation(**random_options(random)) as run:
@@ -133,6 +148,8 @@ def run_schedule(seed):
         run.runner.fails = lambda chunk: random.random() < 0.005
         for _ in range(50_000):
             traffic.act()
+            if is_interrupted:
+                traffic.interrupt(loop.scheduler)
             run.step()
             assert not loop.leaks()
             if len(traffic.requests) >= REQUESTS and loop.idle:
@@ -147,6 +164,7 @@ def run_schedule(seed):
         assert loop.flush_cache() and not any(pool.in_use for pool in loop.scheduler.allocator.pools.values())
     return Counter(
         preemptions=loop.scheduler.stats().preemptions,
+        **({"retractions": traffic.retractions} if is_interrupted else {}),
         hits=sum(whole.cached_tokens > PAGE_TOKENS for whole in run.wholes.values()),
         with_adapters=sum(bool(weights) for _, weights in traffic.requests.values()),
         failures=len(run.runner.failed),
@@ -166,3 +184,7 @@ def test_every_request_ends_rightly_and_everything_returns(seeds, capsys):
         seen.update(run_schedule(seed))
     assert min(seen.values()) >= 10, seen
     assert "lost track" not in capsys.readouterr().err
+
+
+def test_a_weight_update_may_come_at_any_step():
+    assert sum(run_schedule(seed, is_interrupted=True)["retractions"] for seed in range(12)) >= 10

@@ -1,0 +1,72 @@
+"""Tensors that came while serving. They lie in one sparse file in RAM, so they are read as a checkpoint's are."""
+
+import math
+import mmap
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from kt_service.checkpoint.stored_weight import StoredWeight
+from kt_service.checkpoint.tensor_files import DTYPES, PIECE_BYTES, StoredTensor
+from kt_service.errors import StartError
+
+# A value is NaN or infinite if it has all these bits.
+NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F8_E4M3": 0x7F, "F8_E8M0": 0xFF}
+
+
+class SpooledTensor(StoredTensor):
+    def __str__(self) -> str:
+        return self.name
+
+
+class Spool:
+    """The user's other processes can read its tensors too."""
+
+    def __init__(self) -> None:
+        self._file = os.memfd_create("kt-weights", os.MFD_CLOEXEC)
+        self.path, self._end = Path(f"/proc/{os.getpid()}/fd/{self._file}"), 0
+        self._tensors: dict[int, StoredTensor] = {}  # by their starts
+
+    def reserve(self, name: str, dtype: str, shape: tuple[int, ...]) -> StoredTensor:
+        """It takes memory only once it is written."""
+        start, size = self._end, math.prod(shape) * DTYPES[dtype].itemsize
+        self._end += -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        os.ftruncate(self._file, self._end)
+        self._tensors[start] = SpooledTensor(name, self.path, dtype, shape, start, start + size)
+        return self._tensors[start]
+
+    def bytes_of(self, tensor: StoredTensor) -> np.ndarray:
+        return np.frombuffer(self._map(tensor), np.uint8)
+
+    def copy(self, weight: StoredWeight) -> StoredWeight:
+        stored = {part: tensor for part in ("codes", "scales", "factors") if (tensor := getattr(weight, part))}
+        copies: dict = {part: self.reserve(tensor.name, tensor.dtype, tensor.shape) for part, tensor in stored.items()}
+        for part, tensor in stored.items():
+            target = self._map(copies[part])
+            for piece in tensor.pieces(0, tensor.size):
+                target.write(piece)
+        return replace(weight, **copies)
+
+    def require_finite(self, tensor: StoredTensor) -> None:
+        if bits := NOT_FINITE.get(tensor.dtype):
+            values = self.bytes_of(tensor).view(f"u{DTYPES[tensor.dtype].itemsize}")
+            if any((values[at : at + PIECE_BYTES] & bits).max() == bits for at in range(0, len(values), PIECE_BYTES)):
+                raise StartError(f"{tensor} holds a NaN or an infinity; check whether the training has diverged")
+
+    def keep_only(self, tensors: Iterable[StoredTensor]) -> None:
+        """Frees all others."""
+        kept = {tensor.start for tensor in tensors if tensor.path == self.path}
+        self.free([tensor for start, tensor in self._tensors.items() if start not in kept])
+
+    def free(self, tensors: Iterable[StoredTensor]) -> None:
+        for tensor in tensors:
+            self._map(self._tensors.pop(tensor.start)).madvise(mmap.MADV_REMOVE)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def _map(self, tensor: StoredTensor) -> mmap.mmap:
+        return mmap.mmap(self._file, tensor.size, offset=tensor.start)
