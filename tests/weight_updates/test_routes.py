@@ -1,5 +1,7 @@
 """The routes, on a real server."""
 
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -170,6 +172,16 @@ def test_after_a_break_the_server_answers_503_until_it_is_repaired(server, old, 
     assert refusal.status_code == server.health() == 503 and "update the weights from disk" in refusal.text
     succeed(server, "/update_weights_from_disk", model_path=str(old))
     assert server.health() == 200 and answer(server, PROMPTS[0])[1] == before
+
+
+@pytest.mark.long
+def test_restarts_keep_the_updated_weights(server, new):
+    succeed(server, "/update_weights_from_disk", model_path=str(new), weight_version="new")
+    expected = answer(server, PROMPTS[0])
+    for name in ("sidecar", "runner"):
+        os.kill(pid := server.pids[name], signal.SIGKILL)
+        wait_until(lambda name=name, pid=pid: server.pids.get(name, pid) != pid)
+        assert answer(server.ready(), PROMPTS[0]) == expected
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -18,11 +18,13 @@ from kt_service.supervisor.running import RunningSidecar
 from kt_service.supervisor.sidecar import start_sidecar
 from kt_service.weight_updates import broadcast
 from kt_service.weight_updates.experts import ExpertWeights
+from tests.adapters import write_random_adapter
 from tests.checkpoints import change_config, read_weights, replace_weights, write_random_checkpoint
-from tests.loops import await_change, complete, running_loop
+from tests.loops import await_change, complete, load, running_loop, unload
+from tests.parity import our_logprobs
 from tests.processes import wait_until
 from tests.sidecar.running import Experts
-from tests.weight_updates.training import GROUP, described, from_disk, scores, trained, training
+from tests.weight_updates.training import GROUP, TEXTS, described, from_disk, scores, trained, training
 
 PROMPT = list(range(40, 90))
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -182,6 +184,19 @@ def test_a_large_call_passes_through_little_memory(loop, models, monkeypatch):
         assert max(held) == dense + broadcast.BATCH_BYTES and len(held) > 20
         send(new.weights)
     assert serves(loop, new) and spooled() == dense
+
+
+def test_an_adapter_stays_loaded_and_applies_to_the_new_weights(loop, models, tmp_path):
+    def adapted():
+        return our_logprobs(loop, TEXTS, "prefill batched", "kept")
+
+    load(loop, "kept", adapter := write_random_adapter(tmp_path, models[0].folder, rank=4, seed=1))
+    from_disk(loop, models[1].folder)
+    kept = adapted()
+    unload(loop, "kept")
+    load(loop, "kept", adapter)
+    assert torch.equal(adapted(), kept) and not torch.equal(kept, models[1].scores)
+    unload(loop, "kept")
 
 
 def test_a_flattened_bucket(loop, models):
