@@ -1,15 +1,19 @@
 """Malformed requests, and clients that go away."""
 
+import asyncio
 import math
-import os
-import signal
 import socket
+from types import SimpleNamespace
 
 import pytest
 
+from kt_service.records import Request, SamplingParams, Update
 from kt_service.server.bodies import DEEPEST_NESTING, LARGEST_BODY, MOST_BRACKETS, MOST_STRINGS
+from kt_service.server.generation import _stream
+from kt_service.server.job import Job
+from kt_service.server.openai_api import ChatCall
 from tests.processes import is_asleep, wait_until
-from tests.server.serving import ENDLESS, ENDLESS_CONTEXT
+from tests.server.serving import ENDLESS
 
 ODD_VALUES = [
     None,
@@ -127,14 +131,20 @@ def test_a_disconnect_in_the_middle_of_a_body_harms_nobody(server, route):
     assert "Traceback" not in server.output
 
 
-@pytest.mark.long
-def test_a_silent_chat_stream_is_kept_alive(server):
-    body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": ENDLESS_CONTEXT // 2, "ignore_eos": True}
-    with server.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as response:
-        lines, runner = filter(None, response.iter_lines()), server.pids["runner"]
-        os.kill(runner, signal.SIGSTOP)
-        try:
-            assert next(line for line in lines if not line.startswith("data: {")) == ": keep-alive"
-        finally:
-            os.kill(runner, signal.SIGCONT)
-        assert next(lines).startswith("data: {")
+def test_a_silent_chat_stream_is_kept_alive():
+    """In process and with a shorter limit, since a runner that is stopped for so long would be restarted."""
+
+    async def sent():
+        request, messages = Request("a", [1], SamplingParams()), asyncio.Queue()
+        job = Job([request], ["a"], None, streamed=True, arrived=None)
+        silence = ChatCall.longest_silence / 1000
+        call = SimpleNamespace(longest_silence=silence, events=lambda _, piece: [piece.token_ids], last_events=list)
+        streaming = asyncio.create_task(_stream(call, job, messages.put))
+        early = [(await messages.get()).get("body") for _ in range(3)]
+        job.tracks[0].add(Update("a", [7], finish_reason="length"))
+        await streaming
+        return early, [messages.get_nowait()["body"] for _ in range(messages.qsize())]
+
+    early, late = asyncio.run(sent())
+    assert early == [None, b": keep-alive\n\n", b": keep-alive\n\n"]
+    assert late[-2:] == [b"data: [7]\n\n", b"data: [DONE]\n\n"]
