@@ -94,6 +94,7 @@ class StepLoop:
         """After SidecarLostError. Adapters stay, and so does what sound steps have put in the prefix cache."""
         self._stepper.close()
         self.scheduler.drop_all()
+        self.meter.interrupt()
 
     def reattach(self, address: str) -> None:
         """Goes on with a new sidecar on the same arena."""

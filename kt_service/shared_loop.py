@@ -141,7 +141,10 @@ class SharedLoop:
 
     def _replace_sidecar(self) -> None:
         while True:
-            self._streak.note_failure(cause := self._fail_running())
+            cause = self._fail_running()
+            if not self._loop.runner.group.is_alone:  # the ranks may be out of step
+                raise ServiceError(f"{cause}; make a new LLM")
+            self._streak.note_failure(cause)
             if not self._sidecar.restart():
                 raise cause
             try:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
 from typing import Any
 
 import psutil
@@ -28,10 +28,20 @@ class Launched:
                 return int(found[1])
         raise StartError("kt-serve did not start")
 
-    def post(self, route: str, body: dict[str, Any]) -> bytes:
+    @contextmanager
+    def request(self, route: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
+        """Without a body it is a GET."""
         with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
-            response = connection.getresponse()
+            method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+            try:
+                connection.request(method, route, content, {"Content-Type": "application/json"})
+                response = connection.getresponse()
+            except ConnectionError:
+                raise ServiceError("kt-serve has ended") from None
+            yield response
+
+    def post(self, route: str, body: dict[str, Any]) -> bytes:
+        with self.request(route, body) as response:
             answer = response.read()
         if response.status != 200:
             raise ServiceError(f"kt-serve refused the request: {answer.decode()}")

@@ -1,5 +1,6 @@
 """Seconds from the death of kt-serve's sidecar, or of its runner, until it has answered a request again."""
 
+import json
 import os
 import signal
 import time
@@ -8,8 +9,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
+from kt_service.bench.launched import Launched, launched
 from kt_service.bench.report import positive, report
-from kt_service.bench.served import Served, served
 from kt_service.bench.shaped import SHAPES, shaped
 from kt_service.checkpoint import open_experts
 from kt_service.config import Settings
@@ -37,16 +38,16 @@ def run(args: Namespace) -> None:
 def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
     layout = open_experts(settings, find_servable_model(settings)).layout
     signals, began = [signal.SIGKILL, *[signal.SIGSTOP] * args.stop], time.monotonic()
-    with served(settings) as server:
+    with launched(settings) as server:
         expected = _probe(server)
-        shared = {"first_start_s": round(time.monotonic() - began, 1), "device": server.ask("/server_info")["device"]}
+        shared = {"first_start_s": round(time.monotonic() - began, 1), "device": _info(server)["device"]}
         shared["experts_gb"] = round(layout.layers * layout.layer_bytes / 1e9, 2)
         for _, number, victim in product(range(args.rounds), signals, ("sidecar", "runner")):
-            before = server.ask("/server_info")["pids"]
+            before = _info(server)["pids"]
             struck, told = _strike_in_decode(server, before[victim], number)
             _await_health(server)
             tokens, resumed = _probe(server), time.monotonic()
-            after = server.ask("/server_info")["pids"]
+            after = _info(server)["pids"]
             yield {
                 "victim": victim,
                 "signal": number.name,
@@ -58,15 +59,20 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
             }
 
 
+def _info(server: Launched) -> dict[str, Any]:
+    with server.request("/server_info") as response:
+        return json.load(response)
+
+
 def _request(tokens: int | None) -> dict[str, Any]:
     return {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}}
 
 
-def _probe(server: Served) -> list[int]:
-    return server.ask("/generate", _request(PROBE_TOKENS))["output_ids"]
+def _probe(server: Launched) -> list[int]:
+    return json.loads(server.post("/generate", _request(PROBE_TOKENS)))["output_ids"]
 
 
-def _strike_in_decode(server: Served, pid: int, number: signal.Signals) -> tuple[float, float]:
+def _strike_in_decode(server: Launched, pid: int, number: signal.Signals) -> tuple[float, float]:
     """When the signal was sent, and when the open stream had its error."""
     with server.request("/generate", _request(None) | {"stream": True}) as response:
         events = (line for line in response if line.startswith(b"data: "))
@@ -78,7 +84,7 @@ def _strike_in_decode(server: Served, pid: int, number: signal.Signals) -> tuple
         return struck, time.monotonic()
 
 
-def _await_health(server: Served) -> None:
+def _await_health(server: Launched) -> None:
     while True:
         with server.request("/health") as response:
             if response.status == 200:

@@ -1,10 +1,13 @@
 """The process that owns the step loop and serves it to the front end."""
 
 import gc
+import importlib
 import os
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
+from socket import socketpair
 from typing import Any
 
 import zmq
@@ -12,15 +15,46 @@ import zmq
 from kt_service.config import Settings
 from kt_service.server import wire
 from kt_service.server.loop_service import LoopService
+from kt_service.sidecar.address import listening_privately
 from kt_service.supervisor.child import Child
 
 
-def start_runner(
-    settings: Settings, folder: Path, address: str, listener: int, sidecar: str, is_first: bool, stamp: str | None
-) -> Child:
-    """Returns at once. When ready, the child answers at `address` and gives the fields of its RunnerInfo."""
-    arguments = {"settings": asdict(settings), "folder": str(folder), "address": address, "sidecar": sidecar}
-    return Child("runner", _serve, arguments | {"listener": listener, "is_first": is_first, "stamp": stamp}, [listener])
+class RunnerProcess(Child):
+    """When ready, it answers at `address` and gives the fields of its RunnerInfo.
+
+    Without a sidecar's address it is a spare: it imports torch, and then waits for `begin`.
+    """
+
+    def __init__(
+        self, settings: Settings, folder: Path, stamp: str | None, sidecar: str | None = None, is_first: bool = False
+    ) -> None:
+        self._held = ExitStack()
+        # Held beyond the runner's death, so that no other user can take the address while a link still calls it.
+        self.address, listener = self._held.enter_context(listening_privately())
+        arguments = {"settings": asdict(settings), "folder": str(folder), "stamp": stamp, "is_first": is_first}
+        arguments |= {"address": self.address, "listener": listener}
+        if sidecar:
+            super().__init__("runner", _serve, arguments | {"sidecar": sidecar}, [listener])
+            return
+        self._orders, theirs = socketpair()
+        self._held.enter_context(self._orders)
+        with theirs:
+            super().__init__("runner", _stand_by, arguments | {"orders": theirs.fileno()}, [listener, theirs.fileno()])
+
+    def begin(self, sidecar: str) -> None:
+        with self._orders, suppress(OSError):  # its death is noticed like any runner's
+            self._orders.sendall(os.fsencode(sidecar))
+
+    def close(self) -> None:
+        super().close()
+        self._held.close()
+
+
+def _stand_by(on_ready: Callable[[Any], None], orders: int, **arguments: Any) -> None:
+    importlib.import_module("kt_service.loop")  # this leaves the GPU alone
+    with os.fdopen(orders, "rb") as file:
+        sidecar = os.fsdecode(file.read())
+    _serve(on_ready, sidecar=sidecar, **arguments)
 
 
 def _serve(

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from kt_service.checkpoint import ModelConfig, read_config
 from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.config import Settings
 from kt_service.errors import ServiceError, StartError
@@ -12,15 +14,15 @@ from kt_service.records import RunnerInfo
 from kt_service.server.kept_adapter import KeptAdapter
 from kt_service.server.metrics import Metrics
 from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink
-from kt_service.server.runner_process import start_runner
+from kt_service.server.runner_process import RunnerProcess
 from kt_service.server.tasks import first_of
-from kt_service.sidecar.address import listening_privately
 from kt_service.supervisor.child import KilledAtStartError
 from kt_service.supervisor.sidecar import Sidecar
 from kt_service.supervisor.streak import Streak
 from kt_service.supervisor.watched import EXIT_SECONDS, Watched
 
 RESTARTING = "the server is restarting, so try again when /health answers 200"
+SPARE_FROM_WEIGHTS = 20e9  # beside so many in the experts, the RAM of a second runner that only waits counts for little
 
 
 class _Final(ServiceError):
@@ -40,12 +42,15 @@ class Supervisor:
         on_up: Callable[[RunnerInfo, RunnerLink], None],
         on_down: Callable[[str], None],
     ) -> None:
-        self._settings, self._folder, self._sidecar, self._metrics = settings, folder, sidecar, metrics
+        self._settings, self._sidecar, self._metrics = settings, sidecar, metrics
         self._step_seconds, self._on_up, self._on_down = step_seconds, on_up, on_down
         self._adapters = {name: KeptAdapter(folder) for name, folder in settings.adapters.items()}
-        self._stamp = None if settings.load_format == "dummy" else files_stamp(folder)
+        stamp = None if settings.load_format == "dummy" else files_stamp(folder)
+        self._new_runner = partial(RunnerProcess, settings, folder, stamp)
         self._streak, self._has_served = Streak(), False
         self._link: RunnerLink | None = None
+        self._spare: RunnerProcess | None = None
+        self._keeps_spare = _expert_weights(read_config(folder)) >= SPARE_FROM_WEIGHTS
 
     @property
     def pids(self) -> dict[str, int]:
@@ -53,32 +58,45 @@ class Supervisor:
 
     async def run(self) -> NoReturn:
         """Raises when restarting is of no use. Whatever ends it, open requests get an error."""
-        while True:
-            # Held here until the link is closed, so that no other user can take the dead runner's address.
-            with listening_privately() as (address, listener):
-                sidecar, is_first = self._sidecar.address, not self._has_served
-                self._runner = start_runner(
-                    self._settings, self._folder, address, listener, sidecar, is_first, self._stamp
-                )
-                self._runner.guard(lambda: self._link is not None and self._link.owes_tokens())
-                reason = SHUTTING_DOWN
-                try:
-                    reason = await self._serve_until_failure(address)
-                except Exception as error:
-                    reason = str(error)
-                    raise
-                finally:
-                    self._on_down(reason)
-                    if self._link:
-                        self._link.close(reason)
-                    await asyncio.to_thread(self._runner.close)  # a GPU's memory takes a while to come free
-            if self._sidecar.failure(within=0):
-                await self._restart_sidecar()
+        try:
+            while True:
+                await self._see_one_runner_through()
+                if self._sidecar.failure(within=0):
+                    await self._restart_sidecar()
+        finally:
+            if self._spare:
+                self._spare.close()
 
-    async def _serve_until_failure(self, address: str) -> str:
+    async def _see_one_runner_through(self) -> None:
+        self._runner, reason = self._next_runner(), SHUTTING_DOWN
+        self._runner.guard(lambda: self._link is not None and self._link.owes_tokens())
+        try:
+            reason = await self._serve_until_failure()
+        except Exception as error:
+            reason = str(error)
+            raise
+        finally:
+            self._on_down(reason)
+            if self._link:
+                self._link.close(reason)
+            await asyncio.to_thread(self._runner.close)  # a GPU's memory takes a while to come free
+
+    def _next_runner(self) -> RunnerProcess:
+        if self._has_served and self._spare and not self._spare.failure(within=0):
+            runner, self._spare = self._spare, None
+            runner.begin(self._sidecar.address)
+        else:
+            runner = self._new_runner(self._sidecar.address, not self._has_served)
+        if self._keeps_spare:  # now, so that its imports compete with no request
+            if self._spare:
+                self._spare.close()
+            self._spare = self._new_runner()
+        return runner
+
+    async def _serve_until_failure(self) -> str:
         """Returns what to tell callers until the next runner is up."""
         try:
-            return await self._serve(address)
+            return await self._serve()
         except _Final:
             raise
         except (StartError, ServiceError) as error:
@@ -88,10 +106,10 @@ class Supervisor:
             raise cause
         return self._note_failure(cause)
 
-    async def _serve(self, address: str) -> str:
+    async def _serve(self) -> str:
         await first_of(_watch(self._sidecar), _news_from(self._runner))
         info = RunnerInfo(**self._runner.wait_ready())
-        before, link = self._link, RunnerLink(address, self._metrics, self._adapters)
+        before, link = self._link, RunnerLink(self._runner.address, self._metrics, self._adapters)
         self._link, link.has_had_adapters = link, bool(before and before.has_had_adapters)
         await self._unless_one_dies(self._prepare(link))
         while True:
@@ -136,6 +154,10 @@ class Supervisor:
 
     async def _unless_one_dies(self, work: Coroutine[Any, Any, None]) -> None:
         await first_of(_watch(self._sidecar), _watch(self._runner), work)
+
+
+def _expert_weights(config: ModelConfig) -> int:
+    return 3 * len(config.moe_layers) * config.num_experts * config.hidden_size * config.expert_width
 
 
 async def _watch(process: Watched) -> NoReturn:
