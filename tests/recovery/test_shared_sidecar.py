@@ -6,8 +6,10 @@ import signal
 
 import pytest
 
-from kt_service import LLM, ServiceError
+from kt_service import LLM, ServiceError, StartError
+from kt_service.supervisor.running import RunningSidecar
 from kt_service.supervisor.streak import MOST_RESTARTS
+from tests.checkpoints import write_random_checkpoint
 from tests.processes import memory_files, wait_until
 from tests.recovery.rig import PROMPTS, request, scored_tokens
 from tests.recovery.test_reattaching import GREEDY
@@ -69,3 +71,13 @@ def test_a_server_outlives_the_engine_its_runner_and_a_step_over_the_watchdogs_l
         assert "the limit of --watchdog-timeout" in error_after(signal.SIGSTOP, "runner")
         assert (answer(), experts.pid) == (expected, sidecar)
         assert server.pids["runner"] != runner and "Traceback" not in server.output
+
+
+def test_another_model_at_the_address_is_no_successor(model, tmp_path):
+    tuned = write_random_checkpoint(tmp_path, "qwen3_moe", seed=1)
+    with Experts(model) as first, RunningSidecar(first.ready().address) as sidecar:
+        assert not sidecar.restart()
+        first.kill()
+        with Experts(tuned, address=first.address) as second, pytest.raises(StartError, match="its weights differ"):
+            second.ready()
+            sidecar.restart()
