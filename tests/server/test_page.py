@@ -207,6 +207,7 @@ def test_it_follows_a_server_from_loading_to_its_end(tab, tiny_model, tmp_path):
         assert tab.last_body["prompt"] == "Once upon"
         assert not any(name.startswith("kt_http_errors_total 4") for name in server.metrics())
 
+        tab.shows("#heat-summary", re.compile("chosen [1-9]"))
         os.kill(server.pids["runner"], signal.SIGKILL)
         tab.shows("#state", "Not ready")
         tab.look("restarting")
