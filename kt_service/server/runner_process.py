@@ -3,6 +3,8 @@
 import gc
 import importlib
 import os
+import signal
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -78,4 +80,11 @@ def _serve(
     loop = StepLoop(chosen, Path(folder), sidecar, loads_adapters=is_first, stamp=stamp)
     gc.freeze()  # or the full collections that a large adapter's header sets off stop every stream to walk torch
     on_ready(asdict(loop.info))
-    LoopService(loop, socket, chosen.max_queued_requests).run()
+    # An idle loop would not notice that a rank has ended, so a signal interrupts its wait.
+    group, this_thread = loop.runner.group, threading.get_ident()
+    signal.signal(signal.SIGUSR1, lambda *_: group.check())
+    group.failure.add_done_callback(lambda _: signal.pthread_kill(this_thread, signal.SIGUSR1))
+    try:
+        LoopService(loop, socket, chosen.max_queued_requests).run()
+    finally:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)

@@ -35,14 +35,14 @@ def test_a_line_like_the_tutorials_serves(folder, tmp_path):
     from transformers import AutoTokenizer
 
     AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
-    model = write_random_checkpoint(tmp_path / "bare", "qwen3_moe")
+    model = write_random_checkpoint(tmp_path / "bare", "qwen3_moe", num_attention_heads=4)
     for file in model.glob("tokenizer*"):
         file.unlink()
     flags = "--kt-weight-path", model, "--tokenizer-path", tmp_path, *TUTORIAL_FLAGS.split()
     with Server(f"--model={model}", *flags) as server:
         [card] = server.ready().openai.models.list().data
         assert (card.id, card.max_model_len) == ("Tiny", 256)
-        chosen = {"cache_tokens": 512, "max_running_requests": 4}
+        chosen = {"cache_tokens": 512, "max_running_requests": 4, "tp_size": 2}
         chosen |= {"tool_call_parser": "qwen3_coder", "reasoning_parser": "glm45"}
         assert server.http.get("/get_server_info").json().items() >= chosen.items()
         reply = server.openai.completions.create(model="Tiny", prompt="text", max_tokens=3)
