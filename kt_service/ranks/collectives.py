@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,9 +34,17 @@ def ranks_per_device(device: torch.device, size: int) -> int:
     return size if device.type == "cpu" or size == 1 else -(-size // torch.cuda.device_count())
 
 
-def connect(meeting_file: int, rank: int, size: int, device: torch.device) -> "Collectives":
-    """The ranks find each other through a file that has no name."""
-    store = c10d.FileStore(f"/proc/self/fd/{meeting_file}", -1)
+@cache
+def meeting_file() -> int:
+    """Where ranks find each other. It has no name, and all the groups that this process leads share it.
+
+    It is never closed: torch opens it by its number, and writes to it whenever a store happens to be freed.
+    """
+    return os.memfd_create("kt-ranks")
+
+
+def connect(file: int, group_name: str, rank: int, size: int, device: torch.device) -> "Collectives":
+    store = c10d.PrefixStore(group_name, c10d.FileStore(f"/proc/self/fd/{file}", -1))
     store.set_timeout(CONNECT_TIME)
     kind = Nccl if device.type == "cuda" and ranks_per_device(device, size) == 1 else Gloo
     return kind(store, rank, size, device)

@@ -1,6 +1,7 @@
 """The two kinds of rank. The leader starts the followers and watches them; when one ends, it ends them all."""
 
 import os
+import secrets
 import select
 import socket
 import threading
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from kt_service.errors import ServiceError, StartError, warn
 from kt_service.ranks.channel import Channel, Message
-from kt_service.ranks.collectives import Collectives, connect, device_of, ranks_per_device
+from kt_service.ranks.collectives import Collectives, connect, device_of, meeting_file, ranks_per_device
 from kt_service.ranks.group import Group
 from kt_service.supervisor.child import Child
 
@@ -40,10 +41,10 @@ class Member(Group, ABC):
         with self._connected() as collectives:
             return collectives.stack(tensor.contiguous())
 
-    def _connect(self, meeting_file: int, device: torch.device) -> None:
-        self.gather(None)  # from here on all have started, so none waits long at the file
+    def _connect(self, file: int, device: torch.device) -> None:
+        name = self.gather(secrets.token_hex(8))[0]  # now all have started, so none waits long at the file
         with self._blaming():
-            self._collectives = connect(meeting_file, self.rank, self.size, device)
+            self._collectives = connect(file, name, self.rank, self.size, device)
         self.fits_in_graphs = self._collectives.fits_in_graphs
         self.paths.append(f"{self.size} rank{'s' * (self.size > 1)} over {self._collectives.name}")
 
@@ -80,18 +81,17 @@ class Leader(Member):
             count = torch.cuda.device_count()
             warn(f"{size} ranks share {count} GPU{'s' * (count > 1)}, which is slow; lower --tp-size to {count}")
         with ExitStack() as resources:
-            meeting_file, self._alarm = os.memfd_create("kt-ranks"), os.eventfd(0)
-            resources.callback(os.close, meeting_file)
+            self._alarm = os.eventfd(0)
             resources.callback(os.close, self._alarm)
             for rank in range(1, size):
                 place = {"rank": rank, "size": size, "device": str(device_of(rank, device))}
-                self._start(place | {"meeting_file": meeting_file}, main, arguments, resources)
+                self._start(place | {"file": meeting_file()}, main, arguments, resources)
             watcher = threading.Thread(target=self._watch, name="kt-ranks", daemon=True)
             watcher.start()
             resources.callback(setattr, self, "_collectives", None)
             resources.callback(watcher.join)
             resources.callback(os.eventfd_write, self._alarm, 1)
-            self._connect(meeting_file, device)
+            self._connect(meeting_file(), device)
             self._resources = resources.pop_all()
 
     def tell(self, order: str, *arguments: Any) -> None:
@@ -120,7 +120,7 @@ class Leader(Member):
                 near, far = socket.socketpair()
                 channels.append(Channel(resources.enter_context(near)))
                 place[kind] = theirs.enter_context(far).fileno()
-            files = [place[kind] for kind in ("orders", "errands", "meeting_file")]
+            files = [place[kind] for kind in ("orders", "errands", "file")]
             child = Child(f"process of rank {place['rank']}", main, arguments | {"place": place}, files)
         self._followers.append(resources.enter_context(child))
         child.guard()
@@ -164,14 +164,14 @@ class Leader(Member):
 class Follower(Member):
     """It lasts as long as its process."""
 
-    def __init__(self, rank: int, size: int, device: str, orders: int, errands: int, meeting_file: int) -> None:
+    def __init__(self, rank: int, size: int, device: str, orders: int, errands: int, file: int) -> None:
         super().__init__(rank, size)
         self._orders, self._errands = (Channel(socket.socket(fileno=number)) for number in (orders, errands))
         self._handlers: dict[str, Callable[..., Any]] = {}
         self.device = torch.device(device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self._connect(meeting_file, self.device)
+        self._connect(file, self.device)
 
     def obey(self, order: str, handler: Callable[..., Any]) -> None:
         self._handlers[order] = handler

@@ -3,6 +3,8 @@
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import torch
+
 from kt_service.ranks import Leader
 from kt_service.ranks.collectives import Gloo
 from kt_service.runner import start
@@ -16,6 +18,18 @@ def _with_graphs():
 
 def follow_in_simulation(on_ready, **arguments):
     with simulated_gpu(), _with_graphs():
+        start.follow(on_ready, **arguments)
+
+
+def follow_interpreted(on_ready, **arguments):
+    from tests.parity import interpreted_kernels  # which imports transformers
+
+    with interpreted_kernels():
+        start.follow(on_ready, **arguments)
+
+
+def follow_without_memory(on_ready, **arguments):
+    with patch.object(start, "load_model", side_effect=torch.OutOfMemoryError):
         start.follow(on_ready, **arguments)
 
 

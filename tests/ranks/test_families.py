@@ -1,12 +1,14 @@
-"""Two ranks against the reference and against one rank, for each family, without an adapter and with one."""
+"""Two ranks against the reference and against one on the CPU, for each family, without an adapter and with one."""
 
 from contextlib import ExitStack
 
 import pytest
 
 from kt_service.records import Request, SamplingParams
+from kt_service.runner import start
 from tests.loops import complete, load, running_loop
-from tests.parity import ON_GPU, RANDOM_BOUND, make_reference, random_texts
+from tests.parity import ON_GPU, RANDOM_BOUND, check_interpreted, make_reference, random_texts
+from tests.ranks.groups import follow_interpreted
 from tests.ranks.models import DIVISIBLE, base_reference, without_close_choices, write_adapter
 
 TEXTS = {"prefill batched": random_texts((17, 140)), "decode batched": random_texts([12] * 9)}
@@ -43,9 +45,9 @@ def assert_alike(one, two):
 def test_two_ranks_against_one(name, runner, tmp_path):
     model = without_close_choices(DIVISIBLE[name](tmp_path))
     references = {None: base_reference(name, model), "tuned": write_adapter(name, model, tmp_path / "adapter")}
-    options = runner | {"chunked_prefill_size": 100, "max_total_tokens": 1024}
+    options, two_ranks = {"chunked_prefill_size": 100, "max_total_tokens": 1024}, runner | {"tp_size": 2}
     with ExitStack() as stack:
-        loops = [stack.enter_context(running_loop(model.release, tp_size=size, **options)) for size in (1, 2)]
+        loops = [stack.enter_context(running_loop(model.release, **options | ranks)) for ranks in ({}, two_ranks)]
         assert any(path.startswith("2 ranks over") for path in loops[1].info.paths)
         for loop in loops:
             load(loop, "tuned", tmp_path / "adapter")
@@ -55,3 +57,11 @@ def test_two_ranks_against_one(name, runner, tmp_path):
                 assert max(reference.ratio(loop, mode, adapter) for loop in loops) <= RANDOM_BOUND
             for one, two in zip(*(answers(loop, adapter) for loop in loops), strict=True):
                 assert_alike(one, two)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ON_CUDA[1:])
+def test_a_ranks_shapes_on_interpreted_triton_kernels(name, tmp_path, monkeypatch):
+    model = without_close_choices(DIVISIBLE[name](tmp_path))
+    monkeypatch.setattr(start, "follow", follow_interpreted)
+    check_interpreted(model.release, make_reference(model.twin, random_texts((3, 3, 3))), tp_size=2)

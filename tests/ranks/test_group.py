@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import closing
+from itertools import combinations
 
 import psutil
 import pytest
@@ -10,10 +11,12 @@ import pytest
 from kt_service import LLM, SamplingParams
 from kt_service.errors import RequestError, ServiceError, StartError
 from kt_service.records import Request
+from kt_service.runner import start
 from tests import test_prefix_cache
 from tests.adapters import write_random_adapter
 from tests.loops import complete, load, running_loop, unload
 from tests.processes import children_by_name, is_gone, wait_until
+from tests.ranks.groups import follow_without_memory
 from tests.ranks.models import DIVISIBLE, without_close_choices, write_qwen3
 from tests.runner.test_embeds import assert_as_transformers
 from tests.server.serving import ENDLESS, Server
@@ -43,6 +46,7 @@ def mapped_adapters(process):
     return sum("kt-adapter" in part.path for part in process.memory_maps(grouped=False))
 
 
+@pytest.mark.long
 class TestTwoRanks:
     def test_given_embeddings_in_chunks_and_after_pre_emption(self, loop, folder):
         assert_as_transformers(loop, folder, (30, 1, 15))
@@ -57,7 +61,8 @@ class TestTwoRanks:
             load(loop, "c", write_random_adapter(tmp_path / "c", folder, rank=70, targets="q_proj"))
         requests = [Request(str(name), [5, 6, 7], GREEDY, name) for name in names]
         alone = [complete(loop, request)[0].logprobs for request in requests]
-        assert len({round(scores[0], 2) for scores in alone}) == 3 and mapped_adapters(follower)
+        assert all(one != pytest.approx(other, abs=0.1) for one, other in combinations(alone, 2))
+        assert mapped_adapters(follower)
         for whole, expected in zip(complete(loop, *requests), alone, strict=True):
             assert whole.logprobs == pytest.approx(expected, abs=0.02)
         unload(loop, "a"), unload(loop, "b")
@@ -83,11 +88,20 @@ def test_a_size_is_refused_and_no_process_is_left(folder):
     assert not children_by_name(os.getpid())
 
 
+@pytest.mark.long
+def test_a_follower_that_cannot_start_gives_its_reason(folder, monkeypatch):
+    monkeypatch.setattr(start, "follow", follow_without_memory)
+    with pytest.raises(StartError, match="the non-expert weights do not fit"):
+        LLM(folder, device="cpu", tp_size=2)
+    assert not children_by_name(os.getpid())
+
+
 @pytest.mark.parametrize(
     ("number", "cause"),
     [(signal.SIGKILL, "was killed"), pytest.param(signal.SIGSTOP, "stopped answering", marks=pytest.mark.long)],
 )
 def test_a_lost_follower_fails_the_call_and_every_later_one(folder, number, cause):
+    sockets = psutil.Process().net_connections("tcp")
     with closing(LLM(folder, device="cpu", tp_size=2, max_total_tokens=4096)) as llm:
         assert len(llm.chat(HELLO, GREEDY).token_ids) == 6
         follower = follower_of(os.getpid())
@@ -98,7 +112,7 @@ def test_a_lost_follower_fails_the_call_and_every_later_one(folder, number, caus
             with pytest.raises(ServiceError, match=f"the {FOLLOWER} {cause}"):
                 call()
     assert is_gone(follower.pid) and not children_by_name(os.getpid())
-    assert not [file for file in os.scandir("/proc/self/fd") if "kt-ranks" in os.path.realpath(file)]
+    assert set(psutil.Process().net_connections("tcp")) <= set(sockets)
 
 
 @pytest.mark.long

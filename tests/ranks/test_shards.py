@@ -46,7 +46,7 @@ def test_too_few_kv_heads_are_repeated(tmp_path):
     assert {(shard.config.num_heads, shard.config.num_kv_heads) for shard in shards} == {(4, 1)}
 
 
-@pytest.mark.parametrize("layout", ["fp8, blocks", "fp8, channels"])
+@pytest.mark.parametrize("layout", ["block fp8", "channel fp8"])
 def test_cuts_keep_every_fp8_value_and_scale(layout, tmp_path):
     sizes = {"num_attention_heads": 4, "head_dim": 64, "hidden_size": 192}
     write_release(write_random_checkpoint(tmp_path / "bf16", "qwen3_moe", **sizes), tmp_path / "fp8", layout)
@@ -57,7 +57,7 @@ def test_cuts_keep_every_fp8_value_and_scale(layout, tmp_path):
         assert whole.encoding.format.startswith("fp8") and halves[0].shape == halves[1].shape
         assert (np.concatenate(halves, axis) == exact_values(whole)).all()
     assert Shard(checkpoint, 1, 2).cut("model.layers.1.mlp.gate.weight") == WHOLE
-    if layout == "fp8, blocks":
+    if layout == "block fp8":
         with pytest.raises(
             StartError, match=r"o_proj.weight would be cut at column 64, inside a block of 128; .* 1, 2$"
         ):
