@@ -110,14 +110,9 @@ def decode(message: bytes) -> dict[str, Any]:
     return fields
 
 
-def peer_of(connection: socket.socket) -> tuple[int, int]:
-    """The process that connected or began to listen, or 0 if that is in another namespace, and its user."""
-    pid, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, user
-
-
 def is_same_user(connection: socket.socket) -> bool:
-    return peer_of(connection)[1] == os.geteuid()
+    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())
 
 
 def connect(address: str) -> socket.socket:

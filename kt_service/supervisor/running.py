@@ -80,7 +80,6 @@ class RunningSidecar(Watched):
         if not (ending := self.failure(within=0)):
             return False
         self.close()
-        holder = self._holder
         try:
             card = self._connect()
         except ServiceError:
@@ -96,7 +95,6 @@ class RunningSidecar(Watched):
     def _connect(self) -> ModelCard:
         # Opened first: while it lasts, whatever answers at the address is the sidecar that gave the card.
         self._lifeline = protocol.connect(self.address)
-        self._holder: int = protocol.peer_of(self._lifeline)[0]
         try:
             return self._await_card()
         except BaseException:
