@@ -53,7 +53,7 @@ class Loader:
     def stack(self, matrices: Sequence[Matrix], parts: Sequence[Part], bias: Tensor | None = None) -> Linear:
         return Linear(self.kernels, self.kernels.load_matrix(matrices), self.targets.add(*parts), bias)
 
-    def embedding_and_head(self) -> tuple[Embedding, Linear] | tuple[SharedEmbedding, SharedHead]:
+    def embedding_and_head(self) -> tuple[Embedding | SharedEmbedding, Linear | SharedHead]:
         """Where they are one matrix, an adapter still has a pair for each."""
         family, group = self.family, self.group
         table = self.kernels.load_matrix([self.matrix(family.embedding)])

@@ -41,6 +41,8 @@ class _Shelved:
 class ExpertLink(ABC):
     """Between `begin_step` and `end_step`, each `submit` is followed by one `wait`. Steps may overlap."""
 
+    _open_steps: int
+
     def __init__(self, address: str, max_rows: int, sleeps: bool) -> None:
         self._request = protocol.Attach(max_rows)
         self._connection, self._descriptors = protocol.attach(address, self._request)

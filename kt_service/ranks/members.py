@@ -149,7 +149,7 @@ class Leader(Member):
     def _watch(self) -> None:
         """Until a follower ends or the alarm rings. Then it frees this rank from every wait for the others."""
         news = select.poll()
-        for source in (self._alarm, *self._followers):
+        for source in (self._alarm, *(follower.fileno() for follower in self._followers)):
             news.register(source, select.POLLIN)
         while self._alarm not in dict(news.poll()):
             if error := next(filter(None, (follower.failure(within=0) for follower in self._followers)), None):

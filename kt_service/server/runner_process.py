@@ -33,8 +33,8 @@ class RunnerProcess(Child):
         self._held = ExitStack()
         # Held beyond the runner's death, so that no other user can take the address while a link still calls it.
         self.address, listener = self._held.enter_context(listening_privately())
-        arguments = {"settings": asdict(settings), "folder": str(folder), "stamp": stamp, "is_first": is_first}
-        arguments |= {"address": self.address, "listener": listener}
+        arguments: dict[str, Any] = {"settings": asdict(settings), "folder": str(folder), "stamp": stamp}
+        arguments |= {"is_first": is_first, "address": self.address, "listener": listener}
         if sidecar:
             super().__init__("runner", _serve, arguments | {"sidecar": sidecar}, [listener])
             return
