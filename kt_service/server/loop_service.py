@@ -68,6 +68,7 @@ class LoopService:
         loop = self._loop
         adapters = {name: str(path) for name, path in loop.adapters.items()}
         report = {"stats": loop.stats(), "adapters": adapters, "idle": loop.idle, "replies": replies}
+        loop.runner.group.check()  # a question may have taken a rank's end for its own failure
         self._socket.send(wire.pack(wire.REPORT, report))
         self._reported_at = time.monotonic()
 

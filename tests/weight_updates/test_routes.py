@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import read_weights, replace_weights, write_random_checkpoint
-from tests.processes import wait_until
+from tests.processes import children_by_name, is_gone, wait_until
 from tests.server.serving import ADMIN_KEY, API_KEY, ENDLESS, ENDLESS_CONTEXT, Server, bearer, free_port
 from tests.weight_updates.training import trained
 
@@ -128,12 +128,40 @@ def test_a_second_process_broadcasts_under_load(server, old, new):
     check_broadcast_under_load(server, old, new, ranks=1)
 
 
-@pytest.mark.long
-def test_each_of_two_ranks_joins_the_group_and_takes_its_shard(old, new):
+@pytest.fixture(scope="class")
+def two_ranks(new):
     with started(new, "--tp-size", 2) as server:
-        first = answer(server.ready(), PROMPTS[0])[1]
+        yield server.ready()
+
+
+@pytest.mark.long
+class TestTwoRanks:
+    @pytest.fixture
+    def server(self, two_ranks):
+        return two_ranks
+
+    def test_each_joins_the_group_and_takes_its_shard(self, server, old, new):
+        first = answer(server, PROMPTS[0])[1]
         check_broadcast_under_load(server, old, new, ranks=2)
         assert answer(server, PROMPTS[0]) == ("new", first)
+
+    def test_a_follower_that_ends_inside_an_update_restarts_the_group(self, server, old, new):
+        succeed(server, "/update_weights_from_disk", model_path=str(old), weight_version="old")
+        expected, runner = answer(server, PROMPTS[0]), server.pids["runner"]
+        os.kill(children_by_name(runner)["process of rank 1"], signal.SIGSTOP)  # it is killed while rank 0 waits for it
+        assert server.post("/update_weights_from_disk", {"model_path": str(new)}).status_code == 503
+        wait_until(lambda: is_gone(runner), patience=30)
+        wait_until(lambda: "the runner has restarted" in server.http.get("/health").text)
+        assert server.post("/generate", {"text": "a"}).status_code == 503
+        succeed(server, "/update_weights_from_disk", model_path=str(old), weight_version="old")
+        assert answer(server, PROMPTS[0]) == expected
+
+    def test_both_catch_up_after_the_sidecar_has_died(self, server, old):
+        succeed(server, "/update_weights_from_disk", model_path=str(old), weight_version="kept")
+        expected, pids = answer(server, PROMPTS[0]), server.pids
+        os.kill(pids["sidecar"], signal.SIGKILL)
+        wait_until(lambda: is_gone(pids["runner"]))
+        assert answer(server.ready(), PROMPTS[0]) == expected
 
 
 def test_a_pause_aborts_what_runs_and_holds_what_comes(server, new):
@@ -182,6 +210,20 @@ def test_restarts_keep_the_updated_weights(server, new):
         os.kill(pid := server.pids[name], signal.SIGKILL)
         wait_until(lambda name=name, pid=pid: server.pids.get(name, pid) != pid)
         assert answer(server.ready(), PROMPTS[0]) == expected
+
+
+@pytest.mark.long
+def test_a_pause_and_its_update_outlast_the_sidecar(server, old, new):
+    succeed(server, "/update_weights_from_disk", model_path=str(new), weight_version="new")
+    expected = answer(server, PROMPTS[0])
+    server.post("/pause_generation", {})
+    succeed(server, "/update_weights_from_disk", model_path=str(old))
+    pids = server.pids
+    os.kill(pids["sidecar"], signal.SIGKILL)  # the arena is dirty
+    wait_until(lambda: server.pids.get("sidecar", pids["sidecar"]) != pids["sidecar"])
+    succeed(server.ready(), "/update_weights_from_disk", model_path=str(new), weight_version="new")
+    assert server.post("/continue_generation", {}).status_code == 200
+    assert answer(server, PROMPTS[0]) == expected and server.pids["runner"] == pids["runner"]
 
 
 @pytest.mark.parametrize("route", ROUTES)
