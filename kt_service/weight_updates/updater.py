@@ -109,7 +109,9 @@ class Updater:
             try:
                 folder = Folder(origin.model_path, self._ranks.checkpoint.family)
                 if folder.fingerprint == origin.fingerprint:
-                    yield from self._write_dense(self._take_dense(folder))
+                    dense = self._take_dense(folder)
+                    folder.require_unchanged()
+                    yield from self._write_dense(dense)
                     self._origin, self.model_path = origin, origin.model_path
                     return
                 cause = f"{origin.model_path} has changed since the last update"

@@ -15,23 +15,15 @@ from tests.parity import interpreted_kernels, our_logprobs, random_texts
 from tests.peft_adapters import MODELS, Model, base_model
 from tests.releases import QWEN_SIZES, write_release
 from tests.simulated_gpu import every_gpu, gpu_loop
-from tests.weight_updates.training import from_disk, scores, trained, training
+from tests.weight_updates.training import from_disk, in_calls, scores, trained, training
 
 OTHERS = ("gpt_oss", "grok-1", "xverse", "deepseek")  # that PEFT's tests lack
 WRITERS = MODELS | {name: lambda root, name=name: Model(*[write_model(root / "model", name)] * 2) for name in OTHERS}
 QUICK = ("deepseek_v3, fp8", "gpt_oss, mxfp4")
-COMPANIONS = re.compile(r"(\.weight\w*|\.scale|_blocks|_scales|\.input_scale)$")
 
 
 def cases(names, quick):
     return [pytest.param(name, marks=[] if name in quick else [pytest.mark.long]) for name in names]
-
-
-def in_calls(tensors, calls=3):
-    """Neighbours, such as q and k or gate and up, go in different calls. A weight's scales go with it."""
-    weights = list(dict.fromkeys(COMPANIONS.sub("", name) for name in sorted(tensors)))
-    call_of = {weight: place % calls for place, weight in enumerate(weights)}
-    return [{n: t for n, t in tensors.items() if call_of[COMPANIONS.sub("", n)] == call} for call in range(calls)]
 
 
 def fresh_scores(folder, score=scores, **options):

@@ -1,5 +1,6 @@
 """Stands in for a trainer: changes a checkpoint's weights, and broadcasts them."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from tests.parity import our_logprobs, random_texts
 GROUP = "trainer"
 PATIENCE = timedelta(seconds=120)
 TEXTS = random_texts((5, 40))
+COMPANIONS = re.compile(r"(\.weight\w*|\.scale|_blocks|_scales|\.input_scale)$")
 
 
 def trained(original, folder, changes=lambda name: True):
@@ -27,6 +29,13 @@ def trained(original, folder, changes=lambda name: True):
             weights[name] = bits.flip(list(range(tensor.ndim))).view(tensor.dtype)
     replace_weights(shutil.copytree(original, folder), weights)
     return folder
+
+
+def in_calls(tensors, calls=3):
+    """Neighbours, such as q and k or gate and up, go in different calls. A weight's scales go with it."""
+    weights = list(dict.fromkeys(COMPANIONS.sub("", name) for name in sorted(tensors)))
+    call_of = {weight: place % calls for place, weight in enumerate(weights)}
+    return [{n: t for n, t in tensors.items() if call_of[COMPANIONS.sub("", n)] == call} for call in range(calls)]
 
 
 def scores(loop):
