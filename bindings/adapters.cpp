@@ -1,5 +1,6 @@
 #include "amx/adapter.h"
 #include "arrays.h"
+#include "unlocked.h"
 
 namespace kt {
 namespace {
@@ -38,14 +39,6 @@ std::vector<std::optional<AdapterLayer>> layers_of(const PackedAdapter& adapter)
     layers.push_back(layer.bytes ? std::optional(layer) : std::nullopt);
   return layers;
 }
-
-// Freeing gigabytes takes long enough to stall the steps of other threads.
-struct DeleteUnlocked {
-  void operator()(PackedAdapter* adapter) const {
-    const py::gil_scoped_release unlocked;
-    delete adapter;
-  }
-};
 
 }  // namespace
 

@@ -4,6 +4,7 @@
 
 #include "cuda/handoff.h"
 #include "cuda/staging.h"
+#include "unlocked.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -15,18 +16,10 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-// Unpinning takes long enough to stall the steps of other threads.
-struct DeleteUnlocked {
-  void operator()(kt::Registration* registration) const {
-    const py::gil_scoped_release unlocked;
-    delete registration;
-  }
-};
-
 }  // namespace
 
 PYBIND11_MODULE(_cuda, module) {
-  py::class_<kt::Registration, std::unique_ptr<kt::Registration, DeleteUnlocked>>(module, "Registration")
+  py::class_<kt::Registration, std::unique_ptr<kt::Registration, kt::DeleteUnlocked>>(module, "Registration")
       .def(py::init([](uintptr_t address, size_t size, bool read_only) {
              const py::gil_scoped_release unlocked;
              return new kt::Registration(at(address), size, read_only);
