@@ -45,7 +45,9 @@ def test_eos_ids_are_the_union_of_both_files_and_a_bom_is_tolerated(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "llama"}, "llama.*granitemoe, .*qwen3_moe"),
+        ({"model_type": "llama"}, "llama.*granitemoe, .*qwen3_moe.*kt-experts.*load_transformers"),
+        ({"quantization_config": {"bits": 4, "group_size": 64}}, "quantization_config without a quant_method"),
+        ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq.*BF16 or FP8 release"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "weight_block_size"),

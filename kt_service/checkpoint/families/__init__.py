@@ -24,7 +24,10 @@ def read_config(folder: Path) -> ModelConfig:
     file = ConfigFile(Path(folder) / "config.json")
     model_type = str(file.get("model_type"))
     if model_type not in FAMILIES:
-        raise file.error(f"model_type {model_type} is not supported; use a model of type {', '.join(FAMILIES)}")
+        raise file.error(
+            f"model_type {model_type} is not supported; use a model of type {', '.join(FAMILIES)}. "
+            "Other MoE models may run in transformers, with kt-experts and kt_service.load_transformers"
+        )
     check_quantization(file)
     config = FAMILIES[model_type].read_config(file)
     if config.top_k > config.num_experts:
@@ -39,6 +42,8 @@ def check_quantization(file: ConfigFile) -> None:
     method = file.get("quantization_config.quant_method")
     if method not in (None, *QUANT_METHODS):
         raise file.error(f"quantization_config ({method}) is not supported; use the model's BF16 or FP8 release")
+    if method is None and file.get("quantization_config.bits"):  # as MLX writes it
+        raise file.error("quantization_config without a quant_method is not supported; use the BF16 or FP8 release")
     if file.get("quantization_config.transform_config"):
         raise file.error("quantization_config.transform_config is not supported; use a release without rotations")
     file.require("quantization_config.weight_block_size", [128, 128])

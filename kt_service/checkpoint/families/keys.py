@@ -119,6 +119,8 @@ def rope_section(file: ConfigFile) -> str:
 
 
 def read_yarn(file: ConfigFile, section: str) -> Yarn | None:
+    if not isinstance(file.get(section) or {}, dict):
+        raise file.error(f"{section} must be an object with a rope_type and a factor, not {file.get(section)!r}")
     kind = file.get(f"{section}.rope_type") or file.get(f"{section}.type") or "default"
     if kind == "default":
         return None
