@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -191,6 +191,13 @@ class ConfigFile:
         if not isinstance(value, list) or any(type(item) is not int or item < 0 for item in value):
             raise self.error(f"{key} must be a list of whole numbers, not {value!r}")
         return value
+
+    def of_each_layer(self, key: str, allowed: Sequence[Any]) -> list[Any]:
+        """A published list may go on through the prediction layers."""
+        values, layers = self.get(key), self.count("num_hidden_layers")
+        if not isinstance(values, list) or len(values) < layers or any(v not in allowed for v in values[:layers]):
+            raise self.error(f"{key} must give {' or '.join(map(str, allowed))} for each of the {layers} layers")
+        return values[:layers]
 
     def token_ids(self, key: str) -> list[int]:
         _, value = self._first((key,), [])

@@ -11,7 +11,7 @@ from kt_service import _engine
 
 QUANTIZER_FORMATS = ("bf16", "fp8", "int8", "mxfp4")
 FP8_BLOCK = 128
-PANEL_ROWS = 16  # the engine takes block scales once for this many rows
+PANEL_ROWS = _engine.PANEL_ROWS  # the engine takes block scales once for this many rows
 
 BYTES = np.arange(256, dtype=np.uint8)
 NIBBLES = np.stack((BYTES & 15, BYTES >> 4), 1)

@@ -11,8 +11,7 @@ from kt_service.checkpoint.config import ConfigFile, ModelConfig, RopeConfig
 from kt_service.checkpoint.families import FAMILIES, check_quantization, read_config
 from kt_service.checkpoint.families.family import Block, Family, Shapes, stacked_blocks, stacked_shapes
 from kt_service.checkpoint.families.keys import ACTIVATIONS
-from kt_service.checkpoint.formats import BF16
-from kt_service.checkpoint.layouts import FLOATS, match_weights
+from kt_service.checkpoint.layouts import FLOATS, match_weights, unused
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.tensor_files import DTYPES, StoredTensor, Tensors, read_headers, some, weight_files
 from kt_service.errors import StartError
@@ -102,9 +101,7 @@ class GenericExperts(PublishedExperts):
         prefixes = tuple(map(place.prefix, layers))
         within = {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
         weights = match_weights(folder, within, expected, lambda _: True, set(expected if transposed else ()))
-        used = {tensor.name for weight in weights.values() for tensor in weight.tensors}
-        used |= {f"{name}_shape" for name, weight in weights.items() if weight.encoding != BF16}
-        if unknown := [name for name in within if name not in used and not _routes(name) and not family.skips(name)]:
+        if unknown := [name for name in unused(within, weights) if not _routes(name) and not family.skips(name)]:
             raise StartError(f"{folder} holds {some(unknown)}, whose part in the experts is not known; {NEEDS_FAMILY}")
         super().__init__(family, weights)
         self._all = [tensor for tensor in tensors.values() if tensor.dtype in DTYPES]

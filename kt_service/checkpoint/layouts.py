@@ -40,11 +40,15 @@ def match_weights(
         for name, tensor in codes.items()
         if tensor
     }
-    used = {tensor.name for weight in weights.values() for tensor in weight.tensors}
-    used |= {f"{name}_shape" for name, weight in weights.items() if weight.encoding != BF16}  # repeats the config
-    if unknown := [name for name in tensors if name not in used and not may_skip(name)]:
+    if unknown := [name for name in unused(tensors, weights) if not may_skip(name)]:
         raise StartError(f"{folder} holds {some(unknown)}, which this architecture does not use; {WRONG_CONFIG}")
     return weights
+
+
+def unused(tensors: Tensors, weights: dict[str, StoredWeight]) -> list[str]:
+    used = {tensor.name for weight in weights.values() for tensor in weight.tensors}
+    used |= {f"{name}_shape" for name, weight in weights.items() if weight.encoding != BF16}  # repeats the config
+    return [name for name in tensors if name not in used]
 
 
 def _recognise(tensors: Tensors, name: str, codes: StoredTensor, shape: Shape, transposed: bool) -> StoredWeight:

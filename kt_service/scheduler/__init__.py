@@ -3,7 +3,6 @@
 from kt_service.scheduler.adapters import AdapterRegistry, AdapterSource
 from kt_service.scheduler.groups import FULL, PAGE_TOKENS, SPARE_PAGE, STATE, CacheGroup, CacheSize, PageCopy
 from kt_service.scheduler.pace import Pace
-from kt_service.scheduler.pages import PageAllocator
 from kt_service.scheduler.scheduler import Scheduler
 from kt_service.scheduler.seats import Seats
 from kt_service.scheduler.sequence import Chunk, Save, Sequence
@@ -21,7 +20,6 @@ __all__ = [
     "Chunk",
     "LoopStats",
     "Pace",
-    "PageAllocator",
     "PageCopy",
     "Save",
     "Scheduler",

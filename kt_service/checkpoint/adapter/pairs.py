@@ -8,9 +8,9 @@ import numpy as np
 from kt_service.checkpoint.adapter.adapter import expert_targets
 from kt_service.checkpoint.adapter.folder import read_floats
 from kt_service.checkpoint.config import ModelConfig
+from kt_service.checkpoint.layouts import Shape
 from kt_service.checkpoint.tensor_files import StoredTensor
 
-Shape = tuple[int, ...]
 Arrays = tuple[np.ndarray, np.ndarray]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, RopeConfig, Routing
 from kt_service.checkpoint.families.family import Family, Shapes, under
@@ -98,7 +97,7 @@ class DeepseekV4(Family):
         common |= {"num_kv_heads": 1, "rope": rope, "prediction_layers": 0}
         if file.get("swiglu_limit") is None:
             common["activation_limit"] = 10.0
-        kinds = _layer_kinds(file, layers)
+        kinds = _layer_kinds(file)
         config = DeepseekV4Config(
             **common,
             windows=(file.count("sliding_window"),) * layers,
@@ -197,11 +196,11 @@ def _read_ropes(file: ConfigFile, head_dim: int, index_dim: int) -> tuple[RopeCo
     return main, RopeConfig(main.dims, file.number("compress_rope_theta"), yarn)
 
 
-def _layer_kinds(file: ConfigFile, layers: int) -> list[str]:
+def _layer_kinds(file: ConfigFile) -> list[str]:
     if file.get("layer_types"):
-        return _of_each_layer(file, "layer_types", layers, list(PUBLISHED_RATIOS))
+        return file.of_each_layer("layer_types", list(PUBLISHED_RATIOS))
     kinds = {ratio: kind for kind, ratio in PUBLISHED_RATIOS.items()}
-    return [kinds[ratio] for ratio in _of_each_layer(file, "compress_ratios", layers, list(kinds))]
+    return [kinds[ratio] for ratio in file.of_each_layer("compress_ratios", list(kinds))]
 
 
 def _ratio(file: ConfigFile, kind: str) -> int:
@@ -217,13 +216,5 @@ def _ratio(file: ConfigFile, kind: str) -> int:
 def _hash_layers(file: ConfigFile, layers: int) -> tuple[int, ...]:
     if not file.get("mlp_layer_types"):
         return tuple(range(min(layers, file.count("num_hash_layers", least=0))))
-    kinds = _of_each_layer(file, "mlp_layer_types", layers, ["hash_moe", "moe"])
+    kinds = file.of_each_layer("mlp_layer_types", ["hash_moe", "moe"])
     return tuple(layer for layer, kind in enumerate(kinds) if kind == "hash_moe")
-
-
-def _of_each_layer(file: ConfigFile, key: str, layers: int, allowed: list[Any]) -> list[Any]:
-    """A published list goes on through the prediction layers."""
-    values = file.get(key)
-    if not isinstance(values, list) or len(values) < layers or any(value not in allowed for value in values[:layers]):
-        raise file.error(f"{key} must list one of {', '.join(map(str, allowed))} for each of the {layers} layers")
-    return values[:layers]

@@ -81,12 +81,9 @@ def qwen_fields(file: ConfigFile) -> dict[str, Any]:
 
 def sliding_layers(file: ConfigFile, default: list[bool]) -> list[bool]:
     """Whether each layer has a window."""
-    kinds, layers = file.get("layer_types"), file.count("num_hidden_layers")
-    if kinds is None:
+    if file.get("layer_types") is None:
         return default
-    if not isinstance(kinds, list) or len(kinds) < layers or any(kind not in LAYER_TYPES for kind in kinds):
-        raise file.error(f"layer_types must give {' or '.join(LAYER_TYPES)} for each of the {layers} layers")
-    return [kind == "sliding_attention" for kind in kinds[:layers]]
+    return [kind == "sliding_attention" for kind in file.of_each_layer("layer_types", LAYER_TYPES)]
 
 
 def read_groups(file: ConfigFile, best: int) -> tuple[int, int, int]:

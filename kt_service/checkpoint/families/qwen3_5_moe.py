@@ -132,10 +132,8 @@ def _read_delta_net(file: ConfigFile) -> DeltaNetConfig:
 
 
 def _recurrent_layers(file: ConfigFile, layers: int) -> tuple[int, ...]:
-    kinds = file.get("layer_types")
-    if kinds is None:
+    if file.get("layer_types") is None:
         period = file.count("full_attention_interval", default=4)
         return tuple(layer for layer in range(layers) if (layer + 1) % period)
-    if not isinstance(kinds, list) or len(kinds) < layers or any(kind not in (RECURRENT, ATTENTION) for kind in kinds):
-        raise file.error(f"layer_types must list {RECURRENT} or {ATTENTION} for each of the {layers} layers")
+    kinds = file.of_each_layer("layer_types", (RECURRENT, ATTENTION))
     return tuple(layer for layer in range(layers) if kinds[layer] == RECURRENT)
