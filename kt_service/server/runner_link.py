@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 import zmq
 
-from kt_service.errors import RequestError, ServiceError, warn
+from kt_service.errors import ServiceError
 from kt_service.records import Update
 from kt_service.scheduler import LoopStats
 from kt_service.server import wire
+from kt_service.server.adapter_keeper import AdapterKeeper
 from kt_service.server.job import Job, Track
-from kt_service.server.kept_adapter import KeptAdapter
 from kt_service.server.metrics import Metrics
 
 SHUTTING_DOWN = "the server is shutting down"
@@ -27,18 +27,13 @@ class UnavailableError(ServiceError):
 
 
 class RunnerLink:
-    """`stats` and `adapters` are as the runner last reported them, so reading them never waits.
+    """It lasts as long as one runner. `stats` and `adapters` are as that last reported them, so no read waits."""
 
-    It lasts as long as one runner. `kept` has the adapters that are loaded, by name, and outlasts it.
-    """
-
-    def __init__(self, address: str, metrics: Metrics, kept: dict[str, KeptAdapter]) -> None:
+    def __init__(self, address: str, metrics: Metrics, keeper: AdapterKeeper) -> None:
         self.adapters: dict[str, str] = {}  # folders by name; replaced whole, since workers read it
-        self.has_had_adapters = False
         self.answers = 0  # requests that the runner has taken to their end
         self.unconfirmed: set[Job] = set()  # sent, and not yet in `stats`
-        self._metrics, self._kept = metrics, kept
-        self._loads: set[asyncio.Task[None]] = set()
+        self._metrics, self._keeper = metrics, keeper
         self._tracks: dict[str, Track] = {}  # the requests that the runner works on
         self._early_aborts: dict[object, set[str]] = {}  # for each call that is being admitted
         self._open_jobs = 0  # including those whose answers are still being sent
@@ -61,6 +56,10 @@ class RunnerLink:
     @property
     def stats(self) -> LoopStats:
         return self._metrics.stats
+
+    @property
+    def has_had_adapters(self) -> bool:
+        return self._keeper.has_had_any
 
     @property
     def silence(self) -> float | None:
@@ -118,21 +117,11 @@ class RunnerLink:
         return await self.ask(wire.ROUTING)
 
     async def load_adapter(self, name: str, folder: str) -> None:
-        """Like unloading, this runs to its end in the runner even if the caller stops waiting."""
-        self._loads.add(load := asyncio.create_task(self._load_and_keep(name, folder)))
-        load.add_done_callback(self._loads.remove)
-        load.add_done_callback(lambda _: load.cancelled() or load.exception())  # which nobody may be left to take
-        await asyncio.shield(load)
+        await self._keeper.load(name, folder, self._load)
 
     async def restore_adapters(self) -> None:
         """Those that an earlier runner had."""
-        for name, adapter in list(self._kept.items()):
-            try:
-                with adapter.as_folder() as folder:
-                    await self.ask(wire.LOAD, name, folder)
-            except (RequestError, OSError) as error:
-                del self._kept[name]
-                warn(f"adapter {name!r} is no longer loaded ({error}); load it again")
+        await self._keeper.restore(self._load)
 
     async def unload_adapter(self, name: str) -> None:
         await self.ask(wire.UNLOAD, name)
@@ -204,14 +193,11 @@ class RunnerLink:
             self._metrics.count_end(track, "error")
         self._stop(tracks)
 
-    async def _load_and_keep(self, name: str, folder: str) -> None:
-        adapter = await asyncio.to_thread(KeptAdapter, folder)
+    async def _load(self, name: str, folder: str) -> None:
         try:
             await self.ask(wire.LOAD, name, folder)
         except ServiceError as error:  # the sidecar was lost meanwhile
             raise UnavailableError(self._suspended_because or str(error)) from None
-        self._kept[name] = adapter
-        await asyncio.to_thread(adapter.secure)
 
     async def _next_change(self) -> None:
         self._changed.clear()
@@ -269,10 +255,7 @@ class RunnerLink:
     def _take_report(self, stats: dict[str, Any], adapters: dict[str, str], idle: bool, replies: list[Any]) -> None:
         self._metrics.stats = LoopStats(**stats)
         self._has_reported.set()
-        self.has_had_adapters |= bool(adapters)
-        for name in self.adapters.keys() - adapters.keys():
-            self._kept.pop(name, None)
-        self.adapters = {name: self._kept[name].folder if name in self._kept else adapters[name] for name in adapters}
+        self.adapters = self._keeper.follow(self.adapters, adapters)
         self._runner_is_idle = idle
         if self.stats.weights_fault:
             self._fail_tracks(self.stats.weights_fault)

@@ -11,7 +11,7 @@ from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.config import Settings
 from kt_service.errors import ServiceError, StartError
 from kt_service.records import RunnerInfo
-from kt_service.server.kept_adapter import KeptAdapter
+from kt_service.server.adapter_keeper import AdapterKeeper
 from kt_service.server.metrics import Metrics
 from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink
 from kt_service.server.runner_process import RunnerProcess
@@ -44,7 +44,7 @@ class Supervisor:
     ) -> None:
         self._settings, self._sidecar, self._metrics = settings, sidecar, metrics
         self._step_seconds, self._on_up, self._on_down = step_seconds, on_up, on_down
-        self._adapters = {name: KeptAdapter(folder) for name, folder in settings.adapters.items()}
+        self._adapters = AdapterKeeper(settings.adapters)
         stamp = None if settings.load_format == "dummy" else files_stamp(folder)
         self._new_runner = partial(RunnerProcess, settings, folder, stamp)
         self._streak, self._has_served = Streak(), False
@@ -109,8 +109,7 @@ class Supervisor:
     async def _serve(self) -> str:
         await first_of(_watch(self._sidecar), _news_from(self._runner))
         info = RunnerInfo(**self._runner.wait_ready())
-        before, link = self._link, RunnerLink(self._runner.address, self._metrics, self._adapters)
-        self._link, link.has_had_adapters = link, bool(before and before.has_had_adapters)
+        self._link = link = RunnerLink(self._runner.address, self._metrics, self._adapters)
         await self._unless_one_dies(self._prepare(link))
         while True:
             self._has_served = True
@@ -125,10 +124,7 @@ class Supervisor:
 
     async def _prepare(self, link: RunnerLink) -> None:
         await link.start()
-        if self._has_served:
-            return await link.restore_adapters()
-        for adapter in self._adapters.values():
-            await asyncio.to_thread(adapter.secure)
+        await (link.restore_adapters() if self._has_served else self._adapters.secure_first())
 
     async def _loss_of_sidecar(self, link: RunnerLink) -> Exception:
         """Raises if the runner fails first."""

@@ -1,0 +1,51 @@
+"""Carries the loaded adapters from one runner to the next."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from kt_service.errors import RequestError, warn
+from kt_service.server.kept_adapter import KeptAdapter
+
+Loader = Callable[[str, str], Awaitable[None]]  # has the runner load, under a name, from a folder
+
+
+class AdapterKeeper:
+    """`first` has the folders, by name, of those that the first runner loads by itself."""
+
+    def __init__(self, first: dict[str, str]) -> None:
+        self.has_had_any = False
+        self._kept = {name: KeptAdapter(folder) for name, folder in first.items()}
+        self._loads: set[asyncio.Task[None]] = set()
+
+    async def secure_first(self) -> None:
+        for adapter in self._kept.values():
+            await asyncio.to_thread(adapter.secure)
+
+    async def load(self, name: str, folder: str, loader: Loader) -> None:
+        """Like unloading, this runs to its end even if the caller stops waiting."""
+        self._loads.add(load := asyncio.create_task(self._load_and_keep(name, folder, loader)))
+        load.add_done_callback(self._loads.remove)
+        load.add_done_callback(lambda _: load.cancelled() or load.exception())  # which nobody may be left to take
+        await asyncio.shield(load)
+
+    async def restore(self, loader: Loader) -> None:
+        for name, adapter in list(self._kept.items()):
+            try:
+                with adapter.as_folder() as folder:
+                    await loader(name, folder)
+            except (RequestError, OSError) as error:
+                del self._kept[name]
+                warn(f"adapter {name!r} is no longer loaded ({error}); load it again")
+
+    def follow(self, before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+        """Takes two reports of one runner. Gives the later with the folders that the adapters first came from."""
+        self.has_had_any |= bool(now)
+        for name in before.keys() - now.keys():
+            self._kept.pop(name, None)
+        return {name: self._kept[name].folder if name in self._kept else folder for name, folder in now.items()}
+
+    async def _load_and_keep(self, name: str, folder: str, loader: Loader) -> None:
+        adapter = await asyncio.to_thread(KeptAdapter, folder)
+        await loader(name, folder)
+        self._kept[name] = adapter
+        await asyncio.to_thread(adapter.secure)
