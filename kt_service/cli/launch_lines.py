@@ -80,8 +80,6 @@ def apply_launch_flags(args: Namespace) -> None:
         args.chunked_prefill_size = min(args.chunked_prefill_size, args.max_prefill_tokens)
     if ignored := _given(args, BACK_ENDS + BACK_END_SWITCHES):
         print(f"Ignored, since they choose among SGLang's back ends: {ignored}", flush=True)
-    if args.kt_expert_lora_path is not None:
-        warn("--kt-expert-lora-path is not applied to every request; send its folder's name as model or lora_path")
     _warn_of_what_is_off(args)
 
 
