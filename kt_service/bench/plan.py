@@ -51,7 +51,7 @@ def _predict(on_ready: Callable[[Figures], None], settings: dict[str, Any], prom
         budget = budget_of(outline, subject_of(outline))
     forecast, ram, gpu = Forecast(budget, measure_speeds(budget)), budget.ram(max(prompts)), budget.gpu(max(prompts))
     speeds, token = forecast.speeds, forecast.token_seconds(prompts[0])
-    del ram["front end"]  # there is none here
+    del ram["front end"], ram["spare runner"]  # there are none here
     on_ready(
         {
             "ram_mib": sum(ram.values()) >> 20,

@@ -6,7 +6,11 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
-from kt_service.checkpoint import open_checkpoint
+from kt_service import _engine
+from kt_service.checkpoint import Checkpoint, open_checkpoint
+from kt_service.checkpoint.adapter import dense_targets
+from kt_service.checkpoint.random_tensors import random_weights
+from kt_service.checkpoint.release import read_release
 from kt_service.config import Settings
 from kt_service.errors import StartError
 from kt_service.kernels import choose_kernels
@@ -18,14 +22,16 @@ from kt_service.runner.costs import CUDA_CONTEXT_BYTES, costs_of, free_bytes, ke
 from kt_service.runner.device import choose_device, resolve_gpu_kernels
 from kt_service.runner.memory import Costs, MemoryPlan, fit_step, logits_bytes, plan_with_adapters
 from kt_service.runner.start import may_copy_experts, shortfalls
+from kt_service.scheduler.first_adapters import check_first_adapters
 from kt_service.sidecar.machine import free_memory
-from kt_service.supervisor.outline import Outline
+from kt_service.supervisor.outline import Outline, keeps_spare
 from kt_service.supervisor.preflight import check_room, gib
 
 MIB = 1 << 20
 # Proportional set sizes, as `kt-bench plan` and `kt-bench memory` measure them.
 SIDECAR_BYTES = 40 * MIB
 FRONT_END_BYTES = 100 * MIB
+SPARE_BYTES = 180 * MIB
 TOKEN_BYTES = 1000  # in the front end, for each token of the vocabulary
 RUNNER_GROWTH_BYTES = {"cpu": 30 * MIB, "cuda": 800 * MIB}  # from making a plan to having served: code, and compilers
 PAGE_TABLE_SHARE = 8 / 4096  # of the arena, in GPU memory once CUDA has mapped it
@@ -42,6 +48,7 @@ class Subject:
     hollow: HollowModel
     runner_bytes: int  # of RAM, for its code
     free_ram: int  # before the start
+    adapter_bytes: int  # of RAM, at most, for those of the command line
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,7 @@ class Budget:
         """Once a prompt of that length has been served. On the CPU, only the cache's pages in use take memory."""
         outline, rows = self.outline, min(tokens, self.plan.cache.step_rows)
         sizes = {"routed experts": outline.new_arena_bytes} | _beside_experts(outline, self.subject)
+        sizes["adapters"] = self.subject.adapter_bytes
         sizes["a step"] = rows * _sidecar_row_bytes(outline)
         if not self.on_gpu:
             sizes["a step"] += self.settings.tp_size * rows * self.costs.row_bytes
@@ -117,12 +125,14 @@ def check_start(outline: Outline) -> Budget | None:
 def subject_of(outline: Outline) -> Subject:
     device = choose_device(outline.settings.device)
     settings = resolve_gpu_kernels(outline.settings, device)
+    checkpoint = open_checkpoint(outline.folder, settings.load_format)
+    adapter_bytes = _adapter_bytes(outline, checkpoint)
     free_bytes(device, settings)  # starts CUDA, whose libraries are part of the runner's size
     with closing(choose_kernels(device, settings)) as kernels:
         own = psutil.Process().memory_full_info().pss
         free_ram = free_memory() + own
-        hollow = hollow_model(open_checkpoint(outline.folder, settings.load_format), kernels, settings)
-    return Subject(device, kernels, hollow, own + RUNNER_GROWTH_BYTES[device.type], free_ram)
+        hollow = hollow_model(checkpoint, kernels, settings)
+    return Subject(device, kernels, hollow, own + RUNNER_GROWTH_BYTES[device.type], free_ram, adapter_bytes)
 
 
 @torch.inference_mode()
@@ -159,6 +169,18 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
     return Budget(outline, subject, settings, plan, costs_with(plan.adapter_slots), free_gpu + CUDA_CONTEXT_BYTES)
 
 
+def _adapter_bytes(outline: Outline, checkpoint: Checkpoint) -> int:
+    """Refuses a bad one. Whether a copy of the model's weights in it is true is left to the runner, which has them."""
+    family, layout, size = checkpoint.family, outline.layout, 0
+    valueless = replace(checkpoint, weights=dict(random_weights(family, read_release(outline.folder))))
+    shapes = dense_targets(family)
+    for adapter in check_first_adapters(outline.settings, valueless):
+        size += 2 * sum(rank * sum(shapes[module]) for module, rank in adapter.dense.items())
+        if adapter.expert_rank:
+            size += layout.layers * layout.experts * _engine.adapter_layer_bounds(layout, adapter.expert_rank)[1]
+    return size
+
+
 def _too_small_a_gpu(settings: Settings, hollow: HollowModel, free: int) -> StartError:
     cures = ["raise --gpu-memory" if settings.gpu_memory else "free GPU memory"]
     cures += ["drop --gpu-kernels torch to keep FP8 weights in FP8"] * (settings.gpu_kernels != "triton")
@@ -175,6 +197,7 @@ def _beside_experts(outline: Outline, subject: Subject) -> Sizes:
     return {
         "other weights": settings.tp_size * subject.hollow.weight_bytes * (subject.device.type == "cpu"),
         "runner": settings.tp_size * subject.runner_bytes,
+        "spare runner": SPARE_BYTES * keeps_spare(outline.config),
         "sidecar": SIDECAR_BYTES * (settings.experts is None),
         "front end": FRONT_END_BYTES + TOKEN_BYTES * outline.config.vocab_size,
     }

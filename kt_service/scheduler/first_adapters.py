@@ -5,19 +5,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kt_service.checkpoint import Checkpoint
-from kt_service.checkpoint.adapter import open_adapter
+from kt_service.checkpoint.adapter import Adapter, open_adapter
 from kt_service.config import Settings
 from kt_service.errors import RequestError, StartError
 from kt_service.scheduler.adapters import AdapterRegistry, check_name
 
 
-def check_first_adapters(settings: Settings, checkpoint: Checkpoint) -> None:
+def check_first_adapters(settings: Settings, checkpoint: Checkpoint) -> list[Adapter]:
     """From headers, so that it can come before the model's long load."""
+    adapters = []
     for name, folder in settings.adapters.items():
         with _blamed(name):
             check_name(name)
-            if (rank := open_adapter(Path(folder), checkpoint).rank) > settings.max_lora_rank:
+            adapters.append(open_adapter(Path(folder), checkpoint))
+            if (rank := adapters[-1].rank) > settings.max_lora_rank:
                 raise RequestError("lora_path", f"has rank {rank}; raise --max-lora-rank from {settings.max_lora_rank}")
+    return adapters
 
 
 def load_first_adapters(settings: Settings, registry: AdapterRegistry) -> None:

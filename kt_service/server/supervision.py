@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kt_service.checkpoint import ModelConfig, read_config
+from kt_service.checkpoint import read_config
 from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.config import Settings
 from kt_service.errors import ServiceError, StartError
@@ -17,12 +17,12 @@ from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink
 from kt_service.server.runner_process import RunnerProcess
 from kt_service.server.tasks import first_of
 from kt_service.supervisor.child import KilledAtStartError
+from kt_service.supervisor.outline import keeps_spare
 from kt_service.supervisor.sidecar import Sidecar
 from kt_service.supervisor.streak import Streak
 from kt_service.supervisor.watched import EXIT_SECONDS, Watched
 
 RESTARTING = "the server is restarting, so try again when /health answers 200"
-SPARE_FROM_WEIGHTS = 20e9  # beside so many in the experts, the RAM of a second runner that only waits counts for little
 
 
 class _Final(ServiceError):
@@ -50,7 +50,7 @@ class Supervisor:
         self._streak, self._has_served = Streak(), False
         self._link: RunnerLink | None = None
         self._spare: RunnerProcess | None = None
-        self._keeps_spare = _expert_weights(read_config(folder)) >= SPARE_FROM_WEIGHTS
+        self._keeps_spare = keeps_spare(read_config(folder))
 
     @property
     def pids(self) -> dict[str, int]:
@@ -150,10 +150,6 @@ class Supervisor:
 
     async def _unless_one_dies(self, work: Coroutine[Any, Any, None]) -> None:
         await first_of(_watch(self._sidecar), _watch(self._runner), work)
-
-
-def _expert_weights(config: ModelConfig) -> int:
-    return 3 * len(config.moe_layers) * config.num_experts * config.hidden_size * config.expert_width
 
 
 async def _watch(process: Watched) -> NoReturn:

@@ -20,6 +20,7 @@ from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.placement import Placement, place
 
 LARGE_BYTES = 1 << 30  # of experts. Fewer load about as fast as a process can import torch
+SPARE_FROM_WEIGHTS = 20e9  # beside so many in the experts, the RAM of a second runner that only waits counts for little
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,12 @@ class Outline:
     def loads_slowly(self) -> bool:
         """Otherwise the runner objects to a start just as soon as a plan would."""
         return self.is_large or self.download_bytes > 0
+
+
+def keeps_spare(config: ModelConfig) -> bool:
+    """Whether a server has its next runner waiting."""
+    weights = 3 * len(config.moe_layers) * config.num_experts * config.hidden_size * config.expert_width
+    return weights >= SPARE_FROM_WEIGHTS
 
 
 @contextmanager

@@ -1,15 +1,18 @@
 """The plan's memory, against what a real load holds and a real start decides."""
 
 import gc
+import os
 import shutil
 from types import FunctionType, ModuleType
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from kt_service import LLM
 from kt_service.bench.shaped import SHAPES
 from kt_service.checkpoint import open_checkpoint
+from kt_service.checkpoint.adapter import open_adapter
 from kt_service.config import Settings
 from kt_service.errors import StartError
 from kt_service.kernels.gpu.backend import TritonKernels
@@ -18,6 +21,9 @@ from kt_service.layers.loader import Loader
 from kt_service.models import load_model
 from kt_service.plan.hollow import HOST, hollow_model
 from kt_service.runner.costs import costs_of
+from kt_service.sidecar.adapters import packed_file
+from tests.adapters import write_random_adapter
+from tests.checkpoint.fake_hub import FakeHub
 from tests.checkpoints import write_checkpoint, write_random_checkpoint
 from tests.models import deepseek_v4, test_deepseek_v2, test_qwen3_5_moe
 from tests.models.grouped_query import write_model
@@ -97,6 +103,7 @@ def test_a_large_model_fills_the_gpu_and_no_more(deepseek_v3, pretend_gpu, monke
     gpu = planned.gpu(planned.plan.context_length)
     assert gpu["other weights"] == pytest.approx(19.1e9, rel=0.01)
     assert planned.ram(1)["routed experts"] == pytest.approx(58 * 256 * 3 * 7168 * 2048, rel=0.01)
+    assert planned.ram(1)["spare runner"]
     assert 0.8 * planned.free_gpu < sum(gpu.values()) < planned.free_gpu and planned.resident_experts
     capped = budget(deepseek_v3, load_format="dummy", gpu_kernels="triton", gpu_memory=40)
     assert 0.8 * 40 * GIB < sum(capped.gpu(capped.plan.context_length).values()) < 40 * GIB
@@ -136,6 +143,22 @@ def test_what_cannot_fit_is_refused_with_the_numbers_and_a_way_out(
         pretend_gpu(gpu)
     with pytest.raises(StartError, match=message):
         budget(deepseek_v3, load_format="dummy", **options)
+
+
+def test_the_adapters_of_the_command_line_are_counted(folder, tmp_path):
+    routed, dense = (write_random_adapter(tmp_path / part, folder, 16, targets=part) for part in ("experts", "q_proj"))
+    planned, checkpoint = budget(folder, device="cpu", lora_paths={"a": routed}), open_checkpoint(folder, "auto")
+    with packed_file(open_adapter(routed, checkpoint), planned.outline.layout) as file:
+        assert planned.ram(1)["adapters"] == pytest.approx(os.fstat(file).st_size, rel=0.1)
+    values = sum(tensor.numel() for tensor in load_file(dense / "adapter_model.safetensors").values())
+    assert budget(folder, device="cpu", lora_paths={"a": dense, "b": dense}).ram(1)["adapters"] == 2 * 2 * values
+
+
+def test_a_bad_adapter_is_refused_before_the_download(folder, tmp_path, monkeypatch):
+    hub = FakeHub(folder, tmp_path / "cache").install(monkeypatch.setattr)
+    with pytest.raises(StartError, match="adapter 'sql': there is no folder"):
+        LLM("owner/name", device="cpu", lora_paths={"sql": tmp_path / "misspelt"})
+    assert not any(hub.cache.glob("*.safetensors"))
 
 
 def test_an_llm_refuses_before_it_starts_a_sidecar(deepseek_v3, monkeypatch):

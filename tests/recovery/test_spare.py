@@ -12,8 +12,8 @@ from tests.server.serving import Server
 
 WITH_A_SPARE = """if True:
     from kt_service.cli.serve import main
-    from kt_service.server import supervision
-    supervision.SPARE_FROM_WEIGHTS = 0
+    from kt_service.supervisor import outline
+    outline.SPARE_FROM_WEIGHTS = 0
     main()
 """
 
