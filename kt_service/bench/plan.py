@@ -65,6 +65,7 @@ def _predict(on_ready: Callable[[Figures], None], settings: dict[str, Any], prom
             "decode_experts_ms": 1e3 * token["routed experts"],
             "decode_others_ms": 1e3 * (sum(token.values()) - token["routed experts"]),
             **{f"prefill_{tokens}_tok_s": forecast.prefill_rate(tokens) for tokens in prompts},
+            "others_cpu_share": speeds.others_share,
             "read_gb_per_s": speeds.read_rate / 1e9,
             "product_tflops": speeds.product_rate / 1e12,
             "pcie_gb_per_s": speeds.pcie_rate and speeds.pcie_rate / 1e9,

@@ -27,7 +27,7 @@ def main() -> NoReturn:
     try:
         settings, server_settings = read_command_line(sys.argv[1:])
         if server_settings.plan:
-            from kt_service.plan.report import show_plan  # imports torch, which a server's front end does without
+            from kt_service.server.planning import show_plan
 
             show_plan(settings)
             exit_now(0)

@@ -1,7 +1,11 @@
 """Measures, in a few seconds, the rates from which a model's follow."""
 
+import os
+import time
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,6 +23,8 @@ PRODUCT_ROWS = {"cpu": 256, "cuda": 4096}
 MOST_READ_BYTES = 1 << 30
 GPU_BYTES = 256 << 20  # several times a GPU's L2 cache
 QUEUED = 8  # calls for each wait on a GPU
+CPU_TIMES = Path("/proc/stat")
+SHORTEST_WATCH_SECONDS = 0.5  # the kernel counts in hundredths
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,13 @@ class Speeds:
     read_rate: float  # bytes a second, of a one-row product on the runner's device
     product_rate: float  # operations a second, of one with many rows
     pcie_rate: float | None  # bytes a second
+    others_share: float = 0  # of the time of the sidecar's cores, what other programs took meanwhile
 
 
 def measure_speeds(budget: Budget) -> Speeds:
     outline, device = budget.outline, budget.subject.kernels.device
     isa, rows = choose_isa(budget.settings.isa), budget.plan.cache.step_rows
+    others_share = watch_others(outline.placement.all_cpus)
     layer = time_layer(outline.config, outline.layout, outline.placement, isa, rows)
     size = GPU_BYTES if budget.on_gpu else min(MOST_READ_BYTES, probe_bytes(outline.placement.threads))
     # A small model's weights stay in the caches, and so may these.
@@ -41,7 +49,20 @@ def measure_speeds(budget: Budget) -> Speeds:
         read_rate = _product_rate(kernels, 1, height)  # two operations, and two bytes, for each weight
         product_rate = _product_rate(kernels, PRODUCT_ROWS[device.type], min(height, SIDE))
     pcie_rate = copy_rate(device, GPU_BYTES) if budget.settings.gpu_kernels == "triton" else None
-    return Speeds(layer, outline.layout.expert_bytes, read_rate, product_rate, pcie_rate)
+    return Speeds(layer, outline.layout.expert_bytes, read_rate, product_rate, pcie_rate, others_share())
+
+
+def watch_others(cpus: Sequence[int]) -> Callable[[], float]:
+    """The result gives the share of those CPUs' time, from now until it is called, that other processes have taken."""
+
+    def taken() -> float:
+        rows = (line.split() for line in CPU_TIMES.read_text().splitlines())
+        names = {f"cpu{cpu}" for cpu in cpus}
+        ticks = sum(int(field) for row in rows if row[0] in names for field in row[1:4])  # user, nice and system
+        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+    before, start = taken(), time.monotonic()
+    return lambda: (taken() - before) / (len(cpus) * max(SHORTEST_WATCH_SECONDS, time.monotonic() - start))
 
 
 def copy_rate(device: torch.device, size: int) -> float:

@@ -4,25 +4,23 @@ from collections.abc import Iterator
 
 import torch
 
-from kt_service.config import Settings
 from kt_service.plan.advice import advice
 from kt_service.plan.budget import Budget, Sizes, budget_of, subject_of
 from kt_service.plan.probes import measure_speeds
 from kt_service.plan.rates import Forecast
-from kt_service.plan.summary import Line, free_ram_text, host_lines, show
-from kt_service.supervisor.preflight import check_room, gib, outline_of
+from kt_service.plan.summary import Line, free_ram_text
+from kt_service.supervisor.outline import Outline
+from kt_service.supervisor.preflight import gib
 
 PROMPTS = (512, 4096, 32768)  # tokens. Decoding is foreseen after the first, and memory and advice are for the second
+BUSY_SHARE = 0.1
 
 
-def show_plan(settings: Settings) -> None:
-    """Each line comes as soon as it is known. Raises StartError where a start would."""
-    with outline_of(settings) as outline:
-        show(host_lines(outline))
-        check_room(outline)
-        budget = budget_of(outline, subject_of(outline))
-    show(memory_lines(budget))
-    show(_rate_lines(Forecast(budget, measure_speeds(budget))))
+def full_lines(outline: Outline) -> Iterator[Line]:
+    """Those after the host's. Raises StartError where a start would."""
+    budget = budget_of(outline, subject_of(outline))
+    yield from memory_lines(budget)
+    yield from _rate_lines(Forecast(budget, measure_speeds(budget)))
 
 
 def memory_lines(budget: Budget, in_full: bool = True) -> Iterator[Line]:
@@ -57,6 +55,8 @@ def _rate_lines(forecast: Forecast) -> Iterator[Line]:
         f"multiplies at {speeds.product_rate / 1e12:,.3g} TFLOPS",
     ]
     yield "Measured", ", ".join(measured) + (f"; PCIe {speeds.pcie_rate / 1e9:.0f} GB/s" if speeds.pcie_rate else "")
+    if speeds.others_share >= BUSY_SHARE:
+        yield "Busy", f"other programs took {speeds.others_share:.0%} of the cores, so an idle machine will be faster"
     if point := forecast.switch.point:
         about = "" if budget.settings.kt_gpu_prefill_token_threshold else "about "
         yield "Switch", f"experts stream to the GPU for prompts from {about}{point:,} tokens on"

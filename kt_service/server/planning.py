@@ -1,4 +1,4 @@
-"""The short plan at the start of `kt-serve`, made with no torch in this process."""
+"""The plans that `kt-serve` prints: the whole one, and the short one of a start."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -12,7 +12,7 @@ from kt_service.plan.summary import host_lines, show
 from kt_service.sidecar.speed import dram_rate
 from kt_service.supervisor.child import Child
 from kt_service.supervisor.outline import Outline
-from kt_service.supervisor.preflight import find_servable_model
+from kt_service.supervisor.preflight import check_room, find_servable_model, outline_of
 
 
 class Planned(NamedTuple):
@@ -20,8 +20,18 @@ class Planned(NamedTuple):
     dram_rate: float | None  # bytes a second; measured only for experts that are large and this server's own
 
 
+def show_plan(settings: Settings) -> None:
+    """Each line comes as soon as it is known. Raises StartError where a start would."""
+    with outline_of(settings) as outline:
+        show(host_lines(outline))
+        check_room(outline)
+        from kt_service.plan.report import full_lines  # torch takes seconds, which a refusal need not wait
+
+        show(full_lines(outline))
+
+
 def plan_start(settings: Settings) -> Planned:
-    """Prints the plan and refuses what cannot fit, and only then downloads the weights."""
+    """Refuses what cannot fit, and only then downloads the weights. It imports no torch into this process."""
     rate = None
 
     def check(outline: Outline) -> None:

@@ -1,13 +1,19 @@
 """What a user sees of the plan."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
+from kt_service.bench.shaped import SHAPES
 from kt_service.config import Settings
 from kt_service.errors import StartError
-from kt_service.plan.report import show_plan
-from kt_service.server.planning import plan_start
+from kt_service.plan import probes
+from kt_service.server.planning import plan_start, show_plan
 from tests.checkpoint.fake_hub import FakeHub
 from tests.server.serving import Server
 from tests.sidecar.running import Experts
@@ -50,6 +56,41 @@ def test_a_running_sidecar_gives_the_format_and_takes_no_more_ram(folder, capsys
         show_plan(Settings(model=str(folder), device="cpu", experts=experts.ready().address))
     said = sections(capsys.readouterr().out)
     assert "in int8, in the sidecar at" in said["Experts"] and "routed experts" not in said["RAM"]
+
+
+def test_the_others_share_leaves_out_our_own_work_and_other_cores(tmp_path, monkeypatch):
+    def pretend(seconds, own, *busy):
+        ticks = [each * os.sysconf("SC_CLK_TCK") for each in busy]
+        rows = [f"cpu{cpu} {each // 2} 0 {each // 2} {999 * seconds} 0" for cpu, each in enumerate(ticks)]
+        probes.CPU_TIMES.write_text("\n".join([f"cpu {sum(ticks)} 0 0 0 0", *rows, "ctxt 5"]))
+        monkeypatch.setattr(probes, "time", SimpleNamespace(monotonic=lambda: seconds, process_time=lambda: own))
+
+    monkeypatch.setattr(probes, "CPU_TIMES", tmp_path / "stat")
+    pretend(100, 1, 50, 50, 50)
+    share = probes.watch_others([0, 2])
+    pretend(110, 12, 60, 60, 56)
+    assert share() == pytest.approx((10 + 6 - 11) / 20)
+
+
+@pytest.mark.parametrize(("share", "words"), [(0.02, ""), (0.6, "other programs took 60% of the cores")])
+def test_a_busy_machine_is_named(folder, monkeypatch, capsys, share, words):
+    monkeypatch.setattr(probes, "watch_others", lambda cpus: lambda: share)
+    show_plan(Settings(model=str(folder), device="cpu", context_length=64))
+    assert sections(capsys.readouterr().out).get("Busy", "").partition(",")[0] == words
+
+
+def test_experts_that_cannot_fit_are_refused_before_torch_is_imported(tmp_path):
+    shutil.copy(SHAPES["deepseek-v3"], tmp_path / "config.json")
+    launcher = """if True:
+        import sys
+        from kt_service.cli.serve import main
+        from kt_service.supervisor import preflight
+        sys.modules["torch"], preflight.free_memory = None, lambda: 1 << 30
+        main()
+    """
+    command = [sys.executable, "-c", launcher, tmp_path, "--plan", "--load-format", "dummy"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and result.stderr.startswith("kt-serve: the routed experts need 610.2 GiB")
 
 
 @pytest.mark.long
