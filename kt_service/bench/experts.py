@@ -24,6 +24,7 @@ from kt_service.checkpoint.adapter import Pair
 from kt_service.checkpoint.formats import exact_values
 from kt_service.checkpoint.random_experts import RandomExperts
 from kt_service.errors import RequestError, ServiceError, StartError
+from kt_service.memory_file import new_memory_file
 from kt_service.sidecar.adapters import packed_file
 from kt_service.sidecar.arena import new_arena
 from kt_service.sidecar.loading import fill
@@ -121,7 +122,7 @@ def _time_format(args: Namespace, format: str, isa: str, placement: Placement) -
     experts = RandomExperts(config, "fp8_block" if format == "fp8" else format)
     adapters = [ExpertAdapter(config, rank, seed) for seed in range(args.adapters or 0)]
     packer = Packer(experts, "auto")
-    with os.fdopen(os.memfd_create("kt-arena", os.MFD_ALLOW_SEALING)) as memory:
+    with os.fdopen(new_memory_file("kt-arena")) as memory:
         arena = new_arena(memory.fileno(), packer.layout, placement)
     fill(arena, packer, placement.threads)
 
@@ -177,7 +178,7 @@ def _client(
     allowed = os.sched_getaffinity(0)
     spare = allowed.difference(*placement.cpus)
     server = _engine.Server(_engine.Engine(arena, isa=isa, cpus=placement.cpus))
-    with os.fdopen(os.memfd_create("kt-mailbox", os.MFD_ALLOW_SEALING)) as mailbox:
+    with os.fdopen(new_memory_file("kt-mailbox")) as mailbox:
         number = server.attach(mailbox.fileno(), rows, top_k)
         client = _engine.Client(mailbox.fileno(), server.doorbell, -1, sleeps=not spare)
     try:

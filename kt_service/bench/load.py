@@ -13,6 +13,7 @@ from kt_service.bench.report import positive, report
 from kt_service.checkpoint import ConvertedExperts, open_experts
 from kt_service.config import Settings
 from kt_service.errors import StartError
+from kt_service.memory_file import new_memory_file
 from kt_service.sidecar.arena import new_arena
 from kt_service.sidecar.loading import READERS, fill
 
@@ -30,7 +31,7 @@ def run(args: Namespace) -> None:
     placement = placement_for(None, experts.layout.slice_count)
 
     def load() -> object:
-        with os.fdopen(os.memfd_create("kt-arena", os.MFD_ALLOW_SEALING)) as memory:
+        with os.fdopen(new_memory_file("kt-arena")) as memory:
             arena = new_arena(memory.fileno(), experts.layout, placement)
         fill(arena, experts, placement.threads)
         return arena

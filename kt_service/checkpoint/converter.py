@@ -29,6 +29,7 @@ from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.weights import open_stored
 from kt_service.checkpoint.writing import PARTIAL, Entry, atomic_file, tensor_file, write_at
 from kt_service.errors import StartError
+from kt_service.memory_file import new_memory_file
 
 Advance = Callable[[int], None]  # told of each number of bytes done
 
@@ -135,7 +136,7 @@ class Converter:
         """This thread's room for one expert."""
         if not hasattr(self._scratch, "arena"):
             layout = layout_of(self.packer.config, self.packer.encoding, single_expert=True)
-            with os.fdopen(os.memfd_create("kt-convert", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)) as memory:
+            with os.fdopen(new_memory_file("kt-convert")) as memory:
                 self._scratch.arena = _engine.Arena.create(memory.fileno(), layout)
         return self._scratch.arena
 

@@ -12,6 +12,7 @@ import numpy as np
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import DTYPES, PIECE_BYTES, StoredTensor
 from kt_service.errors import StartError
+from kt_service.memory_file import new_memory_file
 
 # A value is NaN or infinite if it has all these bits.
 NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F8_E4M3": 0x7F, "F8_E8M0": 0xFF}
@@ -26,7 +27,7 @@ class Spool:
     """The user's other processes can read its tensors too."""
 
     def __init__(self) -> None:
-        self._file = os.memfd_create("kt-weights", os.MFD_CLOEXEC)
+        self._file = new_memory_file("kt-weights")
         self.path, self._end = Path(f"/proc/{os.getpid()}/fd/{self._file}"), 0
         self._tensors: dict[int, StoredTensor] = {}  # by their starts
 

@@ -1,7 +1,6 @@
 """An adapter on its way from the leader, which has read and checked its files, to the followers."""
 
 import mmap
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from kt_service.checkpoint.adapter import Adapter
 from kt_service.checkpoint.adapter.adapter import Factors, Pair
+from kt_service.memory_file import new_memory_file
 from kt_service.ranks.channel import Descriptor
 
 
@@ -17,7 +17,7 @@ from kt_service.ranks.channel import Descriptor
 def exported_pairs(adapter: Adapter) -> Iterator[tuple[Descriptor, dict[str, Any]]]:
     """All but the routed experts' pairs in one memory file, and where each lies."""
     places = {}
-    with open(os.memfd_create("kt-pairs"), "wb") as file:
+    with open(new_memory_file("kt-pairs"), "wb") as file:
         for name in adapter.dense:
             a, b, scale = adapter.read_dense(name)
             places[name] = file.tell(), a.shape, b.shape, scale

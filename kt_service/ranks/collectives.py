@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
+from kt_service.memory_file import new_memory_file
+
 CONNECT_TIME = timedelta(seconds=60)
 # A rank may be compiling a kernel. A dead or stopped one is noticed long before, by other means.
 WAIT_TIME = timedelta(minutes=10)
@@ -40,7 +42,7 @@ def meeting_file() -> int:
 
     It is never closed: torch opens it by its number, and writes to it whenever a store happens to be freed.
     """
-    return os.memfd_create("kt-ranks")
+    return new_memory_file("kt-ranks")
 
 
 def connect(file: int, group_name: str, rank: int, size: int, device: torch.device) -> "Collectives":

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from kt_service import _engine
 from kt_service.checkpoint.adapter import Adapter
 from kt_service.errors import RequestError
+from kt_service.memory_file import new_memory_file
 from kt_service.sidecar.machine import free_memory
-from kt_service.sidecar.memory_file import new_memory_file
 
 # Shared memory that does not fit is not refused: the kernel kills some process, most likely the sidecar.
 SPARE_BYTES = 256 << 20

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, NamedTuple
 from kt_service.checkpoint import open_experts
 from kt_service.config import Settings
 from kt_service.errors import ServiceError, StartError
+from kt_service.memory_file import new_memory_file
 from kt_service.sidecar.address import Listeners, listening, private_address
 from kt_service.sidecar.card import ModelCard
-from kt_service.sidecar.memory_file import new_memory_file
 from kt_service.sidecar.service import Service
 from kt_service.sidecar.startup import Formula, Loaded, load, resume
 from kt_service.supervisor.child import Child

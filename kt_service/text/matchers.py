@@ -1,7 +1,6 @@
 """Follows grammars in other processes (`matcher_process.py`), which start when they are first needed."""
 
 import hashlib
-import os
 import socket
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Any
 
 from kt_service.config import Settings
 from kt_service.errors import RequestError, ServiceError
+from kt_service.memory_file import new_memory_file
 from kt_service.supervisor.child import Child
 from kt_service.text import matcher_process
 from kt_service.text.matcher_process import FAILURE, LONGEST_FAILURE, MASK, NO_PROCESS, SLOW_MASK, TOKEN_BYTES
@@ -37,7 +37,7 @@ class WorkerSource:
         """Raises BlockingIOError while the process is hundreds of grammars behind."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         try:
-            with theirs, open(os.memfd_create("grammar"), "wb") as file, self._lock:
+            with theirs, open(new_memory_file("grammar"), "wb") as file, self._lock:
                 file.write(grammar.encode())
                 file.flush()
                 socket.send_fds(self._orders(), [b"."], [file.fileno(), theirs.fileno()])

@@ -9,9 +9,9 @@ import zmq
 
 from kt_service.checkpoint import open_experts
 from kt_service.config import Settings
+from kt_service.memory_file import new_memory_file
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import control_endpoint, listening, private_address
-from kt_service.sidecar.memory_file import new_memory_file
 from kt_service.sidecar.service import Service
 from kt_service.sidecar.startup import load
 from tests.fuzz.mutations import damaged_bytes, damaged_tree
