@@ -195,6 +195,8 @@ class Rig:
     def _check_error(self, body):
         ending = "was killed by SIGKILL" if self._fault.number == signal.SIGKILL else "stopped answering"
         assert f"the {self._fault.victim} {ending}" in body["error"]["message"]
+        victim = self._fault.victim
+        assert self.server.health() == 503 or self._info()["pids"][victim] != self._pids[victim]
 
     def _await_recovery(self):
         victim = self._fault.victim
