@@ -75,6 +75,7 @@ def check_family(folder: Path, reference: Reference, runner: dict, **options) ->
     with running_loop(folder, **{"chunked_prefill_size": 150} | runner | options) as loop:
         assert loop.info.device == runner.get("device", "cpu")
         assert_parity(loop, reference, RANDOM_BOUND)
+        assert reference.ratio(loop, "mixed batched") <= RANDOM_BOUND
 
 
 @contextmanager
@@ -98,7 +99,7 @@ def check_interpreted(folder: Path, reference: Reference, modes=("prefill batche
 
 def our_logprobs(loop: StepLoop, texts: list[list[int]], mode: str, adapter: str | None = None) -> torch.Tensor:
     phase, grouping = mode.split()
-    score = {"prefill": _prefill, "decode": _decode}[phase]
+    score = {"prefill": _prefill, "decode": _decode, "mixed": _mixed}[phase]
     batches = {"alone": [[text] for text in texts], "batched": [texts]}[grouping]
     return torch.tensor([logprob for batch in batches for logprob in score(loop, batch, adapter)])
 
@@ -110,17 +111,34 @@ def _prefill(loop: StepLoop, texts: list[list[int]], adapter: str | None) -> lis
 
 
 def _decode(loop: StepLoop, texts: list[list[int]], adapter: str | None) -> list[float]:
-    """Generates each text from its first token, with the sampler made to pick the text's next token."""
+    return _continue(loop, texts, [1] * len(texts), adapter)
+
+
+def _mixed(loop: StepLoop, texts: list[list[int]], adapter: str | None) -> list[float]:
+    """Each text's end is decoded from what its prefill left in the caches, beside the prompts of the others."""
+    with patch.object(loop.runner, "launch", wraps=loop.runner.launch) as launch:
+        logprobs = _continue(loop, texts, [max(1, len(text) * 7 // 8) for text in texts], adapter)
+    kinds = [{chunk.start < chunk.sequence.prompt_length for chunk in call.args[0]} for call in launch.call_args_list]
+    assert {True, False} in kinds or loop.runner.executors.switch.point, "no step held both a prompt and a decode"
+    return logprobs
+
+
+def _continue(loop: StepLoop, texts: list[list[int]], lengths: list[int], adapter: str | None) -> list[float]:
+    """Generates each text from a prompt of that length, with the sampler made to pick the text's next token."""
 
     def force(logits, sequences):
         return torch.tensor([texts[int(s.id)][len(s.token_ids)] for s in sequences], device=logits.device)
 
-    params = partial(SamplingParams, ignore_eos=True, logprobs=True)
-    requests = [Request(str(n), text[:1], params(max_tokens=len(text) - 1), adapter) for n, text in enumerate(texts)]
+    params = partial(SamplingParams, ignore_eos=True, logprobs=True, prompt_logprobs_from=1)
+    requests = [
+        Request(str(number), text[:length], params(max_tokens=len(text) - length), adapter)
+        for number, (text, length) in enumerate(zip(texts, lengths, strict=True))
+    ]
     with patch("kt_service.runner.outputs.sample", force):
-        wholes = complete(loop, *requests)
-    assert [whole.token_ids for whole in wholes] == [text[1:] for text in texts]
-    return [logprob for whole in wholes for logprob in whole.logprobs]
+        shortest_first = sorted(requests, key=lambda request: len(request.prompt_ids))  # so that they decode early
+        wholes = sorted(complete(loop, *shortest_first), key=lambda whole: int(whole.id))
+    assert [request.prompt_ids + whole.token_ids for request, whole in zip(requests, wholes, strict=True)] == texts
+    return [logprob for whole in wholes for logprob in whole.prompt_logprobs + whole.logprobs]
 
 
 @torch.inference_mode()

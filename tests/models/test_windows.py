@@ -72,7 +72,9 @@ def test_chunked(folder, requests, scores, running, cache_is_off, monkeypatch):
 
 
 @every_gpu
-@pytest.mark.parametrize(("running", "cache_is_off"), [(2, False), *LONG_CASES])
+@pytest.mark.parametrize(
+    ("running", "cache_is_off"), [(2, False), pytest.param(1, True, marks=pytest.mark.long), *LONG_CASES]
+)
 def test_streamed(gpu, folder, requests, scores, running, cache_is_off):
     options = OPTIONS | {"max_running_requests": running, "disable_radix_cache": cache_is_off}
     with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=512, **options) as loop:
