@@ -17,7 +17,7 @@ from kt_service.errors import ServiceError, StartError
 from kt_service.kernels.lora import IN_ORDER, RowSlots
 from kt_service.offload.pulling import best_share
 from kt_service.records import Request, SamplingParams
-from kt_service.runner import memory
+from kt_service.runner import memory, start
 from kt_service.runner.graphs import DecodeGraphs
 from kt_service.runner.runner import Runner
 from kt_service.scheduler import pace
@@ -247,6 +247,22 @@ def test_the_gpu_pulls_its_share_of_a_decode_step(gpu, folder, adapted):
         load_all(loop, folders)
         with taking(loop, TAKEN):
             assert_parity(loop, mixed, ["decode batched"])
+
+
+@every_gpu
+@pytest.mark.long
+def test_the_pulled_share_is_measured_unless_it_is_given(gpu, folder, reference, monkeypatch):
+    """Every share is really tried, but the times are made up, so that the outcome is known."""
+    times, measured = [9, 8, 7, 7], start.graph_seconds
+
+    def seconds(device, trial):
+        measured(device, trial) if gpu == "cuda" else trial()
+        return times.pop(0)
+
+    monkeypatch.setattr(start, "graph_seconds", seconds)
+    with gpu_loop(gpu, folder, gpu_pull_share=None, kt_num_gpu_experts=2) as loop:
+        assert "in decode, the GPU pulls 40% of the sidecar's experts across PCIe (measured)" in loop.info.paths
+        assert_parity(loop, reference, ["decode batched"])
 
 
 @every_gpu
