@@ -11,7 +11,6 @@ struct Tuning {
   int job_rows = 320;           // most rows that share one pass over an expert's weights
   int span_kib = 512;           // packed activations that stay in L2 while weights stream past
   int sums_kib = 768;           // partial sums that wait in L2 for the next span
-  int chunk_blocks = 4;         // depth, in blocks, for which a tile's sums stay in registers
   int vector_prefetch = 2048;   // bytes ahead in each of a group's four panels
   int tile_prefetch = 8192;     // bytes ahead in each of a pair's two panels
   int adapter_prefetch = 4096;  // bytes ahead in a panel of an adapter's A
@@ -25,7 +24,6 @@ constexpr std::pair<const char*, int Tuning::*> kTuningFields[] = {
     {"job_rows", &Tuning::job_rows},
     {"span_kib", &Tuning::span_kib},
     {"sums_kib", &Tuning::sums_kib},
-    {"chunk_blocks", &Tuning::chunk_blocks},
     {"vector_prefetch", &Tuning::vector_prefetch},
     {"tile_prefetch", &Tuning::tile_prefetch},
     {"tasks_per_thread", &Tuning::tasks_per_thread},

@@ -101,7 +101,7 @@ def test_deltas_enter_before_the_clamp_and_the_activation(isa, activation, limit
 @every_isa
 @pytest.mark.parametrize("encoding", [FP8_BLOCK, MXFP4], ids=str)
 def test_spans_passes_jobs_and_waves(isa, encoding):
-    small = {"job_rows": 96, "span_kib": 1, "sums_kib": 32, "chunk_blocks": 1, "wave_mib": 0, "stream_mib": 0}
+    small = {"job_rows": 96, "span_kib": 1, "sums_kib": 32, "wave_mib": 0, "stream_mib": 0}
     Case(encoding, [200, 170, 150, 3], {"rank": 16}, {"rank": 32}, hidden=160, width=64).check(isa, tuning=small)
 
 

@@ -60,8 +60,15 @@ def test_widths_that_are_no_multiple_of_128(isa, encoding, hidden, width):
 def test_spans_passes_jobs_and_waves(isa, encoding):
     """Small thresholds bring a large model's blocking to a small one."""
     experts, batch = case(encoding, [200, 170, 150, 3], hidden=288, width=160, biased=True)
-    small = {"job_rows": 96, "span_kib": 1, "sums_kib": 32, "chunk_blocks": 1, "wave_mib": 0, "stream_mib": 0}
+    small = {"job_rows": 96, "span_kib": 1, "sums_kib": 32, "wave_mib": 0, "stream_mib": 0}
     assert_close(Harness(arena_of(experts), isa, tuning=small).run(*batch), run_experts(experts, *batch))
+
+
+@every_isa
+@pytest.mark.parametrize("encoding", [ENCODINGS[2], ENCODINGS[6]], ids=str)
+def test_a_depth_whose_decoded_weights_do_not_fit_at_once(isa, encoding):
+    experts, batch = case(encoding, [33], hidden=5376, width=32)
+    assert_close(Harness(arena_of(experts), isa).run(*batch), run_experts(experts, *batch))
 
 
 @every_isa

@@ -3,7 +3,7 @@
 //   kInputScale                  a power of two on the activations that undoes one left in the weights
 //   kScaleDepth, scale(...)      one strip's scales for the `group`-th run of that many weights in a block
 // For tiles:
-//   decode_tile(...)             one step of one panel, as kTileTerms BF16 tiles whose sum is exactly the weights
+//   decode_half(...)             half the rows of kTileTerms BF16 tiles, whose sum is exactly one step of one panel
 //   kBlockScales, block_scale    whether a scale is left for each block's sums, and that scale
 //   kTileFactor                  a power of two that is left for the finished sums
 #pragma once
@@ -18,7 +18,6 @@ struct FormatDefaults {
   static constexpr bool kBlockScales = false;
 };
 
-// A step of a panel is a tile as it stands.
 struct Bf16Format : FormatDefaults {
   using Dot = FloatDot;
   static constexpr int kPairs = 1, kScaleDepth = kBlockDepth;
@@ -26,6 +25,13 @@ struct Bf16Format : FormatDefaults {
 
   static KT_INLINE U32 pair(U32 line, int) { return line; }
   static KT_INLINE F32 scale(const Encoding&, const uint8_t*, int, int) { return splat(1); }
+
+#ifdef KT_TILES
+  static KT_INLINE void decode_half(const Encoding&, const uint8_t* codes, const uint8_t*, int, int half, U32* tile) {
+    KT_UNROLL
+    for (int i = 0; i < 8; ++i) tile[8 * half + i] = load<U32>(codes + (8 * half + i) * kLineBytes);
+  }
+#endif
 };
 
 }  // namespace

@@ -17,22 +17,20 @@ struct FourBitFormat : FormatDefaults {
 
 #ifdef KT_TILES
   // Multiplies in FP32 and keeps the high half. What that drops is the second term; for NVFP4 it is nothing.
-  static KT_INLINE void decode_tile(const Encoding& encoding, const uint8_t* codes, const uint8_t* scales, int step,
-                                    U32* tiles) {
+  static KT_INLINE void decode_half(const Encoding& encoding, const uint8_t* codes, const uint8_t* scales, int step,
+                                    int half, U32* tiles) {
     const U32 values = U32(generate<F32>([](int i) { return Self::kDoubled[i] / 2.f; }));
-    constexpr int kGroups = kStepDepth / Self::kScaleDepth, kGroupLines = 4 / kGroups;
+    constexpr int kGroups = kStepDepth / Self::kScaleDepth;
+    const F32 scale = Self::scale(encoding, scales, step * kGroups + half * kGroups / 2, 0);
+    codes += 2 * half * kLineBytes, tiles += 8 * half;
     KT_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      const F32 scale = Self::scale(encoding, scales, step * kGroups + group, 0);
-      KT_UNROLL
-      for (int i = 4 * group * kGroupLines; i < 4 * (group + 1) * kGroupLines; ++i) {
-        const U32 line = load<U32>(codes + i / 4 * kLineBytes);
-        const auto weight = [&](int k) { return F32(permute_lanes(values, line >> 4 * k)) * scale; };
-        const auto dropped = [](F32 whole) { return U32(whole - high_bf16(U32(whole))); };
-        const F32 low = weight(i % 4), high = weight(i % 4 + 4);
-        tiles[i] = join_high_words(U32(low), U32(high));
-        if (Self::kTileTerms == 2) tiles[kTileRows + i] = join_high_words(dropped(low), dropped(high));
-      }
+    for (int i = 0; i < 8; ++i) {
+      const U32 line = load<U32>(codes + i / 4 * kLineBytes);
+      const auto weight = [&](int k) { return F32(permute_lanes(values, line >> 4 * k)) * scale; };
+      const auto dropped = [](F32 whole) { return U32(whole - high_bf16(U32(whole))); };
+      const F32 low = weight(i % 4), high = weight(i % 4 + 4);
+      tiles[i] = join_high_words(U32(low), U32(high));
+      if (Self::kTileTerms == 2) tiles[kTileRows + i] = join_high_words(dropped(low), dropped(high));
     }
   }
 #endif
@@ -53,15 +51,17 @@ struct Mxfp4Format : FourBitFormat<Mxfp4Format>, E2m1 {
 #ifdef KT_TILES
   // The table holds each value at the largest scale, byte 252. Subtracting from the exponent scales it down
   // exactly, and saturation leaves zeros alone. Bytes 0 and 1 would borrow from the sign, and read as 2^-125.
-  static KT_INLINE void decode_tile(const Encoding&, const uint8_t* codes, const uint8_t* scales, int step, U32* tile) {
+  static KT_INLINE void decode_half(const Encoding&, const uint8_t* codes, const uint8_t* scales, int step, int half,
+                                    U32* tile) {
     const U16 values =
         generate<U16>([](int i) { return __builtin_bit_cast(uint32_t, kDoubled[i % 16] * 0x1p124f) >> 16; });
     const U32 lower = (252 - max(widen_bytes(scales + step * kPanelRows), U32{} + 2)) << 7;
     const U16 lower_both = U16(lower | lower << 16);
+    const U32 lines[] = {load<U32>(codes + 2 * half * kLineBytes), load<U32>(codes + (2 * half + 1) * kLineBytes)};
     KT_UNROLL
-    for (int i = 0; i < 16; ++i) {
-      const U16 nibbles = U16(load<U32>(codes + i / 4 * kLineBytes) >> 4 * (i % 4));
-      tile[i] = U32(subtract_to_zero(permute_words(values, nibbles), lower_both));
+    for (int i = 0; i < 8; ++i) {
+      const U16 nibbles = U16(lines[i / 4] >> 4 * (i % 4));
+      tile[8 * half + i] = U32(subtract_to_zero(permute_words(values, nibbles), lower_both));
     }
   }
 #endif

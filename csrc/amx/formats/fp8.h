@@ -37,7 +37,8 @@ struct Fp8Format : FormatDefaults {
 
 #ifdef KT_TILES
   // Looks up both bytes of each BF16 value from the code's magnitude.
-  static KT_INLINE void decode_tile(const Encoding&, const uint8_t* codes, const uint8_t*, int, U32* tile) {
+  static KT_INLINE void decode_half(const Encoding&, const uint8_t* codes, const uint8_t*, int, int half, U32* tile) {
+    codes += 4 * half * kLineBytes, tile += 8 * half;
     static constexpr auto kBytes = [] {
       struct {
         alignas(64) uint8_t low[128], high[128];
@@ -51,7 +52,7 @@ struct Fp8Format : FormatDefaults {
       return bytes;
     }();
     KT_UNROLL
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 4; ++i) {
       const U32 line = load<U32>(codes + i * kLineBytes);
       const U8 low = lookup_bytes(load<U8>(kBytes.low), load<U8>(kBytes.low + 64), U8(line));
       const U32 high =

@@ -16,9 +16,10 @@ struct Int8Format : FormatDefaults {
 
 #ifdef KT_TILES
   // Converts each byte from the top of its lane. Eight bits fit BF16 exactly.
-  static KT_INLINE void decode_tile(const Encoding&, const uint8_t* codes, const uint8_t*, int, U32* tile) {
+  static KT_INLINE void decode_half(const Encoding&, const uint8_t* codes, const uint8_t*, int, int half, U32* tile) {
+    codes += 4 * half * kLineBytes, tile += 8 * half;
     KT_UNROLL
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 4; ++i) {
       const U8 line = load<U8>(codes + i * kLineBytes);
       const auto weight = [&](int k) {
         const U8 to_top = generate<U8>([&](int byte) { return byte % 4 == 3 ? byte % 16 - 3 + k : 0x80; });

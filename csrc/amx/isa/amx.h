@@ -11,13 +11,15 @@ constexpr int kTileRows = 16, kTileBytes = kTileRows * kLineBytes;
 
 // Configured for each task: in the runner, torch may use the same thread's tiles in between.
 struct TileScope {
-  TileScope() {
+  // Tiles 0 to 5, the sums and the inputs, get so many rows: short tiles are faster.
+  explicit TileScope(int rows = kTileRows) {
     struct alignas(64) {
       uint8_t palette = 1, start_row = 0, reserved[14] = {};
       uint16_t row_bytes[16] = {};
       uint8_t rows[16] = {};
     } config;
-    for (int tile = 0; tile < 8; ++tile) config.row_bytes[tile] = kLineBytes, config.rows[tile] = kTileRows;
+    for (int tile = 0; tile < 8; ++tile)
+      config.row_bytes[tile] = kLineBytes, config.rows[tile] = tile < 6 ? rows : kTileRows;
     publish(&config);
     _tile_loadconfig(&config);
   }

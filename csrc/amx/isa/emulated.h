@@ -100,9 +100,10 @@ inline void _mm512_stream_ps(float* to, __m512 lanes) {
 }
 inline void _mm_sfence() {}
 
-// Only full tiles are modelled. Like the hardware, the model faults on a tile that is not configured.
+// Only rows of 64 bytes are modelled. Like the hardware, it faults on tiles that are not configured or do not match.
 struct TileState {
   bool configured = false;
+  uint8_t rows[8];
   uint16_t words[8][16][32];
 };
 thread_local TileState tile_state;
@@ -114,21 +115,26 @@ inline auto& tile_words(int tile) {
 inline void _tile_loadconfig(const void* config) {
   const auto* bytes = static_cast<const uint8_t*>(config);
   for (int tile = 0; tile < 8; ++tile)
-    if (bytes[0] != 1 || bytes[16 + 2 * tile] != 64 || bytes[48 + tile] != 16) abort();
-  tile_state = {true, {}};
+    if (bytes[0] != 1 || bytes[16 + 2 * tile] != 64 || bytes[48 + tile] < 1 || bytes[48 + tile] > 16) abort();
+  tile_state = {true, {}, {}};
+  memcpy(tile_state.rows, bytes + 48, sizeof tile_state.rows);
 }
 inline void _tile_release() { tile_state.configured = false; }
 inline void _tile_zero(int tile) { memset(tile_words(tile), 0, 1024); }
 inline void _tile_loadd(int tile, const void* from, size_t stride) {
-  for (int row = 0; row < 16; ++row) memcpy(tile_words(tile)[row], static_cast<const char*>(from) + row * stride, 64);
+  for (int row = 0; row < tile_state.rows[tile]; ++row)
+    memcpy(tile_words(tile)[row], static_cast<const char*>(from) + row * stride, 64);
 }
+inline void _tile_stream_loadd(int tile, const void* from, size_t stride) { _tile_loadd(tile, from, stride); }
 inline void _tile_stored(int tile, void* to, size_t stride) {
-  for (int row = 0; row < 16; ++row) memcpy(static_cast<char*>(to) + row * stride, tile_words(tile)[row], 64);
+  for (int row = 0; row < tile_state.rows[tile]; ++row)
+    memcpy(static_cast<char*>(to) + row * stride, tile_words(tile)[row], 64);
 }
 inline void _tile_dpbf16ps(int sums, int left, int right) {
   if (sums == left || sums == right || left == right) abort();
+  if (tile_state.rows[sums] != tile_state.rows[left] || tile_state.rows[right] != 16) abort();
   const auto &a = tile_words(left), &b = tile_words(right);
-  for (int row = 0; row < 16; ++row) {
+  for (int row = 0; row < tile_state.rows[sums]; ++row) {
     float sum[16];
     memcpy(sum, tile_words(sums)[row], sizeof sum);
     for (int k = 0; k < 32; ++k)

@@ -9,9 +9,11 @@
 
 #ifdef KT_NO_UNROLL  // emulated and sanitized builds would take minutes to compile
 #define KT_INLINE inline
+#define KT_INLINE_LAMBDA
 #define KT_UNROLL
 #else
 #define KT_INLINE inline __attribute__((always_inline))
+#define KT_INLINE_LAMBDA __attribute__((always_inline))
 #define KT_UNROLL _Pragma("GCC unroll 16")
 #endif
 

@@ -26,43 +26,73 @@ KT_INLINE F32 activate(const Activation& activation, F32 gate, F32 up) {
   }
 }
 
-// `deltas` begin at row `first`, as `expand` leaves them.
+// Finishes a pair of panels, row by row. With an activation they are gate and up, and give 16 outputs.
+class PairFinisher {
+ public:
+  PairFinisher(const Product& product, int pair, float format_factor)
+      : activation_(product.activation), past_cache_(product.past_cache) {
+    const auto [piece, panel, block] = locate(product.matrix, 2 * pair, 0);
+    const MatrixLayout& layout = *piece.layout;
+    const uint8_t* factors = piece.data + layout.factors_offset + panel * layout.storage.factor_lanes * sizeof(float);
+    const uint8_t* biases = piece.data + layout.bias_offset + panel * kLineBytes;
+    if (layout.storage.factor_lanes > 1)  // the same pair of the next group
+      for (const int i : {0, 1}) prefetch(factors + (kGroupPanels + i) * kLineBytes);
+    for (int strip = 0; strip < kPairStrips; ++strip) {
+      F32& factor = factors_[strip] = splat(format_factor);
+      if (layout.storage.factor_lanes == 1) factor *= load<float>(factors + strip / kPanelStrips * sizeof(float));
+      if (layout.storage.factor_lanes > 1) factor *= load<F32>(factors + strip * kVectorBytes);
+      biases_[strip] = layout.encoding.biased ? load<F32>(biases + strip * kVectorBytes) : F32{};
+    }
+    const size_t value_bytes = activation_ ? sizeof(Bf16) : sizeof(float);
+    const size_t outputs = activation_ ? kPanelRows : 2 * kPanelRows;
+    out_ = static_cast<uint8_t*>(product.out) + pair * outputs * value_bytes;
+    out_stride_ = product.out_stride * value_bytes;
+    first_delta_ = pair % 2 * outputs, delta_stride_ = activation_ ? kGroupRows / 2 : kPanelRows;
+  }
+
+  // `sums` are the row's for this pair, and `deltas` the row's for the group, as `expand` leaves them.
+  template <bool kAdapted = false>
+  KT_INLINE void finish(int row, const float* sums, const float* deltas = nullptr) const {
+    const auto value = [&](int strip) KT_INLINE_LAMBDA {
+      const F32 base = fma(load<F32>(sums + strip * kLanes), factors_[strip], biases_[strip]);
+      const int delta = first_delta_ + strip / kPanelStrips * delta_stride_ + strip % kPanelStrips * kLanes;
+      return kAdapted ? base + load<F32>(deltas + delta) : base;
+    };
+    uint8_t* out = out_ + row * out_stride_;
+    if (activation_) {
+      prefetch_to_l2(out + kLineBytes);  // where the next group writes
+      KT_UNROLL
+      for (int i = 0; i < kPanelStrips; ++i)
+        store_bf16(reinterpret_cast<Bf16*>(out) + i * kLanes,
+                   activate(*activation_, value(i), value(kPanelStrips + i)));
+    } else {
+      KT_UNROLL
+      for (int i = 0; i < kPairStrips; ++i) {
+        float* to = reinterpret_cast<float*>(out) + i * kLanes;
+        past_cache_ ? store_past_cache(to, value(i)) : store(to, value(i));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPairStrips = 2 * kPanelStrips;
+  F32 factors_[kPairStrips], biases_[kPairStrips];
+  const Activation* activation_;
+  uint8_t* out_;
+  size_t out_stride_;
+  int first_delta_, delta_stride_;
+  bool past_cache_;
+};
+
+// `deltas` begin at row `first`.
 template <bool kAdapted>
 void finish_rows(const Product& product, int group, const float* sums, float format_factor, int first, int end,
                  const float* deltas = nullptr) {
-  constexpr int kGroupStrips = kGroupRows / kLanes;
-  const auto [piece, panel, block] = locate(product.matrix, group * kGroupPanels, 0);
-  const MatrixLayout& layout = *piece.layout;
-  const uint8_t* factors = piece.data + layout.factors_offset + panel * layout.storage.factor_lanes * sizeof(float);
-  const uint8_t* biases = piece.data + layout.bias_offset + panel * kLineBytes;
-  F32 factor[kGroupStrips], bias[kGroupStrips];
-  for (int strip = 0; strip < kGroupStrips; ++strip) {
-    factor[strip] = splat(format_factor);
-    if (layout.storage.factor_lanes == 1) factor[strip] *= load<float>(factors + strip / kPanelStrips * sizeof(float));
-    if (layout.storage.factor_lanes > 1) factor[strip] *= load<F32>(factors + strip * kVectorBytes);
-    bias[strip] = layout.encoding.biased ? load<F32>(biases + strip * kVectorBytes) : F32{};
-  }
-
-  for (int row = first; row < end; ++row) {
-    const auto value = [&](int strip, int delta_strip) {
-      const F32 base = fma(load<F32>(sums + row * kGroupRows + strip * kLanes), factor[strip], bias[strip]);
-      return kAdapted ? base + load<F32>(deltas + (row - first) * kGroupRows + delta_strip * kLanes) : base;
-    };
-    if (product.activation) {
-      Bf16* out = static_cast<Bf16*>(product.out) + row * product.out_stride + group * kGroupRows / 2;
-      KT_UNROLL
-      for (int i = 0; i < kGroupStrips / 2; ++i) {
-        const int gate = i + i / kPanelStrips * kPanelStrips;
-        store_bf16(out + i * kLanes,
-                   activate(*product.activation, value(gate, i), value(gate + kPanelStrips, i + kGroupStrips / 2)));
-      }
-    } else {
-      float* out = static_cast<float*>(product.out) + row * product.out_stride + group * kGroupRows;
-      KT_UNROLL
-      for (int i = 0; i < kGroupStrips; ++i)
-        product.past_cache ? store_past_cache(out + i * kLanes, value(i, i)) : store(out + i * kLanes, value(i, i));
-    }
-  }
+  const PairFinisher pairs[] = {{product, 2 * group, format_factor}, {product, 2 * group + 1, format_factor}};
+  for (int row = first; row < end; ++row)
+    for (const int i : {0, 1})
+      pairs[i].finish<kAdapted>(row, sums + row * kGroupRows + i * 2 * kPanelRows,
+                                kAdapted ? deltas + (row - first) * kGroupRows : nullptr);
 }
 
 void finish_group(const Product& product, int group, const float* sums, float format_factor) {

@@ -5,7 +5,7 @@
 #include "amx/formats/bf16.h"
 #include "amx/kernels/vector_block.h"
 #ifdef KT_TILES
-#include "amx/kernels/tile_sweep.h"
+#include "amx/kernels/tile_step.h"
 #endif
 
 namespace kt {
@@ -58,42 +58,48 @@ KT_INLINE void expand_on_vectors(const uint8_t* panels, const LowRank& low, int 
 }
 
 #ifdef KT_TILES
-// A step of a BF16 panel is a tile as it stands.
-struct PanelFeed {
+// A step of a BF16 panel is a tile as it stands, so these products need no decoding.
+struct PanelSweep {
+  const uint8_t* inputs;
   const uint8_t *first, *second;
+  int steps;
+  float* sums;
+  bool from_zero;
 
-  KT_INLINE WeightTiles at(unsigned step) const { return {first + step * kTileBytes, second + step * kTileBytes, {}}; }
-  KT_INLINE void advance() const {}
+  template <bool kTwoTiles>
+  void run() const {
+    from_zero ? zero_sums() : load_sums<kTwoTiles>(sums);
+    for (size_t at = 0, end = size_t(steps) * kTileBytes; at < end; at += kTileBytes)
+      multiply_step<kTwoTiles, 1, Load::kKeep, Load::kKeep>(inputs + at, end, first + at, second + at, [](int) {});
+    store_sums<kTwoTiles>(sums);
+  }
+  void run(int rows) const { rows > kTileRows ? run<true>() : run<false>(); }
 };
-
-KT_INLINE void sweep_panels(const Sweep& sweep, int rows, PanelFeed feed) {
-  BlockSums unused;
-  rows > kTileRows ? multiply_sweep<true, Bf16Format>(sweep, feed, unused)
-                   : multiply_sweep<false, Bf16Format>(sweep, feed, unused);
-}
 
 void shrink_on_tiles(const Shrink& shrink, Workspace& workspace) {
   const TileScope tiles;
-  const PanelFeed feed{shrink.panels[0].lines, shrink.panels[shrink.panel_count - 1].lines};
   const int all_steps = shrink.depth / kStepDepth;
   const int span_steps = sizeof workspace.inputs / (ceil_div(shrink.row_count, kTileRows) * kTileBytes);
   for (int span = 0; span < all_steps; span += span_steps) {
     const int steps = min(span_steps, all_steps - span);
     pack_input_tiles<Bf16Format>(shrink.rows, shrink.row_count, span, steps, reinterpret_cast<U32*>(workspace.inputs));
-    const size_t stride = size_t(steps) * kTileBytes;
-    for (int first = 0; first < shrink.row_count; first += 2 * kTileRows)
-      sweep_panels({workspace.inputs + first / kTileRows * stride, stride, unsigned(span), steps,
-                    workspace.sums + first * kGroupRows, span == 0},
-                   shrink.row_count - first, feed);
+    const auto lines = [&](int panel) { return shrink.panels[panel].lines + size_t(span) * kTileBytes; };
+    for (int first = 0; first < shrink.row_count; first += kSweepRows)
+      PanelSweep{workspace.inputs + size_t(first / kTileRows) * steps * kTileBytes,
+                 lines(0),
+                 lines(shrink.panel_count - 1),
+                 steps,
+                 workspace.sums + first * kGroupRows,
+                 span == 0}
+          .run(shrink.row_count - first);
   }
 }
 
 KT_INLINE void expand_on_tiles(const uint8_t* panels, const LowRank& low, int first_row, int rows, float* sums) {
-  static_assert(kDeltaRows == 2 * kTileRows && kTileRows == LowRank::kTileRows);
+  static_assert(kDeltaRows == kSweepRows && kTileRows == LowRank::kTileRows);
   const auto* inputs = reinterpret_cast<const uint8_t*>(low.at(first_row, 0));
   publish(inputs);
-  sweep_panels({inputs, size_t(low.steps()) * kTileBytes, 0, low.steps(), sums, true}, rows,
-               {panels, panels + low.rank / 2 * kLineBytes});
+  PanelSweep{inputs, panels, panels + low.rank / 2 * kLineBytes, low.steps(), sums, true}.run(rows);
 }
 #endif
 

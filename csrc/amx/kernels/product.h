@@ -16,13 +16,16 @@ namespace {
 template <class Format>
 void multiply_as(const Product& product, const Tuning& tuning, Workspace& workspace) {
   auto* run = multiply_on_vectors<Format>;
-  int rows = product.row_count, input_bytes = sizeof(Bf16) * Format::Dot::kOperands;
+  int rows = product.row_count, input_bytes = sizeof(Bf16) * Format::Dot::kOperands, most_blocks = INT32_MAX;
 #ifdef KT_TILES
-  if (product.on_tiles) run = multiply_on_tiles<Format>, rows = round_up(rows, kTileRows), input_bytes = sizeof(Bf16);
+  if (product.on_tiles) {
+    run = multiply_on_tiles<Format>, rows = round_up(rows, kTileRows), input_bytes = sizeof(Bf16);
+    most_blocks = most_span_blocks<Format>(rows);
+  }
 #endif
   const int blocks = ceil_div(product.matrix.depth, kBlockDepth);
   const int input_room = min<int>(tuning.span_kib << 10, sizeof workspace.inputs);
-  const int spans = ceil_div(blocks, max(1, input_room / (rows * kBlockDepth * input_bytes)));
+  const int spans = ceil_div(blocks, max(1, min(most_blocks, input_room / (rows * kBlockDepth * input_bytes))));
 
   const int groups = product.end_group - product.first_group;
   const int sums_room = min<int>(tuning.sums_kib << 10, sizeof workspace.sums);

@@ -1,96 +1,95 @@
 // Supplies weight tiles, a pair of panels and one step at a time. Fetching runs ahead of decoding, and decoding
-// ahead of use. Both move in small pieces between the tile products, which they overlap.
+// ahead of use. Both move a quarter of a step at a time, between the tile products.
 #pragma once
 
-#include <type_traits>
-
-#include "amx/formats/bf16.h"
-#include "amx/kernels/tile_sweep.h"
+#include "amx/kernels/block_sums.h"
 #include "amx/kernels/walk.h"
 
 namespace kt {
 namespace {
 
 template <class Format>
-class TileFeed {
- public:
-  static constexpr int kSlotBytes = 2 * Format::kTileTerms * kTileBytes,
-                       kRingSteps = sizeof(Workspace::decoded) / kSlotBytes;
+constexpr int kStepBytes = kTileBytes / Format::kPairs;  // of one panel's codes
 
-  // Each step is used in `sweeps` sweeps over the rows, and stays until `lead` more steps have been used.
-  TileFeed(const Pass& pass, int sweeps, int lead, int prefetch_bytes, uint8_t* decoded)
-      : encoding_(pass.product.matrix.pieces[0].layout->encoding),
-        here_(pass),
-        ahead_(pass),
-        decoded_(decoded),
-        sweeps_(sweeps),
-        ring_mask_(2 * lead - 1),
-        pace_(ceil_div(256 * kStepLines, sweeps)) {
-    ahead_.prefetch_scales();
-    fetch(prefetch_bytes / kLineBytes);
-    for (int step = 0; step < lead; ++step) {
-      fetch(kStepLines);
-      decode_step();
-    }
+// Brings codes from DRAM to L2, at an even pace over all the sweeps that use them.
+template <class Format>
+class Fetcher {
+ public:
+  Fetcher(Walk<2>& walk, int sweeps) : walk_(&walk), sweeps_(sweeps), wait_(sweeps) { enter_block(); }
+
+  // Call once for each quarter of each step of each sweep.
+  KT_INLINE void tick() {
+    if (--wait_) return;
+    wait_ = sweeps_;
+    fetch_quarter();
   }
 
-  KT_INLINE const WeightTiles& at(unsigned step) const { return ring_[step & ring_mask_]; }
-
-  // Call once for each step of each sweep.
-  KT_INLINE void advance() {
-    owed_lines_ += pace_;
-    fetch(owed_lines_ >> 8);
-    owed_lines_ &= 255;
-    if (++uses_ == sweeps_) {
-      uses_ = 0;
-      decode_step();
+  KT_INLINE void fetch_quarter() {
+    KT_UNROLL
+    for (int byte = 0; byte < kQuarterBytes; byte += kLineBytes) {
+      prefetch_to_l2(codes_ + byte);
+      prefetch_to_l2(codes_ + byte + stride_);
     }
+    codes_ += kQuarterBytes;
+    if (codes_ != end_) [[likely]]
+      return;
+    walk_->next();
+    enter_block();
   }
 
  private:
-  static constexpr int kStepLines = kStepDepth / 2 / Format::kPairs;
+  static constexpr int kQuarterBytes = kStepBytes<Format> / 4;
 
-  KT_INLINE void fetch(int lines) {
-    for (; lines > 0 && !ahead_.done; --lines) {
-      prefetch_to_l2(ahead_.codes + fetched_ * kLineBytes);
-      prefetch_to_l2(ahead_.codes + fetched_ * kLineBytes + ahead_.stride);
-      if (++fetched_ * 2 * Format::kPairs == ahead_.depth) {
-        fetched_ = 0;
-        ahead_.next();
-        ahead_.prefetch_scales();
-      }
-    }
+  KT_INLINE void enter_block() {
+    walk_->prefetch_scales();
+    codes_ = walk_->codes, stride_ = walk_->stride;
+    end_ = codes_ + walk_->depth / kStepDepth * kStepBytes<Format>;
   }
 
-  KT_INLINE void decode_step() {
-    if (here_.done) return;
-    const unsigned slot = produced_++ & ring_mask_;
-    const uint8_t* codes = here_.codes + step_ * kStepLines * kLineBytes;
-    if constexpr (std::is_same_v<Format, Bf16Format>) {
-      ring_[slot] = {codes, codes + here_.stride, {}};
-    } else {
-      uint8_t *first = decoded_ + slot * kSlotBytes, *second = first + kSlotBytes / 2;
-      const uint8_t* scales[] = {here_.scales, here_.scales + here_.scale_stride};
-      Format::decode_tile(encoding_, codes, scales[0], step_, reinterpret_cast<U32*>(first));
-      Format::decode_tile(encoding_, codes + here_.stride, scales[1], step_, reinterpret_cast<U32*>(second));
-      ring_[slot] = {first, second, {}};
-      if constexpr (Format::kBlockScales)
-        for (const int panel : {0, 1}) ring_[slot].block_scales[panel] = Format::block_scale(scales[panel]);
-      publish(first);
-    }
-    if (++step_ * kStepDepth == here_.depth) {
-      step_ = 0;
-      here_.next();
-    }
+  Walk<2>* walk_;
+  const uint8_t *codes_, *end_;
+  size_t stride_;
+  int sweeps_, wait_;
+};
+
+// Decoded steps. A slot holds the first panel's terms, then the second's.
+template <class Format>
+struct Ring {
+  static constexpr int kSlotBytes = 2 * Format::kTileTerms * kTileBytes;
+  static constexpr int kMostSlots = sizeof(Workspace::decoded) / kSlotBytes;
+  uint8_t *begin, *end;
+  BlockScales* scales;  // for each slot
+
+  KT_INLINE uint8_t* after(uint8_t* slot) const { return slot + kSlotBytes == end ? begin : slot + kSlotBytes; }
+  KT_INLINE BlockScales& scales_of(const uint8_t* slot) const { return scales[size_t(slot - begin) / kSlotBytes]; }
+};
+
+// Past the end of its walk it decodes the last block again, into slots that nothing reads.
+template <class Format>
+class Decoder {
+ public:
+  Decoder(Walk<2>& walk, const Encoding& encoding, uint8_t* slot) : walk_(&walk), encoding_(&encoding), slot_(slot) {}
+
+  KT_INLINE void decode_quarter(int quarter, const Ring<Format>& ring) {
+    const int panel = quarter / 2;
+    const uint8_t* codes = walk_->codes + panel * walk_->stride + step_ * kStepBytes<Format>;
+    const uint8_t* scales = walk_->scales + panel * walk_->scale_stride;
+    Format::decode_half(*encoding_, codes, scales, step_, quarter % 2,
+                        reinterpret_cast<U32*>(slot_ + panel * ring.kSlotBytes / 2));
+    if constexpr (Format::kBlockScales)
+      if (quarter % 2) ring.scales_of(slot_)[panel] = Format::block_scale(scales);
+    if (quarter < 3) return;
+    slot_ = ring.after(slot_);
+    if (++step_ * kStepDepth < walk_->depth) return;
+    step_ = 0;
+    walk_->next();
   }
 
-  const Encoding encoding_;
-  Walk<2> here_, ahead_;
-  uint8_t* const decoded_;
-  const int sweeps_, ring_mask_, pace_;
-  int uses_ = 0, owed_lines_ = 0, fetched_ = 0, step_ = 0;
-  unsigned produced_ = 0;
-  WeightTiles ring_[kRingSteps];
+ private:
+  Walk<2>* walk_;
+  const Encoding* encoding_;
+  uint8_t* slot_;
+  int step_ = 0;
 };
 
 }  // namespace

@@ -1,54 +1,83 @@
-// Products on AMX tiles: sweeps over the rows, for each chunk of each pair of panels.
+// Products on AMX tiles: for each span of the depth and each pair of panels, sweeps over the rows.
 #pragma once
 
-#include <bit>
+#include <optional>
 
-#include "amx/kernels/finish.h"
-#include "amx/kernels/tile_feed.h"
+#include "amx/kernels/tile_sweep.h"
 
 namespace kt {
 namespace {
 
+// Several sweeps share a span's decoded weights, so these must fit the ring.
+template <class Format>
+constexpr int most_span_blocks(int rows) {
+  return rows > kSweepRows ? (Ring<Format>::kMostSlots - kLeadSteps - 1) / kBlockSteps : INT32_MAX;
+}
+
 template <class Format>
 void multiply_on_tiles(const Pass& pass, const Tuning& tuning, Workspace& workspace) {
+  using Ring = kt::Ring<Format>;
+  static constexpr decltype(&run_sweep<Format, false, false>) kSweeps[2][2] = {
+      {run_sweep<Format, false, false>, run_sweep<Format, false, true>},
+      {run_sweep<Format, true, false>, run_sweep<Format, true, true>}};
   const Product& product = pass.product;
-  const int row_tiles = pass.padded_rows / kTileRows, sweeps = ceil_div(row_tiles, 2);
+  const int rows = product.row_count, sweeps = ceil_div(rows, kSweepRows);
   const int all_steps = product.matrix.depth / kStepDepth, span_steps = pass.span_blocks * kBlockSteps;
-  // One sweep uses each weight tile once, so its sums stay in the tiles and decoding need only be a little ahead.
-  const int most_lead = sweeps == 1 || Format::kBlockScales ? kBlockSteps : TileFeed<Format>::kRingSteps / 2;
-  const int lead = min<int>(std::bit_floor(unsigned(tuning.chunk_blocks)) * kBlockSteps, most_lead);
-  const int chunk_steps = sweeps == 1 && !Format::kBlockScales ? span_steps : lead;
+  const int kept_steps = sweeps > 1 ? span_steps : 0, slots = kept_steps + kLeadSteps + 1 + (sweeps == 1);
 
-  const TileScope tiles;
-  TileFeed<Format> feed(pass, sweeps, lead, tuning.tile_prefetch, workspace.decoded);
-  BlockSums block_sums;
-  unsigned fed = 0;
+  BlockScales scales[Ring::kMostSlots];
+  alignas(64) float held[kSweepRows * kPairRows];
+  std::optional<PairFinisher> finishers[2];
+  Walk<2> here(pass), ahead(pass);
+  Pipeline<Format> pipeline{{workspace.decoded, workspace.decoded + slots * Ring::kSlotBytes, scales},
+                            {ahead, sweeps},
+                            {here, product.matrix.pieces[0].layout->encoding, workspace.decoded},
+                            BlockSums(held),
+                            {}};
+  // A first sweep decodes faster than the fetcher moves, so that must start further ahead.
+  const int lead_steps = kept_steps - kept_steps / sweeps + tuning.tile_prefetch / kStepBytes<Format>;
+  for (int quarter = 0; quarter < 4 * lead_steps && !ahead.done; ++quarter) pipeline.fetcher.fetch_quarter();
+  for (int quarter = 0; quarter < 4 * kLeadSteps; ++quarter)
+    pipeline.decoder.decode_quarter(quarter % 4, pipeline.ring);
+
+  const auto sums_at = [&](int pair, int row) {
+    return pass.sums(workspace, pair / 2) + row * kGroupRows + pair % 2 * kPairRows;
+  };
+  const int first_pair = 2 * pass.first_group, end_pair = 2 * pass.end_group;
+  const TileScope tiles(min(rows, kTileRows));
+  int slot = 0;
   for (int span = 0; span < all_steps; span += span_steps) {
     const int steps = min(span_steps, all_steps - span);
-    pack_input_tiles<Format>(product.rows, product.row_count, span, steps, reinterpret_cast<U32*>(workspace.inputs));
-    for (int pair = 2 * pass.first_group; pair < 2 * pass.end_group; ++pair) {
-      float* sums = pass.sums(workspace, pair / 2);
-      if (span + steps == all_steps) prefetch_deltas(product, pair / 2, pair % 2, 2);
-      for (int chunk = 0; chunk < steps; chunk += chunk_steps) {
-        const int chunk_size = min(chunk_steps, steps - chunk);
-        for (int tile = 0; tile < row_tiles; tile += 2) {
-          const Sweep sweep{workspace.inputs + size_t(tile * steps + chunk) * kTileBytes,
-                            size_t(steps) * kTileBytes,
-                            fed,
-                            chunk_size,
-                            sums + tile * kTileRows * kGroupRows + pair % 2 * 2 * kPanelRows,
-                            span + chunk == 0};
-          tile + 1 < row_tiles ? multiply_sweep<true, Format>(sweep, feed, block_sums)
-                               : multiply_sweep<false, Format>(sweep, feed, block_sums);
-        }
-        fed += chunk_size;
+    const bool last_span = span + steps == all_steps;
+    pack_input_tiles<Format>(product.rows, rows, span, steps, reinterpret_cast<U32*>(workspace.inputs));
+    for (int pair = first_pair; pair < end_pair; ++pair) {
+      uint8_t* weights = workspace.decoded + slot * Ring::kSlotBytes;
+      slot = (slot + steps) % slots;
+      const bool finishes = last_span && product.deltas.empty();
+      if (finishes) finishers[pair % 2].emplace(product, pair, Format::kTileFactor);
+      if (last_span) prefetch_deltas(product, pair / 2, pair % 2, 2);
+      for (int row = 0; row < rows; row += kSweepRows) {
+        const int end = min(row + kSweepRows, rows);
+        const float* next_sums =
+            end < rows ? sums_at(pair, end) : sums_at(pair + 1 < end_pair ? pair + 1 : first_pair, 0);
+        const Sweep sweep{.rows = end - row,
+                          .steps = steps,
+                          .inputs = workspace.inputs + size_t(row / kTileRows) * steps * kTileBytes,
+                          .weights = weights,
+                          .sums = sums_at(pair, row),
+                          .next_sums = span_steps < all_steps ? next_sums : nullptr,
+                          .from_zero = span == 0};
+        kSweeps[sweep.rows > kTileRows][row == 0](sweep, pipeline);
+        if (finishes) pipeline.unfinished = {&*finishers[pair % 2], sweep.sums, row, end};
       }
-      if (pair % 2 && span + steps == all_steps) {
-        if (Format::kBlockScales) block_sums.add(BlockSums::kRows);
-        finish_group(product, pair / 2, sums, Format::kTileFactor);
+      if (last_span && !finishes && pair % 2) {  // an adapter's B needs the tiles
+        pipeline.block_sums.add_rest();
+        finish_group(product, pair / 2, pass.sums(workspace, pair / 2), Format::kTileFactor);
       }
     }
   }
+  pipeline.block_sums.add_rest();
+  pipeline.unfinished.finish(kSweepRows);
 }
 
 }  // namespace

@@ -1,93 +1,89 @@
-// The inner loop of products on AMX tiles: two tiles of rows times two panels, in four tiles of sums.
+// The inner loop of products on AMX tiles. A sweep takes up to 32 rows through one span of a pair of panels.
+// Everything else runs between its products: fetching, decoding, and finishing the sweep before it.
 #pragma once
 
-#include "amx/kernels/block_sums.h"
-#include "amx/kernels/dots.h"
+#include "amx/kernels/finish.h"
+#include "amx/kernels/tile_feed.h"
 
 namespace kt {
 namespace {
 
-constexpr int kBlockSteps = kBlockDepth / kStepDepth;
+constexpr int kLeadSteps = 2;  // by which decoding runs ahead of the products
 
-// As [tile of rows][step][row]. The last tile's spare rows keep whatever they held: their sums are never read.
-template <class Format>
-void pack_input_tiles(const Bf16* const* inputs, int row_count, int first_step, int steps, U32* tiles) {
-  for (int first = 0; first < row_count; first += kTileRows) {
-    const int rows = min(kTileRows, row_count - first);
-    const int later_rows = min(kTileRows, row_count - first - rows);
-    for (int step = first_step; step < first_step + steps; ++step, tiles += kTileRows) {
-      for (int row = 0; row < rows; ++row)
-        tiles[row] = load_in_pair_order<Format::kPairs>(inputs[first + row] + step * kStepDepth);
-      for (int row = 0; row < later_rows; ++row) prefetch_to_l2(inputs[first + rows + row] + step * kStepDepth);
-    }
+// Rows whose sums are complete, and are still to be written out.
+struct Unfinished {
+  const PairFinisher* finisher = nullptr;
+  const float* sums = nullptr;
+  int row = 0, end = 0;
+
+  KT_INLINE void finish(int rows) {
+    for (; rows > 0 && row < end; --rows, ++row, sums += kGroupRows) finisher->finish(row, sums);
   }
-  publish(tiles);
-}
+};
 
-// One step of a pair of panels. Each panel's terms follow each other.
-struct WeightTiles {
-  const uint8_t *first, *second;
-  float block_scales[2];
+// What one sweep leaves for the next.
+template <class Format>
+struct Pipeline {
+  Ring<Format> ring;
+  Fetcher<Format> fetcher;
+  Decoder<Format> decoder;
+  BlockSums block_sums;
+  Unfinished unfinished;
 };
 
 struct Sweep {
+  int rows, steps;
   const uint8_t* inputs;
-  size_t input_stride;  // from one tile of rows to the next
-  unsigned first_step;  // as the feed counts them
-  int steps;
+  uint8_t* weights;  // a slot of the ring
   float* sums;
+  const float* next_sums;  // what the next sweep adds to, or null
   bool from_zero;
 };
 
-template <bool kTwoTiles, class Format, class Feed>
-KT_INLINE void multiply_sweep(const Sweep& sweep, Feed& feed, BlockSums& block_sums) {
-  constexpr int kColumns = Format::kBlockScales ? BlockSums::kColumns : kGroupRows;
-  constexpr size_t kStride = kColumns * sizeof(float);
-  float* sums = sweep.sums;
-  if (sweep.from_zero || Format::kBlockScales) {
-    _tile_zero(0);
-    _tile_zero(1);
-    _tile_zero(2);
-    _tile_zero(3);
-  } else {
-    _tile_loadd(0, sums, kStride);
-    _tile_loadd(1, sums + kPanelRows, kStride);
-    if (kTwoTiles) {
-      _tile_loadd(2, sums + kTileRows * kColumns, kStride);
-      _tile_loadd(3, sums + kTileRows * kColumns + kPanelRows, kStride);
+// A pair's first sweep decodes its weights. The others find them in L2.
+template <class Format, bool kTwoTiles, bool kDecodes>
+__attribute__((noinline)) void run_sweep(const Sweep& sweep, Pipeline<Format>& pipeline) {
+  // Copies, which can stay in registers.
+  const Ring<Format> ring = pipeline.ring;
+  Fetcher<Format> fetcher = pipeline.fetcher;
+  Decoder<Format> decoder = pipeline.decoder;
+  BlockSums block_sums = pipeline.block_sums;
+  Unfinished unfinished = pipeline.unfinished;
+  constexpr int kTerms = Format::kTileTerms;
+  constexpr Load kWeights = kDecodes ? Load::kKeep : Load::kStream;
+  // The sweep before this one must have stored its sums, and scaled its last block.
+  constexpr int kFirstFinishingStep = Format::kBlockScales ? kBlockSteps : 1;
+  static_assert((kBlockSteps - 1) * 3 * BlockSums::kRowsAtOnce >= kSweepRows, "a block's steps scale the one before");
+  const int steps = sweep.steps, rows_per_step = ceil_div(kSweepRows, max(1, steps - kFirstFinishingStep));
+  const size_t input_stride = size_t(steps) * kTileBytes;
+  const uint8_t* inputs = sweep.inputs;
+  uint8_t* weights = sweep.weights;
+
+  sweep.from_zero || Format::kBlockScales ? zero_sums() : load_sums<kTwoTiles>(sweep.sums);
+  for (int step = 0; step < steps; ++step) {
+    const auto beside = [&](int quarter) KT_INLINE_LAMBDA {
+      if (kDecodes) decoder.decode_quarter(quarter, ring);
+      fetcher.tick();
+      // A block's first step leaves time for the tiles of the one before to be stored.
+      const int in_block = step % kBlockSteps;
+      if (Format::kBlockScales && in_block > 0 && (quarter < 3 || in_block == kBlockSteps - 1)) block_sums.add_some();
+      if (quarter == 3 && step >= kFirstFinishingStep) unfinished.finish(rows_per_step);
+      if (quarter == 1 && sweep.next_sums && step < kSweepRows)
+        for (const int panel : {0, 1}) prefetch_to_l2(sweep.next_sums + step * kGroupRows + panel * kPanelRows);
+    };
+    multiply_step<kTwoTiles, kTerms, Load::kStream, kWeights>(inputs, input_stride, weights,
+                                                              weights + kTerms * kTileBytes, beside);
+    inputs += kTileBytes;
+    if (Format::kBlockScales && ((step + 1) % kBlockSteps == 0 || step + 1 == steps)) {
+      block_sums.template hold<kTwoTiles>(ring.scales_of(weights), sweep.sums, sweep.rows,
+                                          !sweep.from_zero || step >= kBlockSteps);
+      zero_sums();
     }
+    weights = ring.after(weights);
   }
-  const auto opening = feed.at(sweep.first_step);
-  for (int step = 0; step < sweep.steps; ++step) {
-    const auto weights = feed.at(sweep.first_step + step);
-    const uint8_t* inputs = sweep.inputs + step * kTileBytes;
-    _tile_loadd(4, inputs, kLineBytes);
-    KT_UNROLL
-    for (int term = 0; term < Format::kTileTerms; ++term) {
-      _tile_loadd(6, weights.first + term * kTileBytes, kLineBytes);
-      _tile_dpbf16ps(0, 4, 6);
-      _tile_loadd(7, weights.second + term * kTileBytes, kLineBytes);
-      _tile_dpbf16ps(1, 4, 7);
-      if (kTwoTiles) {
-        if (term == 0) _tile_loadd(5, inputs + sweep.input_stride, kLineBytes);
-        _tile_dpbf16ps(2, 5, 6);
-        _tile_dpbf16ps(3, 5, 7);
-      }
-    }
-    publish(weights.first);
-    feed.advance();
-    if (Format::kBlockScales && step > 0) block_sums.add(ceil_div(BlockSums::kRows, kBlockSteps - 1));
-  }
-  if (Format::kBlockScales)
-    sums = block_sums.hold((1 + kTwoTiles) * kTileRows, opening.block_scales, sums, !sweep.from_zero);
-  publish(sums);
-  _tile_stored(0, sums, kStride);
-  _tile_stored(1, sums + kPanelRows, kStride);
-  if (kTwoTiles) {
-    _tile_stored(2, sums + kTileRows * kColumns, kStride);
-    _tile_stored(3, sums + kTileRows * kColumns + kPanelRows, kStride);
-  }
-  publish(sums);
+  if (!Format::kBlockScales) store_sums<kTwoTiles>(sweep.sums);
+  unfinished.finish(kSweepRows);
+  pipeline = {ring, fetcher, decoder, block_sums, unfinished};
 }
 
 }  // namespace

@@ -9,8 +9,8 @@ namespace {
 
 struct Workspace {
   alignas(64) uint8_t inputs[768 << 10];
-  alignas(64) float sums[(1024 << 10) / sizeof(float)];  // [group][row][kGroupRows]
-  alignas(64) uint8_t decoded[128 << 10];
+  alignas(64) float sums[(896 << 10) / sizeof(float)];  // [group][row][kGroupRows]
+  alignas(64) uint8_t decoded[320 << 10];
   float row_scales[sizeof inputs / (kBlockDepth * sizeof(Bf16))];
 };
 static_assert(sizeof(Workspace) <= kWorkspaceBytes);
@@ -47,14 +47,10 @@ class Walk {
   explicit Walk(const Pass& pass) : pass_(pass), panel_(pass.first_group * kGroupPanels) { find(); }
 
   KT_INLINE void next() {
-    if (++block_ < min(span_ + pass_.span_blocks, pass_.blocks)) return find();
-    if ((panel_ += kPanels) == pass_.end_group * kGroupPanels) {
-      panel_ = pass_.first_group * kGroupPanels;
-      span_ += pass_.span_blocks;
-    }
-    block_ = span_;
-    done = span_ >= pass_.blocks;
-    if (!done) find();
+    if (--run_ <= 0) return leave_run();
+    ++block_;
+    codes += block_bytes_, scales += scale_bytes_;
+    depth = pass_.block_depth(block_);
   }
 
   KT_INLINE void prefetch_scales() const {
@@ -68,6 +64,20 @@ class Walk {
   bool done = false;
 
  private:
+  __attribute__((noinline)) void leave_run() {
+    if (done) return;
+    if (++block_ < span_end()) return find();
+    if ((panel_ += kPanels) == pass_.end_group * kGroupPanels) {
+      panel_ = pass_.first_group * kGroupPanels;
+      span_ += pass_.span_blocks;
+    }
+    block_ = span_;
+    done = span_ >= pass_.blocks;
+    if (!done) find();
+  }
+
+  int span_end() const { return min(span_ + pass_.span_blocks, pass_.blocks); }
+
   KT_INLINE void find() {
     const auto [piece, panel, block] = locate(pass_.product.matrix, panel_, block_);
     const MatrixLayout& layout = *piece.layout;
@@ -75,11 +85,14 @@ class Walk {
     codes = piece.data + panel * stride + block * layout.block_bytes;
     scales = piece.data + layout.scales_offset + panel * scale_stride + block * scale_bytes_;
     depth = pass_.block_depth(block_);
+    block_bytes_ = layout.block_bytes;
+    run_ = min(span_end() - block_, ceil_div(layout.depth, kBlockDepth) - block);
   }
 
   const Pass& pass_;
   int panel_, block_ = 0, span_ = 0;
-  size_t scale_bytes_;
+  int run_;  // how many blocks follow each other in memory, from this one on
+  size_t block_bytes_, scale_bytes_;
 };
 
 }  // namespace
