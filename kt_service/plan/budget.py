@@ -18,7 +18,7 @@ from kt_service.kernels.plain import PlainKernels
 from kt_service.offload.executors import grouped_experts
 from kt_service.plan.hollow import HOST, HollowModel, hollow_model
 from kt_service.ranks import ranks_per_device
-from kt_service.runner.costs import CUDA_CONTEXT_BYTES, costs_of, free_bytes, kept_free, static_bytes
+from kt_service.runner.costs import CUDA_CONTEXT_BYTES, costs_of, free_bytes, kept_free, page_table_bytes, static_bytes
 from kt_service.runner.device import choose_device, resolve_gpu_kernels
 from kt_service.runner.memory import Costs, MemoryPlan, fit_step, logits_bytes, plan_with_adapters
 from kt_service.runner.start import may_copy_experts, shortfalls
@@ -34,7 +34,6 @@ FRONT_END_BYTES = 100 * MIB
 SPARE_BYTES = 180 * MIB
 TOKEN_BYTES = 1000  # in the front end, for each token of the vocabulary
 RUNNER_GROWTH_BYTES = {"cpu": 30 * MIB, "cuda": 800 * MIB}  # from making a plan to having served: code, and compilers
-PAGE_TABLE_SHARE = 8 / 4096  # of the arena, in GPU memory once CUDA has mapped it
 
 Sizes = dict[str, int]  # bytes, by what they hold
 
@@ -213,4 +212,4 @@ def _link_bytes(outline: Outline, settings: Settings) -> int:
     """On the GPU: the sidecar's sums, and the arena's mapping."""
     is_mapped = settings.gpu_kernels == "triton" and may_copy_experts(settings)
     sums = 4 * settings.chunked_prefill_size * outline.config.hidden_size
-    return sums + int(PAGE_TABLE_SHARE * outline.arena_bytes) * is_mapped
+    return sums + page_table_bytes(outline.arena_bytes) * is_mapped

@@ -20,6 +20,11 @@ from kt_service.sidecar.machine import free_memory
 CUDA_CONTEXT_BYTES = 768 << 20
 
 
+def page_table_bytes(arena_bytes: int) -> int:
+    """What mapping the arena takes on the GPU, which torch cannot see either: 8 bytes for each page of 4 KiB."""
+    return arena_bytes // 512
+
+
 def costs_of(model: Model, config: ModelConfig, grouped: GroupedExperts | None, device: torch.device) -> Costs:
     """Generous, since they cover temporary copies too."""
     page_bytes: Counter[CacheGroup] = Counter()
@@ -55,23 +60,24 @@ def static_bytes(device: torch.device, settings: Settings, kept: int, pending: i
     return _free_on_gpu(device) - kept - pending
 
 
-def free_bytes(device: torch.device, settings: Settings) -> int:
+def free_bytes(device: torch.device, settings: Settings, page_tables: int = 0) -> int:
     if device.type == "cpu":
         return free_memory()
     free = _free_on_gpu(device)
     if settings.gpu_memory is None:
         return free
-    return min(free, _torch_bytes(settings.gpu_memory) - torch.cuda.memory_reserved(device))
+    return min(free, _torch_bytes(settings.gpu_memory, page_tables) - torch.cuda.memory_reserved(device))
 
 
 @contextmanager
-def memory_cap(device: torch.device, settings: Settings) -> Iterator[None]:
+def memory_cap(device: torch.device, settings: Settings, page_tables: int = 0) -> Iterator[None]:
     """The plan bounds the memory in use. This also makes torch give idle blocks back before it would pass the cap."""
     if device.type == "cpu" or settings.gpu_memory is None:
         yield
         return
     before, (_, total) = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)
-    torch.cuda.set_per_process_memory_fraction(min(before, _torch_bytes(settings.gpu_memory) / total), device)
+    share = _torch_bytes(settings.gpu_memory, page_tables) / total
+    torch.cuda.set_per_process_memory_fraction(min(before, share), device)
     try:
         yield
     finally:
@@ -83,5 +89,5 @@ def _free_on_gpu(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def _torch_bytes(gpu_memory: float) -> int:
-    return max(0, int(gpu_memory * GIB) - CUDA_CONTEXT_BYTES)
+def _torch_bytes(gpu_memory: float, page_tables: int) -> int:
+    return max(0, int(gpu_memory * GIB) - CUDA_CONTEXT_BYTES - page_tables)

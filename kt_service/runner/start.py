@@ -30,7 +30,7 @@ from kt_service.offload.profile import Profile
 from kt_service.offload.queue import open_queue
 from kt_service.ranks import Descriptor, Follower, Group, Leader, ranks_per_device
 from kt_service.records import RunnerInfo
-from kt_service.runner.costs import costs_of, free_bytes, kept_free, memory_cap, static_bytes
+from kt_service.runner.costs import costs_of, free_bytes, kept_free, memory_cap, page_table_bytes, static_bytes
 from kt_service.runner.device import choose_device, resolve_gpu_kernels, triton_flags
 from kt_service.runner.graphs import batch_sizes, graph_seconds
 from kt_service.runner.memory import Costs, MemoryPlan, fit_step, max_step_rows, plan_with_adapters
@@ -105,8 +105,11 @@ def _start_rank(
 
         executors, layout = Executors(link, queue, reroute, group), link.arena.layout
         resources.callback(executors.close)
+        page_tables = 0
         if has_gpu_paths and may_copy_experts(settings):
             executors.open_copier()  # before the plan, since mapping the arena takes GPU memory too
+            page_tables = page_table_bytes(layout.layers * layout.layer_bytes)
+            resources.enter_context(memory_cap(device, settings, page_tables))
 
         def grouped_with(slots: int) -> GroupedExperts | None:
             return grouped_experts(kernels, layout, config, slots, settings.max_lora_rank) if has_gpu_paths else None
@@ -114,7 +117,8 @@ def _start_rank(
         def costs_with(slots: int) -> Costs:
             return costs_of(model, config, grouped_with(slots), device)
 
-        free, static = least(lambda: free_bytes(device, settings)), least(lambda: static_bytes(device, settings, kept))
+        free = least(lambda: free_bytes(device, settings, page_tables))
+        static = least(lambda: static_bytes(device, settings, kept))
         settings = fit_step(settings, config, costs_with(0), free)
         slot_bytes = max(group.gather(loader.targets.store.slot_bytes(settings.max_lora_rank)))
         plan = plan_with_adapters(settings, config, costs_with, slot_bytes, free, device.type, static)
