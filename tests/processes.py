@@ -61,5 +61,8 @@ def memory_files(pid, label):
 
 def children_by_name(pid):
     """The supervisor's children, which carry their name before their job on the command line."""
-    commands = {child.pid: child.cmdline() for child in psutil.Process(pid).children() if not is_gone(child.pid)}
+    commands = {}
+    for child in psutil.Process(pid).children():
+        with suppress(psutil.NoSuchProcess):  # it has ended, or is ending
+            commands[child.pid] = child.cmdline()
     return {command[-2]: child for child, command in commands.items() if "kt_service.supervisor.entry" in command}
