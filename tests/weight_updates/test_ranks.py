@@ -8,12 +8,12 @@ import torch
 from kt_service.errors import RequestError
 from tests.adapters import write_random_adapter
 from tests.checkpoints import read_weights
-from tests.loops import load, running_loop
+from tests.loops import await_change, load, running_loop
 from tests.parity import our_logprobs, random_texts
 from tests.ranks.groups import group_loop
 from tests.ranks.models import DIVISIBLE, write_qwen3
 from tests.simulated_gpu import every_gpu
-from tests.weight_updates.training import from_disk, in_calls, scores, trained, training
+from tests.weight_updates.training import GROUP, described, from_disk, in_calls, scores, trained, training
 
 pytestmark = pytest.mark.long
 
@@ -31,6 +31,21 @@ def test_each_kind_of_mixer_is_cut_as_at_a_start(tmp_path, name):
         for tensors in in_calls(read_weights(new)):
             send(tensors)
         assert torch.equal(scores(loop), fresh)
+
+
+def test_a_trainer_dies_and_its_successor_fills_a_dummy_model(tmp_path):
+    weights = read_weights(folder := write_qwen3(tmp_path))
+    with running_loop(folder, tp_size=2, load_format="dummy") as loop:
+        with training(loop, ranks=2) as send:
+            send.trainer.send(list(weights.values())[:3])
+            send.trainer.die()
+            with pytest.raises(RequestError, match="the broadcast failed"):
+                await_change(loop, loop.weights.from_trainer(GROUP, described(weights)))
+        with training(loop, ranks=2) as send:
+            send(weights)
+        filled = scores(loop)
+    with running_loop(folder, tp_size=2) as loop:
+        assert torch.equal(filled, scores(loop))
 
 
 @every_gpu
