@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from kt_service.checkpoint import find_model
+from kt_service.checkpoint import find_model, read_config
 from kt_service.checkpoint.config import read_json
 from kt_service.config import ServerSettings, Settings
 from kt_service.errors import StartError
@@ -69,13 +69,14 @@ class Backend:
         tokenizer, dialect = await asyncio.to_thread(self._load_text)
         folder, self.dram_rate = await asyncio.to_thread(plan_start, settings)
         config, defaults = read_json(folder / "config.json"), sampling_defaults(folder)
+        ends = read_config(folder).eos_token_ids
 
         def offer(info: RunnerInfo, link: RunnerLink) -> None:
             before = self._latest
             if before and before.info != info:  # a new runner may have found more memory, or less
                 before.admission.close()
             admission = before.admission if before and before.info == info else Admission(tokenizer, info)
-            self._model = self._latest = Model(name, folder, config, defaults, flags, info, admission, dialect, link)
+            self._model = self._latest = Model(name, ends, config, defaults, flags, info, admission, dialect, link)
             if before:
                 with suppress(OSError):  # the reader of our output may be gone
                     print("Serving again", file=sys.stderr, flush=True)

@@ -1,7 +1,7 @@
 """The model as the routes see it, once it is ready."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from kt_service.config import ServerSettings
@@ -18,7 +18,7 @@ DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served
 @dataclass(frozen=True)
 class Model:
     name: str  # in the API
-    folder: Path
+    eos_token_ids: Collection[int]
     config: dict[str, Any]  # its config.json
     sampling_defaults: dict[str, Any]  # from its generation_config.json
     settings: ServerSettings

@@ -30,7 +30,7 @@ class Scripted:
         self.script, self.stride, self.requests = "", 1, []
         self._model = Model(
             name="base",
-            folder=folder,
+            eos_token_ids=(),
             config={},
             settings=ServerSettings(),
             info=INFO,

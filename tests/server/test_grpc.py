@@ -1,6 +1,7 @@
 """The published stub against `--grpc-port`. What `/generate` answers is the reference."""
 
 import asyncio
+import shutil
 import socket
 import sys
 from functools import partial
@@ -20,9 +21,10 @@ from kt_service.errors import StartError
 from kt_service.server.backend import Backend
 from kt_service.server.bodies import LARGEST_BODY
 from kt_service.server.lifecycle import _serving_grpc
-from tests.checkpoints import EOS, read_weights
+from tests.checkpoints import EOS, read_weights, replace_weights
 from tests.processes import wait_until
 from tests.server.serving import ADMIN_KEY, API_KEY, ENDLESS_CONTEXT, Server
+from tests.weight_updates.training import trained
 
 Code = grpc.StatusCode
 PROMPT = list(b"abcdef")  # shorter than a page, so no answer depends on the prefix cache
@@ -271,3 +273,24 @@ def test_streams_outlast_the_first_signal_and_are_told_of_the_second(tiny_model)
             assert failure(iter, cut) == (Code.UNAVAILABLE, "the server is shutting down")
         assert server.process.wait() == 0
         assert "Traceback" not in server.output
+
+
+@pytest.mark.long
+def test_the_service_follows_an_update_and_a_broken_one(tiny_model, tmp_path):
+    live, new = shutil.copytree(tiny_model, tmp_path / "live"), trained(tiny_model, tmp_path / "new")
+    with (
+        Server(live, "--grpc-port", 0) as server,
+        grpc.insecure_channel(server.ready().grpc_address, DIRECT) as channel,
+    ):
+        stub = keyed(channel, None)
+        before = complete(stub, request()).output_ids
+        shutil.rmtree(live)  # as a trainer does before it saves there again
+        server.post("/update_weights_from_disk", {"model_path": str(new), "weight_version": "7"}).raise_for_status()
+        info = stub.GetModelInfo(proto.GetModelInfoRequest())
+        assert (info.model_path, info.weight_version) == (str(new), "7") and EOS in info.eos_token_ids
+        assert before != complete(stub, request()).output_ids == over_http(server)["output_ids"]
+
+        replace_weights(new, {name: t / 0 if ".experts." in name else t for name, t in read_weights(new).items()})
+        assert server.post("/update_weights_from_disk", {"model_path": str(new)}).status_code == 400
+        assert not stub.HealthCheck(proto.HealthCheckRequest()).healthy
+        assert failure(stub.Generate, request())[0] == Code.UNAVAILABLE

@@ -11,7 +11,6 @@ from google.protobuf.message import Message
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
-from kt_service.checkpoint import read_config
 from kt_service.errors import RequestError
 from kt_service.server import workers
 from kt_service.server.backend import Backend
@@ -73,7 +72,7 @@ async def _health(backend: Backend, exchange: Exchange) -> None:
 
 async def _model_info(backend: Backend, exchange: Exchange) -> None:
     model, tokenizer = backend.model(), backend.model().admission.tokenizer
-    ends = [*read_config(model.folder).eos_token_ids, tokenizer and tokenizer.eos_id]
+    ends = [*model.eos_token_ids, tokenizer and tokenizer.eos_id]
     values = describe_server(backend) | {
         "max_context_length": model.info.context_length,
         "eos_token_ids": sorted({token for token in ends if isinstance(token, int)}),
