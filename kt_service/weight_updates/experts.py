@@ -52,15 +52,15 @@ class ExpertWeights:
 
     def borrow(self) -> None:
         """Gets the arena for writing. No other client may have it, and none can attach until it is given back."""
-        if self._borrowed is None:
-            try:
-                descriptor = self._link.conversation.borrow_arena()
-            except protocol.RefusedError as error:
-                raise StartError(str(error)) from None
-            try:
+        try:
+            descriptor = self._link.conversation.borrow_arena()  # each time: a restarted sidecar knows of no loan
+        except protocol.RefusedError as error:
+            raise StartError(str(error)) from None
+        try:
+            if self._borrowed is None:
                 self._borrowed = _engine.Arena.open(descriptor)
-            finally:
-                os.close(descriptor)
+        finally:
+            os.close(descriptor)
 
     def give_back(self) -> None:
         if self._borrowed is not None:

@@ -306,3 +306,22 @@ def test_a_shared_sidecar_refuses_while_others_are_attached_and_then_names_its_n
             sidecar.require_model("new", new.folder)
             with pytest.raises(StartError, match="its weights differ"):
                 sidecar.require_model("old", old.folder)
+
+
+@pytest.mark.long
+def test_a_client_that_attaches_to_a_restarted_sidecar_stops_the_calls_of_a_pause(models):
+    old, new = models
+    settings = Settings(model=str(old.folder), device="cpu")
+    with (
+        start_sidecar(settings, old.folder) as sidecar,
+        closing(StepLoop(settings, old.folder, sidecar.address)) as loop,
+    ):
+        await_change(loop, loop.weights.pause())
+        from_disk(loop, old.folder)
+        assert sidecar.restart()
+        loop.reattach(sidecar.address)
+        other = attach(sidecar.address, torch.device("cpu"), 1)
+        with closing(other), pytest.raises(RequestError, match="while other clients use them"):
+            from_disk(loop, new.folder)
+        await_change(loop, loop.weights.resume())
+        assert serves(loop, old)
