@@ -79,7 +79,7 @@ def test_other_spellings(line, fields):
 def test_adapters_are_named_by_their_folder_unless_told(capsys):
     adapters = settings_of("m --lora-paths a=x=y /tuned/sql/ --kt-expert-lora-path /tuned/law").adapters
     assert adapters == {"a": "x=y", "sql": "/tuned/sql/", "law": "/tuned/law"}
-    assert "not applied to every request" in capsys.readouterr().err
+    assert capsys.readouterr() == ("", "")  # the start names each adapter, once it is loaded
 
 
 @pytest.mark.parametrize(
