@@ -14,7 +14,7 @@ from kt_service.scheduler import PAGE_TOKENS
 
 # What a plan cannot measure in seconds. Those of a GPU are from Qwen3-30B on an H100, but for eager torch's.
 # Beside reading it, each of the model's tensors costs a step some small kernels in a CUDA graph, or Python's calls.
-TENSOR_SECONDS = {"graph": 3e-6, "cuda": 60e-6, "cpu": 25e-6}
+TENSOR_SECONDS = {"graph": 3e-6, "cuda": 60e-6, "cpu": 55e-6}
 SAMPLING_SECONDS = {"cuda": 1e-9, "cpu": 10e-9}  # for each token of the vocabulary
 HANDOFF_SECONDS = 12e-6
 KERNEL_SHARE = 0.5  # of a plain product's rates, what attention and the GPU's kernels on packed experts reach
