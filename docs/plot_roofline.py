@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent
 CELL = re.compile(r"^\| ([\w-]+) \| (\w+) \| \d+ \| ([\d,]+) \| ([\d.]+) \| ([\d.]+) \| [^|]+ \| ([\d,]+) \|", re.M)
-LIMITS = re.compile(r"best, ([\d.]+) GB/s and ([\d.]+) TFLOPS")
+LIMITS = re.compile(r"counts: ([\d.]+) GB/s from DRAM.*?([\d.]+) TFLOPS")
 
 
 def main() -> None:
