@@ -1,6 +1,7 @@
 """Decides when a long prefill gives way to the running decodes."""
 
 LONGEST_GAP_SECONDS = 0.25
+MARGIN = 1.08  # a turn may be slower than the one before
 PREFILL_SHARE = 0.75  # of the time. It wins where a decode step is too slow for both
 
 
@@ -26,4 +27,4 @@ class Pace:
             return bool(self._turn_layers)
         prefill = max(self._turn_seconds, self._turn_layers * self._layer_seconds)
         gap = prefill + self._decode_seconds
-        return gap + self._layer_seconds > LONGEST_GAP_SECONDS and prefill >= PREFILL_SHARE * gap
+        return MARGIN * (gap + self._layer_seconds) > LONGEST_GAP_SECONDS and prefill >= PREFILL_SHARE * gap

@@ -1,18 +1,22 @@
+import random
+
 import pytest
 
 from kt_service.scheduler import Pace
 
 
-def run(layer, decode, layers=600, first_layer=0.0):
+def run(layer, decode, layers=600, first_layer=0.0, jitter=0.0):
     """The longest wait for a token, and the prefill's share of the time. The GPU is one layer behind the host."""
     pace, now, busy_until, tokens = Pace(), 0.0, first_layer, [0.0]
+    rng = random.Random(0)
     for _ in range(layers):
         if pace.decode_is_due:
-            pace.note_decode(busy_until - now, decode)
-            now = busy_until = busy_until + decode
+            seconds = decode * rng.uniform(1 - jitter, 1 + jitter)
+            pace.note_decode(busy_until - now, seconds)
+            now = busy_until = busy_until + seconds
             tokens.append(now)
         pace.note_layer(busy_until - now)
-        now, busy_until = busy_until, busy_until + layer
+        now, busy_until = busy_until, busy_until + layer * rng.uniform(1 - jitter, 1 + jitter)
     return max(b - a for a, b in zip(tokens, [*tokens[1:], now], strict=True)), layers * layer / busy_until
 
 
@@ -22,6 +26,12 @@ def run(layer, decode, layers=600, first_layer=0.0):
 def test_both_promises_hold_where_they_can(layer, decode):
     gap, share = run(layer, decode, 5000)
     assert round(gap, 9) <= 0.25 and share >= 0.75
+
+
+@pytest.mark.parametrize(("layer", "decode"), [(0.013, 0.025), (0.003, 0.04), (0.022, 0.025)])
+def test_they_hold_where_times_vary_by_a_tenth(layer, decode):
+    gap, share = run(layer, decode, 5000, jitter=0.1)
+    assert gap <= 0.25 and share >= 0.75
 
 
 def test_a_slow_first_layer_is_soon_forgotten():
