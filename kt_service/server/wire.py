@@ -1,6 +1,6 @@
 """The messages between the front end and the runner: one msgpack `[kind, payload]` in each ZMQ frame.
 
-To the runner:   ABORT some ids, or a question `[ticket, *arguments]`: ADD, LOAD, UNLOAD or FLUSH.
+To the runner:   ABORT some ids, REATTACH, or a question `[ticket, *arguments]`.
 From the runner: a REPORT of its state, with the replies that are due, and UPDATES after each step.
                  A long prompt's alternatives go ahead of their update, as SCORES in slices.
 """
@@ -15,9 +15,9 @@ import zmq
 from kt_service.errors import QueueFullError, RequestError, ServiceError
 from kt_service.records import Request, SamplingParams, Update
 
-ABORT, ADD, LOAD, UNLOAD, FLUSH = "abort", "add", "load", "unload", "flush"
-ROUTING = "routing"  # a question too
-# And so are these, about the weights.
+ABORT = "abort"
+# The questions.
+ADD, LOAD, UNLOAD, FLUSH, ROUTING = "add", "load", "unload", "flush", "routing"
 FROM_DISK, FROM_TRAINER, JOIN, LEAVE = "from_disk", "from_trainer", "join", "leave"
 READ, PAUSE, RESUME = "read", "pause", "resume"
 REPORT, UPDATES, SCORES = "report", "updates", "scores"
