@@ -15,7 +15,7 @@ from kt_service.bench.limits import cpu_limits, pcie_rate, placement_for
 from kt_service.bench.loops import trial_loop
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.rounds import Round, check_room, time_round
-from kt_service.bench.shaped import SHAPES, shaped
+from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.bench.stream import Stream
 from kt_service.bench.traces import load_trace, uniform_trace
 from kt_service.checkpoint import open_checkpoint, read_config
@@ -32,8 +32,7 @@ DRAM, PCIE = "dram_gb_per_s", "pcie_gb_per_s"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--shape", choices=SHAPES, help="in place of MODEL: that model with random weights")
-    parser.add_argument("--layers", type=positive, metavar="N", help="keep only the first layers of a --shape")
+    add_shape_arguments(parser)
     parser.add_argument(
         "--routing", metavar="model|uniform|TRACE", help="whose choice of experts (default: uniform for a --shape)"
     )

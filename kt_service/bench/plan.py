@@ -13,7 +13,7 @@ from kt_service.bench.loops import trial_loop
 from kt_service.bench.memory import proportional_size
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.rounds import check_room, time_round
-from kt_service.bench.shaped import SHAPES, shaped
+from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.bench.traces import uniform_trace
 from kt_service.checkpoint import read_config
 from kt_service.config import Settings
@@ -24,8 +24,7 @@ Figures = dict[str, float | None]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--shape", choices=SHAPES, help="in place of MODEL: that model with random weights")
-    parser.add_argument("--layers", type=positive, metavar="N", help="keep only the first layers of a --shape")
+    add_shape_arguments(parser)
     parser.add_argument("--prompt-tokens", type=positives, default=[512], metavar="N[,N]")
     parser.add_argument("--output-tokens", type=positive, default=64, metavar="M", help="after the first prompt")
     parser.add_argument("--rounds", type=positive, default=3)

@@ -11,7 +11,7 @@ from typing import Any
 
 from kt_service.bench.launched import Launched, launched
 from kt_service.bench.report import positive, report
-from kt_service.bench.shaped import SHAPES, shaped
+from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.checkpoint import open_experts
 from kt_service.config import Settings
 from kt_service.errors import StartError
@@ -22,8 +22,7 @@ PROBE_TOKENS = 4
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--shape", choices=SHAPES, help="in place of MODEL: that model with random weights")
-    parser.add_argument("--layers", type=positive, metavar="N", help="keep only the first layers of a --shape")
+    add_shape_arguments(parser)
     parser.add_argument("--rounds", type=positive, default=1)
     parser.add_argument("--stop", action="store_true", help="also send SIGSTOP, which takes longer to notice")
 

@@ -1,16 +1,23 @@
 """Models of a published shape, with random weights."""
 
 import json
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from kt_service.bench.report import positive
 from kt_service.config import Settings
 from kt_service.errors import StartError
 
 SHAPES = {path.stem: path for path in sorted((Path(__file__).parent / "shapes").glob("*.json"))}
+
+
+def add_shape_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--shape", choices=SHAPES, help="in place of MODEL: that model with random weights")
+    parser.add_argument("--layers", type=positive, metavar="N", help="keep only the first layers of a --shape")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from kt_service.bench import (
     load,
     memory,
     model,
+    overhead,
     plan,
     quality,
     recovery,
@@ -23,6 +24,7 @@ from kt_service.errors import RequestError, ServiceError, StartError
 BENCHMARKS = {
     "model": model,
     "serve": serve,
+    "overhead": overhead,
     "memory": memory,
     "growth": growth,
     "plan": plan,
@@ -34,7 +36,8 @@ BENCHMARKS = {
     "limits": limits,
     "load": load,
 }
-TAKE_SETTINGS = ("model", "memory", "plan", "recovery", "quality", "routing", "resident")
+TAKE_SHAPES = ("model", "overhead", "plan", "recovery")
+TAKE_SETTINGS = (*TAKE_SHAPES, "memory", "quality", "routing", "resident")
 
 
 def main() -> None:
@@ -45,7 +48,7 @@ def main() -> None:
         command.add_argument("--json", action="store_true", help="print JSON lines instead of a table")
         benchmark.add_arguments(command)
         if name in TAKE_SETTINGS:
-            add_settings(command, needs_model=name not in ("model", "plan", "recovery"))
+            add_settings(command, needs_model=name not in TAKE_SHAPES)
     args = parser.parse_args()
     try:
         if args.benchmark in TAKE_SETTINGS:
