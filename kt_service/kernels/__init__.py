@@ -8,7 +8,6 @@ from kt_service.kernels.cpu import CpuKernels
 from kt_service.kernels.plain import PlainKernels
 
 OLDEST_TRITON = (3, 6)
-OLDEST_GPU = (8, 0)  # the first with BF16 tensor cores
 
 
 def choose_kernels(device: torch.device, settings: Settings) -> PlainKernels:
@@ -24,10 +23,6 @@ def choose_kernels(device: torch.device, settings: Settings) -> PlainKernels:
 def _triton_obstacle(device: torch.device) -> str | None:
     if device.type == "cpu":
         return "needs a GPU, and the runner is on the CPU; use --device cuda"
-    if (capability := torch.cuda.get_device_capability(device)) < OLDEST_GPU:
-        return "needs compute capability {}.{}, and this GPU has {}.{}; use a newer one".format(
-            *OLDEST_GPU, *capability
-        )
     wanted = "triton>={}.{}".format(*OLDEST_TRITON)
     try:
         import triton

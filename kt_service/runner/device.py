@@ -10,6 +10,7 @@ from kt_service.errors import StartError, warn
 from kt_service.offload.link import has_cuda_module
 from kt_service.sidecar.machine import read_machine
 
+OLDEST_GPU = (8, 0)  # the first with BF16 tensor cores, without which torch too refuses our products
 EXPERT_FLAGS = ("kt_num_gpu_experts", "kt_gpu_experts_ratio", "kt_gpu_prefill_token_threshold", "gpu_pull_share")
 GRAPH_FLAGS = ("cuda_graph_bs", "cuda_graph_max_bs")
 
@@ -19,6 +20,8 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         obstacle = f"torch {torch.__version__} finds no GPU; check the driver and that torch is a CUDA build"
+    elif (capability := torch.cuda.get_device_capability()) < OLDEST_GPU:
+        obstacle = "the GPU has compute capability {}.{}; use one with {}.{} or later".format(*capability, *OLDEST_GPU)
     elif not has_cuda_module():
         obstacle = "kt-service was built without nvcc; install the CUDA toolkit, then build or install it again"
     else:

@@ -20,12 +20,7 @@ TRITON = Settings(model="", gpu_kernels="triton")
 BROKEN_DRIVER = Mock(get_current_target=Mock(side_effect=RuntimeError("no gcc")))
 
 
-@pytest.fixture
-def ampere(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
-
-
-def test_it_is_chosen_by_its_flag(ampere, monkeypatch):
+def test_it_is_chosen_by_its_flag(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", Mock())
     kernels = choose_kernels(GPU, TRITON)
     assert (kernels.name, kernels.device) == ("triton", GPU)
@@ -35,13 +30,12 @@ def test_it_is_chosen_by_its_flag(ampere, monkeypatch):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda m: m.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5)), "this GPU has 7.5"),
         (lambda m: m.setitem(sys.modules, "triton", None), "pip install 'triton>=3.6'"),
         (lambda m: m.setattr(triton, "__version__", "3.5.1"), "found triton 3.5.1"),
         (lambda m: m.setattr(triton.runtime.driver, "_active", BROKEN_DRIVER), "no gcc.*C compiler"),
     ],
 )
-def test_an_obstacle_is_named_with_its_cure(ampere, monkeypatch, spoil, message):
+def test_an_obstacle_is_named_with_its_cure(monkeypatch, spoil, message):
     spoil(monkeypatch)
     with pytest.raises(StartError, match=f"{message}.*--gpu-kernels torch"):
         choose_kernels(GPU, TRITON)
