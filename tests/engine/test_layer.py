@@ -84,6 +84,20 @@ def test_activations_with_biases_and_inputs_past_the_limit(isa, activation, limi
 
 
 @every_isa
+@pytest.mark.parametrize(("activation", "other"), [("gelu", "gelu_tanh"), ("gelu_tanh", "gelu")])
+def test_the_two_gelus_are_told_apart(isa, activation, other):
+    """They differ by more than the bound only where gate is well below zero."""
+    experts, (x, ids, weights) = case(BF16, [2, 20], biased=True)
+    for gate, _, down in experts:
+        gate.bias[:], down.bias[:] = -3, 0
+    x *= bfloat16(0.125)
+    out = Harness(arena_of(experts), isa, activation=activation).run(x, ids, weights)
+    assert_close(out, run_experts(experts, x, ids, weights, activation=activation))
+    with pytest.raises(AssertionError):
+        assert_close(out, run_experts(experts, x, ids, weights, activation=other))
+
+
+@every_isa
 @pytest.mark.parametrize("encoding", [BF16, ENCODINGS[2], MXFP4], ids=str)
 @pytest.mark.parametrize("pools", [1, 2])
 def test_same_bits_on_any_number_of_threads(isa, encoding, pools):
