@@ -54,7 +54,9 @@ def place(settings: Settings, machine: Machine, slices: int | None = None) -> Pl
         raise StartError(f"--kt-cpuinfer must be between the {len(nodes)} thread pools and {MOST_THREADS}")
     warnings = []
     if threads > usable:
-        warnings.append(f"{threads} expert threads share {usable} CPUs; --kt-cpuinfer {min(cores, usable)} is faster")
+        best = min(cores, usable)
+        pools = " with at most as many pools" if best < len(nodes) else ""
+        warnings.append(f"{threads} expert threads share {usable} CPUs; --kt-cpuinfer {best}{pools} is faster")
     if slices and slices % len(nodes):
         warnings.append(f"the experts' {slices} slices do not divide among {len(nodes)} pools, so some pools will wait")
 

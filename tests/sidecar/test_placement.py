@@ -65,6 +65,8 @@ def test_too_many_threads_warn():
     placement = placed(kt_cpuinfer=40)
     assert [len(cpus) for cpus in placement.cpus] == [20, 20]
     assert placement.warnings == ["40 expert threads share 16 CPUs; --kt-cpuinfer 8 is faster"]
+    [warning] = placed(replace(TWO_SOCKETS, quota=2), kt_threadpool_count=4).warnings
+    assert warning == "4 expert threads share 2 CPUs; --kt-cpuinfer 2 with at most as many pools is faster"
 
 
 @pytest.mark.parametrize(
