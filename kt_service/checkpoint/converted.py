@@ -82,7 +82,7 @@ class ConvertedExperts:
         self.config, self.manifest = config, Manifest.read(folder)
         files = [EXPERT_FILE.format(index) for index in range(len(config.moe_layers))]
         if self.manifest.identity.shape != shape_of(config):
-            raise StartError(f"config.json in {folder} is not that of the converted model; run kt-convert again")
+            raise StartError(f"{folder / 'config.json'} is not that of the converted model; {REWRITE}")
         if missing := [name for name in (DENSE_FILE, *files) if not (folder / name).exists()]:
             raise StartError(f"{folder} lacks {some(missing)}; run the same kt-convert command again to finish it")
         layers = [self.manifest.open_file(folder / name)[0] for name in files]

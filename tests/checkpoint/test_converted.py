@@ -24,7 +24,7 @@ from kt_service.checkpoint.weights import open_stored
 from kt_service.config import Settings
 from kt_service.errors import StartError
 from tests.checkpoint.serving import batch, exact_output, load_arena, run_sidecar
-from tests.checkpoints import read_weights, replace_weights, write_random_checkpoint
+from tests.checkpoints import change_config, read_weights, replace_weights, write_random_checkpoint
 from tests.reference import assert_close
 from tests.releases import LAYOUTS, QWEN_SIZES, write_gpt_oss_release, write_release
 
@@ -269,6 +269,14 @@ def test_running_again_keeps_the_users_edits_and_verifies_the_weights(original, 
     flip_last_bit(converted / LAYER)
     with pytest.raises(StartError, match=f"{LAYER} does not match its checksum"):
         convert(original, converted, "int8")
+
+
+def test_the_cure_for_a_changed_config_works(original, pristine, converted):
+    change_config(converted, num_experts=6)
+    with pytest.raises(StartError, match=r"config\.json is not that of the converted model; delete that file and run"):
+        open_stored(converted)
+    (converted / "config.json").unlink()
+    assert contents(convert(original, converted, "int8")) == contents(pristine)
 
 
 def test_fp16_and_bf16_roundings_of_one_model_are_the_same_model(original, tmp_path):
