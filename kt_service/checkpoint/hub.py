@@ -13,6 +13,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 CONFIG_AND_TOKENIZER = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",  # where ModelOpt names the format
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",

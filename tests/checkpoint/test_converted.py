@@ -279,6 +279,12 @@ def test_the_cure_for_a_changed_config_works(original, pristine, converted):
     assert contents(convert(original, converted, "int8")) == contents(pristine)
 
 
+def test_modelopts_config_is_copied(original, tmp_path):
+    write_release(original, tmp_path / "release", "nvfp4, modelopt")
+    (tmp_path / "release/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert load_arena(convert(tmp_path / "release", tmp_path / "out"), quantization="modelopt_fp4")
+
+
 def test_fp16_and_bf16_roundings_of_one_model_are_the_same_model(original, tmp_path):
     torch.manual_seed(0)
     master = {name: t.float() * (1 + 0.01 * torch.randn(t.shape)) for name, t in read_weights(original).items()}
