@@ -70,6 +70,8 @@ class Identity:
                 return f"its {name} is {value}, not {other.shape[name]}"
         for name, ours in self.samples.items():
             theirs = other.samples[name]
+            if len(ours.values) != len(theirs.values):
+                return "it has another number of MoE layers"
             distance, allowed = ours.distance(theirs), ours.tolerance + theirs.tolerance
             if not distance <= allowed:
                 return f"its {name} differ by {distance:.2%}, and their formats explain at most {allowed:.2%}"

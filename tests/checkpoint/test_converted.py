@@ -311,6 +311,14 @@ def test_weight_path_refuses_the_files_of_other_engines(original, tmp_path):
         load_arena(original, kt_weight_path=tmp_path)
 
 
+def test_weight_path_refuses_a_model_with_fewer_moe_layers(original, tmp_path):
+    other = change_config(shutil.copytree(original, tmp_path / "other"), mlp_only_layers=[0], intermediate_size=320)
+    weights = {name.replace(".0.mlp.experts.0.", ".0.mlp."): t for name, t in read_weights(other).items()}
+    replace_weights(other, {n: t for n, t in weights.items() if ".0.mlp.experts." not in n and ".0.mlp.gate." not in n})
+    with pytest.raises(StartError, match=r"holds another model.*number of MoE layers"):
+        load_arena(original, kt_weight_path=other)
+
+
 # If one of these changes, users' converted folders would be misread: raise VERSION, and keep reading version 1.
 VERSION_1 = {
     "block fp8": "63d71a7263d85269",
