@@ -70,8 +70,9 @@ def _foreign_kind(path: Path) -> str | None:
     if is_converted(path):
         return None
     files = sorted(path.glob("*.safetensors"))
-    if path.suffix == ".gguf" or (not files and any(path.glob("*.gguf"))):
+    if path.suffix == ".gguf" or (not files and any([*path.glob("*.gguf"), *path.glob("*/*.gguf")])):
         return "GGUF weights"
-    if any(name.startswith("blk.") and ".numa." in name for file in files for name in read_header(file)[0]):
+    merged = any(name.startswith("blk.") and ".numa." in name for file in files for name in read_header(file)[0])
+    if merged or (not files and any(path.glob("_layer_*/_numa_*/*.kt"))):
         return "weights converted for KTransformers"
     return None

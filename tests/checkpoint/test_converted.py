@@ -311,6 +311,18 @@ def test_weight_path_refuses_the_files_of_other_engines(original, tmp_path):
         load_arena(original, kt_weight_path=tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("file", "kind"),
+    [("_layer_3/_numa_0/INT4_down_0_quant_.kt", "converted for KTransformers"), ("Q4_K_M/model.gguf", "GGUF weights")],
+)
+def test_weight_path_knows_those_files_in_subfolders(original, tmp_path, file, kind):
+    shutil.copy(original / "config.json", tmp_path)
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).touch()
+    with pytest.raises(StartError, match=f"{kind}.*`kt-convert {original} OUT"):
+        load_arena(original, kt_weight_path=tmp_path)
+
+
 def test_weight_path_refuses_a_model_with_fewer_moe_layers(original, tmp_path):
     other = change_config(shutil.copytree(original, tmp_path / "other"), mlp_only_layers=[0], intermediate_size=320)
     weights = {name.replace(".0.mlp.experts.0.", ".0.mlp."): t for name, t in read_weights(other).items()}
