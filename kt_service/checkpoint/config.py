@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,6 +98,15 @@ def wanted_context(settings: Settings, config: ModelConfig) -> int:
     if settings.context_length > longest:
         raise StartError(f"--context-length must be at most the model's {longest:,}, not {settings.context_length:,}")
     return settings.context_length
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Even asking whether a file exists fails in a folder that is closed to this user."""
+    try:
+        yield
+    except OSError as error:
+        raise StartError(f"cannot read {path} ({error.strerror}); check the path and its permissions") from None
 
 
 def refuse_lfs_pointer(path: Path, first_bytes: bytes) -> None:

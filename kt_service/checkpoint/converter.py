@@ -50,8 +50,8 @@ class Converter:
         self.total_bytes = sum(self._sizes.values())
 
     def kept_bytes(self) -> int:
-        """What earlier runs have finished."""
-        return sum(size for name, size in self._sizes.items() if (self._out / name).exists())
+        """What earlier runs have finished. It is for `run` to report a folder that cannot be looked at."""
+        return sum(size for name, size in self._sizes.items() if os.path.exists(self._out / name))
 
     def run(self, threads: int, advance: Advance, finished: Callable[[str], None]) -> list[Loss]:
         """Writes the files that are missing, and returns what quantising cost each layer."""

@@ -1,10 +1,12 @@
 """Turns what the user typed into a folder, downloading the model if need be."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from kt_service.checkpoint.config import reading
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.tensor_files import INDEX, shard_names, weight_files
 from kt_service.errors import StartError
@@ -30,15 +32,12 @@ WEIGHTS = ["model*.safetensors", INDEX, "pytorch_model.bin.index.json"]
 
 def find_model(model: str, load_format: str, check_config: Callable[[Path], object] = read_config) -> Path:
     """`model` is a folder or a hub name. A model that is whole in the hub cache needs no network."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        if not (path / "config.json").exists() and (inner := min(path.glob("snapshots/*/config.json"), default=None)):
-            raise StartError(
-                f"{model} is the hub cache's folder for a model; give one revision, such as {inner.parent}"
-            )
-        return path.absolute()
-    if path.is_file():
-        raise StartError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
+    with reading(path := Path(model).expanduser()):
+        if model and path.is_dir():
+            _refuse_cache_folder(path)
+            return path.absolute()
+        if path.is_file():
+            raise StartError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
     if not HUB_NAME.fullmatch(model):
         raise StartError(f"there is no folder {model!r}; give a model's folder, or its hub name as OWNER/NAME")
 
@@ -54,7 +53,7 @@ def find_model(model: str, load_format: str, check_config: Callable[[Path], obje
 
 
 def is_hub_name(model: str) -> bool:
-    return bool(HUB_NAME.fullmatch(model)) and not Path(model).exists()
+    return bool(HUB_NAME.fullmatch(model)) and not os.path.exists(model)
 
 
 def needs_download(model: str, folder: Path) -> bool:
@@ -68,6 +67,11 @@ def hub_failure(name: str, error: Exception) -> StartError:
         f"{name} is not a folder, and downloading it from the hub failed ({cause}); "
         "check the name and the network, and run `hf auth login` if the model is private or gated"
     )
+
+
+def _refuse_cache_folder(path: Path) -> None:
+    if not (path / "config.json").exists() and (inner := min(path.glob("snapshots/*/config.json"), default=None)):
+        raise StartError(f"{path} is the hub cache's folder for a model; give one revision, such as {inner.parent}")
 
 
 def _snapshot(name: str, patterns: list[str], cached_if: Callable[[Path], bool]) -> Path:

@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from kt_service.checkpoint.config import reading
 from kt_service.checkpoint.converted import ConvertedExperts, is_converted
 from kt_service.checkpoint.declared import check_declared_formats
 from kt_service.checkpoint.families import read_config
@@ -57,7 +58,9 @@ def _replacement(
 
 def refuse_foreign(path: str, published: str) -> None:
     """`path` is a --kt-weight-path, and `published` the model that could be converted in its place."""
-    if kind := _foreign_kind(Path(path).expanduser()):
+    with reading(place := Path(path).expanduser()):
+        kind = _foreign_kind(place)
+    if kind:
         cure = _conversion(published)
         raise StartError(f"--kt-weight-path: {path} holds {kind}, which kt-service does not read; {cure}")
 

@@ -15,7 +15,7 @@ import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from xxhash import xxh3_64
 
-from kt_service.checkpoint.config import read_json, refuse_dead_link, refuse_lfs_pointer
+from kt_service.checkpoint.config import read_json, reading, refuse_dead_link, refuse_lfs_pointer
 from kt_service.errors import StartError
 
 DTYPES: dict[str, np.dtype] = {
@@ -163,7 +163,7 @@ def read_header(
         return entry
 
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             refuse_lfs_pointer(path, file.peek())
             header_bytes = int.from_bytes(file.read(8), "little")
@@ -181,8 +181,6 @@ def read_header(
             checksum = metadata.get(CHECKSUM_KEY.format(name))
             tensors[name] = StoredTensor(name, path, str(entry["dtype"]), shape, start, end, checksum)
         metadata = {key: str(value) for key, value in metadata.items()}
-    except OSError as error:
-        raise StartError(f"cannot read {path} ({error.strerror}); check the file and its permissions") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise StartError(f"{path} is truncated or not a safetensors file; {cure}") from None
     needed = max((tensor.end for tensor in tensors.values()), default=0)

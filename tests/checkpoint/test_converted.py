@@ -21,6 +21,7 @@ from kt_service import LLM, SamplingParams
 from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.weights import open_stored
+from kt_service.cli.convert import main
 from kt_service.config import Settings
 from kt_service.errors import StartError
 from tests.checkpoint.serving import batch, exact_output, load_arena, run_sidecar
@@ -283,6 +284,21 @@ def test_modelopts_config_is_copied(original, tmp_path):
     write_release(original, tmp_path / "release", "nvfp4, modelopt")
     (tmp_path / "release/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     assert load_arena(convert(tmp_path / "release", tmp_path / "out"), quantization="modelopt_fp4")
+
+
+def run_command(monkeypatch, *words):
+    monkeypatch.setattr(sys, "argv", ["kt-convert", *map(str, words)])
+    main()
+
+
+def test_a_path_that_cannot_be_looked_at_is_named(original, tmp_path, monkeypatch):
+    too_long = tmp_path / ("x" * 300)  # fails where a path without permission does, but for root too
+    with pytest.raises(SystemExit, match=r"cannot write to .*\(File name too long\)"):
+        run_command(monkeypatch, original, too_long)
+    with pytest.raises(SystemExit, match=r"cannot read .*\(File name too long\)"):
+        run_command(monkeypatch, too_long, tmp_path)
+    with pytest.raises(StartError, match=r"cannot read .*\(File name too long\)"):
+        load_arena(original, kt_weight_path=too_long)
 
 
 def test_fp16_and_bf16_roundings_of_one_model_are_the_same_model(original, tmp_path):
