@@ -9,9 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from glob import glob
 from pathlib import Path
 
 from kt_service import _engine
+from kt_service.checkpoint.config import reading, refuse_dead_link, refuse_lfs_pointer
 from kt_service.checkpoint.converted import (
     DENSE_FILE,
     EXPERT_FILE,
@@ -39,7 +41,7 @@ class Converter:
         model = open_stored(source)
         if not isinstance(model.experts, PublishedExperts):
             raise StartError(f"{source} is already converted; give the model as it was published")
-        self._source, self._out = source, out
+        self._small_files, self._out = _read_small_files(source), out
         self.packer = Packer(model.experts, format)
         self._manifest = Manifest(self.packer.encoding, model.experts.identity(), fingerprint(model.experts.tensors))
         self._dense = [tensor for weight in model.dense.values() for tensor in weight.tensors]
@@ -96,12 +98,10 @@ class Converter:
             write_at(descriptor, self._manifest.text.encode(), 0)
 
     def _copy_small_files(self) -> None:
-        for pattern in (*CONFIG_AND_TOKENIZER, "LICENSE*"):
-            for path in filter(Path.is_file, self._source.glob(pattern)):
-                if (self._out / path.name).exists():
-                    continue  # the user may have edited it
-                with atomic_file(self._out / path.name) as descriptor:
-                    write_at(descriptor, path.read_bytes(), 0)
+        for name, data in self._small_files.items():
+            if not (self._out / name).exists():  # the user may have edited it
+                with atomic_file(self._out / name) as descriptor:
+                    write_at(descriptor, data, 0)
 
     def _write_dense(self, advance: Advance) -> None:
         entries = {tensor.name: Entry(tensor.dtype, tensor.shape, tensor.size) for tensor in self._dense}
@@ -146,6 +146,18 @@ class Converter:
             return Loss(float(metadata["squared_error"]), float(metadata["squared_size"]))
         except (KeyError, ValueError):
             raise StartError(f"{self._out / name} has a damaged header; {REWRITE}") from None
+
+
+def _read_small_files(source: Path) -> dict[str, bytes]:
+    files = {}
+    for pattern in (*CONFIG_AND_TOKENIZER, "LICENSE*"):
+        for name in glob(pattern, root_dir=source):  # unlike Path.glob, it lists every dead link
+            with reading(path := source / name):
+                refuse_dead_link(path)
+                if path.is_file():
+                    files[path.name] = path.read_bytes()
+                    refuse_lfs_pointer(path, files[path.name])
+    return files
 
 
 @contextmanager

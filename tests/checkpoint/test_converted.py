@@ -280,6 +280,19 @@ def test_the_cure_for_a_changed_config_works(original, pristine, converted):
     assert contents(convert(original, converted, "int8")) == contents(pristine)
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "merges.txt"])
+def test_a_tokenizer_that_is_not_really_there_is_refused_before_anything_is_written(original, tmp_path, name):
+    tokenizer = shutil.copytree(original, tmp_path / "source") / name
+    tokenizer.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(StartError, match=f"{tokenizer} is a Git LFS pointer"):
+        convert(tokenizer.parent, tmp_path / "out")
+    tokenizer.unlink()
+    tokenizer.symlink_to("../blobs/1")
+    with pytest.raises(StartError, match=f"{tokenizer} is a link"):
+        convert(tokenizer.parent, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_modelopts_config_is_copied(original, tmp_path):
     write_release(original, tmp_path / "release", "nvfp4, modelopt")
     (tmp_path / "release/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
