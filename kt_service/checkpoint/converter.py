@@ -33,7 +33,7 @@ from kt_service.checkpoint.writing import PARTIAL, Entry, atomic_file, tensor_fi
 from kt_service.errors import StartError
 from kt_service.memory_file import new_memory_file
 
-Advance = Callable[[int], None]  # told of each number of bytes done
+Advance = Callable[[int], None]  # told of each number of bytes written or verified
 
 
 class Converter:
@@ -42,7 +42,7 @@ class Converter:
         if not isinstance(model.experts, PublishedExperts):
             raise StartError(f"{source} is already converted; give the model as it was published")
         self._small_files, self._out = _read_small_files(source), out
-        self.packer = Packer(model.experts, format)
+        self.packer, self.rounded_from = Packer(model.experts, format), model.experts.rounded_from
         self._manifest = Manifest(self.packer.encoding, model.experts.identity(), fingerprint(model.experts.tensors))
         self._dense = [tensor for weight in model.dense.values() for tensor in weight.tensors]
         self._layer_files = [EXPERT_FILE.format(index) for index in range(len(self.packer.config.moe_layers))]
@@ -60,7 +60,7 @@ class Converter:
         try:
             self._out.mkdir(parents=True, exist_ok=True)
             with _locked(self._out):
-                self._claim_folder()
+                self._claim_folder(advance)
                 self._copy_small_files()
                 if not (self._out / DENSE_FILE).exists():
                     self._write_dense(advance)
@@ -76,7 +76,7 @@ class Converter:
                 f"cannot write to {self._out} ({error.strerror}); {cure} and run the same command, which resumes"
             ) from None
 
-    def _claim_folder(self) -> None:
+    def _claim_folder(self, advance: Advance) -> None:
         out = self._out
         if is_converted(out):
             if Manifest.read(out) != self._manifest:
@@ -88,6 +88,7 @@ class Converter:
             if (out / name).exists():
                 for tensor in self._manifest.open_file(out / name)[0].values():
                     deque(tensor.pieces(0, tensor.size), maxlen=0)  # verifies the checksum
+                    advance(tensor.size)
         needed, free = self.total_bytes - self.kept_bytes(), shutil.disk_usage(out).free
         if needed > free:
             raise StartError(

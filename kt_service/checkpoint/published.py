@@ -18,6 +18,7 @@ class PublishedExperts:
         self._family, self._weights = family, weights
         first, *others = (weights[name] for layer in self.config.moe_layers for name in family.expert_shapes(layer))
         self.encoding = first.encoding
+        self.rounded_from = sorted({weight.codes.dtype for weight in (first, *others)} & {"F16", "F32"})
         if other := next((weight for weight in others if weight.encoding != self.encoding), None):
             raise StartError(
                 f"{other.codes} is {other.encoding}, but {first.codes.name} is {first.encoding}; "

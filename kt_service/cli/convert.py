@@ -42,9 +42,11 @@ def _convert(model: str, out: Path, format: str) -> None:
     converter = Converter(find_model(model, "auto"), out, format)
     kept = converter.kept_bytes()
     console = Console(stderr=True)
+    if kept:
+        console.print(f"Verifying {kept / 1e9:.2f} GB from an earlier run", highlight=False)
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("Converting", total=converter.total_bytes, completed=kept)
+        bar = progress.add_task("Converting", total=converter.total_bytes)
 
         def advance(size: int) -> None:
             progress.advance(bar, size)
@@ -55,15 +57,16 @@ def _convert(model: str, out: Path, format: str) -> None:
         losses = converter.run(min(len(os.sched_getaffinity(0)), MOST_THREADS), advance, finished)
 
     packer = converter.packer
-    if kept:
-        print(f"Kept and verified {kept / 1e9:.2f} GB from an earlier run")
     print(f"Wrote {(converter.total_bytes - kept) / 1e9:.2f} GB to {out}")
+    source = str(packer.source.encoding)
+    if converter.rounded_from:
+        source = f"{' and '.join(converter.rounded_from)} rounded to {source}"
     if packer.quantizes:
         worst, layer = max(zip((loss.relative for loss in losses), packer.config.moe_layers, strict=True))
-        print(f"Experts: {packer.source.encoding} to {packer.encoding}")
+        print(f"Experts: {source}{', then' if converter.rounded_from else ''} to {packer.encoding}")
         print(f"Relative error added: {sum(losses, Loss()).relative:.2%}; at most {worst:.2%}, in layer {layer}")
     else:
-        print(f"Experts: {packer.encoding}, not quantised further")
+        print(f"Experts: {source}, not quantised further")
     print(f"Serve it with: kt-serve {shlex.quote(str(out))}")
 
 

@@ -314,6 +314,15 @@ def test_a_path_that_cannot_be_looked_at_is_named(original, tmp_path, monkeypatc
         load_arena(original, kt_weight_path=too_long)
 
 
+def test_the_command_says_that_it_rounds_and_that_it_verifies(original, tmp_path, monkeypatch, capsys):
+    source = shutil.copytree(original, tmp_path / "source")
+    replace_weights(source, {name: tensor.half() for name, tensor in read_weights(source).items()})
+    for resumes in (False, True):
+        run_command(monkeypatch, source, tmp_path / "out")
+        said = capsys.readouterr()
+        assert "Experts: F16 rounded to bf16" in said.out and ("Verifying" in said.err) == resumes
+
+
 def test_fp16_and_bf16_roundings_of_one_model_are_the_same_model(original, tmp_path):
     torch.manual_seed(0)
     master = {name: t.float() * (1 + 0.01 * torch.randn(t.shape)) for name, t in read_weights(original).items()}
