@@ -106,10 +106,12 @@ void time_engines(const char* suite, const Options& options, const RandomExperts
 
 // One core and one small expert that stays in the cache: the kernels' own speed.
 void time_kernels(const Options& options) {
+  auto native = runnable_kernels();
+  std::erase_if(native, [](const std::string& isa) { return isa.starts_with("emulated"); });
   for (const Format format : options.formats) {
     const RandomExperts experts({1, 1, 1024, 128}, format, options.cpus);
-    for (const auto& isa : options.isas.empty() ? runnable_kernels() : options.isas)
-      if (!isa.starts_with("emulated")) time_engines("kernels", options, experts, isa, {options.cpus[0]}, 1);
+    for (const auto& isa : options.isas.empty() ? native : options.isas)
+      time_engines("kernels", options, experts, isa, {options.cpus[0]}, 1);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "bench/options.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <sstream>
@@ -24,12 +25,18 @@ std::vector<std::string> split(const std::string& text, char separator = ',') {
   return parts;
 }
 
+template <class T>
+T positive(const std::string& text) {
+  std::istringstream stream(text);
+  T value;
+  KT_REQUIRE(stream >> value && stream.eof() && value > 0,
+             std::string("expected a positive ") + (std::is_integral_v<T> ? "integer" : "number") + ", not " + text);
+  return value;
+}
+
 std::vector<int> numbers(const std::string& text) {
   std::vector<int> values;
-  for (const auto& part : split(text)) {
-    KT_REQUIRE(atoi(part.c_str()) > 0, "expected a positive number, not " + part);
-    values.push_back(atoi(part.c_str()));
-  }
+  for (const auto& part : split(text)) values.push_back(positive<int>(part));
   KT_REQUIRE(!values.empty(), kUsage);
   return values;
 }
@@ -82,9 +89,11 @@ Options::Options(int count, char** words) {
     } else if (word == "--tokens") {
       tokens = numbers(value);
     } else if (word == "--seconds") {
-      seconds = std::stod(value);
+      seconds = positive<double>(value);
     } else if (word == "--working-set-gb") {
-      working_set_gb = std::stod(value);
+      working_set_gb = positive<double>(value);
+      KT_REQUIRE(working_set_gb >= 1e-3 && working_set_gb * 1e9 < sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
+                 "--working-set-gb must be at least 0.001, and less than the machine's memory");
     } else if (word == "--check") {
       check = value != "0";
     } else {

@@ -24,3 +24,27 @@ def test_an_unknown_option_prints_the_usage():
     result = subprocess.run([PROGRAM, "--fast", "1"], capture_output=True, text=True)
     assert result.returncode == 2
     assert result.stderr.startswith("usage: kt-microbench")
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--seconds", "0", "a positive number, not 0"),
+        ("--seconds", "nan", "a positive number, not nan"),
+        ("--tokens", "1,4k", "a positive integer, not 4k"),
+        ("--working-set-gb", "1e-9", "at least 0.001"),
+        ("--working-set-gb", "1e9", "less than the machine's memory"),
+    ],
+)
+def test_an_impossible_number_is_refused(option, value, message):
+    result = subprocess.run([PROGRAM, "barrier", option, value], capture_output=True, text=True)
+    assert result.returncode == 2 and message in result.stderr
+
+
+def test_emulated_kernels_are_timed_only_when_named():
+    def timed(*options):
+        words = [PROGRAM, "kernels", "--formats", "int8", "--tokens", "1", "--seconds", "0.001", *options]
+        return [json.loads(line)["isa"] for line in subprocess.check_output(words).splitlines()]
+
+    assert timed("--isa", "emulated_amx") == ["emulated_amx"]
+    assert not any(isa.startswith("emulated") for isa in timed())
