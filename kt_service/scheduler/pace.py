@@ -26,5 +26,9 @@ class Pace:
         if not self._turn_layers or self._decode_seconds is None:
             return bool(self._turn_layers)
         prefill = max(self._turn_seconds, self._turn_layers * self._layer_seconds)
-        gap = prefill + self._decode_seconds
-        return MARGIN * (gap + self._layer_seconds) > LONGEST_GAP_SECONDS and prefill >= PREFILL_SHARE * gap
+        next_gap = prefill + self._layer_seconds + self._decode_seconds
+        least_prefill = self._decode_seconds * PREFILL_SHARE / (1 - PREFILL_SHARE)
+        # Both limits get the margin, unless there is no room for it between them.
+        return any(
+            margin * next_gap > LONGEST_GAP_SECONDS and prefill >= margin * least_prefill for margin in (MARGIN, 1)
+        )
