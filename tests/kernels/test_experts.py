@@ -221,7 +221,6 @@ QUICK = {(86, "fp8"), (90, "mxfp4")}
         pytest.param(target, encoding, activation, marks=() if (target, str(encoding)) in QUICK else pytest.mark.long)
         for target in (86, 89, 90, 120)
         for encoding, activation in zip(ENCODINGS + OTHER_INT4, itertools.cycle(ACTIVATIONS))
-        if encoding in ENCODINGS or target == 86
     ],
     ids=str,
 )
