@@ -32,7 +32,7 @@ WEIGHTS = ["model*.safetensors", INDEX, "pytorch_model.bin.index.json"]
 
 def find_model(model: str, load_format: str, check_config: Callable[[Path], object] = read_config) -> Path:
     """`model` is a folder or a hub name. A model that is whole in the hub cache needs no network."""
-    with reading(path := Path(model).expanduser()):
+    with reading(path := Path(os.path.expanduser(model))):  # Path's own method raises for an unknown ~user
         if model and path.is_dir():
             _refuse_cache_folder(path)
             return path.absolute()

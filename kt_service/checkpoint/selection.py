@@ -1,5 +1,6 @@
 """Decides from the settings where the routed experts come from, and in which format they are served."""
 
+import os
 import shlex
 from pathlib import Path
 
@@ -58,7 +59,7 @@ def _replacement(
 
 def refuse_foreign(path: str, published: str) -> None:
     """`path` is a --kt-weight-path, and `published` the model that could be converted in its place."""
-    with reading(place := Path(path).expanduser()):
+    with reading(place := Path(os.path.expanduser(path))):
         kind = _foreign_kind(place)
     if kind:
         cure = _conversion(published)

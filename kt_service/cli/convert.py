@@ -21,7 +21,7 @@ INTERRUPTED = 130
 def main() -> None:
     args = _parse_arguments()
     try:
-        _convert(args.model, args.out.expanduser(), args.format or "auto")
+        _convert(args.model, Path(os.path.expanduser(args.out)), args.format or "auto")
     except StartError as error:
         sys.exit(f"kt-convert: {error}")
     except KeyboardInterrupt:
@@ -33,7 +33,7 @@ def _parse_arguments() -> Namespace:
     description = "Writes a self-contained folder that kt-serve loads with plain reads. Run it again to resume."
     parser = ArgumentParser(prog="kt-convert", description=description, allow_abbrev=False)
     parser.add_argument("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face hub")
-    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--format", choices=QUANTIZER_FORMATS, help="of the routed experts (default: as published)")
     return parser.parse_args()
 

@@ -83,7 +83,7 @@ def test_a_failed_download_names_the_model_and_the_cause(hub):
         find_model("owner/name", "auto")
 
 
-@pytest.mark.parametrize("model", ["/no/such/folder", "./granite", "../granite", "~/no-such-model", "granite", ""])
+@pytest.mark.parametrize("model", ["/no/such/folder", "./granite", "../granite", "~/absent", "~typo/x", "granite", ""])
 def test_a_mistyped_path_is_not_looked_up_on_the_hub(hub, model):
     with pytest.raises(StartError, match="there is no folder"):
         find_model(model, "auto")
