@@ -45,7 +45,8 @@ class Listener:
     def __init__(self, *arguments, key=None, environment=None):
         self.port = free_port()
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [sys.executable, *map(str, arguments), "--port", str(self.port)]
+        port = () if "--port" in arguments else ("--port", self.port)
+        command = [sys.executable, *map(str, arguments + port)]
         environment = os.environ | (environment or {})
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, cwd=ROOT, env=environment)
         self.url = url = f"http://127.0.0.1:{self.port}"
