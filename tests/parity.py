@@ -62,10 +62,10 @@ def make_reference(folder: Path, texts: list[list[int]], load=load_transformers)
     return Reference(texts, exact, (rounded - exact).abs().mean().item())
 
 
-def assert_parity(loop: StepLoop, reference: Reference, bound: float) -> None:
+def assert_parity(loop: StepLoop, reference: Reference, bound: float, modes=MODES) -> None:
     print(loop.info)
     calls = loop.experts.stats()["calls"]
-    ratios = {mode: reference.ratio(loop, mode) for mode in MODES}
+    ratios = {mode: reference.ratio(loop, mode) for mode in modes}
     assert all(ratio <= bound for ratio in ratios.values()), ratios
     assert loop.experts.stats()["calls"] > calls
     assert any(isa in loop.info.expert_kernels for isa in ("avx2", "avx512", "amx"))

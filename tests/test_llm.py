@@ -176,6 +176,7 @@ def test_a_forgotten_llm_is_closed_once_its_streams_end(folder):
     assert is_gone(sidecar)
 
 
+@pytest.mark.long
 def test_a_dead_sidecar_fails_the_open_calls_and_is_replaced_until_that_is_of_no_use(folder, tmp_path):
     def kill_under_a_stream():
         stream = llm.stream("a", LONG, lora_path="tuned")

@@ -26,11 +26,16 @@ def random_model(request, tmp_path_factory):
 
 
 @pytest.mark.real_model
-def test_the_real_model(real_model):
+@pytest.mark.parametrize(
+    "modes",
+    [["prefill batched", "decode batched"], pytest.param(["prefill alone", "decode alone"], marks=pytest.mark.long)],
+    ids=["batched", "alone"],
+)
+def test_the_real_model(real_model, modes):
     reference = make_reference(real_model, AutoTokenizer.from_pretrained(real_model)(TEXTS).input_ids)
     assert len(reference.exact) >= 1000
     with running_loop(real_model, chunked_prefill_size=200) as loop:
-        assert_parity(loop, reference, REAL_BOUND)
+        assert_parity(loop, reference, REAL_BOUND, modes)
 
 
 @every_runner

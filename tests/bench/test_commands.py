@@ -31,6 +31,7 @@ def test_model_takes_the_servers_flags(folder):
     assert "avx2" in line["expert_kernels"] and line["batch"] == 3
 
 
+@pytest.mark.long
 def test_model_refuses_what_does_not_fit(folder):
     result = bench("model", folder, "--prompt-tokens", 100, "--context-length", 64)
     assert result.returncode == 1
@@ -81,6 +82,7 @@ def test_the_experts_table_gives_each_cells_share():
     assert result.stdout.count("% of ") == 3
 
 
+@pytest.mark.long
 def test_load_needs_a_converted_folder(folder, tmp_path):
     assert "make one with kt-convert" in bench("load", folder).stderr
     subprocess.run([sys.executable, "-m", "kt_service.cli.convert", folder, tmp_path / "out"], check=True)
@@ -110,6 +112,7 @@ def test_model_names_what_is_wrong_with_a_shape(words, message):
     assert message in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.long
 def test_recorded_routing_replays_and_gives_hit_rates(folder, tmp_path):
     trace = tmp_path / "trace"
     assert lines("routing", folder, "--tokens", 300, "--output", trace) == [{"tokens": 300, "layers": 3, "top_k": 5}]

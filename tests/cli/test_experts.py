@@ -80,6 +80,7 @@ def test_a_failed_start_leaves_no_socket(tmp_path, experts):
     assert not list(address.parent.glob("other*"))
 
 
+@pytest.mark.long
 def test_a_killed_sidecars_address_is_taken_again_and_a_signal_frees_it(folder):
     with Experts(folder) as first:
         first.ready().kill()
@@ -92,6 +93,7 @@ def test_a_killed_sidecars_address_is_taken_again_and_a_signal_frees_it(folder):
         assert not list(Path(first.address).parent.glob("*.sock*"))
 
 
+@pytest.mark.long
 def test_clients_wait_for_the_load_but_another_model_is_refused_at_once(folder, tmp_path):
     with Experts(folder, launcher=("-c", PAUSED_BEFORE_LOADING)) as experts, ThreadPoolExecutor(1) as pool:
         client = pool.submit(ExpertClient, experts.once_it_says("paused").address)
@@ -102,6 +104,7 @@ def test_clients_wait_for_the_load_but_another_model_is_refused_at_once(folder, 
         client.result().close()
 
 
+@pytest.mark.long
 def test_a_signal_while_loading_ends_it_and_the_wait_for_it(folder):
     with Experts(folder, launcher=("-c", PAUSED_BEFORE_LOADING)) as experts, ThreadPoolExecutor(1) as pool:
         client = pool.submit(ExpertClient, experts.once_it_says("paused").address)
@@ -133,6 +136,7 @@ def test_several_llms_share_it_and_leave_it_running(folder, experts, expected):
     wait_until(lambda: clients(experts) == 0)
 
 
+@pytest.mark.long
 def test_a_server_attaches_and_ends_with_the_sidecar(folder, expected):
     with Experts(folder) as experts, Server(folder, "--experts", experts.ready().address, "--device", "cpu") as server:
         assert set(server.ready().pids) == {"front end", "runner"}

@@ -56,6 +56,7 @@ def test_the_fp8_repack_in_chunks_that_cut_every_block(tmp_path):
 
 
 @every_gpu
+@pytest.mark.long
 def test_graphs_and_a_streamed_prefill(gpu, tmp_path):
     small = {"compress_rate_csa": 2, "compress_rate_hca": 4, "sliding_window": 3, "index_topk": 2, "q_lora_rank": 32}
     small |= {"num_hidden_layers": 2, "compress_ratios": [4, 128], "hc_sinkhorn_iters": 2, "hidden_size": 64}

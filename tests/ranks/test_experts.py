@@ -56,6 +56,7 @@ def check_adapter_on_a_long_prompt(gpu, nvfp4, ranks, **options):
 
 
 @every_gpu
+@pytest.mark.long
 def test_id_minus_one_meets_nvfp4_an_adapter_and_a_long_prompt(gpu, nvfp4):
     ids, paths, _ = check_adapter_on_a_long_prompt(gpu, nvfp4, 2, disable_cuda_graph=True)
     assert len(ids) == LONG and 0.05 < (ids == -1).float().mean() < 0.5

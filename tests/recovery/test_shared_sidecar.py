@@ -21,6 +21,7 @@ def await_starts(experts, count):
     wait_until(lambda: experts.output.count("Serving the experts") == count)
 
 
+@pytest.mark.long
 def test_it_restarts_without_the_models_files_until_that_is_of_no_use(model, adapters, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
     options = {"device": "cpu", "context_length": 64, "lora_paths": {"first": adapters["first"]}}

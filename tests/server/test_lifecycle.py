@@ -42,6 +42,7 @@ def test_the_paths_that_run_are_printed(server):
     assert all(line in server.output for line in (info["model_path"], info["expert_kernels"], *info["paths"]))
 
 
+@pytest.mark.long
 def test_nothing_outlives_a_killed_front_end(tiny_model):
     with Server(tiny_model) as server:
         pids = server.ready().pids
@@ -49,6 +50,7 @@ def test_nothing_outlives_a_killed_front_end(tiny_model):
         assert_nothing_left(pids)
 
 
+@pytest.mark.long
 def test_open_requests_are_told_that_the_server_ends(tiny_model):
     with Server(tiny_model) as server, ThreadPoolExecutor(1) as pool:
         pids = server.ready().pids
