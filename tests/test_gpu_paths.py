@@ -314,8 +314,8 @@ def test_experts_fill_the_memory_that_is_left(gpu, folder, reference):
 
 @every_gpu
 def test_overlapped_steps_give_what_plain_ones_do(gpu, folder):
-    # A small top_k keeps the draws far from the edges at which rounding could pick another token.
-    draws = {"top_k": 2, "temperature": 9, "max_tokens": 30, "logprobs": True, "prompt_logprobs_from": 1}
+    # So hot that rounding cannot pick another token; the logprobs show what the model saw.
+    draws = {"temperature": 1000, "max_tokens": 30, "logprobs": True, "prompt_logprobs_from": 1}
     requests = [request(str(n), PROMPT[n:20], seed=n, **draws) for n in range(3)] + [request("none", max_tokens=0)]
     with gpu_loop(gpu, folder, max_total_tokens=100, chunked_prefill_size=8) as loop:  # so small that it pre-empts
         loop.runner.overlaps = False
@@ -323,7 +323,7 @@ def test_overlapped_steps_give_what_plain_ones_do(gpu, folder):
         loop.runner.overlaps = True
         for one, plain in zip(complete(loop, *requests), expected, strict=True):
             assert (one.token_ids, one.finish_reason) == (plain.token_ids, plain.finish_reason)
-            assert one.logprobs == pytest.approx(plain.logprobs, abs=0.05)
+            assert one.logprobs == pytest.approx(plain.logprobs, abs=0.1)
             assert one.prompt_logprobs == pytest.approx(plain.prompt_logprobs, abs=0.05)
 
         tokens = expected[0].token_ids

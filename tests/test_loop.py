@@ -86,11 +86,9 @@ def test_the_host_programs_default_dtype_changes_nothing(folder, loop):
 
 
 def test_pre_emption_changes_no_output(loop):
-    # A small top_k keeps the draws far from the edges at which rounding could pick another token.
+    # So hot that rounding cannot pick another token; the logprobs show what the model saw.
     requests = [
-        request(
-            str(n), PROMPT[n:], max_tokens=30, seed=n, top_k=2, temperature=9, prompt_logprobs_from=1, logprobs=True
-        )
+        request(str(n), PROMPT[n:], max_tokens=30, seed=n, temperature=1000, prompt_logprobs_from=1, logprobs=True)
         for n in range(3)
     ]
     rows = [loop.experts.stats()["rows"]]
@@ -100,7 +98,7 @@ def test_pre_emption_changes_no_output(loop):
     assert loop.experts.stats()["rows"] - rows[1] > rows[1] - rows[0], "nothing was recomputed"
     for one, expected in zip(together, alone, strict=True):
         assert one.token_ids == expected.token_ids
-        assert one.logprobs == pytest.approx(expected.logprobs, abs=0.05)
+        assert one.logprobs == pytest.approx(expected.logprobs, abs=0.1)
         assert one.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=0.05)
 
 

@@ -106,7 +106,7 @@ def test_a_mixed_batch_keeps_each_constraint_through_pre_emption(loop, overlaps,
 
     monkeypatch.setattr(loop._matchers, "open", compiled)
     requests = [
-        ask(max_tokens=40, ignore_eos=True, temperature=9, top_k=2),
+        ask(max_tokens=40, ignore_eos=True, temperature=1000),
         ask(json_schema=SCHEMA),
         ask(regex=PATTERN, max_tokens=120, logit_bias={EOS: 100}, top_p=0.5),
         ask(ebnf=NESTED, max_tokens=120, logit_bias={255 - ord("x"): 100}, temperature=0),
