@@ -10,7 +10,7 @@ from functools import partial
 from statistics import fmean, median
 from typing import Any
 
-from kt_service.bench.launched import Launched, launched
+from kt_service.bench.launched import launched
 from kt_service.bench.loops import trial_loop
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.rounds import check_room, time_round
@@ -55,12 +55,13 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         if pulling := loop.runner.executors.pulling:  # two starts might measure different shares
             settings = replace(settings, gpu_pull_share=pulling.share)
         with launched(settings) as server:
+            client = Client(f"http://127.0.0.1:{server.port}", None, None)  # waits, or its start would slow a round
             for batch in args.batch:
                 embedded, served, front_end = [], [], []
                 for seed in range(args.rounds):
                     embedded.append(time_round(loop, batch, PROMPT_TOKENS, args.output_tokens, seed).step_seconds)
                     before = sum(server.process.cpu_times()[:2])
-                    served.append(step_seconds(_streams(server, batch, args.output_tokens)))
+                    served.append(step_seconds(_streams(client, batch, args.output_tokens)))
                     front_end.append(sum(server.process.cpu_times()[:2]) - before)
                 shares = [ours / theirs for ours, theirs in zip(embedded, served, strict=True)]
                 yield {
@@ -87,8 +88,7 @@ def _sharing_a_sidecar(settings: Settings) -> Iterator[Settings]:
         yield replace(settings, experts=address, **{name: getattr(defaults, name) for name in SIDECAR_SETTINGS})
 
 
-def _streams(server: Launched, count: int, output_tokens: int) -> list[Stream]:
-    client = Client(f"http://127.0.0.1:{server.port}", None, None)
+def _streams(client: Client, count: int, output_tokens: int) -> list[Stream]:
     prompts = [random.choices(TOKEN_IDS, k=PROMPT_TOKENS) for _ in range(count)]
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(partial(client.stream, output_tokens=output_tokens), prompts))
