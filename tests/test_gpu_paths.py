@@ -323,7 +323,7 @@ def test_overlapped_steps_give_what_plain_ones_do(gpu, folder):
         loop.runner.overlaps = True
         for one, plain in zip(complete(loop, *requests), expected, strict=True):
             assert (one.token_ids, one.finish_reason) == (plain.token_ids, plain.finish_reason)
-            assert one.logprobs == pytest.approx(plain.logprobs, abs=0.1)
+            assert one.logprobs == pytest.approx(plain.logprobs, abs=0.05)
             assert one.prompt_logprobs == pytest.approx(plain.prompt_logprobs, abs=0.05)
 
         tokens = expected[0].token_ids

@@ -98,7 +98,7 @@ def test_pre_emption_changes_no_output(loop):
     assert loop.experts.stats()["rows"] - rows[1] > rows[1] - rows[0], "nothing was recomputed"
     for one, expected in zip(together, alone, strict=True):
         assert one.token_ids == expected.token_ids
-        assert one.logprobs == pytest.approx(expected.logprobs, abs=0.1)
+        assert one.logprobs == pytest.approx(expected.logprobs, abs=0.05)
         assert one.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=0.05)
 
 
