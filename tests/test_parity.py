@@ -25,17 +25,22 @@ def random_model(request, tmp_path_factory):
     return folder, make_reference(folder, random_texts())
 
 
+@pytest.mark.long
 @pytest.mark.real_model
-@pytest.mark.parametrize(
-    "modes",
-    [["prefill batched", "decode batched"], pytest.param(["prefill alone", "decode alone"], marks=pytest.mark.long)],
-    ids=["batched", "alone"],
-)
-def test_the_real_model(real_model, modes):
+def test_the_real_model(real_model):
     reference = make_reference(real_model, AutoTokenizer.from_pretrained(real_model)(TEXTS).input_ids)
     assert len(reference.exact) >= 1000
     with running_loop(real_model, chunked_prefill_size=200) as loop:
-        assert_parity(loop, reference, REAL_BOUND, modes)
+        assert_parity(loop, reference, REAL_BOUND)
+
+
+@pytest.mark.real_model
+def test_the_real_model_on_short_texts(real_model):
+    """The BF16 reference takes minutes for all the texts on a CPU without BF16 instructions."""
+    texts = sorted(AutoTokenizer.from_pretrained(real_model)(TEXTS).input_ids, key=len)[:3]
+    reference = make_reference(real_model, texts)
+    with running_loop(real_model, chunked_prefill_size=120) as loop:
+        assert_parity(loop, reference, REAL_BOUND, ["prefill batched", "decode batched"])
 
 
 @every_runner

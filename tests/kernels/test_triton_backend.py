@@ -51,6 +51,7 @@ def test_the_other_back_ends_do_without_triton():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.long
 def test_a_whole_model_in_fp8(tmp_path):
     original = write_random_checkpoint(tmp_path / "original", "qwen3_moe")
     twin = write_twin(original, tmp_path / "twin", write_release(original, tmp_path / "release", "block fp8"))

@@ -155,20 +155,20 @@ BF16 = Encoding("bf16")
 PLAIN = PlainKernels(torch.device("cpu"))
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS + OTHER_INT4, ids=str)
-def test_on_plain_kernels(encoding):
-    for activation, mixture, adapted in product(ACTIVATIONS, MIXTURES, (False, True)):
-        check(PLAIN, encoding, *activation, mixture, adapted)
-
-
-def triton_cases():
+def cases():
     """CI takes each format and each activation at least once."""
     for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
         marks = [] if e % len(ACTIVATIONS) == a else [pytest.mark.long]
         yield pytest.param(encoding, activation, marks=marks, id=f"{encoding}-{activation[0]}-{activation[1]}")
 
 
-@pytest.mark.parametrize(("encoding", "activation"), list(triton_cases()))
+@pytest.mark.parametrize(("encoding", "activation"), list(cases()))
+def test_on_plain_kernels(encoding, activation):
+    for mixture, adapted in product(MIXTURES, (False, True)):
+        check(PLAIN, encoding, *activation, mixture, adapted)
+
+
+@pytest.mark.parametrize(("encoding", "activation"), list(cases()))
 def test_on_triton_kernels(triton_device, encoding, activation):
     for mixture in MIXTURES if triton_device.type == "cuda" else ["all three", "pulled"]:
         check(TritonKernels(triton_device), encoding, *activation, mixture)
