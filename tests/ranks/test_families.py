@@ -13,14 +13,13 @@ from tests.ranks.models import DIVISIBLE, base_reference, without_close_choices,
 
 TEXTS = {"prefill batched": random_texts((17, 140)), "decode batched": random_texts([12] * 9)}
 NEAR_TIE = 0.1  # between two log-probabilities
-ON_CUDA = ("qwen3_moe", "qwen3_5", "deepseek_v3, fp8", "deepseek_v4, mxfp4")
 CASES = [pytest.param(name, {}, id=name, marks=[pytest.mark.long] * (name != "qwen3_moe")) for name in DIVISIBLE]
 TRITON = ON_GPU | {"gpu_kernels": "triton", "kt_gpu_prefill_token_threshold": 0, "gpu_pull_share": 0}
 CASES += [
     pytest.param(
         n, TRITON | {"disable_cuda_graph": True, "skip_server_warmup": True}, id=f"{n}, cuda", marks=pytest.mark.gpu
     )
-    for n in ON_CUDA
+    for n in DIVISIBLE
 ]
 
 
@@ -60,7 +59,7 @@ def test_two_ranks_against_one(name, runner, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ON_CUDA[1:])
+@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3, fp8", "deepseek_v4, mxfp4"])
 def test_a_ranks_shapes_on_interpreted_triton_kernels(name, tmp_path, monkeypatch):
     model = without_close_choices(DIVISIBLE[name](tmp_path))
     monkeypatch.setattr(start, "follow", follow_interpreted)
