@@ -1,10 +1,13 @@
 """The order of work on a device, and small transfers that never make the host wait for it."""
 
+import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+POLL_SECONDS = 1e-4
 
 
 class Mark(Protocol):
@@ -39,6 +42,10 @@ class Queue:
     def follow(self, mark: Mark) -> None:
         """Holds later work back until another queue has reached the mark."""
 
+    def sleep_until(self, mark: Mark) -> None:
+        """Holds the host back, and leaves its core to the expert threads meanwhile."""
+        mark.synchronize()
+
     def write(self, target: Tensor, values: Any) -> None:
         with self.current():
             target.copy_(_ready_for(self.device, values, target.dtype), non_blocking=True)
@@ -62,6 +69,10 @@ class CudaQueue(Queue):
 
     def follow(self, mark: Any) -> None:
         self.stream.wait_event(mark)
+
+    def sleep_until(self, mark: Mark) -> None:
+        while not mark.query():  # CUDA's own wait spins, and its blocking one looks like a stall to the supervisor
+            time.sleep(POLL_SECONDS)
 
 
 def open_queue(device: torch.device) -> Queue:
