@@ -34,6 +34,7 @@ FRONT_END_BYTES = 100 * MIB
 SPARE_BYTES = 180 * MIB
 TOKEN_BYTES = 1000  # in the front end, for each token of the vocabulary
 RUNNER_GROWTH_BYTES = {"cpu": 30 * MIB, "cuda": 800 * MIB}  # from making a plan to having served: code, and compilers
+ALLOCATOR_BYTES = 22 * MIB  # torch takes GPU memory in blocks of 2 and 20 MiB, and one of each stays partly empty
 
 Sizes = dict[str, int]  # bytes, by what they hold
 
@@ -142,7 +143,8 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
     check_room(outline, beside, subject.free_ram)
     sharers = ranks_per_device(device, settings.tp_size)
     if device.type == "cuda":
-        free_gpu, each = free_bytes(device, settings), hollow.weight_bytes + _link_bytes(outline, settings)
+        free_gpu = free_bytes(device, settings)
+        each = hollow.weight_bytes + _link_bytes(outline, settings) + ALLOCATOR_BYTES
         pending = each + (sharers - 1) * (each + CUDA_CONTEXT_BYTES)
         free = min(free_gpu - each, free_bytes(device, replace(settings, gpu_memory=None)) - pending)
     else:
