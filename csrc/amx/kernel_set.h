@@ -13,7 +13,7 @@ namespace kt {
 
 using Bf16 = uint16_t;
 
-constexpr size_t kWorkspaceBytes = 2 << 20;  // private to each worker
+constexpr size_t kWorkspaceBytes = 8 << 20;  // private to each worker; most products touch only its start
 constexpr int kMaxJobRows = 512;
 constexpr int kPageTokens = 16;
 constexpr int kMaxHeadDim = 512;

@@ -1,5 +1,5 @@
 // Every threshold of the engine. `kt-microbench --set NAME=A,B` times the alternatives side by side.
-// On AMX, tiles lose at one row; otherwise halving or doubling any of these changed less than a shared host's noise.
+// On AMX, tiles lose at one row. Time others on one thread too: on many, a shared host's noise hides gains of 10%.
 #pragma once
 
 #include <utility>
@@ -7,12 +7,14 @@
 namespace kt {
 
 struct Tuning {
-  int tile_min_rows = 5;        // an expert with fewer rows runs on vectors
-  int job_rows = 320;           // most rows that share one pass over an expert's weights
-  int span_kib = 512;           // packed activations that stay in L2 while weights stream past
-  int sums_kib = 768;           // partial sums that wait in L2 for the next span
-  int vector_prefetch = 2048;   // bytes ahead in each of a group's four panels
-  int tile_prefetch = 8192;     // bytes ahead in each of a pair's two panels
+  int tile_min_rows = 5;       // an expert with fewer rows runs on vectors
+  int job_rows = 320;          // most rows that share one pass over an expert's weights
+  int vector_span_kib = 512;   // packed activations that stay in L2 while weights stream past
+  int vector_sums_kib = 768;   // partial sums that wait in L2 for the next span
+  int tile_span_kib = 1280;    // every core with tiles has 2 MiB of L2
+  int tile_sums_kib = 5120;    // past L2: they are fetched beside the products, while packing again would hold those up
+  int vector_prefetch = 2048;  // bytes ahead in each of a group's four panels
+  int tile_prefetch = 8192;    // bytes ahead in each of a pair's two panels
   int adapter_prefetch = 4096;  // bytes ahead in a panel of an adapter's A
   int tasks_per_thread = 2;     // a task takes this fraction of a thread's share of what is left
   int wave_mib = 256;           // expert outputs held before they are summed
@@ -22,8 +24,10 @@ struct Tuning {
 constexpr std::pair<const char*, int Tuning::*> kTuningFields[] = {
     {"tile_min_rows", &Tuning::tile_min_rows},
     {"job_rows", &Tuning::job_rows},
-    {"span_kib", &Tuning::span_kib},
-    {"sums_kib", &Tuning::sums_kib},
+    {"vector_span_kib", &Tuning::vector_span_kib},
+    {"vector_sums_kib", &Tuning::vector_sums_kib},
+    {"tile_span_kib", &Tuning::tile_span_kib},
+    {"tile_sums_kib", &Tuning::tile_sums_kib},
     {"vector_prefetch", &Tuning::vector_prefetch},
     {"tile_prefetch", &Tuning::tile_prefetch},
     {"tasks_per_thread", &Tuning::tasks_per_thread},

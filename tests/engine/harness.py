@@ -10,6 +10,9 @@ from kt_service.sidecar.adapters import packed_file
 
 CPUS = sorted(os.sched_getaffinity(0))
 NATIVE = ["avx2", "avx512", "avx512_bf16", "amx"]
+# These bring a large model's blocking to a small one.
+SMALL_BLOCKS = {"job_rows": 96, "wave_mib": 0, "stream_mib": 0}
+SMALL_BLOCKS |= {"vector_span_kib": 1, "vector_sums_kib": 32, "tile_span_kib": 1, "tile_sums_kib": 32}
 
 
 def _build(name):

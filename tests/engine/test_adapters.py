@@ -9,7 +9,7 @@ from kt_service import _engine
 from kt_service.errors import RequestError
 from kt_service.sidecar import adapters as packing
 from kt_service.sidecar.adapters import packed_file
-from tests.engine.harness import Harness, arena_of, every_isa, pack_adapter
+from tests.engine.harness import SMALL_BLOCKS, Harness, arena_of, every_isa, pack_adapter
 from tests.reference import (
     ENCODINGS,
     PARTS,
@@ -101,13 +101,12 @@ def test_deltas_enter_before_the_clamp_and_the_activation(isa, activation, limit
 @every_isa
 @pytest.mark.parametrize("encoding", [FP8_BLOCK, MXFP4], ids=str)
 def test_spans_passes_jobs_and_waves(isa, encoding):
-    small = {"job_rows": 96, "span_kib": 1, "sums_kib": 32, "wave_mib": 0, "stream_mib": 0}
-    Case(encoding, [200, 170, 150, 3], {"rank": 16}, {"rank": 32}, hidden=160, width=64).check(isa, tuning=small)
+    Case(encoding, [200, 170, 150, 3], {"rank": 16}, {"rank": 32}, hidden=160, width=64).check(isa, tuning=SMALL_BLOCKS)
 
 
 @every_isa
 def test_rows_too_long_for_one_span_of_a(isa):
-    case = Case(BF16, [100], {"rank": 16, "parts": ["up"]}, hidden=3488, width=32)
+    case = Case(BF16, [100], {"rank": 16, "parts": ["up"]}, hidden=5888, width=32)
     case.slots[:] = 1
     case.check(isa)
 

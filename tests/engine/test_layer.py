@@ -3,7 +3,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from kt_service import _engine
-from tests.engine.harness import Harness, arena_of, every_isa
+from tests.engine.harness import SMALL_BLOCKS, Harness, arena_of, every_isa
 from tests.reference import ENCODINGS, OTHER_INT4, assert_close, random_batch, random_expert, run_experts
 
 every_encoding = pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
@@ -58,10 +58,8 @@ def test_widths_that_are_no_multiple_of_128(isa, encoding, hidden, width):
 @every_isa
 @every_encoding
 def test_spans_passes_jobs_and_waves(isa, encoding):
-    """Small thresholds bring a large model's blocking to a small one."""
     experts, batch = case(encoding, [200, 170, 150, 3], hidden=288, width=160, biased=True)
-    small = {"job_rows": 96, "span_kib": 1, "sums_kib": 32, "wave_mib": 0, "stream_mib": 0}
-    assert_close(Harness(arena_of(experts), isa, tuning=small).run(*batch), run_experts(experts, *batch))
+    assert_close(Harness(arena_of(experts), isa, tuning=SMALL_BLOCKS).run(*batch), run_experts(experts, *batch))
 
 
 @every_isa

@@ -17,18 +17,19 @@ template <class Format>
 void multiply_as(const Product& product, const Tuning& tuning, Workspace& workspace) {
   auto* run = multiply_on_vectors<Format>;
   int rows = product.row_count, input_bytes = sizeof(Bf16) * Format::Dot::kOperands, most_blocks = INT32_MAX;
+  int span_kib = tuning.vector_span_kib, sums_kib = tuning.vector_sums_kib;
 #ifdef KT_TILES
   if (product.on_tiles) {
     run = multiply_on_tiles<Format>, rows = round_up(rows, kTileRows), input_bytes = sizeof(Bf16);
-    most_blocks = most_span_blocks<Format>(rows);
+    most_blocks = most_span_blocks<Format>(rows), span_kib = tuning.tile_span_kib, sums_kib = tuning.tile_sums_kib;
   }
 #endif
   const int blocks = ceil_div(product.matrix.depth, kBlockDepth);
-  const int input_room = min<int>(tuning.span_kib << 10, sizeof workspace.inputs);
+  const int input_room = min<int>(span_kib << 10, sizeof workspace.inputs);
   const int spans = ceil_div(blocks, max(1, min(most_blocks, input_room / (rows * kBlockDepth * input_bytes))));
 
   const int groups = product.end_group - product.first_group;
-  const int sums_room = min<int>(tuning.sums_kib << 10, sizeof workspace.sums);
+  const int sums_room = min<int>(sums_kib << 10, sizeof workspace.sums);
   const int passes = spans == 1 ? 1 : ceil_div(groups, max(1, sums_room / int(rows * kGroupRows * sizeof(float))));
   for (int i = 0; i < passes; ++i) {
     const int first = product.first_group + groups * i / passes, end = product.first_group + groups * (i + 1) / passes;

@@ -8,10 +8,10 @@ namespace kt {
 namespace {
 
 struct Workspace {
-  alignas(64) uint8_t inputs[768 << 10];
-  alignas(64) float sums[(896 << 10) / sizeof(float)];  // [group][row][kGroupRows]
+  alignas(64) uint8_t inputs[1280 << 10];
   alignas(64) uint8_t decoded[320 << 10];
   float row_scales[sizeof inputs / (kBlockDepth * sizeof(Bf16))];
+  alignas(64) float sums[(5120 << 10) / sizeof(float)];  // [group][row][kGroupRows]
 };
 static_assert(sizeof(Workspace) <= kWorkspaceBytes);
 
