@@ -122,6 +122,7 @@ void bind_layout(py::module_& module) {
       .def_readonly("layer_bytes", &ExpertLayout::layer_bytes);
 
   module.attr("PANEL_ROWS") = kPanelRows;
+  module.attr("WORKSPACE_BYTES") = kWorkspaceBytes;
 }
 
 }  // namespace

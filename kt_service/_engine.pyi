@@ -5,6 +5,7 @@ from numpy import ndarray
 
 MAX_SLOTS: int
 PANEL_ROWS: int
+WORKSPACE_BYTES: int
 REFUSED: int
 
 def choose_kernels(isa: str) -> str: ...

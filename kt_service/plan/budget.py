@@ -194,12 +194,12 @@ def _too_small_a_gpu(settings: Settings, hollow: HollowModel, free: int) -> Star
 
 def _beside_experts(outline: Outline, subject: Subject) -> Sizes:
     """In RAM, before any request."""
-    settings = outline.settings
+    settings, workspaces = outline.settings, outline.placement.threads * _engine.WORKSPACE_BYTES
     return {
         "other weights": settings.tp_size * subject.hollow.weight_bytes * (subject.device.type == "cpu"),
         "runner": settings.tp_size * subject.runner_bytes,
         "spare runner": SPARE_BYTES * keeps_spare(outline.config),
-        "sidecar": SIDECAR_BYTES * (settings.experts is None),
+        "sidecar": (SIDECAR_BYTES + workspaces) * (settings.experts is None),
         "front end": FRONT_END_BYTES + TOKEN_BYTES * outline.config.vocab_size,
     }
 
