@@ -16,7 +16,7 @@ from kt_service.server.metrics import Metrics
 from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink
 from kt_service.server.runner_process import RunnerProcess
 from kt_service.server.tasks import first_of
-from kt_service.supervisor.child import KilledAtStartError
+from kt_service.supervisor.child import KilledAtStartError, KilledError
 from kt_service.supervisor.outline import keeps_spare
 from kt_service.supervisor.sidecar import Sidecar
 from kt_service.supervisor.streak import Streak
@@ -102,7 +102,7 @@ class Supervisor:
         except (StartError, ServiceError) as error:
             # A runner that gives up may only have seen the sidecar go.
             cause = error if self._runner.was_killed else self._sidecar.failure(within=EXIT_SECONDS) or error
-        if not (self._has_served or isinstance(cause, KilledAtStartError)):
+        if not (self._has_served or isinstance(cause, KilledAtStartError | KilledError)):
             raise cause
         return self._note_failure(cause)
 

@@ -22,6 +22,10 @@ class KilledAtStartError(StartError):
     """Unlike a child's own refusal, it may not happen again."""
 
 
+class KilledError(ServiceError):
+    """The same, of a child that had become ready."""
+
+
 class Child(Watched):
     """Runs `main(on_ready, **arguments)` in a fresh interpreter that cannot outlive this process.
 
@@ -103,7 +107,8 @@ class Child(Watched):
         self._ended.set()
         ending = self._stall or _describe_exit(status)
         if "ready" in self._heard:
-            return ServiceError(self._heard.get("error", f"the {self.name} {ending}"))
+            error = KilledError if self.was_killed else ServiceError
+            return error(self._heard.get("error", f"the {self.name} {ending}"))
         kind = KilledAtStartError if self.was_killed else StartError
         return kind(self._heard.get("error", f"while starting, the {self.name} {ending}"))
 

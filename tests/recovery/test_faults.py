@@ -9,8 +9,9 @@ from contextlib import closing
 import pytest
 
 from kt_service.supervisor.streak import MOST_RESTARTS
-from tests.recovery.rig import FAULTS, Fault, Rig
-from tests.server.serving import ENDLESS
+from tests.processes import is_asleep, memory_files, wait_until
+from tests.recovery.rig import FAULTS, FLAGS, Fault, Rig, request
+from tests.server.serving import ENDLESS, Server
 
 ROUNDS, SERVERS = 100, 4
 
@@ -47,6 +48,20 @@ def test_repeated_failure_ends_the_server_with_the_cause(rig):
         assert ("giving up" in error["error"]["message"]) == (deaths == MOST_RESTARTS)
     assert server.process.wait() == 1
     assert "kt-serve: giving up after 4 failures in a row; the last: the sidecar was killed" in server.output
+
+
+def test_loaded_experts_survive_the_sidecars_death_before_the_first_runner_is_ready(model):
+    with Server(model, *FLAGS) as server:
+        wait_until(lambda: len(server.pids) == 3)
+        os.kill(server.pids["runner"], signal.SIGSTOP)
+        sidecar = server.pids["sidecar"]
+        wait_until(lambda: "Loading experts: 100%" in server.output and is_asleep([sidecar]))
+        arena = memory_files(sidecar, "kt-arena")
+        os.kill(sidecar, signal.SIGKILL)
+
+        assert server.ready().post("/generate", request([1, 2], 2, None)).status_code == 200
+        assert "the sidecar was killed" in server.output and server.output.count("Loading experts: 100%") == 1
+        assert memory_files(server.pids["sidecar"], "kt-arena") == arena
 
 
 @pytest.mark.long
