@@ -42,10 +42,6 @@ class Queue:
     def follow(self, mark: Mark) -> None:
         """Holds later work back until another queue has reached the mark."""
 
-    def sleep_until(self, mark: Mark) -> None:
-        """Holds the host back, and leaves its core to the expert threads meanwhile."""
-        mark.synchronize()
-
     def write(self, target: Tensor, values: Any) -> None:
         with self.current():
             target.copy_(_ready_for(self.device, values, target.dtype), non_blocking=True)
@@ -70,13 +66,15 @@ class CudaQueue(Queue):
     def follow(self, mark: Any) -> None:
         self.stream.wait_event(mark)
 
-    def sleep_until(self, mark: Mark) -> None:
-        while not mark.query():  # CUDA's own wait spins, and its blocking one looks like a stall to the supervisor
-            time.sleep(POLL_SECONDS)
-
 
 def open_queue(device: torch.device) -> Queue:
     return CudaQueue(torch.cuda.current_stream(device)) if device.type == "cuda" else Queue(device)
+
+
+def sleep_until(mark: Mark) -> None:
+    """Holds the host back, and leaves its core to the expert threads meanwhile."""
+    while not mark.query():  # CUDA's own wait spins, and its blocking one looks like a stall to the supervisor
+        time.sleep(POLL_SECONDS)
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from itertools import accumulate, islice
 import torch
 from torch import Tensor
 
-from kt_service.offload.queue import Queue, upload
+from kt_service.offload.queue import Queue, sleep_until, upload
 from kt_service.records import SamplingParams, Scores
 from kt_service.runner.memory import SCORED_ROWS
 from kt_service.runner.sampling import sample
@@ -34,7 +34,6 @@ class Outputs:
 
     def __init__(self, chunks: list[Chunk], head: Head, queue: Queue) -> None:
         self.chunks = chunks
-        self._queue = queue
         self.sampled: Tensor | None = None  # on the device, for each chunk that samples
         ends = list(accumulate(chunk.rows for chunk in chunks))
         self._scorings = [
@@ -53,7 +52,7 @@ class Outputs:
         self._on_host = queue.mark()
 
     def wait(self) -> list[ChunkResult]:
-        self._queue.sleep_until(self._on_host)
+        sleep_until(self._on_host)
         scores = (score for scoring in self._scorings for score in scoring.read())
         choices = iter([] if self.sampled is None else zip(self._tokens.tolist(), self._choices.read(), strict=True))
         probes = iter([] if self._probes is None else self._probes.tolist())

@@ -1,13 +1,10 @@
 from types import SimpleNamespace
 
-import torch
-
-from kt_service.offload.queue import POLL_SECONDS, CudaQueue
+from kt_service.offload.queue import POLL_SECONDS, sleep_until
 
 
 def test_the_host_sleeps_until_the_gpu_reaches_a_mark(monkeypatch):
     naps = []
     monkeypatch.setattr("kt_service.offload.queue.time", SimpleNamespace(sleep=naps.append))
-    queue = CudaQueue(SimpleNamespace(device=torch.device("cuda")))
-    queue.sleep_until(SimpleNamespace(query=lambda: len(naps) == 3))
+    sleep_until(SimpleNamespace(query=lambda: len(naps) == 3))
     assert naps == [POLL_SECONDS] * 3
