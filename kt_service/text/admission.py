@@ -43,7 +43,7 @@ class Admission:
             prompt = self.tokenize(prompt)
         elif not checks.is_list(prompt):
             raise checks.wrong("prompt", "text or a list of token ids", prompt)
-        return self._request("prompt", prompt, params, adapter)
+        return self.admit_ids("prompt", prompt, params, adapter)
 
     def tokenize(self, prompt: str) -> list[int]:
         """As `admit` would, for a caller whose params depend on the prompt's length."""
@@ -65,13 +65,13 @@ class Admission:
     ) -> Request:
         """`text` comes from a chat template. `grammar` is Lark, and must hold the constraint of `params`, if any."""
         prompt_ids = self._encode("messages", text, add_special_tokens=False)
-        return self._request("messages", prompt_ids, params, adapter, grammar)
+        return self.admit_ids("messages", prompt_ids, params, adapter, grammar)
 
     def admit_embeds(self, rows: Any, params: SamplingParams, *, adapter: Any = None) -> Request:
         """`rows` has the embedding of each of the prompt's positions."""
         if not checks.is_list(rows):
             raise checks.wrong("input_embeds", f"a list of rows of {self._info.hidden_size} numbers", rows)
-        request = self._request("input_embeds", [0] * len(rows), params, adapter)
+        request = self.admit_ids("input_embeds", [0] * len(rows), params, adapter)
         if request.params.prompt_logprobs_from not in (None, len(rows)):
             raise RequestError("prompt_logprobs_from", "needs the prompt's tokens, and embeddings have none; drop it")
         return replace(request, embeds=checks.float32_rows("input_embeds", rows, self._info.hidden_size))
@@ -106,9 +106,10 @@ class Admission:
                 raise self._too_long(field, f"about {count * len(text) // end}")
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def _request(
+    def admit_ids(
         self, field: str, prompt_ids: Any, given: SamplingParams, adapter: Any, grammar: str | None = None
     ) -> Request:
+        """`field` is where the prompt came from. `grammar` is Lark, and must hold the constraint of `given`, if any."""
         if not isinstance(given, SamplingParams):
             raise checks.wrong("params", "a SamplingParams", given)
         if adapter is not None and len(checks.text("lora_path", adapter)) > LONGEST_ADAPTER_NAME:
