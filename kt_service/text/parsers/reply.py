@@ -18,6 +18,7 @@ class Turn:
     start: Start = "undecided"  # where the prompt leaves off
     tools: Mapping[str, Tool] = field(default_factory=dict)  # those that may be called
     calls_banned: bool = False  # there are tools, but none may be called
+    barred: Mapping[str, Tool] = field(default_factory=dict)  # those that the model is shown, but may not call
     call_required: bool = False
     parallel: bool = True
     answer_rule: str | None = None  # in Lark, if the content is constrained
