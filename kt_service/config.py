@@ -41,6 +41,7 @@ class Settings:
     load_format: str = _option("auto", str, "dummy makes random weights from the config", choices=("auto", "dummy"))
     trust_remote_code: bool = _option(False, bool, "run the tokenizer's code that came with the model")
     tokenizer_path: str | None = _option(None, str, "take the tokenizer from this folder or hub name")
+    chat_template: str | None = _option(None, str, "take the chat template from this Jinja file")
     experts: str | None = _option(None, str, "use the kt-experts at this address, and start no sidecar")
     expert_format: str = _option("auto", str, "quantise the routed experts while loading", choices=("auto", *FORMATS))
     kt_weight_path: str | None = _option(None, str, "take the routed experts from this converted or published folder")
@@ -53,7 +54,9 @@ class Settings:
     lora_paths: Sequence[str] | Mapping[str, str] | None = _option(
         None, str, "adapters to load, each as NAME=FOLDER", many=True
     )
-    kt_expert_lora_path: str | None = _option(None, str, "an adapter to load, named after its folder")
+    kt_expert_lora_path: str | None = _option(
+        None, str, "an adapter for requests that name none, named after its folder"
+    )
     max_loras_per_batch: int = _option(4, int, "most adapters in one batch; more take turns", least=0, most=64)
     max_lora_rank: int = _option(64, int, "highest rank of an adapter's module", most=512)
     gpu_kernels: str = _option(
@@ -114,13 +117,18 @@ class Settings:
             named.append((self.kt_expert_lora_path, "", ""))
         adapters: dict[str, str] = {}
         for first, has_name, rest in named:
-            name, folder = (first, rest) if has_name else (Path(os.path.abspath(first)).name, first)
+            name, folder = (first, rest) if has_name else (_folder_name(first), first)
             if not name or not folder:
                 raise StartError(f"--lora-paths takes NAME=FOLDER, not {first + has_name + rest!r}")
             if name in adapters:
                 raise StartError(f"two adapters are named {name!r}; give each its own with --lora-paths NAME=FOLDER")
             adapters[name] = folder
         return adapters
+
+    @property
+    def default_adapter(self) -> str | None:
+        """The name of the adapter for requests that name none."""
+        return None if self.kt_expert_lora_path is None else _folder_name(self.kt_expert_lora_path)
 
     def as_flags(self) -> list[str]:
         """The command line that gives these settings."""
@@ -145,6 +153,13 @@ class ServerSettings:
     admin_api_key: str | None = _option(
         None, str, "the key for routes that load files; needed off loopback (default: $KT_ADMIN_API_KEY)"
     )
+    allow_no_key: bool = _option(False, bool, "let the Docker image start without --api-key")
+    allowed_origins: Sequence[str] | None = _option(
+        None, str, "web pages that may call the server, such as https://chat.example.com", many=True
+    )
+    allowed_hosts: Sequence[str] | None = _option(
+        None, str, "further names by which a loopback server without a key may be called", many=True
+    )
     tool_call_parser: str = _option("auto", str, "the syntax of tool calls")
     reasoning_parser: str = _option("auto", str, "the syntax of reasoning")
     watchdog_timeout: float | None = _option(
@@ -160,6 +175,10 @@ class ServerSettings:
         for name in ("served_model_name", "api_key", "admin_api_key"):
             if getattr(self, name) == "":  # as an unset shell variable gives
                 raise StartError(f"{flag_of(name)} is empty; give it a value, or drop it")
+
+
+def _folder_name(path: str) -> str:
+    return Path(os.path.abspath(path)).name
 
 
 def _check_fields(settings: Any) -> None:

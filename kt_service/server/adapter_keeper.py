@@ -1,9 +1,9 @@
 """Carries the loaded adapters from one runner to the next."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 
-from kt_service.errors import RequestError, warn
+from kt_service.errors import RequestError, StartError, warn
 from kt_service.server.kept_adapter import KeptAdapter
 
 Loader = Callable[[str, str], Awaitable[None]]  # has the runner load, under a name, from a folder
@@ -37,15 +37,25 @@ class AdapterKeeper:
                 del self._kept[name]
                 warn(f"adapter {name!r} is no longer loaded ({error}); load it again")
 
-    def follow(self, before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
-        """Takes two reports of one runner. Gives the later with the folders that the adapters first came from."""
+    def follow(self, before: Collection[str], now: Collection[str]) -> None:
+        """Takes the names in two reports of one runner."""
         self.has_had_any |= bool(now)
-        for name in before.keys() - now.keys():
+        for name in set(before).difference(now):
             self._kept.pop(name, None)
-        return {name: self._kept[name].folder if name in self._kept else folder for name, folder in now.items()}
+
+    def folders(self, names: Iterable[str]) -> dict[str, str]:
+        """Those that they first came from. One whose load is just ending is left out until it is kept."""
+        return {name: adapter.folder for name in names if (adapter := self._kept.get(name))}
+
+    def template_of(self, name: str) -> str | None:
+        adapter = self._kept.get(name)
+        return adapter.template if adapter else None
 
     async def _load_and_keep(self, name: str, folder: str, loader: Loader) -> None:
-        adapter = await asyncio.to_thread(KeptAdapter, folder)
+        try:
+            adapter = await asyncio.to_thread(KeptAdapter, folder)
+        except StartError as error:
+            raise RequestError("lora_path", str(error)) from None
         await loader(name, folder)
         self._kept[name] = adapter
         await asyncio.to_thread(adapter.secure)

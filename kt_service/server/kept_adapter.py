@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kt_service.checkpoint.adapter.folder import CONFIG, KT_EXPERTS, WEIGHTS
+from kt_service.checkpoint.chat_template import adapter_template
 from kt_service.errors import RequestError, warn
 
 SPARE_BYTES = 1 << 30  # that copies leave free on their disk
@@ -19,7 +20,7 @@ class KeptAdapter:
     """Make it before the load, and call `secure` after. Its files have no names, so they go with this process."""
 
     def __init__(self, folder: str) -> None:
-        self.folder = folder
+        self.folder, self.template = folder, adapter_template(folder)
         self._files: dict[str, _File] = {}
         self._is_as_loaded = True
         for name in (CONFIG, WEIGHTS, KT_EXPERTS):

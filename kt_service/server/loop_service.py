@@ -66,8 +66,7 @@ class LoopService:
                 error = answer.exception()
                 replies.append([ticket, None, wire.pack_error(error)] if error else [ticket, answer.result(), None])
         loop = self._loop
-        adapters = {name: str(path) for name, path in loop.adapters.items()}
-        report = {"stats": loop.stats(), "adapters": adapters, "idle": loop.idle, "replies": replies}
+        report = {"stats": loop.stats(), "adapters": list(loop.adapters), "idle": loop.idle, "replies": replies}
         loop.runner.group.check()  # a question may have taken a rank's end for its own failure
         self._socket.send(wire.pack(wire.REPORT, report))
         self._reported_at = time.monotonic()

@@ -35,6 +35,10 @@ class Model:
             return self._loaded("model", name)
         return self._loaded("lora_path", lora_path) if lora_path else None
 
+    def template_of(self, adapter: str | None) -> str | None:
+        """The source of a loaded adapter's own chat template, as it was at the load."""
+        return None if adapter is None else self.link.template_of(adapter)
+
     def is_base(self, name: str) -> bool:
         return name in (self.name, DEFAULT_NAME, "")
 

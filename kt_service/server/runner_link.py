@@ -30,10 +30,10 @@ class RunnerLink:
     """It lasts as long as one runner. `stats` and `adapters` are as that last reported them, so no read waits."""
 
     def __init__(self, address: str, metrics: Metrics, keeper: AdapterKeeper) -> None:
-        self.adapters: dict[str, str] = {}  # folders by name; replaced whole, since workers read it
         self.answers = 0  # requests that the runner has taken to their end
         self.unconfirmed: set[Job] = set()  # sent, and not yet in `stats`
         self._metrics, self._keeper = metrics, keeper
+        self._adapter_names: list[str] = []  # replaced whole, since workers read it
         self._tracks: dict[str, Track] = {}  # the requests that the runner works on
         self._early_aborts: dict[object, set[str]] = {}  # for each call that is being admitted
         self._open_jobs = 0  # including those whose answers are still being sent
@@ -56,6 +56,14 @@ class RunnerLink:
     @property
     def stats(self) -> LoopStats:
         return self._metrics.stats
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Their folders, by name."""
+        return self._keeper.folders(self._adapter_names)
+
+    def template_of(self, adapter: str) -> str | None:
+        return self._keeper.template_of(adapter)
 
     @property
     def has_had_adapters(self) -> bool:
@@ -252,10 +260,11 @@ class RunnerLink:
         has_work = self._tracks or self._questions or not self._runner_is_idle
         self._owed_since = time.monotonic() if has_work else None
 
-    def _take_report(self, stats: dict[str, Any], adapters: dict[str, str], idle: bool, replies: list[Any]) -> None:
+    def _take_report(self, stats: dict[str, Any], adapters: list[str], idle: bool, replies: list[Any]) -> None:
         self._metrics.stats = LoopStats(**stats)
         self._has_reported.set()
-        self.adapters = self._keeper.follow(self.adapters, adapters)
+        self._keeper.follow(self._adapter_names, adapters)
+        self._adapter_names = adapters
         self._runner_is_idle = idle
         if self.stats.weights_fault:
             self._fail_tracks(self.stats.weights_fault)

@@ -30,7 +30,7 @@ class Folder:
     def __init__(self, path: Path, pace: Pace) -> None:
         self.path = path = Path(os.path.expanduser(path))
         _require_folder(path)
-        if not _is_there(path / CONFIG):
+        if not is_there(path / CONFIG):
             raise StartError(f"{path} has no {CONFIG}; give {_likely_folder(path)}")
         if (path / CONFIG).stat().st_size > LARGEST_CONFIG_BYTES:
             raise StartError(f"{path / CONFIG} is too large to be a config; {SAVE_AGAIN}")
@@ -90,21 +90,21 @@ def _likely_folder(path: Path) -> str:
 
 def _weight_files(path: Path) -> list[Path]:
     for name, content in KT_OTHER_WEIGHTS.items():
-        if _is_there(path / name):
+        if is_there(path / name):
             raise StartError(f"{path / name} holds {content}, which are not LoRA; train without them")
-    files = [path / name for name in (WEIGHTS, KT_EXPERTS) if _is_there(path / name)]
-    if path / WEIGHTS not in files and (pickles := [name for name in PICKLES if _is_there(path / name)]):
+    files = [path / name for name in (WEIGHTS, KT_EXPERTS) if is_there(path / name)]
+    if path / WEIGHTS not in files and (pickles := [name for name in PICKLES if is_there(path / name)]):
         raise StartError(
             f"{path / pickles[0]} is a pickle, which is never loaded because it can run code; "
             "if you trust it, load it with PEFT and save it with safe_serialization=True"
         )
-    needed = (WEIGHTS, KT_EXPERTS) if _is_there(path / KT_MANIFEST) else () if files else (WEIGHTS,)
+    needed = (WEIGHTS, KT_EXPERTS) if is_there(path / KT_MANIFEST) else () if files else (WEIGHTS,)
     if missing := [name for name in needed if path / name not in files]:
         raise StartError(f"{path} lacks {missing[0]}; copy the adapter's whole folder")
     return files
 
 
-def _is_there(path: Path) -> bool:
+def is_there(path: Path) -> bool:
     """Opening a pipe would wait for ever, and reading a device might never end."""
     refuse_dead_link(path)
     if path.exists() and not path.is_file():
