@@ -55,6 +55,7 @@ class Request:
     grammar: str | None = None  # in llguidance's Lark, checked; it stands for the constraint in `params`
     embeds: bytes | None = None  # FP32 [prompt, hidden], in place of the embeddings of `prompt_ids`
     shown_tokens: Sequence[int] = ()  # special tokens that stay in the text, for a parser
+    reasoning: Any = None  # how the front end tells reasoning from the answer; it does not travel to the runner
 
 
 @dataclass

@@ -50,7 +50,7 @@ def pack_requests(requests: Sequence[Request]) -> list[bytes]:
     packed = []
     before: dict[str, Any] = {}
     for request in requests:
-        fields = vars(request)
+        fields = {name: value for name, value in vars(request).items() if name != "reasoning"}
         changed = {name: value for name, value in fields.items() if not before or value is not before[name]}
         packed.append(_encode(changed))
         before = fields

@@ -77,7 +77,11 @@ def _read_schema(form: Fields) -> Any:
         case "json_object":
             return form.take("schema", {"type": "object"})
         case "json_schema":
-            if (schema := form.take_object("json_schema").take("schema", form.take("schema"))) is None:
+            named = form.take_object("json_schema")
+            if (schema := named.take("schema", form.take("schema"))) is None:
                 raise RequestError("response_format.json_schema.schema", "is missing; give the JSON schema there")
+            options = schema.get("x-guidance", {}) if isinstance(schema, dict) else None
+            if named.take_flag("strict") and isinstance(options, dict):
+                return {**schema, "x-guidance": {**options, "lenient": False}}
             return schema
     raise checks.wrong("response_format.type", "text, json_object or json_schema", kind)
