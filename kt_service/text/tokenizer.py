@@ -1,10 +1,11 @@
 """A model folder's tokenizer and chat template."""
 
+import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
@@ -29,6 +30,7 @@ class Tokenizer(ABC):
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
+        self._template: str | None = None  # in place of the model's own
         self.special_ids = {token_id for token_id, token in wrapper.added_tokens_decoder.items() if token.special}
         self.eos_id: int | None = wrapper.eos_token_id
         self.added: dict[int, str] = {
@@ -52,18 +54,26 @@ class Tokenizer(ABC):
         """A token as the vocabulary spells it."""
         return self._wrapper.convert_ids_to_tokens(token_id) if self._knows(token_id) else None
 
+    def with_template(self, source: str) -> Self:
+        """The same tokenizer, with another chat template."""
+        other = copy.copy(self)
+        other._template = source
+        return other
+
     @property
     def template_source(self) -> str:
-        template = self._wrapper.chat_template or ""
+        template = self._template or self._wrapper.chat_template or ""
         return "".join(template.values()) if isinstance(template, dict) else str(template)
 
     def render_chat(self, messages: list[dict[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
-        if not self._wrapper.chat_template:
+        if not self.template_source:
             raise RequestError("messages", "this model has no chat template; send a plain prompt instead")
         variables = template_variables({} if variables is None else variables)
         variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
         try:
-            return str(self._wrapper.apply_chat_template(messages, tokenize=False, **variables))
+            return str(
+                self._wrapper.apply_chat_template(messages, chat_template=self._template, tokenize=False, **variables)
+            )
         except Exception as error:  # a template is a program, and refuses a conversation in any way it likes
             reason = str(error)[:LONGEST_QUOTED_REFUSAL]
             raise RequestError("messages", f"the model's chat template refused them: {reason}") from error
