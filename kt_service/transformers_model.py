@@ -14,11 +14,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from kt_service.checkpoint import find_model
-from kt_service.checkpoint.byte_order_marks import without_marks
 from kt_service.checkpoint.converted import is_converted
 from kt_service.checkpoint.generic import NEEDS_FAMILY, lacks_family, read_any_config
 from kt_service.checkpoint.layouts import FLOATS
 from kt_service.checkpoint.tensor_files import read_headers, weight_files
+from kt_service.checkpoint.utf8_folder import utf8_folder
 from kt_service.errors import StartError
 from kt_service.expert_client import ExpertClient
 from kt_service.kernels.plain import activate
@@ -26,6 +26,7 @@ from kt_service.kernels.plain import activate
 EXPERT_WEIGHTS = {"gate_up_proj", "down_proj"}
 EXPERT_BIASES = {"gate_up_proj_bias", "down_proj_bias"}
 EXPERT_TENSORS = r"\.experts\.(\d+\.|gate_up_proj|down_proj)"
+JSON_FILES = ("config.json", "generation_config.json", "*.index.json")  # those that `transformers` reads
 # They say which files to fetch, or from where. `from_pretrained` is given a folder, and would pass them over.
 HUB_OPTIONS = (
     "revision",
@@ -54,7 +55,7 @@ def load_transformers(
         folder = find_model(os.fspath(model), "auto", read_any_config)
         if is_converted(folder):
             raise StartError(f"transformers cannot read the converted {folder}; give the model as it was published")
-        with _experts_replaced(client, check_gate=lacks_family(folder)), without_marks(folder) as readable:
+        with _experts_replaced(client, check_gate=lacks_family(folder)), utf8_folder(folder, JSON_FILES) as readable:
             # First without weights: experts that escaped the replacement would fill the memory.
             _number_layers(_empty_model(readable, trust), client)
             options = _without_idle_quantiser(readable, trust, options)

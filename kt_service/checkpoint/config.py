@@ -120,14 +120,25 @@ def refuse_dead_link(path: Path) -> None:
         raise StartError(f"{path} is a link to {path.readlink()}, which is not there; copy the model with `cp -rL`")
 
 
+def read_text(path: Path) -> str:
+    """Takes the encodings that `json.loads` does: UTF-8, 16 and 32, with or without a byte order mark."""
+    with reading(path):
+        refuse_lfs_pointer(path, data := path.read_bytes())
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise StartError(f"{path} cannot be decoded ({error}); save it as UTF-8") from None
+
+
 def read_json(path: Path, cure: str = "download it again") -> dict[str, Any]:
     refuse_dead_link(path)
     try:
-        data = path.read_bytes()
-        refuse_lfs_pointer(path, data)
-        values = json.loads(data.decode("utf-8-sig"))
+        refuse_lfs_pointer(path, data := path.read_bytes())
+        values = json.loads(data)
     except OSError as error:
         raise StartError(f"cannot read {path} ({error.strerror}); give a folder that holds the whole model") from None
+    except UnicodeDecodeError as error:
+        raise StartError(f"{path} is not valid JSON ({error}); save it as UTF-8, or {cure}") from None
     except (ValueError, RecursionError) as error:
         raise StartError(f"{path} is not valid JSON ({error}); {cure}") from None
     if not isinstance(values, dict):

@@ -2,22 +2,22 @@
 
 import json
 import re
-from codecs import BOM_UTF8
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from kt_service.checkpoint.config import read_json, refuse_lfs_pointer
-from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER
+from kt_service.checkpoint.config import read_json, read_text, refuse_lfs_pointer
+from kt_service.checkpoint.utf8_folder import utf8_folder
 from kt_service.errors import StartError
 
-METASPACE = re.compile(rb'\{\s*"type":\s*"Metaspace"[^{}]*\}')
+TEXT_FILES = (  # those that `transformers` reads for a tokenizer
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "config.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+METASPACE = re.compile(r'\{\s*"type":\s*"Metaspace"[^{}]*\}')
 
 
 def open_tokenizer(folder: Path, trust_code: bool) -> PreTrainedTokenizerBase | None:
@@ -26,7 +26,9 @@ def open_tokenizer(folder: Path, trust_code: bool) -> PreTrainedTokenizerBase | 
     try:
         if not (kind := _class_of(folder, settings, trust_code)):
             return None
-        with _mended(folder) as readable:
+        for path in filter(Path.is_file, (folder / "tokenizer.model", folder / "tiktoken.model")):
+            refuse_lfs_pointer(path, path.read_bytes())
+        with utf8_folder(folder, TEXT_FILES, _read) as readable:
             tokenizer = kind.from_pretrained(readable, local_files_only=True)
         # transformers 5 overlooks this key, on which DeepSeek's tokenizers rely.
         if settings.get("add_bos_token") and str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
@@ -86,31 +88,12 @@ def _import_class(folder: Path, name: str) -> Any:
     return get_class_from_dynamic_module(name, folder, local_files_only=True)
 
 
-@contextmanager
-def _mended(folder: Path) -> Iterator[Path]:
-    """The folder, or a copy of its tokenizer without what the libraries stumble over."""
-    files = {
-        path: path.read_bytes() for pattern in CONFIG_AND_TOKENIZER for path in folder.glob(pattern) if path.is_file()
-    }
-    mended = {path: _mend(path, data) for path, data in files.items()}
-    if mended == files:
-        yield folder
-        return
-    with TemporaryDirectory() as copy:
-        for path, data in mended.items():
-            Path(copy, path.name).write_bytes(data)
-        yield Path(copy)
+def _read(path: Path) -> str:
+    text = read_text(path)
+    return METASPACE.sub(_respell_metaspace, text) if path.name == "tokenizer.json" else text
 
 
-def _mend(path: Path, data: bytes) -> bytes:
-    refuse_lfs_pointer(path, data)
-    data = data.removeprefix(BOM_UTF8)
-    return METASPACE.sub(_respell_metaspace, data) if path.name == "tokenizer.json" else data
-
-
-def _respell_metaspace(match: re.Match[bytes]) -> bytes:
+def _respell_metaspace(match: re.Match[str]) -> str:
     """The tokenizers library no longer reads the way in which it used to say that no space is put first."""
     step = json.loads(match[0])
-    return (
-        json.dumps(step | {"prepend_scheme": "never"}).encode() if step.get("add_prefix_space") is False else match[0]
-    )
+    return json.dumps(step | {"prepend_scheme": "never"}) if step.get("add_prefix_space") is False else match[0]
