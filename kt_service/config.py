@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -12,6 +13,7 @@ from kt_service.errors import StartError
 FORMATS = ("bf16", "fp8", "fp8_block", "int8", "mxfp4", "nvfp4", "int4")
 PLACEMENTS = ("uniform", "front-loading", "random", "frequency")
 MOST_RANKS = 32
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def _option(
@@ -148,17 +150,22 @@ class ServerSettings:
     host: str = _option("127.0.0.1", str, "address to listen on")
     port: int = _option(30000, int, "0 picks a free one", least=0, most=65535)
     grpc_port: int | None = _option(None, int, "also serve SGLang's gRPC service, on this port", least=0, most=65535)
-    served_model_name: str | None = _option(None, str, "the model's name in the API (default: as given)")
+    served_model_name: Sequence[str] | None = _option(
+        None, str, "the model's names in the API; answers carry the first (default: as given)", many=True
+    )
     api_key: str | None = _option(None, str, "the Bearer key that requests must carry (default: $KT_API_KEY)")
     admin_api_key: str | None = _option(
         None, str, "the key for routes that load files; needed off loopback (default: $KT_ADMIN_API_KEY)"
     )
     allow_no_key: bool = _option(False, bool, "let the Docker image start without --api-key")
     allowed_origins: Sequence[str] | None = _option(
-        None, str, "web pages that may call the server, such as https://chat.example.com", many=True
+        None,
+        str,
+        "web pages that may call the server without a key, such as https://chat.example.com; * matches anything",
+        many=True,
     )
     allowed_hosts: Sequence[str] | None = _option(
-        None, str, "further names by which a loopback server without a key may be called", many=True
+        None, str, "further names by which a server without a key may be called, such as a proxy's", many=True
     )
     tool_call_parser: str = _option("auto", str, "the syntax of tool calls")
     reasoning_parser: str = _option("auto", str, "the syntax of reasoning")
@@ -173,7 +180,8 @@ class ServerSettings:
     def __post_init__(self) -> None:
         _check_fields(self)
         for name in ("served_model_name", "api_key", "admin_api_key"):
-            if getattr(self, name) == "":  # as an unset shell variable gives
+            value = getattr(self, name)
+            if value == "" or (isinstance(value, list | tuple) and "" in value):  # as an unset shell variable gives
                 raise StartError(f"{flag_of(name)} is empty; give it a value, or drop it")
 
 

@@ -1,30 +1,20 @@
-"""Reads a chat template's source: from one file, or from wherever a trainer saved it beside an adapter."""
+"""Reads an adapter's own chat template, from wherever its trainer saved it."""
 
 import os
 from pathlib import Path
 
 from kt_service.checkpoint.adapter.folder import is_there
-from kt_service.checkpoint.config import read_json, reading, refuse_lfs_pointer
+from kt_service.checkpoint.config import read_json, read_text, reading
 from kt_service.errors import StartError
 
 NAMED_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 OLDER_FILES = ("tokenizer_config.json", "chat_template.json")  # a tokenizer's, then a multimodal processor's
 
 
-def read_template(path: str | os.PathLike[str]) -> str:
-    with reading(path := Path(os.path.expanduser(path))):
-        data = path.read_bytes()
-    refuse_lfs_pointer(path, data)
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise StartError(f"the chat template {path} cannot be decoded ({error}); save it as UTF-8") from None
-
-
 def adapter_template(folder: str | os.PathLike[str]) -> str | None:
     """None if there is none. As in transformers, a file of its own wins over an entry in a JSON file."""
     with reading(folder := Path(os.path.expanduser(folder))):
-        named = {name: read_template(folder / file) for name, file in NAMED_FILES.items() if is_there(folder / file)}
+        named = {name: read_text(folder / file) for name, file in NAMED_FILES.items() if is_there(folder / file)}
         for file in OLDER_FILES:
             if not named and is_there(folder / file):
                 named = _templates_in(folder / file)

@@ -1,7 +1,6 @@
 """Turns what the user typed into a folder, downloading the model if need be."""
 
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,9 +8,9 @@ from pathlib import Path
 from kt_service.checkpoint.config import reading
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.tensor_files import INDEX, shard_names, weight_files
+from kt_service.config import HUB_NAME, Settings
 from kt_service.errors import StartError
 
-HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 CONFIG_AND_TOKENIZER = [
     "config.json",
     "generation_config.json",
@@ -50,6 +49,14 @@ def find_model(model: str, load_format: str, check_config: Callable[[Path], obje
         return folder
     # The index may name other shards, such as mtp.safetensors. A wider pattern would fetch second copies of the model.
     return _snapshot(model, CONFIG_AND_TOKENIZER + WEIGHTS + shard_names(folder / INDEX), cached_if=_has_weights)
+
+
+def find_tokenizer(settings: Settings, model_folder: Path | None = None) -> Path:
+    """The folder that the served tokenizer comes from. A caller who has the model's saves a second search."""
+    if settings.tokenizer_path is None:
+        return model_folder or find_model(settings.model, "dummy")
+    folder = Path(settings.tokenizer_path).expanduser()
+    return folder if folder.is_dir() else find_model(settings.tokenizer_path, "dummy", lambda _: None)
 
 
 def is_hub_name(model: str) -> bool:

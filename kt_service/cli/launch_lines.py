@@ -1,8 +1,9 @@
 """The flags of KTransformers and SGLang that are no settings of ours, and what becomes of each."""
 
+import os
 from argparse import ArgumentParser, Namespace
 
-from kt_service.config import flag_of
+from kt_service.config import HUB_NAME, flag_of
 from kt_service.errors import StartError, warn
 
 BACK_ENDS = (
@@ -32,6 +33,7 @@ PARALLELISM = {
     "data parallelism": ("--data-parallel-size", "--dp-size", "--dp"),
 }
 OTHER_WORK = {"is_embedding": "embeddings", "enable_multimodal": "images"}
+LISTS_BEFORE_A_MODEL = ("served_model_name", "allowed_origins", "allowed_hosts")
 UNCHUNKED_ROWS = 16384  # SGLang's --max-prefill-tokens, which bounds a step where its chunking is off
 
 
@@ -69,6 +71,8 @@ def add_launch_flags(parser: ArgumentParser) -> None:
 def apply_launch_flags(args: Namespace) -> None:
     """Changes the arguments that our settings are read from, and says what will not be done."""
     _refuse(args)
+    if args.model is None and args.model_path is None:
+        args.model = _model_after_list(args)
     if (args.model is None) == (args.model_path is None):
         raise StartError("give one model: as the first argument, before any list of values, or with --model")
     args.model = args.model_path if args.model is None else args.model
@@ -81,6 +85,14 @@ def apply_launch_flags(args: Namespace) -> None:
     if ignored := _given(args, BACK_ENDS + BACK_END_SWITCHES):
         print(f"Ignored, since they choose among SGLang's back ends: {ignored}", flush=True)
     _warn_of_what_is_off(args)
+
+
+def _model_after_list(args: Namespace) -> str | None:
+    """In `--served-model-name x MODEL`, the list has taken the model for its last value."""
+    lists = [values for name in LISTS_BEFORE_A_MODEL if len(values := getattr(args, name) or []) > 1]
+    if len(lists) > 1:  # no origin or host is a folder, or has the form of a hub name
+        lists = [values for values in lists if os.path.isdir(values[-1]) or HUB_NAME.fullmatch(values[-1])]
+    return lists[0].pop() if len(lists) == 1 else None
 
 
 def _refuse(args: Namespace) -> None:

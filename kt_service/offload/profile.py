@@ -32,7 +32,7 @@ class Profile:
 
     def load(self, shape: tuple[int, int]) -> np.ndarray | None:
         try:
-            fields = json.loads(self.path.read_text(encoding="utf-8-sig"))
+            fields = json.loads(self.path.read_bytes())
             if fields["version"] > VERSION:
                 self._may_save = False
                 warn(f"{self.path} is from a later release; it is left alone, and resident experts are learnt afresh")

@@ -13,7 +13,7 @@ class AdapterKeeper:
     """`first` has the folders, by name, of those that the first runner loads by itself."""
 
     def __init__(self, first: dict[str, str]) -> None:
-        self.has_had_any = False
+        self.known_names = set(first)  # also of those that are gone, are still loading, or could not be loaded
         self._kept = {name: KeptAdapter(folder) for name, folder in first.items()}
         self._loads: set[asyncio.Task[None]] = set()
 
@@ -23,6 +23,7 @@ class AdapterKeeper:
 
     async def load(self, name: str, folder: str, loader: Loader) -> None:
         """Like unloading, this runs to its end even if the caller stops waiting."""
+        self.known_names.add(name)
         self._loads.add(load := asyncio.create_task(self._load_and_keep(name, folder, loader)))
         load.add_done_callback(self._loads.remove)
         load.add_done_callback(lambda _: load.cancelled() or load.exception())  # which nobody may be left to take
@@ -39,7 +40,6 @@ class AdapterKeeper:
 
     def follow(self, before: Collection[str], now: Collection[str]) -> None:
         """Takes the names in two reports of one runner."""
-        self.has_had_any |= bool(now)
         for name in set(before).difference(now):
             self._kept.pop(name, None)
 

@@ -63,8 +63,8 @@ class Backend:
 
     async def _supervise(self, on_ready: Callable[[Model], None]) -> None:
         settings, flags = self.settings, self.server_settings
-        name = flags.served_model_name or settings.model
-        if taken := settings.adapters.keys() & {name, DEFAULT_NAME}:
+        names = flags.served_model_name or [settings.model]
+        if taken := settings.adapters.keys() & {*names, DEFAULT_NAME}:
             raise StartError(f"{taken.pop()!r} means the base model; rename that adapter with --lora-paths NAME=FOLDER")
         tokenizer, dialect = await asyncio.to_thread(self._load_text)
         folder, self.dram_rate = await asyncio.to_thread(plan_start, settings)
@@ -76,7 +76,9 @@ class Backend:
             if before and before.info != info:  # a new runner may have found more memory, or less
                 before.admission.close()
             admission = before.admission if before and before.info == info else Admission(tokenizer, info)
-            self._model = self._latest = Model(name, ends, config, defaults, flags, info, admission, dialect, link)
+            self._model = self._latest = Model(
+                names[0], ends, config, defaults, flags, info, admission, dialect, link, settings.default_adapter
+            )
             if before:
                 with suppress(OSError):  # the reader of our output may be gone
                     print("Serving again", file=sys.stderr, flush=True)

@@ -15,6 +15,8 @@ def describe_model(backend: Backend) -> dict[str, Any]:
         "model_path": model.link.stats.model_path or settings.model,
         "tokenizer_path": settings.tokenizer_path or settings.model,
         "served_model_name": model.name,
+        "served_model_names": list(model.names),
+        "default_adapter": model.default_adapter,
         "model_type": model.config.get("model_type"),
         "architectures": model.config.get("architectures"),
         "is_generation": True,

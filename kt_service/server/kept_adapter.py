@@ -11,7 +11,8 @@ from pathlib import Path
 
 from kt_service.checkpoint.adapter.folder import CONFIG, KT_EXPERTS, WEIGHTS
 from kt_service.checkpoint.chat_template import adapter_template
-from kt_service.errors import RequestError, warn
+from kt_service.errors import RequestError, StartError, warn
+from kt_service.text.template_files import template_fault
 
 SPARE_BYTES = 1 << 30  # that copies leave free on their disk
 
@@ -21,6 +22,8 @@ class KeptAdapter:
 
     def __init__(self, folder: str) -> None:
         self.folder, self.template = folder, adapter_template(folder)
+        if self.template and (fault := template_fault(self.template)):
+            raise StartError(f"the chat template in {folder} {fault}; correct it or delete it")
         self._files: dict[str, _File] = {}
         self._is_as_loaded = True
         for name in (CONFIG, WEIGHTS, KT_EXPERTS):

@@ -1,6 +1,6 @@
 """The model as the routes see it, once it is ready."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,10 @@ from kt_service.config import ServerSettings
 from kt_service.errors import RequestError
 from kt_service.records import RunnerInfo
 from kt_service.server.runner_link import RunnerLink
-from kt_service.text import checks
 from kt_service.text.admission import Admission
 from kt_service.text.dialect import Dialect
 
-DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served
+DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served. As an adapter, it means none
 
 
 @dataclass(frozen=True)
@@ -26,36 +25,52 @@ class Model:
     admission: Admission
     dialect: Dialect
     link: RunnerLink
+    default_adapter: str | None = None  # for requests that name none
 
-    def adapter_for(self, model_field: Any, lora_path: Any) -> str | None:
-        """The adapter that a request names, or None for the base model. As in SGLang, `model` wins."""
-        if lora_path is not None:
-            checks.text("lora_path", lora_path)
-        if model_field is not None and (name := self._adapter_in(checks.text("model", model_field))) is not None:
-            return self._loaded("model", name)
-        return self._loaded("lora_path", lora_path) if lora_path else None
+    @property
+    def names(self) -> Sequence[str]:
+        return self.settings.served_model_name or [self.name]
+
+    def name_of(self, adapter: str | None) -> str:
+        """What a request gives as its `model` to get that adapter, or with None, the base model."""
+        return adapter or (f"{self.name}:{DEFAULT_NAME}" if self.default_adapter else self.name)
+
+    def adapter_for(self, model_field: str | None, lora_path: str | None) -> str | None:
+        """The adapter that a request gets, or None for the base model. As in SGLang, `model` wins."""
+        if model_field and (name := self._adapter_in(model_field)) is not None:
+            hint = f"the base model is {self.name_of(None)!r}; --served-model-name gives the model further names"
+            return self._loaded("model", name, hint)
+        if lora_path:
+            return self._loaded("lora_path", lora_path, "a request gives its name, not its folder")
+        # The base model must not answer in its place, as it would between an unload and the next load.
+        if self.default_adapter and self.default_adapter not in self.link.adapters:
+            cure = f"load it again, or ask for the base model as {self.name_of(None)!r}"
+            raise RequestError("model", f"the default adapter {self.default_adapter!r} is not loaded; {cure}")
+        return self.default_adapter
 
     def template_of(self, adapter: str | None) -> str | None:
         """The source of a loaded adapter's own chat template, as it was at the load."""
         return None if adapter is None else self.link.template_of(adapter)
 
     def is_base(self, name: str) -> bool:
-        return name in (self.name, DEFAULT_NAME, "")
+        """Whether this is one of the model's own names, which no adapter may take."""
+        return name in (*self.names, DEFAULT_NAME, "")
 
     def _adapter_in(self, model_field: str) -> str | None:
-        if model_field in self.link.adapters:
-            return model_field
+        """None if it names only a model. A model's name may have colons, and an adapter's has none."""
         if self.is_base(model_field):
             return None
-        if model_field.startswith(f"{self.name}:"):  # the served name may have colons of its own
-            return model_field.removeprefix(f"{self.name}:")
-        if ":" in model_field:
-            return model_field.partition(":")[2]
-        # Any name will do for a lone model. Beside adapters, it could be one that is misspelt or gone.
-        return model_field if self.link.has_had_adapters else None
+        model, _, adapter = model_field.rpartition(":")
+        # Clients come with the names of other models. Beside adapters, such a name could be one that is misspelt.
+        has_choice = self.link.adapters.keys() - {self.default_adapter}
+        is_ours = model and self.is_base(model)
+        if has_choice or is_ours or adapter == DEFAULT_NAME or adapter in self.link.known_adapters:
+            return adapter
+        return None
 
-    def _loaded(self, field: str, name: str) -> str:
+    def _loaded(self, field: str, name: str, hint: str) -> str | None:
+        if name == DEFAULT_NAME:
+            return None
         if name not in self.link.adapters:
-            base = f"the base model is {self.name!r}" if field == "model" else "give its name, not its folder"
-            raise RequestError(field, f"no adapter named {name[:200]!r} is loaded; /v1/models lists them, and {base}")
+            raise RequestError(field, f"no adapter named {name[:200]!r} is loaded; /v1/models lists them, and {hint}")
         return name

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Container, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -66,8 +66,8 @@ class RunnerLink:
         return self._keeper.template_of(adapter)
 
     @property
-    def has_had_adapters(self) -> bool:
-        return self._keeper.has_had_any
+    def known_adapters(self) -> Container[str]:
+        return self._keeper.known_names
 
     @property
     def silence(self) -> float | None:
@@ -282,8 +282,10 @@ class RunnerLink:
             piece = track.add(update)
         except Exception as error:  # whatever it is, it concerns one call
             track.job.fail(error)
-            self._metrics.count_end(track, "error")
-            self._stop([track])
+            for each in track.job.tracks:  # now, or each of them might spend as long on the same failure
+                if each.request.id in self._tracks:
+                    self._metrics.count_end(each, "error")
+            self._stop(track.job.tracks)
             return
         self._metrics.count_piece(track, piece)
         if piece.finish_reason:

@@ -58,8 +58,8 @@ def status_routes(backend: Backend) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        cards = _cards(backend, created)
-        if not (card := cards.get(name) or cards.get(name.removeprefix(f"{backend.model().name}:"))):
+        cards, (model, _, adapter) = _cards(backend, created), name.rpartition(":")
+        if not (card := cards.get(name) or (backend.model().is_base(model) and cards.get(adapter))):
             raise HTTPException(404, f"no model or adapter is named {name[:200]!r}; /v1/models lists them")
         return json_response(card)
 
@@ -91,7 +91,8 @@ def _cards(backend: Backend, created: int) -> dict[str, dict[str, Any]]:
     model = backend.model()
     shared = {"object": "model", "created": created, "owned_by": "kt-service"}
     shared["max_model_len"] = model.info.context_length
-    cards = {model.name: {"id": model.name, **shared, "root": backend.settings.model, "parent": None}}
-    for name, folder in model.link.adapters.items():
-        cards[name] = {"id": name, **shared, "root": folder, "parent": model.name}
-    return cards
+    base, folders = model.name_of(None), model.link.adapters
+    origins: dict[str | None, dict[str, Any]] = {None: {"root": backend.settings.model, "parent": None}}
+    origins |= {name: {"root": folder, "parent": base} for name, folder in folders.items()}
+    meanings = dict.fromkeys(model.names, model.default_adapter) | {base: None} | {name: name for name in folders}
+    return {name: {"id": name, **shared, **origins[meant]} for name, meant in meanings.items() if meant in origins}

@@ -36,7 +36,7 @@ def test_a_file_of_its_own_wins_over_the_tokenizers_entry_and_that_over_the_proc
 @pytest.mark.parametrize(
     ("name", "write"),
     [
-        ("chat_template.jinja", lambda path: path.write_text("é", encoding="utf-16")),
+        ("chat_template.jinja", lambda path: path.write_text("é", encoding="latin-1")),
         ("chat_template.jinja", lambda path: path.write_text("version https://git-lfs.github.com/spec/v1")),
         ("chat_template.jinja", lambda path: path.symlink_to("gone")),
         ("chat_template.jinja", os.mkfifo),

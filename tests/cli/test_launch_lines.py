@@ -76,6 +76,30 @@ def test_other_spellings(line, fields):
     assert settings_of(line) == Settings(model="m", **fields)
 
 
+@pytest.mark.parametrize(
+    "line, model, lists",
+    [
+        ("--served-model-name x m", "m", {"served_model_name": ["x"]}),
+        ("--served-model-name x y m --port 30000", "m", {"served_model_name": ["x", "y"]}),
+        ("m --served-model-name x y", "m", {"served_model_name": ["x", "y"]}),
+        ("--served-model-name x y --model m", "m", {"served_model_name": ["x", "y"]}),
+        (
+            "--allowed-origins http://a m --allowed-hosts b",
+            "m",
+            {"allowed_origins": ["http://a"], "allowed_hosts": ["b"]},
+        ),
+        (
+            "--served-model-name x y --allowed-hosts a o/m",
+            "o/m",
+            {"served_model_name": ["x", "y"], "allowed_hosts": ["a"]},
+        ),
+        ("--served-model-name x / --allowed-hosts a b", "/", {"served_model_name": ["x"], "allowed_hosts": ["a", "b"]}),
+    ],
+)
+def test_a_list_does_not_swallow_the_model(line, model, lists):
+    assert read_command_line(shlex.split(line)) == (Settings(model=model), ServerSettings(**lists))
+
+
 def test_adapters_are_named_by_their_folder_unless_told(capsys):
     adapters = settings_of("m --lora-paths a=x=y /tuned/sql/ --kt-expert-lora-path /tuned/law").adapters
     assert adapters == {"a": "x=y", "sql": "/tuned/sql/", "law": "/tuned/law"}
@@ -87,6 +111,9 @@ def test_adapters_are_named_by_their_folder_unless_told(capsys):
     [
         ("", "give one model"),
         ("m --model n", "give one model"),
+        ("--served-model-name x", "give one model"),
+        ("--served-model-name x o/n --allowed-hosts a o/m", "give one model"),
+        ("m --served-model-name x ''", "--served-model-name is empty"),
         ("m --pp-size 2", "pipeline parallelism is not supported"),
         ("m --tp 0", "--tp-size must be"),
         ("m --is-embedding", "embeddings are not supported"),

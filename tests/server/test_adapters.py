@@ -57,9 +57,9 @@ def test_an_unknown_adapter_never_gets_the_base_model(managed, choice):
     assert (response.status_code, [response.json()["error"]["param"]]) == (400, list(choice))
 
 
-def test_without_adapters_any_plain_name_is_the_model(server):
-    assert completion(server, model="whatever").status_code == 200
-    assert completion(server, model="base:whatever").status_code == 400
+def test_without_adapters_any_foreign_name_is_the_model(server, tiny_model):
+    assert [completion(server, model=name).status_code for name in ("gpt-4o", "qwen3:30b")] == [200, 200]
+    assert completion(server, model=f"{tiny_model}:whatever").status_code == 400
 
 
 @pytest.mark.parametrize("prefix", ["", "/v1"])
