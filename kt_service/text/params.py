@@ -6,7 +6,7 @@ from typing import Any
 from kt_service.errors import RequestError
 from kt_service.records import RunnerInfo, SamplingParams
 from kt_service.text import checks
-from kt_service.text.stop_regex import automaton
+from kt_service.text.stop_regex import compiled
 
 RANGES = {
     "temperature": (0, 1_000_000),
@@ -107,7 +107,7 @@ def _stop_regex(given: Any) -> list[str]:
     patterns = _stops("stop_regex", given)
     if (length := sum(map(len, patterns))) > LONGEST_STOP:
         raise RequestError("stop_regex", f"has {length} characters in all; give at most {LONGEST_STOP}")
-    automaton(tuple(patterns))
+    compiled(tuple(patterns))
     return patterns
 
 

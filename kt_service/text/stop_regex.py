@@ -1,29 +1,24 @@
-"""Searches growing text for regular expressions, in a time per character that no pattern can stretch.
-
-Python's `re` backtracks, and cannot say where a match may be beginning. So it only parses the patterns and tests single
-characters; Thompson's automaton does the rest.
-"""
+"""Searches growing text for regular expressions, within a budget of time for each character."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
+import regex
+
 from kt_service.errors import RequestError
+from kt_service.text.stop_patterns import ASSERTIONS, LINE_END, WORD_EDGES, spelled
 
-MOST_STATES = 512  # a character may visit each of them
-MATCH = 0
-# Whether an assertion holds between two characters. "" is an end of the text, and None one that has yet to come.
-Assertion = Callable[[str, str | None], bool]
-
-
-@dataclass
-class State:
-    targets: list[int]
-    reads: Callable[[str], object] | None = None
-    holds: Assertion | None = None
+# CPU seconds of the thread that all requests share: for one call of `regex`, and on average for a character.
+MATCHING = 0.02, 100e-6  # ordinary patterns take about 5e-6
+RELEASING = 0.005, 15e-6
+TOO_SLOW = "takes too long on this output; avoid repeats that can match the same text in many ways, such as (a|aa)+"
+# These fail at the end of the text so far, where the next character may yet break them.
+ONCE_CERTAIN = {LINE_END: r"(?=\n)", **{edge: rf"{edge}(?!\Z)" for edge in WORD_EDGES}}
+ANY = "(?s:.)"
 
 
 class Match(NamedTuple):
@@ -34,139 +29,118 @@ class Match(NamedTuple):
     start: int
 
 
-class RegexSearch:
-    """Finds the match that ends first, and of those the longest."""
+class _Ending:
+    """Finds matches that end where the text does, or `lag` characters before."""
+
+    def __init__(self, source: str, lag: int = 0) -> None:
+        self.lag = lag
+        self.any = _compile(f"(?r){source}{ANY * lag}").match  # backwards, so it mostly fails at the first character
+        self.longest = _compile(rf"{source}{ANY * lag}\Z").search
+
+
+class Patterns:
+    """Compiled once, and shared by all requests that have them."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._states = automaton(tuple(patterns))
-        self._threads: dict[int, int] = {}  # for each state that is reached, the earliest start that reaches it
-        self._position, self._last = 0, ""
-        self._told: Match | None = None  # the one that ends here, whatever follows
+        parts = spelled(patterns)
 
-    @property
-    def earliest_start(self) -> int:
-        """Of a match that may yet come."""
-        return min(self._threads.values(), default=self._position)
+        def source(changes: Mapping[str, str]) -> str:
+            return f"(?:{''.join(changes.get(part, part) for part in parts)})"
 
-    def add(self, text: str) -> list[Match]:
-        """The matches that the text decides."""
-        found = []
-        for character in text:
-            reached = self._spread({**self._threads, len(self._states) - 1: self._position}, character)
-            found += self._untold(reached)
-            self._threads = {}
-            for number, start in reached.items():
-                state = self._states[number]
-                if state.reads and state.reads(character):
-                    self._threads.setdefault(state.targets[0], start)
-            self._position, self._last = self._position + 1, character
-            reached = self._spread(self._threads, None)
-            self._told = Match(self._position, self._position, reached[MATCH]) if MATCH in reached else None
-            found += [self._told] if self._told else []
-        return found
-
-    def finish(self) -> list[Match]:
-        return self._untold(self._spread(self._threads, ""))
-
-    def _untold(self, reached: dict[int, int]) -> list[Match]:
-        return (
-            [Match(self._position + 1, self._position, reached[MATCH])] if MATCH in reached and not self._told else []
-        )
-
-    def _spread(self, threads: dict[int, int], following: str | None) -> dict[int, int]:
-        """All that is reached without reading. Threads stay in the order of their starts, so the earliest wins."""
-        reached: dict[int, int] = {}
-        for first, start in threads.items():
-            pending = [first]
-            while pending:
-                if (number := pending.pop()) not in reached:
-                    reached[number] = start
-                    state = self._states[number]
-                    if not state.reads and (not state.holds or state.holds(self._last, following)):
-                        pending += state.targets
-        return reached
+        if _Budget(*MATCHING).insist(_compile(source(dict.fromkeys(ASSERTIONS, "(?:)"))).match, ""):
+            raise re.error("it matches empty text, and would stop at once")
+        plain, certain = source({}), source(ONCE_CERTAIN)
+        self.certain = _Ending(certain)
+        # A match that hangs on the next character is decided by that, or by the end of the output.
+        self.hanging = (_Ending(plain, lag=1), _Ending(plain)) if plain != certain else None
+        self.beginning = _compile(rf"{plain}\Z{ANY}").search  # it never matches but in part
 
 
 @lru_cache(maxsize=128)
-def automaton(patterns: tuple[str, ...]) -> list[State]:
-    """The first state is MATCH, and the last the start."""
-    builder, entries = _Builder(), []
+def compiled(patterns: tuple[str, ...]) -> Patterns:
+    """Raises RequestError for patterns that cannot be used."""
     try:
-        for pattern in patterns:
-            tree = _parser.parse(pattern)
-            entries.append(builder.sequence(tree, tree.state.flags, MATCH))
-            if tree.getwidth()[0] == 0:
-                raise re.error("it matches empty text, and would stop at once")
-        builder.add(State(entries))
-    except (re.error, OverflowError, RecursionError, ValueError) as error:
+        return Patterns(patterns)
+    except RequestError:
+        raise
+    except (re.error, regex.error, OverflowError, RecursionError, ValueError) as error:
         raise RequestError("stop_regex", f"cannot be used: {str(error)[:120]}") from None
-    return builder.states
 
 
-class _Builder:
-    """Works backwards: each method gets the state that follows, and gives the one to enter by."""
-
-    def __init__(self) -> None:
-        self.states = [State([])]
-        self._tests: dict[tuple[str, int], Callable[[str], object]] = {}
-
-    def add(self, state: State) -> int:
-        if len(self.states) == MOST_STATES:
-            raise re.error(f"it needs more than {MOST_STATES} states; shorten it, or use * and + for counts")
-        self.states.append(state)
-        return len(self.states) - 1
-
-    def sequence(self, items: Any, flags: int, then: int) -> int:
-        for kind, argument in reversed(items.data):
-            then = self._item(kind, argument, flags, then)
-        return then
-
-    def _item(self, kind: Any, argument: Any, flags: int, then: int) -> int:
-        match kind.name:
-            case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN":
-                return self.add(State([then], reads=self._test(kind, argument, flags)))
-            case "AT":
-                return self.add(State([then], holds=_assertion(argument.name, flags)))
-            case "BRANCH":
-                return self.add(State([self.sequence(branch, flags, then) for branch in argument[1]]))
-            case "SUBPATTERN":
-                _, added, removed, inner = argument
-                return self.sequence(inner, _compiler._combine_flags(flags, added, removed), then)
-            case "MAX_REPEAT" | "MIN_REPEAT":
-                least, most, inner = argument
-                return self._repeat(least, most, lambda after: self.sequence(inner, flags, after), then)
-        raise re.error("lookaround, backreferences, atomic groups and possessive repeats are not supported")
-
-    def _repeat(self, least: int, most: int, once: Callable[[int], int], then: int) -> int:
-        entry = then
-        if most == _parser.MAXREPEAT:
-            entry = self.add(State([then]))
-            self.states[entry].targets.append(once(entry))
-        else:
-            for _ in range(most - least):
-                entry = self.add(State([once(entry), then]))
-        for _ in range(least):
-            entry, after = once(entry), entry
-            if entry == after:  # an empty group
-                break
-        return entry
-
-    def _test(self, kind: Any, argument: Any, flags: int) -> Callable[[str], object]:
-        if (key := (repr((kind, argument)), flags)) not in self._tests:
-            self._tests[key] = _compiler.compile(_parser.SubPattern(_parser.State(), [(kind, argument)]), flags).match
-        return self._tests[key]
+def _compile(source: str) -> regex.Pattern[str]:
+    return regex.compile(source, regex.VERSION0, cache_pattern=False)
 
 
-def _assertion(name: str, flags: int) -> Assertion:
-    is_word, in_lines = re.compile(r"\w", flags & re.ASCII).match, flags & re.MULTILINE
-    match name:
-        case "AT_BEGINNING" if in_lines:
-            return lambda before, after: before in ("", "\n")
-        case "AT_END" if in_lines:
-            return lambda before, after: after in ("", "\n")
-        case "AT_BEGINNING" | "AT_BEGINNING_STRING":
-            return lambda before, after: not before
-        case "AT_END" | "AT_END_STRING":  # of the text so far
-            return lambda before, after: not after
-    wanted = name == "AT_BOUNDARY"
-    return lambda before, after: after is not None and (bool(is_word(before)) != bool(is_word(after))) == wanted
+class RegexSearch:
+    """Finds the match that ends first, and of those the longest. Raises RequestError if that takes too long."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = compiled(tuple(patterns))
+        self._matching, self._releasing = _Budget(*MATCHING), _Budget(*RELEASING)
+        self._text = ""  # from the character before `earliest_start`, which assertions look at
+        self._dropped = 0  # characters before those
+        self.earliest_start = 0  # no match that may yet come starts before it
+
+    def add(self, piece: str, may_stop: bool) -> Match | None:
+        """The first match that the piece decides."""
+        known = len(self._text)
+        self._text += piece
+        certain, hanging = self._patterns.certain, self._patterns.hanging
+        for end in range(known + 1, len(self._text) + 1) if may_stop else ():
+            self._matching.earn(1)
+            if match := (hanging and self._hanging_match(hanging[0], end)) or self._match(certain, end):
+                return match
+        self._releasing.earn(len(piece))
+        self._release()
+        return None
+
+    def finish(self) -> Match | None:
+        return self._patterns.hanging and self._hanging_match(self._patterns.hanging[1], len(self._text))
+
+    def _hanging_match(self, ending: _Ending, end: int) -> Match | None:
+        match = self._match(ending, end)
+        if not match or self._match(self._patterns.certain, end - ending.lag):  # it came while nothing could stop
+            return None
+        return match._replace(known_at=match.end + 1)
+
+    def _match(self, ending: _Ending, end: int) -> Match | None:
+        where = self._text, self.earliest_start - self._dropped, end
+        longest = self._matching.insist(ending.any, *where) and self._matching.insist(ending.longest, *where)
+        end += self._dropped - ending.lag
+        return longest and Match(end, end, self._dropped + longest.start())
+
+    def _release(self) -> None:
+        """Moves `earliest_start` on. That can wait while time is short, since holding text back changes no result."""
+        if self._releasing.debt > self._releasing.timeout / 2:
+            return
+        with suppress(TimeoutError):
+            start = self.earliest_start - self._dropped
+            beginning = self._releasing.spend(self._patterns.beginning, self._text, start, partial=True)
+            start = beginning.start() if beginning else len(self._text)
+            self.earliest_start = self._dropped + start
+            self._text, self._dropped = self._text[max(start - 1, 0) :], max(self.earliest_start - 1, 0)
+
+
+class _Budget:
+    """Calls of `regex` run up a debt of CPU time, and each character of output pays some back."""
+
+    def __init__(self, timeout: float, per_character: float) -> None:
+        self.timeout, self._per_character = timeout, per_character
+        self.debt = 0.0
+
+    def earn(self, characters: int) -> None:
+        self.debt = max(self.debt - characters * self._per_character, 0)
+
+    def spend(self, search: Callable[..., Any], *arguments: Any, partial: bool = False) -> Any:
+        started = time.thread_time()
+        try:  # it keeps the GIL, since getting that back from a busy thread takes far longer than a search
+            return search(*arguments, partial=partial, concurrent=False, timeout=self.timeout)
+        finally:
+            self.debt += min(time.thread_time() - started, self.timeout)  # any more is a garbage collection's
+
+    def insist(self, search: Callable[..., Any], *arguments: Any) -> Any:
+        """A timeout alone proves nothing, since `regex` counts the time of all threads."""
+        while self.debt < 1.5 * self.timeout:
+            with suppress(TimeoutError):
+                return self.spend(search, *arguments)
+        raise RequestError("stop_regex", TOO_SLOW)

@@ -19,7 +19,7 @@ class StopScanner:
         """The text that is now known to come before any stop."""
         known = len(self._held)
         self._held += piece
-        found = self._search.add(piece) if self._search else []
+        found = [match] if self._search and (match := self._search.add(piece, may_stop)) else []
         for stop in self._stops:
             if (start := self._held.find(stop, max(0, known - len(stop) + 1))) >= 0:
                 end = self._passed + start + len(stop)
@@ -38,8 +38,8 @@ class StopScanner:
 
     def flush(self, may_stop: bool = True) -> str:
         """What is left when no more text will come."""
-        if self._search and may_stop and not self.matched and (found := self._search.finish()):
-            return self._stop_at(min(found))
+        if self._search and may_stop and not self.matched and (match := self._search.finish()):
+            return self._stop_at(match)
         return self._held
 
     def _stop_at(self, match: Match) -> str:
