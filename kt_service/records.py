@@ -14,7 +14,7 @@ FIRST_WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server 
 class SamplingParams:
     """How to continue a prompt."""
 
-    max_tokens: int | None = 128  # None: until the context is full; 0: only score the prompt
+    max_tokens: int | None = 128  # a cap, as the context is; None: no other; 0: only score the prompt
     temperature: float = 1.0  # 0 is greedy
     top_k: int = -1  # -1 keeps every token
     top_p: float = 1.0
@@ -22,6 +22,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0  # these two count the output's tokens
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0  # this one the prompt's too
+    repeat_last_n: int = -1  # but only this many of the latest; -1 is all
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     min_tokens: int = 0
@@ -39,6 +40,7 @@ class SamplingParams:
     json_schema: str | Mapping[str, Any] | None = None
     regex: str | None = None
     ebnf: str | None = None
+    cache_salt: str | None = None  # only requests with the same one share cached prefixes
 
     @property
     def alternatives(self) -> int:

@@ -3,8 +3,11 @@
 A request's state lasts from step to step, pre-empted or not, so a step's work does not grow with the context.
 """
 
-from collections.abc import Callable, Collection
-from typing import Protocol, Self
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from typing import ClassVar, Protocol, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -14,7 +17,8 @@ from kt_service.offload.queue import upload
 from kt_service.records import Request
 from kt_service.scheduler import Sequence
 
-IN_PROMPT = 0.5  # in a tally, whose whole part counts the token in the output
+# A tally's whole part counts the token in the output. This is added while the repetition penalty applies to it.
+REPEATS = 0.5
 
 
 class Matcher(Protocol):
@@ -29,19 +33,41 @@ class Matcher(Protocol):
     def close(self) -> None: ...
 
 
+class Bias:
+    """A `logit_bias` on the device. The requests of one call have the same mapping, and so share this."""
+
+    # By the identity of the mapping, which each keeps alive.
+    _in_use: ClassVar[WeakValueDictionary[int, "Bias"]] = WeakValueDictionary()
+
+    def __init__(self, by_token: Mapping[int, float]) -> None:
+        self._by_token = by_token
+        self._tensors: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def of(cls, by_token: Mapping[int, float]) -> "Bias":
+        return cls._in_use.setdefault(id(by_token), cls(by_token))
+
+    def add_to(self, logits: Tensor) -> None:
+        if self._tensors is None:
+            tokens, values = list(self._by_token), list(self._by_token.values())
+            self._tensors = upload(tokens, torch.int64, logits.device), upload(values, logits.dtype, logits.device)
+        logits.index_add_(0, *self._tensors)
+
+
 class Steering:
-    """One request's."""
+    """What one request needs to remember from step to step."""
 
     def __init__(self, request: Request, eos_token_ids: Collection[int], matcher: Matcher | None) -> None:
         self._request, self._matcher = request, matcher
         params = request.params
         self.penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         self._eos = () if params.ignore_eos else eos_token_ids
-        self._ends = {*params.stop_token_ids, *self._eos}
         self._output_length = 0
         self._is_closed = False
         self._failure: str | None = None
-        self._bias: tuple[Tensor, Tensor] | None = None
+        self.bias = Bias.of(params.logit_bias) if params.logit_bias else None
+        self._window = params.repeat_last_n if params.repeat_last_n >= 0 else sys.maxsize
+        self._recent: Counter[int] = Counter()  # the tokens in that window, if there is a repetition penalty
         self.tally: Tensor | None = None  # FP32 [vocabulary], if there are penalties
 
     @classmethod
@@ -80,32 +106,35 @@ class Steering:
             self._matcher.take(token)
 
     def close(self) -> None:
-        self._is_closed, self._bias, self.tally = True, None, None
+        self._is_closed, self.bias, self.tally = True, None, None
         if self._matcher:
             self._matcher.close()
 
     def follow(self, token_ids: list[int], size: int, device: torch.device) -> None:
         """Counts the tokens that are new since the last step."""
         prompt = self._request.prompt_ids
+        first = len(prompt) if self._request.embeds else 0  # embeddings have no tokens to repeat
+        repeats = self.penalties[0] != 1
         if self._penalises and self.tally is None:
             self.tally = torch.zeros(size, dtype=torch.float32, device=device)
-            if self.penalties[0] != 1 and not self._request.embeds:
-                self.tally.index_fill_(0, upload(np.array(prompt), torch.int64, device), IN_PROMPT)
-        for token in token_ids[len(prompt) + self._output_length :]:
+            if repeats:
+                self._recent.update(prompt[max(first, len(prompt) - self._window) :])
+                self.tally.index_fill_(0, upload(list(self._recent), torch.int64, device), REPEATS)
+        for position in range(len(prompt) + self._output_length, len(token_ids)):
             self._output_length += 1
-            if self.tally is not None:
-                self.tally[token].add_(1)
-
-    def add_bias(self, logits: Tensor) -> None:
-        if bias := self._request.params.logit_bias:
-            if self._bias is None:
-                device = logits.device
-                self._bias = upload(list(bias), torch.int64, device), upload(list(bias.values()), logits.dtype, device)
-            logits.index_add_(0, *self._bias)
+            if self.tally is None:
+                continue
+            token = token_ids[position]
+            self._recent[token] += repeats
+            self.tally[token].add_(1 + REPEATS * (self._recent[token] == 1))
+            if repeats and position - self._window >= first:
+                self._recent[gone := token_ids[position - self._window]] -= 1
+                if not self._recent[gone]:
+                    self.tally[gone].sub_(REPEATS)
 
     def allowed(self, size: int) -> np.ndarray | None:
         """Which tokens may come next, or None for all. At least one may."""
-        ends = [token for token in self._ends if token < size]
+        ends = [token for token in {*self._request.params.stop_token_ids, *self._eos} if token < size]
         if self._matcher and (mask := self._matcher.next_mask()):
             bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=size + 1, bitorder="little").view(bool)
             allowed, may_end = bits[:size], bits[size]
@@ -132,7 +161,8 @@ def steer(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     steerings: dict[int, Steering] = {row: sequences[row].steering for row in rows}
     for row, steering in steerings.items():
         steering.follow(sequences[row].token_ids, size, device)
-        steering.add_bias(logits[row])
+        if steering.bias:
+            steering.bias.add_to(logits[row])
 
     if tallies := {row: steering.tally for row, steering in steerings.items() if steering.tally is not None}:
         index = upload(list(tallies), torch.int64, device)
@@ -147,7 +177,7 @@ def steer(logits: Tensor, sequences: list[Sequence]) -> Tensor:
 
 def _penalised(logits: Tensor, tallies: Tensor, penalties: Tensor) -> Tensor:
     repetition, frequency, presence = penalties.split(1, dim=1)
-    factors = torch.where(tallies > 0, repetition, 1.0)
+    factors = torch.where(tallies.frac() > 0, repetition, 1.0)
     logits = torch.where(logits < 0, logits * factors, logits / factors)
     counts = tallies.floor_()
     return logits.addcmul_(counts, frequency, value=-1).addcmul_(counts.clamp_(max=1), presence, value=-1)

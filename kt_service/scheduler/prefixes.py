@@ -8,7 +8,7 @@ from kt_service.scheduler.groups import FULL, PAGE_TOKENS, SPARE_PAGE, CacheGrou
 from kt_service.scheduler.marks import LEAST_GAIN, choose_marks, page_edge, shared_length
 from kt_service.scheduler.pages import PageAllocator
 from kt_service.scheduler.sequence import Chunk, Save, Sequence
-from kt_service.scheduler.tree import Node, Pages
+from kt_service.scheduler.tree import Node, Pages, Root
 
 
 class Hit(NamedTuple):
@@ -117,7 +117,7 @@ class PrefixCache:
         return self._size.keeps_prefixes and sequence.request.embeds is None
 
     def _shared(self, leader: Sequence, follower: Sequence) -> int:
-        if leader.adapter is not follower.adapter or not self._shares(follower):
+        if _root(leader) != _root(follower) or not self._shares(follower):
             return 0
         return shared_length(leader.token_ids, follower.token_ids, min(leader.prompt_length, follower.reusable))
 
@@ -166,5 +166,5 @@ class PrefixCache:
         self._tree.keep_snapshot(node, snapshot)
 
 
-def _root(sequence: Sequence) -> int:
-    return sequence.adapter.id if sequence.adapter else 0
+def _root(sequence: Sequence) -> Root:
+    return Root(sequence.adapter.id if sequence.adapter else 0, sequence.params.cache_salt)

@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import MutableSequence
 from dataclasses import dataclass
+from functools import cached_property
 from random import Random
 from typing import Any, NamedTuple
 
@@ -18,8 +19,7 @@ class Sequence:
         self.number = 0  # in the order of arrival
         self.slot = 0  # of its adapter, while it runs; 0 is the base model
         self.params = params = request.params
-        self.token_ids = list(request.prompt_ids)  # the prompt, then the output
-        self.prompt_length = len(self.token_ids)
+        self.prompt_length = self.length = len(request.prompt_ids)
         wanted = context_length if params.max_tokens is None else self.prompt_length + params.max_tokens
         self.max_length = min(wanted, context_length)
         self.cached = 0  # leading tokens that `pages` stand for
@@ -35,6 +35,11 @@ class Sequence:
         # One draw per output token, so the noise depends on neither batch mates nor pre-emption.
         self.random = Random(None if params.seed is None else params.seed % 2**64)
         self.steering: Any = None  # the runner's state for penalties and grammars
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """The prompt, then the output: `length` in all. Made late, so that choices which wait share their prompt."""
+        return list(self.request.prompt_ids)
 
     @property
     def is_full(self) -> bool:
@@ -70,6 +75,7 @@ class Sequence:
         self.scored += len(chunk.scored)
         if chunk.samples:
             self.token_ids.append(token)
+            self.length += 1
 
     def next_chunk(self, most_tokens: int) -> "Chunk":
         end = min(len(self.token_ids), self.cached + most_tokens)

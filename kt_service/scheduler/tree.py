@@ -4,6 +4,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kt_service.scheduler.groups import PAGE_TOKENS, CacheGroup
 from kt_service.scheduler.pools import PagePool
@@ -11,10 +12,17 @@ from kt_service.scheduler.pools import PagePool
 Pages = list[tuple[CacheGroup, int]]
 
 
+class Root(NamedTuple):
+    """Sequences share pages only under the same one."""
+
+    adapter: int  # the id of the one that computed them; 0 for the base model
+    salt: str | None
+
+
 @dataclass(eq=False, slots=True)
 class Node:
-    root: int  # the id of the adapter that computed it; 0 for the base model
-    key: tuple["Node | int", bytes]  # its parent or its root, and its tokens
+    root: int  # the adapter of its root
+    key: tuple["Node | Root", bytes]  # its parent or its root, and its tokens
     pages: Pages  # those that end where it does
     users: int = 0
 
@@ -28,7 +36,7 @@ class PrefixTree:
 
     def __init__(self, pools: Mapping[CacheGroup, PagePool]) -> None:
         self._pools = pools
-        self._nodes: dict[tuple[Node | int, bytes], Node] = {}
+        self._nodes: dict[tuple[Node | Root, bytes], Node] = {}
         self.unused: OrderedDict[Node, None] = OrderedDict()  # this and the next: least recently used first
         self.snapshots: OrderedDict[Node, Pages] = OrderedDict()
         self.page_counts: Counter[CacheGroup] = Counter()
@@ -37,22 +45,22 @@ class PrefixTree:
     def nodes_in_use(self) -> int:
         return len(self._nodes) - len(self.unused)
 
-    def match(self, root: int, tokens: list[int]) -> list[Node]:
+    def match(self, root: Root, tokens: list[int]) -> list[Node]:
         """The longest path that the tokens begin with."""
         path: list[Node] = []
-        parent: Node | int = root
+        parent: Node | Root = root
         for edge in _edges(tokens):
             if (node := self._nodes.get((parent, edge))) is None:
                 break
             path.append(parent := node)
         return path
 
-    def grow(self, root: int, path: list[Node], tokens: list[int], pages: Pages) -> Node:
+    def grow(self, root: Root, path: list[Node], tokens: list[int], pages: Pages) -> Node:
         """Extends a held path by one page of tokens. If the tree had them already, `pages` stay the caller's."""
         [edge] = _edges(tokens)
         key = path[-1] if path else root, edge
         if (node := self._nodes.get(key)) is None:
-            node = self._nodes[key] = Node(root, key, self._adopt(pages))
+            node = self._nodes[key] = Node(root.adapter, key, self._adopt(pages))
         self.hold([node])
         path.append(node)
         return node
@@ -87,9 +95,9 @@ class PrefixTree:
         assert self.snapshots, "CacheSize has made a pool too small"
         self.drop_snapshot(next(iter(self.snapshots)))
 
-    def clear(self, root: int | None = None) -> None:
-        """Evicts what is unused under that root, or under all."""
-        for node in [node for node in self.unused if root in (None, node.root)]:
+    def clear(self, adapter: int | None = None) -> None:
+        """Evicts what is unused of that adapter, or of all."""
+        for node in [node for node in self.unused if adapter in (None, node.root)]:
             self._drop(node)
 
     def _drop(self, node: Node) -> None:

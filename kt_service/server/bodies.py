@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 
 from kt_service.errors import RequestError
 from kt_service.server.workers import LARGE_BODY
+from kt_service.text.validation import well_formed
 
 LARGEST_BODY = 32 << 20
 MOST_BRACKETS = 1_000_000  # the parser holds the GIL, for half a second per million lists or objects
@@ -49,7 +50,7 @@ def parse(body: bytes) -> Any:
         raise RequestError("body", f"is not valid JSON: {error}") from None
     if brackets > DEEPEST_NESTING and _depth(value) > DEEPEST_NESTING:
         raise too_deep
-    return value
+    return well_formed(value)
 
 
 def _depth(value: Any) -> int:

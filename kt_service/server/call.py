@@ -1,38 +1,52 @@
 """What the generation routes have in common. Each API is a subclass that only translates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
 
 from kt_service.errors import RequestError
 from kt_service.records import Request
-from kt_service.server.fields import Fields
 from kt_service.server.model import Model
-from kt_service.text import checks
+from kt_service.text.admission import LONGEST_ADAPTER_NAME
 from kt_service.text.completion import Completion
-from kt_service.text.grammar import CONSTRAINTS
+from kt_service.text.validation import Fields, Text, Whole
 
+T = TypeVar("T")
 Json = dict[str, Any]
 
-# Spelled in every API as in SamplingParams.
-SAMPLING_FIELDS = (
-    *("temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
-    *("logit_bias", "stop", "stop_token_ids", "stop_regex", "ignore_eos", "skip_special_tokens"),
-    *CONSTRAINTS,
-)
-LONGEST_RID = 1024
+LONGEST_RID = LONGEST_SALT = 1024
+MOST_COPIES = 128
 MOST_REQUESTS = 1024  # in one call: prompts times n
 MOST_PROMPT_TOKENS = 1 << 24  # in all of them; about what the largest body can spell out
 MOST_PROMPT_SCORES = 1 << 22  # with their alternatives; each takes some 200 bytes until it is sent
 
 
+Name = Annotated[Text, Field(max_length=LONGEST_ADAPTER_NAME)]  # of a model or an adapter
+Rid = Annotated[Text, Field(max_length=LONGEST_RID)]
+Copies = Annotated[Whole, Field(ge=1, le=MOST_COPIES)]
+
+
+class CacheFields(Fields):
+    """vLLM's and SGLang's ways to keep a caller's cached prefixes apart from those of others."""
+
+    cache_salt: Text = Field("", max_length=LONGEST_SALT)
+    extra_key: Text = Field("", max_length=LONGEST_SALT)
+
+    @property
+    def salt(self) -> str | None:
+        return "\0".join(filter(None, (self.cache_salt, self.extra_key))) or None
+
+
 class Call(ABC):
     """What a caller asks at once. The constructor reads and admits it, on a worker thread. All of it runs, or none."""
 
-    def __init__(self, body: Fields, model: Model) -> None:
-        self.model = model
-        self.streamed = body.take_flag("stream")
+    streamed: bool
+
+    def __init__(self, body: Any, model: Model, has_left: Callable[[], bool] = lambda: False) -> None:
+        self.model, self._has_left = model, has_left
         self.spelling: dict[str, str] = {}  # our name for a field, and the caller's
         with self.in_callers_terms():
             self.requests = self.read(body)
@@ -48,8 +62,22 @@ class Call(ABC):
         except RequestError as error:
             raise RequestError(self.spelling.get(error.field, error.field), error.problem) from None
 
+    def for_each_prompt(self, count: int, work: Callable[[int], T], label: str) -> list[T]:
+        """Calls `work` with each prompt's place, while the caller waits. An error gets `label` with that place."""
+        results = []
+        for place in range(count):
+            if self._has_left():
+                raise ConnectionAbortedError("the caller has left")
+            try:
+                results.append(work(place))
+            except RequestError as error:
+                which = f" ({label.format(place)})" if count > 1 else ""
+                raise RequestError(error.field, error.problem + which) from None
+        return results
+
     @abstractmethod
-    def read(self, body: Fields) -> list[Request]: ...
+    def read(self, body: Any) -> list[Request]:
+        """`body` is a JSON value. This sets `streamed`."""
 
     @abstractmethod
     def callers_id(self, index: int) -> str:
@@ -71,12 +99,6 @@ class HttpCall(Call):
     def last_events(self) -> Iterable[Json | str]:
         """What a stream sends when every request has ended."""
         return ()
-
-
-def checked_rid(value: Any) -> str:
-    if len(checks.text("rid", value)) > LONGEST_RID:
-        raise checks.wrong("rid", f"at most {LONGEST_RID} characters long", value)
-    return value
 
 
 def _prompt_scores(request: Request) -> int:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from kt_service.errors import RequestError
 from kt_service.server import bodies
@@ -22,8 +22,8 @@ class Fields:
         self._prefix = f"{path}." if path else ""
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
-        return cls(bodies.parse(body))
+    def parse(cls, body: bytes) -> Any:
+        return bodies.parse(body)
 
     def take(self, name: str, default: Any = None) -> Any:
         return self._left.pop(name, default)

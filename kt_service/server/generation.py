@@ -10,9 +10,8 @@ from starlette.types import Receive, Scope, Send
 from kt_service.errors import ServiceError
 from kt_service.server import workers
 from kt_service.server.backend import Backend
-from kt_service.server.bodies import read_body
+from kt_service.server.bodies import parse, read_body
 from kt_service.server.call import HttpCall, Json
-from kt_service.server.fields import Fields
 from kt_service.server.job import Job, Pieces
 from kt_service.server.request_log import LogEntry
 from kt_service.server.responses import END_OF_STREAM, KEEP_ALIVE, encode, encode_large, error_body, event
@@ -41,7 +40,7 @@ class GenerationRoute:
             await first_of(self._answer(body, entry, send), _disconnect(receive))
 
     async def _answer(self, body: bytes, entry: LogEntry, send: Send) -> None:
-        async with under_way(self._backend, self._api, body, partial(Fields.parse, body), entry) as (call, job):
+        async with under_way(self._backend, self._api, body, partial(parse, body), entry) as (call, job):
             await (_stream if call.streamed else _send_whole)(call, job, send)
 
 

@@ -2,22 +2,23 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
+from kt_service.records import Request
 from kt_service.server.call import HttpCall
-from kt_service.server.fields import Fields
-from kt_service.server.model import Model
 from kt_service.server.sglang_answer import Answer
 from kt_service.server.sglang_request import SglangCall
 from kt_service.text.completion import Completion
 
 
 class GenerateCall(SglangCall, HttpCall):
-    def __init__(self, body: Fields, model: Model) -> None:
+    def read(self, body: Any) -> list[Request]:
         started, namer = time.monotonic(), None
-        if body.take_flag("return_text_in_logprobs"):
-            namer = model.admission.require_tokenizer("return_text_in_logprobs")
-        super().__init__(body, model)
-        self._answers = [Answer(item, namer, started, model.link.stats.weight_version) for item in self.items]
+        requests = super().read(body)
+        if self.fields.return_text_in_logprobs:
+            namer = self.model.admission.require_tokenizer("return_text_in_logprobs")
+        self._answers = [Answer(item, namer, started, self.model.link.stats.weight_version) for item in self.items]
+        return requests
 
     def response(self, wholes: list[Completion]) -> str:
         for answer, whole in zip(self._answers, wholes, strict=True):

@@ -6,7 +6,7 @@ From the runner: a REPORT of its state, with the replies that are due, and UPDAT
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields
 from typing import Any
 
 import msgpack
@@ -46,23 +46,29 @@ def unpack(frame: bytes) -> tuple[str, Any]:
 
 
 def pack_requests(requests: Sequence[Request]) -> list[bytes]:
-    """Each holds what differs from the one before, so `n` copies of a prompt travel, and are kept, once."""
+    """Each holds only the members, of it and of its params, that differ from those of the request before.
+
+    So what a call's prompts or choices share travels once, and is kept once.
+    """
     packed = []
     before: dict[str, Any] = {}
     for request in requests:
-        fields = {name: value for name, value in vars(request).items() if name != "reasoning"}
-        changed = {name: value for name, value in fields.items() if not before or value is not before[name]}
+        members = vars(request) | vars(request.params)
+        del members["params"], members["reasoning"]
+        changed = {name: value for name, value in members.items() if not before or value is not before[name]}
         packed.append(_encode(changed))
-        before = fields
+        before = members
     return packed
 
 
 def unpack_requests(packed: Sequence[bytes]) -> list[Request]:
-    requests: list[Request] = []
+    requests = []
+    members: dict[str, Any] = {}
     for changed in map(_decode, packed):
-        if "params" in changed:
-            changed["params"] = SamplingParams(**changed["params"])
-        requests.append(replace(requests[-1], **changed) if requests else Request(**changed))
+        members |= changed
+        own = dict(members)
+        params = SamplingParams(**{field.name: own.pop(field.name) for field in fields(SamplingParams)})
+        requests.append(Request(params=params, **own))
     return requests
 
 
@@ -85,10 +91,10 @@ def pack_error(error: BaseException) -> dict[str, Any]:
     return {"message": str(error), "queue_full": isinstance(error, QueueFullError)}
 
 
-def unpack_error(fields: dict[str, Any]) -> Exception:
-    if "field" in fields:
-        return RequestError(**fields)
-    return (QueueFullError if fields["queue_full"] else ServiceError)(fields["message"])
+def unpack_error(members: dict[str, Any]) -> Exception:
+    if "field" in members:
+        return RequestError(**members)
+    return (QueueFullError if members["queue_full"] else ServiceError)(members["message"])
 
 
 def _encode(value: Any) -> bytes:

@@ -11,7 +11,7 @@ T = TypeVar("T")
 LARGE_BODY = 1 << 20
 HEAVY_ANSWER = 1000  # numbers; fewer take about a millisecond to write
 SWITCH_SECONDS = 0.0002  # beside a busy worker, the event loop waits this long for the GIL after each system call
-GRAMMAR_FIELD = re.compile(rb'"(tools|response_format|json_schema|regex|ebnf)"')  # only a guess at the cost
+GRAMMAR_FIELD = re.compile(rb'"(tools|response_format|json_schema|regex|ebnf|grammar)"')  # only a guess at the cost
 
 _ordinary = ThreadPoolExecutor(64, "worker")
 # Apart, since a thread may spend seconds waiting for a grammar's check.

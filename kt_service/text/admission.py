@@ -1,25 +1,41 @@
 """The one check that every request passes before it reaches the runner."""
 
 import uuid
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from random import Random
-from typing import Any
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from kt_service.errors import RequestError
 from kt_service.records import Request, RunnerInfo, SamplingParams
-from kt_service.text import checks
 from kt_service.text.grammar import constraint_of, lark_rule
 from kt_service.text.matchers import Checker
 from kt_service.text.messages import read_messages
-from kt_service.text.params import checked_params, overflow
+from kt_service.text.params import check_token_ids, checked_params, fitted
 from kt_service.text.tokenizer import Tokenizer
+from kt_service.text.validation import Items, Whole, is_list, request_error, shown, well_formed, wrong
 from kt_service.text.vocabulary import Vocabulary
 
 PROBE_CHARACTERS = 1 << 18
-MOST_COPIES = 128
 LONGEST_ADAPTER_NAME = 4096
+LARGEST_EMBEDDING = 1e9  # sums of squares must stay finite in FP32
+
+_TOKEN_IDS = TypeAdapter(Items[Whole], config=ConfigDict(strict=True))
+_ROW = TypeAdapter(
+    Items[Annotated[float, Field(ge=-LARGEST_EMBEDDING, le=LARGEST_EMBEDDING)]], config=ConfigDict(strict=True)
+)
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Params that have passed admission. Any number of prompts can share them, at no further cost."""
+
+    params: SamplingParams  # without the constraint
+    grammar: str | None
 
 
 class Admission:
@@ -37,12 +53,26 @@ class Admission:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.require_tokenizer("logprobs"))
 
-    def admit(self, prompt: Any, params: SamplingParams, *, adapter: Any = None) -> Request:
+    def check(self, given: SamplingParams, grammar: str | None = None) -> Checked:
+        """`grammar` is Lark, and must hold the constraint of `given`, if any."""
+        params = checked_params(given, self._info.vocab_size, self._biased_tokens)
+        for name in ("stop", "stop_regex"):
+            if getattr(params, name):
+                self.require_tokenizer(name)
+        grammar = self._checked_grammar(params, grammar)
+        if grammar and params.ignore_eos:  # nothing else can follow a grammar's end, so EOS is only put off
+            params = replace(params, ignore_eos=False, min_tokens=self._info.context_length)
+        # The runner knows the EOS ids of the configs, which often lack the one that ends a chat turn.
+        if self.tokenizer and self.tokenizer.eos_id is not None and not params.ignore_eos:
+            params = replace(params, stop_token_ids=[*params.stop_token_ids, self.tokenizer.eos_id])
+        return Checked(replace(params, json_schema=None, regex=None, ebnf=None), grammar)
+
+    def admit(self, prompt: Any, params: SamplingParams | Checked, *, adapter: Any = None) -> Request:
         """`prompt` is text or a list of token ids."""
         if isinstance(prompt, str):
             prompt = self.tokenize(prompt)
-        elif not checks.is_list(prompt):
-            raise checks.wrong("prompt", "text or a list of token ids", prompt)
+        elif not is_list(prompt):
+            raise wrong("prompt", "text or a list of token ids", prompt)
         return self.admit_ids("prompt", prompt, params, adapter)
 
     def tokenize(self, prompt: str) -> list[int]:
@@ -67,25 +97,49 @@ class Admission:
         prompt_ids = self._encode("messages", text, add_special_tokens=False)
         return self.admit_ids("messages", prompt_ids, params, adapter, grammar)
 
-    def admit_embeds(self, rows: Any, params: SamplingParams, *, adapter: Any = None) -> Request:
+    def admit_embeds(self, rows: Any, params: SamplingParams | Checked, *, adapter: Any = None) -> Request:
         """`rows` has the embedding of each of the prompt's positions."""
-        if not checks.is_list(rows):
-            raise checks.wrong("input_embeds", f"a list of rows of {self._info.hidden_size} numbers", rows)
+        if not is_list(rows):
+            raise wrong("input_embeds", f"a list of rows of {self._info.hidden_size} numbers", rows)
         request = self.admit_ids("input_embeds", [0] * len(rows), params, adapter)
         if request.params.prompt_logprobs_from not in (None, len(rows)):
             raise RequestError("prompt_logprobs_from", "needs the prompt's tokens, and embeddings have none; drop it")
-        return replace(request, embeds=checks.float32_rows("input_embeds", rows, self._info.hidden_size))
+        return replace(request, embeds=_float32_rows(rows, self._info.hidden_size))
 
-    def copies(self, request: Request, n: Any) -> list[Request]:
+    def admit_ids(
+        self, field: str, prompt_ids: Any, given: SamplingParams | Checked, adapter: Any, grammar: str | None = None
+    ) -> Request:
+        """`field` is where the prompt came from. `grammar` is for `check`, which params that are `Checked` skip."""
+        checked = given if isinstance(given, Checked) else self.check(given, grammar)
+        context, vocab_size = self._info.context_length, self._info.vocab_size
+        if adapter is not None and (not isinstance(adapter, str) or len(adapter) > LONGEST_ADAPTER_NAME):
+            raise wrong("lora_path", "the name of a loaded adapter", adapter)
+        if not prompt_ids:
+            raise RequestError(field, "is empty; give at least one token")
+        if len(prompt_ids) + (checked.params.max_tokens != 0) > context:
+            raise self._too_long(field, str(len(prompt_ids)))
+        check_token_ids(field, prompt_ids := _whole_numbers(field, prompt_ids), vocab_size)
+        params = fitted(checked.params, len(prompt_ids), context, vocab_size)
+        return Request(uuid.uuid4().hex, prompt_ids, params, adapter or None, checked.grammar)
+
+    def copies(self, request: Request, n: int) -> list[Request]:
         """The request itself and n - 1 others, which draw differently even if it has a seed."""
-        params, others = request.params, checks.whole_number("n", n, 1, MOST_COPIES) - 1
+        params = request.params
         source = Random(f"copies of {params.seed}")
-        seeds = [None if params.seed is None else source.getrandbits(63) for _ in range(others)]
+        seeds = [None if params.seed is None else source.getrandbits(63) for _ in range(n - 1)]
         return [request, *(replace(request, id=uuid.uuid4().hex, params=replace(params, seed=seed)) for seed in seeds)]
+
+    def refuse_hopeless(self, field: str, text: str) -> None:
+        """Tokenising takes a hundred times a text's size in memory, so one far too long is found out slice by slice."""
+        tokenizer, count = self.require_tokenizer(field), 0
+        for end in range(PROBE_CHARACTERS, len(text), PROBE_CHARACTERS):
+            count += len(tokenizer.encode(text[end - PROBE_CHARACTERS : end], add_special_tokens=False))
+            if count > 2 * self._info.context_length:
+                raise self._too_long(field, f"about {count * len(text) // end}")
 
     def check_grammar(self, field: str, grammar: str) -> None:
         """Raises RequestError unless this Lark compiles."""
-        self._checker.check(field, checks.text(field, grammar))
+        self._checker.check(field, grammar)
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -96,41 +150,11 @@ class Admission:
         self._checker.close()
 
     def _encode(self, field: str, text: str, *, add_special_tokens: bool) -> list[int]:
-        tokenizer = self.require_tokenizer(field)
-        checks.text(field, text)
-        # Tokenising takes a hundred times the text's size in memory, so a hopeless text is found out slice by slice.
-        count = 0
-        for end in range(PROBE_CHARACTERS, len(text), PROBE_CHARACTERS):
-            count += len(tokenizer.encode(text[end - PROBE_CHARACTERS : end], add_special_tokens=False))
-            if count > 2 * self._info.context_length:
-                raise self._too_long(field, f"about {count * len(text) // end}")
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        self.refuse_hopeless(field, text := well_formed(text))
+        return self.require_tokenizer(field).encode(text, add_special_tokens=add_special_tokens)
 
-    def admit_ids(
-        self, field: str, prompt_ids: Any, given: SamplingParams, adapter: Any, grammar: str | None = None
-    ) -> Request:
-        """`field` is where the prompt came from. `grammar` is Lark, and must hold the constraint of `given`, if any."""
-        if not isinstance(given, SamplingParams):
-            raise checks.wrong("params", "a SamplingParams", given)
-        if adapter is not None and len(checks.text("lora_path", adapter)) > LONGEST_ADAPTER_NAME:
-            raise checks.wrong("lora_path", "the name of a loaded adapter", adapter)
-        if not prompt_ids:
-            raise RequestError(field, "is empty; give at least one token")
-        only_scores = isinstance(given.max_tokens, int) and given.max_tokens == 0
-        if len(prompt_ids) + (not only_scores) > self._info.context_length:
-            raise self._too_long(field, str(len(prompt_ids)))
-        prompt_ids = checks.token_ids(field, prompt_ids, self._info.vocab_size)
-        params = checked_params(given, len(prompt_ids), self._info)
-        for name in ("stop", "stop_regex"):
-            if getattr(params, name):
-                self.require_tokenizer(name)
-        grammar = self._checked_grammar(given, grammar)
-        if grammar and params.ignore_eos:  # nothing else can follow a grammar's end, so EOS is only put off
-            params = replace(params, ignore_eos=False, min_tokens=params.max_tokens or 0)
-        # The runner knows the EOS ids of the configs, which often lack the one that ends a chat turn.
-        if self.tokenizer and self.tokenizer.eos_id is not None and not params.ignore_eos:
-            params = replace(params, stop_token_ids=[*params.stop_token_ids, self.tokenizer.eos_id])
-        return Request(uuid.uuid4().hex, prompt_ids, params, adapter, grammar)
+    def _biased_tokens(self, text: str) -> list[int]:
+        return self._encode("logit_bias", text, add_special_tokens=False)
 
     def _checked_grammar(self, params: SamplingParams, whole: str | None) -> str | None:
         if whole is not None:
@@ -147,4 +171,30 @@ class Admission:
         return None
 
     def _too_long(self, field: str, count: str) -> RequestError:
-        return overflow(field, f"{count} tokens leave no room for output", self._info.context_length, "send fewer")
+        """In OpenAI's words: agents look for them, and then shorten their conversation instead of giving up."""
+        limit = f"this model's maximum context length is {self._info.context_length} tokens"
+        return RequestError(field, f"{count} tokens leave no room for output, as {limit}; send fewer")
+
+
+def _whole_numbers(field: str, items: Sequence[Any]) -> list[int]:
+    if set(map(type, items)) == {int}:  # many times quicker
+        return list(items)
+    try:
+        return _TOKEN_IDS.validate_python(items)
+    except ValidationError as error:
+        raise request_error(error, field) from None
+
+
+def _float32_rows(rows: Sequence[Any], width: int) -> bytes:
+    """Row by row, so that other threads get their turns."""
+    packed = np.empty((len(rows), width), np.float32)
+    for position, row in enumerate(rows):
+        if not is_list(row) or len(row) != width:
+            found = f"has {len(row)} numbers" if is_list(row) else f"is {shown(row)}"
+            raise RequestError("input_embeds", f"row {position} {found}, but this model's embeddings have {width}")
+        try:
+            packed[position] = _ROW.validate_python(row)
+        except ValidationError as error:
+            column = error.errors()[0]["loc"][0]
+            raise RequestError(f"input_embeds[{position}][{column}]", request_error(error).problem) from None
+    return packed.tobytes()

@@ -1,23 +1,22 @@
-"""Checks SamplingParams, and gives them back in plain types that travel between processes."""
+"""The types and ranges of SamplingParams, for every API, and what a model and a prompt make of them."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, Strict, field_validator
 
 from kt_service.errors import RequestError
-from kt_service.records import RunnerInfo, SamplingParams
-from kt_service.text import checks
+from kt_service.records import SamplingParams
 from kt_service.text.stop_regex import compiled
+from kt_service.text.validation import Fields, Items, Text, Whole, as_int, is_list, is_same, shown, well_formed, wrong
 
-RANGES = {
-    "temperature": (0, 1_000_000),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "frequency_penalty": (-2, 2),
-    "presence_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-}
-FLAGS = ("keep_stop", "ignore_eos", "skip_special_tokens", "logprobs")
+# The numbers that shape the distribution, which a model's makers may recommend.
+SHAPE = ("temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+RANGES = SHAPE
 LARGEST_BIAS = 100
+LONGEST_BIASED_TEXT = 1 << 16  # characters in all
 # Stops are tested after every token, on a thread that all requests share.
 MOST_STOPS = 64
 LONGEST_STOP = 1024
@@ -27,91 +26,159 @@ MOST_LOGPROBS_OF = 256
 MOST_PROMPT_ALTERNATIVES = 1 << 20  # in all; they come in one message
 
 
-def checked_params(given: SamplingParams, prompt_length: int, info: RunnerInfo) -> SamplingParams:
-    """Without the constraint, which travels as a grammar."""
-    values: dict[str, Any] = {name: checked_shape(name, getattr(given, name)) for name in (*RANGES, "top_k")}
-    values |= {name: checks.flag(name, getattr(given, name)) for name in FLAGS}
-    values |= {
-        "top_k": min(values["top_k"], info.vocab_size),
-        "logit_bias": _logit_bias(given.logit_bias, info.vocab_size),
-        "seed": None if given.seed is None else checks.whole_number("seed", given.seed, -(2**63), 2**64 - 1),
-        "stop": _stops("stop", given.stop),
-        "stop_regex": _stop_regex(given.stop_regex),
-        "stop_token_ids": _few_tokens("stop_token_ids", given.stop_token_ids, MOST_STOP_TOKENS, info.vocab_size),
-    }
-    values |= _lengths(given, prompt_length, info.context_length) | _scores(given, prompt_length, info.vocab_size)
+def _means(sent: Any, meant: Any) -> BeforeValidator:
+    """For a value that clients send to switch an option off."""
+    return BeforeValidator(lambda value: meant if is_same(value, sent) else value)
+
+
+def _stop_list(value: Any) -> Any:
+    stops = [value] if isinstance(value, str) else value
+    return [stop for stop in stops if stop not in ("", None)] if is_list(stops) else stops
+
+
+def _bias_pairs(value: Any) -> Any:
+    """OpenAI's map, whose keys are strings in JSON, as llama.cpp's list of pairs."""
+    if not isinstance(value, Mapping):
+        return value
+    if any(isinstance(key, str) and not (len(key) < 20 and key.isdecimal()) for key in value):
+        raise ValueError("must have token ids as its keys, or be a list of [text, bias] pairs")
+    return [(int(key) if isinstance(key, str) else key, bias) for key, bias in value.items()]
+
+
+def _id_or_text(value: Any) -> Any:
+    if type(token := as_int(value)) not in (int, str):
+        raise ValueError("must begin with a token id or a text")
+    return well_formed(token)
+
+
+def _schema(value: Any) -> Any:
+    try:
+        return well_formed(value)
+    except RecursionError:
+        raise ValueError("must be nested less deeply") from None
+
+
+# llama.cpp writes -1 and -2 for "until the context is full".
+Cap = Annotated[Annotated[Whole, Field(ge=0)] | None, _means(-1, None), _means(-2, None)]
+Count = Annotated[Whole, Field(ge=0)]
+Seed = Annotated[Annotated[Whole, Field(ge=-(2**63), lt=2**64)] | None, _means(-1, None)]
+Penalty = Annotated[float, Field(ge=0.01, le=100), _means(0, 1.0)]
+Stops = Annotated[
+    Items[Annotated[Text, Field(max_length=LONGEST_STOP)]], Field(max_length=MOST_STOPS), BeforeValidator(_stop_list)
+]
+Bias = Annotated[
+    float,
+    Field(ge=-LARGEST_BIAS, le=LARGEST_BIAS),
+    BeforeValidator(lambda bias: -LARGEST_BIAS if bias is False else bias),
+]
+BiasPair = Annotated[tuple[Annotated[int | str, PlainValidator(_id_or_text)], Bias], Strict(False)]
+Constraint = Annotated[Text | None, _means("", None)]
+TopLogprobs = Annotated[Whole, Field(ge=0, le=MOST_TOP_LOGPROBS)]
+ScoredTokens = Annotated[Items[Whole], Field(max_length=MOST_LOGPROBS_OF)]
+
+
+class SamplingFields(Fields):
+    """The fields of SamplingParams that every API has. A subclass gives an alias to those that it spells otherwise."""
+
+    max_tokens: Cap = None
+    min_tokens: Count = 0
+    temperature: float = Field(1, ge=0, le=1_000_000)
+    top_k: Annotated[Whole, Field(ge=-1), AfterValidator(lambda top_k: top_k or -1)] = -1
+    top_p: float = Field(1, ge=0, le=1)
+    min_p: float = Field(0, ge=0, le=1)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: Penalty = 1
+    repeat_last_n: Whole = Field(-1, ge=-1, lt=2**63)
+    logit_bias: Annotated[Items[BiasPair], BeforeValidator(_bias_pairs)] = Field([])
+    seed: Seed = None
+    stop: Stops = Field([])
+    stop_regex: Stops = Field([])
+    stop_token_ids: Items[Whole] = Field([], max_length=MOST_STOP_TOKENS)
+    keep_stop: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    json_schema: Annotated[Any, AfterValidator(_schema), _means("", None)] = None
+    regex: Constraint = None
+    ebnf: Constraint = None
+
+    @field_validator("stop_regex")
+    @classmethod
+    def _short_in_all(cls, patterns: list[str]) -> list[str]:
+        if sum(map(len, patterns)) > LONGEST_STOP:
+            raise ValueError(f"must have at most {LONGEST_STOP} characters in all")
+        return patterns
+
+    def given(self) -> dict[str, Any]:
+        """Arguments for SamplingParams, without those that the caller left to their defaults."""
+        return {name: getattr(self, name) for name in SamplingFields.model_fields.keys() & self.model_fields_set}
+
+
+class _AllFields(SamplingFields):
+    model_config = ConfigDict(from_attributes=True)
+
+    logprobs: bool
+    prompt_logprobs_from: Count | None
+    top_logprobs: TopLogprobs
+    logprobs_of: ScoredTokens
+    cache_salt: Text | None
+
+
+def checked_params(given: Any, vocab_size: int, encode: Callable[[str], list[int]]) -> SamplingParams:
+    """In plain types that travel between processes. `encode` tokenises the texts in `logit_bias`."""
+    if not isinstance(given, SamplingParams):
+        raise wrong("params", "a SamplingParams", given)
+    read = _AllFields.read(given)
+    if read.max_tokens is not None and read.min_tokens > read.max_tokens:
+        problem = f"is {shown(read.min_tokens)}, but the output has at most {shown(read.max_tokens)} tokens"
+        raise RequestError("min_tokens", f"{problem}; lower it")
+    check_token_ids("stop_token_ids", read.stop_token_ids, vocab_size)
+    compiled(tuple(read.stop_regex))
+    values = {field.name: getattr(read, field.name) for field in fields(SamplingParams)}
+    values |= {"top_k": min(read.top_k, vocab_size), "logit_bias": _biases(read.logit_bias, vocab_size, encode)}
     return SamplingParams(**values)
 
 
 def checked_shape(name: str, value: Any) -> float:
-    """One of the numbers that shape the distribution."""
-    if name == "top_k":
-        if checks.whole_number(name, value, -1, 2**63 - 1) == 0:
-            raise checks.wrong(name, "at least 1, or -1 to keep every token", value)
-        return int(value)
-    if checks.number(name, value, *RANGES[name]) == 0 and name == "top_p":
-        raise checks.wrong(name, "above 0 (temperature 0 is greedy)", value)
-    return float(value)
+    """`name` is one of SHAPE."""
+    return getattr(SamplingFields.read({name: value}), name)
 
 
-def overflow(field: str, problem: str, context: int, cure: str) -> RequestError:
-    """In OpenAI's words: agents look for them, and then shorten their conversation instead of giving up."""
-    return RequestError(field, f"{problem}, as this model's maximum context length is {context} tokens; {cure}")
-
-
-def _lengths(given: SamplingParams, prompt_length: int, context: int) -> dict[str, Any]:
+def fitted(params: SamplingParams, prompt_length: int, context: int, vocab_size: int) -> SamplingParams:
+    """Checked params as they apply to one prompt. The large members stay shared with the other prompts."""
     room = context - prompt_length
-    most = room if given.max_tokens is None else checks.whole_number("max_tokens", given.max_tokens, 0, 2**63 - 1)
-    if most > room:
-        problem = f"{most} and the prompt's {prompt_length} tokens do not fit"
-        raise overflow("max_tokens", problem, context, f"ask for at most {room}")
-    least = checks.whole_number("min_tokens", given.min_tokens, 0, 2**63 - 1)
-    if least > most:
-        raise RequestError("min_tokens", f"is {least}, but the output has at most {most} tokens; lower it")
-    return {"max_tokens": most, "min_tokens": least}
+    most = room if params.max_tokens is None else min(params.max_tokens, room)
+    if params.top_logprobs > vocab_size:
+        raise wrong("top_logprobs", f"at most the vocabulary's {vocab_size}", params.top_logprobs)
+    check_token_ids("logprobs_of", params.logprobs_of, vocab_size)
+    if (first := params.prompt_logprobs_from) is not None:
+        if first > prompt_length:
+            raise wrong("prompt_logprobs_from", f"at most the prompt's length, {prompt_length}", first)
+        if params.alternatives * (scored := prompt_length - first) > MOST_PROMPT_ALTERNATIVES:
+            field = "top_logprobs" if params.top_logprobs else "logprobs_of"
+            problem = (
+                f"{params.alternatives} for each of {scored} prompt tokens is more than {MOST_PROMPT_ALTERNATIVES}"
+            )
+            raise RequestError(field, f"{problem}; ask for fewer, or score fewer tokens")
+    logprobs = params.logprobs or (first is None and params.alternatives > 0)
+    return replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most), logprobs=logprobs)
 
 
-def _scores(given: SamplingParams, prompt_length: int, vocab_size: int) -> dict[str, Any]:
-    top = checks.whole_number("top_logprobs", given.top_logprobs, 0, min(MOST_TOP_LOGPROBS, vocab_size))
-    named = _few_tokens("logprobs_of", given.logprobs_of, MOST_LOGPROBS_OF, vocab_size)
-    values = {"top_logprobs": top, "logprobs_of": named}
-    if given.prompt_logprobs_from is None:
-        return values | {"logprobs": given.logprobs or bool(top or named)}
-    first = checks.whole_number("prompt_logprobs_from", given.prompt_logprobs_from, 0, prompt_length)
-    if (count := top + len(named)) * (prompt_length - first) > MOST_PROMPT_ALTERNATIVES:
-        problem = f"{count} for each of {prompt_length - first} prompt tokens is more than {MOST_PROMPT_ALTERNATIVES}"
-        raise RequestError("top_logprobs" if top else "logprobs_of", f"{problem}; ask for fewer, or score fewer tokens")
-    return values | {"prompt_logprobs_from": first}
+def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+        place, token = next(item for item in enumerate(token_ids) if not 0 <= item[1] < vocab_size)
+        raise RequestError(field, f"item {place} is {shown(token)}, but token ids run from 0 to {vocab_size - 1}")
 
 
-def _logit_bias(given: Any, vocab_size: int) -> dict[int, float]:
-    if not isinstance(given, Mapping) or len(given) > vocab_size:
-        raise checks.wrong("logit_bias", "a map from token ids to numbers", given)
-    # JSON's keys are strings.
-    keys = [int(key) if isinstance(key, str) and len(key) < 20 and key.isdecimal() else key for key in given]
-    biases = [checks.number("logit_bias", bias, -LARGEST_BIAS, LARGEST_BIAS) for bias in given.values()]
-    return dict(zip(checks.token_ids("logit_bias", keys, vocab_size), biases, strict=True))
-
-
-def _stops(field: str, given: Any) -> list[str]:
-    stops = [given] if isinstance(given, str) else given
-    if not checks.is_list(stops) or len(stops) > MOST_STOPS:
-        raise checks.wrong(field, f"a string or a list of at most {MOST_STOPS}", given)
-    for stop in stops:
-        if not 0 < len(checks.text(field, stop)) <= LONGEST_STOP:
-            raise checks.wrong(field, f"1 to {LONGEST_STOP} characters long", stop)
-    return [str(stop) for stop in stops]
-
-
-def _stop_regex(given: Any) -> list[str]:
-    patterns = _stops("stop_regex", given)
-    if (length := sum(map(len, patterns))) > LONGEST_STOP:
-        raise RequestError("stop_regex", f"has {length} characters in all; give at most {LONGEST_STOP}")
-    compiled(tuple(patterns))
-    return patterns
-
-
-def _few_tokens(field: str, given: Any, most: int, vocab_size: int) -> list[int]:
-    if checks.is_list(given) and len(given) > most:
-        raise checks.wrong(field, f"a list of at most {most}", given)
-    return checks.token_ids(field, given, vocab_size)
+def _biases(
+    pairs: Sequence[tuple[int | str, float]], vocab_size: int, encode: Callable[[str], list[int]]
+) -> dict[int, float]:
+    """As in llama.cpp, a text stands for each of its tokens, and a token's biases add up."""
+    if sum(len(token) + 1 for token, _ in pairs if isinstance(token, str)) > LONGEST_BIASED_TEXT:
+        raise RequestError("logit_bias", f"has more than {LONGEST_BIASED_TEXT} characters of text; give token ids")
+    biases: dict[int, float] = defaultdict(float)
+    for token, bias in pairs:
+        for token_id in encode(token) if isinstance(token, str) else [token]:
+            biases[token_id] += bias
+    check_token_ids("logit_bias", biases, vocab_size)
+    return dict(biases)

@@ -47,7 +47,10 @@ def steered_in_float64(logits, one):
     if params.logit_bias:
         biases = {(token,): float(bias) for token, bias in params.logit_bias.items()}
         scores = SequenceBiasLogitsProcessor(biases)(token_ids, scores)
-    scores = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))(token_ids, scores)
+    recent = (
+        token_ids if params.repeat_last_n == -1 else token_ids[:, max(0, len(one.token_ids) - params.repeat_last_n) :]
+    )
+    scores = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))(recent, scores)
     counts = token_ids[0, one.prompt_length :].bincount(minlength=VOCABULARY).double()
     scores = scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
     ends = [*params.stop_token_ids, *[EOS] * (not params.ignore_eos)]
@@ -57,6 +60,7 @@ def steered_in_float64(logits, one):
 def test_bias_penalties_and_min_tokens_match_transformers_in_a_mixed_batch(device):
     settings = [
         {"repetition_penalty": 1.7},
+        *({"repetition_penalty": 1.7, "repeat_last_n": n, "presence_penalty": 0.3} for n in (0, 1, 3, 9)),
         {},
         {"frequency_penalty": 0.6},
         {"presence_penalty": -1.1},
@@ -79,6 +83,18 @@ def test_bias_penalties_and_min_tokens_match_transformers_in_a_mixed_batch(devic
         torch.testing.assert_close(steer(logits, batch).double().cpu(), expected, rtol=1e-6, atol=1e-5)
         for row, one in enumerate(batch):
             one.token_ids.append((row + step * step) % 7)
+
+
+def test_the_requests_of_a_call_share_their_bias_on_the_device(device):
+    bias = {5: 1.0}
+    first, second, other = (sequence(logit_bias=one) for one in (bias, bias, {6: 1.0}))
+    assert first.steering.bias is second.steering.bias
+    assert steer(torch.zeros(3, VOCABULARY, device=device), [first, second, other]).argmax(-1).tolist() == [5, 5, 6]
+
+
+def test_top_p_0_keeps_only_the_likeliest_token(device):
+    logits = random_logits(50, device)
+    assert torch.equal(sample(logits, [sequence(top_p=0, temperature=9) for _ in logits]), logits.argmax(-1))
 
 
 def test_min_tokens_yields_if_every_token_is_a_stop(device):

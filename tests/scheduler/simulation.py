@@ -6,7 +6,7 @@ so a wrong hit, a page that two sequences write to and a slot that changed too e
 
 from collections import defaultdict
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from math import nan
 from pathlib import Path
@@ -300,7 +300,12 @@ def simulation(
     info = RunnerInfo(VOCABULARY, size.tokens, size.tokens, "cpu" if is_thrifty else "cuda", "", "", hidden_size=1)
     checkpoint = SimpleNamespace(config=SimpleNamespace(eos_token_ids=()))
     with (
-        patch("kt_service.loop.open_checkpoint", lambda *_: checkpoint),
+        patch("kt_service.loop.open_checkpoint", lambda *_: checkpoint, create=True),
+        patch(
+            "kt_service.loop.keep_model",
+            lambda *_: nullcontext(SimpleNamespace(open=lambda: checkpoint, address="", stamp=None)),
+            create=True,
+        ),
         patch("kt_service.loop.start_runner", lambda *_: (runner, info)),
         patch("kt_service.loop.Updater", lambda *_: FixedWeights()),
         patch("kt_service.runner.meter.Meter.note", lambda *_: None),

@@ -1,5 +1,7 @@
 """What the prefix cache saves. The simulation checks that every hit is right."""
 
+import sys
+import tracemalloc
 from random import Random
 
 import pytest
@@ -191,3 +193,33 @@ def test_shared_length():
         same, most = random.randint(0, 700), random.randint(0, 800)
         theirs = ours[:same] + random.choice([[], [-1, *ours[same + 1 :]]])
         assert shared_length(ours, theirs, most) == page_edge(min(same, most))
+
+
+@every_kind
+@every_path
+def test_only_requests_with_the_same_salt_share_a_prefix(groups, path):
+    with simulation(groups, **path) as run:
+        hits = [run.complete(text(200), cache_salt=salt).cached_tokens for salt in ("a", "b", None) * 2]
+        assert hits[:3] == [0, 0, 0] and min(hits[3:]) > 200 - NEAR
+
+
+@every_kind
+def test_a_request_does_not_wait_for_a_prefix_under_another_salt(groups):
+    with simulation(groups, step_rows=2000) as run:
+        for id, salt in enumerate("aba"):
+            run.add(str(id), text(500), cache_salt=salt)
+        assert len(run.step()) == 2
+        run.finish()
+        assert [whole.cached_tokens > 0 for whole in run.wholes.values()] == [False, False, True]
+
+
+def test_choices_that_wait_have_no_copy_of_their_prompt():
+    with simulation(running=2) as run:
+        prompt = text(2000)
+        tracemalloc.start()
+        for id in range(100):
+            run.add(str(id), prompt)
+        assert run.scheduler.stats().waiting_tokens == 100 * len(prompt)
+        used, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert used < 100 * sys.getsizeof(prompt) / 2

@@ -171,6 +171,12 @@ def test_the_queue_is_that_of_http(managed, stub):
     wait_until(lambda: stub.FlushCache(common.FlushCacheRequest()).success)
 
 
+def test_the_context_is_the_only_other_cap(stub):
+    sampling = {"logit_bias": {"7": 100}, "stop_token_ids": [7], "stop": [""], "regex": ""}
+    [response] = stub.Generate(request(tokens=ENDLESS_CONTEXT, sampling=sampling))
+    assert (list(response.complete.output_ids), response.complete.finish_reason) == ([7], "stop")
+
+
 @pytest.mark.parametrize(
     ("fields", "field"),
     [
@@ -181,7 +187,6 @@ def test_the_queue_is_that_of_http(managed, stub):
         ({"input_embeds": [0.5] * 160}, "input_embeds"),
         ({"lora_id": "absent"}, "lora_id"),
         ({"request_id": "長" * 9000}, "request_id"),
-        ({"tokens": ENDLESS_CONTEXT}, "sampling_params.max_new_tokens"),
         ({"tokens": 0, "return_logprob": True, "token_ids_logprob": [1]}, "token_ids_logprob"),
         ({"sampling": {"temperature": float("nan")}}, "sampling_params.temperature"),
         ({"sampling": {"ebnf_grammar": "("}}, "sampling_params.ebnf_grammar"),

@@ -144,10 +144,9 @@ def test_what_real_clients_add_is_taken(chat, capsys):
     assert capsys.readouterr().err == "warning: a request has the unknown field 'provider\\n', which is ignored\n"
 
 
-@pytest.mark.parametrize("fields", [{"max_tokens": 9000}, {"messages": [{"role": "user", "content": "a" * 9000}]}])
-def test_an_overflow_is_told_in_the_words_that_agents_look_for(chat, fields):
+def test_an_overflow_is_told_in_the_words_that_agents_look_for(chat):
     with pytest.raises(openai.BadRequestError) as caught:
-        chat(**fields)
+        chat(messages=[{"role": "user", "content": "a" * 9000}])
     assert "this model's maximum context length is 9000 tokens" in caught.value.body["message"]
 
 
@@ -169,7 +168,7 @@ VAST = {"properties": {f"p{n}": {"$ref": "#/$defs/a"} for n in range(900)}, "$de
         ({"temprature": 1}, "temprature"),
         ({"top_logprobs": 3}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-        ({"max_completion_tokens": 10**6}, "max_completion_tokens"),
+        ({"max_completion_tokens": -3}, "max_completion_tokens"),
         ({"reasoning_effort": ["high"]}, "reasoning_effort"),
         ({"chat_template_kwargs": []}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, "chat_template_kwargs"),

@@ -4,7 +4,6 @@ from unittest.mock import Mock
 
 import pytest
 
-from kt_service.server.fields import Fields
 from kt_service.server.sglang_request import SglangCall
 from kt_service.text.admission import Admission
 from kt_service.text.tokenizer import load_tokenizer
@@ -51,7 +50,7 @@ def test_text_and_ids_give_the_same_answer(server):
 def test_a_scored_prompt_is_admitted_once(tiny_model):
     admission = Mock(wraps=Admission(load_tokenizer(tiny_model), INFO))
     model = SimpleNamespace(admission=admission, adapter_for=lambda *_: None)
-    [request] = SglangCall(Fields({"text": "abcdef", "return_logprob": True, "logprob_start_len": 2}), model).requests
+    [request] = SglangCall({"text": "abcdef", "return_logprob": True, "logprob_start_len": 2}, model).requests
     assert (request.prompt_ids, request.params.prompt_logprobs_from) == (PROMPT, 3)
     assert admission.admit.call_count == 1
 
@@ -221,7 +220,7 @@ def test_sampling_params_take_effect(server, sampling, text):
         ({"text": "a", "return_logprob": "yes"}, "return_logprob"),
         ({"text": "a", "top_logprobs_num": -2}, "top_logprobs_num"),
         ({"text": "a", "sampling_params": []}, "sampling_params"),
-        ({"text": "a", "sampling_params": {"max_new_tokens": -1}}, "sampling_params.max_new_tokens"),
+        ({"text": "a", "sampling_params": {"max_new_tokens": -3}}, "sampling_params.max_new_tokens"),
         ({"text": "a", "sampling_params": {"max_tokens": 1}}, "sampling_params.max_tokens"),
         ({"text": "a", "sampling_params": {"regex": "a("}}, "sampling_params.regex"),
     ],

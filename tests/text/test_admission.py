@@ -15,12 +15,12 @@ from tests.checkpoints import EOS, write_random_checkpoint
 INFO = RunnerInfo(260, 200, 1000, "cpu", "plain", "avx2")
 PARAMS = SamplingParams()
 BAD_PARAMS = {
-    "max_tokens": [-1, 1.5, "3", True, 2**70, 199],
+    "max_tokens": [-3, 1.5, "3", True],
     "temperature": [-0.1, math.nan, math.inf, 10**400, "hot", None],
-    "top_k": [0, -2, 1.0, 2**64],
-    "top_p": [0, 1.01, math.nan, [1]],
+    "top_k": [-2, 1.5, False],
+    "top_p": [-0.1, 1.01, math.nan, [1]],
     "seed": [2**64, -(2**63) - 1, 0.5],
-    "stop": ["", [""], [1], 5, "\ud800", ["a"] * 65, "a" * 1025, {"a": 1}],
+    "stop": [[1], 5, ["a"] * 65, "a" * 1025, {"a": 1}],
     "stop_token_ids": [[260], [-1], ["a"], 5, "ab", [1] * 1025],
     "ignore_eos": [1, "true"],
     "skip_special_tokens": [0],
@@ -29,31 +29,37 @@ BAD_PARAMS = {
     "min_p": [-0.1, 1.1, math.nan, "0", True],
     "frequency_penalty": [-2.1, 2.1, math.inf, None],
     "presence_penalty": [-2.1, 2.1, -math.inf, [0]],
-    "repetition_penalty": [0, -1, 101, math.nan],
+    "repetition_penalty": [0.001, -1, 101, math.nan, False],
+    "repeat_last_n": [-2, 2**63, 0.5],
+    "cache_salt": [5, b"a"],
     "logit_bias": [
         [1],
         None,
         {260: 1},
         {"-1": 1},
         {"a": 1},
-        {1.0: 1},
+        {1.5: 1},
+        [[1, True]],
+        [[1, 1, 1]],
+        [[None, 1]],
+        [["a" * 70_000, 1]],
         {"9" * 5000: 1},
         {1: 101},
         {1: math.nan},
         {1: "1"},
     ],
-    "min_tokens": [-1, 129, 1.0, 10**5000],
-    "stop_regex": ["", "(", "a*", "a(?=b)", r"(a)\1", "a{600}", "a{99999999999}", "(" * 1000, ["a" * 400] * 3, 5],
+    "min_tokens": [-1, 129, 1.5, 10**5000],
+    "stop_regex": ["(", "a*", "a(?=b)", r"(a)\1", "a{600}", "a{99999999999}", "(" * 1000, ["a" * 400] * 3, 5],
     "keep_stop": [None],
-    "top_logprobs": [-1, 129, 2.0, True],
+    "top_logprobs": [-1, 129, 2.5, True],
     "logprobs_of": [[260], [1] * 257, 3],
     "json_schema": [
-        *("", "{", "[]", "[" * 100_000, 5, False, {"const": math.nan}, {"const": {1}}, {"x-guidance": 1}),
+        *("{", "[]", "[" * 100_000, 5, False, {"const": math.nan}, {"const": {1}}, {"x-guidance": 1}),
         *({"type": "word"}, {"$ref": "#/nowhere"}, {"$ref": "#"}, {"enum": []}, {"type": "array", "uniqueItems": True}),
     ],
-    "regex": ["", "(a", "a\\", "a(?=b)", r"[^\s\S]", "\ud800", ["a"]],
+    "regex": ["(a", "a\\", "a(?=b)", r"[^\s\S]", ["a"]],
     "ebnf": [
-        *("", 'a ::= "a"', "root ::= b", 'root ::= "a', r'root ::= "\q"', r'root ::= "\ud800"', "root ::= root"),
+        *('a ::= "a"', "root ::= b", 'root ::= "a', r'root ::= "\q"', r'root ::= "\ud800"', "root ::= root"),
         *('root ::= "a"{3,1}', "root ::= " + "(" * 5000, "#" * 300_000, {}),
     ],
 }
@@ -86,10 +92,10 @@ def test_no_field_goes_unchecked():
 @pytest.mark.parametrize(
     ("params", "message"),
     [
-        ({"min_p": 1.5}, "min_p: must be a number from 0 to 1, not 1.5"),
+        ({"min_p": 1.5}, "min_p: must be less than or equal to 1, not 1.5"),
         ({"logit_bias": {"7": 1, "260": 1}}, "logit_bias: item 1 is 260, but token ids run from 0 to 259"),
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens: is 9, but the output has at most 8 tokens"),
-        ({"max_tokens": 199}, "max_tokens: 199 and the prompt's 2 tokens do not fit"),
+        ({"stop": ["a", 5]}, "stop: item 1 must be a string, not 5"),
         ({"json_schema": {"items": {"enum": [1, 2**53 + 1]}}}, "json_schema: has the constant 9007199254740993"),
         ({"regex": "a", "ebnf": 'root ::= "a"'}, "ebnf: cannot go with regex"),
         ({"json_schema": {"type": "string", "minLength": 5, "maxLength": 2}}, "minLength (5) is greater than"),
@@ -120,7 +126,6 @@ def test_copies_of_a_seeded_request_differ_and_repeat(admission):
     assert seeds == [copy.params.seed for copy in again] and seeds[0] == 5 and len(set(seeds)) == 4
     assert len({copy.id for copy in first + again}) == 8
     assert {copy.params.seed for copy in admission.copies(admission.admit("hi", PARAMS), 3)} == {None}
-    assert {refusal(admission.copies, first[0], n).field for n in (0, 129, 1.0, None)} == {"n"}
 
 
 def test_embeddings_are_checked_and_packed():
@@ -133,7 +138,7 @@ def test_embeddings_are_checked_and_packed():
         assert refusal(admission.admit_embeds, [[0.0, 0.0, value]], PARAMS).field == "input_embeds[0][2]"
 
 
-@pytest.mark.parametrize("prompt", ["", [], None, 5, b"hi", [260], [-1], [1.0], [True], [[1]], [2**70], "a\udc00"])
+@pytest.mark.parametrize("prompt", ["", [], None, 5, b"hi", [260], [-1], [1.5], [True], [[1]], [2**70]])
 def test_bad_prompts_are_refused(admission, prompt):
     assert refusal(admission.admit, prompt, PARAMS).field == "prompt"
 
@@ -142,7 +147,53 @@ def test_the_context_can_be_filled_exactly(admission):
     assert admission.admit("a" * 199, SamplingParams(max_tokens=None)).params.max_tokens == 1
     assert admission.admit("a" * 200, SamplingParams(max_tokens=0)).params.max_tokens == 0
     assert "200 tokens leave no room" in str(refusal(admission.admit, "a" * 200, PARAMS))
-    assert "at most 100" in str(refusal(admission.admit, "a" * 100, PARAMS))
+
+
+@pytest.mark.parametrize("cap", [101, 32_000, 1e9, 2**70, -1, None])
+def test_max_tokens_is_a_cap_and_min_tokens_follows_it(admission, cap):
+    params = admission.admit("a" * 100, SamplingParams(max_tokens=cap, min_tokens=101)).params
+    assert (params.max_tokens, params.min_tokens) == (100, 100)
+    params = admission.admit("a" * 100, SamplingParams(max_tokens=cap, regex="a+", ignore_eos=True)).params
+    assert (params.max_tokens, params.min_tokens) == (100, 100)
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        ({"seed": -1}, {}),
+        ({"seed": -1.0}, {}),
+        ({"top_k": 0}, {}),
+        ({"repetition_penalty": 0}, {}),
+        ({"stop": "", "stop_regex": [""], "logit_bias": []}, {}),
+        ({"regex": "", "ebnf": "", "json_schema": ""}, {}),
+        ({"regex": "a", "ebnf": ""}, {"regex": "a"}),
+        ({"stop": ["", "a", None]}, {"stop": "a"}),
+        ({"max_tokens": -2}, {"max_tokens": None}),
+        ({"top_k": 2**64}, {"top_k": 260}),
+        *(({name: 4.0}, {name: 4}) for name in ("max_tokens", "min_tokens", "top_k", "seed", "top_logprobs")),
+        ({"stop_token_ids": [4.0], "logprobs_of": [5.0]}, {"stop_token_ids": [4], "logprobs_of": [5]}),
+        ({"logit_bias": [[7, 1], [8.0, False]]}, {"logit_bias": {7: 1, 8: -100}}),
+        ({"logit_bias": [["ab", -1], [98, 3]]}, {"logit_bias": {97: -1, 98: 2}}),
+        (
+            {"stop": "a\ud83d", "regex": "\udc00", "cache_salt": "\ud83d"},
+            {"stop": "a�", "regex": "�", "cache_salt": "�"},
+        ),
+        ({"json_schema": {"enum": [{"\ud83d": "\ud83d"}]}}, {"json_schema": {"enum": [{"�": "�"}]}}),
+    ],
+    ids=ascii,
+)
+def test_what_clients_send_means_the_obvious_thing(admission, sent, meant):
+    got, expected = (admission.admit("hi", SamplingParams(**params)) for params in (sent, meant))
+    assert repr((got.params, got.grammar)) == repr((expected.params, expected.grammar))
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [("a\ud83d", "a�"), ("\ude00\ud83d😀", "��😀"), ("\ud83d\ude00", "😀"), ([97.0, 98], "ab")],
+    ids=ascii,
+)
+def test_a_prompt_may_have_half_a_character_or_whole_floats(admission, sent, meant):
+    assert repr(admission.admit(sent, PARAMS).prompt_ids) == repr(list(meant.encode()))
 
 
 def test_a_hopeless_text_is_not_tokenised_whole(admission, byte_tokenizer, monkeypatch):
@@ -174,7 +225,6 @@ def test_a_conversation_goes_through_the_template(admission, byte_tokenizer):
         (["hi"], "messages[0]"),
         ([{"role": [], "content": "a"}], "messages[0].role"),
         ([{"role": "user"}], "messages[0].content"),
-        ([{"role": "user", "content": "\ud800"}], "messages[0].content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
         ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].function"),
         ([{"role": "user", "content": "a" * 500}], "messages"),

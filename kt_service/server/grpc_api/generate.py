@@ -10,12 +10,11 @@ from kt_service.errors import RequestError
 from kt_service.records import Request, Scores
 from kt_service.server.bodies import MOST_STRINGS
 from kt_service.server.call import MOST_PROMPT_TOKENS
-from kt_service.server.fields import Fields
 from kt_service.server.job import Pieces
 from kt_service.server.sglang_request import Item, SglangCall
 from kt_service.text.completion import Completion, join
 
-# Protobuf leaves a zero out, so these are what an absent field means. In the others, zero is invalid or the default.
+# Protobuf leaves a zero out, so these are what an absent field means. In the others, it means the default.
 ZEROS = {"temperature": 0, "skip_special_tokens": False, "max_new_tokens": None}
 RENAMED = {"request_id": "rid", "lora_id": "lora_path", "ebnf_grammar": "ebnf"}
 SPELLING = {ours: theirs for theirs, ours in RENAMED.items()} | {
@@ -24,7 +23,7 @@ SPELLING = {ours: theirs for theirs, ours in RENAMED.items()} | {
 }
 
 
-def as_fields(request: proto.GenerateRequest, hidden_size: int) -> Fields:
+def as_body(request: proto.GenerateRequest, hidden_size: int) -> dict[str, Any]:
     """Passes on every field that is set, so that one which we lack is refused as it is over HTTP."""
     body: dict[str, Any] = {"logprob_start_len": 0} | _members(request)
     body["sampling_params"] = ZEROS | _members(request.sampling_params)
@@ -39,7 +38,7 @@ def as_fields(request: proto.GenerateRequest, hidden_size: int) -> Fields:
         raise RequestError("input_embeds", "cannot go with tokenized.input_ids; give one of them")
     else:
         body["input_embeds"] = [numbers[start : start + hidden_size] for start in range(0, len(numbers), hidden_size)]
-    return Fields(body)
+    return body
 
 
 def _members(message: Message) -> dict[str, Any]:
@@ -58,7 +57,7 @@ def _members(message: Message) -> dict[str, Any]:
 class GrpcCall(SglangCall):
     renamed = SPELLING
 
-    def read(self, body: Fields) -> list[Request]:
+    def read(self, body: Any) -> list[Request]:
         requests = super().read(body)
         if requests[0].params.logprobs_of and not requests[0].params.max_tokens:
             raise RequestError("token_ids_logprob", "is scored at each generated token; ask for at least one")

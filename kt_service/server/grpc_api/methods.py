@@ -15,7 +15,7 @@ from kt_service.errors import RequestError
 from kt_service.server import workers
 from kt_service.server.backend import Backend
 from kt_service.server.descriptions import describe_load, describe_server
-from kt_service.server.grpc_api.generate import GrpcCall, as_fields
+from kt_service.server.grpc_api.generate import GrpcCall, as_body
 from kt_service.server.request_log import LogEntry
 from kt_service.server.runner_link import UnavailableError
 from kt_service.server.submission import under_way
@@ -44,9 +44,9 @@ class Exchange:
 async def _generate(backend: Backend, exchange: Exchange) -> None:
     with exchange.logged(backend) as entry:
         request = await exchange.read(proto.GenerateRequest)
-        fields = partial(as_fields, request, backend.model().info.hidden_size)
+        parse = partial(as_body, request, backend.model().info.hidden_size)
         constrained = request.sampling_params.HasField("constraint")
-        async with under_way(backend, GrpcCall, exchange.body, fields, entry, constrained=constrained) as (call, job):
+        async with under_way(backend, GrpcCall, exchange.body, parse, entry, constrained=constrained) as (call, job):
             while (taken := await job.take())[0]:
                 for message in await workers.write(taken[1], partial(call.messages, request.request_id, taken[0])):
                     await exchange.write(message)

@@ -4,16 +4,15 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from kt_service.errors import RequestError
 from kt_service.records import Request
-from kt_service.server.call import HttpCall, Json, checked_rid
+from kt_service.server.call import HttpCall, Json
 from kt_service.server.fields import Fields
-from kt_service.server.openai_api.options import read_sampling
-from kt_service.text import checks
-from kt_service.text.admission import MOST_COPIES
+from kt_service.server.openai_api.options import OpenAIFields
 from kt_service.text.completion import Completion
+
+Body = TypeVar("Body", bound=OpenAIFields)
 
 
 class Choice(ABC):
@@ -30,24 +29,26 @@ class Choice(ABC):
     def is_empty(self, members: Json) -> bool: ...
 
 
-class OpenAICall(HttpCall):
+class OpenAICall(HttpCall, Generic[Body]):
+    shape: type[Body]
     id_prefix: str
     response_object: str
     chunk_object: str
 
-    def read(self, body: Fields) -> list[Request]:
-        model_field = body.take("model")
-        self.adapter = self.model.adapter_for(model_field, body.take("lora_path"))
-        self._name = self.adapter or self.model.name
+    def read(self, body: Any) -> list[Request]:
+        if hasattr(self, "shape"):
+            rest = fields = self.shape.read(body)
+        else:  # until chat has its model
+            rest = Fields(body)  # type: ignore[assignment]
+            fields = OpenAIFields.read(rest.take_present(list(OpenAIFields.spellings())))  # type: ignore[assignment,attr-defined]
+        self.streamed, self.n = fields.stream, fields.n
+        self.adapter = self.model.adapter_for(fields.model, fields.lora_path)
+        self._name = self.model.name_of(self.adapter)
         self._created = int(time.time())
-        self._id = checked_rid(body.take("rid", "")) or f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self.n = checks.whole_number("n", body.take("n", 1), 1, MOST_COPIES)
-        if body.take("best_of", 1) not in (1, self.n):
-            raise RequestError("best_of", "is not supported; leave it out, and choose among n answers")
-        options = body.take_object("stream_options")
-        self._last_usage = options.take_flag("include_usage")
-        self._running_usage = options.take_flag("continuous_usage_stats")
-        prompts = self.admit(body, self.model.sampling_defaults | read_sampling(body, self.spelling))
+        self._id = fields.rid or f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._last_usage = fields.stream_options.include_usage
+        self._running_usage = fields.stream_options.continuous_usage_stats
+        prompts = self.admit(rest, self.model.sampling_defaults | fields.sampling(self.spelling))
         requests = [copy for request in prompts for copy in self.model.admission.copies(request, self.n)]
         self._choices: dict[int, Choice] = {}
         self._generated = [0] * len(requests)
@@ -55,7 +56,7 @@ class OpenAICall(HttpCall):
         return requests
 
     @abstractmethod
-    def admit(self, body: Fields, sampling: dict[str, Any]) -> list[Request]:
+    def admit(self, body: Body, sampling: dict[str, Any]) -> list[Request]:
         """One request for each prompt."""
 
     @abstractmethod

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from kt_service.errors import RequestError
 from kt_service.records import Request, SamplingParams
 from kt_service.server.call import MOST_REQUESTS, Json
-from kt_service.server.fields import Fields
 from kt_service.server.openai_api.base import Choice, OpenAICall
 from kt_service.server.openai_api.logprobs import MOST_ALTERNATIVES, Scorer
-from kt_service.server.openai_api.options import settle_rest
-from kt_service.text import checks
+from kt_service.server.openai_api.options import OpenAIFields
 from kt_service.text.completion import Completion
 from kt_service.text.detokenizer import text_and_offsets
+from kt_service.text.validation import Whole
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -24,34 +25,45 @@ class Prompt:
     offsets: Sequence[int] = ()  # of its tokens
 
 
-class TextCall(OpenAICall):
+def _flag_as_count(value: Any) -> Any:
+    """Some clients send `logprobs` as chat has it."""
+    return 0 if value is True else None if value is False else value
+
+
+class TextFields(OpenAIFields):
+    prompt: Any = None  # admission checks it, once it knows that it fits
+    echo: bool = False
+    logprobs: Annotated[Annotated[Whole, Field(ge=0, le=MOST_ALTERNATIVES)] | None, BeforeValidator(_flag_as_count)] = (
+        None
+    )
+
+
+class TextCall(OpenAICall[TextFields]):
+    shape = TextFields
     id_prefix = "cmpl"
     response_object = chunk_object = "text_completion"
 
-    def admit(self, body: Fields, sampling: dict[str, Any]) -> list[Request]:
-        given, self._echo, top = body.take("prompt"), body.take_flag("echo"), body.take("logprobs")
-        settle_rest(body, ("prompt", "echo"))
+    def admit(self, body: TextFields, sampling: dict[str, Any]) -> list[Request]:
+        admission, given, self._echo = self.model.admission, body.prompt, body.echo
         prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
         if len(prompts) * self.n > MOST_REQUESTS:
             raise RequestError(
                 "prompt", f"{len(prompts)} prompts times n = {self.n} are over {MOST_REQUESTS}; split them"
             )
         self._scorer = None
-        if top is not None and top is not False:
-            self._scorer = Scorer(self.model.admission)
-            top = checks.whole_number("logprobs", 0 if top is True else top, 0, MOST_ALTERNATIVES)
+        if (top := body.logprobs) is not None:
+            self._scorer = Scorer(admission)
             sampling |= {"logprobs": True, "top_logprobs": top, "prompt_logprobs_from": 0 if self._echo else None}
             self.spelling["top_logprobs"] = "logprobs"
-        params = SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **sampling})
-        requests = []
-        for place, prompt in enumerate(prompts):
-            try:
-                requests.append(self.model.admission.admit(prompt, params, adapter=self.adapter))
-            except RequestError as error:
-                which = f" (prompt {place} of the list)" if len(prompts) > 1 else ""
-                raise RequestError(error.field, error.problem + which) from None
-        self._prompts = [self._describe(*pair) for pair in zip(prompts, requests, strict=True)]
-        return requests
+        checked = admission.check(SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **sampling}))
+        self._prompts: list[Prompt] = []
+
+        def admit_one(place: int) -> Request:
+            request = admission.admit(prompts[place], checked, adapter=self.adapter)
+            self._prompts.append(self._describe(prompts[place], request))
+            return request
+
+        return self.for_each_prompt(len(prompts), admit_one, "prompt {} of the list")
 
     def new_choice(self, index: int) -> Choice:
         return TextChoice(self._prompts[index // self.n], self._echo, self._scorer)
