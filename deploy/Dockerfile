@@ -27,6 +27,8 @@ RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir 
 RUN useradd --system --create-home --home-dir /var/lib/kt-service kt-service
 USER kt-service
 VOLUME /var/lib/kt-service
+# Docker publishes a port on every interface, past the host's firewall. --allow-no-key overrides this.
+ENV KT_REQUIRE_KEY=1
 EXPOSE 30000
 HEALTHCHECK --start-period=1h CMD ["python3", "-c", "from urllib.request import urlopen; urlopen('http://127.0.0.1:30000/health')"]
 ENTRYPOINT ["kt-serve", "--host", "0.0.0.0"]

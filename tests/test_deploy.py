@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kt_service.cli.serve import read_command_line
+from kt_service.cli.serve import _require_key, read_command_line
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,3 +36,18 @@ def test_keys_may_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("KT_ADMIN_API_KEY", "admin")
     _, server = read_command_line(["model", "--admin-api-key", "flag"])
     assert (server.api_key, server.admin_api_key) == ("plain", "flag")
+
+
+def test_the_image_starts_only_with_a_key_or_when_told_to(monkeypatch):
+    def check(*flags):
+        _require_key(read_command_line(["model", "--host", "0.0.0.0", *flags])[1])
+
+    monkeypatch.delenv("KT_API_KEY", raising=False)
+    check()  # outside the image
+    for name, value in re.findall(r"^ENV (KT_\w+)=(.*)", (ROOT / "deploy/Dockerfile").read_text(), re.M):
+        monkeypatch.setenv(name, value)
+    check("--api-key", "a")
+    check("--allow-no-key")
+    command = [sys.executable, "-m", "kt_service.cli.serve", "model", "--admin-api-key", "b"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and re.fullmatch("kt-serve: .*KT_API_KEY.*--allow-no-key\n", result.stderr)

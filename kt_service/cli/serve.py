@@ -31,6 +31,7 @@ def main() -> NoReturn:
 
             show_plan(settings)
             exit_now(0)
+        _require_key(server_settings)
         listener = _listen(server_settings.host, server_settings.port)
         from kt_service.server.lifecycle import serve  # takes a second, which --help and a busy port need not wait
 
@@ -60,6 +61,15 @@ def read_command_line(words: list[str]) -> tuple[Settings, ServerSettings]:
     return read_flags(Settings, args), read_flags(ServerSettings, args)
 
 
+def _require_key(settings: ServerSettings) -> None:
+    """The Docker image sets the variable. Its user did not choose to listen everywhere, and may not know."""
+    if os.environ.get("KT_REQUIRE_KEY") and not (settings.api_key or settings.allow_no_key):
+        raise StartError(
+            "without a key, anyone who reaches this container could use it; "
+            "give one with `-e KT_API_KEY=KEY` or --api-key, or pass --allow-no-key"
+        )
+
+
 def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -78,7 +88,10 @@ def _announce(model: "Model", listener: socket.socket) -> None:
         print(f"Runner: {path}")
     print(f"Context: {info.context_length} tokens; KV cache: {info.cache_tokens} tokens")
     for name in model.link.adapters:
-        print(f"Adapter {name!r}: only for requests that give that name as their model; the others get the base model")
+        if name == model.default_adapter:
+            print(f"Adapter {name!r}: also for requests that name none; the base model is {model.name_of(None)!r}")
+        else:
+            print(f"Adapter {name!r}: only for requests that give that name as their model")
     if model.admission.tokenizer is None:
         print("No tokenizer: prompts must be token ids")
     print(f"Serving {model.name} at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)

@@ -12,14 +12,15 @@ from kt_service.config import ServerSettings
 from kt_service.server.metrics import Metrics
 from kt_service.server.responses import error_response
 
-OPEN = {"/", "/health", "/health_generate"}
-PAGE_FILES = "/page/"  # like "/", they hold no data: the page asks for a key
+OPEN = {"/health", "/health_generate"}
 LOADING = {  # they read files or change the model
     *(f"{prefix}/{verb}_lora_adapter" for prefix in ("", "/v1") for verb in ("load", "unload")),
     *("/update_weights_from_disk", "/update_weights_from_distributed", "/get_weights_by_name"),
     *("/init_weights_update_group", "/destroy_weights_update_group", "/pause_generation", "/continue_generation"),
 }
 STEERING = {"/flush_cache", "/abort_request"}  # they reach other callers' requests, but no file
+# How the names of the headers begin that proxies and tunnels add.
+FORWARDING = ("forwarded", "x-forwarded", "x-real-ip", "via", "x-client-ip", "true-client-ip", "cf-connecting-ip")
 
 
 class Access:
@@ -45,20 +46,31 @@ class AccessRules:
     def refusal(self, path: str, headers: Mapping[str, str]) -> HTTPException | None:
         if not path.isprintable():  # older versions of Starlette route "/a%0A" to "/a"
             return HTTPException(404)
-        if path in OPEN or path.startswith(PAGE_FILES) or _bears(headers, self._admin_key):
+        if path in OPEN or is_page_file(path) or bears(headers, self._admin_key):
             return None
         if self._admin_key and (path in LOADING or path in STEERING):
             return _unauthorized("--admin-api-key")
-        if self._api_key and not _bears(headers, self._api_key):
+        if self._api_key and not bears(headers, self._api_key):
             return _unauthorized("--api-key")
-        if path in LOADING and not self._on_loopback:
-            return HTTPException(403, "off loopback, this route is closed unless the server has an --admin-api-key")
-        if path in LOADING and "origin" in headers:  # any site that the machine's user visits can reach loopback
-            return HTTPException(403, "to web pages, this route is closed unless the server has an --admin-api-key")
+        if path in LOADING and (caller := self._remote_caller(headers)):
+            return HTTPException(403, f"{caller}, this route is closed unless the server has an --admin-api-key")
         return None
 
+    def _remote_caller(self, headers: Mapping[str, str]) -> str | None:
+        """Why the caller may not be a program on this machine."""
+        if not self._on_loopback:
+            return "off loopback"
+        if any(name.startswith(FORWARDING) for name in headers):
+            return "through a proxy"
+        return "to web pages" if "origin" in headers else None
 
-def _bears(headers: Mapping[str, str], key: str | None) -> bool:
+
+def is_page_file(path: str) -> bool:
+    """Those hold no data: the status page asks for a key."""
+    return path == "/" or path.startswith("/page/")
+
+
+def bears(headers: Mapping[str, str], key: str | None) -> bool:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     if not (key and token.strip(" ") and scheme.lower() == "bearer"):
         return False

@@ -1,12 +1,12 @@
 """Runs the servers and the model side by side, until a signal or a failure ends them all."""
 
 import asyncio
-import resource
 import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,16 +15,15 @@ from kt_service.config import ServerSettings, Settings
 from kt_service.errors import StartError
 from kt_service.server.app import create_app
 from kt_service.server.backend import Backend
+from kt_service.server.connections import KEEP_ALIVE_SECONDS, Connection, Connections, share_open_files
 from kt_service.server.model import Model
+from kt_service.server.origins import Origins
 from kt_service.server.responses import error_response
 from kt_service.server.runner_link import SHUTTING_DOWN, UnavailableError
 from kt_service.server.tasks import first_of
 from kt_service.server.workers import SWITCH_SECONDS
 
 FAREWELL_SECONDS = 2  # for open requests to be sent their errors
-# Longer than clients and routers keep an idle connection, or a request could be sent on one just as we close it.
-KEEP_ALIVE_SECONDS = 120
-OPEN_FILES = 65536  # a connection takes one, and the usual limit of 1024 is less than the queue holds
 
 
 async def serve(
@@ -38,13 +37,16 @@ async def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     sys.setswitchinterval(SWITCH_SECONDS)
-    _allow_many_connections()
+    shares = share_open_files(has_grpc=server_settings.grpc_port is not None)
     backend = Backend(settings, server_settings)
     host = listener.getsockname()[0]
-    http = _HttpServer(create_app(backend, host), server_settings.log_level)
-    serving = asyncio.create_task(http.serve([listener]))
+    connections = Connections(shares.http, backend.metrics)
+    app = connections.leaving_room(_with_farewell(create_app(backend, host)))
+    app = Origins(app, server_settings, host, backend.metrics)  # outermost, so that every error has CORS's headers
+    http = HttpServer(app, listener, connections, server_settings.log_level)
+    serving = asyncio.create_task(http.serve(sockets=[]))
     try:
-        async with _serving_grpc(backend, host):
+        async with _serving_grpc(backend, host, shares.grpc):
             await first_of(_stop(signals, backend), backend.run(on_ready))
     finally:
         http.finished.set()
@@ -52,7 +54,7 @@ async def serve(
 
 
 @asynccontextmanager
-async def _serving_grpc(backend: Backend, host: str) -> AsyncIterator[None]:
+async def _serving_grpc(backend: Backend, host: str, most_connections: int) -> AsyncIterator[None]:
     if (port := backend.server_settings.grpc_port) is None:
         yield
         return
@@ -60,17 +62,12 @@ async def _serving_grpc(backend: Backend, host: str) -> AsyncIterator[None]:
         from kt_service.server.grpc_api import listen
     except ImportError as error:
         raise StartError(f"--grpc-port needs an extra: {error}; run pip install '.[grpc]' in the clone") from None
-    server, address = await listen(backend, host, port)
+    server, address = await listen(backend, host, port, most_connections)
     print(f"Listening for gRPC at {address}", flush=True)
     try:
         yield
     finally:
         await server.stop(FAREWELL_SECONDS)
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
 async def _stop(signals: asyncio.Queue[int], backend: Backend) -> None:
@@ -100,12 +97,12 @@ def _with_farewell(app: ASGIApp) -> ASGIApp:
     return answer
 
 
-class _HttpServer(uvicorn.Server):
-    """Leaves signals to us, and sleeps where uvicorn would wake ten times a second."""
+class HttpServer(uvicorn.Server):
+    """Leaves signals and the listener to us, and sleeps where uvicorn would wake ten times a second."""
 
-    def __init__(self, app: ASGIApp, log_level: str) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket, connections: Connections, log_level: str) -> None:
         config = uvicorn.Config(
-            _with_farewell(app),
+            app,
             lifespan="off",
             ws="none",
             log_level=log_level,
@@ -114,6 +111,7 @@ class _HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=FAREWELL_SECONDS,
         )
         super().__init__(config)
+        self._listener, self._connections = listener, connections
         self.finished = asyncio.Event()
 
     @contextmanager
@@ -121,4 +119,6 @@ class _HttpServer(uvicorn.Server):
         yield
 
     async def main_loop(self) -> None:
-        await self.finished.wait()
+        new = partial(Connection, self._connections, config=self.config, server_state=self.server_state, app_state={})
+        with self._listener:
+            await first_of(self.finished.wait(), self._connections.accept(self._listener, new))

@@ -62,6 +62,7 @@ def _status(backend: Backend) -> dict[str, Any]:
         "seconds": time.monotonic(),
         "name": model.name,
         "adapters": list(model.link.adapters),
+        "default_adapter": model.default_adapter,
         "takes": "token ids" if tokenizer is None else "messages" if tokenizer.template_source else "text",
         "runner": asdict(model.info),
         "dram_bytes_per_second": backend.dram_rate,

@@ -89,7 +89,8 @@ class Listener:
     def send(self, route, body):
         """Returns the connection, and reads nothing from it."""
         content = json.dumps(body)
-        headers = {"Host": "a", "Content-Length": len(content), "Authorization": self.http.headers.get("Authorization")}
+        key = self.http.headers.get("Authorization")
+        headers = {"Host": "localhost", "Content-Length": len(content), "Authorization": key}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value)
         client = socket.create_connection(("127.0.0.1", self.port), timeout=120)
         client.sendall(f"POST {route} HTTP/1.1\r\n{lines}\r\n{content}".encode())

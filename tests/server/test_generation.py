@@ -126,7 +126,7 @@ def test_a_stop_string_ends_the_runners_work(server):
 @pytest.mark.parametrize("route", [b"/generate", b"/load_lora_adapter"])
 def test_a_disconnect_in_the_middle_of_a_body_harms_nobody(server, route):
     with socket.create_connection(("127.0.0.1", server.port)) as client:
-        client.sendall(b"POST %b HTTP/1.1\r\nHost: a\r\nContent-Length: 100\r\n\r\n{" % route)
+        client.sendall(b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{" % route)
     assert server.health() == 200
     assert "Traceback" not in server.output
 

@@ -241,7 +241,7 @@ def test_the_model_and_the_server_are_described(managed, stub):
 
 
 def serving_grpc(port):
-    return _serving_grpc(Backend(Settings(model="not started"), ServerSettings(grpc_port=port)), "127.0.0.1")
+    return _serving_grpc(Backend(Settings(model="not started"), ServerSettings(grpc_port=port)), "127.0.0.1", 8)
 
 
 def test_calls_fail_while_the_model_loads(capsys):

@@ -1,16 +1,19 @@
 """The gRPC port, and what every method on it owes its caller: the keys' check, and errors as status codes."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
+from starlette.exceptions import HTTPException
 
 from kt_service.errors import RequestError, StartError
 from kt_service.server.access import AccessRules
 from kt_service.server.backend import Backend
 from kt_service.server.bodies import LARGEST_BODY
+from kt_service.server.connections import KEEP_ALIVE_SECONDS
 from kt_service.server.grpc_api.methods import METHODS, Exchange, Method
 from kt_service.server.responses import error_body, status_of
 
@@ -19,17 +22,22 @@ OPTIONS = {
     "grpc.max_receive_message_length": LARGEST_BODY,
     "grpc.so_reuseport": 0,  # or two servers would share a port, and each get some of its calls
     "grpc.http2.max_ping_strikes": 0,  # routers ping idle connections more often than gRPC allows by default
+    # gRPC cannot drop an old connection for a new one, so a silent one must go soon.
+    "grpc.server_handshake_timeout_ms": 5000,
+    "grpc.max_connection_idle_ms": KEEP_ALIVE_SECONDS * 1000,  # without a call; a client then connects again unasked
 }
+MESSAGE_SECONDS = 120  # for all of it, since gRPC does not show how much has come
 CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
 LONGEST_DETAILS = 2000  # bytes; escaping may triple them, and clients drop a status of over 8 KiB
 
 
-async def listen(backend: Backend, host: str, port: int) -> tuple[grpc.aio.Server, str]:
+async def listen(backend: Backend, host: str, port: int, most_connections: int) -> tuple[grpc.aio.Server, str]:
     """The started server, and its address."""
     rules = AccessRules(backend.server_settings, host)
     # Declared as streams, which look the same on the wire, so that a message is read only after its key is checked.
@@ -38,7 +46,8 @@ async def listen(backend: Backend, host: str, port: int) -> tuple[grpc.aio.Serve
         for name, (route, method) in METHODS.items()
     }
     service = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
-    server = grpc.aio.server(handlers=[service], options=list(OPTIONS.items()))
+    options = [*OPTIONS.items(), ("grpc.max_allowed_incoming_connections", most_connections)]
+    server = grpc.aio.server(handlers=[service], options=options)
     host = f"[{host}]" if ":" in host else host
     try:
         port = server.add_insecure_port(f"{host}:{port}")
@@ -55,7 +64,12 @@ def _handler(
         headers: Any = context.invocation_metadata()  # pairs, whatever the stubs say
         if refusal := rules.refusal(route, dict(headers or ())):
             raise refusal
-        if (body := await context.read()) is grpc.aio.EOF:
+        try:
+            async with asyncio.timeout(MESSAGE_SECONDS):
+                body = await context.read()
+        except TimeoutError:
+            raise HTTPException(408, f"the request's message did not come within {MESSAGE_SECONDS} seconds") from None
+        if body is grpc.aio.EOF:
             raise RequestError("request", "is missing; send one message")
         try:
             await method(backend, Exchange(name, body, context.write))

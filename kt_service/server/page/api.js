@@ -24,8 +24,10 @@ export function useKey(text) {
 }
 
 export async function request(route, { body, signal } = {}) {
+  // Behind a proxy, nothing else may tell the server that this page is its own.
+  const headers = { "X-KT-Page": "1" };
   // A header holds bytes, and the server compares those of UTF-8.
-  const headers = key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const post = body && { method: "POST", body: JSON.stringify(body), headers: { ...headers, "Content-Type": "application/json" } };
   const response = await fetch(route, { headers, signal, cache: "no-store", ...post });
   if (response.ok) return response;

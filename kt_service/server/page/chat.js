@@ -24,7 +24,7 @@ export function offerChat(status) {
   byId("prompt").disabled = byId("send").disabled = takes === "token ids";
 
   // A chosen adapter stays chosen when it is unloaded: the base model must not answer in its name.
-  const chosen = picker.value;
+  const chosen = offered ? picker.value : (status.default_adapter ?? "");
   const options = [["None", ""], ...status.adapters.map((name) => [name, name])];
   if (chosen && !status.adapters.includes(chosen)) options.push([`${chosen} (unloaded)`, chosen]);
   if (offered === JSON.stringify(options)) return;
@@ -74,7 +74,7 @@ function follow(change) {
 function call(question, adapter, signal) {
   const number = (id) => (byId(id).value === "" ? null : byId(id).valueAsNumber);
   const body = {
-    model: adapter || "default",
+    model: adapter || "default:default", // "default" alone may mean an adapter
     temperature: number("temperature") ?? undefined,
     max_tokens: number("max-tokens"),
     stream: true,
