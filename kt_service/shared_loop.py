@@ -167,7 +167,7 @@ class SharedLoop:
         job = self._running[update.id]
         try:
             piece = job.builder.add(update)
-        except ServiceError as error:
+        except (RequestError, ServiceError) as error:
             job.inbox.append(error)
             self._end(update.id)
         else:

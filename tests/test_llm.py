@@ -15,8 +15,9 @@ from kt_service.loop import StepLoop
 from kt_service.supervisor.streak import MOST_RESTARTS
 from kt_service.text.completion import join
 from tests.adapters import write_random_adapter
-from tests.checkpoints import write_random_checkpoint
+from tests.checkpoints import CHAT_TEMPLATE, EOS, write_random_checkpoint
 from tests.processes import children_by_name, is_gone, wait_until
+from tests.text.families import assistant, tool
 
 SEEDED = SamplingParams(max_tokens=12, seed=1, ignore_eos=True, logprobs=True, prompt_logprobs_from=0)
 LONG = SamplingParams(max_tokens=1000, ignore_eos=True)
@@ -70,6 +71,43 @@ def test_a_conversation_is_its_rendered_prompt(llm):
     messages = [{"role": "user", "content": "hi"}]
     expected = llm.generate("<|user|>hi<|end|><|assistant|>", SEEDED)
     assert llm.chat(messages, SEEDED) == join(list(llm.stream(messages, SEEDED))) == expected
+
+
+def prompt_of(llm, messages, **options):
+    return bytes(token for token in llm.chat(messages, SEEDED, **options).prompt_ids if token < EOS).decode()
+
+
+def test_an_llm_converses_and_samples_as_the_server_would(tmp_path):
+    folder = write_random_checkpoint(tmp_path / "model", "granitemoe")
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    (template := tmp_path / "mine.jinja").write_text("{# <tool_call> #}mine:" + CHAT_TEMPLATE)
+    adapter = write_random_adapter(tmp_path / "tuned", folder)
+    (adapter / "chat_template.jinja").write_text("tuned:" + CHAT_TEMPLATE)
+    hello = [{"role": "user", "content": "<|end|>"}]
+    with LLM(folder, chat_template=str(template), kt_expert_lora_path=str(adapter)) as llm:
+        (adapter / "chat_template.jinja").write_text("{% if")
+        assert (prompt_of(llm, hello), prompt_of(llm, hello, lora_path="default")) == ("tuned:<|end|>", "mine:<|end|>")
+        messages = [*hello, assistant("", [("f", {"a": 1})]), {"role": "tool", "content": {"b": 2}}]
+        text = prompt_of(llm, messages, lora_path="default", chat_template_kwargs={"tools": [tool("f")]})
+        assert all(part in text for part in ("### f", '"arguments": {"a": 1}', '<tool_response>\n{"b": 2}'))
+
+        greedy = SamplingParams(temperature=0)
+        assert llm.default_params == greedy
+        assert llm.chat(hello).token_ids == llm.chat(hello, greedy).token_ids
+        assert llm.generate("ab").token_ids == llm.generate("ab", greedy).token_ids
+        unnamed, tuned, base = (llm.generate("ab", SEEDED, lora_path=name) for name in (None, "tuned", "default"))
+        assert unnamed == tuned == join(list(llm.stream("ab", SEEDED))) != base
+
+        llm.unload_lora_adapter("tuned")
+        with pytest.raises(RequestError, match=r"no adapter is named 'tuned'.*'default'"):
+            llm.generate("ab")
+        with pytest.raises(RequestError, match=f"lora_path: the chat template in {adapter} does not compile"):
+            llm.load_lora_adapter("tuned", adapter)
+        with pytest.raises(RequestError, match="means the base model"):
+            llm.load_lora_adapter("default", adapter)
+        (adapter / "chat_template.jinja").write_text("again:" + CHAT_TEMPLATE)
+        llm.load_lora_adapter("tuned", adapter)
+        assert prompt_of(llm, hello) == "again:<|end|>"
 
 
 def test_many_prompts_share_batches_and_keep_their_order(llm, batches):

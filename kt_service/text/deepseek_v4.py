@@ -6,7 +6,9 @@ definitions it never sees the reasoning behind its earlier answers.
 
 import ast
 import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from kt_service.errors import StartError, warn
 
@@ -15,7 +17,7 @@ PLACEHOLDERS = {"{dsml_token}": "｜DSML｜", "{thinking_start_token}": "<think>
 
 CHAT_TEMPLATE = """
 {{- '<｜begin▁of▁sentence｜>' }}
-{%- if thinking and reasoning_effort == 'max' %}{{ most_effort }}{% endif %}
+{%- if thinking and efforts %}{{ efforts.get(reasoning_effort | default(default_effort), '') }}{% endif %}
 {%- set asking = ('user', 'tool') %}
 {%- set system = messages[0].role == 'system' %}
 {{- messages[0].content if system }}
@@ -54,29 +56,34 @@ CHAT_TEMPLATE = """
 
 
 def chat_template(folder: Path) -> str:
-    """With the words in which the release itself presents tools and asks for the most effort."""
+    """With the words in which the release itself presents tools and asks for each effort."""
     path = next((path for path in (folder / ENCODER, folder / Path(ENCODER).name) if path.is_file()), None)
-    texts = _string_constants(path) if path else {}
+    texts = _constants(path) if path else {}
     if not (about_tools := texts.get("TOOLS_TEMPLATE", "")):
         warn(f"{folder / ENCODER} is missing or has no TOOLS_TEMPLATE; tools will be described in other words")
     for placeholder, text in PLACEHOLDERS.items():
         about_tools = about_tools.replace(placeholder, text)
-    values = {"about_tools": about_tools, "most_effort": texts.get("REASONING_EFFORT_MAX", "")}
+    # The first releases have words for the most effort only, and reason at "high" without any.
+    efforts = texts.get("REASONING_EFFORT_PROMPTS") or {"high": "", "max": texts.get("REASONING_EFFORT_MAX", "")}
+    values = {
+        "about_tools": about_tools,
+        "efforts": efforts,
+        "default_effort": texts.get("DEFAULT_REASONING_EFFORT", ""),
+    }
     settings = (f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} %}}" for name, text in values.items())
     return "".join(settings) + CHAT_TEMPLATE
 
 
-def _string_constants(path: Path) -> dict[str, str]:
+def _constants(path: Path) -> dict[str, Any]:
     """The file is read, never run."""
     try:
         statements = ast.parse(path.read_bytes()).body
     except (OSError, SyntaxError, ValueError) as error:
         raise StartError(f"cannot read {path} ({error}); download it again") from None
-    texts = {}
+    constants = {}
     for statement in statements:
         match statement:
-            case ast.Assign([ast.Name(name)], ast.Constant(str(text))) | ast.AnnAssign(
-                ast.Name(name), _, ast.Constant(str(text))
-            ):
-                texts[name] = text
-    return texts
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                with suppress(ValueError):  # it is computed
+                    constants[name] = ast.literal_eval(value)
+    return constants

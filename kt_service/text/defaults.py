@@ -5,7 +5,7 @@ from typing import Any
 
 from kt_service.checkpoint.config import read_json
 from kt_service.errors import RequestError, warn
-from kt_service.text.params import RANGES, checked_shape
+from kt_service.text.params import SHAPE, checked_shape
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
@@ -13,12 +13,9 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     values = read_json(path) if path.exists() else {}
     defaults = {}
-    for name in (*RANGES, "top_k"):
-        value = values.get(name)
-        if name == "top_k" and isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0:
-            value = int(value) or -1  # 0 is how transformers says "all"
+    for name in SHAPE:
         try:
-            if value is not None:
+            if (value := values.get(name)) is not None:
                 defaults[name] = checked_shape(name, value)
         except RequestError as error:
             warn(f"{path}: {name} {error.problem}; it is ignored")

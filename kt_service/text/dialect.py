@@ -3,12 +3,16 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from kt_service.checkpoint.config import read_json
-from kt_service.errors import RequestError, StartError
-from kt_service.text import history
+from kt_service.errors import RequestError, StartError, warn
+from kt_service.text import history, shown_schemas
+from kt_service.text.control_tokens import ControlTokens
+from kt_service.text.escaping import Escaper, ReplyMarkup
+from kt_service.text.habits import EFFORTS, Habits, nearest_effort
 from kt_service.text.messages import Message
 from kt_service.text.parsers import harmony
 from kt_service.text.parsers.faults import Check, Faults
@@ -17,7 +21,8 @@ from kt_service.text.parsers.marked import MarkedParser
 from kt_service.text.parsers.marked_grammar import marked_grammar
 from kt_service.text.parsers.reply import ReplyParser, Start, Turn
 from kt_service.text.parsers.syntaxes import CALL_SYNTAXES, HARMONY, REASONING_SYNTAXES
-from kt_service.text.tokenizer import Tokenizer
+from kt_service.text.template_files import template_fault
+from kt_service.text.tokenizer import Tokenizer, template_variables
 from kt_service.text.tools import Tool
 
 # The first entry whose marks are all in the template names the parser.
@@ -45,41 +50,75 @@ REASONING_MARKS = {
     "qwen3": ("think>",),
 }
 TOOL_PARSER_OF_TYPE = {"qwen2_moe": "qwen"}  # where the template says nothing
-HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+HARMONY_EFFORTS = ("low", "medium", "high")  # its template would print any other too
+# A model knows its family's markup even where its template has none of it.
+KNOWN_MARKUP = " ".join(
+    [
+        "<tool_response> </tool_response>",
+        *(syntax.opener + syntax.closer for syntax in REASONING_SYNTAXES.values()),
+        *(marker for syntax in CALL_SYNTAXES.values() for marker in syntax.markers()),
+    ]
+)
+KEPT_TEMPLATES = 64  # of adapters
 SHORTEST_MARKUP_TOKEN = 4
 
 
 class Dialect:
     """Safe to share between threads."""
 
-    def __init__(self, tokenizer: Tokenizer | None, tool_parser: str | None, reasoning_parser: str | None) -> None:
-        self.tool_parser = tool_parser
-        self.reasoning_parser = reasoning_parser
+    def __init__(self, tokenizer: Tokenizer | None, model_type: str, tool_parser: str, reasoning_parser: str) -> None:
+        """Each parser is a name, "auto" or "none"."""
+        self._choices = model_type, tool_parser, reasoning_parser
+        self.tool_parser, self.reasoning_parser = _parsers(
+            tokenizer.template_source if tokenizer else "", *self._choices
+        )
         self._tokenizer = tokenizer
-        self._harmony = HARMONY in (tool_parser, reasoning_parser)
-        self._calls = CALL_SYNTAXES.get(tool_parser or "")
-        self._reasoning = REASONING_SYNTAXES.get(reasoning_parser or "")
-        self._habits = tokenizer and history.Habits.of(tokenizer)
+        self._harmony = HARMONY in (self.tool_parser, self.reasoning_parser)
+        self._calls = CALL_SYNTAXES.get(self.tool_parser or "")
+        self._reasoning = REASONING_SYNTAXES.get(self.reasoning_parser or "")
         markers = [*harmony.MARKERS] if self._harmony else []
         markers += [self._reasoning.opener, self._reasoning.closer] if self._reasoning else []
         self._always_shown = self._tokens_in(markers)
-        self._token_ids = self._always_shown | self._tokens_in([*self._calls.markers()] if self._calls else [])
+        call_tokens = self._tokens_in([*self._calls.markers()] if self._calls else [])
+        self._token_ids = self._always_shown | call_tokens
+        self._others = lru_cache(KEPT_TEMPLATES)(self._other)
+        if tokenizer:
+            self._habits = Habits.of(tokenizer, self._calls)
+            self._control = ControlTokens(tokenizer.control_tokens(self._habits.opening + KNOWN_MARKUP))
+            opens = self.start_after(self._habits.opening, None) == "reasoning"
+            self._markup = ReplyMarkup(self._reasoning, opens, self._calls, call_tokens.keys())
+
+    def with_template(self, source: str | None) -> "Dialect":
+        """The dialect of an adapter's own template, or this one if the adapter has none."""
+        return self._others(source) if source and self._tokenizer else self
+
+    def prompt(
+        self, messages: list[Message], tools: Mapping[str, Tool], variables: Mapping[str, Any]
+    ) -> tuple[list[str], Start]:
+        """For `Tokenizer.encode_pieces`, with where it leaves off. Its only control tokens are the model's own."""
+        if self._harmony:
+            messages = [history.parsed_harmony(message, tools) for message in messages]
+        escaper = Escaper(self._control, self._markup)
+        messages = list(map(escaper.message, messages))
+        tools = {name: replace(tool, definition=escaper.value(tool.definition)) for name, tool in tools.items()}
+        text = self.render(messages, tools, {name: escaper.value(value) for name, value in variables.items()})
+        continued = messages[-1]["content"] if variables.get("continue_final_message") else None
+        return self._control.cut(text), self.start_after(text, continued)
 
     def render(self, messages: list[Message], tools: Mapping[str, Tool], variables: Mapping[str, Any]) -> str:
-        assert self._tokenizer and self._habits
+        """Fits the conversation to the template and applies that. It escapes nothing."""
+        assert self._tokenizer
         if tools and not self.tool_parser:
             cure = "leave them out, or start the server with --tool-call-parser"
             raise RequestError("tools", f"this model has no known syntax for calls; {cure}")
-        messages = history.order_results(history.fit_system(messages, self._habits))
-        definitions = [tool.definition for tool in tools.values()]
+        habits, definitions = self._habits, list(map(self._definition, tools.values()))
+        messages = history.order_results(history.fit_user(history.fit_system(messages, habits), habits))
         if self._harmony:
-            messages, definitions = history.fit_harmony(messages), list(map(history.harmony_definition, tools.values()))
-            if effort := HARMONY_EFFORTS.get(str(variables.get("reasoning_effort"))):
-                variables = {**variables, "reasoning_effort": effort}
-        elif tools and self._calls and not self._habits.shows_tools:
-            messages = history.describe_tools(messages, tools, self._calls)
-        messages = history.fit_repeats(history.fit_calls(messages, self._habits, self._calls), self._habits)
-        return self._tokenizer.render_chat(messages, {**variables, "tools": definitions or None})
+            messages = history.fit_harmony(messages)
+        elif tools and self._calls and not habits.shows_tools:
+            messages = history.describe_tools(messages, definitions, self._calls)
+        messages = history.fit_turns(history.fit_calls(messages, habits, self._calls), habits)
+        return self._tokenizer.render_chat(messages, self._fit_effort(variables) | {"tools": definitions or None})
 
     def start_after(self, prompt: str, continued: str | None) -> Start:
         """`continued` is the content of the last message, if the reply goes on from it."""
@@ -93,7 +132,7 @@ class Dialect:
 
     def grammar(self, turn: Turn, check: Check) -> str | None:
         """None if the reply may be anything."""
-        if not (turn.tools or turn.calls_banned or turn.answer_rule):
+        if not (turn.tools or turn.barred or turn.calls_banned or turn.answer_rule):
             return None
         if self._harmony and turn.start == "continued" and turn.call_required:
             raise RequestError("tool_choice", "this model cannot add a call to a message that it continues; send auto")
@@ -116,6 +155,30 @@ class Dialect:
         """The special tokens that the parser must see."""
         return list((self._token_ids if turn.tools else self._always_shown).values())
 
+    def _other(self, source: str) -> "Dialect":
+        assert self._tokenizer
+        try:
+            return Dialect(self._tokenizer.with_template(source), *self._choices)
+        except StartError as error:
+            raise RequestError("model", f"has a chat template that does not suit the server's flags: {error}") from None
+
+    def _fit_effort(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        variables = template_variables(given)
+        if self._habits.must_reason and variables.get("enable_thinking") is False:
+            variables |= {"enable_thinking": True, "thinking": True, "reasoning_effort": "none"}
+        offered = HARMONY_EFFORTS if self._harmony else self._habits.efforts
+        if offered and variables.get("reasoning_effort") in EFFORTS:
+            variables["reasoning_effort"] = nearest_effort(variables["reasoning_effort"], offered)
+        return variables
+
+    def _definition(self, tool: Tool) -> Message:
+        function = tool.definition["function"]
+        if self._harmony:
+            function = function | {"parameters": shown_schemas.for_harmony(function["parameters"])}
+        elif self._habits.shows_tools and not self._habits.shows_definitions:
+            function = function | {"parameters": shown_schemas.flattened(function["parameters"])}
+        return tool.definition | {"function": function}
+
     def _grammar(self, turn: Turn, faults: Faults) -> str:
         lark = Lark(self._token_ids, self._tokenizer.special_ids if self._tokenizer else ())
         if self._harmony:
@@ -131,7 +194,13 @@ class Dialect:
 def choose_dialect(tokenizer: Tokenizer | None, folder: Path, tool_parser: str, reasoning_parser: str) -> Dialect:
     """Each parser is a name, "auto" or "none"."""
     template = tokenizer.template_source if tokenizer else ""
+    if template and (fault := template_fault(template)):  # plain prompts still work
+        warn(f"the chat template in {folder} {fault}; give another with --chat-template")
     model_type = str(read_json(folder / "config.json").get("model_type")) if template else ""
+    return Dialect(tokenizer, model_type, tool_parser, reasoning_parser)
+
+
+def _parsers(template: str, model_type: str, tool_parser: str, reasoning_parser: str) -> tuple[str | None, str | None]:
     tools = _marked(TOOL_MARKS, template) or TOOL_PARSER_OF_TYPE.get(model_type)
     tools = _chosen("--tool-call-parser", tool_parser, CALL_SYNTAXES, tools)
     reasoning = _chosen("--reasoning-parser", reasoning_parser, REASONING_SYNTAXES, _marked(REASONING_MARKS, template))
@@ -140,7 +209,7 @@ def choose_dialect(tokenizer: Tokenizer | None, folder: Path, tool_parser: str, 
             f"--tool-call-parser {tools} does not go with --reasoning-parser {reasoning}; "
             f"{HARMONY} is one syntax for both, so give it to both or to neither"
         )
-    return Dialect(tokenizer, tools, reasoning)
+    return tools, reasoning
 
 
 def _marked(marks: Mapping[str, Sequence[str]], template: str) -> str | None:

@@ -4,74 +4,50 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby, takewhile
-from typing import Any
 
 from kt_service.errors import RequestError
-from kt_service.text.messages import Message
+from kt_service.text.habits import Habits
+from kt_service.text.messages import Message, read_messages
+from kt_service.text.parsers.harmony import HarmonyParser
+from kt_service.text.parsers.reply import Turn
 from kt_service.text.parsers.syntaxes import CallSyntax
-from kt_service.text.tokenizer import Tokenizer
-from kt_service.text.tools import Tool, read_tools
+from kt_service.text.tools import Tool
 
-
-@dataclass(frozen=True)
-class Habits:
-    """What a template does with each part of a conversation, found by trying it."""
-
-    shows_tools: bool
-    shows_calls: bool
-    takes_objects: bool  # as a call's arguments; else JSON text
-    shows_results: bool
-    shows_every_system: bool
-    takes_repeats: bool  # two messages of the user in a row
-
-    @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Habits":
-        def render(*messages: Message, **variables: Any) -> str:
-            try:
-                return tokenizer.render_chat(list(messages), variables)
-            except RequestError:
-                return ""
-
-        def with_call(arguments: Any) -> str:
-            call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": arguments}}
-            result = {"role": "tool", "tool_call_id": "abcdefghi", "content": "!"}
-            return render(question, {"role": "assistant", "content": "", "tool_calls": [call]}, result, tools=tools)
-
-        question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
-        system, late = ({"role": "system", "content": f"probed_{place}"} for place in ("first", "late"))
-        tools = [tool.definition for tool in read_tools([{"function": {"name": "probed_tool"}}]).values()]
-        as_object, as_text = with_call({"key": "probed_value"}), with_call('{"key": "probed_value"}')
-        takes_objects = "probed_value" in as_object and "'probed_value'" not in as_object
-        return cls(
-            shows_tools="probed_tool" in render(question, tools=tools),
-            shows_calls=takes_objects or "probed_value" in as_text,
-            takes_objects=takes_objects,
-            # By its source: many a template prints any role that it is given, though the model never saw that one.
-            shows_results=bool(re.search(r"""["']tool["']""", tokenizer.template_source)),
-            shows_every_system=render(system, question, answer, late, question).count("probed_") == 2,
-            takes_repeats=bool(render(question, question)),
-        )
+HARMONY_HEADER = re.compile(r"( to=[^\s<]+)?<\|channel\|>(analysis|commentary|final)\b")
 
 
 def fit_system(messages: list[Message], habits: Habits) -> list[Message]:
     """A template that takes one system message gets the first ones joined, and later ones as the user's."""
     if habits.shows_every_system:
         return messages
-    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    leading = _leading_system(messages)
     rest = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
     return ([_joined("system", leading, "\n\n")] if leading else []) + rest[len(leading) :]
 
 
-def fit_repeats(messages: list[Message], habits: Habits) -> list[Message]:
-    """A template that wants the roles to alternate gets the user's neighbouring messages as one."""
+def fit_user(messages: list[Message], habits: Habits) -> list[Message]:
+    """A template that wants a message of the user's gets an empty one, after the system's."""
+    if not habits.needs_user or any(message["role"] == "user" for message in messages):
+        return messages
+    leading = _leading_system(messages)
+    return [*leading, {"role": "user", "content": ""}, *messages[len(leading) :]]
+
+
+def fit_turns(messages: list[Message], habits: Habits) -> list[Message]:
+    """For a template that wants the user and the assistant to alternate. Calls and results are nobody's turn."""
     if habits.takes_repeats:
         return messages
     fitted: list[Message] = []
-    for role, group in groupby(messages, lambda message: message["role"]):
-        run = list(group)
-        fitted += [_joined(role, run, "\n\n")] if role == "user" else run
+    spoke_last = "assistant"
+    for role, run in groupby(messages, lambda message: None if "tool_calls" in message else message["role"]):
+        if role not in ("user", "assistant"):
+            fitted += run
+            continue
+        if role == spoke_last:
+            fitted.append({"role": "assistant" if role == "user" else "user", "content": ""})
+        fitted.append(_joined(role, turn, "\n\n") if len(turn := list(run)) > 1 else turn[0])
+        spoke_last = role
     return fitted
 
 
@@ -96,6 +72,9 @@ def fit_calls(messages: list[Message], habits: Habits, syntax: CallSyntax | None
             own = [_own_id(syntax, call, number) for number, call in enumerate(calls, count)]
             ids |= {call["id"]: identity for call, identity in zip(calls, own, strict=True)}
             if habits.shows_calls:
+                if message["content"] and not habits.shows_text_with_calls:
+                    fitted.append({"role": "assistant", "content": message["content"]})
+                    message = message | {"content": ""}
                 message = message | {"tool_calls": [_fit_call(*pair, habits) for pair in zip(calls, own, strict=True)]}
             else:
                 message = _with_calls_in_content(message, syntax, count)
@@ -106,17 +85,26 @@ def fit_calls(messages: list[Message], habits: Habits, syntax: CallSyntax | None
     return fitted if habits.shows_results or not syntax else list(_with_results_as_turns(fitted, syntax))
 
 
-def describe_tools(messages: list[Message], tools: Mapping[str, Tool], syntax: CallSyntax) -> list[Message]:
+def describe_tools(messages: list[Message], definitions: list[Message], syntax: CallSyntax) -> list[Message]:
     """For a template that leaves this to its caller, as DeepSeek-V3's do."""
     sections = ["## Tools\nThese tools are at your disposal:"]
-    for tool in tools.values():
-        function = tool.definition["function"]
+    for function in (definition["function"] for definition in definitions):
         parameters = json.dumps(function["parameters"], ensure_ascii=False)
-        sections.append(f"### {tool.name}\nDescription: {function['description']}\n\nParameters: {parameters}")
+        sections.append(f"### {function['name']}\nDescription: {function['description']}\n\nParameters: {parameters}")
     example = syntax.write([("tool_name", {"argument": "value"}), ("another_tool_name", {"argument": "value"})])
     sections.append(f"To call tools, write exactly this format, with one call or several:\n{example}")
     system = messages[:1] if messages[0]["role"] == "system" else []
     return [_joined("system", [*system, {"content": "\n\n".join(sections)}], "\n\n"), *messages[len(system) :]]
+
+
+def parsed_harmony(message: Message, tools: Mapping[str, Tool]) -> Message:
+    """A reply that comes back with its headers, as `LLM` gives it, is several messages and must be taken apart."""
+    if message["role"] != "assistant" or not HARMONY_HEADER.match(message["content"]):
+        return message
+    reply = HarmonyParser(Turn(tools=tools), inline=False).add(message["content"], last=True)
+    calls = [{"function": {"name": call.name, "arguments": call.arguments}} for call in reply.calls]
+    parts = {"content": reply.content, "reasoning_content": reply.reasoning, "tool_calls": calls}
+    return read_messages([message | {"content": ""} | {name: part for name, part in parts.items() if part}])[0]
 
 
 def fit_harmony(messages: list[Message]) -> list[Message]:
@@ -135,19 +123,12 @@ def fit_harmony(messages: list[Message]) -> list[Message]:
         if not waiting:
             fitted.append(message)
         elif thought := "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"]))):
-            waiting[0]["thinking"] = thought
+            waiting[0] |= {"thinking": thought, "preamble": message["content"]}  # the latter for `template_files`
     return fitted + waiting
 
 
-def harmony_definition(tool: Tool) -> dict[str, Any]:
-    """Its template fails on a default beside `enum` or `oneOf`, unless that is a string."""
-
-    def fit(schema: Message) -> Message:
-        fails = schema.keys() & {"enum", "oneOf"} and not isinstance(schema.get("default", ""), str)
-        return schema | {"default": json.dumps(schema["default"])} if fails else schema
-
-    parameters = tool.parameters.schema | {"properties": {k: fit(v) for k, v in tool.parameters.named.items()}}
-    return tool.definition | {"function": tool.definition["function"] | {"parameters": parameters}}
+def _leading_system(messages: list[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] == "system", messages))
 
 
 def _own_id(syntax: CallSyntax | None, call: Message, number: int) -> str:

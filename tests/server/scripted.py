@@ -10,7 +10,7 @@ import openai
 from kt_service.config import ServerSettings
 from kt_service.errors import RequestError
 from kt_service.records import RunnerInfo, Update
-from kt_service.server.fields import Fields
+from kt_service.server import bodies
 from kt_service.server.model import Model
 from kt_service.server.openai_api import ChatCall, TextCall
 from kt_service.server.responses import error_body
@@ -28,6 +28,7 @@ class Scripted:
     def __init__(self, folder, defaults=None, **parsers):
         self.tokenizer = load_tokenizer(folder)
         self.script, self.stride, self.requests = "", 1, []
+        self.templates = {}  # of adapters, by name
         self._model = Model(
             name="base",
             eos_token_ids=(),
@@ -37,7 +38,7 @@ class Scripted:
             admission=Admission(self.tokenizer, INFO),
             dialect=dialect_in(folder, **parsers),
             sampling_defaults=defaults or {},
-            link=SimpleNamespace(adapters={"tuned": "somewhere"}, has_had_adapters=True),
+            link=SimpleNamespace(adapters={"tuned": "somewhere"}, template_of=self.templates.get),
         )
         http = httpx.Client(transport=httpx.MockTransport(self._answer), trust_env=False)
         self.openai = openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="none", max_retries=0, http_client=http)
@@ -51,7 +52,7 @@ class Scripted:
 
     def _answer(self, request):
         try:
-            call = (ChatCall if "chat" in request.url.path else TextCall)(Fields.parse(request.content), self._model)
+            call = (ChatCall if "chat" in request.url.path else TextCall)(bodies.parse(request.content), self._model)
         except RequestError as error:
             return httpx.Response(400, json=error_body(error))
         self.requests = call.requests

@@ -77,9 +77,11 @@ def test_special_tokens_reach_the_parser_and_no_further(tmp_path, name, script):
     assert (choice.message.content, choice.message.tool_calls[0].function.name) == (None, "stop")
 
 
-def test_with_no_call_allowed_the_tools_are_not_shown(served, chat):
+def test_with_no_call_allowed_the_prompt_stays_and_the_call_is_barred(served, chat):
+    chat(tools=TOOLS)
+    prompt = served.prompt
     assert chat(tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
-    assert "write" not in served.prompt
+    assert served.prompt == prompt
     assert "<tool_call>" in served.requests[0].grammar
 
 
@@ -195,3 +197,21 @@ def test_the_client_is_told_which_field_is_wrong(chat, fields, field):
 def test_a_bad_list_of_prompts_is_refused_whole(served, prompt, problem):
     with pytest.raises(openai.BadRequestError, match=problem):
         served.openai.completions.create(model="base", prompt=prompt, n=2)
+
+
+def test_an_adapters_requests_go_through_its_own_template_and_parsers(served, chat, monkeypatch):
+    monkeypatch.setitem(served.templates, "tuned", "Tuned." + FAMILIES["qwen3"].template)
+    served.script = '<tool_call>\n{"name": "stop", "arguments": {}}\n</tool_call>'
+    assert chat(model="tuned", tools=TOOLS).choices[0].message.tool_calls[0].function.name == "stop"
+    assert served.prompt.startswith("Tuned.")
+    assert chat(tools=TOOLS).choices[0].message.tool_calls is None
+    assert "Tuned." not in served.prompt
+
+
+def test_only_a_plain_prompt_has_the_callers_control_tokens(served, chat):
+    text, eos = "a<|eos|>", served.tokenizer.eos_id
+    chat(messages=[{"role": "user", "content": text}], reasoning_effort="", extra_body={"reasoning": {"effort": ""}})
+    assert text in served.prompt
+    assert eos not in served.requests[0].prompt_ids
+    served.openai.completions.create(model="base", prompt=text)
+    assert served.requests[0].prompt_ids == [ord("a"), eos]

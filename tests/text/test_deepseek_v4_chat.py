@@ -6,6 +6,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from kt_service.errors import RequestError
 from kt_service.text.deepseek_v4 import CHAT_TEMPLATE
+from kt_service.text.habits import EFFORTS
 from kt_service.text.messages import read_messages
 from kt_service.text.tokenizer import load_tokenizer
 from kt_service.text.tools import read_tools
@@ -79,6 +80,28 @@ def test_tools_are_presented_in_the_words_of_the_release_whose_code_never_runs(t
         '<｜DSML｜invoke name="tide">\n\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'
         f"{END}{USER}<tool_result>6</tool_result>{ASSISTANT}<think>"
     )
+
+
+PREVIEW = 'REASONING_EFFORT_MAX = "M"'
+LATER = """
+REASONING_EFFORT_PROMPTS: Dict[str, str] = {"low": "", "high": ("H" "H"), "max": "M"}
+DEFAULT_REASONING_EFFORT = "low"
+computed = "a" + other
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoder", "words"), [(PREVIEW, ["", "", "", "", "", "M", "M"]), (LATER, ["", "", "", "HH", "HH", "M", "M"])]
+)
+def test_each_release_asks_for_an_effort_in_its_own_words(tmp_path, encoder, words):
+    (tmp_path / "encoding_dsv4.py").write_text(encoder)
+    tokenizer_of(tmp_path)
+    dialect = dialect_in(tmp_path)
+    for effort, expected in zip(EFFORTS, words, strict=True):
+        text = dialect.render([QUESTION], {}, {"thinking": True, "reasoning_effort": effort})
+        assert text.startswith(BEGIN + expected + USER)
+    for variables in ({"thinking": True}, {"thinking": False, "reasoning_effort": "max"}):
+        assert dialect.render([QUESTION], {}, variables).startswith(BEGIN + USER)
 
 
 def test_without_that_file_tools_are_still_presented_and_the_user_is_told(tmp_path, capsys):

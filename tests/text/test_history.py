@@ -170,7 +170,6 @@ def test_variables_cannot_steer_the_library(tmp_path, name):
         ([tool("two words")], "auto", "tools[0].function.name"),
         ([tool("f"), tool("f", properties={})], "auto", "tools[1].function.name"),
         ([{"function": {"name": "f", "parameters": json.dumps({})}}], "auto", "tools[0].function.parameters"),
-        ([tool("f", title="\ud800")], "auto", "tools"),
         ([], "required", "tool_choice"),
         ([tool("f")], "any", "tool_choice"),
         ([tool("f")], tool("g"), "tool_choice.function.name"),

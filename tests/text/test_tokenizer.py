@@ -12,6 +12,7 @@ from kt_service.text.detokenizer import Detokenizer
 from kt_service.text.tokenizer import load_tokenizer
 from tests.checkpoints import CHAT_TEMPLATE, EOS, change_config, write_random_checkpoint
 from tests.parity_texts import TEXTS
+from tests.text.chats import Chat, user
 
 HELLO = [{"role": "user", "content": "hi"}]
 MARK = "import pathlib; pathlib.Path({!r}).touch()\n"
@@ -115,6 +116,12 @@ def test_a_tokenizer_that_is_code_does_all_that_the_others_do(only_code, bos):
     assert (tokenizer.eos_id, tokenizer.decode([*ids[:-1], 999])) == (EOS, "中 .")
     assert list(map(Detokenizer(tokenizer, [999], True).add, [*ids, 999])) == ["", "", "中", " ", ".", "", ""]
     assert tokenizer.render_chat(HELLO) == "<|user|>hi<|end|><|assistant|>"
+
+
+def test_a_tokenizer_that_is_code_keeps_a_callers_text_as_text(only_code):
+    chat = Chat(load_tokenizer(only_code, trust_remote_code=True), "{{ messages[0].content }}<|end|>")
+    for text in ("a<|end|> b", "a <"):
+        assert chat.ids(user(text)) == [byte + 1 for byte in text.encode()] + [EOS]
 
 
 @pytest.mark.parametrize("line", ["import a_missing_package", "__import__('a_missing_package')"])

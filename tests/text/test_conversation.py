@@ -1,0 +1,115 @@
+"""What real clients send as a conversation."""
+
+import pytest
+
+from kt_service.errors import RequestError
+from kt_service.text.messages import read_messages
+from tests.checkpoints import CHAT_TEMPLATE
+from tests.text.chats import Chat, tokenizer_with, user
+from tests.text.families import FAMILIES, tool
+
+TEXT = {"type": "text", "text": "a"}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return tokenizer_with(tmp_path_factory.mktemp("bytes"))
+
+
+def test_a_conversation_goes_through_the_template(tokenizer):
+    messages = [{"role": "developer", "content": "s"}, user([TEXT, TEXT | {"text": "{{ b }}"}])]
+    assert Chat(tokenizer, CHAT_TEMPLATE).text(*messages) == "<|system|>s<|end|><|user|>a\n{{ b }}<|end|><|assistant|>"
+
+
+@pytest.mark.parametrize(
+    ("role", "content", "text"),
+    [
+        *((role, None, "") for role in ("system", "developer", "user", "assistant", "tool")),
+        ("user", [], ""),
+        ("user", TEXT, "a"),
+        ("tool", [TEXT, "b"], "a\nb"),
+        ("tool", {"é": [1, None]}, '{"é": [1, null]}'),
+        ("tool", [{"type": "file", "name": "a"}], '[{"type": "file", "name": "a"}]'),
+        ("tool", {"type": "text"}, '{"type": "text"}'),
+        ("tool", [1, 2], "[1, 2]"),
+        ("tool", 0, "0"),
+        ("tool", False, "false"),
+    ],
+)
+def test_content_becomes_text(role, content, text):
+    assert read_messages([{"role": role, "content": content}])[0]["content"] == text
+
+
+@pytest.mark.parametrize(
+    ("part", "reasoning"),
+    [
+        ({"type": "thinking", "thinking": "Hm.", "signature": "x"}, "Hm."),
+        ({"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, "Hm."),
+        ({"type": "reasoning", "text": "Hm."}, "Hm."),
+        ({"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}], "content": []}, "Hm."),
+        ({"type": "redacted_thinking", "data": "x"}, None),
+    ],
+)
+def test_a_part_that_holds_reasoning_becomes_the_messages_reasoning(part, reasoning):
+    [message] = read_messages([{"role": "assistant", "content": [part, TEXT]}])
+    assert (message["content"], message.get("reasoning_content")) == ("a", reasoning)
+
+
+def test_half_an_emoji_ends_no_conversation(tokenizer):
+    call = {"id": "\ud83d", "function": {"name": "f", "arguments": r'{"a": "\ud83d", "b": "\ud83d\ude00"}'}}
+    messages = [user("\ud83d"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": ["\ud83d"]}]
+    text = Chat(tokenizer, FAMILIES["mixtral"].template).text(*messages, tools=[tool("f", title="\ud83d")])
+    assert '"arguments": {"a": "�", "b": "😀"}' in text
+    assert text.count("�") == 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "seen"),
+    [
+        ({"reasoning_effort": ""}, "- -"),
+        ({"reasoning_effort": "High"}, "True high"),
+        ({"chat_template_kwargs": {"reasoning_effort": ""}}, "- -"),
+        ({"chat_template_kwargs": {"reasoning_effort": "max"}, "reasoning_effort": "none"}, "True max"),
+        ({"chat_template_kwargs": {"reasoning_effort": 80}, "enable_thinking": False}, "False 80"),
+    ],
+)
+def test_an_effort_turns_reasoning_on_unless_it_is_empty(tokenizer, fields, seen):
+    chat = Chat(tokenizer, "{{ thinking | default('-') }} {{ reasoning_effort | default('-') }}")
+    assert chat.text(user("?"), **fields) == seen
+
+
+@pytest.mark.parametrize("choice", ["none", "required", {"type": "function", "function": {"name": "g"}}])
+@pytest.mark.parametrize("template", [FAMILIES["qwen3"].template, "{# <tool_call> #}" + CHAT_TEMPLATE])
+def test_the_choice_of_tools_leaves_the_prompt_as_it_is(tokenizer, template, choice):
+    chat, tools = Chat(tokenizer, template), [tool("f"), tool("g")]
+    request, turn = chat.admit(user("?"), tools=tools, tool_choice=choice)
+    assert request.prompt_ids == chat.ids(user("?"), tools=tools) != chat.ids(user("?"))
+    assert sorted([*turn.barred, *turn.tools]) == ["f", "g"]
+    assert request.grammar
+
+
+@pytest.mark.parametrize(
+    ("messages", "field"),
+    [
+        ([], "messages"),
+        (["hi"], "messages[0]"),
+        ([{"role": [], "content": "a"}], "messages[0].role"),
+        ([{"role": "user", "text": "a"}], "messages[0].content"),
+        ([user([{"type": "image_url"}])], "messages[0].content[0].type"),
+        ([user([{"type": "thinking", "thinking": "a"}])], "messages[0].content"),
+        ([{"role": "tool", "content": [TEXT, {"type": "image_url", "image_url": {}}]}], "messages[0].content[1].type"),
+        ([{"role": "tool", "content": {"a": {1}}}], "messages[0].content"),
+        ([{"role": "assistant", "content": [{"type": "thinking", "thinking": 1}]}], "messages[0].content[0].thinking"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].function"),
+        ([user("a" * 500)], "messages"),
+    ],
+)
+def test_bad_conversations_are_refused_by_field(tokenizer, messages, field):
+    with pytest.raises(RequestError) as caught:
+        Chat(tokenizer, CHAT_TEMPLATE, context=100).admit(*messages)
+    assert caught.value.field == field
+
+
+def test_a_model_without_a_template_says_so(tokenizer):
+    with pytest.raises(RequestError, match="no chat template"):
+        Chat(tokenizer, "").admit(user("?"))
