@@ -1,10 +1,46 @@
 """The errors and warnings that users see. Each message names the cause and the cure."""
 
+import re
+import resource
 import sys
+
+# Each library has its own way to say that it got no memory, or no stack for a thread.
+NO_ADDRESS_SPACE = re.compile(
+    r"\bMemoryError|bad_alloc|allocate memory|failed to map segment|cannot map zero-fill"
+    r"|can't start new thread|Resource temporarily unavailable"
+)
 
 
 def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def address_space_limit() -> int | None:
+    """That of `ulimit -v`, in bytes."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return None if soft == resource.RLIM_INFINITY else soft
+
+
+def limit_advice() -> str | None:
+    """None if there is no limit."""
+    if (limit := address_space_limit()) is None:
+        return None
+    return (
+        f"`ulimit -v` allows each process only {limit >> 20:,} MiB of address space; "
+        "run `ulimit -v unlimited`, and limit memory with a cgroup if need be"
+    )
+
+
+def shortage(error: BaseException) -> str | None:
+    """What to tell the user, if `ulimit -v` is behind this error or one that led to it."""
+    link: BaseException | None = error
+    while link and (advice := limit_advice()):
+        if NO_ADDRESS_SPACE.search(f"{type(link).__name__}: {link}"):
+            return f"out of memory, since {advice}"
+        if str(link).startswith("CUDA error: out of memory"):  # CUDA reserves addresses for all of the GPU's memory
+            return f"CUDA is out of memory; if the GPU has room, that is because {advice}"
+        link = link.__cause__ or link.__context__
+    return None
 
 
 class StartError(RuntimeError):

@@ -19,7 +19,7 @@ from kt_service.bench import (
     serve,
 )
 from kt_service.cli.options import add_settings, settings_from
-from kt_service.errors import RequestError, ServiceError, StartError
+from kt_service.errors import RequestError, ServiceError, StartError, shortage
 
 BENCHMARKS = {
     "model": model,
@@ -55,7 +55,7 @@ def main() -> None:
             args.settings = settings_from(args)
         BENCHMARKS[args.benchmark].run(args)
     except (StartError, ServiceError, RequestError) as error:
-        sys.exit(f"kt-bench: {error}")
+        sys.exit(f"kt-bench: {shortage(error) or error}")
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -12,7 +12,7 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 from kt_service.checkpoint import find_model
 from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS, Loss
-from kt_service.errors import StartError
+from kt_service.errors import StartError, shortage
 
 MOST_THREADS = 16  # each holds one expert
 INTERRUPTED = 130
@@ -23,7 +23,7 @@ def main() -> None:
     try:
         _convert(args.model, Path(os.path.expanduser(args.out)), args.format or "auto")
     except StartError as error:
-        sys.exit(f"kt-convert: {error}")
+        sys.exit(f"kt-convert: {shortage(error) or error}")
     except KeyboardInterrupt:
         print("kt-convert: interrupted; run the same command to resume", file=sys.stderr)
         sys.exit(INTERRUPTED)

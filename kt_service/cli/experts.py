@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import traceback
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
@@ -10,7 +9,7 @@ from typing import Any, NoReturn
 from kt_service.cli.exiting import exit_now
 from kt_service.cli.options import add_settings, settings_from
 from kt_service.config import Settings
-from kt_service.errors import ServiceError, StartError
+from kt_service.errors import ServiceError, StartError, shortage
 from kt_service.sidecar.address import Listeners, listening, parse_address
 
 
@@ -28,9 +27,10 @@ def main() -> NoReturn:
         settings, address = settings_from(args), parse_address(args.address)
         _serve(settings, address, sockets.enter_context(listening(address)))
     except (StartError, ServiceError) as error:
-        print(f"kt-experts: {error}", file=sys.stderr)
-    except Exception:
-        traceback.print_exc()
+        print(f"kt-experts: {shortage(error) or error}", file=sys.stderr)
+    except Exception as error:
+        sockets.close()
+        sys.excepthook(type(error), error, error.__traceback__)
     sockets.close()
     exit_now(1)
 

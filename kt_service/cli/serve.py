@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 from kt_service.cli.exiting import exit_now
 from kt_service.cli.launch_lines import add_launch_flags, apply_launch_flags
+from kt_service.cli.low_memory import MIN_SERVING_BYTES, require_address_space
 from kt_service.cli.options import MODEL_HELP, add_flags, read_flags
 from kt_service.config import ServerSettings, Settings
-from kt_service.errors import ServiceError, StartError
+from kt_service.errors import ServiceError, StartError, shortage
 
 if TYPE_CHECKING:
     from kt_service.server.model import Model
@@ -26,6 +27,7 @@ def main() -> NoReturn:
         signal.signal(number, lambda *_: os._exit(0))
     try:
         settings, server_settings = read_command_line(sys.argv[1:])
+        require_address_space(MIN_SERVING_BYTES)
         if server_settings.plan:
             from kt_service.server.planning import show_plan
 
@@ -37,7 +39,7 @@ def main() -> NoReturn:
 
         asyncio.Runner().run(serve(settings, server_settings, listener, lambda model: _announce(model, listener)))
     except (StartError, ServiceError) as error:
-        print(f"kt-serve: {error}", file=sys.stderr)
+        print(f"kt-serve: {shortage(error) or error}", file=sys.stderr)
         exit_now(1)
     exit_now(0)
 

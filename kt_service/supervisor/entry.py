@@ -8,7 +8,7 @@ import sys
 import traceback
 from typing import Any
 
-from kt_service.errors import ServiceError, StartError
+from kt_service.errors import ServiceError, StartError, shortage
 from kt_service.supervisor.lifeline import is_cut, tie
 
 
@@ -27,12 +27,14 @@ def run(name: str, job: dict[str, Any]) -> int:
     try:
         main = getattr(importlib.import_module(job["module"]), job["function"])
         main(lambda value=None: report(ready=value), **job["arguments"])
-    except (StartError, ServiceError) as error:
-        report(error=str(error))
-        return 1
     except Exception as error:
-        traceback.print_exc()
-        report(error=f"the {name} failed with {type(error).__name__}: {error}")
+        if cause := shortage(error):
+            report(error=f"the {name} failed: {cause}")
+        elif isinstance(error, StartError | ServiceError):
+            report(error=str(error))
+        else:
+            traceback.print_exc()
+            report(error=f"the {name} failed with {type(error).__name__}: {error}")
         return 1
     return 0
 

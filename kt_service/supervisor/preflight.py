@@ -19,7 +19,7 @@ from kt_service.checkpoint.generic import lacks_family, open_generic, read_any_c
 from kt_service.checkpoint.packer import layout_of
 from kt_service.checkpoint.shards import Shard
 from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.errors import StartError, address_space_limit, limit_advice
 from kt_service.sidecar.machine import free_in_cgroup, free_memory, read_machine
 from kt_service.sidecar.placement import choose_isa, place
 from kt_service.supervisor.outline import Outline, outlined
@@ -71,6 +71,8 @@ def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> No
     settings, experts, free = outline.settings, outline.new_arena_bytes, free_memory() if free is None else free
     if settings.experts is None:
         place(settings, read_machine(), outline.layout.slice_count)
+    if (limit := address_space_limit()) is not None and experts > limit:
+        raise StartError(f"the routed experts need {gib(experts)}; {limit_advice()}")
     if experts + beside <= free:
         return
     needs = [f"the routed experts need {gib(experts)} of RAM"] * (experts > 0)

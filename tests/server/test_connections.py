@@ -15,6 +15,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.routing import Route
 
+from kt_service.config import ServerSettings, Settings
+from kt_service.server.backend import Backend
 from kt_service.server.connections import KEEP_ALIVE_SECONDS, OPENING_SECONDS, UPLOAD_SECONDS, Connections, Phase
 from kt_service.server.lifecycle import HttpServer
 from kt_service.server.metrics import Metrics
@@ -202,3 +204,28 @@ def test_more_stalled_callers_than_open_files_stop_neither_health_nor_a_restart(
         wait_until(lambda: server.health() and server.pids.get("runner", runner) != runner)
         assert server.ready().post("/generate", {"text": "a", "sampling_params": {"max_new_tokens": 1}}).is_success
         assert server.output.count("\n") < lines + 20
+
+
+@pytest.mark.skipif(not find_spec("smg_grpc_proto"), reason="needs the grpc extra")
+def test_grpc_closes_silent_connections_and_ends_a_call_without_a_message(monkeypatch):
+    import grpc
+
+    from kt_service.server.grpc_api import listener
+
+    monkeypatch.setattr(listener, "MESSAGE_SECONDS", 0)
+    monkeypatch.setitem(listener.OPTIONS, "grpc.server_handshake_timeout_ms", 1000)
+
+    async def scenario():
+        backend = Backend(Settings(model="not started"), ServerSettings())
+        server, address = await listener.listen(backend, "127.0.0.1", 0, MOST)
+        try:
+            reader, writer = await asyncio.open_connection(*address.split(":"))
+            await reader.read()  # until it is closed
+            writer.close()
+            async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+                call = channel.stream_stream(f"/{listener.SERVICE.full_name}/Generate")(wait_for_ready=True)
+                return await call.code()
+        finally:
+            await server.stop(0)
+
+    assert asyncio.run(asyncio.wait_for(scenario(), 100)) == grpc.StatusCode.DEADLINE_EXCEEDED

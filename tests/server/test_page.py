@@ -5,8 +5,12 @@ import os
 import re
 import shutil
 import signal
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 
@@ -18,6 +22,7 @@ pytestmark = pytest.mark.long
 
 MARKUP = '<img src=x onerror="document.title=1"></p><script>alert(1)</script>&amp; **b**'
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+ON_LOOPBACK = "--host-resolver-rules=MAP *.test 127.0.0.1"
 WIDE, NARROW = {"width": 1360, "height": 900}, {"width": 360, "height": 740}
 LAYERS, EXPERTS = 61, 384
 HELD_START = """
@@ -43,7 +48,7 @@ def browser():
         pytest.fail("these tests need Chromium on the PATH; install it, as with `apt install chromium`", pytrace=False)
     expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, ON_LOOPBACK])
 
 
 class Tab:
@@ -297,3 +302,63 @@ def test_text_stays_text(tab, server):
     tab.send("Again")
     tab.shows(".assistant .error", "the connection closed before the reply ended")
     assert tab.last_body["model"] == MARKUP
+
+
+@contextmanager
+def proxy_to(server):
+    """As nginx does by default, it rewrites `Host` and adds no header. Outside /llm/ it serves an empty page."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            answer = httpx.Response(200, html="<title>Another site</title>")
+            if self.path.startswith("/llm/"):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                headers = [(name, value) for name, value in self.headers.items() if name.lower() != "host"]
+                url = server.url + self.path.removeprefix("/llm")
+                answer = httpx.request(self.command, url, content=body, headers=headers, timeout=120, trust_env=False)
+            self.send_response(answer.status_code)
+            self.send_header("Content-Type", answer.headers["Content-Type"])
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever).start()
+        try:
+            yield proxy.server_port
+        finally:
+            proxy.shutdown()
+
+
+@pytest.mark.parametrize("name", ["server", "managed"])
+def test_it_chats_behind_a_proxy_that_hides_its_own_name(tab, request, name):
+    with proxy_to(request.getfixturevalue(name)) as port:
+        tab.home = f"http://proxy.test:{port}/llm/"
+        tab.page.goto(tab.home)
+        if name == "managed":
+            tab.unlock(API_KEY)
+        tab.shows("#state", "Serving")
+        tab.page.fill("#max-tokens", "4")
+        tab.send("Hello")
+        tab.shows(".assistant .note", re.compile("first in"))
+
+
+def test_a_local_page_may_call_and_a_foreign_one_may_not(browser, server):
+    generate = """async ([url, options]) => {
+        const body = JSON.stringify({text: "a", sampling_params: {max_new_tokens: 1}});
+        return fetch(url + "/generate", {method: "POST", body, ...options}).then((answer) => answer.status, () => null);
+    }"""
+    flush = """(url) => new Promise((done) => Object.assign(new Image(), {src: url + "/flush_cache", onerror: done}))"""
+    posing = {"headers": {"Content-Type": "application/json", "X-KT-Page": "1"}}
+    with proxy_to(server) as port, browser.new_page() as page:
+        page.goto(f"http://localhost:{port}/")
+        assert page.evaluate(generate, [server.url, posing]) == 200
+
+        before = server.metrics().get("kt_http_errors_total 403", 0)
+        page.goto(f"http://foreign.test:{port}/")
+        assert page.evaluate(generate, [server.url, posing]) is None
+        page.evaluate(generate, [server.url, posing | {"mode": "no-cors"}])
+        page.evaluate(flush, server.url)
+        assert server.metrics()["kt_http_errors_total 403"] == before + 3
+        assert "--allowed-hosts" in page.goto(f"http://rebound.test:{server.port}/").text()
