@@ -15,6 +15,7 @@ from kt_service.errors import RequestError
 T = TypeVar("T")
 
 LONGEST_QUOTED_NAME = 100
+EMPTY: tuple[Any, ...] = ("", [], {})
 SURROGATES = re.compile("[\ud800-\udfff](?:(?<=[\ud800-\udbff])[\udc00-\udfff])?")
 # In place of pydantic's words, where those speak of Python and not of JSON.
 PROBLEMS = {
@@ -26,9 +27,9 @@ PROBLEMS = {
     "int_type": "must be a whole number",
     "float_type": "must be a number",
     "string_type": "must be a string",
-    "too_long": "must have at most {max_length} items",
-    "too_short": "must have {min_length} or more items",
-    "string_too_short": "must have {min_length} or more characters",
+    "too_long": "must have at most {max_length} {units}",
+    "too_short": "must have {min_length} or more {units}",
+    "string_too_short": "must have {min_length} or more {units}",
     "value_error": "{error}",
 }
 
@@ -110,7 +111,7 @@ class ClosedFields(Fields):
                 continue
             if (neutral := cls.unsupported.get(name)) is None:
                 unknown.append(name[:LONGEST_QUOTED_NAME])
-            elif item not in ("", [], {}) and not any(is_same(item, harmless) for harmless in neutral):
+            elif item not in EMPTY and not any(is_same(item, harmless) for harmless in neutral):
                 alternative = f" or send {json.dumps(neutral[0])}" if neutral else ""
                 raise RequestError(name, f"is not supported; leave it out{alternative}")
         cls.settle_unknown(unknown)
@@ -125,6 +126,7 @@ def request_error(error: ValidationError, field: str = "") -> RequestError:
         return RequestError(_spelled([*path, inner.field]), inner.problem)
     if kind == "missing":
         return RequestError(_spelled(path), "is missing; the request needs it")
+    context["units"] = "characters" if isinstance(first["input"], str) else "items"
     problem = PROBLEMS[kind].format(**context) if kind in PROBLEMS else re.sub(r"^\w+ should", "must", first["msg"])
     item = ""
     while isinstance(path[-1], int) and kind != "model_type":  # a list of plain values is one field

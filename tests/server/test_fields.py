@@ -214,6 +214,10 @@ def test_admission_ends_when_the_caller_has_left(model, api, body):
     assert tokenize.call_count == 1
 
 
+def test_a_text_that_is_too_long_is_measured_in_characters(admitted):
+    assert admitted(rid="a" * 2000)["message"].startswith("rid: must have at most 1024 characters, not 'aaa")
+
+
 def test_a_list_of_bad_items_costs_one_error(model):
     with pytest.raises(RequestError, match="logit_bias: item 0 must be a list") as caught:
         TextCall({"prompt": "a", "logit_bias": [0] * 1000}, model)

@@ -86,6 +86,25 @@ def test_a_repeated_prompt_is_reported_as_cached(complete):
     assert 100 < second.cached_tokens < 200
 
 
+def test_a_salt_keeps_a_callers_prefixes_apart(complete):
+    def is_cached(salt):
+        usage = complete(prompt="a secret " * 20, max_tokens=1, extra_body={"cache_salt": salt}).usage
+        return usage.prompt_tokens_details.cached_tokens > 0
+
+    assert [is_cached(salt) for salt in ("mine", "yours", None, "mine")] == [False, False, False, True]
+
+
+def test_a_seed_of_minus_one_is_random(complete):
+    assert len({complete(prompt="a", seed=-1, temperature=100).choices[0].text for _ in range(2)}) == 2
+
+
+def test_llama_cpps_repeat_penalty_looks_as_far_back_as_it_is_told(complete):
+    biased = {"prompt": "a", "temperature": 0, "logit_bias": [["x", 100], ["y", 80], ["z", 60]]}
+    fields = {"n_predict": 4, "repeat_penalty": 4}
+    texts = [complete(extra_body=fields | {"repeat_last_n": n}, **biased).choices[0].text for n in (0, 1, -1)]
+    assert texts == ["xxxx", "xyxy", "xyzx"]
+
+
 def test_constraints_hold_a_random_model(chat, complete):
     schema = {
         "type": "object",

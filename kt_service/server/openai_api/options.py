@@ -10,7 +10,7 @@ from kt_service.errors import RequestError, warn
 from kt_service.server.call import CacheFields, Copies, Name, Rid
 from kt_service.text.grammar import CONSTRAINTS
 from kt_service.text.params import Cap, Constraint, Penalty, SamplingFields
-from kt_service.text.validation import ClosedFields, Fields, Whole
+from kt_service.text.validation import EMPTY, ClosedFields, Fields, Whole
 
 # Other names for fields of SamplingParams. The later one wins, unless it asks for nothing.
 ALIASES = {
@@ -138,7 +138,7 @@ class OpenAIFields(SamplingFields, CacheFields, ClosedFields):
     @field_validator("response_format", mode="before")
     @classmethod
     def _empty_format_is_text(cls, value: Any) -> Any:
-        return None if value in ({}, "") else value
+        return None if value in EMPTY else value
 
     @model_validator(mode="after")
     def _refuse_what_we_lack(self) -> "OpenAIFields":
