@@ -3,11 +3,11 @@
 import math
 import time
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kt_service.checkpoint import open_checkpoint
+from kt_service.checkpoint.kept_model import KeptModel, keep_model
 from kt_service.config import Settings
 from kt_service.errors import QueueFullError, RequestError, ServiceError, warn
 from kt_service.offload.dispatch import Reroute
@@ -32,18 +32,20 @@ class StepLoop:
     def __init__(
         self,
         settings: Settings,
-        folder: Path,
+        model: Path | KeptModel,
         address: str,
         reroute: Reroute | None = None,
         keeps_profile: bool = True,
         loads_adapters: bool = True,
-        stamp: str | None = None,
     ) -> None:
-        checkpoint = open_checkpoint(folder, settings.load_format)
         # After a restart the memory is planned as before, but the front end knows which adapters are loaded by now.
         first = settings if loads_adapters else replace(settings, lora_paths=None, kt_expert_lora_path=None)
-        check_first_adapters(first, checkpoint)
-        self.runner, self.info = runner, info = start_runner(settings, checkpoint, address, reroute, keeps_profile)
+        with ExitStack() as held:
+            kept = model if isinstance(model, KeptModel) else held.enter_context(keep_model(settings, model))
+            checkpoint = kept.open()
+            check_first_adapters(first, checkpoint)
+            runner, info = start_runner(settings, kept, checkpoint, address, reroute, keeps_profile)
+            self.runner, self.info, self._held = runner, info, held.pop_all()
         self.experts = runner.experts
         self._eos_token_ids, self._most_queued = checkpoint.config.eos_token_ids, settings.max_queued_requests
         is_thrifty = info.device == "cpu" and settings.max_total_tokens is None
@@ -54,10 +56,10 @@ class StepLoop:
         self._registry = AdapterRegistry(runner, self.scheduler.forget)
         self._engine_counts, self._engine_asked_at = {"expert_reads": 0, "nanoseconds": 0}, -math.inf
         self._known_leaks: list[str] = []
-        self._matchers = Matchers(settings, folder, info.vocab_size)
-        self.weights = Updater(runner.weights, self.experts, self.scheduler, lambda: self._stepper.is_busy)
+        self._matchers = Matchers(settings, kept.address, info.vocab_size)
+        self.weights = Updater(kept, runner.weights, self.experts, self.scheduler, lambda: self._stepper.is_busy)
         try:
-            self.weights.catch_up(stamp)
+            self.weights.catch_up()
             load_first_adapters(first, self._registry)
         except BaseException:
             self.close()
@@ -153,6 +155,7 @@ class StepLoop:
         self.weights.close()
         self._matchers.close()
         self.runner.close()
+        self._held.close()
 
     def _check_for_leaks(self) -> None:
         if (leaks := self.leaks()) and leaks != self._known_leaks:

@@ -5,14 +5,13 @@ import mmap
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import DTYPES, PIECE_BYTES, StoredTensor
 from kt_service.errors import StartError
-from kt_service.memory_file import new_memory_file
+from kt_service.memory_file import new_memory_file, shared_path
 
 # A value is NaN or infinite if it has all these bits.
 NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F8_E4M3": 0x7F, "F8_E8M0": 0xFF}
@@ -28,7 +27,7 @@ class Spool:
 
     def __init__(self) -> None:
         self._file = new_memory_file("kt-weights")
-        self.path, self._end = Path(f"/proc/{os.getpid()}/fd/{self._file}"), 0
+        self.path, self._end = shared_path(self._file), 0
         self._tensors: dict[int, StoredTensor] = {}  # by their starts
 
     def reserve(self, name: str, dtype: str, shape: tuple[int, ...]) -> StoredTensor:

@@ -48,7 +48,7 @@ class StoredTensor:
     checksum: str | None = None  # verified whenever the whole tensor is read
 
     def __str__(self) -> str:
-        return f"{self.name} in {self.path}"
+        return f"{self.name} in {_shown(self.path)}"
 
     @property
     def size(self) -> int:
@@ -112,10 +112,10 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def files_stamp(folder: Path) -> str:
-    """Changes whenever a weight file of the folder is written, added or removed."""
+def files_stamp(folder: Path, pattern: str = "*.safetensors") -> str:
+    """Changes whenever such a file of the folder is written, added or removed."""
     digest = xxh3_64()
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted(folder.glob(pattern)):
         with suppress(OSError):
             digest.update(repr((path.name, path.stat().st_size, path.stat().st_mtime_ns)).encode())
     return digest.hexdigest()
@@ -197,6 +197,11 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
+def _shown(path: Path) -> Path:
+    """A folder that is held open is read through /proc, which would tell the user nothing."""
+    return path.parent.resolve() / path.name if path.is_relative_to("/proc") else path
+
+
 def _new_array(count: int, dtype: np.dtype) -> np.ndarray:
     """A large array gets its own anonymous memory: once freed, glibc might keep it rather than give it back."""
     if count * dtype.itemsize <= LARGEST_HEAP_BYTES:
@@ -211,9 +216,11 @@ def _read_into(unread: memoryview, path: Path, offset: int, flags: int = 0) -> N
             while unread:
                 done = os.preadv(file.fileno(), [unread], offset)
                 if not done:
-                    raise StartError(f"{path} was truncated while it was being read; restore it and start again")
+                    raise StartError(
+                        f"{_shown(path)} was truncated while it was being read; restore it and start again"
+                    )
                 unread, offset = unread[done:], offset + done
     except OSError as error:
         if flags and error.errno == errno.EINVAL:  # not every file system takes direct reads
             return _read_into(unread, path, offset)
-        raise StartError(f"cannot read {path} ({error.strerror}); check the file and its disk") from None
+        raise StartError(f"cannot read {_shown(path)} ({error.strerror}); check the file and its disk") from None

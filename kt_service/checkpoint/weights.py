@@ -1,6 +1,6 @@
 """A model's weights, wherever they come from."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from kt_service.checkpoint.identity import fingerprint
 from kt_service.checkpoint.layouts import match_weights
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.random_tensors import RandomWeight, random_weights
-from kt_service.checkpoint.release import read_release
+from kt_service.checkpoint.release import Release, read_release
 from kt_service.checkpoint.stored_weight import StoredWeight
-from kt_service.checkpoint.tensor_files import read_headers, weight_files
+from kt_service.checkpoint.tensor_files import files_stamp, read_headers, weight_files
+from kt_service.errors import StartError
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Checkpoint:
     family: Family
     weights: dict[str, StoredWeight | RandomWeight]  # a weight update changes it
     folder: Path = Path()
+    stamp: str = ""  # of the folder's weight files, when their headers were read
 
     @property
     def config(self) -> ModelConfig:
@@ -44,6 +46,17 @@ class Checkpoint:
         """In FP8 if it is stored so, and otherwise in BF16."""
         return self.weights[name].read_matrix()
 
+    def require_unchanged(self, names: Iterable[str]) -> None:
+        """Before a read that comes after the start. Weights that an update has brought are no longer in the folder."""
+        for name in names:
+            if isinstance(weight := self.weights[name], StoredWeight) and weight.codes.path.is_relative_to(self.folder):
+                if files_stamp(self.folder) == self.stamp:
+                    return
+                raise StartError(
+                    f"this needs {name} from {self.folder.resolve()}, whose files have changed since the start; "
+                    "update from disk first"
+                )
+
 
 @dataclass(frozen=True)
 class StoredModel:
@@ -54,16 +67,25 @@ class StoredModel:
 
 def open_checkpoint(folder: Path, load_format: str) -> Checkpoint:
     """Checks the config and the files' headers; no weights are read yet."""
+    config, folder = read_config(folder), Path(folder)
     if load_format == "dummy":
-        family = _family_of(read_config(folder), ())
-        return Checkpoint(family, dict(random_weights(family, read_release(Path(folder)))), Path(folder))
-    model = open_stored(Path(folder))
-    return Checkpoint(model.family, dict(model.dense), Path(folder))
+        return random_checkpoint(config, read_release(folder), folder)
+    return stored_checkpoint(config, folder)
 
 
-def open_stored(folder: Path) -> StoredModel:
+def random_checkpoint(config: ModelConfig, release: Release, folder: Path) -> Checkpoint:
+    family = _family_of(config, ())
+    return Checkpoint(family, dict(random_weights(family, release)), folder)
+
+
+def stored_checkpoint(config: ModelConfig, folder: Path) -> Checkpoint:
+    stamp, model = files_stamp(folder), open_stored(folder, config)
+    return Checkpoint(model.family, dict(model.dense), folder, stamp)
+
+
+def open_stored(folder: Path, config: ModelConfig | None = None) -> StoredModel:
     """A published or a converted folder, from its headers."""
-    config = read_config(folder)
+    config = config or read_config(folder)
     if is_converted(folder):
         experts = ConvertedExperts(folder, config)
         tensors, _ = experts.manifest.open_file(folder / DENSE_FILE)

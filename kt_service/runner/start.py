@@ -4,12 +4,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import torch
 
-from kt_service.checkpoint import Checkpoint, open_checkpoint
+from kt_service.checkpoint import Checkpoint
+from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.checkpoint.shards import Shard
 from kt_service.config import Settings
 from kt_service.errors import StartError, warn
@@ -39,27 +39,33 @@ from kt_service.runner.runner import Runner
 
 
 def start_runner(
-    settings: Settings, checkpoint: Checkpoint, address: str, reroute: Reroute | None, keeps_profile: bool
+    settings: Settings,
+    kept: KeptModel,
+    checkpoint: Checkpoint,
+    address: str,
+    reroute: Reroute | None,
+    keeps_profile: bool,
 ) -> tuple[Runner, RunnerInfo]:
     """With several ranks, this is rank 0, and it starts the others."""
     device = choose_device(settings.device)
     if settings.tp_size > 1 and reroute:
         raise StartError("made-up routing works on one rank only; drop --tp-size")
-    group = open_group(settings, checkpoint, device)
+    if settings.tp_size > 1:
+        Shard(checkpoint, 0, settings.tp_size)  # it may refuse the size
+    group = open_group(settings, kept, device)
     return _start_rank(settings, checkpoint, device, group, address, reroute, keeps_profile)
 
 
-def open_group(settings: Settings, checkpoint: Checkpoint, device: torch.device) -> Group:
+def open_group(settings: Settings, kept: KeptModel, device: torch.device) -> Group:
     if settings.tp_size == 1:
         return Group()
-    Shard(checkpoint, 0, settings.tp_size)  # it may refuse the size
-    return Leader(settings.tp_size, device, follow, {"settings": asdict(settings), "folder": str(checkpoint.folder)})
+    return Leader(settings.tp_size, device, follow, {"settings": asdict(settings), "model": kept.address})
 
 
-def follow(on_ready: Callable[[], None], place: dict[str, Any], settings: dict[str, Any], folder: str) -> None:
+def follow(on_ready: Callable[[], None], place: dict[str, Any], settings: dict[str, Any], model: str) -> None:
     """The life of a follower's process."""
     group, chosen = Follower(**place), Settings(**settings)
-    runner, _ = _start_rank(chosen, open_checkpoint(Path(folder), chosen.load_format), group.device, group)
+    runner, _ = _start_rank(chosen, KeptModel.at(model).open(), group.device, group)
     on_ready()
     cast(FollowingRunner, runner).serve()
 

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from kt_service.checkpoint import find_model, read_config
+from kt_service.checkpoint import find_model
 from kt_service.checkpoint.config import read_json
+from kt_service.checkpoint.kept_model import keep_model
 from kt_service.config import ServerSettings, Settings
 from kt_service.errors import StartError
 from kt_service.records import RunnerInfo
@@ -69,10 +70,9 @@ class Backend:
         tokenizer, dialect = await asyncio.to_thread(self._load_text)
         folder, self.dram_rate = await asyncio.to_thread(plan_start, settings)
         config, defaults = read_json(folder / "config.json"), sampling_defaults(folder)
-        ends = read_config(folder).eos_token_ids
 
         def offer(info: RunnerInfo, link: RunnerLink) -> None:
-            before = self._latest
+            before, ends = self._latest, kept.config.eos_token_ids
             if before and before.info != info:  # a new runner may have found more memory, or less
                 before.admission.close()
             admission = before.admission if before and before.info == info else Admission(tokenizer, info)
@@ -86,9 +86,9 @@ class Backend:
                 gc.freeze()  # or each full collection stops every stream to walk all that was imported
                 on_ready(self._model)
 
-        with await asyncio.to_thread(start_sidecar, settings, folder) as sidecar:
+        with keep_model(settings, folder) as kept, await asyncio.to_thread(start_sidecar, settings, folder) as sidecar:
             patience = flags.watchdog_timeout
-            self._supervisor = Supervisor(settings, folder, sidecar, self.metrics, patience, offer, self._withdraw)
+            self._supervisor = Supervisor(settings, kept, sidecar, self.metrics, patience, offer, self._withdraw)
             await self._supervisor.run()
 
     def _withdraw(self, reason: str) -> None:

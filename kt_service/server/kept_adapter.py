@@ -7,11 +7,12 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from kt_service.checkpoint.adapter.folder import CONFIG, KT_EXPERTS, WEIGHTS
 from kt_service.checkpoint.chat_template import adapter_template
+from kt_service.checkpoint.kept_model import linked_folder
 from kt_service.errors import RequestError, StartError, warn
+from kt_service.memory_file import shared_path
 from kt_service.text.template_files import template_fault
 
 SPARE_BYTES = 1 << 30  # that copies leave free on their disk
@@ -51,10 +52,8 @@ class KeptAdapter:
         files = self._files
         if not self._is_as_loaded or any(file.has_changed for file in files.values()):
             raise RequestError("lora_path", f"the files in {self.folder!r} have changed since they were loaded")
-        with tempfile.TemporaryDirectory(prefix="kt-adapter-") as folder:
-            for name, file in files.items():
-                Path(folder, name).symlink_to(f"/proc/{os.getpid()}/fd/{file.descriptor}")
-            yield folder
+        with linked_folder({name: shared_path(file.descriptor) for name, file in files.items()}) as folder:
+            yield str(folder)
 
     def _path(self, name: str) -> str:
         return os.path.join(os.path.expanduser(self.folder), name)

@@ -7,13 +7,13 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, replace
 from socket import socketpair
 from typing import Any
 
 import zmq
 
+from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.config import Settings
 from kt_service.server import wire
 from kt_service.server.loop_service import LoopService
@@ -27,13 +27,11 @@ class RunnerProcess(Child):
     Without a sidecar's address it is a spare: it imports torch, and then waits for `begin`.
     """
 
-    def __init__(
-        self, settings: Settings, folder: Path, stamp: str | None, sidecar: str | None = None, is_first: bool = False
-    ) -> None:
+    def __init__(self, settings: Settings, kept: KeptModel, sidecar: str | None = None, is_first: bool = False) -> None:
         self._held = ExitStack()
         # Held beyond the runner's death, so that no other user can take the address while a link still calls it.
         self.address, listener = self._held.enter_context(listening_privately())
-        arguments: dict[str, Any] = {"settings": asdict(settings), "folder": str(folder), "stamp": stamp}
+        arguments: dict[str, Any] = {"settings": asdict(settings), "model": kept.address}
         arguments |= {"is_first": is_first, "address": self.address, "listener": listener}
         if sidecar:
             super().__init__("runner", _serve, arguments | {"sidecar": sidecar}, [listener])
@@ -62,12 +60,11 @@ def _stand_by(on_ready: Callable[[Any], None], orders: int, **arguments: Any) ->
 def _serve(
     on_ready: Callable[[Any], None],
     settings: dict[str, Any],
-    folder: str,
+    model: str,
     address: str,
     listener: int,
     sidecar: str,
     is_first: bool,
-    stamp: str | None = None,
 ) -> None:
     socket = zmq.Context().socket(zmq.PAIR)
     for option, value in (wire.SOCKET_OPTIONS | {zmq.IPC_FILTER_UID: os.geteuid(), zmq.USE_FD: listener}).items():
@@ -77,7 +74,9 @@ def _serve(
     from kt_service.loop import StepLoop  # only the child needs torch
 
     chosen = Settings(**settings)
-    loop = StepLoop(chosen, Path(folder), sidecar, loads_adapters=is_first, stamp=stamp)
+    if not is_first:  # that file may be gone by now, and the saved profile has newer counts
+        chosen = replace(chosen, init_expert_location=None)
+    loop = StepLoop(chosen, KeptModel.at(model), sidecar, loads_adapters=is_first)
     gc.freeze()  # or the full collections that a large adapter's header sets off stop every stream to walk torch
     on_ready(asdict(loop.info))
     # An idle loop would not notice that a rank has ended, so a signal interrupts its wait.

@@ -3,11 +3,9 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
-from kt_service.checkpoint import read_config
-from kt_service.checkpoint.tensor_files import files_stamp
+from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.config import Settings
 from kt_service.errors import ServiceError, StartError
 from kt_service.records import RunnerInfo
@@ -35,7 +33,7 @@ class Supervisor:
     def __init__(
         self,
         settings: Settings,
-        folder: Path,
+        kept: KeptModel,
         sidecar: Sidecar,
         metrics: Metrics,
         step_seconds: float | None,
@@ -45,12 +43,11 @@ class Supervisor:
         self._settings, self._sidecar, self._metrics = settings, sidecar, metrics
         self._step_seconds, self._on_up, self._on_down = step_seconds, on_up, on_down
         self._adapters = AdapterKeeper(settings.adapters)
-        stamp = None if settings.load_format == "dummy" else files_stamp(folder)
-        self._new_runner = partial(RunnerProcess, settings, folder, stamp)
+        self._new_runner = partial(RunnerProcess, settings, kept)
         self._streak, self._has_served = Streak(), False
         self._link: RunnerLink | None = None
         self._spare: RunnerProcess | None = None
-        self._keeps_spare = keeps_spare(read_config(folder))
+        self._keeps_spare = keeps_spare(kept.config)
 
     @property
     def pids(self) -> dict[str, int]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from kt_service.checkpoint import open_experts
+from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.config import Settings
 from kt_service.errors import ServiceError, StartError
 from kt_service.memory_file import new_memory_file
@@ -33,6 +34,7 @@ class SidecarProcess(Watched):
 
     def __init__(self, settings: Settings, source: Path | Public) -> None:
         self._settings, self._source = settings, source
+        self._stamps = self._source_stamps()
         self._arena = _new_arena()
         self._legacy: dict[str, Any] | None = None  # what the sidecar that filled the arena left for its successors
         self._start()
@@ -62,6 +64,8 @@ class SidecarProcess(Watched):
         self._child.close()
         self._legacy = self._legacy or self._child.announcement
         if self._legacy is None:
+            if self._source_stamps() != self._stamps:  # the runner would have one model, and the sidecar another
+                raise StartError(f"the files in {self._source} changed while they were being loaded; start again")
             self._arena.close()
             self._arena = _new_arena()
         self._start()
@@ -70,6 +74,11 @@ class SidecarProcess(Watched):
     def close(self) -> None:
         self._child.close()
         self._arena.close()
+
+    def _source_stamps(self) -> list[str]:
+        if isinstance(self._source, Public):
+            return []
+        return [files_stamp(self._source, pattern) for pattern in ("*.safetensors", "*config.json")]
 
     def _start(self) -> None:
         public = self._source if isinstance(self._source, Public) else None

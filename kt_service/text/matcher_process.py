@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -38,9 +38,9 @@ OPTIONS = '%llguidance {"no_forcing": true}\n'
 LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=1_000_000, verbose_errors=False)
 
 
-def serve(on_ready: Callable[[], None], orders: int, size: int, seconds: float, settings: dict[str, Any]) -> None:
-    """`settings` name the tokenizer. With none, the tokens are single bytes, which is enough to check a grammar."""
-    tokens = _read_tokens(Settings(**settings), size) if settings else [bytes([byte]) for byte in range(0xFF)]
+def serve(on_ready: Callable[[], None], orders: int, size: int, seconds: float, model: str | None = None) -> None:
+    """`model` is a KeptModel's address. With none, the tokens are single bytes, which is enough to check a grammar."""
+    tokens = _kept_tokens(model, size) if model else [bytes([byte]) for byte in range(0xFF)]
     table = token_table(tokens, max(size, len(tokens)))
     del tokens
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -63,14 +63,22 @@ def token_table(tokens: Sequence[bytes], size: int) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(source))
 
 
+def _kept_tokens(model: str, size: int) -> list[bytes]:
+    from kt_service.checkpoint.kept_model import KeptModel, linked_folder  # the front end's checks need no model
+
+    kept = KeptModel.at(model)
+    with linked_folder(kept.tokenizer) as folder:
+        return _read_tokens(Settings(model=str(folder), trust_remote_code=kept.trusts_code), size)
+
+
 def _read_tokens(settings: Settings, size: int) -> list[bytes]:
     # The front end's checks need no tokenizer, and transformers takes seconds to import.
     from kt_service.text.served_tokenizer import served_tokenizer
     from kt_service.text.vocabulary import Vocabulary
 
-    tokenizer, folder = served_tokenizer(settings)
+    tokenizer, _ = served_tokenizer(settings)
     if tokenizer is None:
-        raise StartError(f"grammars need a tokenizer, and {folder} has none")
+        raise StartError("grammars need a tokenizer, and the model has none")
     vocabulary = Vocabulary(tokenizer)
     # Grammars take a special token only by its id. Others, such as <think>, are text too: a model may quote them.
     special = {token_id: b"\xff" + tokenizer.added[token_id].encode() for token_id in tokenizer.special_ids}

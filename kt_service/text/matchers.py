@@ -6,7 +6,6 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from kt_service.config import Settings
@@ -78,7 +77,7 @@ class Checker:
     """Finds out whether grammars compile, for any number of threads at once."""
 
     def __init__(self, vocab_size: int) -> None:
-        self._source = WorkerSource(size=vocab_size, seconds=CHECK_SECONDS, settings={})
+        self._source = WorkerSource(size=vocab_size, seconds=CHECK_SECONDS)
         self._faults: dict[bytes, str] = {}  # agents send the same tools on every turn, and a batch has one grammar
 
     def check(self, field: str, grammar: str) -> None:
@@ -113,16 +112,9 @@ class Checker:
 class Matchers:
     """Those of one step loop, and for its thread alone."""
 
-    def __init__(self, settings: Settings, folder: Path, vocab_size: int) -> None:
-        path = settings.tokenizer_path
-        if path and (local := Path(path).expanduser()).is_dir():
-            path = str(local.absolute())  # the current directory may change before the first grammar comes
-        named = {
-            "model": str(folder.absolute()),
-            "tokenizer_path": path,
-            "trust_remote_code": settings.trust_remote_code,
-        }
-        self.source = WorkerSource(size=vocab_size, seconds=COMPILE_SECONDS, settings=named)
+    def __init__(self, settings: Settings, model: str, vocab_size: int) -> None:
+        """`model` is the address of a KeptModel."""
+        self.source = WorkerSource(size=vocab_size, seconds=COMPILE_SECONDS, model=model)
         self.most_working = 2 * settings.max_running_requests  # a long queue must not mean as many processes
         self.working: set[Matcher] = set()
 

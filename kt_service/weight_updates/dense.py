@@ -5,7 +5,7 @@ and the others are read from the folder that the server started with.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from kt_service.checkpoint.layouts import ID_TABLES
 from kt_service.checkpoint.random_tensors import RandomWeight
 from kt_service.checkpoint.spool import Spool
 from kt_service.checkpoint.stored_weight import StoredWeight
-from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.errors import StartError
 
 Weights = Mapping[str, StoredWeight]
@@ -23,7 +22,7 @@ Weights = Mapping[str, StoredWeight]
 
 class DenseWeights:
     def __init__(self, checkpoint: Checkpoint, spool: Spool) -> None:
-        self._checkpoint, self._spool, self._stamp = checkpoint, spool, files_stamp(checkpoint.folder)
+        self._checkpoint, self._spool = checkpoint, spool
 
     def check(self, weights: Weights) -> None:
         """From their headers."""
@@ -31,7 +30,9 @@ class DenseWeights:
             if (new := _held_as(weight)) != (served := _held_as(self._checkpoint.weights[name])):
                 raise StartError(f"{name} is {new}, but the served one is {served}; give it so, or restart the server")
         layers = set(map(self._layer_of, weights))
-        self._require_files(n for n in self._checkpoint.weights if n not in weights and self._layer_of(n) in layers)
+        self._checkpoint.require_unchanged(
+            n for n in self._checkpoint.weights if n not in weights and self._layer_of(n) in layers
+        )
 
     def check_tables(self, weights: Weights) -> None:
         experts = self._checkpoint.config.num_experts
@@ -51,7 +52,7 @@ class DenseWeights:
 
     def read(self, name: str, count: int) -> np.ndarray:
         """The first `count` items."""
-        self._require_files([name])
+        self._checkpoint.require_unchanged([name])
         weight = self._checkpoint.weights[name]
         if isinstance(weight, RandomWeight):
             return weight.read_exact()[:count]
@@ -63,16 +64,6 @@ class DenseWeights:
         """None for the embedding and the head."""
         inside = name.removeprefix(f"{self._checkpoint.family.layers}.")
         return None if inside == name else int(inside.partition(".")[0])
-
-    def _require_files(self, names: Iterable[str]) -> None:
-        folder, weights = self._checkpoint.folder, self._checkpoint.weights
-        for name in names:
-            if isinstance(weight := weights[name], StoredWeight) and weight.codes.path != self._spool.path:
-                if files_stamp(folder) == self._stamp:
-                    return
-                raise StartError(
-                    f"this needs {name} from {folder}, whose files have changed since the start; update from disk first"
-                )
 
 
 def _held_as(weight: StoredWeight | RandomWeight) -> str:

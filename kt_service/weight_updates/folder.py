@@ -8,7 +8,8 @@ from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.checkpoint.weights import open_stored, published_fingerprint
 from kt_service.errors import StartError
 
-FREE_SETTINGS = ("eos_token_ids", "max_positions", "prediction_layers")  # no weight's meaning depends on them
+# No weight's meaning depends on these. The end tokens are for TokenCheck, which knows the tokenizer's too.
+FREE_SETTINGS = ("eos_token_ids", "max_positions", "prediction_layers")
 
 
 class Folder:
@@ -23,6 +24,7 @@ class Folder:
                 raise StartError(
                     f"{model_path} is another model: its {key} is {new}, not {old}; restart the server to serve it"
                 )
+        self.end_ids = model.family.config.eos_token_ids
         # By their order, since a family's releases may spell the names differently.
         self.dense = dict(zip(served.dense_shapes(), model.dense.values(), strict=True))
         self.experts, self.fingerprint = model.experts, published_fingerprint(model.experts)

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
 
+from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.checkpoint.spool import Spool
 from kt_service.checkpoint.tensor_files import StoredTensor, files_stamp
 from kt_service.errors import RequestError, StartError, warn
@@ -15,6 +16,7 @@ from kt_service.records import FIRST_WEIGHT_VERSION, GroupAddress, SentTensor
 from kt_service.runner.weights import RankWeights
 from kt_service.scheduler import Scheduler
 from kt_service.sidecar.origin import Origin
+from kt_service.text.token_check import TokenCheck
 from kt_service.weight_updates.broadcast import Broadcast
 from kt_service.weight_updates.chores import Chore, Chores, until
 from kt_service.weight_updates.dense import DenseWeights, Weights
@@ -34,9 +36,15 @@ class Updater:
     """
 
     def __init__(
-        self, ranks: RankWeights, link: ExpertLink, scheduler: Scheduler, is_computing: Callable[[], bool]
+        self,
+        kept: KeptModel,
+        ranks: RankWeights,
+        link: ExpertLink,
+        scheduler: Scheduler,
+        is_computing: Callable[[], bool],
     ) -> None:
         self._ranks, self._scheduler, self._is_computing = ranks, scheduler, is_computing
+        self._kept, self._tokens = kept, TokenCheck(kept)
         self._chores, self._spool = Chores(), Spool()
         self._dense, self._experts = DenseWeights(ranks.checkpoint, self._spool), ExpertWeights(link)
         self._origin = Origin(FIRST_WEIGHT_VERSION)
@@ -53,13 +61,10 @@ class Updater:
     def is_busy(self) -> bool:
         return self._chores.is_busy
 
-    def catch_up(self, stamp: str | None) -> None:
-        """At the start. The arena may have been updated under an earlier runner, whose half is gone.
-
-        `stamp` is that of the model's files when the arena was first filled, if they may have changed since.
-        """
+    def catch_up(self) -> None:
+        """At the start. The arena may have been updated under an earlier runner, or the files since it was filled."""
         origin = self._experts.origin
-        if origin or stamp not in (None, files_stamp(self._ranks.checkpoint.folder)):
+        if origin or self._kept.stamp not in (None, files_stamp(self._ranks.checkpoint.folder)):
             done = self._chores.add("model_path", self._settled(self._catch_up(origin)))
             while not done.done():
                 self._chores.tend()
@@ -104,7 +109,7 @@ class Updater:
     def _catch_up(self, origin: Origin | None) -> Chore[None]:
         cause = "the last update broke off" if self._experts.is_dirty else "the last update came from a trainer"
         if origin is None:
-            cause = f"the files in {self._ranks.checkpoint.folder} have changed since the start"
+            cause = f"the files in {self._kept.name} have changed since the start"
         elif origin.model_path:
             try:
                 folder = Folder(origin.model_path, self._ranks.checkpoint.family)
@@ -125,6 +130,7 @@ class Updater:
         aside = self._chores.aside
         folder = yield from aside(Folder, model_path, self._ranks.checkpoint.family)
         self._experts.check_stored(folder.experts)
+        yield from aside(self._tokens.check, folder.path, folder.end_ids)
         dense = yield from aside(self._take_dense, folder)
         everything = yield from aside(lambda: self._everything)
         yield from self._lock()

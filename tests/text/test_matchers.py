@@ -71,7 +71,7 @@ def test_a_grammar_is_checked_once(monkeypatch):
 
 
 def test_compiling_ends_when_nobody_waits_for_it():
-    with closing(WorkerSource(size=300, seconds=1000, settings={})) as source:
+    with closing(WorkerSource(size=300, seconds=1000)) as source:
         with source.worker(ENDLESS):
             os.kill(worker := worker_of(os.getpid()), signal.SIGSTOP)
         wait_until(lambda: is_gone(worker))
@@ -81,7 +81,7 @@ def test_no_process_outlives_a_killed_parent():
     program = """
 import sys
 from kt_service.text.matchers import WorkerSource
-source = WorkerSource(size=300, seconds=1000, settings={})
+source = WorkerSource(size=300, seconds=1000)
 waiting = source.worker("start: /a+/")
 waiting.recv(1000)
 compiling = source.worker(sys.stdin.read())

@@ -3,12 +3,13 @@
 import os
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kt_service.checkpoint.tensor_files import files_stamp
+from kt_service.checkpoint.kept_model import keep_model
 from kt_service.config import Settings
 from kt_service.errors import RequestError, ServiceError, StartError
 from kt_service.loop import StepLoop
@@ -268,10 +269,10 @@ def test_a_restarted_runner_catches_up_with_the_arena_or_serves_nothing(models, 
     settings, folder = Settings(model=str(old.folder), device="cpu"), shutil.copytree(new.folder, tmp_path / "saved")
     with start_sidecar(settings, old.folder) as sidecar:
 
-        def runner(**options):
-            return closing(StepLoop(settings, old.folder, sidecar.address, **options))
+        def runner(model=old.folder):
+            return closing(StepLoop(settings, model, sidecar.address))
 
-        with runner(stamp=files_stamp(new.folder)) as loop:
+        with keep_model(settings, old.folder) as kept, runner(replace(kept, stamp="another")) as loop:
             assert serves_nothing(loop) and "have changed since the start" in loop.stats().weights_fault
             from_disk(loop, folder, version="step 7")
         with runner() as loop:

@@ -24,9 +24,10 @@ def check_copy(copy: StoredTensor, table: str, checkpoint: Checkpoint, saved_by:
             f"{copy} has shape {list(copy.shape)} where the model has {[config.vocab_size, config.hidden_size]}; "
             f"if the training added tokens, {MERGE}"
         )
-    base = checkpoint.weights[f"{checkpoint.family.embedding if config.tied_embedding else table}.weight"]
-    if not isinstance(base, StoredWeight):  # random weights stand for any
+    name = f"{checkpoint.family.embedding if config.tied_embedding else table}.weight"
+    if not isinstance(base := checkpoint.weights[name], StoredWeight):  # random weights stand for any
         return
+    checkpoint.require_unchanged([name])
     for first in range(0, copy.shape[0], FP8_BLOCK):
         rows = range(first, min(first + FP8_BLOCK, copy.shape[0]))
         ours = base.read_rows_bf16(0, slice(rows.start, rows.stop)).astype(np.float32)

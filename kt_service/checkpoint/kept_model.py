@@ -1,0 +1,114 @@
+"""A model as it was at the start, for the processes that start later. By then its folder may have changed or moved.
+
+The config is kept as it was parsed, and the tokenizer's files are copied to memory. The weights are too large for
+that. Their folder is held open, which follows a move, and a stamp shows whether they are still the same.
+"""
+
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from xxhash import xxh3_64
+
+from kt_service.checkpoint.config import ModelConfig, reading
+from kt_service.checkpoint.families import read_config
+from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER, find_tokenizer
+from kt_service.checkpoint.release import Release, read_release
+from kt_service.checkpoint.tensor_files import files_stamp
+from kt_service.checkpoint.weights import Checkpoint, random_checkpoint, stored_checkpoint
+from kt_service.config import Settings
+from kt_service.errors import StartError
+from kt_service.memory_file import new_memory_file, shared_path
+
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "*.model", "*.tiktoken")
+TOKENIZER_FILES = (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+@dataclass(frozen=True)
+class KeptModel:
+    """Its paths lead to descriptors of the process that keeps it. Another process gets it with `KeptModel.at`."""
+
+    address: str
+    name: Path  # where the folder was at the start
+    folder: Path  # wherever it is now
+    stamp: str | None  # None for random weights
+    config: ModelConfig
+    release: Release | None  # only for random weights
+    tokenizer: dict[str, Path]  # the served one's files, by name
+    trusts_code: bool
+    own_tokenizer: str  # a digest of the one in the model's folder, which --tokenizer-path may have replaced
+
+    @staticmethod
+    def at(address: str) -> "KeptModel":
+        return pickle.loads(Path(address).read_bytes())
+
+    def open(self) -> Checkpoint:
+        """It may give other weights than at the start, for an update to replace. Compare the stamps."""
+        if self.release:
+            return random_checkpoint(self.config, self.release, self.folder)
+        is_unchanged = files_stamp(self.folder) == self.stamp
+        try:
+            return stored_checkpoint(self.config, self.folder if is_unchanged else self.name)
+        except StartError as error:
+            if is_unchanged:
+                raise StartError(str(error).replace(str(self.folder), str(self.name))) from None
+            raise StartError(
+                f"the weights in {self.name} have changed or gone since the start; restore them, and start again"
+            ) from None
+
+
+@contextmanager
+def keep_model(settings: Settings, folder: Path) -> Iterator[KeptModel]:
+    with ExitStack() as held:
+
+        def hold(descriptor: int) -> Path:
+            held.callback(os.close, descriptor)
+            return shared_path(descriptor)
+
+        config, is_random = read_config(folder), settings.load_format == "dummy"
+        source, tokenizer = find_tokenizer(settings, folder), {}
+        with reading(source):
+            for path in files_in(source, (*CONFIG_AND_TOKENIZER, *TOKENIZER_FILES)):
+                copy = tokenizer[str(path.relative_to(source))] = hold(new_memory_file("model-file"))
+                copy.write_bytes(path.read_bytes())
+        with reading(folder):
+            address = hold(new_memory_file("model-file"))
+            kept = KeptModel(
+                address=str(address),
+                name=folder,
+                folder=hold(os.open(folder, os.O_RDONLY)),
+                stamp=None if is_random else files_stamp(folder),
+                config=config,
+                release=read_release(folder) if is_random else None,
+                tokenizer=tokenizer,
+                trusts_code=settings.trust_remote_code,
+                own_tokenizer=tokenizer_digest(folder),
+            )
+        address.write_bytes(pickle.dumps(kept))
+        yield kept
+
+
+@contextmanager
+def linked_folder(files: Mapping[str, Path]) -> Iterator[Path]:
+    """A temporary folder of links, for readers that take a folder."""
+    with TemporaryDirectory(prefix="kt-links-") as folder:
+        for name, target in files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).symlink_to(target)
+        yield Path(folder)
+
+
+def files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """Of the files that decide the token ids."""
+    digest = xxh3_64()
+    for path in files_in(folder, TOKENIZER_FILES):
+        digest.update(os.fsencode(path.name) + path.read_bytes())
+    return digest.hexdigest()
