@@ -169,8 +169,9 @@ class ServerSettings:
     )
     tool_call_parser: str = _option("auto", str, "the syntax of tool calls")
     reasoning_parser: str = _option("auto", str, "the syntax of reasoning")
-    watchdog_timeout: float | None = _option(
-        None, float, "restart the runner if a step takes more than this many seconds"
+    # Twice the longest that a sound runner waits with no sign of progress, which is for a grammar's stopped process.
+    watchdog_timeout: float = _option(
+        120, float, "restart a runner that makes no progress for this many seconds; 0: never", least=0
     )
     log_requests: bool = _option(False, bool, "log each request, shortened")
     log_level: str = _option(

@@ -62,6 +62,11 @@ class ExpertLink(ABC):
         return self._descriptors.arena
 
     @property
+    def mailbox_fd(self) -> int:
+        """It changes with the sidecar, but the memory behind it stays."""
+        return self._descriptors.mailbox
+
+    @property
     def is_lost(self) -> bool:
         return self._client.failure not in (0, _engine.REFUSED)
 

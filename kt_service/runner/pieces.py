@@ -16,6 +16,7 @@ from kt_service.layers.step import Experts, Model, Step
 from kt_service.offload.queue import upload
 from kt_service.runner.caches import Copies, LayerCaches
 from kt_service.runner.inputs import upload_slots
+from kt_service.runner.progress import Progress
 from kt_service.scheduler import Chunk, PageCopy
 
 
@@ -34,8 +35,9 @@ class Pieces:
         step_of: Callable[[list[Chunk]], Step],
         experts: Callable[[RowSlots | None], Experts],
         piece_rows: int,
+        progress: Progress,
     ) -> None:
-        self.chunks = chunks
+        self.chunks, self._progress = chunks, progress
         self._layers, self._caches, self._step_of, self._experts = model.layers, caches, step_of, experts
         self._layers_done = 0
         self._arrange([self._piece(piece) for piece in cut(chunks, piece_rows)])
@@ -88,6 +90,7 @@ class Pieces:
         for residual, delta, piece in zip(self._residual.split(self._rows), deltas, self._pieces, strict=True):
             yield self._layers[number].mix(residual, delta, piece.step)
             self._caches.copy_in(number, piece.copies)
+            self._progress.note_layer()
 
 
 def saves_midway(chunk: Chunk) -> bool:

@@ -22,6 +22,7 @@ from kt_service.runner.long_prefill import LongPrefill
 from kt_service.runner.memory import SCORED_ROWS, MemoryPlan
 from kt_service.runner.outputs import ChunkResult, Head, Outputs
 from kt_service.runner.pieces import Pieces, final_copies, saves_midway
+from kt_service.runner.progress import Progress
 from kt_service.runner.warm_up import made_up_prompts
 from kt_service.runner.weights import RankWeights
 from kt_service.scheduler import Chunk, PageCopy
@@ -46,6 +47,7 @@ class Runner:
         self.graphs: DecodeGraphs | None = None
         self.resources = ExitStack()
         self.weights = RankWeights(loader, model, queue, executors)
+        self.progress = Progress(queue, self.group)
         mixers = [layer.mixer for layer in model.layers]
         self.cache_groups = list(dict.fromkeys(group for mixer in mixers for group in mixer.page_bytes))
         pages = {group: plan.cache.pages(group) for group in self.cache_groups}
@@ -192,7 +194,7 @@ class Runner:
             padding,
             slots,
         )
-        hidden = graphs.run(step, rows) if graphs else self._forward(step)
+        hidden = graphs.run(step, rows) if graphs else self._forward(step, notes_layers=not is_decode)
         self._caches.copy(final_copies(chunks))
         return self._head(*hidden, slots)
 
@@ -206,15 +208,18 @@ class Runner:
             slots = slots_of(piece, self._device)
             return make_step(piece, self.cache_groups, experts(slots), self._device, sampled, slots=slots)
 
-        return Pieces(chunks, self.model, self._caches, step_of, experts, self.plan.cache.step_rows)
+        rows = self.plan.cache.step_rows
+        return Pieces(chunks, self.model, self._caches, step_of, experts, rows, self.progress)
 
     def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: RowSlots | None) -> Experts:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)
 
-    def _forward(self, step: Step) -> Hidden:
+    def _forward(self, step: Step, notes_layers: bool = False) -> Hidden:
         residual, delta = self.model.embed(step), None
         for layer in self.model.layers:
             delta = layer.feed(residual, layer.mix(residual, delta, step), step)
+            if notes_layers:
+                self.progress.note_layer()
         assert delta is not None
         return residual, delta
 

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Container, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import zmq
 
@@ -19,6 +19,7 @@ from kt_service.server.metrics import Metrics
 
 SHUTTING_DOWN = "the server is shutting down"
 QUIET_SECONDS = 0.5  # a runner that spoke as lately as this needs no closer look
+HEALTH_SECONDS = 20  # without progress, as in SGLang
 DELIVERY_SECONDS = 30  # at a shutdown, for callers to read answers that are complete
 
 
@@ -31,6 +32,7 @@ class RunnerLink:
 
     def __init__(self, address: str, metrics: Metrics, keeper: AdapterKeeper) -> None:
         self.answers = 0  # requests that the runner has taken to their end
+        self.stalled_seconds = 0.0  # for which it has had work and made no progress; the watchdog counts them
         self.unconfirmed: set[Job] = set()  # sent, and not yet in `stats`
         self._metrics, self._keeper = metrics, keeper
         self._adapter_names: list[str] = []  # replaced whole, since workers read it
@@ -83,6 +85,11 @@ class RunnerLink:
         self._require_reachable()
         if self.stats.weights_fault:
             raise UnavailableError(self.stats.weights_fault)
+        if self.stalled_seconds >= HEALTH_SECONDS:
+            raise UnavailableError(
+                f"the runner has made no progress for {self.stalled_seconds:.0f} seconds; "
+                "try again when /health answers 200"
+            )
 
     @contextmanager
     def noting_aborts(self) -> Iterator[set[str]]:
@@ -140,11 +147,9 @@ class RunnerLink:
         self._hear()
         await self._has_reported.wait()
 
-    async def watch(self, patience: float) -> NoReturn:
-        """Raises when the runner has been silent for too long. Sleeps while it has no work."""
-        while (silence := self.silence) is None or silence < patience:
-            await (self._next_change() if silence is None else asyncio.sleep(patience - silence))
-        raise ServiceError(f"the runner has ended no step for {patience:g} seconds, the limit of --watchdog-timeout")
+    async def until_busy(self) -> None:
+        while self.silence is None:
+            await self._next_change()
 
     async def loss_of_sidecar(self) -> ServiceError:
         """Returns when the runner has given up on it."""
@@ -257,6 +262,7 @@ class RunnerLink:
             self._sidecar_is_lost.set()
         elif track := self._tracks.get(payload[0]):
             track.early_scores += wire.unpack_scores(payload[1])
+        self.stalled_seconds = 0
         has_work = self._tracks or self._questions or not self._runner_is_idle
         self._owed_since = time.monotonic() if has_work else None
 

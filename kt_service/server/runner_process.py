@@ -15,14 +15,19 @@ import zmq
 
 from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.config import Settings
+from kt_service.errors import ServiceError
+from kt_service.memory_file import shared_path
+from kt_service.records import RunnerInfo
 from kt_service.server import wire
 from kt_service.server.loop_service import LoopService
+from kt_service.server.watchdog import Probe, answer_probes
 from kt_service.sidecar.address import listening_privately
 from kt_service.supervisor.child import Child
+from kt_service.supervisor.watched import EXIT_SECONDS
 
 
 class RunnerProcess(Child):
-    """When ready, it answers at `address` and gives the fields of its RunnerInfo.
+    """When ready, it answers at `address`.
 
     Without a sidecar's address it is a spare: it imports torch, and then waits for `begin`.
     """
@@ -33,28 +38,34 @@ class RunnerProcess(Child):
         self.address, listener = self._held.enter_context(listening_privately())
         arguments: dict[str, Any] = {"settings": asdict(settings), "model": kept.address}
         arguments |= {"is_first": is_first, "address": self.address, "listener": listener}
-        if sidecar:
-            super().__init__("runner", _serve, arguments | {"sidecar": sidecar}, [listener])
-            return
-        self._orders, theirs = socketpair()
-        self._held.enter_context(self._orders)
+        self._line, theirs = socketpair()  # for a spare's order to begin, and then for the watchdog's probes
+        self._held.enter_context(self._line)
         with theirs:
-            super().__init__("runner", _stand_by, arguments | {"orders": theirs.fileno()}, [listener, theirs.fileno()])
+            arguments |= {"line": theirs.fileno()} | ({"sidecar": sidecar} if sidecar else {})
+            super().__init__("runner", _serve if sidecar else _stand_by, arguments, [listener, theirs.fileno()])
 
     def begin(self, sidecar: str) -> None:
-        with self._orders, suppress(OSError):  # its death is noticed like any runner's
-            self._orders.sendall(os.fsencode(sidecar))
+        with suppress(OSError):  # its death is noticed like any runner's
+            self._line.sendall(os.fsencode(sidecar))
+
+    def wait_serving(self) -> tuple[RunnerInfo, Probe]:
+        ready = self.wait_ready()
+        try:
+            mailbox = os.open(ready["mailbox"], os.O_RDONLY)
+        except OSError as error:
+            cause = self.failure(within=EXIT_SECONDS)
+            raise cause or ServiceError(f"cannot open the runner's mailbox ({error.strerror})") from None
+        self._held.callback(os.close, mailbox)
+        return RunnerInfo(**ready["info"]), Probe(self._line, mailbox)
 
     def close(self) -> None:
         super().close()
         self._held.close()
 
 
-def _stand_by(on_ready: Callable[[Any], None], orders: int, **arguments: Any) -> None:
+def _stand_by(on_ready: Callable[[Any], None], line: int, **arguments: Any) -> None:
     importlib.import_module("kt_service.loop")  # this leaves the GPU alone
-    with os.fdopen(orders, "rb") as file:
-        sidecar = os.fsdecode(file.read())
-    _serve(on_ready, sidecar=sidecar, **arguments)
+    _serve(on_ready, sidecar=os.fsdecode(os.read(line, 4096)), line=line, **arguments)
 
 
 def _serve(
@@ -65,6 +76,7 @@ def _serve(
     listener: int,
     sidecar: str,
     is_first: bool,
+    line: int,
 ) -> None:
     socket = zmq.Context().socket(zmq.PAIR)
     for option, value in (wire.SOCKET_OPTIONS | {zmq.IPC_FILTER_UID: os.geteuid(), zmq.USE_FD: listener}).items():
@@ -78,7 +90,9 @@ def _serve(
         chosen = replace(chosen, init_expert_location=None)
     loop = StepLoop(chosen, KeptModel.at(model), sidecar, loads_adapters=is_first)
     gc.freeze()  # or the full collections that a large adapter's header sets off stop every stream to walk torch
-    on_ready(asdict(loop.info))
+    probes = line, loop.runner.progress.has_progressed
+    threading.Thread(target=answer_probes, args=probes, name="kt-probes", daemon=True).start()
+    on_ready({"info": asdict(loop.info), "mailbox": str(shared_path(loop.experts.mailbox_fd))})
     # An idle loop would not notice that a rank has ended, so a signal interrupts its wait.
     group, this_thread = loop.runner.group, threading.get_ident()
     signal.signal(signal.SIGUSR1, lambda *_: group.check())

@@ -15,9 +15,7 @@ from kt_service.server.descriptions import describe_load, describe_model, descri
 from kt_service.server.job import Job
 from kt_service.server.model import Model
 from kt_service.server.responses import json_response
-from kt_service.server.runner_link import UnavailableError
-
-HEALTH_SECONDS = 20  # of silence, as in SGLang
+from kt_service.server.runner_link import HEALTH_SECONDS, UnavailableError
 
 
 def status_routes(backend: Backend) -> APIRouter:
@@ -67,14 +65,9 @@ def status_routes(backend: Backend) -> APIRouter:
 
 
 async def _require_progress(model: Model) -> None:
-    """Generates a token, unless the runner has work whose steps show as much, or was told to pause."""
+    """Generates a token, unless the runner has work whose progress shows as much, or was told to pause."""
     model.link.require_open()
-    if model.link.stats.is_paused:
-        return
-    silent = UnavailableError(f"the runner has ended no step for {HEALTH_SECONDS} seconds")
-    if (silence := model.link.silence) is not None:
-        if silence > HEALTH_SECONDS:
-            raise silent
+    if model.link.stats.is_paused or model.link.silence is not None:
         return
     request = model.admission.admit([0], SamplingParams(max_tokens=1, temperature=0))
     job = Job([request], [request.id], None, streamed=False, arrived=None)
@@ -82,7 +75,7 @@ async def _require_progress(model: Model) -> None:
         async with asyncio.timeout(HEALTH_SECONDS), model.link.submit(job):
             await job.take()
     except TimeoutError:
-        raise silent from None
+        raise UnavailableError(f"the runner has generated no token in {HEALTH_SECONDS} seconds") from None
     except ServiceError as error:
         raise UnavailableError(str(error)) from None
 

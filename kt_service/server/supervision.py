@@ -14,6 +14,7 @@ from kt_service.server.metrics import Metrics
 from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink
 from kt_service.server.runner_process import RunnerProcess
 from kt_service.server.tasks import first_of
+from kt_service.server.watchdog import watch
 from kt_service.supervisor.child import KilledAtStartError, KilledError
 from kt_service.supervisor.outline import keeps_spare
 from kt_service.supervisor.sidecar import Sidecar
@@ -36,12 +37,12 @@ class Supervisor:
         kept: KeptModel,
         sidecar: Sidecar,
         metrics: Metrics,
-        step_seconds: float | None,
+        watchdog_seconds: float,
         on_up: Callable[[RunnerInfo, RunnerLink], None],
         on_down: Callable[[str], None],
     ) -> None:
         self._settings, self._sidecar, self._metrics = settings, sidecar, metrics
-        self._step_seconds, self._on_up, self._on_down = step_seconds, on_up, on_down
+        self._watchdog_seconds, self._on_up, self._on_down = watchdog_seconds, on_up, on_down
         self._adapters = AdapterKeeper(settings.adapters)
         self._new_runner = partial(RunnerProcess, settings, kept)
         self._streak, self._has_served = Streak(), False
@@ -105,8 +106,9 @@ class Supervisor:
 
     async def _serve(self) -> str:
         await first_of(_watch(self._sidecar), _news_from(self._runner))
-        info = RunnerInfo(**self._runner.wait_ready())
+        info, probe = self._runner.wait_serving()
         self._link = link = RunnerLink(self._runner.address, self._metrics, self._adapters)
+        self._watchdog = partial(watch, link, probe, self._watchdog_seconds)
         await self._unless_one_dies(self._prepare(link))
         while True:
             self._has_served = True
@@ -125,8 +127,9 @@ class Supervisor:
 
     async def _loss_of_sidecar(self, link: RunnerLink) -> Exception:
         """Raises if the runner fails first."""
-        watchdog = [link.watch(self._step_seconds)] if self._step_seconds else []
-        cause = await first_of(_watch(self._runner), _failure_of(self._sidecar), link.loss_of_sidecar(), *watchdog)
+        cause = await first_of(
+            _watch(self._runner), _failure_of(self._sidecar), link.loss_of_sidecar(), self._watchdog()
+        )
         return self._sidecar.failure(within=EXIT_SECONDS) or cause
 
     async def _restart_sidecar(self) -> bool:
@@ -146,7 +149,7 @@ class Supervisor:
         return f"{cause}; {RESTARTING}"
 
     async def _unless_one_dies(self, work: Coroutine[Any, Any, None]) -> None:
-        await first_of(_watch(self._sidecar), _watch(self._runner), work)
+        await first_of(_watch(self._sidecar), _watch(self._runner), self._watchdog(), work)
 
 
 async def _watch(process: Watched) -> NoReturn:

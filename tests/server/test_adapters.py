@@ -92,11 +92,12 @@ def test_the_collections_that_a_load_sets_off_pass_over_what_the_runner_started_
         patch("kt_service.loop.StepLoop") as loop,
         patch.object(runner_process, "LoopService"),
         patch.object(runner_process, "zmq"),
+        patch.object(runner_process, "answer_probes"),
         patch.object(runner_process, "KeptModel"),
     ):
         loop.return_value.info = RunnerInfo(1, 1, 1, "cpu", "", "", (), 1)
         try:
-            runner_process._serve(lambda _: when_ready.append(is_walked()), {"model": "m"}, "m", "a", 0, "s", True)
+            runner_process._serve(lambda _: when_ready.append(is_walked()), {"model": "m"}, "m", "a", 0, "s", True, 0)
         finally:
             gc.unfreeze()
     assert when_ready == [False]

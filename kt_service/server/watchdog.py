@@ -1,0 +1,69 @@
+"""Notices a runner that has work and makes no progress, as under a GPU kernel that hangs.
+
+It looks only at a runner that has fallen silent, so ordinary steps cost it nothing.
+"""
+
+import asyncio
+import os
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from kt_service.errors import ServiceError
+from kt_service.server.runner_link import RunnerLink
+
+LOOK_SECONDS = 0.25
+MAILBOX_WORDS = struct.Struct("<128xQ632xQ120xQ")  # request, reply and heartbeat, as in csrc/amx/mailbox.h
+
+
+class Probe:
+    """Looks for progress within a step, and never waits for the runner, whose GIL may be held."""
+
+    def __init__(self, asking: socket.socket, mailbox: int) -> None:
+        """`answer_probes` is at the socket's other end. `mailbox` is a descriptor."""
+        self._asking, self._mailbox = asking, mailbox
+        self._seen: tuple[int, ...] = ()
+
+    def has_progressed(self) -> bool:
+        """Since the last call."""
+        return self._mailbox_has_moved() | self._runner_says_so()
+
+    def _mailbox_has_moved(self) -> bool:
+        """It does in every layer that the sidecar has a part in, inside CUDA graphs too."""
+        request, reply, heartbeat = MAILBOX_WORDS.unpack(os.pread(self._mailbox, MAILBOX_WORDS.size, 0))
+        # The heart beats for the work of other clients too, which counts only while ours waits behind it.
+        before, self._seen = self._seen, (request, reply, heartbeat if request != reply else 0)
+        return self._seen != before
+
+    def _runner_says_so(self) -> bool:
+        """This is the answer to the question before."""
+        answer = b""
+        with suppress(OSError):
+            answer = self._asking.recv(4096, socket.MSG_DONTWAIT)
+        with suppress(OSError):  # the runner is dead, or far behind with its answers
+            self._asking.send(b"?", socket.MSG_DONTWAIT)
+        return bool(answer)
+
+
+def answer_probes(descriptor: int, has_progressed: Callable[[], bool]) -> None:
+    """A thread of the runner. It ends in silence when a rank does, which the main thread reports."""
+    with socket.socket(fileno=descriptor) as asking, suppress(OSError, ServiceError):
+        while asking.recv(4096):
+            if has_progressed():
+                asking.send(b".")
+
+
+async def watch(link: RunnerLink, probe: Probe, patience: float) -> NoReturn:
+    """Keeps `link.stalled_seconds`, and raises when they reach the patience, unless that is 0."""
+    while not 0 < patience <= link.stalled_seconds:
+        await link.until_busy()
+        await asyncio.sleep(LOOK_SECONDS)
+        if (link.silence or 0) >= LOOK_SECONDS:
+            # Looks are counted, not timed, so that a suspended machine or front end finds nothing amiss on waking.
+            link.stalled_seconds = 0 if probe.has_progressed() else link.stalled_seconds + LOOK_SECONDS
+    raise ServiceError(
+        f"the runner has made no progress for {patience:g} seconds, the limit of --watchdog-timeout, "
+        "as when a GPU kernel hangs"
+    )
