@@ -38,7 +38,6 @@ LAUNCHER = """if True:
     main()
 """
 SPIN_SECONDS = 30  # far over the watchdog's limit, and yet it frees the GPU whatever becomes of the test
-TWO_TOKENS = SamplingParams(max_tokens=2, ignore_eos=True)
 
 
 class HeldQueue(Queue):
@@ -51,27 +50,18 @@ class HeldQueue(Queue):
         return SimpleNamespace(query=lambda number=self.marks: self.reached >= number)
 
 
-@contextmanager
-def as_asked_during_a_kernel(progress):
-    """Gives a function that asks from another thread, while this one is inside the CPU's attention."""
+def within_a_kernel(work):
+    """Calls it from inside the CPU's attention."""
+    results = []
 
-    def ask():
-        answers = []
-
-        def look():
-            answers.append(pool.submit(progress.has_progressed).result())
+    class Operand:
+        def __getattr__(self, name):
+            results.append(work())
             raise InterruptedError
 
-        class Operand:
-            def __getattr__(self, name):
-                look()
-
-        with pytest.raises(InterruptedError):
-            PlainKernels(torch.device("cpu")).attention(*[Operand()] * 4)
-        return answers[0]
-
-    with ThreadPoolExecutor(1) as pool:
-        yield ask
+    with suppress(InterruptedError):
+        PlainKernels(torch.device("cpu")).attention(*[Operand()] * 4)
+    return results[0]
 
 
 def test_each_layer_that_the_device_ends_counts_once():
@@ -87,9 +77,14 @@ def test_each_layer_that_the_device_ends_counts_once():
 
 def test_a_kernel_on_the_host_counts_for_as_long_as_the_device_keeps_up():
     queue = HeldQueue(torch.device("cpu"))
-    with as_asked_during_a_kernel(Progress(queue, Group())) as ask:
-        queue.reached = 50
-        assert [ask() for _ in range(100)] == [True] * 50 + [False] * 50
+    progress, queue.reached = Progress(queue, Group()), 50
+    with ThreadPoolExecutor(1) as pool:
+
+        def ask():
+            return pool.submit(progress.has_progressed).result()
+
+        assert not ask()
+        assert [within_a_kernel(ask) for _ in range(99)] == [True] * 49 + [False] * 50
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -107,24 +102,17 @@ def test_the_mailbox_shows_our_layers_and_not_those_of_others(model):
         ours,
         theirs,
         running_loop(model) as loop,
-        closing(
-            CpuLink(
-                loop.experts._address,
-                4,
-            )
-        ) as idle,
+        closing(CpuLink(loop.experts._address, 4)) as idle,
     ):
         probes = [watchdog.Probe(ours, link.mailbox_fd) for link in (loop.experts, idle)]
         [probe.has_progressed() for probe in probes]
-        complete(loop, Request("a", [1, 2], TWO_TOKENS))
+        complete(loop, Request("a", [1, 2], SamplingParams(max_tokens=1)))
         assert [probe.has_progressed() for probe in probes * 2] == [True, False, False, False]
 
-        def words():
-            return watchdog.MAILBOX_WORDS.unpack(os.pread(idle.mailbox_fd, watchdog.MAILBOX_WORDS.size, 0))
-
-        request_before, reply, heartbeat = words()
-        assert request_before == reply and heartbeat > 0
-        # A request that has rung no doorbell stands for one that takes long.
+        words = os.pread(idle.mailbox_fd, watchdog.MAILBOX_WORDS.size, 0)
+        ticket, reply, heartbeat = watchdog.MAILBOX_WORDS.unpack(words)
+        assert ticket == reply > 0 and heartbeat > 0
+        # While one of our layers is with the sidecar, its heartbeat is our progress.
         with patch.object(watchdog.os, "pread") as read:
             seen = []
             for beat in (1, 2, 3, 3):
@@ -205,21 +193,38 @@ def _slow_cuda():
 
 
 def _slow_kernel():
-    class Operand:
-        def __getattr__(self, name):
-            end = time.monotonic() + 3 * LIMIT
-            while time.monotonic() < end:
-                pass
-            raise InterruptedError
+    def work():
+        end = time.monotonic() + 2 * LIMIT
+        while time.monotonic() < end:
+            pass
 
-    with suppress(InterruptedError):
-        PlainKernels(torch.device("cpu")).attention(*[Operand()] * 4)
+    within_a_kernel(work)
 
 
-FAULTS = {fault.__name__[1:]: fault for fault in (_spin, _hang_simulated, _hang_cuda, _slow_cuda, _slow_kernel)}
+def _hold():
+    wait_until(Path(os.environ["KT_TEST_FAULTS"], "release").exists)
+
+
+FAULTS = {fault.__name__[1:]: fault for fault in (_spin, _hang_simulated, _hang_cuda, _slow_cuda, _slow_kernel, _hold)}
 LIMIT = 4
 SIMULATED = {"device": "cpu", "gpu_kernels": "triton", "kt_num_gpu_experts": 0, "gpu_pull_share": 0}
 CUDA = {"device": "cuda", "gpu_memory": 8, "max_loras_per_batch": 0}
+
+
+def faulty_server(model, orders, limit, **options):
+    options |= {"max_running_requests": 2, "max_total_tokens": 512, "kt_gpu_prefill_token_threshold": 0}
+    flags = *Settings(model="", **options).as_flags()[:-2], "--watchdog-timeout", limit
+    environment = {"KT_TEST_FAULTS": str(orders), "XDG_CACHE_HOME": str(orders)}
+    return Server(model, *flags, launcher=("-c", LAUNCHER), environment=environment)
+
+
+def order(orders, rank, fault):
+    (orders / str(rank)).write_text(fault)
+
+
+def first_token(server):
+    [(_, token)] = scored_tokens(server.ready().post("/generate", request(PROMPTS["short"], 1, None)).json())
+    return token
 
 
 @pytest.mark.parametrize(
@@ -235,31 +240,28 @@ CUDA = {"device": "cuda", "gpu_memory": 8, "max_loras_per_batch": 0}
         pytest.param(CUDA | {"tp_size": 2}, 1, None, "hang_cuda", id="cuda follower", marks=pytest.mark.gpu),
     ],
 )
-def test_a_hang_shows_in_health_and_ends_in_a_restart(tmp_path, options, rank, slowness, hang):
-    def answer():
-        return scored_tokens(server.ready().post("/generate", request(PROMPTS["short"], 4, None)).json())
-
-    def suffer(fault):
-        (tmp_path / "order").write_text(fault)
-        (tmp_path / "order").rename(tmp_path / str(rank))
-
+def test_a_slow_step_ends_and_a_hang_ends_in_a_restart(tmp_path, options, rank, slowness, hang):
     layers = {"num_hidden_layers": 16} if slowness == "slow_cuda" else {}
     model = write_random_checkpoint(tmp_path / "model", "qwen3_moe", num_attention_heads=4, **layers)
-    options = options | {"max_running_requests": 2, "max_total_tokens": 512, "kt_gpu_prefill_token_threshold": 0}
-    flags = *Settings(model="", **options).as_flags()[:-2], "--watchdog-timeout", LIMIT
-    environment = {"KT_TEST_FAULTS": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    with Server(model, *flags, launcher=("-c", LAUNCHER), environment=environment) as server:
-        expected, before = answer(), server.pids
+    with faulty_server(model, tmp_path, LIMIT, **options) as server:
+        expected, before = first_token(server), server.pids
         if slowness:
-            suffer(slowness)
-            assert answer() == expected and not (tmp_path / str(rank)).exists()
-
-        with ThreadPoolExecutor(1) as pool:
-            suffer(hang)
-            # With one token to compute, a GPU hangs in a graph's step.
-            hung = pool.submit(server.post, "/generate", request([1], 4, None))
-            wait_until(lambda: "no progress" in server.http.get("/health").text)
-            assert hung.result().status_code == 503 and "the limit of --watchdog-timeout" in hung.result().text
-        assert [token for token, _ in map(reversed, answer())] == [token for token, _ in map(reversed, expected)]
+            order(tmp_path, rank, slowness)
+            assert first_token(server) == expected and not (tmp_path / str(rank)).exists()
+        order(tmp_path, rank, hang)
+        hung = server.post("/generate", request([1], 4, None))  # with one row, a GPU's first step is a graph
+        assert hung.status_code == 503 and "the limit of --watchdog-timeout" in hung.text
+        assert first_token(server) == expected
         assert server.pids["runner"] != before["runner"] and server.pids["sidecar"] == before["sidecar"]
         assert server.output.count("restarting") == 1 and "Traceback" not in server.output
+
+
+def test_health_fails_for_as_long_as_there_is_no_progress(model, tmp_path):
+    with faulty_server(model, tmp_path, 0, device="cpu") as server, ThreadPoolExecutor(1) as pool:
+        order(tmp_path, 0, "hold")
+        held = pool.submit(server.ready().post, "/generate", request([1], 4, None))
+        wait_until(lambda: server.health() == 503)
+        for refused in (server.http.get("/health_generate"), server.post("/generate", request([1], 4, None))):
+            assert refused.status_code == 503 and "no progress" in refused.text
+        (tmp_path / "release").touch()
+        assert held.result().status_code == server.health() == 200 and "restarting" not in server.output

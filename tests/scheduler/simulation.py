@@ -299,13 +299,9 @@ def simulation(
     runner = SimulatedRunner(list(groups), size, slots, overlaps, switch_point, prefill_rows)
     info = RunnerInfo(VOCABULARY, size.tokens, size.tokens, "cpu" if is_thrifty else "cuda", "", "", hidden_size=1)
     checkpoint = SimpleNamespace(config=SimpleNamespace(eos_token_ids=()))
+    kept = SimpleNamespace(open=lambda: checkpoint, address="")
     with (
-        patch("kt_service.loop.open_checkpoint", lambda *_: checkpoint, create=True),
-        patch(
-            "kt_service.loop.keep_model",
-            lambda *_: nullcontext(SimpleNamespace(open=lambda: checkpoint, address="", stamp=None)),
-            create=True,
-        ),
+        patch("kt_service.loop.keep_model", lambda *_: nullcontext(kept)),
         patch("kt_service.loop.start_runner", lambda *_: (runner, info)),
         patch("kt_service.loop.Updater", lambda *_: FixedWeights()),
         patch("kt_service.runner.meter.Meter.note", lambda *_: None),
