@@ -13,6 +13,7 @@ from kt_service.errors import StartError
 FORMATS = ("bf16", "fp8", "fp8_block", "int8", "mxfp4", "nvfp4", "int4")
 PLACEMENTS = ("uniform", "front-loading", "random", "frequency")
 MOST_RANKS = 32
+DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served. As an adapter, it means none
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Self, overload
 
 from kt_service.checkpoint import find_model
-from kt_service.config import Settings
+from kt_service.config import DEFAULT_NAME, Settings
 from kt_service.errors import RequestError, StartError
 from kt_service.loop import StepLoop
 from kt_service.plan.budget import check_start
@@ -29,8 +29,6 @@ Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 AdapterNames = str | None | Sequence[str | None]
 
-BASE_MODEL = "default"  # as the name of an adapter
-
 
 class LLM:
     """A loaded model. `options` are the flags of `kt-serve`: `--context-length 4096` is `context_length=4096`.
@@ -45,8 +43,8 @@ class LLM:
         folder = find_model(settings.model, "dummy")
         tokenizer, _ = served_tokenizer(settings, folder)
         self._dialect = choose_dialect(tokenizer, folder, "auto", "auto")
-        if BASE_MODEL in settings.adapters:
-            raise StartError(f"{BASE_MODEL!r} means the base model; load that adapter under another name")
+        if DEFAULT_NAME in settings.adapters:
+            raise StartError(f"{DEFAULT_NAME!r} means the base model; load that adapter under another name")
         self._default_adapter = settings.default_adapter
         self._templates = {name: checked_adapter_template(path) for name, path in settings.adapters.items()}
         folder = find_servable_model(settings, check_start)
@@ -117,8 +115,8 @@ class LLM:
 
     def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str]) -> None:
         """Other threads' requests go on meanwhile. If it raises, nothing has changed."""
-        if lora_name == BASE_MODEL:
-            raise RequestError("lora_name", f"{BASE_MODEL!r} means the base model; choose another name")
+        if lora_name == DEFAULT_NAME:
+            raise RequestError("lora_name", f"{DEFAULT_NAME!r} means the base model; choose another name")
         try:
             template = checked_adapter_template(lora_path) if isinstance(lora_path, str | os.PathLike) else None
         except StartError as error:
@@ -148,10 +146,10 @@ class LLM:
         """The name of the adapter that a request gets, or None for the base model."""
         if not isinstance(lora_path, str | None):
             raise wrong("lora_path", "the name of a loaded adapter", lora_path)
-        if (name := lora_path or self._default_adapter) in (None, BASE_MODEL):
+        if (name := lora_path or self._default_adapter) in (None, DEFAULT_NAME):
             return None
         if name not in self._templates:
-            cure = f"load it with load_lora_adapter, or ask for the base model as {BASE_MODEL!r}"
+            cure = f"load it with load_lora_adapter, or ask for the base model as {DEFAULT_NAME!r}"
             raise RequestError("lora_path", f"no adapter is named {name!r:.200}; {cure}")
         return name
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kt_service.config import Settings, flag_of
-from kt_service.errors import StartError, warn
+from kt_service.errors import StartError, limit_advice, warn
 from kt_service.offload.link import has_cuda_module
 from kt_service.sidecar.machine import read_machine
 
@@ -20,6 +20,8 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         obstacle = f"torch {torch.__version__} finds no GPU; check the driver and that torch is a CUDA build"
+        if advice := limit_advice():
+            obstacle += f"; or CUDA cannot start because {advice}"
     elif (capability := torch.cuda.get_device_capability()) < OLDEST_GPU:
         obstacle = "the GPU has compute capability {}.{}; use one with {}.{} or later".format(*capability, *OLDEST_GPU)
     elif not has_cuda_module():

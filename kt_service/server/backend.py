@@ -9,11 +9,11 @@ from contextlib import suppress
 from kt_service.checkpoint import find_model
 from kt_service.checkpoint.config import read_json
 from kt_service.checkpoint.kept_model import keep_model
-from kt_service.config import ServerSettings, Settings
+from kt_service.config import DEFAULT_NAME, ServerSettings, Settings
 from kt_service.errors import StartError
 from kt_service.records import RunnerInfo
 from kt_service.server.metrics import Metrics
-from kt_service.server.model import DEFAULT_NAME, Model
+from kt_service.server.model import Model
 from kt_service.server.planning import plan_start
 from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink, UnavailableError
 from kt_service.server.supervision import Supervisor

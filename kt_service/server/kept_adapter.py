@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kt_service.checkpoint.adapter.folder import CONFIG, KT_EXPERTS, WEIGHTS
-from kt_service.checkpoint.chat_template import adapter_template
 from kt_service.checkpoint.kept_model import linked_folder
-from kt_service.errors import RequestError, StartError, warn
+from kt_service.errors import RequestError, warn
 from kt_service.memory_file import shared_path
-from kt_service.text.template_files import template_fault
+from kt_service.text.template_files import checked_adapter_template
 
 SPARE_BYTES = 1 << 30  # that copies leave free on their disk
 
@@ -22,9 +21,7 @@ class KeptAdapter:
     """Make it before the load, and call `secure` after. Its files have no names, so they go with this process."""
 
     def __init__(self, folder: str) -> None:
-        self.folder, self.template = folder, adapter_template(folder)
-        if self.template and (fault := template_fault(self.template)):
-            raise StartError(f"the chat template in {folder} {fault}; correct it or delete it")
+        self.folder, self.template = folder, checked_adapter_template(folder)
         self._files: dict[str, _File] = {}
         self._is_as_loaded = True
         for name in (CONFIG, WEIGHTS, KT_EXPERTS):

@@ -4,14 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kt_service.config import ServerSettings
+from kt_service.config import DEFAULT_NAME, ServerSettings
 from kt_service.errors import RequestError
 from kt_service.records import RunnerInfo
 from kt_service.server.runner_link import RunnerLink
 from kt_service.text.admission import Admission
 from kt_service.text.dialect import Dialect
-
-DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served. As an adapter, it means none
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kt_service.errors import ServiceError, StartError
+from kt_service.errors import ServiceError, StartError, limit_advice
 from kt_service.supervisor.lifeline import tie
 from kt_service.supervisor.stalls import await_stall
 from kt_service.supervisor.watched import Watched
@@ -109,6 +109,8 @@ class Child(Watched):
         if "ready" in self._heard:
             error = KilledError if self.was_killed else ServiceError
             return error(self._heard.get("error", f"the {self.name} {ending}"))
+        if "error" not in self._heard and status != -signal.SIGKILL and (advice := limit_advice()):
+            return StartError(f"while starting, the {self.name} {ending}, probably because {advice}")
         kind = KilledAtStartError if self.was_killed else StartError
         return kind(self._heard.get("error", f"while starting, the {self.name} {ending}"))
 

@@ -209,12 +209,15 @@ FAULTS = {fault.__name__[1:]: fault for fault in (_spin, _hang_simulated, _hang_
 LIMIT = 4
 SIMULATED = {"device": "cpu", "gpu_kernels": "triton", "kt_num_gpu_experts": 0, "gpu_pull_share": 0}
 CUDA = {"device": "cuda", "gpu_memory": 8, "max_loras_per_batch": 0}
+COMPILES_LATE = {"skip_server_warmup": True, "disable_cuda_graph": True, "gpu_pull_share": 0}
 
 
 def faulty_server(model, orders, limit, **options):
     options |= {"max_running_requests": 2, "max_total_tokens": 512, "kt_gpu_prefill_token_threshold": 0}
     flags = *Settings(model="", **options).as_flags()[:-2], "--watchdog-timeout", limit
     environment = {"KT_TEST_FAULTS": str(orders), "XDG_CACHE_HOME": str(orders)}
+    if options.get("skip_server_warmup"):  # so that the first request waits for every kernel's compiling
+        environment["TRITON_CACHE_DIR"] = str(orders / "triton")
     return Server(model, *flags, launcher=("-c", LAUNCHER), environment=environment)
 
 
@@ -237,6 +240,7 @@ def first_token(server):
         pytest.param(
             CUDA | {"kt_gpu_experts_ratio": 1}, 0, "slow_cuda", "hang_cuda", id="resident", marks=pytest.mark.gpu
         ),
+        pytest.param(CUDA | COMPILES_LATE, 0, None, "hang_cuda", id="compiling", marks=pytest.mark.gpu),
         pytest.param(CUDA | {"tp_size": 2}, 1, None, "hang_cuda", id="cuda follower", marks=pytest.mark.gpu),
     ],
 )

@@ -98,7 +98,7 @@ def test_a_ktransformers_launch_line_serves_its_adapter_with_its_template(tiny_m
         reply = server.openai.chat.completions.create(
             model="a", messages=[{"role": "user", "content": "x"}], max_tokens=1
         )
-        assert reply.usage.prompt_tokens
+        assert reply.usage.prompt_tokens == 100
 
         assert server.post("/unload_lora_adapter", {"lora_name": "law"}).status_code == 200
         assert "the default adapter 'law' is not loaded" in text(model="a")
