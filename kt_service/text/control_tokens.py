@@ -40,7 +40,7 @@ class ControlTokens:
             yield self._first.sub(rf"\g<0>{GUARD}", text[start : start + SLICE_CHARACTERS])
 
     def guard_key(self, key: str) -> Iterable[str]:
-        if self._whole.search(f"<{key[:SLICE_CHARACTERS].translate(KEY_AS_TAG)}>"):
+        if (tag := key.translate(KEY_AS_TAG)) != key and self._whole.search(f"<{tag}>"):
             return (GUARD + character for character in key)
         return self.guard(key)
 

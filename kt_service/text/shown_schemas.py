@@ -23,9 +23,10 @@ def flattened(root: Schema) -> Schema:
             return value
         if not isinstance(reference := value.get("$ref"), str):
             return {key: inlined(item, followed) for key, item in value.items()}
-        target = _without(_referred(root, reference), "$defs", "definitions")
+        target = _referred(root, reference)
         if reference in followed or room < 0:
-            target = {"type": target["type"]} if "type" in target else {}
+            target = {"type": "object"} if "properties" in target else {}
+        target = _without(target, "$defs", "definitions")
         room -= len(json.dumps(target))
         return inlined(target | _without(value, "$ref"), followed | {reference})
 
@@ -50,9 +51,11 @@ def _referred(root: Schema, reference: str) -> Schema:
     """Empty unless the reference is a pointer into the same schema."""
     start, *steps = unquote(reference).split("/")
     found: Any = root if start == "#" else None
-    for step in steps:
-        members = {str(place): item for place, item in enumerate(found)} if isinstance(found, list) else _schema(found)
-        found = members.get(step.replace("~1", "/").replace("~0", "~"))
+    try:
+        for step in steps:
+            found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return {}
     return _schema(found)
 
 
@@ -68,12 +71,11 @@ def _merged(schema: Schema) -> Schema:
             parts += options
             shared = set.intersection(*(set(_required(option)) for option in options))
             required += [key for key in _required(options[0]) if key in shared]
-    forms: dict[str, dict[str, Schema]] = {}
+    forms: dict[str, list[Schema]] = {}
     for part in parts:
         for key, form in _properties(part).items():
-            forms.setdefault(key, {})[json.dumps(form)] = form
-    choices = {key: list(distinct.values()) for key, distinct in forms.items()}
-    properties = {key: {"anyOf": choice} if choice[1:] else choice[0] for key, choice in choices.items()}
+            forms.setdefault(key, []).append(form)
+    properties = {key: each[0] if each.count(each[0]) == len(each) else {"anyOf": each} for key, each in forms.items()}
     return own | {"type": "object", "properties": properties, "required": list(dict.fromkeys(required))}
 
 
