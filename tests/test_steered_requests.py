@@ -140,7 +140,7 @@ def test_a_grammar_is_cut_off_by_max_tokens_and_prolonged_by_ignore_eos(loop, as
 
 def test_a_marker_comes_only_where_a_grammar_names_it(loop, admission, ask):
     marker, params = EOS + 1, SamplingParams(max_tokens=5, logit_bias={EOS + 1: 100})
-    named = admission.admit_rendered("hi", params, grammar=f'start: <[{marker}]> "a"')
+    named = admission.admit_ids("prompt", admission.tokenize("hi"), params, None, f'start: <[{marker}]> "a"')
     by_id, as_text = complete(loop, named, ask(regex=".*", max_tokens=5, logit_bias={marker: 100, 255 - 0xFF: 100}))
     assert by_id.token_ids == [marker, 255 - ord("a"), EOS]
     assert not {marker, 255 - 0xFF} & set(as_text.token_ids)

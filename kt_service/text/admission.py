@@ -1,7 +1,7 @@
 """The one check that every request passes before it reaches the runner."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from random import Random
@@ -14,7 +14,6 @@ from kt_service.errors import RequestError
 from kt_service.records import Request, RunnerInfo, SamplingParams
 from kt_service.text.grammar import constraint_of, lark_rule
 from kt_service.text.matchers import Checker
-from kt_service.text.messages import read_messages
 from kt_service.text.params import check_token_ids, checked_params, fitted
 from kt_service.text.tokenizer import Tokenizer
 from kt_service.text.validation import Items, Whole, is_list, request_error, shown, well_formed, wrong
@@ -77,25 +76,10 @@ class Admission:
 
     def tokenize(self, prompt: str) -> list[int]:
         """As `admit` would, for a caller whose params depend on the prompt's length."""
-        return self._encode("prompt", prompt, add_special_tokens=True) if prompt else []
-
-    def admit_chat(
-        self,
-        messages: Any,
-        params: SamplingParams,
-        *,
-        adapter: Any = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Request:
-        text = self.require_tokenizer("messages").render_chat(read_messages(messages), template_kwargs)
-        return self.admit_rendered(text, params, adapter=adapter)
-
-    def admit_rendered(
-        self, text: str, params: SamplingParams, *, adapter: Any = None, grammar: str | None = None
-    ) -> Request:
-        """`text` comes from a chat template. `grammar` is Lark, and must hold the constraint of `params`, if any."""
-        prompt_ids = self._encode("messages", text, add_special_tokens=False)
-        return self.admit_ids("messages", prompt_ids, params, adapter, grammar)
+        if not prompt:
+            return []
+        self.refuse_hopeless("prompt", prompt := well_formed(prompt))
+        return self.require_tokenizer("prompt").encode(prompt, add_special_tokens=True)
 
     def admit_embeds(self, rows: Any, params: SamplingParams | Checked, *, adapter: Any = None) -> Request:
         """`rows` has the embedding of each of the prompt's positions."""
@@ -149,12 +133,8 @@ class Admission:
     def close(self) -> None:
         self._checker.close()
 
-    def _encode(self, field: str, text: str, *, add_special_tokens: bool) -> list[int]:
-        self.refuse_hopeless(field, text := well_formed(text))
-        return self.require_tokenizer(field).encode(text, add_special_tokens=add_special_tokens)
-
     def _biased_tokens(self, text: str) -> list[int]:
-        return self._encode("logit_bias", text, add_special_tokens=False)
+        return self.require_tokenizer("logit_bias").encode(text, add_special_tokens=False)
 
     def _checked_grammar(self, params: SamplingParams, whole: str | None) -> str | None:
         if whole is not None:

@@ -14,7 +14,6 @@ from kt_service.text.validation import Fields, Items, Text, Whole, as_int, is_li
 
 # The numbers that shape the distribution, which a model's makers may recommend.
 SHAPE = ("temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
-RANGES = SHAPE
 LARGEST_BIAS = 100
 LONGEST_BIASED_TEXT = 1 << 16  # characters in all
 # Stops are tested after every token, on a thread that all requests share.

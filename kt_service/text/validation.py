@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 LONGEST_QUOTED_NAME = 100
 EMPTY: tuple[Any, ...] = ("", [], {})
-SURROGATES = re.compile("[\ud800-\udfff](?:(?<=[\ud800-\udbff])[\udc00-\udfff])?")
+SURROGATES = re.compile("[\ud800-\udfff](?:(?<=[\ud800-\udbff])[\udc00-\udfff])?")  # a pair, or one alone
 # In place of pydantic's words, where those speak of Python and not of JSON.
 PROBLEMS = {
     "model_type": "must be an object",
@@ -40,14 +40,16 @@ def well_formed(value: Any) -> Any:
         try:
             value.encode()
         except UnicodeEncodeError:
-            return SURROGATES.sub(
-                lambda run: run[0].encode("utf-16", "surrogatepass").decode("utf-16", "replace"), value
-            )
-    elif isinstance(value, list):
+            return SURROGATES.sub(_joined_or_replaced, value)
+    elif isinstance(value, list | tuple):
         return [item if isinstance(item, (int, float)) else well_formed(item) for item in value]
-    elif isinstance(value, dict):
+    elif isinstance(value, Mapping):
         return {well_formed(name): well_formed(item) for name, item in value.items()}
     return value
+
+
+def _joined_or_replaced(halves: re.Match[str]) -> str:
+    return halves[0].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def as_int(value: Any) -> Any:

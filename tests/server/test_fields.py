@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import threading
 from contextlib import closing, nullcontext
 from types import SimpleNamespace
@@ -12,9 +13,11 @@ import pytest
 from kt_service.errors import RequestError
 from kt_service.server import bodies, wire
 from kt_service.server.openai_api import TextCall
-from kt_service.server.sglang_request import SglangCall
+from kt_service.server.openai_api.text import TextFields
+from kt_service.server.sglang_request import ItemFields, SglangCall, SglangSampling
 from kt_service.server.submission import under_way
 from tests.server.scripted import INFO, Scripted
+from tests.server.test_generation import ODD_VALUES
 from tests.text.families import FAMILIES, write_family
 
 YES_OR_NO = 'root ::= "yes" | "no"'
@@ -143,6 +146,28 @@ def test_generate_takes_the_values_that_mean_off(model):
 def test_half_a_character_is_replaced_anywhere_in_a_body(encoding, escaped):
     text = json.dumps({"\ud83d": [1, {"a": ["😀\ud83d", "\\ud83d"]}]}, ensure_ascii=escaped)
     assert bodies.parse(text.encode(encoding, "surrogatepass")) == {"�": [1, {"a": ["😀�", "\\ud83d"]}]}
+
+
+ODD = [*ODD_VALUES, False, 10**400, 0.5, -math.inf, "a", {}, [None], ["a"], [[1, 2]], [{}], {"type": []}, {"1": None}]
+
+
+@pytest.mark.parametrize(
+    ("api", "shape", "body_with"),
+    [
+        (TextCall, TextFields, lambda field: {"prompt": "a"} | field),
+        (SglangCall, SglangSampling, lambda field: {"text": "a", "sampling_params": field}),
+        (SglangCall, ItemFields, lambda field: {"text": ["a"], "return_logprob": True} | field),
+    ],
+    ids=["completions", "sampling_params", "batch"],
+)
+def test_any_value_in_any_declared_field_reaches_the_runner_or_is_refused_by_name(model, api, shape, body_with):
+    for name, field in shape.model_fields.items():
+        for value in ODD:
+            body = bodies.parse(json.dumps(body_with({field.alias or name: value})).encode())
+            try:
+                assert wire.unpack_requests(wire.pack_requests(api(body, model).requests))
+            except RequestError as error:
+                assert (field.alias or name) in error.field, value
 
 
 LARGE = {

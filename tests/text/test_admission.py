@@ -10,7 +10,7 @@ from kt_service.errors import RequestError, StartError
 from kt_service.records import RunnerInfo, SamplingParams
 from kt_service.text.admission import PROBE_CHARACTERS, Admission
 from kt_service.text.tokenizer import load_tokenizer
-from tests.checkpoints import EOS, write_random_checkpoint
+from tests.checkpoints import EOS
 
 INFO = RunnerInfo(260, 200, 1000, "cpu", "plain", "avx2")
 PARAMS = SamplingParams()
@@ -209,40 +209,6 @@ def test_values_become_plain_and_eos_joins_the_stops(admission):
     sent = [request.prompt_ids, request.params.temperature, request.params.stop, request.params.stop_token_ids]
     assert json.loads(json.dumps(sent)) == [[3], 0.5, ["end"], [7, EOS]]
     assert admission.admit("a", SamplingParams(ignore_eos=True)).params.stop_token_ids == []
-
-
-def test_a_conversation_goes_through_the_template(admission, byte_tokenizer):
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "{{ b }}"}]
-    request = admission.admit_chat([{"role": "developer", "content": "s"}, {"role": "user", "content": parts}], PARAMS)
-    assert byte_tokenizer.decode(request.prompt_ids) == "<|system|>s<|end|><|user|>a\n{{ b }}<|end|><|assistant|>"
-
-
-@pytest.mark.parametrize(
-    ("messages", "field"),
-    [
-        ([], "messages"),
-        ("hi", "messages"),
-        (["hi"], "messages[0]"),
-        ([{"role": [], "content": "a"}], "messages[0].role"),
-        ([{"role": "user"}], "messages[0].content"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
-        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].function"),
-        ([{"role": "user", "content": "a" * 500}], "messages"),
-    ],
-)
-def test_bad_conversations_are_refused(admission, messages, field):
-    assert refusal(admission.admit_chat, messages, PARAMS).field == field
-
-
-@pytest.mark.parametrize(
-    ("template", "problem"),
-    [(None, "no chat template"), ("{{ raise_exception('roles must alternate') }}", "alternate")],
-)
-def test_a_template_that_is_missing_or_refuses(tmp_path, template, problem):
-    write_random_checkpoint(tmp_path, "granitemoe")
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
-    admission = Admission(load_tokenizer(tmp_path), INFO)
-    assert problem in str(refusal(admission.admit_chat, [{"role": "user", "content": "a"}], PARAMS))
 
 
 def test_without_a_tokenizer_only_ids_are_taken(tmp_path):

@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 
 from kt_service.records import Request
 from kt_service.server.call import HttpCall, Json
-from kt_service.server.fields import Fields
 from kt_service.server.openai_api.options import OpenAIFields
 from kt_service.text.completion import Completion
 
@@ -36,11 +35,7 @@ class OpenAICall(HttpCall, Generic[Body]):
     chunk_object: str
 
     def read(self, body: Any) -> list[Request]:
-        if hasattr(self, "shape"):
-            rest = fields = self.shape.read(body)
-        else:  # until chat has its model
-            rest = Fields(body)  # type: ignore[assignment]
-            fields = OpenAIFields.read(rest.take_present(list(OpenAIFields.spellings())))  # type: ignore[assignment,attr-defined]
+        fields = self.shape.read(body)
         self.streamed, self.n = fields.stream, fields.n
         self.adapter = self.model.adapter_for(fields.model, fields.lora_path)
         self._name = self.model.name_of(self.adapter)
@@ -48,7 +43,7 @@ class OpenAICall(HttpCall, Generic[Body]):
         self._id = fields.rid or f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._last_usage = fields.stream_options.include_usage
         self._running_usage = fields.stream_options.continuous_usage_stats
-        prompts = self.admit(rest, self.model.sampling_defaults | fields.sampling(self.spelling))
+        prompts = self.admit(fields, self.model.sampling_defaults | fields.sampling(self.spelling))
         requests = [copy for request in prompts for copy in self.model.admission.copies(request, self.n)]
         self._choices: dict[int, Choice] = {}
         self._generated = [0] * len(requests)

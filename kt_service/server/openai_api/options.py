@@ -147,7 +147,3 @@ class OpenAIFields(SamplingFields, CacheFields, ClosedFields):
         if self.lora:
             raise RequestError("lora", "is not supported, as adapters have names here; give one as `model`")
         return self
-
-
-def settle_rest(body: Any, known: Any) -> None:  # until chat has its model
-    OpenAIFields.read(body.take_present(body.names_left()))
