@@ -126,8 +126,9 @@ class LLM:
 
     def unload_lora_adapter(self, lora_name: str) -> None:
         """Returns once the requests that use it have ended."""
+        if isinstance(lora_name, str):  # the loop refuses any other
+            self._templates.pop(lora_name, None)  # first, as another thread may load the name again at once
         self._loop.carry_out(lambda loop: loop.unload_adapter(lora_name))
-        self._templates.pop(lora_name, None)
 
     def close(self) -> None:
         """Frees the model, and stops the sidecar if it started one. Also happens on garbage collection and at exit."""
