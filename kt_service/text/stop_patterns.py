@@ -56,7 +56,7 @@ def spelled(patterns: Sequence[str]) -> list[str]:
         raise re.error(f"with its repeats written out it is over {MAX_SIZE} long; shorten it, or use * for counts")
     if any(part.startswith("(?a") for part in parts):  # `regex` guesses a match's first character without that flag
         parts += ["|", "(?s:.(?!).)"]
-    return parts[1:] or ["(?!)"]
+    return parts[1:] or ["(?!)"]  # without patterns, nothing matches
 
 
 def _parts(pattern: str, whole: _Group) -> Iterator[str]:

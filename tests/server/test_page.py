@@ -176,11 +176,12 @@ def test_with_a_key_it_chats_through_an_adapter_and_shows_the_time(tab, managed)
 
 def test_a_refusal_keeps_the_message_and_stop_ends_the_request(tab, server):
     tab.open(server).shows("#state", "Serving")
-    tab.page.fill("#max-tokens", "9999999")
+    tab.page.fill("#temperature", "9999999")
     tab.send("Hello")
-    tab.shows(".assistant .error", re.compile("max_tokens"))
+    tab.shows(".assistant .error", re.compile("temperature"))
     assert tab.page.input_value("#prompt") == "Hello"
 
+    tab.page.fill("#temperature", "")
     tab.page.fill("#max-tokens", "")
     endless = {"ignore_eos": True}
     tab.page.route("**/v1/chat/*", lambda route: route.continue_(post_data=route.request.post_data_json | endless))
