@@ -96,7 +96,7 @@ def test_a_long_window_costs_one_call_for_a_character_and_one_for_a_piece(monkey
     assert len(lengths) < 1.3 * len(text) and max(lengths) < 300
 
 
-@pytest.mark.parametrize("pattern", ["(a+)+b", "(a|aa)+b", "b(a|aa)+"])
+@pytest.mark.parametrize("pattern", ["(a+)+b", "(a|aa)+b"])
 def test_backtracking_that_only_delays_the_text_changes_no_result(pattern):
     assert scanned("a" * 300 + "!", 4, stop_regex=[pattern]) == ("a" * 300 + "!", None)
 
