@@ -7,13 +7,14 @@ import threading
 import traceback
 from collections import deque
 
-from kt_service import checkpoint, kernels
+from kt_service import checkpoint, kernels, sidecar
 from kt_service.offload.queue import Mark, Queue
 from kt_service.ranks import Group
 
 MOST_MARKS = 4096  # more than a GPU's queue holds
-# Their work on the host always ends: arithmetic, Triton's compiling, and reading weights.
-FINITE_WORK = (kernels.__name__, checkpoint.__name__)
+# Their work on the host always ends: arithmetic, Triton's compiling, reading weights, and waiting for a sidecar to
+# start, which has a guard of its own.
+FINITE_WORK = (kernels.__name__, checkpoint.__name__, sidecar.__name__)
 
 
 class Progress:
