@@ -1,11 +1,13 @@
 """The plain records that packages and processes pass to each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 Scores = list[tuple[int, float]]  # token ids with their log-probabilities, at one position
+# Takes a reply's next text and whether that is the last. Gives it back in runs, each with whether it is in the answer.
+AnswerFinder = Callable[[str, bool], list[tuple[str, bool]]]
 
 FIRST_WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
 
@@ -57,7 +59,8 @@ class Request:
     grammar: str | None = None  # in llguidance's Lark, checked; it stands for the constraint in `params`
     embeds: bytes | None = None  # FP32 [prompt, hidden], in place of the embeddings of `prompt_ids`
     shown_tokens: Sequence[int] = ()  # special tokens that stay in the text, for a parser
-    reasoning: Any = None  # how the front end tells reasoning from the answer; it does not travel to the runner
+    # Gives what tells a reply's answer from its reasoning, for stop strings. It does not travel to the runner.
+    answer_finder: Callable[[], AnswerFinder] | None = None
 
 
 @dataclass

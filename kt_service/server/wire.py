@@ -54,7 +54,7 @@ def pack_requests(requests: Sequence[Request]) -> list[bytes]:
     before: dict[str, Any] = {}
     for request in requests:
         members = vars(request) | vars(request.params)
-        del members["params"], members["reasoning"]
+        del members["params"], members["answer_finder"]
         changed = {name: value for name, value in members.items() if not before or value is not before[name]}
         packed.append(_encode(changed))
         before = members

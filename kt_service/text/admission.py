@@ -146,7 +146,7 @@ class Admission:
             return whole
         if field := constraint_of(params):
             self.require_tokenizer(field)
-            self._checker.check(field, grammar := f"start: {lark_rule(params)}")
+            self._checker.check(field, grammar := f"start: {lark_rule(params, self.check_grammar)}")
             return grammar
         return None
 

@@ -44,6 +44,9 @@ class CompletionBuilder:
     def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
         self._prompt_ids, self._params = request.prompt_ids, request.params
         self._stops = StopScanner(request.params)
+        has_stops = request.params.stop or request.params.stop_regex
+        self._split = request.answer_finder() if has_stops and request.answer_finder else None
+        self._in_answer = False
         before = [] if request.embeds else request.prompt_ids
         skips = request.params.skip_special_tokens
         self._detokenizer = tokenizer and Detokenizer(tokenizer, before, skips, request.shown_tokens)
@@ -81,12 +84,21 @@ class CompletionBuilder:
             piece.finish_reason, piece.matched_stop = "stop", self._stops.matched
         return piece
 
-    def _scan(self, text: str) -> str:
+    def _scan(self, text: str, last: bool = False) -> str:
+        """What is now known to come before any stop. Only the answer is searched, not reasoning or its markup."""
         self._characters += len(text)
-        return self._stops.add(text, self._tokens > self._params.min_tokens)
+        may_stop, passed = self._tokens > self._params.min_tokens, ""
+        for run, in_answer in self._split(text, last) if self._split else [(text, True)]:
+            if self._in_answer and not in_answer:
+                passed += self._stops.flush(may_stop)
+                self._stops = self._stops if self._stops.matched else StopScanner(self._params)
+            self._in_answer = in_answer
+            if not self._stops.matched:
+                passed += self._stops.add(run, may_stop) if in_answer else run
+        return passed + self._stops.flush(may_stop) if last and not self._stops.matched else passed
 
     def _rest(self, stop_token: int | None) -> str:
         if not self._detokenizer:
             return ""
         last = self._detokenizer.add(stop_token) if stop_token is not None and self._params.keep_stop else ""
-        return self._scan(last + self._detokenizer.flush()) + self._stops.flush(self._tokens > self._params.min_tokens)
+        return self._scan(last + self._detokenizer.flush(), last=True)

@@ -61,10 +61,9 @@ def admit_conversation(
             start=start,
             tools=choice.allowed,
             barred={name: tool for name, tool in tools.items() if name not in choice.allowed},
-            calls_banned=bool(tools) and not choice.allowed,
             call_required=choice.required,
             parallel=conversation.parallel_tool_calls and not choice.single,
-            answer_rule=lark_rule(SamplingParams(**constraint.given())),
+            answer_rule=lark_rule(SamplingParams(**constraint.given()), admission.check_grammar),
         )
         grammar = dialect.grammar(turn, admission.check_grammar)
     except RecursionError:
@@ -73,7 +72,8 @@ def admit_conversation(
     pieces = well_formed(pieces)
     admission.refuse_hopeless("messages", "".join(pieces))
     request = admission.admit_ids("messages", tokenizer.encode_pieces(pieces), params, adapter, grammar)
-    return replace(request, shown_tokens=dialect.shown_tokens(turn)), turn
+    answer_finder = (lambda: dialect.parser(turn).split) if dialect.reasoning_parser else None
+    return replace(request, shown_tokens=dialect.shown_tokens(turn), answer_finder=answer_finder), turn
 
 
 def _variables(conversation: Conversation, last_role: str) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """How one model converses: its template's habits, and its syntax for reasoning and for calls."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -13,10 +12,9 @@ from kt_service.text import history, shown_schemas
 from kt_service.text.control_tokens import ControlTokens
 from kt_service.text.escaping import Escaper, ReplyMarkup
 from kt_service.text.habits import EFFORTS, Habits, nearest_effort
+from kt_service.text.lark import Check, Lark
 from kt_service.text.messages import Message
 from kt_service.text.parsers import harmony
-from kt_service.text.parsers.faults import Check, Faults
-from kt_service.text.parsers.lark import Lark
 from kt_service.text.parsers.marked import MarkedParser
 from kt_service.text.parsers.marked_grammar import marked_grammar
 from kt_service.text.parsers.reply import ReplyParser, Start, Turn
@@ -132,16 +130,14 @@ class Dialect:
 
     def grammar(self, turn: Turn, check: Check) -> str | None:
         """None if the reply may be anything."""
-        if not (turn.tools or turn.barred or turn.calls_banned or turn.answer_rule):
+        if not (turn.tools or turn.barred or turn.answer_rule):
             return None
         if self._harmony and turn.start == "continued" and turn.call_required:
             raise RequestError("tool_choice", "this model cannot add a call to a message that it continues; send auto")
-        faults = Faults(check, time.monotonic())
-        grammar = self._grammar(turn, faults)
-        if not turn.tools or not faults.of(grammar):
-            return grammar
-        alone = {name: self._grammar(Turn(tools={name: tool}), faults) for name, tool in turn.tools.items()}
-        return self._grammar(turn, replace(faults, doubted={name for name in alone if faults.of(alone[name])}))
+        lark = Lark("tools", self._token_ids, self._tokenizer.special_ids if self._tokenizer else ())
+        if self._harmony:
+            return lark.write(lambda: harmony.harmony_grammar(lark, turn), check)
+        return lark.write(lambda: marked_grammar(lark, turn, self._reasoning, self._calls), check)
 
     def parser(self, turn: Turn, separate_reasoning: bool = True) -> ReplyParser:
         if self._harmony:
@@ -178,12 +174,6 @@ class Dialect:
         elif self._habits.shows_tools and not self._habits.shows_definitions:
             function = function | {"parameters": shown_schemas.flattened(function["parameters"])}
         return tool.definition | {"function": function}
-
-    def _grammar(self, turn: Turn, faults: Faults) -> str:
-        lark = Lark(self._token_ids, self._tokenizer.special_ids if self._tokenizer else ())
-        if self._harmony:
-            return harmony.harmony_grammar(lark, faults, turn)
-        return marked_grammar(lark, faults, turn, self._reasoning, self._calls)
 
     def _tokens_in(self, markers: Sequence[str]) -> dict[str, int]:
         added = self._tokenizer.added if self._tokenizer else {}

@@ -2,9 +2,8 @@
 
 import json
 from typing import Any
-from urllib.parse import unquote
 
-from kt_service.text.schemas import Schema
+from kt_service.text.schemas import Schema, Schemas
 
 UNIONS = ("anyOf", "oneOf")
 SIMPLE_TYPES = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
@@ -13,7 +12,7 @@ MOST_GROWTH = 8  # references can multiply a schema without end, so only this ma
 
 def flattened(root: Schema) -> Schema:
     """With every argument in `properties`, and each reference replaced by what it means."""
-    room = MOST_GROWTH * len(json.dumps(root))
+    schemas, room = Schemas(root, "tools"), MOST_GROWTH * len(json.dumps(root))
 
     def inlined(value: Any, followed: frozenset[str]) -> Any:
         nonlocal room
@@ -23,7 +22,7 @@ def flattened(root: Schema) -> Schema:
             return value
         if not isinstance(reference := value.get("$ref"), str):
             return {key: inlined(item, followed) for key, item in value.items()}
-        target = _referred(root, reference)
+        target = _schema(schemas.find(reference))
         if reference in followed or room < 0:
             target = {"type": "object"} if "properties" in target else {}
         target = _without(target, "$defs", "definitions")
@@ -45,18 +44,6 @@ def for_harmony(root: Schema) -> Schema:
 
     flat = flattened(root)
     return flat | {"properties": {key: fitted(schema) for key, schema in _properties(flat).items()}}
-
-
-def _referred(root: Schema, reference: str) -> Schema:
-    """Empty unless the reference is a pointer into the same schema."""
-    start, *steps = unquote(reference).split("/")
-    found: Any = root if start == "#" else None
-    try:
-        for step in steps:
-            found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError):
-        return {}
-    return _schema(found)
 
 
 def _merged(schema: Schema) -> Schema:

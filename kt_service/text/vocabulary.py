@@ -30,3 +30,9 @@ class Vocabulary:
         if all(letter in BYTE_OF_LETTER for letter in piece):
             return bytes(BYTE_OF_LETTER[letter] for letter in piece)
         return text.encode()
+
+    def for_grammars(self, size: int) -> list[bytes]:
+        """Grammars take a special token only by its id. Others, such as <think>, are text too, to be quoted."""
+        tokenizer = self._tokenizer
+        special = {token_id: b"\xff" + tokenizer.added[token_id].encode() for token_id in tokenizer.special_ids}
+        return [special.get(token_id) or self.bytes_of(token_id) for token_id in range(size)]

@@ -52,7 +52,7 @@ def test_a_stream_joins_to_the_plain_response_wherever_it_is_cut(served, chat):
         assert both_ways(chat, tools=TOOLS, max_tokens=most).choices[0].finish_reason == "length"
 
 
-@pytest.mark.parametrize("stop", ["🦊\n<", "l.\n\n<t", "中\n</p", "never"])
+@pytest.mark.parametrize("stop", ["I w", "l.\n\n<t", "中\n</p", "never"])
 def test_a_stream_joins_with_stops_scores_and_several_choices(served, chat, stop):
     served.stride = 3
     plain = both_ways(chat, tools=TOOLS, stop=stop, n=2, logprobs=True, top_logprobs=2)
@@ -60,6 +60,16 @@ def test_a_stream_joins_with_stops_scores_and_several_choices(served, chat, stop
     assert plain.usage.completion_tokens == 2 * len(plain.choices[1].logprobs.content)
     assert plain.usage.prompt_tokens == len(served.requests[0].prompt_ids)
     assert plain.usage.prompt_tokens_details.cached_tokens == 2
+
+
+@pytest.mark.parametrize("stops", [{"stop": ["🦊", "\n", "think"]}, {"stop_regex": r"\n|Hm"}], ids=str)
+@pytest.mark.parametrize("separate", [True, False])
+def test_stops_apply_to_the_answer_and_not_to_the_reasoning(served, chat, stops, separate):
+    served.script = "Hm 🦊\nso\n</think>\n\nOne.\nTwo."
+    [choice] = both_ways(chat, extra_body=stops | {"separate_reasoning": separate}).choices
+    assert (choice.finish_reason, choice.matched_stop) == ("stop", "\n")
+    assert choice.message.content == ("One." if separate else "<think>\nHm 🦊\nso\n</think>\n\nOne.")
+    assert served.openai.completions.create(model="base", prompt="a", stop="\n").choices[0].text == "Hm 🦊"
 
 
 @pytest.mark.parametrize(
@@ -153,13 +163,13 @@ def test_an_overflow_is_told_in_the_words_that_agents_look_for(chat):
 
 
 def test_only_the_part_of_a_schema_that_does_not_compile_is_given_up(served, chat):
-    properties = {"a": {"type": "string", "pattern": "(?<=x)y"}, "b": {"type": "integer", "maximum": 54321}}
+    properties = {"a": {"type": "string", "pattern": r"\by"}, "b": {"type": "integer", "maximum": 54321}}
     chat(tools=[tool("f", properties=properties), *TOOLS], max_tokens=1)
     assert "54321" in served.requests[0].grammar
-    assert "(?<=x)" not in served.requests[0].grammar
+    assert r"\by" not in served.requests[0].grammar
 
 
-VAST = {"properties": {f"p{n}": {"$ref": "#/$defs/a"} for n in range(900)}, "$defs": {"a": {"enum": [*range(9000)]}}}
+VAST = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]}
 
 
 @pytest.mark.parametrize(

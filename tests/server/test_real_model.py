@@ -97,10 +97,12 @@ def test_structured_output_is_parsed_by_the_client(client):
     class Capital(pydantic.BaseModel):
         city: str
         continent: Literal["Asia", "Europe"]
+        rivers: set[str]
 
-    messages = [user("Give the capital of France and its continent, in JSON.")]
-    reply = client.chat.completions.parse(messages=messages, response_format=Capital, max_tokens=48, **GREEDY)
-    assert reply.choices[0].message.parsed == Capital(city="Paris", continent="Europe")
+    messages = [user("Give the capital city of France, its continent and its rivers (only one), in JSON.")]
+    reply = client.chat.completions.parse(messages=messages, response_format=Capital, max_tokens=64, **GREEDY)
+    capital = reply.choices[0].message.parsed
+    assert (capital.city, capital.continent, len(capital.rivers)) == ("Paris", "Europe", 1)
 
 
 @pytest.mark.long
@@ -113,6 +115,7 @@ def test_tool_choice_overrules_the_model(chat):
     plain = reply(WEATHER, "none", max_tokens=8)
     assert not calls_in(plain)
     assert "tool_call" not in plain.message.content
+    assert "Paris" in reply([user("What is the capital of France?")], "none", max_tokens=12).message.content
     greeting = [user("Hello!")]
     assert not calls_in(reply(greeting, "auto", max_tokens=8))
     assert len(calls_in(reply(greeting, "required", parallel_tool_calls=False))) == 1

@@ -2,9 +2,24 @@ import pytest
 
 from kt_service.text.tokenizer import load_tokenizer
 from tests.checkpoints import write_random_checkpoint
+from tests.text.families import FAMILIES, write_family
+from tests.text.replies import Model
 
 
 @pytest.fixture(scope="session")
 def byte_tokenizer(tmp_path_factory):
     """A token's id is its byte."""
     return load_tokenizer(write_random_checkpoint(tmp_path_factory.mktemp("bytes"), "granitemoe"))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("families")
+    made = {name: Model(write_family(root / name, family), family) for name, family in FAMILIES.items()}
+    spelled = write_family(root / "spelled", FAMILIES["qwen3.5"], with_tokens=False)
+    return made | {"no tokens": Model(spelled, FAMILIES["qwen3.5"])}
+
+
+@pytest.fixture(params=[*FAMILIES, "no tokens"])
+def model(request, models):
+    return models[request.param]

@@ -55,7 +55,13 @@ BAD_PARAMS = {
     "logprobs_of": [[260], [1] * 257, 3],
     "json_schema": [
         *("{", "[]", "[" * 100_000, 5, False, {"const": math.nan}, {"const": {1}}, {"x-guidance": 1}),
-        *({"type": "word"}, {"$ref": "#/nowhere"}, {"$ref": "#"}, {"enum": []}, {"type": "array", "uniqueItems": True}),
+        *(
+            {"type": "word"},
+            {"$ref": "#/nowhere"},
+            {"$ref": "#"},
+            {"enum": []},
+            {"not": {}, "x-guidance": {"lenient": False}},
+        ),
     ],
     "regex": ["(a", "a\\", "a(?=b)", r"[^\s\S]", ["a"]],
     "ebnf": [
@@ -96,7 +102,7 @@ def test_no_field_goes_unchecked():
         ({"logit_bias": {"7": 1, "260": 1}}, "logit_bias: item 1 is 260, but token ids run from 0 to 259"),
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens: is 9, but the output has at most 8 tokens"),
         ({"stop": ["a", 5]}, "stop: item 1 must be a string, not 5"),
-        ({"json_schema": {"items": {"enum": [1, 2**53 + 1]}}}, "json_schema: has the constant 9007199254740993"),
+        ({"json_schema": {"items": {"$ref": "#/a"}}}, "json_schema: is not a usable schema: the reference '#/a'"),
         ({"regex": "a", "ebnf": 'root ::= "a"'}, "ebnf: cannot go with regex"),
         ({"json_schema": {"type": "string", "minLength": 5, "maxLength": 2}}, "minLength (5) is greater than"),
     ],

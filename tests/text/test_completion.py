@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,6 +8,7 @@ from kt_service.errors import ServiceError
 from kt_service.records import Request, SamplingParams, Update
 from kt_service.text.completion import CompletionBuilder, join
 from tests.checkpoints import EOS
+from tests.text.replies import THOUGHT
 
 
 def stream(tokenizer, token_ids, stops=(), per_update=1, finish_reason="length", **params):
@@ -87,3 +90,16 @@ def test_a_failed_request_raises():
     builder = CompletionBuilder(Request("a", [65], SamplingParams()), None)
     with pytest.raises(ServiceError, match="not finite"):
         builder.add(Update("a", finish_reason="error", error="logits are not finite"))
+
+
+@pytest.mark.parametrize("stop", ["\n", "<", "Yes", "final"])
+def test_a_stop_in_the_reasoning_or_its_markup_is_passed_over_in_every_syntax(model, stop):
+    turn, answer = model.turn([]), f"So.{stop}Not this."
+    request = Request("a", [65], SamplingParams(stop=[stop]), shown_tokens=model.dialect.shown_tokens(turn))
+    builder = CompletionBuilder(
+        replace(request, answer_finder=lambda: model.dialect.parser(turn).split), model.tokenizer
+    )
+    token_ids = model.tokenizer.encode(model.written(answer), add_special_tokens=False)
+    whole = builder.add(Update("a", token_ids, finish_reason="length"))
+    assert (whole.finish_reason, whole.matched_stop) == ("stop", stop)
+    assert model.parse([whole.text], turn)[:2] == (THOUGHT if model.family.thought else "", "So.")

@@ -12,6 +12,7 @@ from llguidance import LLMatcher
 from kt_service.records import SamplingParams
 from kt_service.text.grammar import lark_rule
 from kt_service.text.matcher_process import LIMITS, OPTIONS, token_table
+from tests.text.replies import check
 
 STRADDLING = [b'{"', b'":', b'",', b'"}', b"},", b"true", b"null", b"12", b"ab", b" \xe4", b"\xb8\xad", b"\n  "]
 MARKER = b"\xff<|end|>"
@@ -45,7 +46,7 @@ SCHEMAS = [
 
 
 def matcher_of(**constraint):
-    grammar = f"{OPTIONS}start: {lark_rule(SamplingParams(**constraint))}"
+    grammar = f"{OPTIONS}start: {lark_rule(SamplingParams(**constraint), check)}"
     matcher = LLMatcher(TABLE, grammar, log_level=0, limits=LIMITS)
     assert not matcher.is_error(), matcher.get_error()
     return matcher

@@ -1,5 +1,6 @@
 """The processes that compile grammars."""
 
+import json
 import os
 import signal
 import subprocess
@@ -11,16 +12,15 @@ import psutil
 import pytest
 
 from kt_service.errors import RequestError
-from kt_service.records import SamplingParams
 from kt_service.text import matchers
-from kt_service.text.grammar import lark_rule
+from kt_service.text.lark import pattern
 from kt_service.text.matchers import Checker, WorkerSource
 from tests.processes import children_by_name, is_gone, wait_until
 
 FINE = "start: /a+/"
-ENDLESS = "start: " + lark_rule(SamplingParams(regex=r"(?i:[\x00-\x{10ffff}])" * 20_000))  # minutes of case folding
+ENDLESS = "start: " + pattern(r"(?i:[\x00-\x{10ffff}])" * 20_000)  # minutes of case folding
 CHAIN = {str(link): {"allOf": [{"$ref": f"#/$defs/{link + 1}"}, {"type": "object"}]} for link in range(20_000)}
-TOO_DEEP = "start: " + lark_rule(SamplingParams(json_schema={"$ref": "#/$defs/0", "$defs": CHAIN | {"20000": {}}}))
+TOO_DEEP = "start: %json " + json.dumps({"$ref": "#/$defs/0", "$defs": CHAIN | {"20000": {}}})
 
 
 def grammar_process(parent):

@@ -5,134 +5,13 @@ import random
 from dataclasses import replace
 
 import jsonschema
-import numpy as np
 import pytest
-from llguidance import LLMatcher
 
-from kt_service.config import Settings
 from kt_service.errors import RequestError
 from kt_service.records import SamplingParams
-from kt_service.text import matcher_process
 from kt_service.text.grammar import lark_rule
-from kt_service.text.messages import read_messages
-from kt_service.text.parsers.reply import Turn
-from kt_service.text.tokenizer import load_tokenizer
-from kt_service.text.tools import read_tools
-from tests.text.families import FAMILIES, assistant, dialect_in, tool, write_family
-
-EDIT = tool(
-    "edit",
-    properties={
-        "path": {"type": "string"},
-        "text": {"type": "string"},
-        "line": {"type": "integer"},
-        "ratio": {"type": "number"},
-        "force": {"type": "boolean"},
-        "mode": {"$ref": "#/$defs/mode"},
-        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-        "spans": {"type": "array", "items": {"$ref": "#/$defs/span"}},
-    },
-    required=["text", "path"],
-    **{"$defs": {"mode": {"enum": ["1", "fast", "faster"]}, "span": {"type": "object", "required": ["to"]}}},
-)
-TOOLS = [EDIT, tool("edit_all", properties={}), tool("fs.stat-2")]
-CODE = '\n  if a < b and c["}"] > 1:\n\tprint("é\\n中🦊", </b>)\n\n'
-CALLS = [
-    ("edit", {"line": -3, "text": CODE, "force": True, "path": "007", "note": None, "mode": "1", "ratio": 2}),
-    ("edit_all", {}),
-    ("edit", {"path": "", "text": "true", "note": "12", "spans": [{"to": '</parameter>\\"]', "at": [1.5, None]}]}),
-    ("fs.stat-2", {"any key": {"a": 1}, "word": "two words"}),
-]
-QUESTION = {"role": "user", "content": "?"}
-THOUGHT = "Is a < b?\n\nYes: </thin> is no marker."
-
-
-def check(field, grammar):
-    if fault := LLMatcher.validate_grammar(grammar):
-        raise RequestError(field, fault)
-
-
-class Model:
-    def __init__(self, folder, family):
-        self.family, self.dialect, self.tokenizer = family, dialect_in(folder), load_tokenizer(folder)
-        size = self.tokenizer.eos_id + 1  # the last of its tokens
-        tokens = matcher_process._read_tokens(Settings(model=str(folder)), size)
-        self.vocabulary = matcher_process.token_table(tokens, size)
-        self.thought = THOUGHT if family.thought else ""
-        self.calls = CALLS if family.parallel else CALLS[:1]
-
-    def turn(self, tools=TOOLS, **options):
-        prompt = self.dialect.render([QUESTION], {}, {})
-        return Turn(start=self.dialect.start_after(prompt, None), tools=read_tools(tools), **options)
-
-    def written(self, content="", calls=()):
-        """What the model would write, by its template."""
-        prompt = self.dialect.render([QUESTION], {}, {})
-        messages = read_messages([QUESTION, assistant(content, calls, self.thought)])
-        whole = self.dialect.render(messages, {}, {"add_generation_prompt": False})
-        assert whole.startswith(prompt)
-        return whole.removeprefix(prompt).removesuffix("<|end|>")
-
-    def parse(self, pieces, turn=None):
-        parser, reasoning, content, calls = self.dialect.parser(turn or self.turn()), "", "", []
-        for count, piece in enumerate(pieces, 1):
-            reply = parser.add(piece, last=count == len(pieces))
-            reasoning, content = reasoning + reply.reasoning, content + reply.content
-            for call in reply.calls:
-                calls += [[call.name, ""]] if call.name else []
-                calls[call.index][1] += call.arguments
-        return reasoning, content, calls, parser.made_calls
-
-    def matcher(self, turn):
-        grammar = matcher_process.OPTIONS + self.dialect.grammar(turn, check)
-        matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=matcher_process.LIMITS)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher
-
-    def allows(self, text, turn=None):
-        """By the masks, as the sampler sees them."""
-        matcher = self.matcher(turn or self.turn())
-        for token in [*self.tokenizer.encode(text, add_special_tokens=False), self.vocabulary.eos_token]:
-            if not matcher.compute_logit_bias()[token]:
-                return False
-            assert matcher.consume_token(token), matcher.get_error()
-        return True
-
-    def wander(self, turn, seed):
-        """A random reply that the grammar allows, drawn to the markup so that it ends."""
-        matcher, draws, ids = self.matcher(turn), random.Random(seed), []
-        weights = np.ones(self.vocabulary.vocab_size)
-        weights[[*b'"}],<>/\n', *range(256, len(weights))]] = 40
-        endings = ["</parameter>", "\n</parameter>", "</｜DSML｜parameter>", "<｜DSML｜tool_calls>", "</think>", " to="]
-        endings += ["<tool_call>"]
-        while len(ids) < 10_000:
-            allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
-            assert not matcher.is_error(), (self.tokenizer.decode(ids), matcher.get_error())
-            step = self.tokenizer.encode(draws.choice(endings), add_special_tokens=False)
-            if draws.random() > 0.3 or not allowed[step[0]] or matcher.validate_tokens(step) < len(step):
-                step = draws.choices(range(len(weights)), (weights * allowed).tolist())
-            if step == [self.vocabulary.eos_token]:
-                return self.tokenizer.decode(ids)
-            assert matcher.consume_tokens(step), matcher.get_error()
-            ids += step
-        raise AssertionError(f"no end to {self.tokenizer.decode(ids)!r}")
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    root = tmp_path_factory.mktemp("families")
-    made = {name: Model(write_family(root / name, family), family) for name, family in FAMILIES.items()}
-    spelled = write_family(root / "spelled", FAMILIES["qwen3.5"], with_tokens=False)
-    return made | {"no tokens": Model(spelled, FAMILIES["qwen3.5"])}
-
-
-@pytest.fixture(params=[*FAMILIES, "no tokens"])
-def model(request, models):
-    return models[request.param]
-
-
-def loaded(calls):
-    return [(name, json.loads(arguments)) for name, arguments in calls]
+from tests.text.families import FAMILIES, tool, write_family
+from tests.text.replies import CALLS, EDIT, THOUGHT, TOOLS, Model, check, loaded
 
 
 def test_the_parser_is_chosen_by_the_template(model):
@@ -213,7 +92,7 @@ def test_arguments_are_held_to_the_schema(model, fault):
 def test_each_tool_choice_is_enforced(model):
     plain, one, two = (model.written("Hi." * (not count), CALLS[:count]) for count in range(3))
     choices = {
-        "none": (model.turn([], calls_banned=True), [plain]),
+        "none": (model.turn([], barred=model.turn().tools), [plain]),
         "required": (model.turn(call_required=True), [one, two]),
         "one at most": (model.turn(parallel=False), [plain, one]),
         "named": (model.turn([EDIT], call_required=True, parallel=False), [one]),
@@ -235,7 +114,7 @@ def test_each_tool_choice_is_enforced(model):
     ids=["json", "regex", "ebnf"],
 )
 def test_a_constraint_applies_after_the_reasoning(model, tools, constraint, good):
-    turn = model.turn(tools, answer_rule=lark_rule(SamplingParams(**constraint)))
+    turn = model.turn(tools, answer_rule=lark_rule(SamplingParams(**constraint), check))
     assert model.allows(model.written(good), turn)
     assert model.parse([model.written(good)], turn) == (model.thought, good, [], False)
     assert not model.allows(model.written("Well, " + good), turn)
@@ -260,13 +139,11 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(model):
 
 MESSY = {
     "lookahead": ({"type": "string", "pattern": "^(?!-).+$"}, "a"),
-    "format": ({"type": "string", "format": "file-path"}, "a"),
-    "unique": ({"type": "array", "uniqueItems": True, "items": {"type": "integer"}}, [1]),
+    "word boundary": ({"type": "string", "pattern": r"\ba"}, "a"),
     "not": ({"type": "integer", "not": {"const": 0}}, 1),
     "python type": ({"type": "int", "required": True}, 1),
     "lost reference": ({"$ref": "#/definitions/gone"}, {"a": 1}),
     "impossible": ({"type": "integer", "minimum": 2, "maximum": 1}, 1),
-    "beyond a double": ({"enum": [2**53 + 1]}, 2**53 + 1),
 }
 
 
@@ -335,7 +212,7 @@ def test_a_token_that_is_not_special_can_be_quoted(models, name):
     assert model.allows(text)
     _, content, made, _ = model.parse([text])
     assert (content, loaded(made)) == (quoted, calls)
-    turn = model.turn([], answer_rule=lark_rule(SamplingParams(json_schema={"type": "string"})))
+    turn = model.turn([], answer_rule=lark_rule(SamplingParams(json_schema={"type": "string"}), check))
     assert model.allows(model.written(json.dumps(quoted)), turn)
 
 
@@ -358,7 +235,9 @@ def test_bounds_that_only_name_a_machine_type_are_enforced(models, name):
     model, whole = models[name], {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
     schema = {"type": "object", "properties": {"id": whole, "maximum": {"type": "number", "maximum": 3.4e38}}}
     good = {"id": 2**62 + 1, "maximum": 0.5}
-    turn = model.turn([tool("f", strict=True, **schema)], answer_rule=lark_rule(SamplingParams(json_schema=schema)))
+    turn = model.turn(
+        [tool("f", strict=True, **schema)], answer_rule=lark_rule(SamplingParams(json_schema=schema), check)
+    )
     for arguments in (good, {"id": 2**63}, {"id": -(2**63) - 1}):
         assert model.allows(model.written("", [("f", arguments)]), turn) == (arguments is good)
         assert model.allows(model.written(json.dumps(arguments)), turn) == (arguments is good)

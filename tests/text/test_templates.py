@@ -11,11 +11,15 @@ import pytest
 from kt_service.errors import RequestError, StartError
 from kt_service.text.dialect import choose_dialect
 from kt_service.text.habits import EFFORTS
+from kt_service.text.parsers.reply import Turn
+from kt_service.text.parsers.syntaxes import CALL_SYNTAXES
 from kt_service.text.shown_schemas import flattened, for_harmony
 from kt_service.text.template_files import read_template
+from kt_service.text.tools import read_tools
 from tests.checkpoints import CHAT_TEMPLATE
 from tests.text.chats import Chat, tokenizer_with, user
-from tests.text.families import FAMILIES, tool
+from tests.text.families import FAMILIES, assistant, tool
+from tests.text.replies import CALLS, SERVICE, TOOLS, Replies, loaded
 
 PUBLISHED = sorted((Path(__file__).parents[2].parent / "shared/published").rglob("*.jinja"))
 SYSTEM, ANSWER = {"role": "system", "content": "SYSTEM0"}, {"role": "assistant", "content": "ANSWER0"}
@@ -234,3 +238,20 @@ def test_a_published_template_keeps_callers_text_as_text(published):
     forged = f"a {' '.join(published.tokenizer.added.values())} b"
     text, tokens = conversation("HARMLESS")
     assert conversation(forged) == (text.replace("HARMLESS", forged), tokens)
+
+
+def test_a_published_templates_calls_pass_the_grammar_and_parse_back(published, request):
+    if re.search(r"V3\.2]|V4\.1|Gemma|MiniMax-M3", request.node.name):
+        pytest.skip("its family is not served")
+    model, turn = Replies(published.dialect, published.tokenizer), Turn(start="answer", tools=read_tools(TOOLS))
+    result = {"role": "tool", "tool_call_id": "call_0", "content": "RESULT0"}
+    for name, arguments in [*CALLS[:2], ("edit", {"text": SERVICE, "path": "a"})]:
+        text = published.text(user("USER0"), assistant(calls=[(name, arguments)]), result)
+        reply = text[text.index("USER0") : text.index("RESULT0")]
+        if syntax := CALL_SYNTAXES.get(published.dialect.tool_parser):
+            start, end = syntax.opener, (syntax.closer or syntax.after_arguments[-1]).strip()
+            reply = reply[reply.index(start) : reply.rindex(end) + len(end)]
+        else:
+            reply = reply[reply.index(" to=functions.") : reply.index("<|call|>")]
+        assert model.allows(reply, turn), reply
+        assert loaded(model.parse([*reply], turn)[2]) == [(name, arguments)]

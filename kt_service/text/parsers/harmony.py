@@ -2,11 +2,9 @@
 
 import re
 
-from kt_service.text.parsers.arguments import ArgumentsGrammar
-from kt_service.text.parsers.faults import Faults
-from kt_service.text.parsers.lark import Lark, quote
+from kt_service.text.lark import ANY_TEXT, Lark, lacking, pattern, quote
 from kt_service.text.parsers.reply import ReplyParser, Turn
-from kt_service.text.parsers.scanner import SPACE, Reading, Sink
+from kt_service.text.parsers.scanner import SPACE, Reading, Sink, any_of
 from kt_service.text.tools import NAME_CHARACTERS, Tool
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
@@ -14,6 +12,8 @@ ENDS = ("<|end|>", "<|call|>", "<|return|>")
 MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, *ENDS)
 REPLY_START = f"{START}assistant"  # the prompt ends with the first
 
+# An end that no header follows is only quoted.
+HEADER_START = any_of(START, CHANNEL)
 RECIPIENT = re.compile(rf"to=(?:functions\.)?({NAME_CHARACTERS}*)")
 PLAIN_HEADERS = [f"{CHANNEL}{channel}{MESSAGE}" for channel in ("analysis", "commentary", "final")]
 
@@ -27,7 +27,7 @@ class HarmonyParser(ReplyParser):
     def _read(self) -> Reading[None]:
         scanner = self._scanner
         if self._turn.start == "continued":
-            yield from self._read_text(self._add_content)
+            yield from self._read_text()
         while (yield from scanner.peek()):
             complete = yield from scanner.until(None, MESSAGE)
             header = scanner.take_back()
@@ -35,25 +35,38 @@ class HarmonyParser(ReplyParser):
             if complete and recipient and recipient[1] in self._turn.tools:
                 yield from self._read_call(recipient[1])
             elif complete and not recipient:
-                yield from self._read_text(self._add_reasoning if f"{CHANNEL}analysis" in header else self._add_content)
+                yield from self._read_text(is_answer=f"{CHANNEL}analysis" not in header)
             elif not _begins_plain_header(header):
                 self._add_content(header)
-                yield from self._read_text(self._add_content)
+                yield from self._read_text()
 
-    def _read_text(self, sink: "_Paragraphs") -> Reading[None]:
+    def _read_text(self, is_answer: bool = True) -> Reading[None]:
         # In a constrained answer, a marker is just text.
-        final = self._turn.answer_rule and sink is not self._add_reasoning
-        yield from self._scanner.until(sink, *(() if final else ENDS))
-        self._scanner.commit()
+        ends = () if is_answer and self._turn.answer_rule else ENDS
+        sink = self._add_content if is_answer else self._add_reasoning
+        yield from self._read_message(sink, ends, is_answer)
         sink.end_paragraph()
+
+    def _read_message(self, sink: Sink, ends: tuple[str, ...], is_answer: bool) -> Reading[None]:
+        scanner = self._scanner
+        scanner.commit()
+        self._in_answer = is_answer
+        while end := (yield from scanner.up_to(sink, any_of(*ends))):
+            if (yield from scanner.ahead(f"{re.escape(end)}(?:{HEADER_START})")) or scanner.has_only(end):
+                self._in_answer = False
+                yield from scanner.exactly(end)
+                scanner.commit()
+                return
+            yield from scanner.exactly(end)
+            sink(scanner.take_back())
 
     def _read_call(self, name: str) -> Reading[None]:
         self._begin_call(name)
+        self._in_answer = True
         yield from self._scanner.span(SPACE)
         if (yield from self._scanner.peek()) == "{":
             self._finished += yield from self._scanner.brackets(self._add_arguments)
-        yield from self._scanner.until(self._add_arguments, *ENDS)
-        self._scanner.commit()
+        yield from self._read_message(self._add_arguments, ENDS, is_answer=True)
 
 
 class _Paragraphs:
@@ -76,26 +89,26 @@ def _begins_plain_header(text: str) -> bool:
     return any(f"{role}{header}".startswith(text) for header in PLAIN_HEADERS for role in ("", REPLY_START))
 
 
-def harmony_grammar(lark: Lark, faults: Faults, turn: Turn) -> str:
-    """A call ends the reply, so there is never more than one."""
-    # A parser would take a spelled-out end for a real one, and expect a header.
-    text = lark.terminal(r"/(?s:.*)/ & ~/(?s:.*)<\|(end|call|return)\|>(?s:.*)/")
+def harmony_grammar(lark: Lark, turn: Turn) -> str:
+    """The start rule's body. A call ends the reply, so there is never more than one."""
+    # A parser would take a spelled-out end and header for real ones.
+    text = lark.terminal(f"{ANY_TEXT} & {lacking(pattern(f'(?:{any_of(*ENDS)})(?:{HEADER_START})'))}")
     answer = lark.rule(turn.answer_rule) if turn.answer_rule else text
     if turn.start == "continued":
-        return lark.grammar(answer)
+        return answer
     channel, message = lark.marker(CHANNEL), lark.marker(MESSAGE)
     as_json = f'(" "? {lark.marker(CONSTRAIN)} "json" | " json")?'
     preamble = bool(turn.tools) and not (turn.answer_rule or turn.call_required)
     aside = lark.either(['"analysis"', '"commentary"'][: 1 + preamble])
-    endings = [_call(lark, faults, tool, as_json) for tool in turn.tools.values()]
+    endings = [_call(lark, tool, as_json) for tool in turn.tools.values()]
     if not turn.call_required:
         endings.append(f'{channel} "final" {as_json if turn.answer_rule else ""} {message} {answer}')
     asides = f"({channel} {aside} {message} {text} {lark.marker(ENDS[0])} {lark.marker(REPLY_START)})*"
-    return lark.grammar(f"{asides} {lark.either(endings)}")
+    return f"{asides} {lark.either(endings)}"
 
 
-def _call(lark: Lark, faults: Faults, tool: Tool, as_json: str) -> str:
+def _call(lark: Lark, tool: Tool, as_json: str) -> str:
     """The model names the recipient after the channel, and its template before."""
     channel, recipient = lark.marker(CHANNEL), f'" to=functions." {quote(tool.name)}'
     header = f'({channel} ("commentary" | "analysis") {recipient} | {recipient} {channel} "commentary")'
-    return lark.rule(f"{header} {as_json} {lark.marker(MESSAGE)} {ArgumentsGrammar(lark, faults, tool).as_json()}")
+    return lark.rule(f"{header} {as_json} {lark.marker(MESSAGE)} {tool.grammar(lark).arguments(tool.parameters)}")

@@ -17,7 +17,6 @@ class Turn:
 
     start: Start = "undecided"  # where the prompt leaves off
     tools: Mapping[str, Tool] = field(default_factory=dict)  # those that may be called
-    calls_banned: bool = False  # there are tools, but none may be called
     barred: Mapping[str, Tool] = field(default_factory=dict)  # those that the model is shown, but may not call
     call_required: bool = False
     parallel: bool = True
@@ -51,6 +50,7 @@ class ReplyParser(ABC):
         self._calls: list[tuple[int, str | None, list[str]]] = []
         self._begun = 0
         self._finished = 0
+        self._in_answer = False  # whether the text being read is content or a call, not reasoning or a header
         self._reading = self._read()
 
     @property
@@ -66,6 +66,13 @@ class ReplyParser(ABC):
         for parts in (self._reasoning, self._content, self._calls):
             parts.clear()
         return reply
+
+    def split(self, text: str, last: bool) -> list[tuple[str, bool]]:
+        """In place of `add`: the text as it was written, in runs, each with whether it belongs to the answer."""
+        runs: list[tuple[str, bool]] = []
+        self._scanner.tap = lambda run: runs.append((run, self._in_answer))
+        self.add(text, last)
+        return [run for run in runs if run[0]]
 
     @abstractmethod
     def _read(self) -> Reading[None]: ...

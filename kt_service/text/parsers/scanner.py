@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable, Generator
+from functools import lru_cache
 from typing import TypeVar
+
+import regex
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields when it needs more text
@@ -14,7 +17,7 @@ IN_JSON_STRING = re.compile(r'["\\]')
 
 
 class Scanner:
-    """No result depends on where the pieces were cut, and no more than a marker's length is ever read twice.
+    """No result depends on where the pieces were cut, and no more than a few markers' length is ever read twice.
 
     Markup is remembered from the last `commit` on, so that what turns out not to be markup can be had back.
     """
@@ -24,6 +27,7 @@ class Scanner:
         self._at = 0
         self._ended = False
         self._tentative: list[str] = []
+        self.tap: Sink | None = None  # gets all the text, as it is read
 
     def add(self, piece: str, last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + piece, 0, last
@@ -41,6 +45,10 @@ class Scanner:
         while self._at == len(self._text) and not self._ended:
             yield
         return self._text[self._at : self._at + 1]
+
+    def has_only(self, text: str) -> bool:
+        """Whether all is read but this."""
+        return self._ended and self._text[self._at :] == text
 
     def span(self, characters: re.Pattern[str]) -> Reading[str]:
         """The longest run of `characters`, which is a starred class."""
@@ -64,24 +72,35 @@ class Scanner:
                 return False
         return True
 
-    def accept_any(self, markers: tuple[str, ...]) -> Reading[bool]:
-        for marker in markers:
-            if (yield from self.accept(marker)):
-                return True
-        return False
+    def ahead(self, pattern: str) -> Reading[str | None]:
+        """What the pattern matches next, which stays unread. No match may be the beginning of a longer one."""
+        compiled = _compiled(pattern)
+        while (match := compiled.match(self._text, self._at, partial=not self._ended)) and match.partial:
+            yield
+        return match[0] if match else None
 
-    def until(self, sink: Sink | None, *markers: str) -> Reading[str | None]:
-        """The first of the markers to come, or None at the end. What comes before is markup if there is no `sink`."""
-        sink = sink or self._tentative.append
-        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
-        while not (match := pattern.search(self._text, self._at)):
-            sink(self._advance(len(self._text) if self._ended else self._start_of_unfinished(markers)))
+    def take(self, pattern: str) -> Reading[bool]:
+        """Whether the pattern matches next. Unlike `accept`, it reads nothing otherwise."""
+        found = yield from self.ahead(pattern)
+        return found is not None and (yield from self.exactly(found))
+
+    def up_to(self, sink: Sink, pattern: str) -> Reading[str | None]:
+        """Passes on what comes before the first match, which stays unread. None at the end."""
+        compiled = _compiled(pattern)
+        while True:
+            match = compiled.search(self._text, self._at, partial=not self._ended)
+            sink(self._advance(match.start() if match else len(self._text)))
+            if match and not match.partial:
+                return match[0]
             if self._ended:
                 return None
             yield
-        sink(self._advance(match.start()))
-        self._tentative.append(self._advance(match.end()))
-        return match[0]
+
+    def until(self, sink: Sink | None, *markers: str) -> Reading[str | None]:
+        """The first of the markers to come, or None at the end. What comes before is markup if there is no `sink`."""
+        if found := (yield from self.up_to(sink or self._tentative.append, any_of(*markers))):
+            yield from self.exactly(found)
+        return found
 
     def name(self, end: str) -> Reading[str | None]:
         """The markup before `end`."""
@@ -107,12 +126,17 @@ class Scanner:
 
     def _advance(self, to: int) -> str:
         passed, self._at = self._text[self._at : to], to
+        if self.tap:
+            self.tap(passed)
         return passed
 
     def _may_grow_into(self, marker: str, start: int) -> bool:
         return len(self._text) - start < len(marker) and marker.startswith(self._text[start:])
 
-    def _start_of_unfinished(self, markers: tuple[str, ...]) -> int:
-        end = len(self._text)
-        starts = range(max(self._at, end - max(map(len, markers), default=0)), end)
-        return next((at for at in starts if any(self._may_grow_into(marker, at) for marker in markers)), end)
+
+def any_of(*markers: str) -> str:
+    """A pattern."""
+    return "|".join(map(re.escape, markers)) or "(?!)"
+
+
+_compiled = lru_cache(maxsize=256)(regex.compile)  # unlike `re`, it tells where a match may be beginning

@@ -1,15 +1,20 @@
 """Each family's markup, as data, under the names that SGLang gives its parsers.
 
-A marker is written with the white space that the family's template puts around it. Parsers and grammars take any
-white space between markers, so the same entry serves releases that differ only in that.
+A marker is written with the white space that the family's template puts around it. Parsers and grammars take other
+white space between markers too, so the same entry serves releases that differ only in that.
+
+Where markup must be told from text that quotes it, the parser and the grammar share a regular expression from here.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal
 
 Markers = tuple[str, ...]
+
+GAP = r"[ \t\r\n]{0,20}"  # between markers: bounded, so that a model cannot stay in it
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Tags:
     padding: str = ""  # on both sides of a value
     flags: tuple[str, str] | None = None  # before a string, and before any other value; else the schema decides
     pythonic: bool = False  # the template writes True, False and None
+    gap: str = GAP  # between one tag and the next
 
     def write(self, key: str, value: Any) -> str:
         is_text = isinstance(value, str)
@@ -45,6 +51,7 @@ class CallSyntax:
 
     opener: str
     older_opener: str = ""  # read too, but never written
+    may_omit_opener: bool = False  # the model often begins with `before_name`
     after_opener: Markers = ()
     before_name: Markers = ()
     name_end: str = ""
@@ -59,6 +66,32 @@ class CallSyntax:
     @property
     def openers(self) -> Markers:
         return tuple(filter(None, (self.opener, self.older_opener)))
+
+    @property
+    def bare_opener(self) -> str:
+        """What begins a call that lacks its opener, if the model writes such."""
+        return self.before_name[0].strip() if self.may_omit_opener else ""
+
+    def call_signs(self, names: Iterable[str]) -> dict[str, str]:
+        """For each opener, a pattern for what follows it in a call. Before anything else, the opener is text."""
+        named = f"(?:{'|'.join(map(re.escape, names))}){re.escape(self.name_end)}{GAP}<"
+        first = next(iter(self.after_opener + self.before_name), "").strip()
+        # A brace shows a call in the wrong syntax, which the grammar then puts right.
+        sign = rf"{GAP}(?:{re.escape(first)}|\{{)" if first else rf"[A-Za-z0-9_]|{GAP}(?:{named}|\{{)"
+        return dict.fromkeys(self.openers, sign) | ({self.bare_opener: named} if self.bare_opener else {})
+
+    @property
+    def string_end(self) -> str:
+        """A pattern for the end of an unquoted string: its closing tag, and after that a key or the end of the call.
+
+        A closing tag without its padding is likelier to be the string's own, so it takes all of the call's end.
+        """
+        tags = self.tags
+        assert tags
+        markers = (tags.value_end, tags.before_key, *self.after_arguments)
+        end, key, *closers = (re.escape(marker.strip()) for marker in markers)
+        padding, gap = re.escape(tags.padding), tags.gap
+        return f"(?:{padding})?{end}{gap}(?:{key}|{gap.join(closers)})|{padding}{end}{gap}{closers[0]}"
 
     def markers(self) -> Iterator[str]:
         yield from _strings(astuple(self))
@@ -146,6 +179,7 @@ KIMI = CallSyntax(
 )
 QWEN_XML = CallSyntax(
     opener="<tool_call>",
+    may_omit_opener=True,
     before_name=("\n<function=",),
     name_end=">",
     tags=Tags(before_key="\n<parameter=", key_end=">", value_end="</parameter>", padding="\n", pythonic=True),
@@ -162,7 +196,8 @@ MINIMAX = CallSyntax(
     opener="<minimax:tool_call>",
     before_name=('\n<invoke name="',),
     name_end='">',
-    tags=Tags(before_key='\n<parameter name="', key_end='">', value_end="</parameter>"),
+    # These tags are common in XML files, and there they are indented.
+    tags=Tags(before_key='\n<parameter name="', key_end='">', value_end="</parameter>", gap=r"(?:\r?\n){0,4}"),
     after_arguments=("\n</invoke>",),
     closer="\n</minimax:tool_call>",
 )
