@@ -247,7 +247,7 @@ def test_a_published_templates_calls_pass_the_grammar_and_parse_back(published, 
     result = {"role": "tool", "tool_call_id": "call_0", "content": "RESULT0"}
     for name, arguments in [*CALLS[:2], ("edit", {"text": SERVICE, "path": "a"})]:
         text = published.text(user("USER0"), assistant(calls=[(name, arguments)]), result)
-        reply = text[text.index("USER0") : text.index("RESULT0")]
+        reply = text[text.index("USER0") : text.index("RESULT0")].partition("</s>")[0]
         if syntax := CALL_SYNTAXES.get(published.dialect.tool_parser):
             start, end = syntax.opener, (syntax.closer or syntax.after_arguments[-1]).strip()
             reply = reply[reply.index(start) : reply.rindex(end) + len(end)]
