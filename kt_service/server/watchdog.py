@@ -9,10 +9,12 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from kt_service.errors import ServiceError
-from kt_service.server.runner_link import RunnerLink
+
+if TYPE_CHECKING:  # the runner imports this file too, and needs none of the front end's libraries
+    from kt_service.server.runner_link import RunnerLink
 
 LOOK_SECONDS = 0.25
 MAILBOX_WORDS = struct.Struct("<128xQ632xQ120xQ")  # request, reply and heartbeat, as in csrc/amx/mailbox.h
@@ -55,7 +57,7 @@ def answer_probes(descriptor: int, has_progressed: Callable[[], bool]) -> None:
                 asking.send(b".")
 
 
-async def watch(link: RunnerLink, probe: Probe, patience: float) -> NoReturn:
+async def watch(link: "RunnerLink", probe: Probe, patience: float) -> NoReturn:
     """Keeps `link.stalled_seconds`, and raises when they reach the patience, unless that is 0."""
     while not 0 < patience <= link.stalled_seconds:
         await link.until_busy()

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -16,6 +18,13 @@ WITH_A_SPARE = """if True:
     outline.SPARE_FROM_WEIGHTS = 0
     main()
 """
+
+
+def test_a_restart_does_not_wait_for_the_front_ends_libraries():
+    code = "import sys, kt_service.server.runner_process, kt_service.loop; print(*sys.modules)"
+    assert not {"transformers", "fastapi"} & set(
+        subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    )
 
 
 @pytest.mark.long
