@@ -41,7 +41,7 @@ class LLM:
         settings = Settings(model=os.fspath(model), **options)
         # First, so that a tokenizer which cannot load ends the start before the weights are downloaded.
         folder = find_model(settings.model, "dummy")
-        tokenizer, _ = served_tokenizer(settings, folder)
+        tokenizer = served_tokenizer(settings, folder)
         self._dialect = choose_dialect(tokenizer, folder, "auto", "auto")
         if DEFAULT_NAME in settings.adapters:
             raise StartError(f"{DEFAULT_NAME!r} means the base model; load that adapter under another name")

@@ -51,10 +51,10 @@ def find_model(model: str, load_format: str, check_config: Callable[[Path], obje
     return _snapshot(model, CONFIG_AND_TOKENIZER + WEIGHTS + shard_names(folder / INDEX), cached_if=_has_weights)
 
 
-def find_tokenizer(settings: Settings, model_folder: Path | None = None) -> Path:
-    """The folder that the served tokenizer comes from. A caller who has the model's saves a second search."""
+def find_tokenizer(settings: Settings, model_folder: Path) -> Path:
+    """The folder that the served tokenizer comes from."""
     if settings.tokenizer_path is None:
-        return model_folder or find_model(settings.model, "dummy")
+        return model_folder
     folder = Path(settings.tokenizer_path).expanduser()
     return folder if folder.is_dir() else find_model(settings.tokenizer_path, "dummy", lambda _: None)
 

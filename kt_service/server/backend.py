@@ -97,5 +97,5 @@ class Backend:
     def _load_text(self) -> tuple[Tokenizer | None, Dialect]:
         """Needs no weights, so that a fault here ends the start before they are downloaded."""
         flags, folder = self.server_settings, find_model(self.settings.model, "dummy")
-        tokenizer, _ = served_tokenizer(self.settings, folder)
+        tokenizer = served_tokenizer(self.settings, folder)
         return tokenizer, choose_dialect(tokenizer, folder, flags.tool_call_parser, flags.reasoning_parser)

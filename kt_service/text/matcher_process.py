@@ -19,7 +19,6 @@ from typing import NoReturn
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from kt_service.config import Settings
 from kt_service.errors import StartError
 from kt_service.supervisor.lifeline import is_cut, tie
 
@@ -64,25 +63,17 @@ def token_table(tokens: Sequence[bytes], size: int) -> LLTokenizer:
 
 
 def _kept_tokens(model: str, size: int) -> list[bytes]:
-    from kt_service.checkpoint.kept_model import KeptModel, linked_folder  # the front end's checks need no model
+    # The front end's checks need no tokenizer, and transformers takes seconds to import.
+    from kt_service.checkpoint.kept_model import KeptModel, linked_folder
+    from kt_service.text.tokenizer import load_tokenizer
+    from kt_service.text.vocabulary import Vocabulary
 
     kept = KeptModel.at(model)
     with linked_folder(kept.tokenizer) as folder:
-        return _read_tokens(Settings(model=str(folder), trust_remote_code=kept.trusts_code), size)
-
-
-def _read_tokens(settings: Settings, size: int) -> list[bytes]:
-    # The front end's checks need no tokenizer, and transformers takes seconds to import.
-    from kt_service.text.served_tokenizer import served_tokenizer
-    from kt_service.text.vocabulary import Vocabulary
-
-    tokenizer, _ = served_tokenizer(settings)
+        tokenizer = load_tokenizer(folder, kept.trusts_code)
     if tokenizer is None:
-        raise StartError("grammars need a tokenizer, and the model has none")
-    vocabulary = Vocabulary(tokenizer)
-    # Grammars take a special token only by its id. Others, such as <think>, are text too: a model may quote them.
-    special = {token_id: b"\xff" + tokenizer.added[token_id].encode() for token_id in tokenizer.special_ids}
-    return [special.get(token_id) or vocabulary.bytes_of(token_id) for token_id in range(size)]
+        raise StartError(f"grammars need a tokenizer, and {kept.name} has none")
+    return Vocabulary(tokenizer).for_grammars(size)
 
 
 def _work(table: LLTokenizer, file: int, client: socket.socket, seconds: float) -> NoReturn:
@@ -126,8 +117,6 @@ def _plainly(error: str) -> str:
     reason = " ".join(re.sub(r"(at )?\d+\(\d+\): |failed to compile JSON schema: ", "", reason).split())
     if len(reason) > LONGEST_FAILURE:
         reason = f"{reason[: LONGEST_FAILURE // 3]} ... {reason[-LONGEST_FAILURE // 3 :]}"
-    if reason.startswith(("Unimplemented", "Unknown format", "oneOf")):
-        reason += '; drop that, or have it ignored by adding "x-guidance": {"lenient": true} to the schema'
     return reason
 
 

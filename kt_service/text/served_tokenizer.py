@@ -9,14 +9,13 @@ from kt_service.text.template_files import read_template
 from kt_service.text.tokenizer import Tokenizer, load_tokenizer
 
 
-def served_tokenizer(settings: Settings, model_folder: Path | None = None) -> tuple[Tokenizer | None, Path]:
-    """With the folder that it came from. A caller who has found the model's folder saves a second search."""
+def served_tokenizer(settings: Settings, model_folder: Path) -> Tokenizer | None:
     folder = find_tokenizer(settings, model_folder)
     tokenizer = load_tokenizer(folder, settings.trust_remote_code)
     if tokenizer is None and settings.tokenizer_path is not None:
         raise StartError(f"--tokenizer-path: {folder} holds no tokenizer; give the folder with its tokenizer.json")
     if settings.chat_template is None:
-        return tokenizer, folder
+        return tokenizer
     if tokenizer is None:
         raise StartError(f"--chat-template needs a tokenizer, and {folder} holds none; give --tokenizer-path too")
-    return tokenizer.with_template(read_template(settings.chat_template)), folder
+    return tokenizer.with_template(read_template(settings.chat_template))
