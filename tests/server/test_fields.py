@@ -123,7 +123,7 @@ def test_what_would_change_the_answer_is_never_ignored(admitted, fields):
 def test_a_strict_format_is_enforced_whole_or_refused(admitted, strict):
     schema = {"type": "array", "not": {"maxItems": 1}, "x-guidance": {"lenient": True}}
     result = admitted(response_format={"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}})
-    assert result["param"] == "response_format" if strict else "array" in result.grammar
+    assert result["param"] == "response_format" if strict else '"["' in result.grammar
 
 
 def test_each_pair_of_salts_has_its_own_prefixes(admitted, model):
