@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from hashlib import blake2b
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
@@ -37,7 +38,9 @@ class CacheFields(Fields):
 
     @property
     def salt(self) -> str | None:
-        return "\0".join(filter(None, (self.cache_salt, self.extra_key))) or None
+        """A different one for each pair, and short, since each request carries it."""
+        pair = self.cache_salt, self.extra_key
+        return blake2b(repr(pair).encode(), digest_size=16).hexdigest() if any(pair) else None
 
 
 class Call(ABC):

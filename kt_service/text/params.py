@@ -101,6 +101,12 @@ class SamplingFields(Fields):
     regex: Constraint = None
     ebnf: Constraint = None
 
+    @field_validator("logit_bias", "stop", "stop_regex", "stop_token_ids", mode="before")
+    @classmethod
+    def _empty_in_any_form(cls, value: Any) -> Any:
+        """Lua and PHP write an empty list and an empty object alike, and a form sends an empty string."""
+        return [] if isinstance(value, str | dict) and not value else value
+
     @field_validator("stop_regex")
     @classmethod
     def _short_in_all(cls, patterns: list[str]) -> list[str]:
@@ -120,7 +126,7 @@ class _AllFields(SamplingFields):
     prompt_logprobs_from: Count | None
     top_logprobs: TopLogprobs
     logprobs_of: ScoredTokens
-    cache_salt: Text | None
+    cache_salt: Annotated[Text | None, _means("", None)]
 
 
 def checked_params(given: Any, vocab_size: int, encode: Callable[[str], list[int]]) -> SamplingParams:

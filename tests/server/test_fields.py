@@ -11,6 +11,7 @@ from unittest.mock import Mock, patch
 import pytest
 
 from kt_service.errors import RequestError
+from kt_service.records import SamplingParams
 from kt_service.server import bodies, wire
 from kt_service.server.openai_api import TextCall
 from kt_service.server.openai_api.text import TextFields
@@ -69,6 +70,7 @@ def effect(request):
     [
         (LLAMA_DEFAULTS, {}),
         ({"top_k": 0, "stop": [""], "regex": "", "cache_salt": "", "response_format": {}, "guided_choice": []}, {}),
+        ({"stop": {}, "stop_regex": {}, "stop_token_ids": {}, "logit_bias": "", "stream_options": []}, {}),
         ({"max_tokens": 4.0, "n": 1.0}, {"max_tokens": 4}),
         ({"max_tokens": -1}, {"max_tokens": 32_000}),
         ({"n_predict": -1}, {"max_tokens": 32_000}),
@@ -128,10 +130,15 @@ def test_a_strict_format_is_enforced_whole_or_refused(admitted, strict):
 
 def test_each_pair_of_salts_has_its_own_prefixes(admitted, model):
     pairs = [{}, {"cache_salt": "ab"}, {"extra_key": "b"}, {"cache_salt": "a", "extra_key": "b"}]
+    pairs += [{"cache_salt": "b"}, {"cache_salt": "a\0b"}]
     salts = [admitted(**pair).params.cache_salt for pair in pairs]
     assert salts[0] is None and len(set(salts)) == len(pairs)
-    batch = {"text": ["a"] * 4} | {name: [pair.get(name) for pair in pairs] for name in ("cache_salt", "extra_key")}
+    batch = {"text": ["a"] * 6} | {name: [pair.get(name) for pair in pairs] for name in ("cache_salt", "extra_key")}
     assert [request.params.cache_salt for request in SglangCall(batch, model).requests] == salts
+
+
+def test_an_empty_salt_is_none_in_python_too(model):
+    assert model.admission.check(SamplingParams(cache_salt="")).params.cache_salt is None
 
 
 def test_generate_takes_the_values_that_mean_off(model):
@@ -203,7 +210,7 @@ def test_what_prompts_and_choices_share_is_checked_sent_and_kept_once(model, api
     arrived = wire.unpack_requests(packed)
     assert list(map(effect, arrived)) == list(map(effect, requests))
     for side in (requests, arrived):
-        for name in ("logit_bias", "stop", "stop_regex", "stop_token_ids", "logprobs_of", "cache_salt"):
+        for name in ("logit_bias", "stop", "stop_regex", "stop_token_ids", "logprobs_of"):
             assert len({id(getattr(request.params, name)) for request in side}) == 1
         assert len({id(request.grammar) for request in side}) == 1
         assert len({id(request.prompt_ids) for request in side}) == len(PROMPTS)

@@ -140,6 +140,11 @@ class OpenAIFields(SamplingFields, CacheFields, ClosedFields):
     def _empty_format_is_text(cls, value: Any) -> Any:
         return None if value in EMPTY else value
 
+    @field_validator("stream_options", mode="before")
+    @classmethod
+    def _empty_options_are_none(cls, value: Any) -> Any:
+        return {} if value in EMPTY else value
+
     @model_validator(mode="after")
     def _refuse_what_we_lack(self) -> "OpenAIFields":
         if self.best_of not in (1, self.n):
