@@ -8,8 +8,16 @@ from typing import Any, Literal, TypeVar
 from kt_service.errors import RequestError
 from kt_service.text.lark import Lark, pattern, quote
 from kt_service.text.members import BITS, Order, any_order
+from kt_service.text.number_limits import COMPARISONS, decimals, scientific
 from kt_service.text.schemas import KEYWORDS, UNENFORCED, Branch, Parameters, Parts, Schemas
-from kt_service.text.string_limits import FORMATS, alternatives, containing, has_lookaround, limit_on_text
+from kt_service.text.string_limits import (
+    FORMATS,
+    WIDER_FORMATS,
+    alternatives,
+    containing,
+    has_lookaround,
+    limit_on_text,
+)
 
 T = TypeVar("T")
 Limits = list[tuple[str, Any]]  # keywords with their values
@@ -18,13 +26,14 @@ Leniency = Literal["nothing", "limits", "faults"]
 
 # Enough for any way of indenting. Left unbounded, whitespace is where a small model goes on for ever.
 WHITESPACE = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,40}"
-KEY_TEXT = r'/([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*/'
+WHOLE_CHARACTER = r"(?i:[0-9abcef][0-9a-f]{3}|d[0-7][0-9a-f]{2})|(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})"
+STRING_TEXT = rf'/([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u({WHOLE_CHARACTER}))*/'
 # Without the escapes, a model that sets out to write é as \u00e9 is forced into a control character.
 SCALAR_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 LARGEST_BOUND = 2**63 - 1024  # the last double that llguidance can turn into digits
 LONGEST_COUNTED = 10_000  # characters: each takes about ten of the 250,000 states that llguidance's lexer may have
 MOST_COUNTED_ITEMS = 1_000_000
-EXPONENTS = range(-30, 31)
+NUMBER_KEYS = {"integer": r"^-?\d+$", "number": r"^-?\d+(\.\d+)?$"}
 PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)"  # how the pattern of a Decimal begins
 LONGEST_QUOTED_FAULT = 300
 
@@ -73,7 +82,7 @@ class JsonGrammar:
             return [(member, value) for member in members if (value := value_of(member))]
 
         self._pass_over_unenforced(shape)
-        names = [branch for branch in self._schemas.branches(*shape.each("propertyNames")) if branch.kind == "string"]
+        names = _as_keys(self._schemas.branches(*shape.each("propertyNames")))
         keys = shape.declared | {key: None for branch in names for key in branch.values or ()}
         named = possible(Member(key, _spellings(key, 1), shape.member(key)) for key in keys)
         required = [pair for pair in named if pair[0].key in shape.required]
@@ -120,7 +129,7 @@ class JsonGrammar:
             key = self._lark.terminal(f'"\\"" ({pair[0].text}) "\\""')
             return self._lark.rule(f"{key} {self._colon} {pair[1]}")
 
-        if not (order := self.members(shape, KEY_TEXT, lambda member: self._value(member.parts))):
+        if not (order := self.members(shape, STRING_TEXT, lambda member: self._value(member.parts))):
             return None
         least, most = shape.bounds("Properties")
         pairs = [pair for pair, _ in order.steps]
@@ -145,6 +154,8 @@ class JsonGrammar:
         for limits in self._attempts(branch):
             if branch.values and not limits:  # llguidance would round large integers, and take one spelling only
                 return self._lark.terminal(" | ".join(map(_spellings, branch.values)))
+            if branch.kind == "string" and not limits:  # llguidance would bar `\/`, which models copy from results
+                return self._lark.terminal(f'"\\"" {STRING_TEXT} "\\""')
             schema = {"type": branch.kind, "allOf": [{keyword: value} for keyword, value in limits] or [{}]}
             schema |= {"enum": branch.values} if branch.values else {}
             body = "%json " + json.dumps(schema | {"x-guidance": SCALAR_OPTIONS})
@@ -154,14 +165,17 @@ class JsonGrammar:
                 self._impossible = fault
                 return None
             self.give_up(fault)
-        scientific = _scientific(limits) if branch.kind == "number" and limits and not branch.values else []
-        return self._lark.either([self._lark.rule(body), *scientific])
+        is_range = limits and all(word in COMPARISONS and abs(bound) <= LARGEST_BOUND for word, bound in limits)
+        if branch.kind == "number" and is_range and not branch.values:
+            return self._lark.either([self._lark.terminal(decimals(limits)), *scientific(limits)])
+        return self._lark.rule(body)
 
     def _attempts(self, branch: Branch) -> Iterator[Limits]:
         """A branch's limits, and then ever fewer of them, for as long as they do not compile."""
         given = [(word, value) for word in KEYWORDS.get(branch.kind, ()) for value in branch.each(word)]
         if branch.each("pattern"):  # zod's says what it means by the format, which may be at odds with the standard
             given = [(word, value) for word, value in given if word != "format"]
+        given = [_as_meant(word, value) for word, value in given]
         limits = [(word, usable) for word, value in given if (usable := self._usable(word, value)) is not None]
         yield limits
         yield [(word, value) for word, value in limits if word not in ("format", "pattern")]
@@ -242,30 +256,24 @@ class JsonGrammar:
             self.give_up(f"no grammar can hold a value to `{unenforced[0]}`")
 
 
+def _as_meant(keyword: str, value: Any) -> tuple[str, Any]:
+    is_wider = keyword == "format" and isinstance(value, str) and value in WIDER_FORMATS
+    return ("pattern", f"^({WIDER_FORMATS[value]})$") if is_wider else (keyword, value)
+
+
+def _as_keys(names: list[Branch]) -> list[Branch]:
+    """The strings among them. Where a map's keys are numbers, pydantic and zod give the schema of the numbers."""
+    if strings := [branch for branch in names if branch.kind == "string"]:
+        return strings
+    return [
+        Branch("string", ({"pattern": NUMBER_KEYS[branch.kind]},), branch.values and [*map(json.dumps, branch.values)])
+        for branch in names
+        if branch.kind in NUMBER_KEYS
+    ]
+
+
 def _spellings(value: Any, trimmed: int = 0) -> str:
     """A terminal's body for a constant, with `trimmed` characters taken off each end of its JSON."""
     texts = [json.dumps(value, ensure_ascii=ensure_ascii) for ensure_ascii in (False, True)]
     texts += [str(int(value))] if isinstance(value, float) and value.is_integer() else []
     return " | ".join(quote(text[trimmed : len(text) - trimmed]) for text in dict.fromkeys(texts))
-
-
-def _scientific(limits: Limits) -> list[str]:
-    """Within bounds llguidance allows no exponent, which would turn `1e-5` into `1`. This adds each whole decade."""
-
-    def fits(number: float, is_reached: bool) -> bool:
-        checks = {
-            "minimum": lambda bound: number >= bound,
-            "maximum": lambda bound: number <= bound,
-            "exclusiveMinimum": lambda bound: number > bound or (number == bound and not is_reached),
-            "exclusiveMaximum": lambda bound: number < bound or (number == bound and not is_reached),
-        }
-        return all(keyword in checks and checks[keyword](bound) for keyword, bound in limits)
-
-    options = []
-    for sign in ("", "-"):
-        powers = [power for power in EXPONENTS if fits(float(f"{sign}1e{power}"), True)]
-        decades = [power for power in powers if fits(float(f"{sign}1e{power + 1}"), False)]
-        for digits, exponents in ((r"1(\.0+)?", powers), (r"[1-9](\.[0-9]+)?", decades)):
-            if spelled := "|".join(f"{'-' if power < 0 else '[+]?'}0?{abs(power)}" for power in exponents):
-                options.append(f"{sign}{digits}[eE]({spelled})")
-    return [pattern("|".join(options))] if options else []

@@ -25,6 +25,8 @@ KIND_OF_TYPE = {
     type(None): "null",
 }
 KINDS = frozenset(KIND_OF_TYPE.values())
+# Tools that are written by hand have Python's names, and those for Gemini have capitals.
+FOREIGN_TYPES = {python.__name__: kind for python, kind in KIND_OF_TYPE.items()}
 NUMBER_KEYWORDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf")
 # What limits the values of each type, and can be enforced.
 KEYWORDS = {
@@ -165,6 +167,8 @@ class Schemas:
             if not isinstance(schema, bool):
                 self.faults.append(f"{json.dumps(schema):.40} stands where a schema should")
             return [] if schema is False else [_Meet()]
+        if schema.get("not") in ({}, True):  # how zod says that a value may be absent
+            return []
         own = _Meet(self._kinds(schema), (schema,) if schema.keys() & LIMITING else (), _listed(schema))
         unions = [[own] if own else []] if own != _Meet() else []
         unions += map(self._union, _entry(schema, "allOf", list))
@@ -194,7 +198,9 @@ class Schemas:
         named = _entry(schema, "type", list) or [schema["type"]]
         if not all(isinstance(name, str) and name in KINDS for name in named):
             self.faults.append(f"{json.dumps(schema['type']):.40} is not a type of JSON")
-            return KINDS
+            named = [FOREIGN_TYPES.get(name, name) for name in map(str.lower, map(str, named))]
+            if not KINDS.issuperset(named):
+                return KINDS
         return frozenset(named + ["integer"] * ("number" in named))
 
     def find(self, reference: str) -> Any:

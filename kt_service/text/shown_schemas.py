@@ -29,7 +29,8 @@ def flattened(root: Schema) -> Schema:
         room -= len(json.dumps(target))
         return inlined(target | _without(value, "$ref"), followed | {reference})
 
-    return _merged(inlined(_without(root, "$defs", "definitions"), frozenset("#")))
+    flat = _merged(inlined(_without(root, "$defs", "definitions"), frozenset("#")))
+    return flat | {"properties": _properties(flat)} if "properties" in flat else flat  # templates fail on `true`
 
 
 def for_harmony(root: Schema) -> Schema:

@@ -8,20 +8,24 @@ PATTERN_PIECE = re.compile(r"(?s)\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.")
 LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
 DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
-TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([zZ]|[+-]\d\d:\d\d)"
+TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?"
+OFFSET = r"([zZ]|[+-]\d\d:\d\d)"
 BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 # The formats that llguidance knows in JSON, and their outlines for a string that is written without quotes.
 FORMATS = {
     "date": DATE,
-    "time": TIME,
-    "date-time": f"{DATE}[tT]{TIME}",
-    "duration": r"P[\dYMWDTHS]+",
+    "date-time": f"{DATE}[tT]{TIME}{OFFSET}",
     "email": r"[^\s@]+@[^\s@]+",
     "hostname": r"[a-zA-Z\d.-]+",
     "ipv4": rf"({BYTE}\.){{3}}{BYTE}",
     "ipv6": r"[\da-fA-F:.]{2,45}",
-    "uri": r"[a-zA-Z][a-zA-Z\d+.-]*:\S*",
     "uuid": r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
+}
+# pydantic and zod mean more by these than llguidance allows, such as `10:15:00`, `PT1.5S` or a URL in Japanese.
+WIDER_FORMATS = {
+    "time": f"{TIME}{OFFSET}?",
+    "duration": r"-?P((\d+[YMWD]){1,4}|(\d+[YMWD]){0,4}T(\d+(\.\d+)?[HMS]){1,3})",
+    "uri": r'[a-zA-Z][a-zA-Z\d+.-]*:[^\x00-\x20"<>\\]*',
 }
 
 

@@ -4,7 +4,7 @@ import json
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum
-from itertools import permutations
+from itertools import combinations, permutations
 from pathlib import Path
 from typing import Annotated, Literal
 from uuid import UUID
@@ -132,6 +132,60 @@ def test_arrays_are_allowed_exactly_if_valid(schema):
 )
 def test_scalars_are_allowed_exactly_if_valid(schema):
     agrees(schema, [0, 1, -1, 1e-07, -3e-05, 2.5e-04, 1e20, 2**53, 2**53 + 1, "é", "long", None])
+
+
+@pytest.mark.parametrize("words", [("minimum", "maximum"), ("exclusiveMinimum", "exclusiveMaximum")])
+def test_numbers_are_allowed_exactly_within_their_bounds(words):
+    bounds = [-100, -1.5, -1, -0.25, 0, 1e-05, 0.1, 0.95, 1, 10.05, 99.99, 250]
+    texts = "0 0.0 0.00001 0.005 0.10 0.2 0.25 0.9 0.951 1 1.0 1.50 9 10 10.0 10.1 99.9 99.990 100 249.9 250 1000"
+    texts = [sign + text for text in texts.split() for sign in ("", "-")]
+    for pair in combinations(bounds, 2):
+        schema = {"type": "number", **dict(zip(words, pair, strict=True))}
+        matcher, validator = matcher_of(json_schema=schema | STRICT), Draft202012Validator(schema)
+        for text in texts:
+            assert accepts(matcher, text) == validator.is_valid(float(text)), (schema, text)
+        assert not any(accepts(matcher, text) for text in ("01", "00.5", "1.", ".5", "-", ""))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "format": "time"}, ["10:15:00", "10:15:00.5+01:00"], "25:00:00"),
+        ({"type": "string", "format": "duration"}, ["PT1.5S", "PT1H30S", "-P1Y35D"], "P"),
+        ({"type": "string", "format": "uri"}, ["https://example.com/東京?a[]=1"], "example.com"),
+        ({"anyOf": [{"not": {}}, {"type": "string", "maxLength": 3}]}, ["123"], "1234"),
+        ({"type": "object", "propertyNames": {"type": "integer", "enum": [1, 2]}}, [{"2": 0, "1": 0}], {"3": 0}),
+        ({"type": "object", "propertyNames": {"type": "number"}}, [{"2.5": 0}], {"a": 0}),
+    ],
+)
+def test_schemas_mean_what_pydantic_and_zod_mean_by_them(models, name, schema, good, bad):
+    model = models[name]
+    turn = model.turn([tool("f", strict=True, properties={"x": schema})])
+    for value in good:
+        assert model.allows(text := model.written("", [("f", {"x": value})]), turn)
+        assert loaded(model.parse([text], turn)[2]) == [("f", {"x": value})]
+    assert not model.allows(model.written("", [("f", {"x": bad})]), turn)
+
+
+@pytest.mark.parametrize("kind", ["STRING", "str"])
+def test_a_string_by_another_name_stays_a_string(models, kind):
+    model, calls = models["qwen3.5"], [("f", {"x": "123"})]
+    turn = model.turn([tool("f", properties={"x": {"type": kind}})])
+    assert loaded(model.parse([model.written("", calls)], turn)[2]) == calls
+
+
+@pytest.mark.parametrize("bound", [float("inf"), float("nan"), 10**400], ids=["inf", "nan", "vast"])
+def test_a_bound_that_no_double_meets_is_left_to_the_model(models, bound):
+    model = models["qwen3"]
+    turn = model.turn([tool("f", properties={"x": {"type": "number", "minimum": bound}})])
+    assert model.allows(model.written("", [("f", {"x": 1})]), turn)
+
+
+def test_a_string_may_have_any_escape_but_half_a_character():
+    matcher = matcher_of(json_schema={"type": "string"})
+    assert accepts(matcher, r'"<\/a> \u00E9 \ud83e\uDD8A \ud7ff"') and accepts(matcher, '"\x7f"')
+    assert not any(accepts(matcher, text) for text in (r'"\ud83e"', r'"\udd8a"', r'"\x41"', '"\n"'))
 
 
 def test_more_required_keys_than_bits_are_all_required():

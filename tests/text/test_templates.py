@@ -157,6 +157,10 @@ def test_a_template_that_shows_only_properties_gets_the_definitions_there(tokeni
     assert "$ref" in Chat(tokenizer, FAMILIES["qwen3"].template).text(user("?"), tools=tools)
 
 
+def test_an_argument_of_any_type_is_shown_as_an_empty_schema():
+    assert flattened({"properties": {"any": True, "none": False}}) == {"properties": {"any": {}}}
+
+
 def test_references_that_double_at_each_step_are_not_all_copied():
     steps = {f"d{n}": {"properties": {side: {"$ref": f"#/$defs/d{n + 1}"} for side in "ab"}} for n in range(60)}
     schema = {"$ref": "#/$defs/d0", "$defs": steps}
