@@ -8,8 +8,6 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-import regex
-
 from kt_service.errors import RequestError
 
 Schema = dict[str, Any]
@@ -45,7 +43,6 @@ INVITATIONS = ("additionalProperties", "patternProperties", "propertyNames", *CO
 LIMITING = {*UNENFORCED, *(keyword for keywords in KEYWORDS.values() for keyword in keywords)}
 NAMING = {"$id": "", "$anchor": "#"}  # with what a reference puts before the name
 FREE_STEPS, STEPS_PER_CHARACTER = 5000, 2
-PATTERN_SECONDS = 0.01
 
 
 def kind_of(value: Any) -> str:
@@ -79,12 +76,16 @@ class Branch:
 
     def member(self, key: str) -> Parts:
         """What an object's value under this key must fit."""
-        found = []
-        for part in self.parts:
-            own = [named[key]] if key in (named := _entry(part, "properties", dict)) else []
-            own += [rule for pattern, rule in _entry(part, "patternProperties", dict).items() if _finds(pattern, key)]
-            found += own or [part.get("additionalProperties", True)]
-        return tuple(found)
+        pairs = zip(self.parts, self._for_unnamed, strict=True)
+        return tuple(_entry(part, "properties", dict).get(key, other) for part, other in pairs)
+
+    @cached_property
+    def _for_unnamed(self) -> list[Any]:
+        """For each part, what a key that it does not name may have. A caller's patterns are too slow to try here."""
+        rules = [
+            (_entry(part, "patternProperties", dict), part.get("additionalProperties", True)) for part in self.parts
+        ]
+        return [{"anyOf": [*matched.values(), other]} if matched else other for matched, other in rules]
 
     def undeclared(self, pattern: str | None) -> Parts:
         """The same for any other key that matches this one of `patternProperties`, or none of them."""
@@ -279,10 +280,3 @@ def _array_layout(schema: Schema) -> tuple[list[Any], Any]:
     if isinstance(schema.get("items"), list):  # as before draft 2020
         return schema["items"], schema.get("additionalItems", True)
     return _entry(schema, "prefixItems", list), schema.get("items", True)
-
-
-def _finds(pattern: str, key: str) -> bool:
-    try:
-        return bool(regex.search(pattern, key, timeout=PATTERN_SECONDS))
-    except (regex.error, TimeoutError):
-        return False

@@ -5,6 +5,7 @@ import re
 from kt_service.text.lark import ANY_TEXT, pattern
 
 PATTERN_PIECE = re.compile(r"(?s)\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.")
+SET_OPERATOR = re.compile(r"(?<=&)&|(?<=~)~")  # in a class, Rust takes the pair for one
 LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
 DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
@@ -45,7 +46,7 @@ def alternatives(source: str) -> list[str]:
         if piece == "|" and not groups:
             found.append([])
         elif not skipping:
-            found[-1].append(piece)
+            found[-1].append(SET_OPERATOR.sub(r"\\\g<0>", piece) if piece.startswith("[") else piece)
         if piece == ")" and groups:
             skipping -= groups.pop() != "("
     return ["".join(pieces) for pieces in found]

@@ -205,6 +205,10 @@ def test_a_pattern_says_what_its_format_means():
     agrees({"type": "string", "format": "time", "pattern": r"^\d\d:\d\d$"}, ["12:30", "noon"])
 
 
+def test_a_doubled_character_in_a_class_is_no_operator():
+    agrees({"type": "string", "pattern": "^[a&&b~~]+$"}, ["a&", "b~", "c"])
+
+
 def test_older_and_foreign_spellings_are_understood():
     matcher = matcher_of(json_schema={"items": [{"type": "string", "nullable": True}], "additionalItems": False})
     assert [accepts(matcher, text) for text in ("[null]", '["a"]', "[1]", '["a", 1]')] == [True, True, False, False]
