@@ -71,7 +71,7 @@ def check(old, change, **options):
     [
         (lambda new: None, 0),
         (lambda new: remove(new, "tokenizer*", "generation_config.json"), 0),
-        (lambda new: remove(new, "tokenizer.json"), 0),
+        (lambda new: remove(new, "tokenizer.json"), 1),
         (lambda new: save_again(new, pad_token="<|end|>", padding_side="left"), 1),
         (lambda new: save_again(new, eos_token="<|system|>"), 1),
         (lambda new: end_with(change_config(new, eos_token_id=EOS + 1), EOS + 1), 1),  # the tokenizer has the other
@@ -88,6 +88,7 @@ def test_the_same_tokens_pass_and_are_compared_once_at_most(old, children, chang
         (swap_two, "its token 97 is 'b', not 'a'"),
         (lambda new: save_again(new, added=["<tool>"]), "its token 260 is '<tool>', not unused"),
         (lambda new: save_again(new, eos_token="<|user|>"), r"end tokens are \[256, 257, 258\], not \[256, 257\]"),
+        (lambda new: (save_again(new, eos_token="<|user|>"), remove(new, "tokenizer.json")), r"257, 258\], not"),
         (lambda new: end_with(new, EOS), r"end tokens are \[256\], not"),
         (lambda new: remove(change_config(new, eos_token_id=5), "tokenizer*", "generation*"), r"are \[5, 256\]"),
     ],
