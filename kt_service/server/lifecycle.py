@@ -1,6 +1,7 @@
 """Runs the servers and the model side by side, until a signal or a failure ends them all."""
 
 import asyncio
+import logging
 import signal
 import socket
 import sys
@@ -111,6 +112,8 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=FAREWELL_SECONDS,
         )
         super().__init__(config)
+        if log_level == "warning":  # uvicorn's are about what callers send, so anybody could flood the log with them
+            logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         self._listener, self._connections = listener, connections
         self.finished = asyncio.Event()
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from kt_service.errors import RequestError
 from kt_service.records import Request, SamplingParams
@@ -41,6 +41,13 @@ class Conversation(Fields):
     chat_template_kwargs: Any = Field(default_factory=dict)
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+
+    @field_validator("tools", "tool_choice", "chat_template_kwargs", mode="before")
+    @classmethod
+    def _empty_is_absent(cls, value: Any, info: ValidationInfo) -> Any:
+        """Lua and PHP write an empty list and an empty object alike, and a form sends an empty string."""
+        is_empty = isinstance(value, str | list | dict) and not value
+        return cls.model_fields[str(info.field_name)].get_default(call_default_factory=True) if is_empty else value
 
 
 def admit_conversation(

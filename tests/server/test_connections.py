@@ -229,3 +229,13 @@ def test_grpc_closes_silent_connections_and_ends_a_call_without_a_message(monkey
             await server.stop(0)
 
     assert asyncio.run(asyncio.wait_for(scenario(), 100)) == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+def test_callers_who_speak_no_http_leave_no_line_in_the_log(server):
+    before = server.output
+    for data in (b"\x16\x03\x01 hello\r\n\r\n", HEALTH[:-2] + b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"):
+        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as caller:
+            caller.sendall(data)
+            assert caller.recv(12).startswith(b"HTTP/1.1 ")
+    assert httpx.get(f"{server.url}/health", trust_env=False).status_code == 200
+    assert server.output == before

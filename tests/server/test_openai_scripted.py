@@ -117,6 +117,7 @@ def test_running_usage_comes_with_every_token(served):
     ("fields", "seen"),
     [
         ({}, "- - - -"),
+        ({"chat_template_kwargs": [], "tool_choice": "", "tools": {}}, "- - - -"),
         ({"reasoning_effort": "high"}, "True True high -"),
         ({"reasoning": {"effort": "none"}}, "False False none -"),
         ({"thinking": {"type": "disabled"}}, "False False - -"),
@@ -182,7 +183,7 @@ VAST = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} 
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"max_completion_tokens": -3}, "max_completion_tokens"),
         ({"reasoning_effort": ["high"]}, "reasoning_effort"),
-        ({"chat_template_kwargs": []}, "chat_template_kwargs"),
+        ({"chat_template_kwargs": [1]}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, "chat_template_kwargs"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"model": "untuned"}, "model"),
