@@ -57,8 +57,8 @@ sanitize: .venv/.tools
 # Without torch's pool, each tensor is an allocation whose edges the sanitizer knows.
 sanitize-gpu: test-build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all \
-		"$(BIN)/python" -m pytest -q -m gpu tests/offload/test_conformance.py \
-		tests/ranks/test_experts.py::test_id_minus_one_meets_nvfp4_an_adapter_and_a_long_prompt
+		"$(BIN)/python" -m pytest -q -m gpu tests/runner/offload/test_conformance.py \
+		tests/runner/distributed/test_experts.py::test_id_minus_one_meets_nvfp4_an_adapter_and_a_long_prompt
 
 comma := ,
 define sanitized

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kt_service.errors import RequestError, ServiceError, StartError
-from kt_service.records import SamplingParams
+from kt_service.common.errors import RequestError, ServiceError, StartError
+from kt_service.common.records import SamplingParams
 
 if TYPE_CHECKING:
-    from kt_service.expert_client import ExpertClient
-    from kt_service.llm import LLM
-    from kt_service.text.completion import Completion
-    from kt_service.transformers_model import load_transformers
+    from kt_service.client.expert_client import ExpertClient
+    from kt_service.client.llm import LLM
+    from kt_service.client.transformers_model import load_transformers
+    from kt_service.text.output.completion import Completion
 
 __all__ = [
     "LLM",
@@ -25,10 +25,10 @@ __all__ = [
 
 # The sidecar imports this package too, and must not pay for torch or transformers.
 _LAZY_MODULES = {
-    "LLM": "kt_service.llm",
-    "Completion": "kt_service.text.completion",
-    "ExpertClient": "kt_service.expert_client",
-    "load_transformers": "kt_service.transformers_model",
+    "LLM": "kt_service.client.llm",
+    "Completion": "kt_service.text.output.completion",
+    "ExpertClient": "kt_service.client.expert_client",
+    "load_transformers": "kt_service.client.transformers_model",
 }
 
 

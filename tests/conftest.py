@@ -31,7 +31,7 @@ def triton_device(request: pytest.FixtureRequest):
     """Where a test puts the tensors that it gives to Triton kernels."""
     import torch
 
-    from tests.kernels.triton_harness import interpreted
+    from tests.runner.kernels.triton_harness import interpreted
 
     if request.param == "cuda":
         yield torch.device("cuda", torch.cuda.current_device())

@@ -1,4 +1,4 @@
-// The CPU runner's operations, on the engine's kernels. kt_service/kernels/plain.py defines what each computes.
+// The CPU runner's operations, on the engine's kernels. kt_service/runner/kernels/torch_backend.py defines what each computes.
 #pragma once
 
 #include "amx/pack.h"

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from kt_service.bench.report import positive
 from kt_service.bench.stream import Stream
 from kt_service.checkpoint.adapter import Adapter
-from kt_service.errors import RequestError, StartError
+from kt_service.common.errors import RequestError, StartError
 
 if TYPE_CHECKING:
-    from kt_service.loop import StepLoop
+    from kt_service.runner.core.engine_core import StepLoop
 
 LORA_RANK = 16
 

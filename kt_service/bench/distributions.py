@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kt_service.records import Request, SamplingParams
-from kt_service.runner import Runner
-from kt_service.runner.memory import SCORED_ROWS
-from kt_service.scheduler import Scheduler, Sequence
+from kt_service.common.records import Request, SamplingParams
+from kt_service.runner.scheduler import Scheduler, Sequence
+from kt_service.runner.worker import Runner
+from kt_service.runner.worker.memory import SCORED_ROWS
 
 
 def distributions(runner: Runner, token_ids: list[int], window: int) -> Iterator[tuple[Tensor, list[int]]]:

@@ -23,8 +23,8 @@ from kt_service.checkpoint import ModelConfig, Packer
 from kt_service.checkpoint.adapter import Pair
 from kt_service.checkpoint.formats import exact_values
 from kt_service.checkpoint.random_experts import RandomExperts
-from kt_service.errors import RequestError, ServiceError, StartError
-from kt_service.memory_file import new_memory_file
+from kt_service.common.errors import RequestError, ServiceError, StartError
+from kt_service.common.memory_file import new_memory_file
 from kt_service.sidecar.adapters import packed_file
 from kt_service.sidecar.arena import new_arena
 from kt_service.sidecar.loading import fill

@@ -17,8 +17,8 @@ from kt_service.bench.report import positive, report
 from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.adapter.adapter import dense_targets
 from kt_service.checkpoint.writing import Entry, tensor_file
-from kt_service.config import Settings
-from kt_service.errors import ServiceError
+from kt_service.common.errors import ServiceError
+from kt_service.common.settings import Settings
 
 # Small, so that a cost of ours that grows too fast cannot hide behind the arithmetic.
 LAYERS, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, EXPERTS, TOP_K, WIDTH, VOCABULARY = 4, 256, 4, 2, 32, 16, 4, 256, 4096

@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from kt_service.config import Settings
-from kt_service.errors import ServiceError, StartError
+from kt_service.common.errors import ServiceError, StartError
+from kt_service.common.settings import Settings
 
 
 class Launched:

@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 
 from kt_service import _engine
 from kt_service.bench.report import positive, report
-from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
 from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.placement import Placement, choose_isa, place
 
@@ -42,6 +42,6 @@ def pcie_rate() -> float | None:
     """From pinned memory to the GPU, if there is one."""
     import torch
 
-    from kt_service.plan.probes import copy_rate
+    from kt_service.runner.plan.probes import copy_rate
 
     return round(copy_rate(torch.device("cuda"), PCIE_BYTES) / 1e9, 1) if torch.cuda.is_available() else None

@@ -11,9 +11,9 @@ from pathlib import Path
 from kt_service.bench.limits import placement_for
 from kt_service.bench.report import positive, report
 from kt_service.checkpoint import ConvertedExperts, open_experts
-from kt_service.config import Settings
-from kt_service.errors import StartError
-from kt_service.memory_file import new_memory_file
+from kt_service.common.errors import StartError
+from kt_service.common.memory_file import new_memory_file
+from kt_service.common.settings import Settings
 from kt_service.sidecar.arena import new_arena
 from kt_service.sidecar.loading import READERS, fill
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kt_service.config import Settings
-from kt_service.supervisor.sidecar import start_sidecar
+from kt_service.common.settings import Settings
+from kt_service.sidecar.process import start_sidecar
 
 if TYPE_CHECKING:
-    from kt_service.loop import StepLoop
-    from kt_service.offload.dispatch import Reroute
+    from kt_service.runner.core.engine_core import StepLoop
+    from kt_service.runner.offload.dispatch import Reroute
 
 
 @contextmanager
 def trial_loop(settings: Settings, folder: Path, reroute: "Reroute | None" = None) -> Iterator["StepLoop"]:
     """It neither reads nor writes the model's routing profile, and computes every prompt in full."""
-    from kt_service.loop import StepLoop  # imports torch, which some benchmarks do without
+    from kt_service.runner.core.engine_core import StepLoop  # imports torch, which some benchmarks do without
 
     settings = replace(settings, disable_radix_cache=True)
     with (

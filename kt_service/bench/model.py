@@ -20,13 +20,13 @@ from kt_service.bench.stream import Stream
 from kt_service.bench.traces import load_trace, uniform_trace
 from kt_service.checkpoint import open_checkpoint, read_config
 from kt_service.checkpoint.adapter import random_adapter
-from kt_service.config import Settings
-from kt_service.errors import StartError
-from kt_service.supervisor.preflight import find_servable_model
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from kt_service.sidecar.preflight import find_servable_model
 
 if TYPE_CHECKING:
     from kt_service.bench.paths import Paths
-    from kt_service.loop import StepLoop
+    from kt_service.runner.core.engine_core import StepLoop
 
 DRAM, PCIE = "dram_gb_per_s", "pcie_gb_per_s"
 
@@ -54,8 +54,8 @@ def run(args: Namespace) -> None:
 def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
     from kt_service.bench.paths import Paths
     from kt_service.bench.replay import Replay  # these import torch, which the other benchmarks do without
-    from kt_service.runner.device import choose_device
-    from kt_service.runner.handoff import handoff_seconds
+    from kt_service.runner.worker.device import choose_device
+    from kt_service.runner.worker.handoff import handoff_seconds
 
     if max(args.batch) > settings.max_running_requests:
         raise StartError(f"--batch {max(args.batch)} needs --max-running-requests {max(args.batch)}")

@@ -16,12 +16,12 @@ from kt_service.bench.report import positive, positives, report
 from kt_service.bench.rounds import check_room, time_round
 from kt_service.bench.serve import TOKEN_IDS, Client, Stream
 from kt_service.bench.shaped import add_shape_arguments, shaped
-from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
 from kt_service.sidecar.address import listening, private_address
-from kt_service.supervisor.preflight import find_servable_model
-from kt_service.supervisor.running import SIDECAR_SETTINGS
-from kt_service.supervisor.sidecar import Public, SidecarProcess
+from kt_service.sidecar.preflight import find_servable_model
+from kt_service.sidecar.process import Public, SidecarProcess
+from kt_service.sidecar.running import SIDECAR_SETTINGS
 
 PROMPT_TOKENS = 16
 SPARE_TOKENS = 64  # for each request: its last page, and the steps in which others still have their prompts read

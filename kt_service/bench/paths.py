@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from kt_service.errors import StartError
-from kt_service.offload.switch import Threshold
+from kt_service.common.errors import StartError
+from kt_service.runner.offload.switch import Threshold
 
 if TYPE_CHECKING:
-    from kt_service.runner import Runner
+    from kt_service.runner.worker import Runner
 
 
 class Paths:

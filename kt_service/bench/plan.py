@@ -16,9 +16,9 @@ from kt_service.bench.rounds import check_room, time_round
 from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.bench.traces import uniform_trace
 from kt_service.checkpoint import read_config
-from kt_service.config import Settings
-from kt_service.supervisor.child import Child
-from kt_service.supervisor.preflight import find_servable_model, outline_of
+from kt_service.common.processes.child import Child
+from kt_service.common.settings import Settings
+from kt_service.sidecar.preflight import find_servable_model, outline_of
 
 Figures = dict[str, float | None]
 
@@ -42,9 +42,9 @@ def run(args: Namespace) -> None:
 
 
 def _predict(on_ready: Callable[[Figures], None], settings: dict[str, Any], prompts: list[int]) -> None:
-    from kt_service.plan.budget import budget_of, subject_of  # these import torch
-    from kt_service.plan.probes import measure_speeds
-    from kt_service.plan.rates import Forecast
+    from kt_service.runner.plan.budget import budget_of, subject_of  # these import torch
+    from kt_service.runner.plan.probes import measure_speeds
+    from kt_service.runner.plan.rates import Forecast
 
     with outline_of(Settings(**settings)) as outline:
         budget = budget_of(outline, subject_of(outline))
@@ -76,7 +76,7 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
     import torch
 
     from kt_service.bench.replay import Replay
-    from kt_service.runner.device import choose_device
+    from kt_service.runner.worker.device import choose_device
 
     device = choose_device(settings.device)
     replay = Replay(uniform_trace(read_config(folder)), device) if args.shape and settings.tp_size == 1 else None

@@ -12,15 +12,15 @@ from kt_service.bench.loops import trial_loop
 from kt_service.bench.report import positive, report
 from kt_service.bench.texts import read_tokens
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS
-from kt_service.config import Settings
-from kt_service.errors import ServiceError, StartError
-from kt_service.records import Request, SamplingParams
-from kt_service.supervisor.preflight import find_servable_model
+from kt_service.common.errors import ServiceError, StartError
+from kt_service.common.records import Request, SamplingParams
+from kt_service.common.settings import Settings
+from kt_service.sidecar.preflight import find_servable_model
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kt_service.loop import StepLoop
+    from kt_service.runner.core.engine_core import StepLoop
 
 WINDOW_TOKENS = 1024  # the text is scored in independent windows
 DECODE_PROMPT_TOKENS = 32

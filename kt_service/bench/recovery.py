@@ -13,9 +13,9 @@ from kt_service.bench.launched import Launched, launched
 from kt_service.bench.report import positive, report
 from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.checkpoint import open_experts
-from kt_service.config import Settings
-from kt_service.errors import StartError
-from kt_service.supervisor.preflight import find_servable_model
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from kt_service.sidecar.preflight import find_servable_model
 
 POLL_SECONDS = 0.02
 PROBE_TOKENS = 4

@@ -16,10 +16,10 @@ from kt_service.bench.report import positives, report
 from kt_service.bench.rounds import check_room, time_round
 from kt_service.bench.traces import counts_of, load_trace
 from kt_service.checkpoint import find_model, read_config
-from kt_service.config import Settings
-from kt_service.errors import StartError
-from kt_service.offload.popularity import REVIEW_STEPS, Popularity
-from kt_service.supervisor.preflight import find_servable_model
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from kt_service.runner.offload.popularity import REVIEW_STEPS, Popularity
+from kt_service.sidecar.preflight import find_servable_model
 
 SWAP_DELAY_STEPS = 4  # from a review until its swaps count: the download and the copies are each polled between steps
 
@@ -82,7 +82,7 @@ def _decode(settings: Settings, trace: np.ndarray, rates: np.ndarray) -> dict[bo
     import torch
 
     from kt_service.bench.replay import Replay
-    from kt_service.runner.device import choose_device
+    from kt_service.runner.worker.device import choose_device
 
     folder, replay = find_servable_model(settings), Replay(trace, choose_device(settings.device))
     with trial_loop(settings, folder, replay) as loop:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import TYPE_CHECKING
 
-from kt_service.errors import ServiceError, StartError
-from kt_service.records import Request, RunnerInfo, SamplingParams, Update
+from kt_service.common.errors import ServiceError, StartError
+from kt_service.common.records import Request, RunnerInfo, SamplingParams, Update
 
 if TYPE_CHECKING:
-    from kt_service.loop import StepLoop
+    from kt_service.runner.core.engine_core import StepLoop
 
 
 @dataclass(frozen=True)

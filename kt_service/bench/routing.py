@@ -12,10 +12,10 @@ from kt_service.bench.loops import trial_loop
 from kt_service.bench.report import positive, report
 from kt_service.bench.texts import read_tokens
 from kt_service.bench.traces import save_trace
-from kt_service.config import Settings
-from kt_service.errors import StartError
-from kt_service.records import Request, SamplingParams
-from kt_service.supervisor.preflight import find_servable_model
+from kt_service.common.errors import StartError
+from kt_service.common.records import Request, SamplingParams
+from kt_service.common.settings import Settings
+from kt_service.sidecar.preflight import find_servable_model
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -15,7 +15,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import numpy as np
 
 from kt_service.bench.report import positive, positives, report
-from kt_service.errors import ServiceError
+from kt_service.common.errors import ServiceError
 
 TOKEN_IDS = range(10, 250)  # in every vocabulary
 PERCENTILES = (50, 90, 99)

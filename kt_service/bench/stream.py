@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kt_service.bench.rounds import checked_step, drain
-from kt_service.records import Request, SamplingParams
+from kt_service.common.records import Request, SamplingParams
 
 if TYPE_CHECKING:
-    from kt_service.loop import StepLoop
+    from kt_service.runner.core.engine_core import StepLoop
 
 REQUEST = Request("stream", [0], SamplingParams(max_tokens=64, ignore_eos=True, seed=0))
 USUAL_STEPS = 9

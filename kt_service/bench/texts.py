@@ -3,13 +3,13 @@
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 DEFAULT_TOPICS = ("execmodel", "objects", "exceptions", "compound")  # of the Python reference manual
 
 
 def read_tokens(folder: Path, path: Path | None, most: int, trust_remote_code: bool) -> list[int]:
-    from kt_service.text.tokenizer import load_tokenizer  # slow to import
+    from kt_service.text.tokenizer.tokenizer import load_tokenizer  # slow to import
 
     try:
         text = path.read_text(encoding="utf-8-sig") if path else "\n".join(topics[name] for name in DEFAULT_TOPICS)

@@ -6,7 +6,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from kt_service.checkpoint import ModelConfig
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 VERSION = 1
 UNIFORM_TOKENS = 4099  # a prime, so that no batch size walks in step with it

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kt_service.checkpoint.adapter.folder import is_there
 from kt_service.checkpoint.config import read_json, read_text, reading
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 NAMED_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 OLDER_FILES = ("tokenizer_config.json", "chat_template.json")  # a tokenizer's, then a multimodal processor's

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from kt_service.checkpoint.formats import Encoding
 from kt_service.checkpoint.identity import Identity, shape_of
 from kt_service.checkpoint.packer import layout_of
 from kt_service.checkpoint.tensor_files import StoredTensor, Tensors, read_header, some
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 VERSION = 1  # a change to these files or to the packed layout needs a new one, and a way to read the old
 MANIFEST = "converted.json"

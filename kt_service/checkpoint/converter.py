@@ -30,8 +30,8 @@ from kt_service.checkpoint.packer import Packer, layout_of
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.weights import open_stored
 from kt_service.checkpoint.writing import PARTIAL, Entry, atomic_file, tensor_file, write_at
-from kt_service.errors import StartError
-from kt_service.memory_file import new_memory_file
+from kt_service.common.errors import StartError
+from kt_service.common.memory_file import new_memory_file
 
 Advance = Callable[[int], None]  # told of each number of bytes written or verified
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from kt_service.checkpoint.formats import Encoding
 from kt_service.checkpoint.release import read_release
-from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
 
 FP8 = ("fp8_block", "fp8")
 FORMATS_OF_METHOD = {  # KTransformers' names; those without a format are its own, or GGUF

@@ -14,7 +14,7 @@ from kt_service.checkpoint.families.keys import ACTIVATIONS
 from kt_service.checkpoint.layouts import FLOATS, match_weights, unused
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.tensor_files import DTYPES, StoredTensor, Tensors, read_headers, some, weight_files
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_top_k", "moe_topk", "moe_k", "top_k_experts")

@@ -8,8 +8,8 @@ from pathlib import Path
 from kt_service.checkpoint.config import reading
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.tensor_files import INDEX, shard_names, weight_files
-from kt_service.config import HUB_NAME, Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import HUB_NAME, Settings
 
 CONFIG_AND_TOKENIZER = [
     "config.json",

@@ -9,7 +9,7 @@ from typing import Any
 
 from kt_service.checkpoint.hub import find_model, hub_failure
 from kt_service.checkpoint.tensor_files import INDEX
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 
 @contextmanager

@@ -20,9 +20,9 @@ from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER, find_tokenizer
 from kt_service.checkpoint.release import Release, read_release
 from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.checkpoint.weights import Checkpoint, random_checkpoint, stored_checkpoint
-from kt_service.config import Settings
-from kt_service.errors import StartError
-from kt_service.memory_file import new_memory_file, shared_path
+from kt_service.common.errors import StartError
+from kt_service.common.memory_file import new_memory_file, shared_path
+from kt_service.common.settings import Settings
 
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "*.model", "*.tiktoken")
 TOKENIZER_FILES = (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

@@ -8,7 +8,7 @@ from kt_service.checkpoint.families.family import Shapes
 from kt_service.checkpoint.formats import BF16, FP8_BLOCK, Encoding
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import DTYPES, StoredTensor, Tensors, some
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 Shape = tuple[int, ...]
 

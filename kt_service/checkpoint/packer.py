@@ -5,7 +5,7 @@ from kt_service.checkpoint.config import ModelConfig
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS, Encoding, Loss, quantize
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.random_experts import RandomExperts
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 
 def layout_of(config: ModelConfig, encoding: Encoding, *, single_expert: bool = False) -> _engine.Layout:

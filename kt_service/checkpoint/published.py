@@ -9,7 +9,7 @@ from kt_service.checkpoint.formats import BF16, Expert, Matrix
 from kt_service.checkpoint.identity import Identity, Sample
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import StoredTensor
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 
 class PublishedExperts:

@@ -16,8 +16,8 @@ from kt_service.checkpoint.random_experts import RandomExperts
 from kt_service.checkpoint.release import read_release
 from kt_service.checkpoint.tensor_files import read_header
 from kt_service.checkpoint.weights import open_stored
-from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
 
 
 def open_experts(settings: Settings, folder: Path) -> Packer | ConvertedExperts:

@@ -16,8 +16,8 @@ from kt_service.checkpoint.families.qwen3_5_moe import Qwen35Config, Qwen35Moe
 from kt_service.checkpoint.formats import FP8_BLOCK, PANEL_ROWS, Matrix
 from kt_service.checkpoint.random_tensors import RandomWeight
 from kt_service.checkpoint.weights import Checkpoint
-from kt_service.config import MOST_RANKS
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import MOST_RANKS
 
 COLUMN_STEP = 32  # the kernels take matrices whose columns are a multiple of it
 

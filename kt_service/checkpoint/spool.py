@@ -10,8 +10,8 @@ import numpy as np
 
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import DTYPES, PIECE_BYTES, StoredTensor
-from kt_service.errors import StartError
-from kt_service.memory_file import new_memory_file, shared_path
+from kt_service.common.errors import StartError
+from kt_service.common.memory_file import new_memory_file, shared_path
 
 # A value is NaN or infinite if it has all these bits.
 NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F8_E4M3": 0x7F, "F8_E8M0": 0xFF}

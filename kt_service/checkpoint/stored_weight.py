@@ -9,7 +9,7 @@ import numpy as np
 
 from kt_service.checkpoint.formats import BF16, E8M0, FP8_BLOCK, PANEL_ROWS, Encoding, Matrix, exact_values, expand
 from kt_service.checkpoint.tensor_files import StoredTensor
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from xxhash import xxh3_64
 
 from kt_service.checkpoint.config import read_json, reading, refuse_dead_link, refuse_lfs_pointer
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(bfloat16),

@@ -18,7 +18,7 @@ from kt_service.checkpoint.random_tensors import RandomWeight, random_weights
 from kt_service.checkpoint.release import Release, read_release
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import files_stamp, read_headers, weight_files
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 
 @dataclass(frozen=True)

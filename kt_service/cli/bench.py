@@ -19,7 +19,7 @@ from kt_service.bench import (
     serve,
 )
 from kt_service.cli.options import add_settings, settings_from
-from kt_service.errors import RequestError, ServiceError, StartError, shortage
+from kt_service.common.errors import RequestError, ServiceError, StartError, shortage
 
 BENCHMARKS = {
     "model": model,

@@ -12,7 +12,7 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 from kt_service.checkpoint import find_model
 from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS, Loss
-from kt_service.errors import StartError, shortage
+from kt_service.common.errors import StartError, shortage
 
 MOST_THREADS = 16  # each holds one expert
 INTERRUPTED = 130

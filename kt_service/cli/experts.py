@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from kt_service.cli.exiting import exit_now
 from kt_service.cli.options import add_settings, settings_from
-from kt_service.config import Settings
-from kt_service.errors import ServiceError, StartError, shortage
+from kt_service.common.errors import ServiceError, StartError, shortage
+from kt_service.common.settings import Settings
 from kt_service.sidecar.address import Listeners, listening, parse_address
 
 
@@ -36,7 +36,7 @@ def main() -> NoReturn:
 
 
 def _parse_arguments() -> Namespace:
-    from kt_service.supervisor.running import SIDECAR_SETTINGS  # slow imports wait until the signals are handled
+    from kt_service.sidecar.running import SIDECAR_SETTINGS  # slow imports wait until the signals are handled
 
     description = "Holds a model's routed experts in RAM, and computes them for kt-serve, LLM and ExpertClient."
     parser = ArgumentParser(prog="kt-experts", description=description, allow_abbrev=False)
@@ -47,9 +47,9 @@ def _parse_arguments() -> Namespace:
 
 def _serve(settings: Settings, address: str, listeners: Listeners) -> NoReturn:
     """This process only holds the sockets and the arena, so that they outlive a crash of the engine."""
-    from kt_service.supervisor.child import KilledAtStartError
-    from kt_service.supervisor.sidecar import Public, SidecarProcess
-    from kt_service.supervisor.streak import Streak
+    from kt_service.common.processes.child import KilledAtStartError
+    from kt_service.common.processes.restart_policy import Streak
+    from kt_service.sidecar.process import Public, SidecarProcess
 
     sidecar, streak = SidecarProcess(settings, Public(address, listeners)), Streak()
     while True:

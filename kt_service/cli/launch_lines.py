@@ -3,8 +3,8 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from kt_service.config import HUB_NAME, flag_of
-from kt_service.errors import StartError, warn
+from kt_service.common.errors import StartError, warn
+from kt_service.common.settings import HUB_NAME, flag_of
 
 BACK_ENDS = (
     "attention_backend",

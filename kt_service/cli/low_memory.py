@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kt_service.errors import address_space_limit, limit_advice, shortage
+from kt_service.common.errors import address_space_limit, limit_advice, shortage
 
 # With less, native code may end the process without an exception: numpy's as it is imported, and a large tokenizer's.
 MIN_BYTES = 256 << 20

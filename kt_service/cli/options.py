@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import Field, fields
 from typing import Any, TypeVar
 
-from kt_service.config import ServerSettings, Settings, flag_of
+from kt_service.common.settings import ServerSettings, Settings, flag_of
 
 AnySettings = TypeVar("AnySettings", Settings, ServerSettings)
 

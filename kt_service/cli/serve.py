@@ -13,8 +13,8 @@ from kt_service.cli.exiting import exit_now
 from kt_service.cli.launch_lines import add_launch_flags, apply_launch_flags
 from kt_service.cli.low_memory import MIN_SERVING_BYTES, require_address_space
 from kt_service.cli.options import MODEL_HELP, add_flags, read_flags
-from kt_service.config import ServerSettings, Settings
-from kt_service.errors import ServiceError, StartError, shortage
+from kt_service.common.errors import ServiceError, StartError, shortage
+from kt_service.common.settings import ServerSettings, Settings
 
 if TYPE_CHECKING:
     from kt_service.server.model import Model

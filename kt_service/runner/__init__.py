@@ -1,9 +1,1 @@
-"""Computes one step of a model: inputs, layers, sampling; and plans the memory for it."""
-
-from kt_service.lora import LoadedAdapter
-from kt_service.runner.long_prefill import LongPrefill
-from kt_service.runner.outputs import ChunkResult, Outputs
-from kt_service.runner.runner import Runner
-from kt_service.runner.start import start_runner
-
-__all__ = ["ChunkResult", "LoadedAdapter", "LongPrefill", "Outputs", "Runner", "start_runner"]
+"""The runner's process: it schedules requests, and computes all of the model but the routed experts."""

@@ -5,17 +5,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
-from kt_service.errors import RequestError, ServiceError
-from kt_service.server.access import Access
+from kt_service.common.errors import RequestError, ServiceError
+from kt_service.server.api.admin.control import control_routes
+from kt_service.server.api.admin.status import status_routes
+from kt_service.server.api.admin.weights import weight_routes
+from kt_service.server.api.generation import GenerationRoute
+from kt_service.server.api.openai import ChatCall, TextCall
+from kt_service.server.api.sglang.generate import GenerateCall
 from kt_service.server.backend import Backend
-from kt_service.server.control_routes import control_routes
-from kt_service.server.generation import GenerationRoute
-from kt_service.server.openai_api import ChatCall, TextCall
-from kt_service.server.page_routes import page_routes
-from kt_service.server.responses import error_response, status_of
-from kt_service.server.sglang_api import GenerateCall
-from kt_service.server.status_routes import status_routes
-from kt_service.server.weight_routes import weight_routes
+from kt_service.server.http.access import Access
+from kt_service.server.http.responses import error_response, status_of
+from kt_service.server.page.routes import page_routes
 
 NOT_SERVED = {"/v1/embeddings": "embeddings", "/encode": "embeddings", "/v1/images/{action}": "images"}
 

@@ -9,20 +9,20 @@ from contextlib import suppress
 from kt_service.checkpoint import find_model
 from kt_service.checkpoint.config import read_json
 from kt_service.checkpoint.kept_model import keep_model
-from kt_service.config import DEFAULT_NAME, ServerSettings, Settings
-from kt_service.errors import StartError
-from kt_service.records import RunnerInfo
-from kt_service.server.metrics import Metrics
+from kt_service.common.errors import StartError
+from kt_service.common.records import RunnerInfo
+from kt_service.common.settings import DEFAULT_NAME, ServerSettings, Settings
 from kt_service.server.model import Model
 from kt_service.server.planning import plan_start
-from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink, UnavailableError
-from kt_service.server.supervision import Supervisor
-from kt_service.supervisor.sidecar import start_sidecar
+from kt_service.server.supervision.metrics import Metrics
+from kt_service.server.supervision.runner_link import SHUTTING_DOWN, RunnerLink, UnavailableError
+from kt_service.server.supervision.supervisor import Supervisor
+from kt_service.sidecar.process import start_sidecar
 from kt_service.text.admission import Admission
+from kt_service.text.chat.chat_format import Dialect, choose_dialect
 from kt_service.text.defaults import sampling_defaults
-from kt_service.text.dialect import Dialect, choose_dialect
-from kt_service.text.served_tokenizer import served_tokenizer
-from kt_service.text.tokenizer import Tokenizer
+from kt_service.text.tokenizer.served import served_tokenizer
+from kt_service.text.tokenizer.tokenizer import Tokenizer
 
 
 class Backend:

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kt_service.config import DEFAULT_NAME, ServerSettings
-from kt_service.errors import RequestError
-from kt_service.records import RunnerInfo
-from kt_service.server.runner_link import RunnerLink
+from kt_service.common.errors import RequestError
+from kt_service.common.records import RunnerInfo
+from kt_service.common.settings import DEFAULT_NAME, ServerSettings
+from kt_service.server.supervision.runner_link import RunnerLink
 from kt_service.text.admission import Admission
-from kt_service.text.dialect import Dialect
+from kt_service.text.chat.chat_format import Dialect
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from kt_service.checkpoint import read_config
 from kt_service.checkpoint.formats import Encoding
-from kt_service.config import Settings
-from kt_service.plan.summary import host_lines, show
+from kt_service.common.processes.child import Child
+from kt_service.common.settings import Settings
+from kt_service.runner.plan.summary import host_lines, show
+from kt_service.sidecar.outline import Outline
+from kt_service.sidecar.preflight import check_room, find_servable_model, outline_of
 from kt_service.sidecar.speed import dram_rate
-from kt_service.supervisor.child import Child
-from kt_service.supervisor.outline import Outline
-from kt_service.supervisor.preflight import check_room, find_servable_model, outline_of
 
 
 class Planned(NamedTuple):
@@ -25,7 +25,7 @@ def show_plan(settings: Settings) -> None:
     with outline_of(settings) as outline:
         show(host_lines(outline))
         check_room(outline)
-        from kt_service.plan.report import full_lines  # torch takes seconds, which a refusal need not wait
+        from kt_service.runner.plan.report import full_lines  # torch takes seconds, which a refusal need not wait
 
         show(full_lines(outline))
 
@@ -49,8 +49,8 @@ def plan_start(settings: Settings) -> Planned:
 
 
 def _plan_memory(on_ready: Callable[[Any], None], settings: dict[str, Any], folder: str, encoding: list[Any]) -> None:
-    from kt_service.plan.budget import budget_of, subject_of  # only the child needs torch
-    from kt_service.plan.report import memory_lines
+    from kt_service.runner.plan.budget import budget_of, subject_of  # only the child needs torch
+    from kt_service.runner.plan.report import memory_lines
 
     outline = Outline(Settings(**settings), Path(folder), read_config(Path(folder)), Encoding(*encoding))
     on_ready(list(memory_lines(budget_of(outline, subject_of(outline)), in_full=False)))

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from kt_service import _engine
 from kt_service.checkpoint.adapter import Adapter
-from kt_service.errors import RequestError
-from kt_service.memory_file import new_memory_file
+from kt_service.common.errors import RequestError
+from kt_service.common.memory_file import new_memory_file
 from kt_service.sidecar.machine import free_memory
 
 # Shared memory that does not fit is not refused: the kernel kills some process, most likely the sidecar.

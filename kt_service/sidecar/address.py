@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64
 
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 CONTROL_SUFFIX = ".control"
 MOST_BYTES = 107 - len(CONTROL_SUFFIX)  # the kernel's limit

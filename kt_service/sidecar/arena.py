@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from kt_service import _engine
-from kt_service.errors import warn
+from kt_service.common.errors import warn
 from kt_service.sidecar.machine import free_on_node, read_machine
 from kt_service.sidecar.placement import Placement
 

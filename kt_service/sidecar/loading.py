@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from kt_service import _engine
 from kt_service.checkpoint import ConvertedExperts, Packer
-from kt_service.progress import with_progress
+from kt_service.common.progress import with_progress
 from kt_service.sidecar.arena import HugePages
 
 MOST_PACKERS = 16  # each holds one expert

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 
 from kt_service import _engine
-from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
 from kt_service.sidecar.machine import Machine
 
 MOST_THREADS = 1024

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import msgpack
 import zmq
 
-from kt_service.errors import ServiceError
+from kt_service.common.errors import ServiceError
 from kt_service.sidecar.address import control_endpoint, socket_name
 
 VERSION = 4

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 import zmq
 
 from kt_service import _engine
-from kt_service.memory_file import new_memory_file
+from kt_service.common.memory_file import new_memory_file
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import Listeners, control_endpoint
-from kt_service.sidecar.card import ModelCard
+from kt_service.sidecar.fingerprint import ModelCard
 from kt_service.sidecar.startup import Loaded
 
 

@@ -14,7 +14,7 @@ from ml_dtypes import bfloat16
 from kt_service import _engine
 from kt_service.checkpoint import ModelConfig, Packer
 from kt_service.checkpoint.random_experts import RandomExperts
-from kt_service.memory_file import new_memory_file
+from kt_service.common.memory_file import new_memory_file
 from kt_service.sidecar.arena import HugePages, new_arena
 from kt_service.sidecar.machine import free_memory
 from kt_service.sidecar.placement import Placement

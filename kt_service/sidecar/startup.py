@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from kt_service import _engine
 from kt_service.checkpoint import ConvertedExperts, Packer
-from kt_service.config import Settings
-from kt_service.errors import warn
+from kt_service.common.errors import warn
+from kt_service.common.settings import Settings
 from kt_service.sidecar.arena import new_arena
 from kt_service.sidecar.loading import fill
 from kt_service.sidecar.machine import read_machine

@@ -10,14 +10,14 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from kt_service.errors import RequestError
-from kt_service.records import Request, RunnerInfo, SamplingParams
-from kt_service.text.grammar import constraint_of, lark_rule
-from kt_service.text.matchers import Checker
+from kt_service.common.errors import RequestError
+from kt_service.common.records import Request, RunnerInfo, SamplingParams
+from kt_service.text.grammar.constraints import constraint_of, lark_rule
+from kt_service.text.grammar.matchers import Checker
 from kt_service.text.params import check_token_ids, checked_params, fitted
-from kt_service.text.tokenizer import Tokenizer
+from kt_service.text.tokenizer.tokenizer import Tokenizer
+from kt_service.text.tokenizer.vocabulary import Vocabulary
 from kt_service.text.validation import Items, Whole, is_list, request_error, shown, well_formed, wrong
-from kt_service.text.vocabulary import Vocabulary
 
 PROBE_CHARACTERS = 1 << 18
 LONGEST_ADAPTER_NAME = 4096

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from kt_service.checkpoint.config import read_json
-from kt_service.errors import RequestError, warn
+from kt_service.common.errors import RequestError, warn
 from kt_service.text.params import SHAPE, checked_shape
 
 

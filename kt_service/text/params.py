@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, Strict, field_validator
 
-from kt_service.errors import RequestError
-from kt_service.records import SamplingParams
-from kt_service.text.stop_regex import compiled
+from kt_service.common.errors import RequestError
+from kt_service.common.records import SamplingParams
+from kt_service.text.output.stop_regex import compiled
 from kt_service.text.validation import Fields, Items, Text, Whole, as_int, is_list, is_same, shown, well_formed, wrong
 
 # The numbers that shape the distribution, which a model's makers may recommend.

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Strict, ValidationError, model_validator
 
-from kt_service.errors import RequestError
+from kt_service.common.errors import RequestError
 
 T = TypeVar("T")
 

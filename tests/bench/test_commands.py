@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.checkpoints import write_random_checkpoint
+from tests.support.checkpoints import write_random_checkpoint
 
 
 @pytest.fixture(scope="module")

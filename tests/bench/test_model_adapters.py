@@ -1,7 +1,7 @@
 import pytest
 
 from tests.bench.test_commands import bench, lines
-from tests.checkpoints import write_random_checkpoint
+from tests.support.checkpoints import write_random_checkpoint
 
 SMALL = ["--device", "cpu", "--prompt-tokens", 20, "--output-tokens", 3, "--rounds", 1]
 

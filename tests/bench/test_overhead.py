@@ -4,7 +4,7 @@ from kt_service import StartError
 from kt_service.bench.overhead import step_seconds
 from kt_service.bench.serve import Stream
 from tests.bench.test_commands import lines
-from tests.checkpoints import write_random_checkpoint
+from tests.support.checkpoints import write_random_checkpoint
 
 
 def test_only_the_steps_that_all_streams_share_count():

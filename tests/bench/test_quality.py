@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kt_service.bench import quality
-from kt_service.config import Settings
-from tests.checkpoints import write_random_checkpoint
+from kt_service.common.settings import Settings
+from tests.support.checkpoints import write_random_checkpoint
 
 
 def measure(capsys, folder, text, tokens, **options):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.bench.test_commands import lines
-from tests.checkpoints import write_random_checkpoint
+from tests.support.checkpoints import write_random_checkpoint
 
 
 @pytest.mark.long

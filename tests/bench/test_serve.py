@@ -5,8 +5,8 @@ import pytest
 
 from kt_service import ServiceError
 from kt_service.bench import serve
-from tests.checkpoints import write_random_checkpoint
 from tests.server.serving import Server, free_port
+from tests.support.checkpoints import write_random_checkpoint
 
 
 def run(*words):

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.checkpoints import write_random_checkpoint
-from tests.releases import QWEN_SIZES
+from tests.support.checkpoints import write_random_checkpoint
+from tests.support.releases import QWEN_SIZES
 
 
 @pytest.fixture(scope="session")

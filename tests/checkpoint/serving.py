@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from kt_service.checkpoint import open_experts
-from kt_service.config import Settings
-from kt_service.offload.link import attach
+from kt_service.common.settings import Settings
+from kt_service.runner.offload.link import attach
 from kt_service.sidecar.loading import fill
-from kt_service.supervisor.sidecar import start_sidecar
+from kt_service.sidecar.process import start_sidecar
 from tests.engine.harness import empty_arena
-from tests.reference import Encoding, Matrix, random_batch, run_experts
+from tests.support.reference import Encoding, Matrix, random_batch, run_experts
 
 
 def load_arena(folder, **options):

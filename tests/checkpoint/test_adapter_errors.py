@@ -9,10 +9,10 @@ import torch
 
 from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.adapter import open_adapter
-from kt_service.errors import RequestError
-from tests import adapter_layouts
-from tests.adapters import PREFIX, pair_tensors, random_lora, write_adapter, write_tensors
-from tests.checkpoints import change_config, read_weights, write_random_checkpoint
+from kt_service.common.errors import RequestError
+from tests.support import adapter_layouts
+from tests.support.adapters import PREFIX, pair_tensors, random_lora, write_adapter, write_tensors
+from tests.support.checkpoints import change_config, read_weights, write_random_checkpoint
 
 CONFIG, WEIGHTS, SECOND = "adapter_config.json", "adapter_model.safetensors", "fused_expert_lora.safetensors"
 QUERY, EXPERTS = "model.layers.1.self_attn.q_proj", "model.layers.1.mlp.experts"

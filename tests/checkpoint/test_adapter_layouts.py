@@ -14,12 +14,19 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.adapter import dense_targets, expert_targets, open_adapter, random_adapter
 from kt_service.checkpoint.weights import open_stored
-from kt_service.errors import RequestError
-from tests import adapter_layouts
-from tests.adapters import PARTS, PREFIX, pair_tensors, random_lora, write_adapter
-from tests.checkpoints import change_config, read_weights, write_config, write_random_checkpoint
-from tests.models import grouped_query, test_deepseek_v2, test_qwen3_5_moe
-from tests.peft_adapters import FUSED, MODELS, base_model, confuse_inputs_and_outputs, every_target, save_with_peft
+from kt_service.common.errors import RequestError
+from tests.runner.models import grouped_query, test_deepseek_v2, test_qwen3_5_moe
+from tests.support import adapter_layouts
+from tests.support.adapters import PARTS, PREFIX, pair_tensors, random_lora, write_adapter
+from tests.support.checkpoints import change_config, read_weights, write_config, write_random_checkpoint
+from tests.support.peft_adapters import (
+    FUSED,
+    MODELS,
+    base_model,
+    confuse_inputs_and_outputs,
+    every_target,
+    save_with_peft,
+)
 
 CONFIG = "adapter_config.json"
 QUICK = ("qwen3_moe", "qwen3_5", "granitemoe", "mixtral", "dbrx", "gpt_oss, mxfp4", "deepseek_v4, mxfp4")

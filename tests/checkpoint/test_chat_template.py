@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models
 from transformers import TokenizersBackend
 
 from kt_service.checkpoint.chat_template import adapter_template
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 PLAIN, WITH_TOOLS = "\n<{{ messages[0].content }}>\n  ", "{% macro f() %}é{% endmacro %}{{ f() }}{{ tools | length }}\n"
 MESSAGES = [{"role": "user", "content": "hi"}]

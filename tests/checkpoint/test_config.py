@@ -5,9 +5,9 @@ from transformers import AutoConfig
 
 from kt_service.checkpoint import read_config
 from kt_service.checkpoint.config import wanted_context
-from kt_service.config import Settings
-from kt_service.errors import StartError
-from tests.checkpoints import COMMON, CONFIGS, EOS, FAMILIES
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from tests.support.checkpoints import COMMON, CONFIGS, EOS, FAMILIES
 
 
 def write_config(folder, family="qwen3_moe", **changes):

@@ -22,12 +22,12 @@ from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.weights import open_stored
 from kt_service.cli.convert import main
-from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
 from tests.checkpoint.serving import batch, exact_output, load_arena, run_sidecar
-from tests.checkpoints import change_config, read_weights, replace_weights, write_random_checkpoint
-from tests.reference import assert_close
-from tests.releases import LAYOUTS, QWEN_SIZES, write_gpt_oss_release, write_release
+from tests.support.checkpoints import change_config, read_weights, replace_weights, write_random_checkpoint
+from tests.support.reference import assert_close
+from tests.support.releases import LAYOUTS, QWEN_SIZES, write_gpt_oss_release, write_release
 
 COMMAND = [sys.executable, "-m", "kt_service.cli.convert"]
 LAYER = "experts-001.safetensors"

@@ -9,12 +9,12 @@ import kt_service
 from kt_service.checkpoint import open_checkpoint, open_experts
 from kt_service.checkpoint.formats import exact_values
 from kt_service.checkpoint.random_tensors import weight_deviation
-from kt_service.config import Settings
-from kt_service.errors import StartError
-from kt_service.records import Request, SamplingParams
-from tests.loops import complete, running_loop
-from tests.models.grouped_query import published_config, write_model
-from tests.releases import BLOCK_FP8, write_release
+from kt_service.common.errors import StartError
+from kt_service.common.records import Request, SamplingParams
+from kt_service.common.settings import Settings
+from tests.runner.models.grouped_query import published_config, write_model
+from tests.support.loops import complete, running_loop
+from tests.support.releases import BLOCK_FP8, write_release
 
 SHAPES = Path(kt_service.__file__).with_name("bench") / "shapes"
 BY_ROW = {"quant_method": "compressed-tensors", "format": "float-quantized"}

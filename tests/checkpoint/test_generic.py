@@ -6,12 +6,12 @@ import torch
 from transformers import AutoConfig
 
 from kt_service.checkpoint.formats import exact_values
-from kt_service.config import Settings
-from kt_service.errors import StartError
-from kt_service.sidecar.card import ModelCard
-from kt_service.supervisor.preflight import find_servable_experts
-from tests.checkpoints import write_checkpoint
-from tests.releases import block_fp8
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from kt_service.sidecar.fingerprint import ModelCard
+from kt_service.sidecar.preflight import find_servable_experts
+from tests.support.checkpoints import write_checkpoint
+from tests.support.releases import block_fp8
 
 CONFIG = {"model_type": "stranger", "hidden_size": 64, "num_hidden_layers": 4, "hidden_act": "silu"}
 CONFIG |= {"n_routed_experts": 3, "num_experts_per_tok": 2}

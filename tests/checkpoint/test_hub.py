@@ -1,9 +1,9 @@
 import pytest
 
 from kt_service.checkpoint import find_model, open_checkpoint
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 from tests.checkpoint.fake_hub import FakeHub
-from tests.checkpoints import write_random_checkpoint
+from tests.support.checkpoints import write_random_checkpoint
 
 
 @pytest.fixture

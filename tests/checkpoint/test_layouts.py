@@ -7,16 +7,16 @@ from transformers import AutoModelForCausalLM
 
 from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.weights import open_stored
-from kt_service.errors import StartError
-from tests import reference
+from kt_service.common.errors import StartError
 from tests.checkpoint.serving import batch, exact_output, load_arena, run_sidecar
-from tests.checkpoints import read_weights, replace_weights, write_random_checkpoint
 from tests.engine.harness import Harness
-from tests.loops import running_loop
-from tests.parity import RANDOM_BOUND, make_reference
-from tests.reference import assert_close
-from tests.releases import LAYOUTS, int8, write_gpt_oss_release, write_release
-from tests.test_parity import random_texts
+from tests.runner.models.test_parity import random_texts
+from tests.support import reference
+from tests.support.checkpoints import read_weights, replace_weights, write_random_checkpoint
+from tests.support.loops import running_loop
+from tests.support.parity import RANDOM_BOUND, make_reference
+from tests.support.reference import assert_close
+from tests.support.releases import LAYOUTS, int8, write_gpt_oss_release, write_release
 
 UP = "model.layers.1.mlp.experts.4.up_proj"
 QUERY = "model.layers.2.self_attn.q_proj"

@@ -6,13 +6,13 @@ from kt_service.checkpoint import read_config
 from kt_service.checkpoint.formats import BF16, Matrix, quantize
 from kt_service.checkpoint.random_experts import RandomExperts
 from kt_service.checkpoint.random_tensors import weight_deviation
-from kt_service.config import FORMATS
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import FORMATS
 from tests.checkpoint.serving import batch, exact_output, load_arena
 from tests.checkpoint.test_layouts import values_of
-from tests.checkpoints import read_weights, write_random_checkpoint
 from tests.engine.harness import Harness
-from tests.releases import write_gpt_oss_release, write_release
+from tests.support.checkpoints import read_weights, write_random_checkpoint
+from tests.support.releases import write_gpt_oss_release, write_release
 
 QUANTISED = ["fp8", "int8", "mxfp4"]
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.weights import open_stored
-from kt_service.errors import StartError
-from tests.checkpoints import FAMILIES, change_config, read_weights, replace_weights, write_random_checkpoint
+from kt_service.common.errors import StartError
+from tests.support.checkpoints import FAMILIES, change_config, read_weights, replace_weights, write_random_checkpoint
 
 EMBEDDING = "model.embed_tokens.weight"
 

@@ -13,14 +13,14 @@ import pytest
 
 from kt_service import LLM, ExpertClient, SamplingParams, ServiceError, StartError
 from kt_service.checkpoint.converter import Converter
-from kt_service.config import Settings
+from kt_service.common.settings import Settings
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import private_address, socket_name
-from kt_service.supervisor.sidecar import start_sidecar
-from tests.checkpoints import read_weights, replace_weights, write_random_checkpoint
-from tests.processes import children_by_name, is_asleep, wait_until
+from kt_service.sidecar.process import start_sidecar
 from tests.server.serving import ENDLESS, ENDLESS_CONTEXT, Server
 from tests.sidecar.running import PAUSED_BEFORE_LOADING, ROOT, Experts, refusal
+from tests.support.checkpoints import read_weights, replace_weights, write_random_checkpoint
+from tests.support.processes import children_by_name, is_asleep, wait_until
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=True)
 ON_CPU = {"device": "cpu", "context_length": 64}
@@ -237,7 +237,7 @@ def test_a_flag_of_the_sidecar_is_refused_beside_a_running_one(folder, experts, 
 
 
 def test_the_experts_need_no_free_memory_when_a_sidecar_has_them(folder, experts, monkeypatch):
-    monkeypatch.setattr("kt_service.supervisor.preflight.free_memory", lambda: 0)
+    monkeypatch.setattr("kt_service.sidecar.preflight.free_memory", lambda: 0)
     LLM(folder, experts=experts.address, **ON_CPU).close()
 
 

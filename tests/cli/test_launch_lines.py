@@ -5,9 +5,9 @@ import pytest
 from kt_service import StartError
 from kt_service.checkpoint import open_experts
 from kt_service.cli.serve import read_command_line
-from kt_service.config import ServerSettings, Settings
-from tests.checkpoints import write_random_checkpoint
+from kt_service.common.settings import ServerSettings, Settings
 from tests.server.serving import Server
+from tests.support.checkpoints import write_random_checkpoint
 
 TUTORIAL_FLAGS = """
     --kt-method BF16 --kt-cpuinfer 2 --kt-threadpool-count 1 --kt-numa-nodes 0 --kt-num-gpu-experts 32

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from kt_service.config import Settings
-from kt_service.errors import StartError, shortage
-from kt_service.supervisor.preflight import find_servable_model
-from tests.checkpoints import write_random_checkpoint
+from kt_service.common.errors import StartError, shortage
+from kt_service.common.settings import Settings
+from kt_service.sidecar.preflight import find_servable_model
+from tests.support.checkpoints import write_random_checkpoint
 
 long = pytest.mark.long
 

@@ -6,10 +6,10 @@ import pytest
 
 from kt_service.cli.options import add_settings, settings_from
 from kt_service.cli.serve import _announce
-from kt_service.config import Settings
-from kt_service.records import RunnerInfo
-from tests.checkpoints import write_random_checkpoint
+from kt_service.common.records import RunnerInfo
+from kt_service.common.settings import Settings
 from tests.server.serving import Server
+from tests.support.checkpoints import write_random_checkpoint
 
 
 def parsed(*arguments):

@@ -6,11 +6,11 @@ import pytest
 from ml_dtypes import bfloat16
 
 from kt_service import _engine
-from kt_service.errors import RequestError
+from kt_service.common.errors import RequestError
 from kt_service.sidecar import adapters as packing
 from kt_service.sidecar.adapters import packed_file
 from tests.engine.harness import SMALL_BLOCKS, Harness, arena_of, every_isa, pack_adapter
-from tests.reference import (
+from tests.support.reference import (
     ENCODINGS,
     PARTS,
     RoutedAdapter,

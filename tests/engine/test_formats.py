@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 from kt_service import _engine
 from tests.engine.harness import Harness, arena_of, empty_arena, every_isa
-from tests.reference import ENCODINGS, FINITE_E4M3, Encoding, Matrix, random_expert
+from tests.support.reference import ENCODINGS, FINITE_E4M3, Encoding, Matrix, random_expert
 
 ROWS, DEPTH = 256, 32
 both_units = pytest.mark.parametrize("rows_per_call", [1, DEPTH])  # vectors; tiles or decoded blocks

@@ -4,7 +4,7 @@ from ml_dtypes import bfloat16
 
 from kt_service import _engine
 from tests.engine.harness import SMALL_BLOCKS, Harness, arena_of, every_isa
-from tests.reference import ENCODINGS, OTHER_INT4, assert_close, random_batch, random_expert, run_experts
+from tests.support.reference import ENCODINGS, OTHER_INT4, assert_close, random_batch, random_expert, run_experts
 
 every_encoding = pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
 BF16, MXFP4 = ENCODINGS[0], ENCODINGS[4]

@@ -12,7 +12,7 @@ import pytest
 from kt_service import _engine
 from kt_service.sidecar.adapters import packed_file
 from tests.engine.harness import Harness, arena_of
-from tests.reference import (
+from tests.support.reference import (
     Encoding,
     RoutedAdapter,
     assert_close,

@@ -3,11 +3,11 @@
 import numpy as np
 
 from kt_service import _engine
-from kt_service.config import FORMATS
+from kt_service.common.settings import FORMATS
 from tests.engine.harness import Harness
 from tests.fuzz.mutations import damaged_header
 from tests.fuzz.samples import contents, memory_file, resized
-from tests.reference import random_batch
+from tests.support.reference import random_batch
 
 HEADER_WORDS = 13
 

@@ -8,8 +8,8 @@ import msgpack
 import zmq
 
 from kt_service.checkpoint import open_experts
-from kt_service.config import Settings
-from kt_service.memory_file import new_memory_file
+from kt_service.common.memory_file import new_memory_file
+from kt_service.common.settings import Settings
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import control_endpoint, listening, private_address
 from kt_service.sidecar.service import Service

@@ -11,7 +11,7 @@ from kt_service import _engine
 from tests.engine.test_mailbox import HIDDEN, Service, call
 from tests.fuzz.mutations import damaged_header, damaged_words
 from tests.fuzz.samples import memory_file, resized
-from tests.reference import random_batch
+from tests.support.reference import random_batch
 
 # In 32-bit words, as csrc/amx/mailbox.h lays them out.
 LINE, PAGE, TICKET, SHAPE_WORDS = 32, 1024, 32, 6

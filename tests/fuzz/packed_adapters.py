@@ -6,7 +6,7 @@ from kt_service import _engine
 from tests.engine.harness import Harness, arena_of
 from tests.fuzz.mutations import damaged_header
 from tests.fuzz.samples import memory_file, packed_adapter, resized
-from tests.reference import Encoding, random_batch, random_expert
+from tests.support.reference import Encoding, random_batch, random_expert
 
 HEADER_WORDS = 6 + 2 * 10  # with the forms of two layers
 

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from kt_service.checkpoint import open_checkpoint
 from kt_service.sidecar.adapters import packed_file
-from tests.reference import RoutedAdapter, random_factors
+from tests.support.reference import RoutedAdapter, random_factors
 
 CONFIG = {
     "model_type": "granitemoe",

@@ -2,9 +2,9 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.adapters import write_random_adapter
-from tests.checkpoints import write_random_checkpoint
 from tests.server.serving import ADMIN_KEY, API_KEY, ENDLESS_CONTEXT, Server
+from tests.support.adapters import write_random_adapter
+from tests.support.checkpoints import write_random_checkpoint
 
 
 @pytest.fixture(scope="session")

@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import httpx
 import openai
 
-from kt_service.config import ServerSettings
-from kt_service.errors import RequestError
-from kt_service.records import RunnerInfo, Update
-from kt_service.server import bodies
+from kt_service.common.errors import RequestError
+from kt_service.common.records import RunnerInfo, Update
+from kt_service.common.settings import ServerSettings
+from kt_service.server.api.openai import ChatCall, TextCall
+from kt_service.server.http import bodies
+from kt_service.server.http.responses import error_body
 from kt_service.server.model import Model
-from kt_service.server.openai_api import ChatCall, TextCall
-from kt_service.server.responses import error_body
 from kt_service.text.admission import Admission
-from kt_service.text.completion import CompletionBuilder, join
-from kt_service.text.tokenizer import load_tokenizer
+from kt_service.text.output.completion import CompletionBuilder, join
+from kt_service.text.tokenizer.tokenizer import load_tokenizer
 from tests.text.families import dialect_in
 
 INFO = RunnerInfo(vocab_size=300, context_length=9000, cache_tokens=0, device="", dense_kernels="", expert_kernels="")

@@ -15,7 +15,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.processes import children_by_name, is_gone, wait_until
+from tests.support.processes import children_by_name, is_gone, wait_until
 
 ROOT = Path(__file__).parents[2]
 # Far more than any test waits for: such a request ends only by being aborted.

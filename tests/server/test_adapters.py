@@ -6,10 +6,10 @@ from unittest.mock import patch
 
 import pytest
 
-from kt_service.records import RunnerInfo
-from kt_service.server import runner_process
-from tests.processes import wait_until
+from kt_service.common.records import RunnerInfo
+from kt_service.runner import process as runner_process
 from tests.server.serving import ENDLESS
+from tests.support.processes import wait_until
 
 SCORING = {"input_ids": list(b"abcdef"), "sampling_params": {"max_new_tokens": 0}}
 SCORING |= {"return_logprob": True, "logprob_start_len": 0}
@@ -89,7 +89,7 @@ def test_the_collections_that_a_load_sets_off_pass_over_what_the_runner_started_
     model, when_ready = [[]], []
     assert is_walked()
     with (
-        patch("kt_service.loop.StepLoop") as loop,
+        patch("kt_service.runner.core.engine_core.StepLoop") as loop,
         patch.object(runner_process, "LoopService"),
         patch.object(runner_process, "zmq"),
         patch.object(runner_process, "answer_probes"),

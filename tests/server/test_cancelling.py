@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.processes import wait_until
 from tests.server.serving import ENDLESS
+from tests.support.processes import wait_until
 
 NEVER_PREFILLED = ENDLESS | {"input_ids": [2] * 190_000}
 

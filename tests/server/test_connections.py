@@ -15,13 +15,13 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kt_service.config import ServerSettings, Settings
+from kt_service.common.settings import ServerSettings, Settings
 from kt_service.server.backend import Backend
-from kt_service.server.connections import KEEP_ALIVE_SECONDS, OPENING_SECONDS, UPLOAD_SECONDS, Connections, Phase
+from kt_service.server.http.connections import KEEP_ALIVE_SECONDS, OPENING_SECONDS, UPLOAD_SECONDS, Connections, Phase
 from kt_service.server.lifecycle import HttpServer
-from kt_service.server.metrics import Metrics
-from tests.processes import wait_until
+from kt_service.server.supervision.metrics import Metrics
 from tests.server.serving import API_KEY, Server
+from tests.support.processes import wait_until
 
 MOST = 16
 HEALTH, LONG = (b"GET /%b HTTP/1.1\r\nHost: localhost\r\n\r\n" % route for route in (b"health", b"long"))
@@ -210,7 +210,7 @@ def test_more_stalled_callers_than_open_files_stop_neither_health_nor_a_restart(
 def test_grpc_closes_silent_connections_and_ends_a_call_without_a_message(monkeypatch):
     import grpc
 
-    from kt_service.server.grpc_api import listener
+    from kt_service.server.api.grpc import listener
 
     monkeypatch.setattr(listener, "MESSAGE_SECONDS", 0)
     monkeypatch.setitem(listener.OPTIONS, "grpc.server_handshake_timeout_ms", 1000)

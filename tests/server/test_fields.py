@@ -10,13 +10,14 @@ from unittest.mock import Mock, patch
 
 import pytest
 
-from kt_service.errors import RequestError
-from kt_service.records import SamplingParams
-from kt_service.server import bodies, wire
-from kt_service.server.openai_api import TextCall
-from kt_service.server.openai_api.text import TextFields
-from kt_service.server.sglang_request import ItemFields, SglangCall, SglangSampling
-from kt_service.server.submission import under_way
+from kt_service.common.errors import RequestError
+from kt_service.common.records import SamplingParams
+from kt_service.runner import wire
+from kt_service.server.api.openai import TextCall
+from kt_service.server.api.openai.completions import TextFields
+from kt_service.server.api.sglang.request import ItemFields, SglangCall, SglangSampling
+from kt_service.server.api.submission import under_way
+from kt_service.server.http import bodies
 from tests.server.scripted import INFO, Scripted
 from tests.server.test_generation import ODD_VALUES
 from tests.text.families import FAMILIES, write_family
@@ -57,7 +58,7 @@ def admitted(request, served):
         response = served.openai._client.post(f"http://127.0.0.1/v1/{route}", content=json.dumps(body | fields))
         return served.requests[0] if response.status_code == 200 else response.json()["error"]
 
-    with patch("kt_service.server.openai_api.options._warned", set()):
+    with patch("kt_service.server.api.openai.options._warned", set()):
         yield admit
 
 

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from kt_service.records import Request, SamplingParams, Update
-from kt_service.server.bodies import DEEPEST_NESTING, LARGEST_BODY, MOST_BRACKETS, MOST_STRINGS
-from kt_service.server.generation import _stream
-from kt_service.server.job import Job
-from kt_service.server.openai_api import ChatCall
-from tests.processes import is_asleep, wait_until
+from kt_service.common.records import Request, SamplingParams, Update
+from kt_service.server.api.generation import _stream
+from kt_service.server.api.openai import ChatCall
+from kt_service.server.http.bodies import DEEPEST_NESTING, LARGEST_BODY, MOST_BRACKETS, MOST_STRINGS
+from kt_service.server.supervision.job import Job
 from tests.server.serving import ENDLESS
+from tests.support.processes import is_asleep, wait_until
 
 ODD_VALUES = [
     None,

@@ -6,11 +6,11 @@ from contextlib import closing
 import pytest
 
 from kt_service import LLM, SamplingParams
-from kt_service.config import Settings
-from kt_service.server import runner_process
-from tests.processes import is_asleep, wait_until
+from kt_service.common.settings import Settings
+from kt_service.runner import process as runner_process
 from tests.server.serving import ENDLESS, Server
-from tests.simulated_gpu import simulated_gpu
+from tests.support.processes import is_asleep, wait_until
+from tests.support.simulated_gpu import simulated_gpu
 
 OPTIONS = {"device": "cpu", "gpu_kernels": "triton", "kt_num_gpu_experts": 2, "kt_gpu_prefill_token_threshold": 100}
 OPTIONS |= {"chunked_prefill_size": 64, "max_running_requests": 4, "context_length": 20_000, "max_total_tokens": 30_000}

@@ -16,15 +16,15 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
-from kt_service.config import ServerSettings, Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import ServerSettings, Settings
 from kt_service.server.backend import Backend
-from kt_service.server.bodies import LARGEST_BODY
+from kt_service.server.http.bodies import LARGEST_BODY
 from kt_service.server.lifecycle import _serving_grpc
-from tests.checkpoints import EOS, read_weights, replace_weights
-from tests.processes import wait_until
+from tests.runner.weight_updates.training import trained
 from tests.server.serving import ADMIN_KEY, API_KEY, ENDLESS_CONTEXT, Server
-from tests.weight_updates.training import trained
+from tests.support.checkpoints import EOS, read_weights, replace_weights
+from tests.support.processes import wait_until
 
 Code = grpc.StatusCode
 PROMPT = list(b"abcdef")  # shorter than a page, so no answer depends on the prefix cache
@@ -257,7 +257,7 @@ def test_a_busy_port_or_a_missing_extra_ends_the_start(monkeypatch):
     taken = socket.create_server(("127.0.0.1", 0), reuse_port=True)
     with taken, pytest.raises(StartError, match="choose another --grpc-port"):
         asyncio.run(serving_grpc(taken.getsockname()[1]).__aenter__())
-    monkeypatch.setitem(sys.modules, "kt_service.server.grpc_api", None)
+    monkeypatch.setitem(sys.modules, "kt_service.server.api.grpc", None)
     with pytest.raises(StartError, match=r"pip install '.\[grpc\]'"):
         asyncio.run(serving_grpc(0).__aenter__())
 

@@ -9,12 +9,14 @@ from dataclasses import replace
 
 import pytest
 
-from kt_service.records import Request, SamplingParams, Update
-from kt_service.server import bodies, wire, workers
-from kt_service.server.job import MOST_LOOSE_PIECES, Job
-from kt_service.server.responses import ITEMS_AT_ONCE, encode_large
-from kt_service.text.completion import join
-from tests.processes import wait_until
+from kt_service.common.records import Request, SamplingParams, Update
+from kt_service.runner import wire
+from kt_service.server import workers
+from kt_service.server.http import bodies
+from kt_service.server.http.responses import ITEMS_AT_ONCE, encode_large
+from kt_service.server.supervision.job import MOST_LOOSE_PIECES, Job
+from kt_service.text.output.completion import join
+from tests.support.processes import wait_until
 
 
 @pytest.mark.parametrize("count", [0, 1, ITEMS_AT_ONCE, ITEMS_AT_ONCE + 1])

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import is_asleep, wait_until
 from tests.server.serving import API_KEY, ENDLESS, Server, assert_nothing_left
+from tests.support.processes import is_asleep, wait_until
 
 
 def loading(server):

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from kt_service.config import ServerSettings
-from kt_service.errors import RequestError
+from kt_service.common.errors import RequestError
+from kt_service.common.settings import ServerSettings
 from kt_service.server.model import Model
-from tests.processes import wait_until
 from tests.server.serving import Server
+from tests.support.processes import wait_until
 
 BASE, REFUSED = None, "refused"
 OWN = [None, "", "default", "tiny:v1", "alias"]

@@ -14,9 +14,9 @@ import httpx
 import numpy as np
 import pytest
 
-from tests.checkpoints import change_config
-from tests.processes import wait_until
 from tests.server.serving import API_KEY, Server
+from tests.support.checkpoints import change_config
+from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.long
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.processes import wait_until
 from tests.server.serving import API_KEY, bearer
+from tests.support.processes import wait_until
 
 NO_KEY = {"Authorization": ""}
 

@@ -11,10 +11,10 @@ import openai
 import psutil
 import pytest
 
-from tests.checkpoints import change_config
-from tests.processes import wait_until
 from tests.server.serving import API_KEY, ENDLESS_CONTEXT, Listener, Server, free_port
 from tests.sidecar.running import Experts
+from tests.support.checkpoints import change_config
+from tests.support.processes import wait_until
 
 pytest.importorskip("sglang_router")
 

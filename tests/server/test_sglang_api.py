@@ -4,12 +4,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from kt_service.server.sglang_request import SglangCall
+from kt_service.server.api.sglang.request import SglangCall
 from kt_service.text.admission import Admission
-from kt_service.text.tokenizer import load_tokenizer
-from tests.checkpoints import read_weights
-from tests.processes import wait_until
+from kt_service.text.tokenizer.tokenizer import load_tokenizer
 from tests.server.scripted import INFO
+from tests.support.checkpoints import read_weights
+from tests.support.processes import wait_until
 
 PROMPT = list(b"abcdef")
 UNSTEADY = ("e2e_latency", "cached_tokens")

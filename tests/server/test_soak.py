@@ -10,8 +10,8 @@ from http.client import HTTPResponse
 import psutil
 import pytest
 
-from tests.processes import is_asleep, wait_until
 from tests.server.serving import Server
+from tests.support.processes import is_asleep, wait_until
 
 REQUESTS, AT_ONCE = 2000, 64
 MOST_GROWTH = 20  # MiB in a process, once threads and buffers have warmed up

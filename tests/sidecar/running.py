@@ -6,19 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.processes import children_by_name, is_gone, wait_until
+from tests.support.processes import children_by_name, is_gone, wait_until
 
 ROOT = Path(__file__).parents[2]
 PAUSED_BEFORE_LOADING = """if True:
     from kt_service.cli import experts
-    from kt_service.supervisor import sidecar
+    from kt_service.common.processes import sidecar
     sidecar._serve.__module__, sidecar._serve.__name__ = "tests.sidecar.running", "serve_after_a_signal"
     experts.main()
 """
 
 
 def serve_after_a_signal(on_ready, **arguments):
-    from kt_service.supervisor import sidecar
+    from kt_service.sidecar import process as sidecar
 
     def load_later(*arguments, load=sidecar.load):
         print("paused", flush=True)

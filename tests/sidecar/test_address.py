@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 from kt_service.sidecar import address as addresses
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import listening, parse_address

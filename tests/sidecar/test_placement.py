@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from kt_service import _engine
-from kt_service.config import Settings
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
 from kt_service.sidecar import arena as arena_module
 from kt_service.sidecar.machine import Machine, free_in_cgroup, free_on_node, read_machine
 from kt_service.sidecar.placement import place

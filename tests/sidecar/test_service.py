@@ -8,14 +8,14 @@ import pytest
 import zmq
 
 from kt_service import _engine
-from kt_service.config import Settings
-from kt_service.errors import ServiceError
+from kt_service.common.errors import ServiceError
+from kt_service.common.settings import Settings
 from kt_service.sidecar import protocol
 from kt_service.sidecar.adapters import packed_file
 from kt_service.sidecar.address import control_endpoint, socket_name
-from kt_service.supervisor.sidecar import start_sidecar
-from tests.checkpoints import write_random_checkpoint
-from tests.reference import RoutedAdapter
+from kt_service.sidecar.process import start_sidecar
+from tests.support.checkpoints import write_random_checkpoint
+from tests.support.reference import RoutedAdapter
 
 
 @pytest.fixture(scope="module")

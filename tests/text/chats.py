@@ -5,11 +5,11 @@ from contextlib import closing
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
-from kt_service.records import RunnerInfo, SamplingParams
+from kt_service.common.records import RunnerInfo, SamplingParams
 from kt_service.text.admission import Admission
-from kt_service.text.conversation import Conversation, admit_conversation
-from kt_service.text.dialect import Dialect
-from kt_service.text.tokenizer import load_tokenizer
+from kt_service.text.chat.chat_format import Dialect
+from kt_service.text.chat.conversation import Conversation, admit_conversation
+from kt_service.text.tokenizer.tokenizer import load_tokenizer
 
 
 def user(content, **members):

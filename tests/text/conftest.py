@@ -1,7 +1,7 @@
 import pytest
 
-from kt_service.text.tokenizer import load_tokenizer
-from tests.checkpoints import write_random_checkpoint
+from kt_service.text.tokenizer.tokenizer import load_tokenizer
+from tests.support.checkpoints import write_random_checkpoint
 from tests.text.families import FAMILIES, write_family
 from tests.text.replies import Model
 

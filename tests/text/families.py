@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from tokenizers import AddedToken, Tokenizer
 
-from kt_service.text.dialect import choose_dialect
-from kt_service.text.tokenizer import load_tokenizer
-from tests.checkpoints import write_checkpoint
+from kt_service.text.chat.chat_format import choose_dialect
+from kt_service.text.tokenizer.tokenizer import load_tokenizer
+from tests.support.checkpoints import write_checkpoint
 
 FRAME = """{% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}
 {%- for m in messages %}<|{{ m.role }}|>{% if m.role == 'assistant' %}REPLY

@@ -6,11 +6,11 @@ from dataclasses import fields, replace
 import numpy
 import pytest
 
-from kt_service.errors import RequestError, StartError
-from kt_service.records import RunnerInfo, SamplingParams
+from kt_service.common.errors import RequestError, StartError
+from kt_service.common.records import RunnerInfo, SamplingParams
 from kt_service.text.admission import PROBE_CHARACTERS, Admission
-from kt_service.text.tokenizer import load_tokenizer
-from tests.checkpoints import EOS
+from kt_service.text.tokenizer.tokenizer import load_tokenizer
+from tests.support.checkpoints import EOS
 
 INFO = RunnerInfo(260, 200, 1000, "cpu", "plain", "avx2")
 PARAMS = SamplingParams()

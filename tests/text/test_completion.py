@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kt_service.errors import ServiceError
-from kt_service.records import Request, SamplingParams, Update
-from kt_service.text.completion import CompletionBuilder, join
-from tests.checkpoints import EOS
+from kt_service.common.errors import ServiceError
+from kt_service.common.records import Request, SamplingParams, Update
+from kt_service.text.output.completion import CompletionBuilder, join
+from tests.support.checkpoints import EOS
 from tests.text.replies import THOUGHT
 
 

@@ -7,10 +7,11 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from kt_service.errors import RequestError
-from kt_service.text import control_tokens, escaping
-from tests.checkpoints import CHAT_TEMPLATE, SPECIAL_TOKENS
-from tests.parity_texts import TEXTS
+from kt_service.common.errors import RequestError
+from kt_service.text.chat import escaping
+from kt_service.text.tokenizer import control_tokens
+from tests.support.checkpoints import CHAT_TEMPLATE, SPECIAL_TOKENS
+from tests.support.parity_texts import TEXTS
 from tests.text.chats import Chat, tokenizer_with, user
 from tests.text.families import FAMILIES, assistant, tool
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kt_service.errors import RequestError
-from kt_service.text.messages import read_messages
-from tests.checkpoints import CHAT_TEMPLATE
+from kt_service.common.errors import RequestError
+from kt_service.text.chat.messages import read_messages
+from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.text.chats import Chat, tokenizer_with, user
 from tests.text.families import FAMILIES, tool
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from kt_service.errors import RequestError
-from kt_service.text.deepseek_v4 import CHAT_TEMPLATE
-from kt_service.text.habits import EFFORTS
-from kt_service.text.messages import read_messages
-from kt_service.text.tokenizer import load_tokenizer
-from kt_service.text.tools import read_tools
-from tests.checkpoints import write_checkpoint
+from kt_service.common.errors import RequestError
+from kt_service.text.chat.capabilities import EFFORTS
+from kt_service.text.chat.messages import read_messages
+from kt_service.text.parsers.tools import read_tools
+from kt_service.text.tokenizer.deepseek_v4 import CHAT_TEMPLATE
+from kt_service.text.tokenizer.tokenizer import load_tokenizer
+from tests.support.checkpoints import write_checkpoint
 from tests.text.families import assistant, dialect_in, tool
 
 BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from kt_service.text.detokenizer import LONGEST_WINDOW, Detokenizer, text_and_offsets
-from kt_service.text.tokenizer import load_tokenizer
-from kt_service.text.vocabulary import Vocabulary
-from tests.checkpoints import EOS
+from kt_service.text.tokenizer.detokenizer import LONGEST_WINDOW, Detokenizer, text_and_offsets
+from kt_service.text.tokenizer.tokenizer import load_tokenizer
+from kt_service.text.tokenizer.vocabulary import Vocabulary
+from tests.support.checkpoints import EOS
 
 
 def loaded(backend, folder):

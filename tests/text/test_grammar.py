@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from kt_service.records import SamplingParams
-from kt_service.text.grammar import lark_rule
-from kt_service.text.matcher_process import LIMITS, OPTIONS, token_table
+from kt_service.common.records import SamplingParams
+from kt_service.text.grammar.constraints import lark_rule
+from kt_service.text.grammar.matcher_process import LIMITS, OPTIONS, token_table
 from tests.text.replies import check
 
 STRADDLING = [b'{"', b'":', b'",', b'"}', b"},", b"true", b"null", b"12", b"ab", b" \xe4", b"\xb8\xad", b"\n  "]

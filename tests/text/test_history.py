@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from kt_service.errors import RequestError, StartError
-from kt_service.text.dialect import choose_dialect
-from kt_service.text.messages import read_messages
-from kt_service.text.tools import read_tool_choice, read_tools
-from tests.checkpoints import CHAT_TEMPLATE, change_config
+from kt_service.common.errors import RequestError, StartError
+from kt_service.text.chat.chat_format import choose_dialect
+from kt_service.text.chat.messages import read_messages
+from kt_service.text.parsers.tools import read_tool_choice, read_tools
+from tests.support.checkpoints import CHAT_TEMPLATE, change_config
 from tests.text.families import FAMILIES, assistant, dialect_in, tool, write_family
 
 QUESTION = {"role": "user", "content": "?"}

@@ -14,7 +14,7 @@ from jsonschema import Draft202012Validator
 from openai import pydantic_function_tool
 from pydantic import AnyUrl, BaseModel, Field
 
-from kt_service.errors import RequestError
+from kt_service.common.errors import RequestError
 from tests.text.families import tool
 from tests.text.replies import loaded
 from tests.text.test_grammar import accepts, matcher_of

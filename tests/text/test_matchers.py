@@ -11,11 +11,11 @@ from contextlib import closing
 import psutil
 import pytest
 
-from kt_service.errors import RequestError
-from kt_service.text import matchers
-from kt_service.text.lark import pattern
-from kt_service.text.matchers import Checker, WorkerSource
-from tests.processes import children_by_name, is_gone, wait_until
+from kt_service.common.errors import RequestError
+from kt_service.text.grammar import matchers
+from kt_service.text.grammar.lark import pattern
+from kt_service.text.grammar.matchers import Checker, WorkerSource
+from tests.support.processes import children_by_name, is_gone, wait_until
 
 FINE = "start: /a+/"
 ENDLESS = "start: " + pattern(r"(?i:[\x00-\x{10ffff}])" * 20_000)  # minutes of case folding
@@ -80,7 +80,7 @@ def test_compiling_ends_when_nobody_waits_for_it():
 def test_no_process_outlives_a_killed_parent():
     program = """
 import sys
-from kt_service.text.matchers import WorkerSource
+from kt_service.text.grammar.matchers import WorkerSource
 source = WorkerSource(size=300, seconds=1000)
 waiting = source.worker("start: /a+/")
 waiting.recv(1000)

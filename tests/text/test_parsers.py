@@ -7,9 +7,9 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-from kt_service.errors import RequestError
-from kt_service.records import SamplingParams
-from kt_service.text.grammar import lark_rule
+from kt_service.common.errors import RequestError
+from kt_service.common.records import SamplingParams
+from kt_service.text.grammar.constraints import lark_rule
 from tests.text.families import FAMILIES, tool, write_family
 from tests.text.replies import CALLS, EDIT, THOUGHT, TOOLS, Model, check, loaded
 

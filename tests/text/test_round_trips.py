@@ -8,8 +8,8 @@ from random import Random
 import jsonschema
 import pytest
 
-from kt_service.records import SamplingParams
-from kt_service.text.grammar import lark_rule
+from kt_service.common.records import SamplingParams
+from kt_service.text.grammar.constraints import lark_rule
 from tests.text.families import tool
 from tests.text.random_schemas import KEYS, Drawer
 from tests.text.replies import check, loaded

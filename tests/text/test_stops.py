@@ -3,10 +3,10 @@ from random import Random
 
 import pytest
 
-from kt_service.errors import RequestError
-from kt_service.records import SamplingParams
-from kt_service.text import stop_regex
-from kt_service.text.stops import StopScanner
+from kt_service.common.errors import RequestError
+from kt_service.common.records import SamplingParams
+from kt_service.text.output import stop_regex
+from kt_service.text.output.stops import StopScanner
 
 PATTERNS = [
     *(

@@ -7,11 +7,11 @@ import tokenizers
 
 from kt_service import LLM, SamplingParams
 from kt_service.checkpoint.converter import Converter
-from kt_service.errors import StartError
-from kt_service.text.detokenizer import Detokenizer
-from kt_service.text.tokenizer import load_tokenizer
-from tests.checkpoints import CHAT_TEMPLATE, EOS, change_config, write_random_checkpoint
-from tests.parity_texts import TEXTS
+from kt_service.common.errors import StartError
+from kt_service.text.tokenizer.detokenizer import Detokenizer
+from kt_service.text.tokenizer.tokenizer import load_tokenizer
+from tests.support.checkpoints import CHAT_TEMPLATE, EOS, change_config, write_random_checkpoint
+from tests.support.parity_texts import TEXTS
 from tests.text.chats import Chat, user
 
 HELLO = [{"role": "user", "content": "hi"}]

@@ -13,7 +13,7 @@ from kt_service.checkpoint.adapter.pace import Pace
 from kt_service.checkpoint.adapter.pairs import Layout, StoredPair
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.tensor_files import StoredTensor, some
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 LONGEST_NAME = 300
 

@@ -9,7 +9,7 @@ from kt_service.checkpoint.identity import TOLERANCE
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import StoredTensor
 from kt_service.checkpoint.weights import Checkpoint
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 BF16_ROUNDING = 2.0**-8
 FP16_SPACING = 2.0**-24  # of its smallest values

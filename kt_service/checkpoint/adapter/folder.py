@@ -15,7 +15,7 @@ from kt_service.checkpoint.adapter.pace import Pace
 from kt_service.checkpoint.config import refuse_dead_link
 from kt_service.checkpoint.layouts import FLOATS
 from kt_service.checkpoint.tensor_files import DTYPES, StoredTensor, read_header
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PICKLES = ("adapter_model.bin", "adapter_model.pt")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kt_service.checkpoint.adapter import first_match
 from kt_service.checkpoint.config import read_json
-from kt_service.errors import StartError
+from kt_service.common.errors import StartError
 
 FOLLOWED = {
     *("peft_type", "task_type", "peft_version", "init_lora_weights", "auto_mapping", "base_model_name_or_path"),

@@ -14,7 +14,7 @@ from kt_service.checkpoint.adapter.pace import Pace
 from kt_service.checkpoint.adapter.pairs import StoredPair, shape_of
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.weights import Checkpoint
-from kt_service.errors import RequestError, StartError
+from kt_service.common.errors import RequestError, StartError
 
 LONGEST_MESSAGE = 2000
 

@@ -2,10 +2,10 @@
 
 import re
 
-from kt_service.text.lark import ANY_TEXT, Lark, lacking, pattern, quote
+from kt_service.text.grammar.lark import ANY_TEXT, Lark, lacking, pattern, quote
 from kt_service.text.parsers.reply import ReplyParser, Turn
 from kt_service.text.parsers.scanner import SPACE, Reading, Sink, any_of
-from kt_service.text.tools import NAME_CHARACTERS, Tool
+from kt_service.text.parsers.tools import NAME_CHARACTERS, Tool
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 ENDS = ("<|end|>", "<|call|>", "<|return|>")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kt_service.text.parsers.scanner import Reading, Scanner, Sink
-from kt_service.text.tools import Tool
+from kt_service.text.parsers.tools import Tool
 
 Start = Literal["undecided", "reasoning", "answer", "continued"]
 

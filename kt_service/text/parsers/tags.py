@@ -2,11 +2,11 @@
 
 import re
 
+from kt_service.text.grammar.schemas import KINDS, Branch
 from kt_service.text.parsers.scanner import SPACE, Reading, Scanner, Sink, any_of
 from kt_service.text.parsers.syntaxes import GAP, CallSyntax, Tags
+from kt_service.text.parsers.tools import Tool
 from kt_service.text.parsers.values import quoted, reading_among, takes_any_text, typed
-from kt_service.text.schemas import KINDS, Branch
-from kt_service.text.tools import Tool
 
 FLAGGED = ([Branch("string")], [Branch(kind) for kind in sorted(KINDS - {"string"})])  # what `Tags.flags` stand for
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any, NoReturn
 
-from kt_service.text.schemas import Branch, Parameters, kind_of
+from kt_service.text.grammar.schemas import Branch, Parameters, kind_of
 
 BLANKS = " \t\r\n"
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}

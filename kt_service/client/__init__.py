@@ -1,0 +1,1 @@
+"""The ways to use a model from Python, without the server."""

@@ -1,0 +1,1 @@
+"""What every process shares: settings, records, errors, and the care of child processes."""

@@ -1,0 +1,37 @@
+"""The runner's operations. `plain` defines each in torch; other back ends override them with faster twins."""
+
+import torch
+
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from kt_service.runner.kernels.cpu import CpuKernels
+from kt_service.runner.kernels.torch_backend import PlainKernels
+
+OLDEST_TRITON = (3, 6)
+
+
+def choose_kernels(device: torch.device, settings: Settings) -> PlainKernels:
+    if settings.gpu_kernels != "triton":
+        return CpuKernels(settings) if device.type == "cpu" else PlainKernels(device)
+    if obstacle := _triton_obstacle(device):
+        raise StartError(f"--gpu-kernels triton {obstacle}, or use --gpu-kernels torch")
+    from kt_service.runner.kernels.gpu.backend import TritonKernels
+
+    return TritonKernels(device)
+
+
+def _triton_obstacle(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        return "needs a GPU, and the runner is on the CPU; use --device cuda"
+    wanted = "triton>={}.{}".format(*OLDEST_TRITON)
+    try:
+        import triton
+    except ImportError as error:
+        return f"cannot import triton ({error}); pip install '{wanted}'"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
+        return f"found triton {triton.__version__}; pip install '{wanted}'"
+    try:
+        triton.runtime.driver.active.get_current_target()  # builds a C module, as the first launch would
+    except Exception as error:
+        return f"cannot start triton ({error}); install a C compiler and Python's headers"
+    return None

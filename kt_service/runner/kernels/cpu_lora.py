@@ -1,0 +1,79 @@
+"""LoRA for `--device cpu`. An adapter is read where it was loaded, so a slot is only a reference.
+
+A site's pairs become two of the engine's matrices: the As stacked, and the Bs along a diagonal. Two products then
+serve all the parts, on every thread, where torch has one. What lies between them is in numpy, whose calls cost less.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from ml_dtypes import bfloat16
+from torch import Tensor
+
+from kt_service.checkpoint.formats import BF16, Matrix
+from kt_service.runner.kernels.lora import Matrices, PairStore, RowSlots, Site
+
+if TYPE_CHECKING:
+    from kt_service.runner.kernels.cpu import CpuKernels
+
+DEPTH_STEP = 32  # the inputs of the engine's matrices are a multiple of it
+
+
+class CpuSite(Site):
+    store: "CpuPairStore"
+
+    def shrink(self, x: Tensor, slots: RowSlots) -> Any:
+        if not self.by_rows:
+            return super().shrink(x, slots)
+        bits, low = x.view(torch.int16).numpy(), []
+        for slot, rows in slots.groups:
+            if factors := self.store.held(slot, self):
+                (a, b), index = factors, rows if isinstance(rows, slice) else rows.numpy()
+                low.append((index, b, self.store.kernels.product(bits[index], a).astype(bfloat16).view(np.int16)))
+        return low
+
+    def expand(self, low: Any, out: Tensor, slots: RowSlots) -> None:
+        if not self.by_rows:
+            return super().expand(low, out, slots)
+        sums = out.numpy()
+        with np.errstate(all="ignore"):  # a broken adapter's rows are reported with their logits
+            for index, b, bits in low:
+                sums[index] += self.store.kernels.product(bits, b)
+
+
+class CpuPairStore(PairStore):
+    kernels: "CpuKernels"
+
+    def slot_bytes(self, max_rank: int) -> int:
+        return 0
+
+    def allocate(self, slots: int, max_rank: int) -> None:
+        self.max_rank = max_rank
+
+    def pack(self, sites: Iterable[tuple[Site, Matrices]]) -> dict[int, Any]:
+        return {site.first: self._pack_site(site, matrices) for site, matrices in sites}
+
+    def seat(self, slot: int, packed: dict[int, Any] | None) -> None:
+        self._seated[slot] = packed or {}
+
+    def held(self, slot: int, site: Site) -> Any:
+        return self._seated.get(slot, {}).get(site.first)
+
+    def pair(self, slot: int, site: Site, part: int) -> Tensor | None:
+        pairs = self.held(slot, site)
+        return pairs and pairs[part]
+
+    def _pack_site(self, site: Site, matrices: Matrices) -> list[Any]:
+        if not site.by_rows:
+            return [None if matrix is None else torch.from_numpy(matrix.astype(np.float32)) for matrix in matrices]
+        present = [(part, matrix) for part, matrix in enumerate(matrices) if matrix is not None]
+        depth = -(-sum(len(matrix) for _, matrix in present) // DEPTH_STEP) * DEPTH_STEP
+        a, b = (np.zeros(shape, present[0][1].dtype) for shape in ((depth, site.inputs), (site.edges[-1], depth)))
+        first = 0
+        for part, matrix in present:
+            ranks, first = slice(first, first + len(matrix)), first + len(matrix)
+            a[ranks] = matrix[:, : site.inputs]
+            b[site.edges[part] : site.edges[part + 1], ranks] = matrix[:, site.inputs :].T
+        return [self.kernels.load_matrix([Matrix(BF16, factor)]) for factor in (a, b)]

@@ -1,0 +1,94 @@
+"""GatedDeltaNet's operations, all in FP32. A sequence has one page, which is never read when it is at position 0."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from kt_service.runner.kernels.torch_backend import PagedBatch
+
+CHUNK_ROWS = 64
+UNIT_EPS = 1e-6  # under the root of q's and k's lengths
+# A state that has decayed by e^-30 is lost in FP32's rounding. Going further would make slow subnormal numbers.
+LEAST_LOG_DECAY = -30.0
+
+
+@dataclass(frozen=True)
+class Decay:
+    """A row multiplies each head's state by exp(-rate * softplus(a + bias)). Both are [value_heads]."""
+
+    rate: Tensor
+    bias: Tensor
+
+
+def convolve(x: Tensor, taps: Tensor, batch: PagedBatch, tails: Tensor) -> Tensor:
+    """The SiLU of a causal convolution of each channel of x, [rows, channels].
+
+    taps is [count, channels], the oldest row's first. tails, [pages, count - 1, channels], keeps the last rows of x.
+    """
+    out = x * taps[-1]
+    for rows, tail in _sequences(batch, tails):
+        joined, sums = torch.cat((tail, x[rows])), out[rows]
+        for first, tap in enumerate(taps[:-1]):
+            sums.addcmul_(joined[first : first + len(sums)], tap)
+        tail.copy_(joined[len(sums) :])
+    return silu(out, inplace=True)
+
+
+def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states: Tensor) -> Tensor:
+    """Moves the states, [pages, value_heads, key_dim, value_dim], over the rows. Gives [rows, value_heads, value_dim].
+
+    A row of qkv holds every head's q, then k, then v; neighbouring value heads share a q and a k. A row of ab holds
+    every value head's a, then b. With k of length 1 and q of length key_dim^-0.5, a row decays the state S, adds
+    k * sigmoid(b) * (v - k S) to it, and gives q S.
+    """
+    _, heads, key_dim, value_dim = states.shape
+    qk, v = qkv.tensor_split([-heads * value_dim], 1)
+    qk, v = qk.unflatten(1, (2, -1, key_dim)), v.unflatten(1, (heads, value_dim))
+    qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + UNIT_EPS)
+    qk[:, 0] *= key_dim**-0.5
+    a, b = ab[..., None].chunk(2, 1)
+    log_decay = (-decay.rate[:, None] * softplus(a + decay.bias[:, None])).clamp_(min=LEAST_LOG_DECAY)
+    strength = b.sigmoid()
+
+    out = v.new_empty(v.shape)
+    qk, v, log_decay, strength, results = (x.movedim(-2, 0) for x in (qk, v, log_decay, strength, out))  # heads first
+    for rows, state in _sequences(batch, states):
+        for first in range(rows.start, rows.stop, CHUNK_ROWS):
+            chunk = slice(first, min(first + CHUNK_ROWS, rows.stop))
+            q, k = qk[:, chunk].repeat_interleave(heads // len(qk), 0).unbind(2)
+            advance = _advance_row if q.shape[1] == 1 else _advance_chunk
+            results[:, chunk] = advance(state, q, k, v[:, chunk], log_decay[:, chunk], strength[:, chunk])
+    return out
+
+
+def _sequences(batch: PagedBatch, pages: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each sequence's rows and its page, zeroed if the sequence starts here."""
+    for page, (first, rows, length) in zip(batch.page_table[:, 0].tolist(), batch.spans.tolist(), strict=True):
+        yield slice(first, first + rows), pages[page].zero_() if rows == length else pages[page]
+
+
+def _advance_row(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
+    """All but the state are [heads, 1, width]."""
+    state.mul_(log_decay.exp())
+    return q @ state.addcmul_(k.mT, strength * (v - k @ state))
+
+
+def _advance_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
+    """The same for [heads, rows, width], all rows at once.
+
+    What a row writes is linear in what the rows before it wrote, so one triangular system gives every write.
+    """
+
+    def decayed(logs: Tensor) -> Tensor:
+        return logs.clamp(LEAST_LOG_DECAY, 0).exp_()
+
+    total = log_decay.cumsum(1)
+    since_start, until_end, between = decayed(total), decayed(total[:, -1:] - total), decayed(total - total.mT).tril_()
+    overlaps, errors = (k @ k.mT).mul_(between), v.addcmul(since_start, k @ state, value=-1)
+    writes = torch.linalg.solve_triangular(strength * overlaps, strength * errors, upper=False, unitriangular=True)
+    out = (q @ state).mul_(since_start).baddbmm_((q @ k.mT).mul_(between), writes)
+    state.mul_(since_start[:, -1:]).baddbmm_((until_end * k).mT, writes)
+    return out

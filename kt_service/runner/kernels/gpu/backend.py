@@ -1,0 +1,80 @@
+"""The runner's operations on Triton kernels, for `--gpu-kernels triton`."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from kt_service.checkpoint.config import Routing
+from kt_service.checkpoint.formats import Matrix
+from kt_service.runner.kernels.gpu.attention import attention
+from kt_service.runner.kernels.gpu.matrices import Fp8Matrix, expand_rows, tile_product, vector_product
+from kt_service.runner.kernels.gpu.rope import rope_and_cache
+from kt_service.runner.kernels.gpu.routing import route
+from kt_service.runner.kernels.gpu.rows import activate, add_norm
+from kt_service.runner.kernels.torch_backend import KVPages, Operation, PagedBatch, PlainKernels, Scoring
+
+# Above this many rows, an FP8 matrix is expanded to BF16 for cuBLAS. An estimate: a product of this size takes about
+# twice as long as the expansion.
+TILE_PRODUCT_ROWS = 256
+SLAB_WEIGHTS = 1 << 25  # the most that are expanded at once
+
+Pieces = list[Tensor | Fp8Matrix]  # a stacked matrix, cut where its parts change between BF16 and FP8
+
+
+class TritonKernels(PlainKernels):
+    name = "triton"
+
+    def twin(self, operation: Operation) -> Operation:
+        package, _, file = operation.__module__.rpartition(".")
+        return getattr(import_module(f"{package}.gpu.{file}"), operation.__name__)
+
+    def load_matrix(self, parts: Sequence[Matrix]) -> Pieces:
+        pieces: Pieces = []
+        for is_fp8, run in groupby(parts, lambda part: part.encoding.format in ("fp8", "fp8_block")):
+            alike = list(run)
+            pieces.append(Fp8Matrix.stack(alike, self.device) if is_fp8 else super().load_matrix(alike))
+        return pieces
+
+    def embed(self, ids: Tensor, matrix: Pieces) -> Tensor:
+        (table,) = matrix
+        return expand_rows(table, ids).float() if isinstance(table, Fp8Matrix) else super().embed(ids, table)
+
+    def linear(self, x: Tensor, matrix: Pieces) -> Tensor:
+        products = [self._product(x, piece) for piece in matrix]
+        return products[0] if len(products) == 1 else torch.cat(products, 1)
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> Tensor:
+        return add_norm(residual, delta, scale, weight, eps)
+
+    def activate(self, gate_up: Tensor, activation: str, limit: float) -> Tensor:
+        return activate(gate_up, activation, limit)
+
+    def rope_and_cache(
+        self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
+    ) -> Tensor:
+        return rope_and_cache(qkv, cos_sin, head_norms, eps, batch, cache)
+
+    def attention(self, q: Tensor, scoring: Scoring, batch: PagedBatch, cache: KVPages) -> Tensor:
+        return attention(q, scoring, batch, cache)
+
+    def route(self, logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return route(logits, top_k, routing, bias)
+
+    def _product(self, x: Tensor, matrix: Tensor | Fp8Matrix) -> Tensor:
+        if len(x) == 1:
+            return vector_product(x, matrix)
+        if not isinstance(matrix, Fp8Matrix):
+            return super().linear(x, matrix)
+        if len(x) <= TILE_PRODUCT_ROWS:
+            return tile_product(x, matrix)
+        width, depth = matrix.codes.shape
+        slabs = torch.arange(width, dtype=torch.int32, device=x.device).split(SLAB_WEIGHTS // depth // 128 * 128)
+        if len(slabs) == 1:
+            return super().linear(x, expand_rows(matrix, slabs[0]))
+        out = torch.empty(len(x), width, dtype=torch.float32, device=x.device)
+        for ids, columns in zip(slabs, out.split(len(slabs[0]), 1), strict=True):
+            columns.copy_(super().linear(x, expand_rows(matrix, ids)))
+        return out

@@ -1,0 +1,198 @@
+"""Multi-head latent attention in plain torch.
+
+A cache is BF16 [pages, PAGE_TOKENS, entry]: each position's latent, then its turned key. A matrix, `up`, makes each
+head's value and the rest of its key from the latent. Attention has two forms, which differ only in rounding and cost:
+
+- Absorbed: `up` is applied to queries and outputs instead, so that the heads attend to the cache as it is.
+- Expanded: keys and values are made, a block of positions at a time. That costs much for each position, but makes
+  each score and its share of the output several times cheaper.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kt_service.checkpoint.formats import Matrix
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.lora import Columns, RowSlots, Site
+from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, stack_bf16, turn_pairs
+
+Share = tuple[Tensor, Tensor]  # FP32: the attention to some positions, and the logarithm of its softmax's divisor
+
+# The most of each that the absorbed form holds at once.
+ABSORBED_QUERIES = 2048
+ABSORBED_POSITIONS = 8192
+ABSORBED_SCORES = 1 << 22
+
+# What `scaled_dot_product_attention` calls. It drops the divisors, which joining blocks needs.
+FLASH_ATTENTION = {
+    "cpu": torch.ops.aten._scaled_dot_product_flash_attention_for_cpu,
+    "cuda": torch.ops.aten._scaled_dot_product_flash_attention,
+}
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    heads: int
+    rank: int  # of the latent
+    still: int  # of a query or key, the first dims, which do not turn
+    turning: int
+    value: int
+
+    @property
+    def entry(self) -> int:
+        return self.rank + self.turning
+
+    def expands(self, rows: int, length: int) -> bool:
+        """Whether that takes fewer multiplications. Absorbing a row takes as many as expanding a position."""
+        earlier = length - rows
+        saved_by_pair = 2 * self.rank - self.still - self.value
+        return rows > 1 and rows * (earlier + rows / 2) * saved_by_pair > earlier * self.rank * (
+            self.still + self.value
+        )
+
+
+@dataclass(frozen=True)
+class UpPairs:
+    """What the rows' adapters add to `up`, in each of its uses. Tensors are [rows, heads, dims]."""
+
+    shape: LatentShape
+    site: Site
+    slots: RowSlots
+
+    def __getitem__(self, rows: slice) -> "UpPairs":
+        return replace(self, slots=self.slots[rows])
+
+    def absorb(self, q_still: Tensor, absorbed: Tensor) -> None:
+        self.site.add_by_head(q_still, self._of_heads(0), Columns(0), absorbed, self.slots)
+
+    def add_values(self, latents: Tensor, values: Tensor) -> None:
+        self.site.add_by_head(latents, Columns(0), self._of_heads(self.shape.still), values, self.slots)
+
+    def expand(self, latents: Tensor, made: Tensor) -> None:
+        """For one sequence's positions, without a dim for the heads."""
+        slots = self.slots.first_repeated(len(latents))
+        self.site.expand(self.site.shrink(latents, slots), made, slots)
+
+    def _of_heads(self, first_row: int) -> Columns:
+        return Columns(self.shape.rank + first_row, step=self.shape.still + self.shape.value)
+
+
+def cache_latents(
+    x: Tensor, query_norm: Tensor | None, latent_norm: Tensor, eps: float, cos_sin: Tensor, slots: Tensor, cache: Tensor
+) -> Tensor:
+    """Each row of x, FP32, is a query, a latent and a key. Caches the latent normalised and the key turned.
+
+    Returns the query: normalised and in BF16 if it has a norm, and otherwise as it is.
+    """
+    entry, rank = cache.shape[2], len(latent_norm)
+    q, latent, key = x.split((x.shape[1] - entry, rank, entry - rank), 1)
+    key = turn_pairs(key[:, None], cos_sin)[:, 0]
+    cache.view(-1, entry)[slots] = torch.cat((rms_norm(latent, latent_norm, eps), key), 1).bfloat16()
+    return q if query_norm is None else rms_norm(q, query_norm, eps).bfloat16()
+
+
+def blocks_from_last(cache: Tensor, pages: Tensor, length: int, size: int) -> Iterator[Tensor]:
+    """A sequence's entries, `size` at a time. If that is at least its rows, only the first block needs a mask."""
+    for end in range(length, 0, -size):
+        start = max(0, end - size)
+        used = pages[start // PAGE_TOKENS : -(-end // PAGE_TOKENS)]
+        yield cache.index_select(0, used).flatten(0, 1).narrow(0, start % PAGE_TOKENS, end - start)
+
+
+class LatentHeads:
+    """`up` is [heads * (still + value), rank]: for each head, the key's rows and then the value's."""
+
+    def __init__(self, shape: LatentShape, up: Matrix, scale: float, device: torch.device) -> None:
+        self._shape, self._scale = shape, scale
+        self._dtype = torch.bfloat16 if device.type == "cuda" else torch.float32  # few CPUs multiply BF16 quickly
+        self._up = stack_bf16([up]).to(device, self._dtype)
+
+    @property
+    def row_bytes(self) -> int:
+        """Bounds the temporaries at any context length, but for under 100 MB that does not grow with the rows."""
+        return self._shape.heads * self._padded_dims * (8 + 6 * self._dtype.itemsize)
+
+    @property
+    def _padded_dims(self) -> int:
+        """Flash attention wants one size for keys and values, and a multiple of 8."""
+        return -(-max(self._shape.still + self._shape.turning, self._shape.value) // 8) * 8
+
+    def __call__(
+        self, q: Tensor, cos_sin: Tensor, batch: PagedBatch, cache: Tensor, pairs: UpPairs | None = None
+    ) -> Tensor:
+        """q is FP32 [rows, heads * (still + turning)], not yet turned. Gives BF16 [rows, heads * value]."""
+        shape = self._shape
+        q = turn_pairs(q.unflatten(1, (shape.heads, -1)), cos_sin).to(self._dtype)
+        out = q.new_empty(len(q), shape.heads, shape.value, dtype=torch.bfloat16)
+        for pages, (first, rows, length) in zip(batch.page_table, batch.spans.tolist(), strict=True):
+            attend, most = self._absorbed, max(1, ABSORBED_QUERIES // shape.heads)
+            if shape.expands(rows, length):
+                attend, most = self._expanded, rows
+            for start in range(0, rows, most):
+                end = min(start + most, rows)
+                piece = slice(first + start, first + end)
+                mixed = attend(q[piece].transpose(0, 1), cache, pages, length - rows + end, pairs and pairs[piece])
+                out[piece] = mixed.transpose(0, 1)
+        return out.flatten(1)
+
+    def _absorbed(self, q: Tensor, cache: Tensor, pages: Tensor, length: int, pairs: UpPairs | None) -> Tensor:
+        """Both forms take and give [heads, rows, dims]. The last row is at the last of `length` positions."""
+        shape, (heads, rows, _) = self._shape, q.shape
+        key_up, value_up = self._up.unflatten(0, (heads, -1)).split((shape.still, shape.value), 1)
+        absorbed = q[..., : shape.still] @ key_up
+        if pairs:
+            pairs.absorb(q[..., : shape.still].transpose(0, 1), absorbed.transpose(0, 1))
+        q = torch.cat((absorbed, q[..., shape.still :]), 2).flatten(0, 1)
+        del absorbed
+
+        def attend(entries: Tensor, is_last: bool) -> Share:
+            scores = _product(q, entries.T).mul_(self._scale)
+            if is_last and rows > 1:
+                ahead = torch.ones(rows, rows, dtype=torch.bool, device=q.device).triu_(1)
+                scores.view(heads, rows, -1)[..., -rows:].masked_fill_(ahead, -torch.inf)
+            log_total = scores.logsumexp(1, keepdim=True)
+            return _product(scores.sub_(log_total).exp_().to(q.dtype), entries[:, : shape.rank]), log_total
+
+        size = max(rows, min(ABSORBED_POSITIONS, ABSORBED_SCORES // len(q)))
+        mixed = self._over_blocks(attend, blocks_from_last(cache, pages, length, size))
+        latents = mixed.to(q.dtype).unflatten(0, (heads, rows))
+        values = latents @ value_up.mT
+        if pairs:
+            pairs.add_values(latents.transpose(0, 1), values.transpose(0, 1))
+        return values
+
+    def _expanded(self, q: Tensor, cache: Tensor, pages: Tensor, length: int, pairs: UpPairs | None) -> Tensor:
+        shape, (heads, rows, _) = self._shape, q.shape
+
+        def padded(x: Tensor) -> Tensor:
+            return (pad(x, (0, self._padded_dims - x.shape[2])) if x.shape[2] < self._padded_dims else x)[None]
+
+        def attend(entries: Tensor, is_last: bool) -> Share:
+            made = entries[:, : shape.rank] @ self._up.T
+            if pairs:
+                pairs.expand(entries[:, : shape.rank], made)
+            made = made.unflatten(1, (heads, -1)).transpose(0, 1)
+            keys = torch.cat((made[..., : shape.still], entries[:, shape.rank :].expand(heads, -1, -1)), 2)
+            mixed, log_total, *_ = FLASH_ATTENTION[q.device.type](
+                padded(q), padded(keys), padded(made[..., shape.still :]), is_causal=is_last, scale=self._scale
+            )
+            return mixed[0, ..., : shape.value].float(), log_total[0, ..., None]
+
+        return self._over_blocks(attend, blocks_from_last(cache, pages, length, rows))
+
+    def _over_blocks(self, attend: Callable[[Tensor, bool], Share], blocks: Iterator[Tensor]) -> Tensor:
+        mixed, log_total = attend(next(blocks).to(self._dtype), True)
+        for entries in blocks:
+            more, log_more = attend(entries.to(self._dtype), False)
+            mixed.lerp_(more, (log_more - log_total).sigmoid_())
+            log_total = log_total.logaddexp(log_more)
+            del more
+        return mixed
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left @ right

@@ -1,0 +1,233 @@
+"""Every operation of the runner in plain torch: the definition that faster kernels are tested against.
+
+The residual stream is FP32. Inputs of matrix products and the KV cache are BF16; products come out in FP32.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, scaled_dot_product_attention, silu, softplus
+
+from kt_service.checkpoint.config import Routing
+from kt_service.checkpoint.formats import Matrix, expand
+from kt_service.common.records import PAGE_TOKENS
+
+Operation = TypeVar("Operation", bound=Callable[..., Any])
+
+SCORE_ITEMS = 1 << 24  # the most attention scores that exist at once
+
+
+@dataclass(frozen=True)
+class KVPages:
+    """One layer's cache. Keys are stored transposed, so that a page's tokens are the lanes of a vector."""
+
+    keys: Tensor  # BF16 [pages, kv_heads, head_dim, PAGE_TOKENS]
+    values: Tensor  # BF16 [pages, kv_heads, PAGE_TOKENS, head_dim]
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Where a step's tokens stand in one group of the cache. All tensors are int32, with contiguous rows.
+
+    Pages hold anything, NaN included, until they are written; so do those that a window has left behind.
+    """
+
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: page * the group's page_tokens + place in the page; for a recurrent state, its page
+    page_table: Tensor  # [sequences, at least the most pages]
+    spans: Tensor  # [sequences, 3] on the host: first row, rows, context length with those rows
+    device_spans: Tensor  # the same on the device. A replayed CUDA graph sees new values only in this one
+
+    @property
+    def is_decode(self) -> bool:
+        """Each sequence has one row."""
+        return len(self.positions) == len(self.spans)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    window: int = 0  # a row sees this many last positions, its own included; 0: all
+    cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
+    sinks: Tensor | None = None  # FP32 [heads]: one more logit in the softmax, which carries no value
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.window and not self.cap and self.sinks is None
+
+
+def stack_bf16(parts: Sequence[Matrix]) -> Tensor:
+    """On the host."""
+    values = [expand(part)[0] for part in parts]
+    return torch.from_numpy((values[0] if len(values) == 1 else np.concatenate(values)).view(np.int16)).view(
+        torch.bfloat16
+    )
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def turn_pairs(x: Tensor, cos_sin: Tensor, backwards: bool = False) -> Tensor:
+    """Of the last dims of x [rows, heads, dim], 2i and 2i + 1 turn together. cos_sin is [rows, dims], cosines first."""
+    cos, sin = cos_sin[:, None].chunk(2, -1)
+    sin = -sin if backwards else sin
+    kept = x.shape[2] - cos_sin.shape[1]
+    even, odd = x[..., kept::2], x[..., kept + 1 :: 2]
+    turned = torch.stack((even * cos - odd * sin, odd * cos + even * sin), -1)
+    return torch.cat((x[..., :kept], turned.flatten(2)), -1)
+
+
+def activate(gate: Tensor, up: Tensor, activation: str, limit: float) -> Tensor:
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation == "gpt_oss":
+        return gate * (1.702 * gate).sigmoid() * (up + 1)
+    if activation == "swiglu":
+        return silu(gate) * up
+    return gelu(gate, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation]) * up
+
+
+def expert_scores(logits: Tensor, routing: Routing) -> Tensor:
+    if routing.scores == "softmax":
+        return logits.softmax(-1)
+    return logits.sigmoid() if routing.scores == "sigmoid" else softplus(logits).sqrt()
+
+
+def routing_weights(scores: Tensor, ids: Tensor, routing: Routing) -> Tensor:
+    weights = scores.gather(1, ids.long())
+    if routing.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * routing.scale
+
+
+class PlainKernels:
+    name = "torch"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Surrounds one step, sampling included."""
+        yield
+
+    def rest(self) -> None:
+        """Says that the sidecar works next and needs the cores."""
+
+    def close(self) -> None:
+        """Ends the back end's threads."""
+
+    def twin(self, operation: Operation) -> Operation:
+        """This back end's version of a plain function or class from another file of this package."""
+        return operation
+
+    def load_matrix(self, parts: Sequence[Matrix]) -> Any:
+        """Stacks [out, in] matrices from the host into the form that `linear` and `embed` read."""
+        return stack_bf16(parts).to(self.device)
+
+    def embed(self, ids: Tensor, matrix: Any) -> Tensor:
+        """Rows `ids` (int32) of the matrix, in FP32."""
+        return matrix[ids].float()
+
+    def linear(self, x: Tensor, matrix: Any) -> Tensor:
+        """BF16 [tokens, in] to FP32 [tokens, out]."""
+        if x.is_cuda:
+            return torch.mm(x, matrix.T, out_dtype=torch.float32)
+        return x.float() @ matrix.float().T
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> Tensor:
+        """Adds `scale * delta` to the residual in place and returns its RMS norm in BF16. Arguments are FP32."""
+        if delta is not None:
+            residual.add_(delta, alpha=scale)
+        return rms_norm(residual, weight, eps).bfloat16()
+
+    def activate(self, gate_up: Tensor, activation: str, limit: float) -> Tensor:
+        """FP32 [tokens, 2 * width], gate first, to BF16 [tokens, width]."""
+        gate, up = gate_up.chunk(2, -1)
+        return activate(gate, up, activation, limit).bfloat16()
+
+    def rope_and_cache(
+        self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
+    ) -> Tensor:
+        """Normalises and rotates q and k, caches k and v, and returns q as FP32 [tokens, heads, head_dim].
+
+        qkv is FP32 [tokens, (heads + 2 * kv_heads) * head_dim]. cos_sin is FP32 [tokens, dims], cosines first; of each
+        head's first dims, i and i + dims / 2 turn together. head_norms is FP32 [2, head_dim]: q's weight, then k's.
+        """
+        _, kv_heads, head_dim, _ = cache.keys.shape
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        q, k, v = qkv.unflatten(1, (-1, head_dim)).split((heads, kv_heads, kv_heads), 1)
+        if head_norms is not None:
+            q, k = rms_norm(q, head_norms[0], eps), rms_norm(k, head_norms[1], eps)
+        cos, sin = cos_sin[:, None].chunk(2, -1)
+
+        def rotate(x: Tensor) -> Tensor:
+            low, high = x[..., : cos_sin.shape[1]].chunk(2, -1)
+            return torch.cat((low * cos - high * sin, high * cos + low * sin, x[..., cos_sin.shape[1] :]), -1)
+
+        pages, places = batch.slots // PAGE_TOKENS, batch.slots % PAGE_TOKENS
+        cache.keys[pages, :, :, places] = rotate(k).bfloat16()
+        cache.values[pages, :, places] = v.bfloat16()
+        return rotate(q)
+
+    def attention(self, q: Tensor, scoring: Scoring, batch: PagedBatch, cache: KVPages) -> Tensor:
+        """Causal grouped-query attention over the cache, as BF16 [tokens, heads * head_dim]."""
+        attend = _fused_attention if scoring.is_plain else _scored_attention
+        out = torch.empty(q.shape, dtype=torch.bfloat16, device=q.device)
+        for pages, (first, rows, length) in zip(batch.page_table, batch.spans.tolist(), strict=True):
+            oldest = max(0, length - rows + 1 - scoring.window) if scoring.window else 0
+            used = pages[oldest // PAGE_TOKENS : -(-length // PAGE_TOKENS)]
+            seen = slice(oldest % PAGE_TOKENS, oldest % PAGE_TOKENS + length - oldest)
+            keys = cache.keys[used].permute(1, 0, 3, 2).flatten(1, 2)[:, seen]
+            values = cache.values[used].transpose(0, 1).flatten(1, 2)[:, seen]
+            mixed = attend(q[first : first + rows].transpose(0, 1), keys, values, scoring)
+            out[first : first + rows] = mixed.transpose(0, 1)
+        return out.flatten(1)
+
+    def route(self, logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The best experts (int32) and their weights (FP32), both [tokens, top_k]. `bias` moves only the choice."""
+        scores = expert_scores(logits, routing)
+        ranks = scores if bias is None else scores + bias
+        if routing.kept_groups < routing.groups:
+            grouped = ranks.unflatten(1, (routing.groups, -1))
+            kept = grouped.topk(routing.group_best).values.sum(-1).topk(routing.kept_groups).indices
+            dropped = torch.ones(grouped.shape[:2], dtype=torch.bool, device=ranks.device).scatter_(1, kept, False)
+            ranks = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+        ids = ranks.topk(top_k).indices
+        return ids.int(), routing_weights(scores, ids, routing)
+
+
+def _fused_attention(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    """All are [heads, positions, head_dim]; the last query stands at the last key."""
+    from torch.nn.attention.bias import causal_lower_right  # loads the compiler, which the CPU runner does without
+
+    # Unlike a mask, this allows the flash kernel. Given its sizes at once, it would allocate rows x length.
+    visible = causal_lower_right(1, 1)
+    visible.seq_len_q, visible.seq_len_kv = q.shape[1], keys.shape[1]
+    q, keys, values = (x[None].to(torch.bfloat16 if q.is_cuda else torch.float32) for x in (q, keys, values))
+    return scaled_dot_product_attention(q, keys.contiguous(), values, visible, scale=scoring.scale, enable_gqa=True)[0]
+
+
+def _scored_attention(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    heads, length = len(q), keys.shape[1]
+    places = torch.arange(length, device=q.device)
+    parts, end = [], length - q.shape[1]
+    for queries in q.split(max(1, SCORE_ITEMS // (heads * length)), 1):
+        start, end = end, end + queries.shape[1]
+        seen = slice(max(0, start + 1 - scoring.window) if scoring.window else 0, end)
+        scores = queries.unflatten(0, (len(keys), -1)) @ keys[:, None, seen].float().mT * scoring.scale
+        if scoring.cap:
+            scores = scoring.cap * (scores / scoring.cap).tanh()
+        ages = places[start:end, None] - places[seen]
+        scores.masked_fill_((ages < 0) | (ages >= (scoring.window or length)), -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if scoring.sinks is not None:
+            total = total.logaddexp(scoring.sinks.view(len(keys), -1, 1, 1))
+        parts.append(((scores - total).exp_() @ values[:, None, seen].float()).flatten(0, 1))
+    return torch.cat(parts, 1)

@@ -1,0 +1,67 @@
+"""Grouped-query attention over a paged cache, whole or within a window."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.torch_backend import KVPages, Scoring
+from kt_service.runner.layers.batch import Caches, Step
+from kt_service.runner.layers.linear import Linear
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.scheduler import CacheGroup
+
+
+class Attention:
+    def __init__(self, load: Loader, layer: int) -> None:
+        self._kernels, self._ranks = load.kernels, load.group
+        self._config = config = load.config
+        name = f"{load.family.layer(layer)}.{load.family.attention}"
+        self._qkv, self._out = self._load_projections(load, name)
+        self._rope = load.rope(config.rope)
+        norms = [load.norm_weight(f"{name}.{part}_norm") for part in "qk" if config.qk_norm]
+        self._head_norms = torch.stack(norms) if config.qk_norm == "head" else None
+        self._whole_norms = norms if config.qk_norm == "whole" else []
+        sinks = load.tensor(f"{name}.sinks") if config.attention_sinks else None
+        self._scoring = Scoring(config.attention_scale, config.window_of(layer), config.attention_cap, sinks)
+        self._group = CacheGroup(window=self._scoring.window)
+        self.page_bytes = {self._group: PAGE_TOKENS * 2 * config.num_kv_heads * config.head_dim * 2}
+        self.row_bytes = 20 * (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
+
+    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
+        heads, dim, count = self._config.num_kv_heads, self._config.head_dim, pages[self._group]
+        self._cache = KVPages(
+            keys=torch.empty(count, heads, dim, PAGE_TOKENS, dtype=torch.bfloat16, device=self._kernels.device),
+            values=torch.empty(count, heads, PAGE_TOKENS, dim, dtype=torch.bfloat16, device=self._kernels.device),
+        )
+        return [(self._group, self._cache.keys), (self._group, self._cache.values)]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return self._out(self._attend(self._qkv(x, step.slots), step), step.slots)
+
+    def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
+        qkv = load.linear(*(f"{name}.{part}" for part in load.family.qkv_parts), bias=load.config.qkv_bias)
+        return qkv, load.linear(f"{name}.{load.family.out_part}", bias=load.config.out_bias)
+
+    def _attend(self, qkv: Tensor, step: Step) -> Tensor:
+        kernels, config, batch = self._kernels, self._config, step.batches[self._group]
+        if self._whole_norms:
+            self._norm_across_heads(qkv)
+        if config.qkv_limit:
+            qkv.clamp_(-config.qkv_limit, config.qkv_limit)
+        q = kernels.rope_and_cache(qkv, step.angles(self._rope), self._head_norms, config.norm_eps, batch, self._cache)
+        return kernels.attention(q, self._scoring, batch, self._cache)
+
+    def _norm_across_heads(self, qkv: Tensor) -> None:
+        ranks, eps, (q_weight, k_weight) = self._ranks, self._config.norm_eps, self._whole_norms
+        q, k, _ = qkv.split((len(q_weight), len(k_weight), len(k_weight)), 1)
+        if ranks.is_alone:
+            q.copy_(rms_norm(q, q_weight.shape, q_weight, eps))
+            k.copy_(rms_norm(k, k_weight.shape, k_weight, eps))
+            return
+        # Repeated KV heads are all repeated equally often, so the mean of the ranks' means is right for them too.
+        means = ranks.sum(torch.stack([part.square().mean(1, keepdim=True) for part in (q, k)])).div_(ranks.size)
+        for part, weight, mean in zip((q, k), self._whole_norms, means, strict=True):
+            part.mul_((mean + eps).rsqrt_()).mul_(weight)

@@ -1,0 +1,98 @@
+"""What the layers know of the step that they compute, and what the runner asks of a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.torch_backend import PagedBatch
+from kt_service.runner.layers.rope import Rope
+from kt_service.runner.scheduler import CacheGroup
+
+Caches = list[tuple[CacheGroup, Tensor]]  # the first dim of each tensor counts its group's pages
+
+
+class Experts(Protocol):
+    """The routed experts, wherever they run. Work queued between `submit` and `wait` overlaps theirs."""
+
+    def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        """`layer` counts MoE layers. x is BF16 [rows, hidden]; ids (int32) and weights (FP32) are [rows, top_k]."""
+
+    def wait(self) -> Tensor:
+        """FP32 [rows, hidden], which the caller may change. It is valid until the next `submit`."""
+
+
+class Embeds(NamedTuple):
+    """The rows whose request gave their embeddings."""
+
+    rows: Tensor  # int64
+    values: Tensor  # FP32 [rows, hidden]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A CUDA graph replays a step with other values in these tensors, so layers never bring one to the host."""
+
+    token_ids: Tensor  # int32 [rows]
+    positions: Tensor  # int32 [rows]
+    batches: Mapping[CacheGroup, PagedBatch]
+    experts: Experts
+    slots: RowSlots | None = None  # None: no row has an adapter
+    embeds: Embeds | None = None
+    _angles: dict[Rope, Tensor] = field(default_factory=dict, init=False)
+
+    def angles(self, rope: Rope) -> Tensor:
+        """Computed once for all the layers that share `rope`."""
+        if rope not in self._angles:
+            self._angles[rope] = rope(self.positions)
+        return self._angles[rope]
+
+    def with_embeds(self, looked_up: Tensor) -> Tensor:
+        """The token ids' embeddings, with those that requests gave written over them."""
+        return looked_up.index_copy_(0, *self.embeds) if self.embeds else looked_up
+
+
+class Mixer(Protocol):
+    """The part of a layer that looks at earlier positions, with the cache that it keeps of them."""
+
+    page_bytes: dict[CacheGroup, int]
+    row_bytes: int  # a generous bound on its temporaries, for each row of a step
+
+    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
+        """Leaves the cache unwritten, so that on the CPU only the pages in use take memory."""
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        """BF16 [rows, hidden] to FP32 [rows, hidden], which the layer sums over the ranks."""
+
+
+class Layer(Protocol):
+    """Each half adds `delta`, the half before's output, to the residual in place, and returns its own output.
+
+    Both are FP32 with a row for each token. In a long prefill, `mix` gets the rows piece by piece, and then `feed`
+    gets all of them at once, in a step without batches.
+    """
+
+    @property
+    def mixer(self) -> Mixer: ...
+
+    def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor: ...
+
+    def feed(self, residual: Tensor, delta: Tensor, step: Step) -> Tensor: ...
+
+
+class Model(Protocol):
+    takes_embeds: bool  # nothing but the embedding reads the token ids
+
+    @property
+    def layers(self) -> Sequence[Layer]: ...
+
+    def embed(self, step: Step) -> Tensor:
+        """The first residual."""
+
+    def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:
+        """FP32 logits [rows, vocabulary]."""
+
+    def load_layer(self, load: Any, number: int) -> Layer:
+        """`load` is a Loader."""

@@ -1,0 +1,138 @@
+"""DeepSeek-V4's attention: a window of positions, and entries that each pool a block of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from kt_service.checkpoint.families.deepseek_v4 import LARGEST_RATIO, DeepseekV4, DeepseekV4Config
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.compressed_attention import attend
+from kt_service.runner.kernels.compressor import Unfinished, pool
+from kt_service.runner.kernels.entries import Entries, Norm, cache_rows, turn_heads
+from kt_service.runner.kernels.grouped_linear import GroupedLinear
+from kt_service.runner.kernels.indexer import choose_entries
+from kt_service.runner.kernels.lora import Columns
+from kt_service.runner.kernels.torch_backend import Scoring
+from kt_service.runner.layers.batch import Caches, Step
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.layers.rope import Rope
+from kt_service.runner.lora import Part
+from kt_service.runner.scheduler import STATE, CacheGroup
+
+POOLED = CacheGroup(page_tokens=2 * LARGEST_RATIO)  # the entries of every ratio, so that they share a page table
+
+
+@dataclass(frozen=True)
+class BlockRope(Rope):
+    """The angles of the first position in each row's block. Equal ones share a step's angles."""
+
+    rope: Rope
+    ratio: int
+
+    def __call__(self, positions: Tensor) -> Tensor:
+        return self.rope(positions & -self.ratio)
+
+
+class Compressor:
+    """Keeps the entries of one kind. Its two matrices are for the caller to stack with others."""
+
+    def __init__(self, load: Loader, name: str, rope: Rope) -> None:
+        self._device, self._pool = load.kernels.device, load.kernels.twin(pool)
+        self._norm = Norm(load.norm_weight(f"{name}.norm"), load.config.norm_eps)
+        self._gate_bias = load.tensor(f"{name}.ape").unflatten(1, (-1, len(self._norm.weight)))
+        self._ratio, self._parts, self._dim = ratio, parts, dim = self._gate_bias.shape
+        self._rope = BlockRope(rope, ratio)
+        self.matrices, self.width = (f"{name}.wkv", f"{name}.wgate"), 2 * parts * dim
+        self.page_bytes = {POOLED: POOLED.page_tokens // ratio * dim * 2, STATE: self.width * 4}
+
+    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
+        shape = pages[POOLED], POOLED.page_tokens // self._ratio, self._dim
+        self._entries = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        self._unfinished = torch.empty(
+            pages[STATE], self._parts, 2, self._dim, dtype=torch.float32, device=self._device
+        )
+        return [(POOLED, self._entries), (STATE, self._unfinished)]
+
+    def __call__(self, projected: Tensor, step: Step) -> Entries:
+        entries = Entries(self._entries, self._ratio, step.batches[POOLED])
+        unfinished = Unfinished(self._unfinished, step.batches[STATE].slots)
+        self._pool(projected, self._gate_bias, self._norm, step.angles(self._rope), unfinished, entries)
+        return entries
+
+
+class PooledAttention:
+    def __init__(self, load: Loader, layer: int) -> None:
+        self._kernels = kernels = load.kernels
+        self._config = config = cast(DeepseekV4Config, load.config)
+        family = cast(DeepseekV4, load.family)
+        name = f"{family.layer(layer)}.{family.attention}"
+        self._turn_heads, self._cache_rows = kernels.twin(turn_heads), kernels.twin(cache_rows)
+        self._choose_entries, self._attend = kernels.twin(choose_entries), kernels.twin(attend)
+
+        pools, indexes = config.ratios[layer] > 0, layer in config.indexed_layers
+        self._rope = load.rope(config.pooled_rope if pools else config.rope)
+        self._compressor = Compressor(load, f"{name}.compressor", self._rope) if pools else None
+        self._indexer = Compressor(load, f"{name}.indexer.compressor", self._rope) if indexes else None
+        self._compressors = [compressor for compressor in (self._compressor, self._indexer) if compressor]
+        if pools:  # apart from wq_a and wkv, since those are published in FP8 and these in BF16
+            matrices = [matrix for compressor in self._compressors for matrix in compressor.matrices]
+            self._pooling_inputs = load.linear(*matrices, *[f"{name}.indexer.weights_proj"] * indexes)
+
+        self._latent_and_kv = load.linear(f"{name}.wq_a", f"{name}.wkv")
+        self._latent_norm = load.add_norm(f"{name}.q_norm")
+        self._queries = load.linear(f"{name}.wq_b", *[f"{name}.indexer.wq_b"] * indexes)
+        self._kv_norm = Norm(load.norm_weight(f"{name}.{family.kv_norm}"), config.norm_eps)
+        self._head_norm = Norm(torch.ones_like(self._kv_norm.weight), config.norm_eps)
+        self._scoring = Scoring(config.attention_scale, config.window_of(layer), sinks=load.tensor(f"{name}.attn_sink"))
+        self._group_out = kernels.twin(GroupedLinear)(kernels, load.matrix(f"{name}.wo_a"), config.out_groups)
+        self._group_site = load.targets.add(Part(f"{name}.wo_a"), by_rows=False)
+        self._out = load.linear(f"{name}.wo_b")
+
+        self._window = CacheGroup(window=self._scoring.window)
+        self.page_bytes = {self._window: PAGE_TOKENS * config.head_dim * 2}
+        for group in (POOLED, STATE) if pools else ():
+            self.page_bytes[group] = sum(compressor.page_bytes[group] for compressor in self._compressors)
+        queries = config.num_heads * config.head_dim + config.index_heads * config.index_dim
+        self.row_bytes = 20 * (queries + sum(compressor.width for compressor in self._compressors))
+
+    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
+        shape = pages[self._window], PAGE_TOKENS, self._config.head_dim
+        self._recent = torch.empty(shape, dtype=torch.bfloat16, device=self._kernels.device)
+        pooled = [cache for compressor in self._compressors for cache in compressor.allocate(pages)]
+        return [(self._window, self._recent), *pooled]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        config, angles = self._config, step.angles(self._rope)
+        latent, kv = self._latent_and_kv(x, step.slots).split((config.query_rank, config.head_dim), 1)
+        recent = Entries(self._recent, 1, step.batches[self._window])
+        self._cache_rows(kv, self._kv_norm, angles, recent)
+        queries = self._queries(self._latent_norm(latent.contiguous(), None), step.slots)
+        q, index_q = queries.tensor_split([config.num_heads * config.head_dim], 1)
+        q = self._turn_heads(q.unflatten(1, (config.num_heads, -1)), self._head_norm, angles)
+        out = self._attend(q, self._scoring, angles, recent, *self._pool_and_choose(x, index_q, step))
+        return self._out(self._project_groups(out.flatten(1), step), step.slots)
+
+    def _project_groups(self, x: Tensor, step: Step) -> Tensor:
+        """Each group's input meets all of an adapter's A, and the group's own rows of B."""
+        out = self._group_out(x)
+        if step.slots:
+            inputs, outputs = (rows.unflatten(1, (self._config.out_groups, -1)) for rows in (x, out))
+            up = Columns(inputs.shape[2], step=outputs.shape[2])
+            self._group_site.add_by_head(inputs, Columns(0), up, outputs, step.slots)
+        return out
+
+    def _pool_and_choose(self, x: Tensor, index_q: Tensor, step: Step) -> tuple[Entries | None, Tensor | None]:
+        if self._compressor is None:
+            return None, None
+        projected = self._pooling_inputs(x, step.slots)
+        if self._indexer is None:
+            return self._compressor(projected, step), None
+        heads = self._config.index_heads
+        values, keys, weights = projected.split((self._compressor.width, self._indexer.width, heads), 1)
+        q = self._turn_heads(index_q.unflatten(1, (heads, -1)), None, step.angles(self._rope))
+        # The model scales the scores by a positive constant, which cannot change the choice.
+        chosen = self._choose_entries(q, weights, self._indexer(keys, step), self._config.index_top_k)
+        return self._compressor(values, step), chosen

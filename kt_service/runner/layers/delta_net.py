@@ -1,0 +1,46 @@
+"""GatedDeltaNet: a mixer that keeps a state of fixed size for each sequence, in place of keys and values."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
+from kt_service.runner.kernels.delta_net import Decay, convolve, delta_rule
+from kt_service.runner.kernels.gates import gated_norm
+from kt_service.runner.layers.batch import Caches, Step
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.scheduler import STATE, CacheGroup
+
+
+class GatedDeltaNet:
+    def __init__(self, load: Loader, name: str, config: DeltaNetConfig) -> None:
+        self._channels, self._eps, self._device = config.channels, load.config.norm_eps, load.kernels.device
+        self._convolve = load.kernels.twin(convolve)
+        self._delta_rule = load.kernels.twin(delta_rule)
+        self._gated_norm = load.kernels.twin(gated_norm)
+
+        self._qkvz = load.linear(f"{name}.in_proj_qkv", f"{name}.in_proj_z")
+        self._ab = load.linear(f"{name}.in_proj_a", f"{name}.in_proj_b")  # apart, since FP8 releases keep them in BF16
+        self._taps = load.tensor(f"{name}.conv1d.weight")[:, 0].T.contiguous()
+        self._decay = Decay(load.tensor(f"{name}.A_log").exp(), load.tensor(f"{name}.dt_bias"))
+        self._norm = load.tensor(f"{name}.norm.weight")  # the one norm that is stored without an offset
+        self._out = load.linear(f"{name}.out_proj")
+
+        self._page_shapes = (config.taps - 1, config.channels), (config.value_heads, config.key_dim, config.value_dim)
+        self.page_bytes = {STATE: sum(map(math.prod, self._page_shapes)) * torch.float32.itemsize}
+        self.row_bytes = 16 * (config.channels + config.value_width)
+
+    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
+        self._tails, self._states = (
+            torch.empty(pages[STATE], *shape, dtype=torch.float32, device=self._device) for shape in self._page_shapes
+        )
+        return [(STATE, self._tails), (STATE, self._states)]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        batch = step.batches[STATE]
+        qkv, z = self._qkvz(x, step.slots).tensor_split([self._channels], 1)
+        qkv = self._convolve(qkv, self._taps, batch, self._tails)
+        mixed = self._delta_rule(qkv, self._ab(x, step.slots), self._decay, batch, self._states)
+        return self._out(self._gated_norm(mixed, z, self._norm, self._eps), step.slots)

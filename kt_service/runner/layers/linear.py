@@ -1,0 +1,47 @@
+"""A weight matrix, in whatever form the kernels keep it, with its adapters' pairs beside it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from kt_service.runner.kernels.lora import RowSlots, Site
+from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.layers.batch import Step
+
+
+@dataclass(frozen=True)
+class Linear:
+    kernels: PlainKernels
+    matrix: Any
+    site: Site
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor, slots: RowSlots | None) -> Tensor:
+        """BF16 [tokens, in] to FP32 [tokens, out]."""
+        if slots is None:
+            out = self.kernels.linear(x, self.matrix)
+        else:
+            with slots.lane.fork():
+                low = self.site.shrink(x, slots)
+            out = self.kernels.linear(x, self.matrix)
+            slots.lane.join()
+            self.site.expand(low, out, slots)
+        return out if self.bias is None else out.add_(self.bias)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    kernels: PlainKernels
+    table: Any
+    site: Site
+
+    def __call__(self, step: Step) -> Tensor:
+        """FP32 [tokens, hidden]."""
+        return step.with_embeds(self.look_up(step.token_ids, step.slots))
+
+    def look_up(self, ids: Tensor, slots: RowSlots | None) -> Tensor:
+        rows = self.kernels.embed(ids, self.table)
+        if slots:
+            self.site.add_looked_up(ids, rows, slots)
+        return rows

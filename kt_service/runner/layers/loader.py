@@ -1,0 +1,90 @@
+"""Makes layers from a checkpoint's tensors."""
+
+from collections.abc import Sequence
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from kt_service.checkpoint import Checkpoint
+from kt_service.checkpoint.config import RopeConfig
+from kt_service.checkpoint.formats import Matrix
+from kt_service.checkpoint.shards import Shard, vocabulary_share
+from kt_service.runner.distributed import Group
+from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.layers.linear import Embedding, Linear
+from kt_service.runner.layers.norm import AddCentredNorm, AddNorm
+from kt_service.runner.layers.rope import Rope
+from kt_service.runner.layers.vocabulary import SharedEmbedding, SharedHead
+from kt_service.runner.lora import Part, Targets
+
+
+class Loader:
+    """Names are those of modules, without `.weight`, except in `tensor`.
+
+    It gives this rank's part of each, and its config counts this rank's heads.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, kernels: PlainKernels, group: Group | None = None) -> None:
+        self.checkpoint = checkpoint
+        self.group = group or Group()
+        self.shard = Shard(checkpoint, self.group.rank, self.group.size)
+        self.config = self.shard.config
+        self.family = checkpoint.family
+        self.kernels = kernels
+        self.targets = Targets(self.family, kernels, self.shard)
+        self._ropes: dict[RopeConfig, Rope] = {}
+
+    def for_rewrite(self, checkpoint: Checkpoint) -> "Loader":
+        """Makes the same layers from other values, on the host."""
+        other, kernels = copy(self), copy(self.kernels)
+        kernels.device = torch.device("cpu")
+        other.checkpoint, other.kernels, other._ropes = checkpoint, kernels, {}
+        other.targets = Targets(self.family, kernels, self.shard)
+        return other
+
+    def linear(self, *names: str, bias: bool = False) -> Linear:
+        """Several matrices with the same input are stacked into one."""
+        if self.shard.cut(f"{names[0]}.weight").columns and not self.group.leads:
+            bias = False  # the ranks' outputs are summed
+        biases = torch.cat([self.tensor(f"{name}.bias") for name in names]) if bias else None
+        return self.stack([self.matrix(name) for name in names], [Part(name) for name in names], biases)
+
+    def stack(self, matrices: Sequence[Matrix], parts: Sequence[Part], bias: Tensor | None = None) -> Linear:
+        return Linear(self.kernels, self.kernels.load_matrix(matrices), self.targets.add(*parts), bias)
+
+    def embedding_and_head(self) -> tuple[Embedding | SharedEmbedding, Linear | SharedHead]:
+        """Where they are one matrix, an adapter still has a pair for each."""
+        family, group = self.family, self.group
+        table = self.kernels.load_matrix([self.matrix(family.embedding)])
+        embedding = Embedding(self.kernels, table, self.targets.add(Part(family.embedding), by_rows=False))
+        if self.config.tied_embedding:
+            head = Linear(self.kernels, table, self.targets.add(Part(family.head)))
+        else:
+            head = self.linear(family.head)
+        if group.is_alone:
+            return embedding, head
+        size, share = self.config.vocab_size, vocabulary_share(self.config, group.size)
+        tokens = range(size)[group.rank * share :][:share]
+        return SharedEmbedding(embedding, tokens, group), SharedHead(head, share, size, group)
+
+    def matrix(self, name: str) -> Matrix:
+        return self.shard.cut(f"{name}.weight").of_matrix(self.checkpoint.read_matrix(f"{name}.weight"))
+
+    def tensor(self, name: str) -> Tensor:
+        """Unrounded, on the device: FP32, or int32 for a table of ids."""
+        return torch.from_numpy(self.shard.cut(name).of(self.checkpoint.read_exact(name))).to(self.kernels.device)
+
+    def norm_weight(self, name: str) -> Tensor:
+        return self.tensor(self.family.norm_tensor(name)) + self.config.norm_offset
+
+    def add_norm(self, name: str, output_scale: float = 1.0) -> AddNorm:
+        weight = self.norm_weight(name) * output_scale
+        kind = AddCentredNorm if self.config.centred_norms else AddNorm
+        return kind(self.kernels, weight, self.config.residual_scale, self.config.norm_eps)
+
+    def rope(self, config: RopeConfig) -> Rope:
+        """Layers with the same settings get the same one, and so share a step's angles."""
+        if config not in self._ropes:
+            self._ropes[config] = Rope(config, self.kernels.device)
+        return self._ropes[config]

@@ -1,0 +1,53 @@
+"""Multi-head latent attention. For each position, the cache holds one latent and one turned key for all heads."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from kt_service.checkpoint.families.deepseek_v2 import LatentConfig
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.mla import LatentHeads, LatentShape, UpPairs, cache_latents
+from kt_service.runner.layers.batch import Caches, Step
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.lora import Part
+from kt_service.runner.scheduler import FULL, CacheGroup
+
+
+class LatentAttention:
+    def __init__(self, load: Loader, layer: int) -> None:
+        config = load.config
+        assert isinstance(config, LatentConfig)
+        name = f"{load.family.layer(layer)}.{load.family.attention}"
+        self._device, self._eps = load.kernels.device, config.latent_norm_eps
+        self._shape = shape = LatentShape(
+            config.num_heads, config.latent_rank, config.head_dim - config.rope.dims, config.rope.dims, config.value_dim
+        )
+        low_rank = config.query_rank > 0
+        self._down = load.linear(f"{name}.{'q_a_proj' if low_rank else 'q_proj'}", f"{name}.kv_a_proj_with_mqa")
+        self._query_norm = load.norm_weight(f"{name}.q_a_layernorm") if low_rank else None
+        self._query_up = load.linear(f"{name}.q_b_proj") if low_rank else None
+        self._latent_norm = load.norm_weight(f"{name}.kv_a_layernorm")
+        self._rope = load.rope(config.rope)
+        self._cache_latents = load.kernels.twin(cache_latents)
+        up = load.matrix(f"{name}.kv_b_proj")
+        self._up_site = load.targets.add(Part(f"{name}.kv_b_proj"), by_rows=False)
+        self._heads = load.kernels.twin(LatentHeads)(shape, up, config.attention_scale, self._device)
+        self._out = load.linear(f"{name}.o_proj")
+        self.page_bytes = {FULL: PAGE_TOKENS * shape.entry * 2}
+        queries = config.num_heads * config.head_dim
+        self.row_bytes = 4 * (2 * config.query_rank + shape.entry + queries) + self._heads.row_bytes
+
+    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
+        size = pages[FULL], PAGE_TOKENS, self._shape.entry
+        self._cache = torch.empty(size, dtype=torch.bfloat16, device=self._device)
+        return [(FULL, self._cache)]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        batch, cos_sin, slots = step.batches[FULL], step.angles(self._rope), step.slots
+        q = self._cache_latents(
+            self._down(x, slots), self._query_norm, self._latent_norm, self._eps, cos_sin, batch.slots, self._cache
+        )
+        q = self._query_up(q, slots) if self._query_up else q
+        pairs = UpPairs(self._shape, self._up_site, slots) if slots else None
+        return self._out(self._heads(q, cos_sin, batch, self._cache, pairs), slots)

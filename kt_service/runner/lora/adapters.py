@@ -1,0 +1,95 @@
+"""Loads an adapter's two halves, that of the routed experts and the rest, and puts both in one slot."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kt_service.checkpoint import Checkpoint
+from kt_service.checkpoint.adapter import Adapter, open_adapter, random_adapter
+from kt_service.checkpoint.tensor_files import some
+from kt_service.common.errors import RequestError, warn
+from kt_service.common.settings import Settings
+from kt_service.runner.lora.targets import Targets
+from kt_service.runner.offload.executors import Executors, RoutedAdapter
+
+TRIAL_SLOT = 1
+TRIAL_RANK = 16
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    pairs: Any
+    routed: RoutedAdapter | None
+
+
+class Adapters:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        targets: Targets,
+        executors: Executors,
+        slots: int,
+        settings: Settings,
+    ) -> None:
+        self._checkpoint, self._targets, self._executors = checkpoint, targets, executors
+        self.slots, self._asked_slots, self._max_rank = slots, settings.max_loras_per_batch, settings.max_lora_rank
+        targets.store.allocate(slots, self._max_rank)
+
+    @property
+    def path(self) -> str:
+        """A line for the start."""
+        if not self.slots:
+            return f"no LoRA: {self._obstacle}"
+        size = self.slots * self._targets.store.slot_bytes(self._max_rank) / 2**20
+        notes = [f"{size:,.0f} MiB"] * (size > 0)
+        notes += [f"memory does not allow {self._asked_slots}"] * (self.slots < self._asked_slots)
+        line = f"{self.slots} LoRA slot{'s' * (self.slots > 1)} up to rank {self._max_rank}"
+        return f"{line} ({', '.join(notes)})" if notes else line
+
+    def open(self, source: Path | Adapter) -> Adapter:
+        if not self.slots:
+            raise RequestError("lora_path", f"adapters are off, since {self._obstacle}")
+        adapter = source if isinstance(source, Adapter) else open_adapter(source, self._checkpoint)
+        if adapter.rank > self._max_rank:
+            raise RequestError(
+                "lora_path",
+                f"has a module of rank {adapter.rank}, and the slots take {self._max_rank}; "
+                f"start with --max-lora-rank {adapter.rank}",
+            )
+        if skipped := [repr(name) for name in adapter.skipped]:
+            warn(
+                f"the adapter in {str(source)!r} has {len(skipped)} tensors for parts of the model that never run "
+                f"here, such as a vision tower or a prediction layer, and they are not loaded: {some(skipped)}"
+            )
+        return adapter
+
+    def load(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> LoadedAdapter:
+        """`share` is shown the file of the routed experts' part, if there is one."""
+        try:
+            pairs = self._targets.pack(adapter)  # first, since a failure later has only to drop it
+            return LoadedAdapter(pairs, self._executors.load_adapter(adapter, share))
+        except MemoryError:
+            raise RequestError("lora_path", "does not fit in the free RAM; unload another adapter") from None
+
+    def unload(self, adapter: LoadedAdapter) -> None:
+        self._executors.unload_adapter(adapter.routed)
+
+    def seat(self, slot: int, adapter: LoadedAdapter | None) -> None:
+        self._executors.seat(slot, adapter.routed if adapter else None)
+        self._targets.store.seat(slot, adapter.pairs if adapter else None)
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """For timing at the start: inside, TRIAL_SLOT holds a random adapter, but for the routed experts' part."""
+        pairs = self._targets.pack(random_adapter(self._checkpoint, min(TRIAL_RANK, self._max_rank)))
+        self._targets.store.seat(TRIAL_SLOT, pairs)
+        yield
+        self._targets.store.seat(TRIAL_SLOT, None)
+
+    @property
+    def _obstacle(self) -> str:
+        if not self._asked_slots:
+            return "--max-loras-per-batch is 0"
+        return f"memory allows no slot of rank {self._max_rank}; start with a lower --max-lora-rank"

@@ -1,0 +1,48 @@
+"""The decoder that most families share: a norm before each mixer, and one before each MLP or MoE block."""
+
+from torch import Tensor
+
+from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.layers.attention import Attention
+from kt_service.runner.layers.batch import Layer, Mixer, Step
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.layers.mlp import Mlp
+from kt_service.runner.layers.moe import Moe
+
+
+class DecoderLayer:
+    def __init__(self, load: Loader, number: int, mixer: Mixer) -> None:
+        name, (mixer_norm, mlp_norm, *_) = load.family.layer(number), load.family.layer_norms
+        self._mixer_norm = load.add_norm(f"{name}.{mixer_norm}")
+        self.mixer, self._ranks = mixer, load.group
+        self._mlp_norm = load.add_norm(f"{name}.{mlp_norm}")
+        self._mlp = Moe(load, number) if number in load.config.moe_layers else Mlp(load, f"{name}.mlp")
+
+    def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor:
+        return self._ranks.sum(self.mixer(self._mixer_norm(residual, delta), step))
+
+    def feed(self, residual: Tensor, delta: Tensor, step: Step) -> Tensor:
+        x = self._mlp_norm(residual, delta)
+        return self._ranks.sum(self._mlp(x, step) if isinstance(self._mlp, Moe) else self._mlp(x, step.slots))
+
+
+class Decoder:
+    takes_embeds = True
+
+    def __init__(self, load: Loader) -> None:
+        config, family = load.config, load.family
+        # The largest matrices come first: each exists twice for a moment, best while the sidecar is still small.
+        self._embedding, self._head = load.embedding_and_head()
+        self._embedding_scale = config.embedding_scale
+        self._head_norm = load.add_norm(family.head_norm, config.logit_scale)  # saves a pass over the logits
+        self.layers = [self.load_layer(load, number) for number in range(config.num_layers)]
+
+    def embed(self, step: Step) -> Tensor:
+        rows = self._embedding(step)
+        return rows if self._embedding_scale == 1 else rows.mul_(self._embedding_scale)
+
+    def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:
+        return self._head(self._head_norm(residual, delta), slots)
+
+    def load_layer(self, load: Loader, number: int) -> Layer:
+        return DecoderLayer(load, number, Attention(load, number))

@@ -1,0 +1,11 @@
+"""DeepSeek-V2 and its successors up to V3.1 and Kimi-K2.5: the common decoder, with latent attention."""
+
+from kt_service.runner.layers.batch import Layer
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.layers.mla import LatentAttention
+from kt_service.runner.models.decoder import Decoder, DecoderLayer
+
+
+class LatentDecoder(Decoder):
+    def load_layer(self, load: Loader, number: int) -> Layer:
+        return DecoderLayer(load, number, LatentAttention(load, number))

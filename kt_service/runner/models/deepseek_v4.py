@@ -1,0 +1,88 @@
+"""DeepSeek-V4: each block reads and writes four residual streams, and the first layers route by token id."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kt_service.checkpoint.families import deepseek_v4 as names
+from kt_service.checkpoint.families.deepseek_v4 import MIXES, STREAMS, DeepseekV4Config
+from kt_service.common.errors import StartError
+from kt_service.runner.kernels.hyper_connections import StreamMix, mix_streams, start_streams
+from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.torch_backend import expert_scores, routing_weights
+from kt_service.runner.layers.batch import Step
+from kt_service.runner.layers.compressed_attention import PooledAttention
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.layers.moe import Moe
+
+
+class HashMoe(Moe):
+    """A table gives each token's experts, and the router only weighs them."""
+
+    def __init__(self, load: Loader, layer: int) -> None:
+        super().__init__(load, layer)
+        name = f"{load.family.layer(layer)}.{names.DeepseekV4.hash_table}"
+        self._table = load.tensor(name).int()
+        if self._table.min() < 0 or self._table.max() >= load.config.num_experts:
+            raise StartError(f"{name} names experts beyond the model's {load.config.num_experts}; download it again")
+
+    def _route(self, logits: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        ids, routing = self._table.index_select(0, step.token_ids), self._config.routing
+        return ids, routing_weights(expert_scores(logits, routing), ids, routing)
+
+
+class StreamLayer:
+    def __init__(self, load: Loader, number: int) -> None:
+        family = cast(names.DeepseekV4, load.family)
+        self._into_mixer, self._into_moe = (
+            _load_mix(load, f"{family.layer(number)}.{mix}", f"{family.layer(number)}.{norm}")
+            for mix, norm in zip(family.layer_mixes, family.layer_norms, strict=True)
+        )
+        self.mixer, self._ranks = PooledAttention(load, number), load.group
+        self._moe = (HashMoe if number in family.config.hash_layers else Moe)(load, number)
+
+    def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor:
+        return self._ranks.sum(self.mixer(self._into_mixer(residual, delta), step))
+
+    def feed(self, residual: Tensor, delta: Tensor, step: Step) -> Tensor:
+        return self._ranks.sum(self._moe(self._into_moe(residual, delta), step))
+
+
+class DeepseekV4:
+    def __init__(self, load: Loader) -> None:
+        family = cast(names.DeepseekV4, load.family)
+        self._embedding, self._head = load.embedding_and_head()
+        self._into_head = _load_mix(load, family.head_mix, family.head_norm)
+        self.layers = [self.load_layer(load, number) for number in range(load.config.num_layers)]
+        self.takes_embeds = not family.config.hash_layers
+
+    def embed(self, step: Step) -> Tensor:
+        return start_streams(self._embedding(step))
+
+    def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:
+        return self._head(self._into_head(residual, delta), slots)
+
+    def load_layer(self, load: Loader, number: int) -> StreamLayer:
+        return StreamLayer(load, number)
+
+
+def _load_mix(load: Loader, name: str, norm: str) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """The head has only the mixes of its input. Zeros stand in for the others, whose results nothing reads."""
+    config = cast(DeepseekV4Config, load.config)
+    projection, biases, scales = (load.tensor(f"{name}_{part}") for part in ("fn", "base", "scale"))
+    scales = torch.cat([s.expand(n) for s, n in zip(scales, (STREAMS, STREAMS, STREAMS * STREAMS), strict=False)])
+    lacking = MIXES - len(biases)
+    mix = StreamMix(
+        projection=pad(projection, (0, 0, 0, lacking)),
+        scales=pad(scales, (0, lacking)),
+        biases=pad(biases, (0, lacking)),
+        norm=load.norm_weight(norm),
+        norm_eps=config.norm_eps,
+        rounds=config.sinkhorn_rounds,
+        eps=config.stream_eps,
+    )
+    return partial(load.kernels.twin(mix_streams), mix=mix)

@@ -1,0 +1,139 @@
+"""Sends each chosen expert to one executor: the sidecar, the resident bank, or the staging buffers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kt_service.runner.distributed import Group
+from kt_service.runner.kernels.experts import Deltas, GroupedExperts, Work
+from kt_service.runner.offload.factors import Factors
+from kt_service.runner.offload.link import ExpertLink
+from kt_service.runner.offload.pulling import Pulling
+from kt_service.runner.offload.resident import ResidentExperts
+from kt_service.runner.offload.staging import Staging
+from kt_service.runner.offload.stream import upload
+
+SkipResident = Callable[[Tensor, Tensor, Tensor], Tensor]
+Reroute = Callable[[int, Tensor], Tensor]  # a layer's ids in, those to use out
+
+# From this many choices for each expert, so few go unchosen that waiting for the routing costs more than they do.
+FETCH_AHEAD_CHOICES = 128
+LEAST_GROUPS = 4  # without another layer's copies to hide behind, a layer's computing overlaps its own
+
+
+@dataclass
+class GpuExperts:
+    grouped: GroupedExperts
+    skip_resident: SkipResident
+    resident: ResidentExperts | None
+    staging: Staging | None
+    factors: Factors | None = None
+    group: Group = field(default_factory=Group)
+    pulling: Pulling | None = None
+
+    def __post_init__(self) -> None:
+        self._uncounted = torch.zeros(self.experts, dtype=torch.int32, device=self.grouped.device)
+
+    @property
+    def experts(self) -> int:
+        return self.grouped.layout.experts
+
+    def absent(self, layer: int) -> np.ndarray:
+        """This rank's share of those that are resident on none."""
+        return self.group.share_of(self.resident.absent(layer) if self.resident else np.arange(self.experts))
+
+    def without_others(self, layer: int, ids: Tensor) -> Tensor:
+        """With -1 for the experts that are resident on another rank."""
+        if not self.resident or self.resident.other_slot_of is None:
+            return ids
+        return self.skip_resident(ids, self.resident.other_slot_of[layer], self._uncounted)
+
+    def deltas(self, layer: int, slots: Tensor | None) -> Deltas | None:
+        if slots is None:
+            return None
+        assert self.factors, "the GPU's executors were set up without adapter slots"
+        return Deltas(slots, self.factors.table[layer])
+
+
+@dataclass
+class Dispatch:
+    """One step's routed experts. They are asked for layer by layer, while the resident set stays as it is.
+    With several ranks, each gives the sum over its own experts, and the leader adds the sidecar's.
+
+    Unless it streams, it reads nothing on the host, so a graph can hold it.
+    """
+
+    link: ExpertLink
+    gpu: GpuExperts | None = None
+    streamed_share: float = 0.0  # of the chosen experts that are not resident; the sidecar takes the others
+    padding: Tensor | None = None  # int32 [rows, 1]: -1 for a padding row, else 0
+    slots: Tensor | None = None  # int32 [rows]: each row's adapter, or 0
+    reroute: Reroute | None = None  # for benchmarks
+    may_fetch_ahead: bool = True
+    _fetched_ahead: bool = field(default=False, init=False)
+
+    def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        if self.reroute:
+            ids = self.reroute(layer, ids)
+        if self.padding is not None:
+            ids = ids | self.padding
+        self._gpu_sums: Tensor | None = None
+        self._posted = False
+        gpu = self.gpu
+        pulling = gpu.pulling if gpu and gpu.pulling and not self.streamed_share and gpu.pulling.suits(ids) else None
+        if gpu is None or not (gpu.resident or self.streamed_share or pulling):
+            return self._post(layer, x, ids, weights)
+
+        resident, rest = gpu.resident, ids
+        if resident:
+            rest = gpu.skip_resident(ids, resident.slot_of[layer], resident.counts[layer])
+        if pulling:
+            rest, pulled = pulling.split(rest)
+        if not self.streamed_share and not (resident and resident.is_whole):
+            self._post(layer, x, rest, weights)
+        work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
+        if resident:
+            work.run(resident.bank, resident.own_slot_of[layer])
+        if pulling:
+            pulling.run(work, layer, pulled)
+        if self.streamed_share == 1 and self.may_fetch_ahead and ids.numel() >= FETCH_AHEAD_CHOICES * gpu.experts:
+            self._stream_all(gpu, layer, work)
+        elif self.streamed_share:
+            self._stream_chosen(gpu, layer, work, x, rest, weights)
+        self._gpu_sums = work.finish()
+
+    def wait(self) -> Tensor:
+        sums, self._gpu_sums = self._gpu_sums, None
+        if sums is None:
+            return self.link.wait()
+        return sums.add_(self.link.wait()) if self._posted else sums
+
+    def _post(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self.link.submit(layer, x, ids, weights, self.slots)
+        self._posted = True
+
+    def _stream_all(self, gpu: GpuExperts, layer: int, work: Work) -> None:
+        assert gpu.staging
+        if not self._fetched_ahead:
+            gpu.staging.fetch(layer, gpu.absent(layer))
+        gpu.staging.run(work)
+        self._fetched_ahead = layer + 1 < gpu.grouped.layout.layers
+        if self._fetched_ahead:
+            gpu.staging.fetch(layer + 1, gpu.absent(layer + 1))
+
+    def _stream_chosen(self, gpu: GpuExperts, layer: int, work: Work, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        assert gpu.staging
+        chosen = ids.cpu().numpy()
+        rows_of = np.bincount(chosen[chosen >= 0], minlength=gpu.experts)
+        # A copy takes as long for any expert, and the CPU longer for one with many rows.
+        streamed = np.argsort(-rows_of, kind="stable")[: round(self.streamed_share * np.count_nonzero(rows_of))]
+        streamed = gpu.group.agree(streamed)  # or a near tie in one rank's routing could shift every share
+        if self.streamed_share < 1:
+            self._post(
+                layer, x, upload(np.where(np.isin(chosen, streamed), -1, chosen), torch.int32, x.device), weights
+            )
+        gpu.staging.fetch(layer, gpu.group.share_of(np.sort(streamed)), LEAST_GROUPS)
+        gpu.staging.run(work)

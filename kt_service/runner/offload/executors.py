@@ -1,0 +1,200 @@
+"""Sets up the executors of routed experts that the memory plan allows, and owns them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from kt_service._engine import Layout, PackedAdapter
+from kt_service.checkpoint import ModelConfig
+from kt_service.checkpoint.adapter import Adapter
+from kt_service.runner.distributed import Group
+from kt_service.runner.kernels.experts import GroupedExperts
+from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.offload.copier import Copier, CudaCopier
+from kt_service.runner.offload.dispatch import Dispatch, GpuExperts, Reroute, SkipResident
+from kt_service.runner.offload.factors import Factors, Placed
+from kt_service.runner.offload.link import ExpertLink
+from kt_service.runner.offload.profile import Profile
+from kt_service.runner.offload.pulling import Pulling, TakeShare, best_share, trial_rows
+from kt_service.runner.offload.resident import ResidentExperts
+from kt_service.runner.offload.staging import Staging
+from kt_service.runner.offload.stream import Queue
+from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, measure
+
+
+@dataclass(frozen=True)
+class ExpertPlan:
+    resident_slots: int = 0  # like all of these, on each rank
+    staging_slots: int = 0  # in each of two buffers; 0: nothing is streamed
+    prefill_rows: int = 0  # the most that share one pass of the streamed weights
+    spare_bytes: int = 0  # that nothing else needs. Adapters are kept on the GPU as far as they fit in them
+
+
+@dataclass(frozen=True)
+class RoutedAdapter:
+    """An adapter's part for the routed experts."""
+
+    packed: PackedAdapter
+    placed: Placed | None  # None: no routed expert runs on the GPU
+
+
+class Choices(NamedTuple):
+    """Of experts, by tokens."""
+
+    resident: int
+    total: int
+
+
+def grouped_experts(
+    kernels: PlainKernels, layout: Layout, config: ModelConfig, adapter_slots: int = 0, max_rank: int = 0
+) -> GroupedExperts:
+    grouped = kernels.twin(GroupedExperts)
+    activation = config.activation, config.activation_limit
+    return grouped(layout, *activation, config.top_k, kernels.device, adapter_slots, max_rank)
+
+
+class Executors:
+    """It starts with the sidecar alone."""
+
+    def __init__(self, link: ExpertLink, queue: Queue, reroute: Reroute | None, group: Group | None = None) -> None:
+        self._group = group or Group()
+        self.link, self._queue, self._reroute = link, queue, reroute
+        self._copier: Copier | None = None
+        self._gpu: GpuExperts | None = None
+        self._factors: Factors | None = None
+        self._resources = ExitStack()
+        self.resident: ResidentExperts | None = None
+        self.staging: Staging | None = None
+        self.pulling: Pulling | None = None
+        self.switch: Switch = Threshold(None)
+        self.paths: list[str] = []
+        self._group.obey("refresh_experts", self.refresh_experts)
+
+    def open_copier(self) -> None:
+        self._copier = CudaCopier(self.link.arena, self._queue.device)
+        self._resources.callback(self._copier.close)
+
+    def add_gpu(
+        self,
+        grouped: GroupedExperts,
+        skip_resident: SkipResident,
+        plan: ExpertPlan,
+        profile: Profile | None,
+        rates: np.ndarray | None = None,
+    ) -> None:
+        """`rates` choose the first resident experts in place of the profile's."""
+        if (copier := self._copier) is None:
+            return
+        layout = copier.layout
+        if plan.resident_slots:
+            self.resident = ResidentExperts(
+                self._queue, copier, plan.resident_slots, grouped.top_k, profile, rates, self._group
+            )
+            self._resources.callback(self.resident.close)
+            slots, each = self.resident.all_slots, " on each rank" * (self._group.size > 1)
+            share, size = slots / (layout.layers * layout.experts), self.resident.bank.nbytes / 2**30
+            self.paths.append(f"{slots:,} resident experts ({share:.0%}, {size:.1f} GiB{each})")
+        if plan.staging_slots:
+            self.staging = Staging(self._queue, copier, plan.staging_slots)
+        self.paths.append(f"experts reach the GPU {copier.name}")
+        if grouped.adapter_slots:
+            self._factors = Factors(self._queue, copier, grouped, plan.spare_bytes)
+            self._resources.callback(self._factors.close)
+        grouped.warm_up()
+        self._gpu = GpuExperts(grouped, skip_resident, self.resident, self.staging, self._factors, self._group)
+
+    def set_pulling(
+        self, take_share: TakeShare, share: float | None, graph_seconds: Callable[[Callable[[], object]], float]
+    ) -> None:
+        gpu, copier = self._gpu, self._copier
+        if not (gpu and copier and copier.reaches_arena) or share == 0 or (self.resident and self.resident.is_whole):
+            self.paths.append("no experts are pulled in decode")
+            return
+        self.pulling = gpu.pulling = pulling = Pulling(copier, take_share)
+        experts, rows = Dispatch(self.link, replace(gpu, resident=None)), trial_rows(gpu.grouped)
+
+        def trial() -> None:
+            for row in rows:
+                experts.submit(*row)
+                experts.wait()
+
+        def seconds(share: float) -> float:
+            pulling.share = share
+            return graph_seconds(trial)
+
+        self.link.begin_step()
+        pulling.share = best_share(seconds, gpu.grouped.top_k) if share is None else share
+        self.link.end_step()
+        how = " (measured)" if share is None else ""
+        self.paths.append(f"in decode, the GPU pulls {pulling.share:.0%} of the sidecar's experts across PCIe{how}")
+
+    def set_switch(self, threshold: int | None, mailbox_rows: int, prefill_rows: int) -> None:
+        if self.staging is None:
+            self.paths.append("no streamed prefill")
+            return
+        if threshold:
+            self.switch = Threshold(threshold)
+        else:
+            timings = measure(replace(self.dispatch(), reroute=None), self._queue, mailbox_rows)
+            self.switch = MeasuredSwitch(timings, prefill_rows)
+        start = f"from {self.switch.point:,} tokens" if self.switch.point else "never beats the CPU"
+        self.paths.append(f"streamed prefill {start}{'' if threshold else ' (measured)'}, {prefill_rows:,} at once")
+
+    def load_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> RoutedAdapter | None:
+        """From any thread, while steps run. None if the adapter leaves the routed experts alone."""
+        if not adapter.expert_rank:
+            return None
+        packed = self.link.add_adapter(adapter, share)
+        try:
+            return RoutedAdapter(packed, self._factors.place(packed) if self._factors else None)
+        except BaseException:
+            self.link.remove_adapter(packed)
+            raise
+
+    def unload_adapter(self, adapter: RoutedAdapter | None) -> None:
+        """From any thread, once it has no seat. It waits for the steps under way."""
+        if adapter:
+            if self._factors and adapter.placed:
+                self._factors.release(adapter.placed)
+            self.link.remove_adapter(adapter.packed)
+
+    def seat(self, slot: int, adapter: RoutedAdapter | None) -> None:
+        """No step under way may use the slot."""
+        self.link.seat(slot, adapter.packed if adapter else None)
+        if self._factors:
+            self._factors.seat(slot, adapter.placed if adapter else None)
+
+    def dispatch(
+        self, streamed_share: float = 0.0, padding: Tensor | None = None, slots: Tensor | None = None
+    ) -> Dispatch:
+        return Dispatch(self.link, self._gpu, streamed_share, padding, slots, self._reroute)
+
+    def refresh_experts(self) -> None:
+        """On the leader, once the arena has changed. Every rank copies its resident experts in again."""
+        self._group.tell("refresh_experts")
+        if self.resident:
+            self.resident.refresh()
+        self._group.gather(None)
+
+    def forget_counts(self) -> None:
+        """After made-up rows, whose routing says nothing."""
+        if self.resident:
+            self.resident.counts.zero_()
+
+    @property
+    def choices(self) -> Choices:
+        """Since the start, but for the last few steps. Without resident experts nothing is counted."""
+        return Choices(self.resident.hits, self.resident.choices) if self.resident else Choices(0, 0)
+
+    @property
+    def streamed_experts(self) -> int:
+        return self.staging.experts_moved if self.staging else 0
+
+    def close(self) -> None:
+        self._queue.mark().synchronize()
+        self._resources.close()
+        self._copier = self._gpu = self._factors = self.resident = self.staging = self.pulling = None

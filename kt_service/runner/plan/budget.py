@@ -1,0 +1,224 @@
+"""The memory that a start would take: the runner's own plan, made for a hollow model."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+from kt_service import _engine
+from kt_service.checkpoint import Checkpoint, open_checkpoint
+from kt_service.checkpoint.adapter import dense_targets
+from kt_service.checkpoint.random_tensors import random_weights
+from kt_service.checkpoint.release import read_release
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from kt_service.runner.distributed import ranks_per_device
+from kt_service.runner.kernels import choose_kernels
+from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.offload.executors import grouped_experts
+from kt_service.runner.plan.meta_model import HOST, HollowModel, hollow_model
+from kt_service.runner.scheduler.first_adapters import check_first_adapters
+from kt_service.runner.worker.costs import (
+    CUDA_CONTEXT_BYTES,
+    costs_of,
+    free_bytes,
+    kept_free,
+    page_table_bytes,
+    static_bytes,
+)
+from kt_service.runner.worker.device import choose_device, resolve_gpu_kernels
+from kt_service.runner.worker.memory import Costs, MemoryPlan, fit_step, logits_bytes, plan_with_adapters
+from kt_service.runner.worker.start import may_copy_experts, shortfalls
+from kt_service.sidecar.machine import free_memory
+from kt_service.sidecar.outline import Outline, keeps_spare
+from kt_service.sidecar.preflight import check_room, gib
+
+MIB = 1 << 20
+# Proportional set sizes, as `kt-bench plan` and `kt-bench memory` measure them.
+SIDECAR_BYTES = 40 * MIB
+FRONT_END_BYTES = 100 * MIB
+SPARE_BYTES = 180 * MIB
+TOKEN_BYTES = 1000  # in the front end, for each token of the vocabulary
+RUNNER_GROWTH_BYTES = {"cpu": 30 * MIB, "cuda": 800 * MIB}  # from making a plan to having served: code, and compilers
+ALLOCATOR_BYTES = 22 * MIB  # torch takes GPU memory in blocks of 2 and 20 MiB, and one of each stays partly empty
+
+Sizes = dict[str, int]  # bytes, by what they hold
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What stays the same whichever way the memory is given out."""
+
+    device: torch.device
+    kernels: PlainKernels  # closed
+    hollow: HollowModel
+    runner_bytes: int  # of RAM, for its code
+    free_ram: int  # before the start
+    adapter_bytes: int  # of RAM, at most, for those of the command line
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What is on a GPU, and in `plan` and `costs`, is that of each rank."""
+
+    outline: Outline
+    subject: Subject
+    settings: Settings  # as the runner would settle them
+    plan: MemoryPlan
+    costs: Costs
+    free_gpu: int  # before the start
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.subject.device.type == "cuda"
+
+    @property
+    def resident_experts(self) -> int:
+        """On all ranks together."""
+        layout = self.outline.layout
+        return min(self.plan.experts.resident_slots * self.settings.tp_size, layout.layers * layout.experts)
+
+    @property
+    def resident_share(self) -> float:
+        return self.resident_experts / (self.outline.layout.layers * self.outline.layout.experts)
+
+    @property
+    def shortfalls(self) -> list[str]:
+        return shortfalls(self.outline.settings, self.settings, self.plan)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.costs.cache_bytes(self.plan.cache)
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """Of the caches, what one request of that length holds."""
+        pages = self.costs.page_bytes.items()
+        return sum(size * group.pages_for(min(tokens, group.window or tokens)) for group, size in pages)
+
+    def ram(self, tokens: int) -> Sizes:
+        """Once a prompt of that length has been served. On the CPU, only the cache's pages in use take memory."""
+        outline, rows = self.outline, min(tokens, self.plan.cache.step_rows)
+        sizes = {"routed experts": outline.new_arena_bytes} | _beside_experts(outline, self.subject)
+        sizes["adapters"] = self.subject.adapter_bytes
+        sizes["a step"] = rows * _sidecar_row_bytes(outline)
+        if not self.on_gpu:
+            sizes["a step"] += self.settings.tp_size * rows * self.costs.row_bytes
+            sizes["KV cache"] = self.settings.tp_size * self.sequence_bytes(tokens)
+        return sizes
+
+    def gpu(self, tokens: int) -> Sizes:
+        """At the peak of a prompt of that length."""
+        plan, costs, rows = self.plan, self.costs, min(tokens, self.plan.cache.step_rows)
+        slot_bytes = self.subject.hollow.loader.targets.store.slot_bytes(self.settings.max_lora_rank)
+        prefill_rows = max(rows, min(tokens, plan.experts.prefill_rows))
+        return {
+            "resident experts": plan.experts.resident_slots * costs.expert_bytes,
+            "other weights": self.subject.hollow.weight_bytes,
+            "KV cache": self.cache_bytes,
+            "staging": 2 * plan.experts.staging_slots * costs.expert_bytes,
+            "LoRA slots": plan.adapter_slots * slot_bytes,
+            "a step": max(rows * costs.row_bytes, costs.prefill_bytes(prefill_rows)),
+            "CUDA": CUDA_CONTEXT_BYTES + _link_bytes(self.outline, self.settings),
+        }
+
+
+def check_start(outline: Outline) -> Budget | None:
+    """Raises what the runner would. For a model that loads quickly, that is left to the runner."""
+    return budget_of(outline, subject_of(outline)) if outline.loads_slowly else None
+
+
+@torch.inference_mode()
+def subject_of(outline: Outline) -> Subject:
+    device = choose_device(outline.settings.device)
+    settings = resolve_gpu_kernels(outline.settings, device)
+    checkpoint = open_checkpoint(outline.folder, settings.load_format)
+    adapter_bytes = _adapter_bytes(outline, checkpoint)
+    free_bytes(device, settings)  # starts CUDA, whose libraries are part of the runner's size
+    with closing(choose_kernels(device, settings)) as kernels:
+        own = psutil.Process().memory_full_info().pss
+        free_ram = free_memory() + own
+        hollow = hollow_model(checkpoint, kernels, settings)
+    return Subject(device, kernels, hollow, own + RUNNER_GROWTH_BYTES[device.type], free_ram, adapter_bytes)
+
+
+@torch.inference_mode()
+def budget_of(outline: Outline, subject: Subject) -> Budget:
+    """Raises StartError, with the numbers and a way out, if the model cannot fit."""
+    device, hollow, config = subject.device, subject.hollow, outline.config
+    settings, beside = resolve_gpu_kernels(outline.settings, device), sum(_beside_experts(outline, subject).values())
+    check_room(outline, beside, subject.free_ram)
+    sharers = ranks_per_device(device, settings.tp_size)
+    if device.type == "cuda":
+        free_gpu = free_bytes(device, settings)
+        each = hollow.weight_bytes + _link_bytes(outline, settings) + ALLOCATOR_BYTES
+        pending = each + (sharers - 1) * (each + CUDA_CONTEXT_BYTES)
+        free = min(free_gpu - each, free_bytes(device, replace(settings, gpu_memory=None)) - pending)
+    else:
+        free_gpu, free = 0, subject.free_ram - outline.new_arena_bytes - beside
+        pending = free_memory() - free
+    static = static_bytes(device, settings, kept_free(device, settings), pending)
+    free, static = free // sharers, static and static // sharers
+
+    def costs_with(slots: int) -> Costs:
+        grouped = None
+        if settings.gpu_kernels == "triton":
+            grouped = grouped_experts(subject.kernels, outline.layout, config, slots, settings.max_lora_rank)
+        return costs_of(hollow.model, config, grouped, HOST)
+
+    settings = fit_step(settings, config, costs_with(0), free)
+    slot_bytes = hollow.loader.targets.store.slot_bytes(settings.max_lora_rank)
+    try:
+        plan = plan_with_adapters(settings, config, costs_with, slot_bytes, free, device.type, static)
+    except StartError as error:
+        if device.type == "cuda" and free <= logits_bytes(settings, config):
+            raise _too_small_a_gpu(settings, hollow, free_gpu) from None
+        raise StartError(f"the non-expert weights take {gib(hollow.weight_bytes)}; {error}") from None
+    return Budget(outline, subject, settings, plan, costs_with(plan.adapter_slots), free_gpu + CUDA_CONTEXT_BYTES)
+
+
+def _adapter_bytes(outline: Outline, checkpoint: Checkpoint) -> int:
+    """Refuses a bad one. Whether a copy of the model's weights in it is true is left to the runner, which has them."""
+    family, layout, size = checkpoint.family, outline.layout, 0
+    valueless = replace(checkpoint, weights=dict(random_weights(family, read_release(outline.folder))))
+    shapes = dense_targets(family)
+    for adapter in check_first_adapters(outline.settings, valueless):
+        size += 2 * sum(rank * sum(shapes[module]) for module, rank in adapter.dense.items())
+        if adapter.expert_rank:
+            size += layout.layers * layout.experts * _engine.adapter_layer_bounds(layout, adapter.expert_rank)[1]
+    return size
+
+
+def _too_small_a_gpu(settings: Settings, hollow: HollowModel, free: int) -> StartError:
+    cures = ["raise --gpu-memory" if settings.gpu_memory else "free GPU memory"]
+    cures += ["drop --gpu-kernels torch to keep FP8 weights in FP8"] * (settings.gpu_kernels != "triton")
+    cures += ["divide them among more GPUs with --tp-size"] * (torch.cuda.device_count() > settings.tp_size)
+    return StartError(
+        f"the non-expert weights need {gib(hollow.weight_bytes)} on the GPU, a step and a KV cache need more, and "
+        f"{gib(max(0, free))} is free beside CUDA itself; {', '.join(cures)}, or use --device cpu"
+    )
+
+
+def _beside_experts(outline: Outline, subject: Subject) -> Sizes:
+    """In RAM, before any request."""
+    settings, workspaces = outline.settings, outline.placement.threads * _engine.WORKSPACE_BYTES
+    return {
+        "other weights": settings.tp_size * subject.hollow.weight_bytes * (subject.device.type == "cpu"),
+        "runner": settings.tp_size * subject.runner_bytes,
+        "spare runner": SPARE_BYTES * keeps_spare(outline.config),
+        "sidecar": (SIDECAR_BYTES + workspaces) * (settings.experts is None),
+        "front end": FRONT_END_BYTES + TOKEN_BYTES * outline.config.vocab_size,
+    }
+
+
+def _sidecar_row_bytes(outline: Outline) -> int:
+    """A row in the mailbox, its sums, and what each of its experts makes of it."""
+    config, pools = outline.config, len(outline.placement.nodes)
+    return (2 + 4 * pools) * config.hidden_size + config.top_k * (2 * config.expert_width + 4 * config.hidden_size)
+
+
+def _link_bytes(outline: Outline, settings: Settings) -> int:
+    """On the GPU: the sidecar's sums, and the arena's mapping."""
+    is_mapped = settings.gpu_kernels == "triton" and may_copy_experts(settings)
+    sums = 4 * settings.chunked_prefill_size * outline.config.hidden_size
+    return sums + page_table_bytes(outline.arena_bytes) * is_mapped

@@ -1,0 +1,118 @@
+"""Builds a model as a start would, from weights that have shapes and no values, and counts what it would hold."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from ml_dtypes import bfloat16
+from torch import Tensor
+
+from kt_service.checkpoint import Checkpoint
+from kt_service.checkpoint.formats import BF16, FP8_BLOCK, PANEL_ROWS, Encoding, Matrix
+from kt_service.checkpoint.layouts import ID_TABLES
+from kt_service.checkpoint.random_tensors import RandomWeight
+from kt_service.common.settings import Settings
+from kt_service.runner.distributed import Group
+from kt_service.runner.kernels.mla import LatentHeads, LatentShape
+from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.layers.batch import Model
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.models import load_model
+
+HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class HollowModel:
+    """The first rank's part of the model, without the routed experts. It can embed, and nothing more."""
+
+    model: Model
+    loader: Loader
+    weight_bytes: int
+    token_bytes: int  # of those, what a decode step reads
+    multiplied_weights: int  # those that every token of a prompt meets
+    tensors: int  # each stands for a few operations of a step
+
+
+def hollow_model(checkpoint: Checkpoint, kernels: PlainKernels, settings: Settings) -> HollowModel:
+    """`kernels` are those that would run."""
+    scales = _Scales(kernels, keeps_fp8=settings.gpu_kernels == "triton")
+    loader = _HollowLoader(_HollowCheckpoint(**vars(checkpoint)), scales, Group(size=settings.tp_size))
+    model = load_model(loader)
+    count = 1 if checkpoint.config.tied_embedding else 2
+    tables, layers = scales.matrices[:count], scales.matrices[count:]
+    layer_bytes = sum(size for _, size in layers) + sum(loader.tensor_bytes)
+    return HollowModel(
+        model,
+        loader,
+        weight_bytes=layer_bytes + sum(size for _, size in tables),
+        token_bytes=layer_bytes + tables[-1][1],
+        multiplied_weights=sum(weights for weights, _ in layers),
+        tensors=len(layers) + len(loader.tensor_bytes),
+    )
+
+
+class _HollowCheckpoint(Checkpoint):
+    def read(self, name: str) -> np.ndarray:
+        return _nothing(self.weights[name].shape, bfloat16)
+
+    def read_exact(self, name: str) -> np.ndarray:
+        return np.zeros(self.weights[name].shape, np.int32 if name.endswith(ID_TABLES) else np.float32)
+
+    def read_matrix(self, name: str) -> Matrix:
+        weight = self.weights[name]
+        format = weight.format if isinstance(weight, RandomWeight) else weight.encoding.format
+        if format not in ("fp8", "fp8_block"):
+            return Matrix(BF16, self.read(name))
+        (rows, depth), codes = weight.shape, _nothing(weight.shape, np.uint8)
+        if format == "fp8":
+            return Matrix(Encoding(format), codes, factors=_nothing((rows,), np.float32))
+        grid = math.ceil(rows / PANEL_ROWS), math.ceil(depth / FP8_BLOCK)
+        return Matrix(Encoding(format), codes, _nothing(grid, np.float32))
+
+
+class _HollowLoader(Loader):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.tensor_bytes: list[int] = []
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = super().tensor(name)
+        self.tensor_bytes.append(tensor.nbytes)
+        return tensor
+
+
+class _Scales(PlainKernels):
+    """Weighs the matrices that it is given, and keeps none."""
+
+    def __init__(self, real: PlainKernels, keeps_fp8: bool) -> None:
+        super().__init__(HOST)
+        self._real, self._keeps_fp8 = real, keeps_fp8
+        self.matrices: list[tuple[int, int]] = []  # weights and bytes; the embedding and the head come first
+
+    def twin(self, operation: Any) -> Any:
+        return self._latent_heads if operation is LatentHeads else self._real.twin(operation)
+
+    def load_matrix(self, parts: Sequence[Matrix], expanded_bytes: int = 2) -> list[int]:
+        def size(part: Matrix) -> int:
+            if part.encoding == BF16 or not self._keeps_fp8:
+                return part.codes.size * expanded_bytes
+            return sum(array.nbytes for array in (part.codes, part.scales, part.factors) if array is not None)
+
+        self.matrices.append((sum(part.codes.size for part in parts), sum(map(size, parts))))
+        return [parts[0].codes.shape[1]]
+
+    def embed(self, ids: Tensor, matrix: list[int]) -> Tensor:
+        return torch.zeros(len(ids), *matrix)
+
+    def _latent_heads(self, shape: LatentShape, up: Matrix, scale: float, _: torch.device) -> LatentHeads:
+        """They keep their matrix themselves, and on the CPU in FP32."""
+        self.load_matrix([up], 4 if self._real.device == HOST and not self._keeps_fp8 else 2)
+        return self._real.twin(LatentHeads)(shape, Matrix(BF16, np.zeros((1, 1), bfloat16)), scale, self._real.device)
+
+
+def _nothing(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), dtype), shape)

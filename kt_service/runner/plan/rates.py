@@ -1,0 +1,126 @@
+"""A model's rates for one request, from its bytes and operations and the machine's measured speeds.
+
+Routing is taken as uniform. Real text chooses some experts more often, so resident ones do better than this says.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.offload.pulling import best_share
+from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, climb
+from kt_service.runner.plan.budget import Budget
+from kt_service.runner.plan.probes import Speeds
+
+# What a plan cannot measure in seconds. Those of a GPU are from Qwen3-30B on an H100, but for eager torch's.
+# Beside reading it, each of the model's tensors costs a step some small kernels in a CUDA graph, or Python's calls.
+TENSOR_SECONDS = {"graph": 3e-6, "cuda": 60e-6, "cpu": 55e-6}
+SAMPLING_SECONDS = {"cuda": 1e-9, "cpu": 10e-9}  # for each token of the vocabulary
+HANDOFF_SECONDS = 12e-6
+KERNEL_SHARE = 0.5  # of a plain product's rates, what attention and the GPU's kernels on packed experts reach
+PCIE_SHARE = 0.9  # of a plain copy's rate, what experts reach
+PULL_COST = 0.45  # the two share DRAM: for each byte that the GPU pulls, the sidecar loses the time of this many
+
+
+@dataclass(frozen=True)
+class Forecast:
+    budget: Budget
+    speeds: Speeds
+
+    def token_seconds(self, context: int) -> dict[str, float]:
+        """A decode step, by where its time goes."""
+        budget, speeds, layout = self.budget, self.speeds, self.budget.outline.layout
+        device, hollow, config = budget.subject.device.type, budget.subject.hollow, budget.outline.config
+        has_graph = budget.settings.gpu_kernels == "triton" and not budget.settings.disable_cuda_graph
+        from_ram = self._from_ram_seconds(self.pull_share) + HANDOFF_SECONDS * (budget.resident_share < 1)
+        on_gpu = config.top_k * budget.resident_share * layout.expert_bytes / (KERNEL_SHARE * speeds.read_rate)
+        experts = layout.layers * max(from_ram, on_gpu)
+        reading = (hollow.token_bytes + budget.sequence_bytes(context)) / speeds.read_rate
+        operations = hollow.tensors * TENSOR_SECONDS["graph" if budget.on_gpu else device]
+        if budget.on_gpu and not has_graph:  # Python runs ahead while the GPU waits for the sidecar
+            operations = max(operations, hollow.tensors * TENSOR_SECONDS[device] - experts - reading)
+        sampling = config.vocab_size * SAMPLING_SECONDS[device]
+        return {"routed experts": experts, "other weights": reading, "the rest": operations + sampling}
+
+    def decode_rate(self, context: int) -> float:
+        return 1 / sum(self.token_seconds(context).values())
+
+    def prefill_rate(self, tokens: int) -> float:
+        plan = self.budget.plan
+        streams = self.switch.point is not None and tokens >= self.switch.point
+        rows = min(tokens, max(plan.experts.prefill_rows * streams, plan.cache.step_rows))
+        passes = [min(rows, tokens - first) for first in range(0, tokens, rows)]
+        return tokens / sum(self._pass_seconds(rows, tokens) for rows in passes)
+
+    @cached_property
+    def switch(self) -> Switch:
+        """The start's own choice, on times that are computed where it measures them."""
+        plan, threshold = self.budget.plan, self.budget.settings.kt_gpu_prefill_token_threshold
+        if not plan.experts.staging_slots:
+            return Threshold(None)
+        if threshold:
+            return Threshold(threshold)
+        return MeasuredSwitch(climb(self._layer_seconds, plan.cache.step_rows), plan.experts.prefill_rows)
+
+    @cached_property
+    def pull_share(self) -> float:
+        """Likewise."""
+        share = self.budget.settings.gpu_pull_share
+        if not self.speeds.pcie_rate or self.budget.resident_share == 1:
+            return 0
+        return best_share(self._from_ram_seconds, self.budget.outline.config.top_k) if share is None else share
+
+    def _from_ram_seconds(self, pull_share: float) -> float:
+        """For one row's experts in a layer, but for the resident ones."""
+        if not pull_share:
+            return self._sidecar_seconds(1)
+        pulled = pull_share * self._copy_seconds(1) * self.budget.settings.tp_size  # all by the first rank
+        return max(pulled, (1 - pull_share + PULL_COST * pull_share) * self._sidecar_seconds(1))
+
+    def _pass_seconds(self, rows: int, tokens: int) -> float:
+        """Some rows of a prompt, through all layers."""
+        budget, speeds, config = self.budget, self.speeds, self.budget.outline.config
+        hollow, layers = budget.subject.hollow, budget.outline.layout.layers
+        mixers = [layer.mixer for layer in hollow.model.layers]
+        groups = [group for mixer in mixers for group in mixer.page_bytes if group.page_tokens == PAGE_TOKENS]
+        scores = config.num_heads / budget.settings.tp_size * sum(min(tokens / 2, g.window or tokens) for g in groups)
+        products = 2 * hollow.multiplied_weights + 4 * config.head_dim * scores / KERNEL_SHARE
+        temporaries = len(mixers) * budget.costs.row_bytes
+        dense = rows * (products / speeds.product_rate + temporaries / speeds.read_rate)
+        dense += hollow.token_bytes / speeds.read_rate
+        launches = -(-rows // budget.plan.cache.step_rows) * hollow.tensors * TENSOR_SECONDS[budget.subject.device.type]
+        share = self.switch.streamed_share(rows)
+        if share == 1 and self._chosen_share(rows) > 0.999:  # copies run on beside the next layer's attention
+            return max(layers * self._copy_seconds(rows), max(dense, launches) + layers * self._gpu_seconds(rows))
+        return layers * self._layer_seconds(rows, share) + (max(dense, launches) if budget.on_gpu else dense + launches)
+
+    def _layer_seconds(self, rows: int, streamed_share: float) -> float:
+        resident = self.budget.resident_share
+        on_gpu = self._gpu_seconds(rows) * (resident + (1 - resident) * streamed_share)
+        copies = streamed_share and streamed_share * self._copy_seconds(rows)
+        return max((1 - streamed_share) * self._sidecar_seconds(rows), on_gpu, copies)
+
+    def _sidecar_seconds(self, rows: int) -> float:
+        """In another format than the one that was timed, reading takes another time and multiplying the same."""
+        layer, config = self.speeds.layer, self.budget.outline.config
+        reading = min(layer.at(rows), layer.at(1) * self._chosen_share(rows) * config.num_experts / config.top_k)
+        saved = reading * (1 - self.budget.outline.layout.expert_bytes / self.speeds.expert_bytes)
+        return (layer.at(rows) - saved) * (1 - self.budget.resident_share)
+
+    def _copy_seconds(self, rows: int) -> float:
+        assert self.speeds.pcie_rate
+        budget = self.budget
+        size = budget.outline.layout.layer_bytes * self._chosen_share(rows) * (1 - budget.resident_share)
+        return size / budget.settings.tp_size / (PCIE_SHARE * self.speeds.pcie_rate)
+
+    def _gpu_seconds(self, rows: int) -> float:
+        """If it computed all of a layer's experts."""
+        config, speeds = self.budget.outline.config, self.speeds
+        products = 6 * rows * config.top_k * config.hidden_size * config.expert_width / speeds.product_rate
+        reading = self.budget.outline.layout.layer_bytes * self._chosen_share(rows) / speeds.read_rate
+        return max(products, reading) / KERNEL_SHARE / self.budget.settings.tp_size
+
+    def _chosen_share(self, rows: int) -> float:
+        """Of a layer's experts, those that some row chooses."""
+        config = self.budget.outline.config
+        return 1 - (1 - config.top_k / config.num_experts) ** rows

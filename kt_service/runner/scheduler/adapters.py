@@ -1,0 +1,169 @@
+"""The adapters that are loaded: their names, who uses them, and their coming and going."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, Protocol
+
+from kt_service.checkpoint.adapter import Adapter
+from kt_service.common.errors import RequestError, ServiceError
+
+LONGEST_NAME = 256
+
+AdapterSource = str | os.PathLike[str] | Adapter
+
+
+class AdapterHost(Protocol):
+    """The runner, which has the tensors. It loads and frees them on another thread, while steps run."""
+
+    def load_adapter(self, source: Path | Adapter) -> Any: ...
+
+    def unload_adapter(self, loaded: Any) -> None: ...
+
+
+@dataclass(eq=False)
+class Registered:
+    id: int  # from 1, and never given again: a name may come back with other weights
+    name: str
+    path: str
+    loaded: Any = None
+    users: int = 0  # sequences that wait, run or have a step under way
+
+
+@dataclass
+class Change:
+    """A load or an unload."""
+
+    adapter: Registered
+    answer: Future[None]
+    work: Future[Any] | None = None  # on the other thread; an unload has none while the adapter has users
+
+
+class AdapterRegistry:
+    """One thread uses it. Its futures end inside `tend`, on that thread."""
+
+    def __init__(self, host: AdapterHost, forget: Callable[[Registered], None]) -> None:
+        """`forget` is told of an adapter that nobody uses, just before it is freed."""
+        self._host, self._forget = host, forget
+        self._ids = count(1)
+        self._worker = ThreadPoolExecutor(1, "kt-adapters")
+        self._served: dict[str, Registered] = {}
+        self._loading: dict[str, Change] = {}
+        self._leaving: dict[str, Change] = {}
+        self._refused: list[tuple[RequestError, Future[None]]] = []
+
+    @property
+    def paths(self) -> dict[str, str]:
+        return {name: adapter.path for name, adapter in self._served.items()}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._loading or self._leaving or self._refused)
+
+    def find(self, name: str) -> Registered:
+        if name not in self._served:
+            raise RequestError("lora_path", self._absence(name))
+        return self._served[name]
+
+    def load(self, name: str, source: AdapterSource) -> Future[None]:
+        try:
+            self._check_load(name, source)
+        except RequestError as error:
+            return self._refuse(error)
+        adapter = Registered(next(self._ids), name, "" if isinstance(source, Adapter) else os.fspath(source))
+        work = self._worker.submit(self._host.load_adapter, source if isinstance(source, Adapter) else Path(source))
+        self._loading[name] = Change(adapter, _promise(), work)
+        return self._loading[name].answer
+
+    def unload(self, name: str) -> Future[None]:
+        """New requests are refused at once. Those that have the adapter run to their end."""
+        if not isinstance(name, str) or name not in self._served:
+            return self._refuse(RequestError("lora_name", self._absence(str(name))))
+        self._leaving[name] = Change(self._served.pop(name), _promise())
+        return self._leaving[name].answer
+
+    def tend(self) -> None:
+        while self._refused:
+            error, answer = self._refused.pop(0)
+            answer.set_exception(error)
+        for name, change in list(self._loading.items()):
+            if change.work and change.work.done():
+                del self._loading[name]
+                if not change.work.exception():
+                    change.adapter.loaded, self._served[name] = change.work.result(), change.adapter
+                _answer(change.answer, change.work.exception(), "loaded")
+        for name, change in list(self._leaving.items()):
+            if not change.work and not change.adapter.users:
+                self._forget(change.adapter)
+                change.work = self._worker.submit(self._host.unload_adapter, change.adapter.loaded)
+                change.adapter.loaded = None  # sequences that have ended may still refer to the entry
+            if change.work and change.work.done():
+                del self._leaving[name]
+                _answer(change.answer, change.work.exception(), "freed")
+
+    def finish_loads(self) -> None:
+        wait([change.work for change in self._loading.values() if change.work])
+        self.tend()
+
+    def leaks(self) -> list[str]:
+        """Call it when no sequence is left."""
+        return [f"{one.users} users of adapter {name!r}" for name, one in self._served.items() if one.users]
+
+    def close(self) -> None:
+        """Waits for a load that has begun, since that uses the host."""
+        self._worker.shutdown(cancel_futures=True)
+        changes = [*self._loading.values(), *self._leaving.values()]
+        answers = [change.answer for change in changes] + [answer for _, answer in self._refused]
+        self._served, self._loading, self._leaving, self._refused = {}, {}, {}, []
+        for answer in answers:
+            answer.set_exception(ServiceError("the model was closed first"))
+
+    def _check_load(self, name: str, source: AdapterSource) -> None:
+        check_name(name)
+        if not isinstance(source, str | os.PathLike | Adapter) or source == "":
+            raise RequestError("lora_path", f"must be an adapter's folder, not {source!r:.80}")
+        if name in self._leaving:
+            raise RequestError("lora_name", f"{name!r} is still being unloaded; wait for that, or choose another name")
+        if name in self._served or name in self._loading:
+            raise RequestError("lora_name", f"{name!r} is in use; unload that adapter first, or choose another name")
+
+    def _refuse(self, error: RequestError) -> Future[None]:
+        self._refused.append((error, answer := _promise()))
+        return answer
+
+    def _absence(self, name: str) -> str:
+        if name in self._loading:
+            return f"adapter {name!r} is still loading; wait for that"
+        if name in self._leaving:
+            return f"adapter {name!r} is being unloaded"
+        known = f"the loaded ones are {', '.join(map(repr, self._served)):.400}" if self._served else "load it first"
+        return f"no adapter is named {name!r:.300}; {known}"
+
+
+def check_name(name: str) -> None:
+    is_text = isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and name.isprintable()
+    if not is_text or name != name.strip() or ":" in name:  # requests say "base:NAME"
+        rule = f"1 to {LONGEST_NAME} printable characters, with no colon and no space at either end"
+        raise RequestError("lora_name", f"must be {rule}, not {name!r:.80}")
+
+
+def _promise() -> Future[None]:
+    """It cannot be cancelled: the work goes on, whoever waits for it."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def _answer(answer: Future[None], error: BaseException | None, verb: str) -> None:
+    """The error is made anew, since its traceback holds the half-loaded tensors."""
+    if error is None:
+        answer.set_result(None)
+    elif isinstance(error, RequestError):
+        answer.set_exception(RequestError(error.field, error.problem))
+    elif isinstance(error, ServiceError):
+        answer.set_exception(ServiceError(str(error)))
+    else:
+        answer.set_exception(RequestError("lora_path", f"could not be {verb}: {type(error).__name__}: {error}"))

@@ -1,0 +1,75 @@
+"""The kinds of cache, and how many pages each needs. Layers of one kind form a group and share page numbers."""
+
+from dataclasses import dataclass
+
+from kt_service.common.records import PAGE_TOKENS
+
+SPARE_PAGE = 0  # of each group: padding rows write to it, and tables name it where they hold nothing
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    page_tokens: int = PAGE_TOKENS  # the positions that a page stands for; 0: one page for the whole sequence
+    window: int = 0  # a row reads this many last positions, its own included; 0: all of them
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens) if self.page_tokens else 1
+
+    def first_page_read(self, position: int) -> int:
+        return max(0, position + 1 - self.window) // self.page_tokens if self.window else 0
+
+
+FULL = CacheGroup()  # keys and values, or latents, of every position
+STATE = CacheGroup(page_tokens=0)  # a recurrent layer's
+
+PageCopy = tuple[CacheGroup, int, int]  # from one page to another
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    """Only FULL can run out. Every other group is sized for the worst case, so that no request waits on two pools."""
+
+    tokens: int
+    running: int  # most sequences at once
+    step_rows: int  # most rows that a layer attends for at once
+    keeps_prefixes: bool = False
+
+    @property
+    def snapshots(self) -> int:
+        """How many the prefix cache has room for while the most sequences run. It also uses what they leave."""
+        return 8 + self.running // 4 if self.keeps_prefixes else 0
+
+    def is_whole(self, group: CacheGroup) -> bool:
+        """Whether a sequence keeps a page for every position. A wide window does, if its pool is as large anyway."""
+        if not group.window:
+            return bool(group.page_tokens)
+        return self.keeps_prefixes and self._owned_pages(group) == self._unwindowed_pages(group)
+
+    def pages(self, group: CacheGroup) -> int:
+        """The spare page and the scratch pages included."""
+        return 1 + self.scratch_pages(group) + self._owned_pages(group)
+
+    def scratch_pages(self, group: CacheGroup) -> int:
+        """A ring for the part of a chunk that is behind the window by the chunk's end."""
+        if not 0 < group.window < self.tokens:
+            return 0
+        return min(group.pages_for(self.step_rows + group.window) + 3, self._unwindowed_pages(group))
+
+    def _owned_pages(self, group: CacheGroup) -> int:
+        if not group.window:
+            return self._unwindowed_pages(group)
+        tail = group.pages_for(group.window) + 1
+        # A decode may open one more page. A prompt that is half done holds its old tail beside its new one: there is
+        # one such prompt, unless any may resume from a snapshot.
+        more_tails = self.running + self.snapshots + 1 if self.keeps_prefixes else 1
+        return min(self.running * (tail + 1) + more_tails * tail, self._unwindowed_pages(group))
+
+    def _unwindowed_pages(self, group: CacheGroup) -> int:
+        saved = self.snapshots + self.keeps_prefixes  # those being saved, and the one being restored
+        if not group.page_tokens:
+            return self.running + saved
+        pages = group.pages_for(FULL.pages_for(self.tokens) * PAGE_TOKENS)
+        if group.page_tokens == PAGE_TOKENS:
+            return pages
+        # A sequence may fill only a part of its last page, and of the one in which it leaves a shared prefix.
+        return pages + self.running * (1 + self.keeps_prefixes) + saved

@@ -1,0 +1,171 @@
+"""The prefix cache: starts sequences from what the tree has, and gives it what they have computed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, CacheGroup, CacheSize, PageCopy
+from kt_service.runner.scheduler.pages import PageAllocator
+from kt_service.runner.scheduler.sequence import Chunk, Save, Sequence
+from kt_service.runner.scheduler.snapshots import LEAST_GAIN, choose_marks, page_edge, shared_length
+from kt_service.runner.scheduler.tree import Node, Pages, Root
+
+
+class Hit(NamedTuple):
+    path: list[Node]  # to where the sequence can resume
+    matched: int  # tokens that the tree knows; more than the path's if it lacks a snapshot there
+
+    @property
+    def tokens(self) -> int:
+        return len(self.path) * PAGE_TOKENS
+
+    def pages_wanted(self, sequence: Sequence) -> int:
+        """Of those that count as free."""
+        return FULL.pages_for(len(sequence.token_ids)) - sum(node.users > 0 for node in self.path)
+
+
+@dataclass
+class Claim:
+    """A running sequence's part in the cache."""
+
+    path: list[Node]
+    marks: list[int] = field(default_factory=list)
+    passing: list[tuple[Node, Pages]] = field(default_factory=list)  # its last snapshots, which later ones replace
+
+
+class PrefixCache:
+    """Pages that are never written again are shared. The rest, if the model has any, go through snapshots."""
+
+    def __init__(self, allocator: PageAllocator, size: CacheSize) -> None:
+        self._allocator, self._tree, self._size = allocator, allocator.tree, size
+        self._whole = allocator.whole_groups
+        self._needs_snapshots = any(g.page_tokens != PAGE_TOKENS or g not in self._whole for g in allocator.pools)
+        self._claims: dict[Sequence, Claim] = {}
+        self._saves_under_way = 0
+        self.restores: list[PageCopy] = []  # due before the next step
+
+    def look_up(self, sequence: Sequence) -> Hit:
+        if not self._shares(sequence):
+            return Hit([], 0)
+        path = self._tree.match(_root(sequence), sequence.token_ids[: sequence.reusable])
+        matched = len(path) * PAGE_TOKENS
+        while self._needs_snapshots and path and path[-1] not in self._tree.snapshots:
+            path.pop()
+        return Hit(path, matched)
+
+    def will_have_more(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether an older sequence is about to compute a prefix that this one should wait for."""
+        for leader, claim in self._claims.items():
+            done = len(claim.path) * PAGE_TOKENS
+            if done < page_edge(leader.prompt_length) and leader.number < sequence.number:
+                shared = self._shared(leader, sequence)
+                coming = claim.marks if self._needs_snapshots else [shared]
+                if any(max(done + 1, hit.tokens + LEAST_GAIN) <= position <= shared for position in coming):
+                    return True
+        return False
+
+    def resume(self, sequence: Sequence, hit: Hit, next_ones: Iterable[Sequence]) -> None:
+        """Gives the sequence the hit's pages. `next_ones` wait behind it, and may want a snapshot from it."""
+        if not self._shares(sequence):
+            return
+        claim = self._claims[sequence] = Claim(hit.path)
+        self._tree.hold(hit.path)
+        sequence.cached = hit.tokens
+        for node in hit.path:
+            for group, page in node.pages:
+                sequence.pages[group].append(page)
+        if self._needs_snapshots:
+            forks = [hit.matched, *(self._shared(sequence, other) for other in next_ones)]
+            claim.marks = choose_marks(hit.tokens, sequence.prompt_length, forks)
+            if hit.path:
+                self._restore(sequence, hit.path[-1])
+
+    def with_saves(self, chunk: Chunk) -> Chunk:
+        """Adds the snapshots that are due in a placed chunk: the marks, or else one to go on from after an end."""
+        if not self._needs_snapshots or (last := page_edge(chunk.end)) <= chunk.start:
+            return chunk
+        if (claim := self._claims.get(sequence := chunk.sequence)) is None:
+            return chunk
+        positions = [mark for mark in claim.marks if chunk.start < mark <= chunk.end]
+        if not positions and (chunk.rows == 1 or chunk.end < len(sequence.token_ids)):
+            positions = [last]
+        room = self._size.snapshots - self._saves_under_way
+        saves = tuple(self._save(sequence, position) for position in positions[max(0, len(positions) - room) :])
+        self._saves_under_way += len(saves)
+        return replace(chunk, saves=saves)
+
+    def settle(self, chunk: Chunk, is_sound: bool) -> None:
+        """Keeps what a finished chunk has computed, unless that is unsound or its sequence has let go."""
+        claim = self._claims.get(chunk.sequence) if is_sound else None
+        while claim and (len(claim.path) + 1) * PAGE_TOKENS <= chunk.end:
+            self._share_next_page(chunk.sequence, claim.path)
+        for position, copies in chunk.saves:
+            self._saves_under_way -= 1
+            if claim:
+                self._keep(claim, position, [(group, page) for group, _, page in copies])
+            else:
+                for group, _, page in copies:
+                    self._allocator.pools[group].give_back(page)
+
+    def release(self, sequence: Sequence) -> None:
+        """Frees the sequence's own pages, and leaves the shared ones to the tree."""
+        path = self._claims.pop(sequence).path if sequence in self._claims else []
+        self._allocator.release(sequence, len(path) * PAGE_TOKENS)
+        self._tree.let_go(path)
+
+    def _shares(self, sequence: Sequence) -> bool:
+        return self._size.keeps_prefixes and sequence.request.embeds is None
+
+    def _shared(self, leader: Sequence, follower: Sequence) -> int:
+        if _root(leader) != _root(follower) or not self._shares(follower):
+            return 0
+        return shared_length(leader.token_ids, follower.token_ids, min(leader.prompt_length, follower.reusable))
+
+    def _unshared_places(self, group: CacheGroup, position: int) -> range:
+        """Those in a table that a snapshot copies."""
+        first = position // group.page_tokens if group in self._whole else group.first_page_read(position)
+        return range(first, group.pages_for(position))
+
+    def _save(self, sequence: Sequence, position: int) -> Save:
+        copies = [
+            (group, sequence.pages[group][place], self._allocator.take(group))
+            for group in self._allocator.pools
+            for place in self._unshared_places(group, position)
+        ]
+        return Save(position, copies)
+
+    def _restore(self, sequence: Sequence, node: Node) -> None:
+        for group in self._allocator.pools:
+            table = sequence.pages[group]
+            table.extend([SPARE_PAGE] * (self._unshared_places(group, sequence.cached).start - len(table)))
+        snapshot = self._tree.snapshots.pop(node)  # so that it is not evicted to make room for its own copy
+        for group, page in snapshot:
+            sequence.pages[group].append(target := self._allocator.take(group))
+            self.restores.append((group, page, target))
+        self._tree.snapshots[node] = list(snapshot)  # no longer its maker's to replace
+
+    def _share_next_page(self, sequence: Sequence, path: list[Node]) -> None:
+        end = (len(path) + 1) * PAGE_TOKENS
+        own = [(g, sequence.pages[g][end // g.page_tokens - 1]) for g in self._whole if end % g.page_tokens == 0]
+        node = self._tree.grow(_root(sequence), path, sequence.token_ids[end - PAGE_TOKENS : end], own)
+        if node.pages is not own:  # another sequence was first, so this one reads those pages from now on
+            for (group, twin), (_, page) in zip(own, node.pages, strict=True):
+                self._allocator.pools[group].give_back(twin)
+                sequence.pages[group][end // group.page_tokens - 1] = page
+
+    def _keep(self, claim: Claim, position: int, snapshot: Pages) -> None:
+        """The one before stays while there is room, as a next turn may lack the answer's end: a stop string, say."""
+        node, snapshots = claim.path[position // PAGE_TOKENS - 1], self._tree.snapshots
+        claim.passing = [(earlier, pages) for earlier, pages in claim.passing if snapshots.get(earlier) is pages]
+        if len(claim.passing) > 1:
+            self._tree.drop_snapshot(claim.passing.pop(0)[0])
+        if claim.passing:
+            snapshots.move_to_end(claim.passing[0][0], last=False)
+        if position not in claim.marks and node not in snapshots:
+            claim.passing.append((node, snapshot))
+        self._tree.keep_snapshot(node, snapshot)
+
+
+def _root(sequence: Sequence) -> Root:
+    return Root(sequence.adapter.id if sequence.adapter else 0, sequence.params.cache_salt)

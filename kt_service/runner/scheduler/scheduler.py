@@ -1,0 +1,266 @@
+"""Continuous batching with chunked prefill, first come first served."""
+
+import math
+from bisect import insort
+from collections.abc import Iterable
+from itertools import islice
+from operator import attrgetter
+
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.scheduler.adapters import Registered
+from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize, PageCopy
+from kt_service.runner.scheduler.lora_slots import Seats
+from kt_service.runner.scheduler.pages import PageAllocator
+from kt_service.runner.scheduler.prefixes import Hit, PrefixCache
+from kt_service.runner.scheduler.sequence import Chunk, Sequence
+from kt_service.runner.scheduler.stats import LoopStats
+
+BY_ARRIVAL = attrgetter("number")
+
+
+class Scheduler:
+    """A sequence holds pages for the tokens that it has, not for those it may yet produce.
+
+    When pages run out, the youngest gives its own up and goes on later from what is still cached. So the oldest always
+    advances, as long as each sequence fits in the cache alone.
+
+    A page may be freed under a step that uses it, since later steps run after that one. An adapter may not.
+    """
+
+    def __init__(
+        self, groups: Iterable[CacheGroup], size: CacheSize, seats: Seats | None = None, is_thrifty: bool = False
+    ) -> None:
+        self.allocator = PageAllocator(groups, size, is_thrifty)
+        self._prefixes = PrefixCache(self.allocator, size)
+        self._size, self._seats = size, seats or Seats(0, lambda slot, loaded: None)
+        self._sequences: dict[str, Sequence] = {}
+        self._running: list[Sequence] = []  # both in order of arrival
+        self._waiting: list[Sequence] = []
+        self._short_of_pages: Sequence | None = None  # until any sequence stops
+        self._has_new_prefixes = False  # without them, it is not worth looking that one up again
+        self._has_long_prefill = False
+        self._unsettled: dict[int, Chunk] = {}  # by identity
+        self.is_paused = False  # nothing is scheduled, though a long prefill goes on to its end
+        self._held_from = math.inf  # the number of the first sequence that must wait for new weights
+        self._arrivals = self._preemptions = self._prompt_tokens = self._cached_tokens = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._sequences
+
+    @property
+    def has_work(self) -> bool:
+        """Whether any sequence may be scheduled."""
+        return not self.is_paused and any(one.number < self._held_from for one in (*self._running, *self._waiting[:1]))
+
+    @property
+    def queued(self) -> int:
+        """The sequences that wait for more than the next step."""
+        places = 0 if self._short_of_pages else self._size.running - len(self._running)
+        return len(self._waiting) - places
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._sequences
+
+    def has(self, sequence: Sequence) -> bool:
+        """A later request may have taken the id of one that has ended."""
+        return self._sequences.get(sequence.id) is sequence
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.number, self._arrivals = self._arrivals, self._arrivals + 1
+        self._sequences[sequence.id] = sequence
+        self._waiting.append(sequence)
+        if sequence.adapter:
+            sequence.adapter.users += 1
+
+    def remove(self, id: str) -> None:
+        """Forgets a finished or aborted sequence, if it is here. A long prefill must drop it before its next layer."""
+        if sequence := self._sequences.pop(id, None):
+            (self._running if sequence.is_running else self._waiting).remove(sequence)
+            self._stop(sequence)
+            if sequence.steering:
+                sequence.steering.close()
+
+    def drop_all(self) -> None:
+        """Forgets every sequence, and caches nothing from the steps under way."""
+        for id in list(self._sequences):
+            self.remove(id)
+        for chunk in list(self._unsettled.values()):
+            self.settle(chunk, is_sound=False)
+        self.end_long_prefill()
+
+    def hold_newcomers(self) -> None:
+        self._held_from = self._arrivals
+
+    def admit_newcomers(self) -> None:
+        self._held_from = math.inf
+
+    def retract(self) -> None:
+        """Pre-empts every sequence. No step may be under way."""
+        while self._running:
+            self._preempt_youngest()
+
+    def flush(self) -> bool:
+        """Empties the prefix cache, unless sequences run or are about to."""
+        if is_still := self.idle or (self.is_paused and not self._running):
+            self.allocator.tree.clear()
+        return is_still
+
+    def schedule(self) -> list[Chunk]:
+        """The next step's work, due after `take_restores`. The caller advances each sequence over its chunk before the
+        next call, and settles each chunk in the end."""
+        if self.is_paused:
+            return []
+        if self._has_long_prefill:  # nobody is admitted or pre-empted meanwhile
+            decodes = [one for one in self._unfinished() if one.is_decoding and not one.chunks_under_way]
+            return self._chunks_of([one for one in decodes if self._make_room(one)], self._size.step_rows)
+        self._make_room_for_running()
+        self._admit_for(self._size.step_rows, self._unfinished())
+        # Every decode gets its row before the prompts take the rest.
+        return self._chunks_of(sorted(self._unfinished(), key=_turn_in_step), self._size.step_rows)
+
+    def hold_long_prefill(self, fewest_rows: int, most_rows: int) -> list[Chunk]:
+        """The prompts that wait, if they have enough rows. Until `end_long_prefill`, `schedule` gives only decodes."""
+
+        def prompts() -> list[Sequence]:
+            return sorted((one for one in self._unfinished() if not one.is_decoding), key=_turn_in_step)
+
+        if self.is_paused:
+            return []
+        self._make_room_for_running()
+        self._admit_for(max(fewest_rows, most_rows), prompts())
+        self._has_long_prefill = sum(sequence.uncached for sequence in prompts()) >= fewest_rows
+        return self._chunks_of(prompts(), most_rows) if self._has_long_prefill else []
+
+    def end_long_prefill(self) -> None:
+        self._has_long_prefill = False
+
+    def take_restores(self) -> list[PageCopy]:
+        restores, self._prefixes.restores = self._prefixes.restores, []
+        return restores
+
+    def settle(self, chunk: Chunk, is_sound: bool) -> None:
+        """The device is done with the chunk, and its tokens are known. Only what is sound enters the prefix cache."""
+        sequence = self._unsettled.pop(id(chunk)).sequence
+        self._prefixes.settle(chunk, is_sound)
+        sequence.chunks_under_way -= 1
+        self._has_new_prefixes |= chunk.start < sequence.prompt_length
+        if sequence.adapter and not sequence.is_running:
+            self._leave_adapter(sequence)
+
+    def forget(self, adapter: Registered) -> None:
+        self._seats.forget(adapter)
+        self.allocator.tree.clear(adapter.id)
+
+    def leaks(self) -> list[str]:
+        """Call it when no sequence is left and every chunk is settled."""
+        return self.allocator.leaks() + [f"{self._seats.sitters} users of slots"] * bool(self._seats.sitters)
+
+    def stats(self) -> LoopStats:
+        retained = len(self.allocator.tree.unused)
+        return LoopStats(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            most_running=self._size.running,
+            running_tokens=sum(sequence.length for sequence in self._running),
+            waiting_tokens=sum(sequence.length for sequence in self._waiting),
+            cache_tokens=FULL.pages_for(self._size.tokens) * PAGE_TOKENS,
+            used_tokens=(self.allocator.pools[FULL].in_use - retained) * PAGE_TOKENS,
+            retained_tokens=retained * PAGE_TOKENS,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            preemptions=self._preemptions,
+        )
+
+    def _unfinished(self) -> list[Sequence]:
+        return [sequence for sequence in self._running if not sequence.has_last_chunk and sequence.is_ready]
+
+    def _chunks_of(self, sequences: list[Sequence], budget: int) -> list[Chunk]:
+        chunks = []
+        for sequence in sequences:
+            if budget:
+                chunks.append(sequence.next_chunk(budget))
+                budget -= chunks[-1].rows
+                sequence.chunks_under_way += 1
+        self.allocator.place(chunks)
+        chunks = [self._prefixes.with_saves(chunk) for chunk in chunks]
+        self._unsettled |= {id(chunk): chunk for chunk in chunks}
+        return chunks
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        self.allocator.trim(sequence)
+        return sequence.has_last_chunk or self.allocator.reserve(sequence)
+
+    def _make_room_for_running(self) -> None:
+        for sequence in self._running:  # it loses only its end meanwhile
+            while not self._make_room(sequence) and self._preempt_youngest() is not sequence:
+                pass
+
+    def _preempt_youngest(self) -> Sequence:
+        sequence = self._running.pop()
+        insort(self._waiting, sequence, key=BY_ARRIVAL)
+        self._stop(sequence)
+        self._preemptions += 1
+        return sequence
+
+    def _admit_for(self, wanted_rows: int, present: list[Sequence]) -> None:
+        """Admits sequences until they and those present have that many rows to compute.
+
+        One that lacks pages holds up all behind it. One that waits for its grammar, for a slot or for a prefix is
+        passed over, and comes first as soon as it has that.
+        """
+        rows, places = sum(sequence.uncached for sequence in present), self._size.running - len(self._running)
+        slots_are_contested = False
+        if self._has_new_prefixes:
+            self._short_of_pages, self._has_new_prefixes = None, False
+        for sequence in list(self._waiting):
+            if rows >= wanted_rows or not places or sequence.chunks_under_way or sequence is self._short_of_pages:
+                return
+            if sequence.number >= self._held_from:
+                return
+            if not sequence.is_ready:
+                continue
+            if sequence.adapter and not self._seats.has_room(sequence.adapter, sequence.number, slots_are_contested):
+                slots_are_contested = True
+                continue
+            places -= 1
+            if self._prefixes.will_have_more(sequence, hit := self._prefixes.look_up(sequence)):
+                continue
+            # Without a spare page for each running sequence, the newcomer's prefill would often be thrown away at once.
+            if self.allocator.free < hit.pages_wanted(sequence) + len(self._running):
+                self._short_of_pages = sequence
+                return
+            self._start(sequence, hit)
+            rows += sequence.uncached
+
+    def _start(self, sequence: Sequence, hit: Hit) -> None:
+        self._waiting.remove(sequence)
+        insort(self._running, sequence, key=BY_ARRIVAL)
+        sequence.is_running = True
+        if sequence.adapter:
+            sequence.slot = self._seats.sit(sequence.adapter, self._arrivals)
+        self._prefixes.resume(sequence, hit, islice(self._waiting, self._size.running))
+        self.allocator.reserve(sequence)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = hit.tokens
+            self._cached_tokens += hit.tokens
+            self._prompt_tokens += sequence.prompt_length
+
+    def _stop(self, sequence: Sequence) -> None:
+        self._prefixes.release(sequence)
+        sequence.is_running, sequence.cached, self._short_of_pages = False, 0, None
+        if sequence.adapter:
+            self._leave_adapter(sequence)
+
+    def _leave_adapter(self, sequence: Sequence) -> None:
+        """For one that does not run. Once no step has it, it gives up its slot, and its adapter if it has ended."""
+        assert sequence.adapter
+        if not sequence.chunks_under_way:
+            if sequence.slot:
+                self._seats.rise(sequence.slot)
+            sequence.slot = 0
+            sequence.adapter.users -= not self.has(sequence)
+
+
+def _turn_in_step(sequence: Sequence) -> bool:
+    return not sequence.is_decoding

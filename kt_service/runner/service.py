@@ -1,0 +1,133 @@
+"""The runner's side of the socket: obeys the front end between steps, and keeps it informed."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import zmq
+
+from kt_service.common.errors import QueueFullError, RequestError, ServiceError, SidecarLostError
+from kt_service.common.records import GroupAddress, SentTensor
+from kt_service.runner import wire
+
+if TYPE_CHECKING:
+    from kt_service.runner.core.engine_core import StepLoop
+
+REPORT_SECONDS = 0.1  # between reports, while steps only add tokens
+
+
+class LoopService:
+    """Reports unasked, so that the front end never waits for a step to answer a question about our state."""
+
+    def __init__(self, loop: "StepLoop", socket: zmq.Socket, most_queued: int) -> None:
+        self._loop = loop
+        self._socket = socket
+        self._places = loop.stats().most_running + most_queued  # for requests that run or wait
+        self._answers: dict[int, Future[Any]] = {}  # by ticket
+        self._reported_at = 0.0
+
+    def run(self) -> NoReturn:
+        self._loop.meter.time_handoff()
+        self._report()
+        while True:
+            if self._loop.idle or wire.has_mail(self._socket):
+                self._obey(*wire.unpack(self._socket.recv()))
+                while wire.has_mail(self._socket):
+                    self._obey(*wire.unpack(self._socket.recv()))
+                self._report()
+            if not self._loop.idle:
+                self._step()
+
+    def _step(self) -> None:
+        try:
+            updates = self._loop.step()
+        except SidecarLostError as error:
+            self._socket.send(wire.pack(wire.LOST, str(error)))
+            self._loop.drop_requests()
+            updates = []
+        if (
+            self._loop.idle
+            or time.monotonic() - self._reported_at > REPORT_SECONDS
+            or any(update.finish_reason for update in updates)
+            or any(answer.done() for answer in self._answers.values())
+        ):
+            self._report()  # first, so that a caller who has its answer finds it counted
+        if updates:
+            for frame in wire.pack_updates(updates):
+                self._socket.send(frame)
+
+    def _report(self) -> None:
+        replies = []
+        for ticket, answer in list(self._answers.items()):
+            if answer.done():
+                del self._answers[ticket]
+                error = answer.exception()
+                replies.append([ticket, None, wire.pack_error(error)] if error else [ticket, answer.result(), None])
+        loop = self._loop
+        report = {"stats": loop.stats(), "adapters": list(loop.adapters), "idle": loop.idle, "replies": replies}
+        loop.runner.group.check()  # a question may have taken a rank's end for its own failure
+        self._socket.send(wire.pack(wire.REPORT, report))
+        self._reported_at = time.monotonic()
+
+    def _obey(self, kind: str, payload: Any) -> None:
+        if kind == wire.ABORT:
+            for request_id in payload:
+                self._loop.abort(request_id)
+            return
+        ticket, *arguments = payload
+        answer: Future[Any] = Future()
+        try:
+            match kind, arguments:
+                case wire.ADD, [packed]:
+                    self._add(packed)
+                    answer.set_result(None)
+                case wire.REATTACH, [address]:
+                    self._loop.reattach(address)
+                    answer.set_result(None)
+                case wire.FLUSH, []:
+                    answer.set_result(self._loop.flush_cache())
+                case wire.ROUTING, []:
+                    answer.set_result(self._loop.meter.routing())
+                case wire.LOAD, [name, folder]:
+                    answer = self._loop.load_adapter(name, Path(folder))
+                case wire.UNLOAD, [name]:
+                    answer = self._loop.unload_adapter(name)
+                case _:
+                    answer = self._ask_about_weights(kind, arguments)
+        except (RequestError, ServiceError) as error:
+            if kind == wire.REATTACH:  # only a restart helps
+                raise
+            answer.set_exception(error)
+        self._answers[ticket] = answer
+
+    def _ask_about_weights(self, kind: str, arguments: list[Any]) -> Future[Any]:
+        weights = self._loop.weights
+        if kind == wire.JOIN:
+            return weights.join(GroupAddress(*arguments))
+        if kind == wire.FROM_TRAINER:
+            group, tensors, *options = arguments
+            return weights.from_trainer(group, [SentTensor(*fields) for fields in tensors], *options)
+        actions: dict[str, Callable[..., Future[Any]]] = {
+            wire.FROM_DISK: weights.from_disk,
+            wire.LEAVE: weights.leave,
+            wire.READ: weights.read,
+            wire.PAUSE: weights.pause,
+            wire.RESUME: weights.resume,
+        }
+        return actions[kind](*arguments)
+
+    def _add(self, packed: list[bytes]) -> None:
+        """All or none."""
+        requests = wire.unpack_requests(packed)
+        try:
+            for request in requests:
+                self._loop.add(request)
+        except (RequestError, QueueFullError) as error:
+            for request in requests:
+                self._loop.abort(request.id)
+            if isinstance(error, QueueFullError) and len(requests) > self._places:  # no use trying again
+                problem = f"asks for {len(requests)} answers, and only {self._places} can run or wait at once"
+                raise RequestError("body", f"{problem}; split it, or raise --max-queued-requests") from None
+            raise

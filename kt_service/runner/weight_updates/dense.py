@@ -1,0 +1,72 @@
+"""The runner's half of an update: every weight but the routed experts.
+
+A layer is rebuilt from all its tensors, however few have changed. So those that an update brought are kept in a spool,
+and the others are read from the folder that the server started with.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from kt_service.checkpoint import Checkpoint
+from kt_service.checkpoint.formats import BF16, exact_values
+from kt_service.checkpoint.layouts import ID_TABLES
+from kt_service.checkpoint.random_tensors import RandomWeight
+from kt_service.checkpoint.spool import Spool
+from kt_service.checkpoint.stored_weight import StoredWeight
+from kt_service.common.errors import StartError
+
+Weights = Mapping[str, StoredWeight]
+
+
+class DenseWeights:
+    def __init__(self, checkpoint: Checkpoint, spool: Spool) -> None:
+        self._checkpoint, self._spool = checkpoint, spool
+
+    def check(self, weights: Weights) -> None:
+        """From their headers."""
+        for name, weight in weights.items():
+            if (new := _held_as(weight)) != (served := _held_as(self._checkpoint.weights[name])):
+                raise StartError(f"{name} is {new}, but the served one is {served}; give it so, or restart the server")
+        layers = set(map(self._layer_of, weights))
+        self._checkpoint.require_unchanged(
+            n for n in self._checkpoint.weights if n not in weights and self._layer_of(n) in layers
+        )
+
+    def check_tables(self, weights: Weights) -> None:
+        experts = self._checkpoint.config.num_experts
+        for name in weights:
+            if name.endswith(ID_TABLES) and not np.isin(weights[name].read_exact(), range(experts)).all():
+                raise StartError(f"{name} names experts beyond the model's {experts}; check the table")
+
+    def by_layer(self, weights: Weights) -> dict[int | None, dict[str, StoredWeight]]:
+        layers: dict[int | None, dict[str, StoredWeight]] = {}
+        for name, weight in weights.items():
+            layers.setdefault(self._layer_of(name), {})[name] = weight
+        return layers
+
+    def forget_replaced(self) -> None:
+        held = (weight for weight in self._checkpoint.weights.values() if isinstance(weight, StoredWeight))
+        self._spool.keep_only(tensor for weight in held for tensor in weight.tensors)
+
+    def read(self, name: str, count: int) -> np.ndarray:
+        """The first `count` items."""
+        self._checkpoint.require_unchanged([name])
+        weight = self._checkpoint.weights[name]
+        if isinstance(weight, RandomWeight):
+            return weight.read_exact()[:count]
+        if weight.encoding != BF16:
+            return exact_values(weight.read(0, slice(count)))
+        return weight.codes.read(0, count * math.prod(weight.shape[1:])).reshape(count, *weight.shape[1:])
+
+    def _layer_of(self, name: str) -> int | None:
+        """None for the embedding and the head."""
+        inside = name.removeprefix(f"{self._checkpoint.family.layers}.")
+        return None if inside == name else int(inside.partition(".")[0])
+
+
+def _held_as(weight: StoredWeight | RandomWeight) -> str:
+    """A runner may keep FP8 as it is, and expands everything else to BF16."""
+    format = weight.format if isinstance(weight, RandomWeight) else weight.encoding.format
+    return format if format in ("fp8", "fp8_block") else "bf16"

@@ -1,0 +1,131 @@
+"""The routed experts' half of an update. They are written straight into the arena, one expert at a time."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from kt_service import _engine
+from kt_service.checkpoint import ConvertedExperts, Packer
+from kt_service.checkpoint.families.family import Block
+from kt_service.checkpoint.formats import BF16, QUANTIZER_FORMATS, Encoding, Matrix, exact_values, quantize
+from kt_service.checkpoint.published import PublishedExperts, read_bias, read_block
+from kt_service.checkpoint.stored_weight import StoredWeight
+from kt_service.checkpoint.unpacker import encoding_of, unpack
+from kt_service.common.errors import ServiceError, StartError
+from kt_service.runner.offload.link import ExpertLink
+from kt_service.runner.weight_updates.names import ExpertPart, ExpertTensor, Names
+from kt_service.sidecar import loading, protocol
+from kt_service.sidecar.origin import Origin
+
+Sources = dict[ExpertPart, tuple[StoredWeight, Block]]
+
+
+class ExpertWeights:
+    def __init__(self, link: ExpertLink) -> None:
+        self._link, self._encoding = link, encoding_of(link.arena.layout)
+        self._threads = min(len(os.sched_getaffinity(0)), loading.MOST_PACKERS)
+        self._borrowed: _engine.Arena | None = None
+
+    @property
+    def is_dirty(self) -> bool:
+        return not self._link.arena.whole
+
+    @property
+    def origin(self) -> Origin | None:
+        return Origin.of(self._link.arena)
+
+    def check_stored(self, stored: PublishedExperts | ConvertedExperts) -> None:
+        self._require_fit("each routed expert", stored.encoding, isinstance(stored, PublishedExperts))
+
+    def check(self, names: Names, weights: Mapping[str, StoredWeight]) -> None:
+        for name, weight in weights.items():
+            tensor = names.experts[name]
+            if weight.encoding != BF16 and (tensor.is_bias or names.family.flat_experts):
+                raise StartError(f"{name} is {weight.encoding}, which this architecture does not allow; send BF16")
+            if not tensor.is_bias:
+                self._require_fit(name, weight.encoding)
+
+    def borrow(self) -> None:
+        """Gets the arena for writing. No other client may have it, and none can attach until it is given back."""
+        try:
+            descriptor = self._link.conversation.borrow_arena()  # each time: a restarted sidecar knows of no loan
+        except protocol.RefusedError as error:
+            raise StartError(str(error)) from None
+        try:
+            if self._borrowed is None:
+                self._borrowed = _engine.Arena.open(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def give_back(self) -> None:
+        if self._borrowed is not None:
+            self._borrowed = None
+            with suppress(ServiceError):  # the next step says so
+                self._link.conversation.return_arena()
+
+    def mark_dirty(self) -> None:
+        self._arena.begin_update()
+
+    def commit(self, origin: Origin) -> None:
+        origin.commit_to(self._arena)
+
+    def write_all(self, stored: PublishedExperts | ConvertedExperts) -> None:
+        source = Packer(stored, self._encoding.format) if isinstance(stored, PublishedExperts) else stored
+        loading.write(self._arena, source, self._threads)
+
+    def write(self, names: Names, weights: Mapping[str, StoredWeight]) -> None:
+        by_expert: dict[tuple[int, int], Sources] = defaultdict(dict)
+        for name, weight in weights.items():
+            for part, block in names.experts[name].blocks.items():
+                by_expert[part.layer, part.expert][part] = weight, block
+        with ThreadPoolExecutor(self._threads) as pool:
+            list(pool.map(self._write_expert, by_expert, by_expert.values()))
+
+    def read(self, names: Names, tensor: ExpertTensor, count: int) -> np.ndarray:
+        """The first `count` items of the tensor, from what the arena holds."""
+        out = np.empty((count, *tensor.shape[1:]))
+        is_stack = tensor.is_bias or len(tensor.shape) > 2
+        for part, block in tensor.blocks.items():
+            first = block.place if is_stack else block.rows.start or 0
+            if first < count:
+                matrix = unpack(self._link.arena, *part[:3])
+                values = matrix.bias if part.is_bias else exact_values(matrix)
+                assert values is not None
+                if is_stack:
+                    out[first][block.rows] = values
+                else:
+                    out[block.rows] = (values.T if block.transposed else values)[: count - first]
+        return out.swapaxes(1, 2) if names.family.transposed_experts and not tensor.is_bias else out
+
+    @property
+    def _arena(self) -> _engine.Arena:
+        assert self._borrowed is not None
+        return self._borrowed
+
+    def _require_fit(self, name: str, encoding: Encoding, may_convert: bool = True) -> None:
+        """Nothing is quantised unless the sidecar's --expert-format asks for it."""
+        served, asked = self._encoding, self._link.description["asked_format"]
+        may_convert &= served.format in QUANTIZER_FORMATS and not encoding.satisfies(served.format)
+        if encoding != served and not (may_convert and asked == served.format):
+            option = f", or start with --expert-format {served.format} to have them converted" * may_convert
+            raise StartError(f"{name} is {encoding}, but the served experts are {served}; give them so{option}")
+
+    def _write_expert(self, slot: tuple[int, int], sources: Sources) -> None:
+        self._arena.pack(*slot, *(self._new_matrix(slot, number, sources) for number in range(3)))
+
+    def _new_matrix(self, slot: tuple[int, int], number: int, sources: Sources) -> Matrix | None:
+        """A matrix and its bias are packed together, but may come apart."""
+        codes, bias = (sources.get(ExpertPart(*slot, number, is_bias)) for is_bias in (False, True))
+        if not (codes or bias):
+            return None
+        matrix = read_block(*codes) if codes else unpack(self._arena, *slot, number)
+        if matrix.encoding != self._encoding:
+            matrix, _ = quantize(matrix, self._encoding.format)
+        if not self._arena.layout.biased:
+            return matrix
+        return replace(matrix, bias=read_bias(*bias) if bias else unpack(self._arena, *slot, number).bias)

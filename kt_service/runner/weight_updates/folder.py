@@ -1,0 +1,34 @@
+"""A checkpoint on disk that is to replace the served one."""
+
+from dataclasses import fields
+
+from kt_service.checkpoint import find_model
+from kt_service.checkpoint.families.family import Family
+from kt_service.checkpoint.tensor_files import files_stamp
+from kt_service.checkpoint.weights import open_stored, published_fingerprint
+from kt_service.common.errors import StartError
+
+# No weight's meaning depends on these. The end tokens are for TokenCheck, which knows the tokenizer's too.
+FREE_SETTINGS = ("eos_token_ids", "max_positions", "prediction_layers")
+
+
+class Folder:
+    """Opening it checks the config and every header."""
+
+    def __init__(self, model_path: str, served: Family) -> None:
+        self.path = find_model(model_path, "auto")
+        self._stamp = files_stamp(self.path)
+        model = open_stored(self.path)
+        for key in (key.name for key in fields(served.config) if key.name not in FREE_SETTINGS):
+            if (new := getattr(model.family.config, key)) != (old := getattr(served.config, key)):
+                raise StartError(
+                    f"{model_path} is another model: its {key} is {new}, not {old}; restart the server to serve it"
+                )
+        self.end_ids = model.family.config.eos_token_ids
+        # By their order, since a family's releases may spell the names differently.
+        self.dense = dict(zip(served.dense_shapes(), model.dense.values(), strict=True))
+        self.experts, self.fingerprint = model.experts, published_fingerprint(model.experts)
+
+    def require_unchanged(self) -> None:
+        if files_stamp(self.path) != self._stamp:
+            raise StartError(f"the files in {self.path} changed while they were read; finish saving them first")

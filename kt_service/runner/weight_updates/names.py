@@ -1,0 +1,102 @@
+"""The names under which a model's tensors may come, and the parts of the model that each stands for."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from kt_service.checkpoint.families.family import (
+    FUSED_PARAMETERS,
+    Block,
+    Family,
+    Shapes,
+    stacked_blocks,
+    stacked_shapes,
+)
+from kt_service.checkpoint.layouts import match_weights
+from kt_service.checkpoint.stored_weight import StoredWeight
+from kt_service.checkpoint.tensor_files import Tensors
+from kt_service.common.errors import StartError
+
+Blocks = list[tuple[Block, Block, Block]]  # of each expert
+
+
+class ExpertPart(NamedTuple):
+    layer: int  # among the MoE layers
+    expert: int
+    matrix: int  # gate, up or down
+    is_bias: bool
+
+
+Part = str | ExpertPart  # any other weight goes by its name
+
+
+@dataclass
+class ExpertTensor:
+    shape: tuple[int, ...]
+    blocks: dict[ExpertPart, Block] = field(default_factory=dict)
+    is_bias: bool = False
+
+
+class Names:
+    """The served checkpoint's. Experts may also come stacked where it has them one by one, and the other way round."""
+
+    def __init__(self, family: Family) -> None:
+        self.family, self.dense = family, family.dense_shapes()
+        self.experts: dict[str, ExpertTensor] = {}
+        for index, layer in enumerate(family.config.moe_layers):
+            for shapes, blocks in _spellings(family, layer):
+                if shapes.keys().isdisjoint(self.experts):
+                    self._add(index, shapes, blocks)
+
+    def stored_name(self, name: str) -> str:
+        """Transformers holds some modules under other names than it saves."""
+        number, _, rest = name.removeprefix(f"{self.family.layers}.").partition(".")
+        module, _, end = rest.rpartition(".")
+        stored = self.family.trained_modules.get(module)
+        return f"{self.family.layers}.{number}.{stored}.{end}" if stored and name not in self.dense else name
+
+    def parts(self, names: Iterable[str]) -> set[Part]:
+        """Of the tensors among these that hold a weight's codes."""
+        parts: set[Part] = set()
+        for name in map(_weight_name, names):
+            parts.update(self.experts[name].blocks if name in self.experts else {name} & self.dense.keys())
+        return parts
+
+    def match(self, tensors: Tensors) -> dict[str, StoredWeight]:
+        """Checks their names, shapes and types."""
+        names = list(map(_weight_name, tensors))
+        experts = {name: self.experts[name] for name in names if name in self.experts}
+        expected = {name: self.dense[name] for name in names if name in self.dense}
+        expected |= {name: tensor.shape for name, tensor in experts.items()}
+        transposed = {name for name, tensor in experts.items() if self.family.transposed_experts and not tensor.is_bias}
+        try:
+            return match_weights(Path("the update"), tensors, expected, self.family.skips, transposed)
+        except StartError as error:
+            cure = "send the served checkpoint's names and shapes, and a quantised weight in one call with its scales"
+            raise StartError(f"{str(error).rpartition('; ')[0]}; {cure}") from None
+
+    def _add(self, index: int, shapes: Shapes, blocks: Blocks) -> None:
+        self.experts |= {name: ExpertTensor(shape) for name, shape in shapes.items()}
+        for expert, three in enumerate(blocks):
+            for matrix, block in enumerate(three):
+                self.experts[block.tensor].blocks[ExpertPart(index, expert, matrix, False)] = block
+                if block.bias:
+                    biases = self.experts.setdefault(block.bias, ExpertTensor(shapes[block.tensor][:-1], is_bias=True))
+                    biases.blocks[ExpertPart(index, expert, matrix, True)] = block
+
+
+def _spellings(family: Family, layer: int) -> Iterator[tuple[Shapes, Blocks]]:
+    experts = range(family.config.num_experts)
+    yield family.expert_shapes(layer), [family.expert_blocks(layer, expert) for expert in experts]
+    if family.flat_experts or family.interleaved_experts:
+        return
+    yield Family.expert_shapes(family, layer), [Family.expert_blocks(family, layer, expert) for expert in experts]
+    for module, parameters in family.fused_experts.items():
+        if parameters == FUSED_PARAMETERS:
+            stacks = stacked_shapes(family.config, *(f"{family.layer(layer)}.{module}.{name}" for name in parameters))
+            yield stacks, [stacked_blocks(stacks, expert) for expert in experts]
+
+
+def _weight_name(tensor: str) -> str:
+    return tensor.removesuffix("_packed").removesuffix("_blocks")

@@ -1,0 +1,55 @@
+"""Chooses where the runner computes, and with which kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kt_service.common.errors import StartError, limit_advice, warn
+from kt_service.common.settings import Settings, flag_of
+from kt_service.runner.offload.link import has_cuda_module
+from kt_service.sidecar.machine import read_machine
+
+OLDEST_GPU = (8, 0)  # the first with BF16 tensor cores, without which torch too refuses our products
+EXPERT_FLAGS = ("kt_num_gpu_experts", "kt_gpu_experts_ratio", "kt_gpu_prefill_token_threshold", "gpu_pull_share")
+GRAPH_FLAGS = ("cuda_graph_bs", "cuda_graph_max_bs")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        obstacle = f"torch {torch.__version__} finds no GPU; check the driver and that torch is a CUDA build"
+        if advice := limit_advice():
+            obstacle += f"; or CUDA cannot start because {advice}"
+    elif (capability := torch.cuda.get_device_capability()) < OLDEST_GPU:
+        obstacle = "the GPU has compute capability {}.{}; use one with {}.{} or later".format(*capability, *OLDEST_GPU)
+    elif not has_cuda_module():
+        obstacle = "kt-service was built without nvcc; install the CUDA toolkit, then build or install it again"
+    else:
+        return torch.device("cuda", torch.cuda.current_device())
+    if name == "cuda":
+        raise StartError(f"--device cuda: {obstacle}, or use --device cpu")
+    if read_machine().has_gpu:
+        warn(f"running on the CPU alone, since {obstacle}")
+    return torch.device("cpu")
+
+
+def resolve_gpu_kernels(settings: Settings, device: torch.device) -> Settings:
+    """Settles `auto`. On the CPU, that also drops the flags which `triton_flags` names."""
+    flags = triton_flags(settings)
+    if settings.gpu_kernels == "torch" and flags:
+        needed = "--gpu-kernels triton" if device.type == "cuda" else "a GPU and --gpu-kernels triton"
+        raise StartError(f"{flags[0]} needs {needed}; use that, or drop the flag")
+    if settings.gpu_kernels != "auto":
+        return settings
+    if device.type == "cuda":
+        return replace(settings, gpu_kernels="triton")
+    dropped: dict[str, Any] = dict.fromkeys(EXPERT_FLAGS + GRAPH_FLAGS)
+    return replace(settings, gpu_kernels="torch", **dropped)
+
+
+def triton_flags(settings: Settings) -> list[str]:
+    """Those given that ask for what only the Triton back end has."""
+    names = EXPERT_FLAGS + (() if settings.disable_cuda_graph else GRAPH_FLAGS)
+    return [flag_of(name) for name in names if getattr(settings, name)]

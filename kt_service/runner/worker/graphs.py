@@ -1,0 +1,125 @@
+"""Decode steps as CUDA graphs, hand-offs included: for each of a few batch sizes, one with adapters and one without."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kt_service.common.progress import with_progress
+from kt_service.common.settings import Settings
+from kt_service.runner.kernels.lora import IN_ORDER, Lane, RowSlots
+from kt_service.runner.layers.batch import Experts, Step
+from kt_service.runner.lora import TRIAL_SLOT
+from kt_service.runner.offload.stream import upload
+from kt_service.runner.scheduler import SPARE_PAGE, CacheGroup
+from kt_service.runner.worker.inputs import make_step
+from kt_service.runner.worker.recorder import Recorder
+
+Hidden = tuple[Tensor, Tensor]  # the last residual and delta
+Replay = Callable[[], Hidden]
+
+
+def batch_sizes(settings: Settings, most: int) -> list[int]:
+    """Padding rows choose no experts, so they cost little, and the sizes may lie far apart."""
+    if settings.cuda_graph_bs:
+        return sorted({min(size, most) for size in settings.cuda_graph_bs})
+    most = min(most, settings.cuda_graph_max_bs or most)
+    return [*(1 << power for power in range((most - 1).bit_length())), most]
+
+
+def graph_seconds(device: torch.device, run: Callable[[], object]) -> float:
+    return Recorder(device).seconds(run)
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Step
+    padding: Tensor | None
+    replay: Replay
+
+
+class DecodeGraphs:
+    def __init__(
+        self,
+        forward: Callable[[Step], Hidden],
+        experts: Callable[[Tensor | None, RowSlots | None], Experts],
+        groups: Sequence[CacheGroup],
+        sizes: list[int],
+        with_adapters: bool,
+        context_length: int,
+        device: torch.device,
+    ) -> None:
+        """`experts` takes the mask of the padding rows, and the slots. With adapters, TRIAL_SLOT must hold one."""
+        self._forward, self._experts, self._groups, self._device = forward, experts, groups, device
+        self._context_length = context_length
+        self.sizes = sizes
+        self.recorder = Recorder(device)
+        self.overlapped: list[int] = []  # the sizes whose products with A run beside the base products
+        self._graphs: dict[tuple[int, bool], Graph] = {}
+        for size in with_progress(reversed(sizes), "Recording CUDA graphs", len(sizes)):  # small ones reuse blocks
+            self._graphs[size, False] = self._record(size, None)
+            if with_adapters:
+                lane = min(IN_ORDER, self.recorder.side_lane, key=partial(self._trial_seconds, size))
+                self._graphs[size, True] = self._record(size, self._slots(size, 0, lane))
+                if lane is not IN_ORDER:
+                    self.overlapped.insert(0, size)
+        self.replays = 0
+
+    def size_for(self, rows: int) -> int:
+        return next(size for size in self.sizes if size >= rows)
+
+    def run(self, step: Step, live_rows: int) -> Hidden:
+        """The step is padded to one of the sizes."""
+        size = len(step.token_ids)
+        graph = self._graphs[size, step.slots is not None]
+        graph.inputs.token_ids.copy_(step.token_ids)
+        graph.inputs.positions.copy_(step.positions)
+        for group, batch in step.batches.items():
+            held = graph.inputs.batches[group]
+            held.slots.copy_(batch.slots)
+            held.device_spans.copy_(batch.device_spans)
+            held.page_table[:, : batch.page_table.shape[1]].copy_(batch.page_table)
+        if graph.inputs.slots and step.slots:
+            graph.inputs.slots.on_device.copy_(step.slots.on_device)
+            graph.inputs.slots.on_host.copy_(step.slots.on_host)
+        if graph.padding is not None:
+            graph.padding.copy_(upload([[-(row >= live_rows)] for row in range(size)], torch.int32, self._device))
+        self.replays += 1
+        return graph.replay()
+
+    def close(self) -> None:
+        """The pool goes after its graphs, and now: left to the collector, it could go during another's capture."""
+        self._graphs.clear()
+        del self.recorder
+
+    def _record(self, size: int, slots: RowSlots | None) -> Graph:
+        padding = self._filled(-1, size, 1) if size > 1 else None
+        inputs = self._padding_step(size, self._experts(padding, slots), slots)
+        return Graph(inputs, padding, self.recorder.record(partial(self._forward_anew, inputs)))
+
+    def _trial_seconds(self, size: int, lane: Lane) -> float:
+        """No row chooses an expert, since the sidecar's time varies by more than the lanes differ."""
+        no_experts = self._experts(self._filled(-1, size, 1), None)
+        inputs = self._padding_step(size, no_experts, self._slots(size, TRIAL_SLOT, lane))
+        return self.recorder.seconds(partial(self._forward_anew, inputs))
+
+    def _forward_anew(self, inputs: Step) -> Hidden:
+        """A step remembers what its layers derive from its inputs, so each run gets a new one."""
+        return self._forward(replace(inputs, slots=inputs.slots and replace(inputs.slots)))
+
+    def _padding_step(self, size: int, experts: Experts, slots: RowSlots | None) -> Step:
+        """With page tables for the longest context."""
+        step = make_step([], self._groups, experts, self._device, padding=size, slots=slots)
+        batches = {
+            group: replace(batch, page_table=self._filled(SPARE_PAGE, size, group.pages_for(self._context_length)))
+            for group, batch in step.batches.items()
+        }
+        return replace(step, batches=batches)
+
+    def _slots(self, size: int, slot: int, lane: Lane) -> RowSlots:
+        return RowSlots(self._filled(slot, size), torch.full((size,), slot, dtype=torch.int32), lane)
+
+    def _filled(self, value: int, *shape: int) -> Tensor:
+        return torch.full(shape, value, dtype=torch.int32, device=self._device)

@@ -1,0 +1,103 @@
+"""Lays a step's chunks end to end as tensors, which reach the device in one copy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.torch_backend import PagedBatch
+from kt_service.runner.layers.batch import Embeds, Experts, Step
+from kt_service.runner.offload.stream import upload
+from kt_service.runner.scheduler import SPARE_PAGE, CacheGroup, Chunk
+
+ALIGNMENT = 4  # items; Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
+
+
+def stand_in(place: int) -> int:
+    """The id that stands for the token which the step under way samples at that place."""
+    return -1 - place
+
+
+def make_step(
+    chunks: list[Chunk],
+    groups: Sequence[CacheGroup],
+    experts: Experts,
+    device: torch.device,
+    sampled: Tensor | None = None,
+    padding: int = 0,
+    slots: RowSlots | None = None,
+) -> Step:
+    """`sampled` holds the tokens that stand-ins mean. A padding row is a sequence of one token on the spare page."""
+    ids = np.array([token for c in chunks for token in c.sequence.token_ids[c.start : c.end]] + [0] * padding)
+    rows = np.array([chunk.rows for chunk in chunks] + [1] * padding)
+    ends = np.array([chunk.end for chunk in chunks] + [1] * padding)
+    spans = np.stack((rows.cumsum() - rows, rows, ends), 1)
+    owners = np.repeat(np.arange(len(rows)), rows)
+    positions = np.arange(len(ids)) + (ends - rows.cumsum())[owners]
+
+    arrays = [ids, positions, spans]
+    for group in groups:
+        table, size = _page_table(chunks, group, padding), group.page_tokens
+        arrays += [table[owners, positions // size] * size + positions % size if size else table[owners, 0], table]
+    token_ids, device_positions, device_spans, *paging = _upload_together(arrays, device)
+
+    if ids.min() < 0:
+        assert sampled is not None
+        token_ids = torch.where(token_ids < 0, sampled[(-1 - token_ids).clamp_(min=0)].int(), token_ids)
+    host_spans = torch.from_numpy(spans.astype(np.int32))
+    batches = {
+        group: PagedBatch(device_positions, places, page_table, host_spans, device_spans)
+        for group, places, page_table in zip(groups, paging[::2], paging[1::2], strict=True)
+    }
+    return Step(token_ids, device_positions, batches, experts, slots, _given_embeds(chunks, device))
+
+
+def slots_of(chunks: list[Chunk], device: torch.device, padding: int = 0) -> RowSlots | None:
+    if not any(chunk.sequence.slot for chunk in chunks):
+        return None
+    counts = [chunk.rows for chunk in chunks]
+    return upload_slots(np.repeat([chunk.sequence.slot for chunk in chunks] + [0], [*counts, padding]), device)
+
+
+def upload_slots(slots: np.ndarray, device: torch.device) -> RowSlots | None:
+    if not slots.any():
+        return None
+    return RowSlots(upload(slots, torch.int32, device), torch.from_numpy(slots.astype(np.int32)))
+
+
+def _given_embeds(chunks: list[Chunk], device: torch.device) -> Embeds | None:
+    rows, values, first = [], [], 0
+    for chunk in chunks:
+        if has_embeds(chunk):
+            prompt = np.frombuffer(chunk.sequence.request.embeds or b"", np.float32)
+            values.append(prompt.reshape(chunk.sequence.prompt_length, -1)[chunk.start : chunk.end])
+            rows.append(first + np.arange(len(values[-1])))
+        first += chunk.rows
+    if not rows:
+        return None
+    return Embeds(
+        upload(np.concatenate(rows), torch.int64, device), upload(np.concatenate(values), torch.float32, device)
+    )
+
+
+def has_embeds(chunk: Chunk) -> bool:
+    return chunk.sequence.request.embeds is not None and chunk.start < chunk.sequence.prompt_length
+
+
+def _page_table(chunks: list[Chunk], group: CacheGroup, padding: int) -> np.ndarray:
+    tables = [chunk.sequence.pages[group][: group.pages_for(chunk.end)] for chunk in chunks]
+    page_table = np.full((len(chunks) + padding, max(map(len, tables), default=1)), SPARE_PAGE, np.int32)
+    for row, pages in zip(page_table, tables, strict=False):
+        row[: len(pages)] = pages
+    return page_table
+
+
+def _upload_together(arrays: list[np.ndarray], device: torch.device) -> list[Tensor]:
+    starts = np.cumsum([0] + [-(-array.size // ALIGNMENT) * ALIGNMENT for array in arrays]).tolist()
+    packed = np.zeros(starts.pop(), np.int32)
+    for array, start in zip(arrays, starts, strict=True):
+        packed[start : start + array.size] = array.ravel()
+    whole = upload(packed, torch.int32, device)
+    return [whole[start : start + array.size].view(array.shape) for array, start in zip(arrays, starts, strict=True)]

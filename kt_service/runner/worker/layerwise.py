@@ -1,0 +1,119 @@
+"""Chunks whose mixers take the rows piece by piece, while each MLP or MoE block takes them all at once.
+
+That bounds attention's memory in a long prefill, and lets the prefix cache save a layer's state in a chunk's middle.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.layers.batch import Experts, Model, Step
+from kt_service.runner.offload.stream import upload
+from kt_service.runner.scheduler import Chunk, PageCopy
+from kt_service.runner.worker.caches import Copies, LayerCaches
+from kt_service.runner.worker.inputs import upload_slots
+from kt_service.runner.worker.progress import Progress
+
+
+class Piece(NamedTuple):
+    chunks: list[Chunk]
+    step: Step
+    copies: Copies  # due in each layer, once it has mixed these rows
+
+
+class Pieces:
+    def __init__(
+        self,
+        chunks: list[Chunk],
+        model: Model,
+        caches: LayerCaches,
+        step_of: Callable[[list[Chunk]], Step],
+        experts: Callable[[RowSlots | None], Experts],
+        piece_rows: int,
+        progress: Progress,
+    ) -> None:
+        self.chunks, self._progress = chunks, progress
+        self._layers, self._caches, self._step_of, self._experts = model.layers, caches, step_of, experts
+        self._layers_done = 0
+        self._arrange([self._piece(piece) for piece in cut(chunks, piece_rows)])
+        self._residual = torch.cat([model.embed(piece.step) for piece in self._pieces])
+        self._delta: Tensor | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self._layers_done == len(self._layers)
+
+    def queue_layer(self) -> None:
+        layer = self._layers[self._layers_done]
+        self._delta = torch.cat(list(self._mix()))
+        self._delta = layer.feed(self._residual, self._delta, self._whole)
+        self._layers_done += 1
+
+    def finish(self) -> tuple[Tensor, Tensor, RowSlots | None]:
+        """Queues all that is left. Gives the last residual and delta, and their rows' slots."""
+        while not self.is_done:
+            self.queue_layer()
+        self._caches.copy(final_copies(self.chunks))
+        assert self._delta is not None
+        return self._residual, self._delta, self._whole.slots
+
+    def drop(self, chunks: list[Chunk]) -> None:
+        """The others keep their cuts, which their scratch pages depend on."""
+        gone = {chunk.sequence for chunk in chunks}
+        stays = np.repeat([chunk.sequence not in gone for chunk in self.chunks], [c.rows for c in self.chunks])
+        rows = upload(np.flatnonzero(stays), torch.int64, self._residual.device)
+        self._residual = self._residual[rows]
+        self._delta = None if self._delta is None else self._delta[rows]
+        self.chunks = [chunk for chunk in self.chunks if chunk.sequence not in gone]
+        left = [(piece, [chunk for chunk in piece.chunks if chunk.sequence not in gone]) for piece in self._pieces]
+        self._arrange([piece if len(kept) == len(piece.chunks) else self._piece(kept) for piece, kept in left if kept])
+
+    def _piece(self, chunks: list[Chunk]) -> Piece:
+        return Piece(chunks, self._step_of(chunks), self._caches.upload(final_copies(chunks)))
+
+    def _arrange(self, pieces: list[Piece]) -> None:
+        steps = [piece.step for piece in pieces]
+        self._pieces, self._rows = pieces, [len(step.token_ids) for step in steps]
+        token_ids, positions = torch.cat([s.token_ids for s in steps]), torch.cat([s.positions for s in steps])
+        row_slots = np.repeat([chunk.sequence.slot for chunk in self.chunks], [chunk.rows for chunk in self.chunks])
+        slots = upload_slots(row_slots, token_ids.device)
+        self._whole = Step(token_ids, positions, {}, self._experts(slots), slots)
+
+    def _mix(self) -> Iterator[Tensor]:
+        number = self._layers_done
+        deltas = [None] * len(self._pieces) if self._delta is None else self._delta.split(self._rows)
+        for residual, delta, piece in zip(self._residual.split(self._rows), deltas, self._pieces, strict=True):
+            yield self._layers[number].mix(residual, delta, piece.step)
+            self._caches.copy_in(number, piece.copies)
+            self._progress.note_layer()
+
+
+def saves_midway(chunk: Chunk) -> bool:
+    return any(save.position < chunk.end for save in chunk.saves)
+
+
+def final_copies(chunks: list[Chunk]) -> list[PageCopy]:
+    return [copy for chunk in chunks for save in chunk.saves if save.position == chunk.end for copy in save.copies]
+
+
+def cut(chunks: list[Chunk], rows: int) -> Iterator[list[Chunk]]:
+    """Into pieces of at most that many rows, in order. A save in a chunk's middle ends a piece, which keeps it."""
+    piece: list[Chunk] = []
+    room = rows
+    for chunk in chunks:
+        start, midway = chunk.start, [save for save in chunk.saves if save.position < chunk.end]
+        while start < chunk.end:
+            end = min(midway[0].position if midway else chunk.end, start + room)
+            saves = (midway.pop(0),) if midway and midway[0].position == end else ()
+            piece.append(replace(chunk, start=start, end=end, saves=saves))
+            start, room = end, room - (end - start)
+            if saves or not room:
+                yield piece
+                piece, room = [], rows
+    if piece:
+        yield piece

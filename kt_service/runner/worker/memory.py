@@ -1,0 +1,229 @@
+"""The memory plan: what the caches, the streamed prefill and the resident experts get."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from kt_service.checkpoint import ModelConfig
+from kt_service.checkpoint.config import wanted_context
+from kt_service.common.errors import StartError
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.common.settings import Settings
+from kt_service.runner.offload.executors import ExpertPlan
+from kt_service.runner.scheduler import FULL, CacheGroup, CacheSize
+
+GIB = 1 << 30
+SCORED_ROWS = 128  # a prompt's logits exist for this many rows at a time
+# Of the free memory, what the plan gives out unless told: the host has other tenants, and torch's GPU pool fragments.
+USABLE_SHARE = {"cpu": 0.5, "cuda": 0.85}
+MOST_USABLE_SHARE = 0.95  # with --mem-fraction-static, which launch lines set as high as 0.99
+# Of that, the most that goes unasked to:
+REQUESTS_SHARE = 1 / 2  # the windows and recurrent states of the running requests
+STAGING_SHARE = 1 / 4  # both buffers
+PREFILL_SHARE = 1 / 4  # a long prefill's activations
+CACHE_SHARE = 1 / 3  # tokens beyond one long context, where resident experts can use the rest
+# Of the free memory, the most that goes to:
+STEP_SHARE = 1 / 3  # one step's activations
+ADAPTERS_SHARE = 1 / 8  # LoRA's slots, unasked. A lone slot may take twice that, and with a LoRA flag four times
+FEWEST_STEP_ROWS = 256
+LONG_CONTEXT = 131072
+FEW_RESIDENT = 0.03  # of the experts. Memory for fewer does more good as rows of a long prefill
+STAGING_BUFFER_BYTES = GIB  # 20 ms of PCIe 5: enough to cover the attention between two layers' experts
+MOST_PREFILL_ROWS = 32768  # where computing takes several times as long as the copies
+
+
+@dataclass(frozen=True)
+class Costs:
+    page_bytes: Mapping[CacheGroup, int]  # of all layers together
+    row_bytes: int  # of a step's activations
+    expert_bytes: int = 0  # 0: no routed expert can run on this device
+    prefill_bytes: Callable[[int], int] = lambda rows: 0  # to take that many rows through a layer of experts there
+
+    def cache_bytes(self, size: CacheSize) -> int:
+        return sum(size.pages(group) * page for group, page in self.page_bytes.items())
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    cache: CacheSize
+    context_length: int
+    experts: ExpertPlan
+    adapter_slots: int = 0
+
+
+def max_step_rows(settings: Settings, config: ModelConfig) -> int:
+    return min(settings.chunked_prefill_size, settings.max_running_requests * wanted_context(settings, config))
+
+
+def logits_bytes(settings: Settings, config: ModelConfig) -> int:
+    """For a prompt that is scored, or for sampling in the largest batch."""
+    return max(3 * SCORED_ROWS, 12 * settings.max_running_requests) * config.vocab_size * 4
+
+
+def fit_step(settings: Settings, config: ModelConfig, costs: Costs, free: int) -> Settings:
+    """--chunked-prefill-size is an upper bound, and launch lines set it far above what a small GPU holds."""
+    rows = max_step_rows(settings, config)
+    fewest = max(FEWEST_STEP_ROWS, settings.max_running_requests)
+    while rows > fewest and rows * costs.row_bytes + costs.prefill_bytes(rows) > STEP_SHARE * free:
+        rows = max(fewest, rows // 2)
+        settings = replace(settings, chunked_prefill_size=rows)
+    return settings
+
+
+def plan_with_adapters(
+    settings: Settings,
+    config: ModelConfig,
+    costs_with: Callable[[int], Costs],
+    slot_bytes: int,
+    free: int,
+    device_type: str,
+    static: int | None = None,
+) -> MemoryPlan:
+    """LoRA's slots, and then the prefix cache, give way where the model would not start with them.
+
+    `costs_with` takes the number of slots.
+    """
+    slots = settings.max_loras_per_batch
+    if slot_bytes:
+        flags = slots, settings.max_lora_rank
+        is_asked = bool(settings.adapters) or flags != (Settings.max_loras_per_batch, Settings.max_lora_rank)
+        share = ADAPTERS_SHARE * (free if static is None else min(free, static))
+        fitting = int(share * (4 if is_asked else 1)) // slot_bytes
+        slots = min(slots, max(0, fitting, is_asked or slot_bytes <= 2 * share))
+
+    def plan(slots: int) -> MemoryPlan:
+        size = slots * slot_bytes
+        rest = plan_memory(settings, config, costs_with(slots), free - size, device_type, static and static - size)
+        return replace(rest, adapter_slots=slots)
+
+    for count in range(slots, 0, -1):
+        with suppress(StartError):
+            return plan(count)
+    with suppress(StartError):
+        return plan(0)
+    without_snapshots = replace(settings, disable_radix_cache=True)
+    return plan_memory(without_snapshots, config, costs_with(0), free, device_type, static)
+
+
+def plan_memory(
+    settings: Settings, config: ModelConfig, costs: Costs, free: int, device_type: str, static: int | None = None
+) -> MemoryPlan:
+    """`free` is the number of bytes left once the weights are loaded, and `static` the most that the plan may give out.
+
+    What flags ask for comes first. With several ranks, this is the plan of each.
+    """
+    context, rows = wanted_context(settings, config), max_step_rows(settings, config)
+    cure = "free some memory" if settings.gpu_memory is None or device_type == "cpu" else "raise --gpu-memory"
+    room = max(0, free - rows * costs.row_bytes - logits_bytes(settings, config) - costs.prefill_bytes(rows))
+    share = USABLE_SHARE[device_type]
+    if static is not None:
+        if static < room * MOST_USABLE_SHARE:
+            cure = "raise --mem-fraction-static"
+        free, room, share = min(free, static), max(0, min(static, int(room * MOST_USABLE_SHARE))), 1
+
+    def cache_of(tokens: int, running: int) -> CacheSize:
+        return CacheSize(tokens, running, rows, keeps_prefixes=not settings.disable_radix_cache)
+
+    least = cache_of(PAGE_TOKENS, 1)
+    if costs.cache_bytes(least) > room * share or not room:
+        raise StartError(
+            f"after the weights, {max(0, free) / GIB:.2f} GiB is left, too little for a step and a KV cache; "
+            f"{cure}, or lower --chunked-prefill-size and --max-running-requests"
+        )
+    asked_slots = _asked_slots(settings, config, costs, room - costs.cache_bytes(least), cure)
+    room -= (asked_slots or 0) * costs.expert_bytes
+    usable = int(room * share)
+
+    def tokens_in(size: float, running: int) -> int:
+        pages = _most(
+            settings.max_running_requests * FULL.pages_for(context), size, lambda n: bytes_of(n * PAGE_TOKENS, running)
+        )
+        return pages * PAGE_TOKENS
+
+    def bytes_of(tokens: int, running: int) -> int:
+        return costs.cache_bytes(cache_of(tokens, running))
+
+    asked_tokens = settings.max_total_tokens or settings.context_length or PAGE_TOKENS
+    if bytes_of(asked_tokens, 1) > room:
+        flag = "--max-total-tokens" if settings.max_total_tokens else "--context-length"
+        raise StartError(
+            f"{flag} {asked_tokens} needs a KV cache of {bytes_of(asked_tokens, 1) / GIB:.2f} GiB, and "
+            f"{room / GIB:.2f} GiB is left; {cure}, or lower it to {tokens_in(room, 1)}"
+        )
+    for_requests = bytes_of(asked_tokens, 1) + REQUESTS_SHARE * max(0, usable - bytes_of(asked_tokens, 1))
+    running = _most(settings.max_running_requests, for_requests, lambda count: bytes_of(asked_tokens, count))
+
+    all_slots = -(-len(config.moe_layers) * config.num_experts // settings.tp_size)
+    streaming = ExpertPlan()
+    if asked_slots != all_slots:
+        streaming = _plan_streaming(settings, config, costs, max(0, usable - bytes_of(asked_tokens, running)), cure)
+    usable -= _streaming_bytes(streaming, costs, rows)
+
+    fills_with_experts = bool(costs.expert_bytes) and asked_slots is None
+    tokens = tokens_in(usable, running)
+    if fills_with_experts:
+        tokens = min(tokens, max(min(context, LONG_CONTEXT), tokens_in(usable * CACHE_SHARE, running)))
+    tokens = settings.max_total_tokens or max(tokens, asked_tokens)
+
+    # What the streaming has so far, and what nobody has.
+    left = _streaming_bytes(streaming, costs, rows) + max(0, usable - bytes_of(tokens, running))
+    slots = asked_slots or 0
+    if fills_with_experts and left >= all_slots * costs.expert_bytes:
+        slots, streaming = all_slots, ExpertPlan(spare_bytes=left - all_slots * costs.expert_bytes)
+    elif fills_with_experts:
+        slots = (left - _streaming_bytes(streaming, costs, rows)) // costs.expert_bytes
+    if streaming.staging_slots and (not fills_with_experts or slots < FEW_RESIDENT * all_slots):
+        size = left - 2 * streaming.staging_slots * costs.expert_bytes
+        streaming = replace(streaming, prefill_rows=_prefill_rows(settings, config, costs, size))
+        slots = asked_slots or 0
+    return MemoryPlan(cache_of(tokens, running), min(context, tokens), replace(streaming, resident_slots=slots))
+
+
+def _asked_slots(settings: Settings, config: ModelConfig, costs: Costs, room: int, cure: str) -> int | None:
+    layers = len(config.moe_layers)
+    if settings.kt_gpu_experts_ratio is not None:
+        flag, slots = "--kt-gpu-experts-ratio", round(settings.kt_gpu_experts_ratio * layers * config.num_experts)
+    elif settings.kt_num_gpu_experts is not None:
+        flag, slots = "--kt-num-gpu-experts", min(settings.kt_num_gpu_experts, config.num_experts) * layers
+    else:
+        return None
+    slots = -(-slots // settings.tp_size)
+    if slots * costs.expert_bytes > room:
+        raise StartError(
+            f"{flag} asks for {slots * costs.expert_bytes / GIB:.2f} GiB of experts on the GPU, and {room / GIB:.2f} "
+            f"GiB is left; {cure}, lower it, or drop it to keep as many as fit"
+        )
+    return slots
+
+
+def _plan_streaming(settings: Settings, config: ModelConfig, costs: Costs, spare: int, cure: str) -> ExpertPlan:
+    if not costs.expert_bytes or settings.kt_gpu_prefill_token_threshold == 0:
+        return ExpertPlan()
+    if 2 * costs.expert_bytes > 2 * STAGING_SHARE * spare:  # the least that works may take twice the share
+        if settings.kt_gpu_prefill_token_threshold:
+            raise StartError(
+                f"--kt-gpu-prefill-token-threshold needs GPU memory for two experts; {cure}, or set it to 0"
+            )
+        return ExpertPlan()
+    slots = int(min(STAGING_BUFFER_BYTES, STAGING_SHARE * spare / 2)) // costs.expert_bytes
+    rows = _prefill_rows(settings, config, costs, PREFILL_SHARE * spare)
+    return ExpertPlan(staging_slots=min(max(1, slots), config.num_experts), prefill_rows=rows)
+
+
+def _prefill_rows(settings: Settings, config: ModelConfig, costs: Costs, size: float) -> int:
+    """Whole steps' rows, in this many bytes more than one step takes."""
+    rows = max_step_rows(settings, config)
+    longest = min(MOST_PREFILL_ROWS, settings.max_running_requests * wanted_context(settings, config))
+    return rows * _most(-(-longest // rows), costs.prefill_bytes(rows) + size, lambda n: costs.prefill_bytes(n * rows))
+
+
+def _streaming_bytes(plan: ExpertPlan, costs: Costs, step_rows: int) -> int:
+    """Beyond what a step takes."""
+    activations = costs.prefill_bytes(max(plan.prefill_rows, step_rows)) - costs.prefill_bytes(step_rows)
+    return 2 * plan.staging_slots * costs.expert_bytes + activations
+
+
+def _most(limit: int, size: float, bytes_of: Callable[[int], int]) -> int:
+    """The largest count up to the limit that fits in the size; 0 if none does."""
+    return bisect_right(range(1, limit + 1), size, key=bytes_of)

@@ -1,0 +1,90 @@
+"""Where a decode step's time goes, and which experts are chosen. It reads counts between steps, never within one."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kt_service.checkpoint import ModelConfig
+from kt_service.runner.offload.executors import Executors
+from kt_service.runner.scheduler import Chunk
+from kt_service.runner.worker.device import choose_device
+from kt_service.runner.worker.handoff import handoff_seconds
+
+FIRST_EXPERT = 3  # the tally's words are laid out in csrc/amx/tally.h
+PROBE_TRIPS, PROBE_ROUNDS = 32, 5
+
+
+class Reading(NamedTuple):
+    """At the end of a step."""
+
+    rows: int
+    seconds: float
+    calls: int
+    engine_nanoseconds: int
+    expert_reads: int
+
+
+class Meter:
+    """Times the decode steps that come between two others.
+
+    Steps overlap on a GPU, and the sidecar counts a call after answering it. So beside a prefill, a step's share of
+    the counts is uncertain.
+    """
+
+    def __init__(
+        self, executors: Executors, config: ModelConfig, device: str, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self._executors, self._config, self._device, self._clock = executors, config, device, clock
+        self._streak: list[Reading] = []
+        self._steps = self._prefilled = 0
+        self._sum = Reading(0, 0.0, 0, 0, 0)
+        self._trip_seconds = 0.0
+
+    def time_handoff(self) -> None:
+        """While no step is under way. A step's hand-offs are then counted at this price."""
+        link, device = self._executors.link, choose_device(self._device)
+        self._trip_seconds = handoff_seconds(link, self._config.top_k, device, PROBE_TRIPS, PROBE_ROUNDS)
+
+    def note(self, chunks: list[Chunk]) -> None:
+        """When a step's results have reached the host."""
+        prefills = [chunk.rows for chunk in chunks if chunk.rows > 1 or chunk.start < chunk.sequence.prompt_length]
+        if prefills:
+            self._prefilled += sum(prefills)
+            return self.interrupt()
+        self._streak.append(Reading(len(chunks), self._clock(), *self._executors.link.tally[:FIRST_EXPERT].tolist()))
+        if len(self._streak) == 3:
+            before, after = self._streak.pop(0), self._streak[0]
+            step = after.rows, *(end - start for start, end in zip(before[1:], after[1:], strict=True))
+            self._sum = Reading._make(total + part for total, part in zip(self._sum, step, strict=True))
+            self._steps += 1
+
+    def interrupt(self) -> None:
+        """Something other than decoding takes time now."""
+        self._streak.clear()
+
+    def counts(self) -> dict[str, Any]:
+        """Fields of LoopStats."""
+        return {
+            "prefilled_tokens": self._prefilled,
+            "timed_steps": self._steps,
+            "timed_tokens": self._sum.rows,
+            "timed_seconds": self._sum.seconds,
+            "timed_engine_seconds": self._sum.engine_nanoseconds / 1e9,
+            "timed_handoff_seconds": self._sum.calls * self._trip_seconds,
+            "timed_engine_bytes": self._sum.expert_reads * self._executors.link.arena.layout.expert_bytes,
+        }
+
+    def routing(self) -> dict[str, Any]:
+        """How often each expert has been chosen since the start, and where it is now. Both lists run layer by layer."""
+        if resident := self._executors.resident:
+            choices, on_gpu = resident.census()
+        else:
+            choices, on_gpu = self._executors.link.tally[FIRST_EXPERT:], np.zeros(0, bool)
+        return {
+            "layers": list(self._config.moe_layers),
+            "experts": self._config.num_experts,
+            "choices": choices.ravel().tolist(),
+            "resident": np.flatnonzero(on_gpu).tolist(),
+        }

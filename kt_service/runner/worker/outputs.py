@@ -1,0 +1,109 @@
+"""Turns a step's last hidden states into tokens and scores. The head runs only on the rows that need it."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
+
+import torch
+from torch import Tensor
+
+from kt_service.common.records import SamplingParams, Scores
+from kt_service.runner.offload.stream import Queue, sleep_until, upload
+from kt_service.runner.scheduler import Chunk
+from kt_service.runner.worker.logits_processor import steer
+from kt_service.runner.worker.memory import SCORED_ROWS
+from kt_service.runner.worker.sampling import sample
+
+Head = Callable[[list[int]], Tensor]  # the logits of some of the step's rows
+
+
+@dataclass
+class ChunkResult:
+    prompt_logprobs: list[float] = field(default_factory=list)  # of the chunk's scored positions
+    token: int | None = None
+    logprob: float = 0.0
+    prompt_alternatives: list[Scores] = field(default_factory=list)  # these two only if asked for
+    alternatives: Scores | None = None
+    error: str | None = None  # of its grammar; the token then means nothing
+    is_finite: bool = True  # the logits of its last row, and of those that it scored
+
+
+class Outputs:
+    """Those of a step that may still be under way."""
+
+    def __init__(self, chunks: list[Chunk], head: Head, queue: Queue) -> None:
+        self.chunks = chunks
+        self.sampled: Tensor | None = None  # on the device, for each chunk that samples
+        ends = list(accumulate(chunk.rows for chunk in chunks))
+        self._scorings = [
+            scoring for chunk, end in zip(chunks, ends, strict=True) for scoring in _score(chunk, end, head, queue)
+        ]
+        if sampling := [place for place, chunk in enumerate(chunks) if chunk.samples]:
+            logits = head([ends[place] - 1 for place in sampling])
+            sequences = [chunks[place].sequence for place in sampling]
+            self.sampled = sample(steer(logits, sequences), sequences)
+            self._tokens = queue.download(self.sampled)
+            asking = {row: s.params for row, s in enumerate(sequences) if s.params.logprobs and s.params.alternatives}
+            self._choices = Scoring(logits, self.sampled, asking, queue)
+        others = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if not chunk.samples]
+        self._probes = queue.download(head(others).logsumexp(-1)) if others else None
+        self._errors = [c.sequence.steering.error if c.sequence.steering else None for c in chunks]
+        self._on_host = queue.mark()
+
+    def wait(self) -> list[ChunkResult]:
+        sleep_until(self._on_host)
+        scores = (score for scoring in self._scorings for score in scoring.read())
+        choices = iter([] if self.sampled is None else zip(self._tokens.tolist(), self._choices.read(), strict=True))
+        probes = iter([] if self._probes is None else self._probes.tolist())
+        results = [ChunkResult(error=error) for error in self._errors]
+        for chunk, result in zip(self.chunks, results, strict=True):
+            for logprob, alternatives in islice(scores, len(chunk.scored)):
+                result.prompt_logprobs.append(logprob)
+                if alternatives:
+                    result.prompt_alternatives.append(alternatives)
+            if chunk.samples:
+                result.token, (result.logprob, result.alternatives) = next(choices)
+                if chunk.sequence.steering:
+                    chunk.sequence.steering.take(result.token)
+            last = result.logprob if chunk.samples else next(probes)
+            result.is_finite = all(map(math.isfinite, (last, *result.prompt_logprobs)))
+        return results
+
+
+class Scoring:
+    """The log-probability of each row's token, and the alternatives of the rows in `asking`."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, asking: dict[int, SamplingParams], queue: Queue) -> None:
+        logprobs = logits.log_softmax(-1)
+        self._chosen = queue.download(logprobs.gather(1, tokens[:, None])[:, 0])
+        self._asking = asking
+        if asking:
+            if len(asking) < len(logprobs):
+                logprobs = logprobs[upload(list(asking), torch.int64, logits.device)]
+            self._top = max(params.top_logprobs for params in asking.values())
+            ids = logprobs.topk(self._top).indices
+            if width := max(len(params.logprobs_of) for params in asking.values()):
+                named = [[*p.logprobs_of, *[0] * (width - len(p.logprobs_of))] for p in asking.values()]
+                ids = torch.cat((ids, upload(named, torch.int64, logits.device)), 1)
+            self._table = queue.download(ids), queue.download(logprobs.gather(1, ids))
+
+    def read(self) -> list[tuple[float, Scores | None]]:
+        alternatives = {}
+        if self._asking:
+            ids, logprobs = (part.tolist() for part in self._table)
+            for place, (row, params) in enumerate(self._asking.items()):
+                pairs = list(zip(ids[place], logprobs[place], strict=True))
+                alternatives[row] = pairs[: params.top_logprobs] + pairs[self._top :][: len(params.logprobs_of)]
+        return [(logprob, alternatives.get(row)) for row, logprob in enumerate(self._chosen.tolist())]
+
+
+def _score(chunk: Chunk, end_row: int, head: Head, queue: Queue) -> Iterator[Scoring]:
+    params = chunk.sequence.params
+    for done in range(0, len(chunk.scored), SCORED_ROWS):
+        positions = chunk.scored[done : done + SCORED_ROWS]
+        logits = head([end_row - chunk.end + position - 1 for position in positions])
+        tokens = upload(chunk.sequence.token_ids[positions.start : positions.stop], torch.int64, logits.device)
+        yield Scoring(
+            logits, tokens, dict.fromkeys(range(len(positions)), params) if params.alternatives else {}, queue
+        )

@@ -1,0 +1,232 @@
+"""Holds the model, its caches and the executors of its experts, and computes steps."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kt_service.checkpoint.adapter import Adapter
+from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.layers.batch import Experts, Model, Step
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.lora import Adapters, LoadedAdapter
+from kt_service.runner.offload.executors import Executors
+from kt_service.runner.offload.stream import Queue, upload
+from kt_service.runner.scheduler import Chunk, PageCopy
+from kt_service.runner.worker.caches import LayerCaches
+from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
+from kt_service.runner.worker.inputs import has_embeds, make_step, slots_of, upload_slots
+from kt_service.runner.worker.layerwise import Pieces, final_copies, saves_midway
+from kt_service.runner.worker.long_prefill import LongPrefill
+from kt_service.runner.worker.memory import SCORED_ROWS, MemoryPlan
+from kt_service.runner.worker.outputs import ChunkResult, Head, Outputs
+from kt_service.runner.worker.progress import Progress
+from kt_service.runner.worker.warm_up import made_up_prompts
+from kt_service.runner.worker.weights import RankWeights
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        loader: Loader,
+        queue: Queue,
+        executors: Executors,
+        adapters: Adapters,
+        plan: MemoryPlan,
+        overlaps: bool,
+    ) -> None:
+        self.model, self.loader, self.queue, self.group = model, loader, queue, loader.group
+        self._kernels, self._device = loader.kernels, queue.device
+        self.executors, self.experts, self.plan = executors, executors.link, plan
+        self._adapters, self.adapter_slots = adapters, adapters.slots
+        self.overlaps = overlaps  # a step may be queued before the one before it has ended
+        self.graphs: DecodeGraphs | None = None
+        self.resources = ExitStack()
+        self.weights = RankWeights(loader, model, queue, executors)
+        self.progress = Progress(queue, self.group)
+        mixers = [layer.mixer for layer in model.layers]
+        self.cache_groups = list(dict.fromkeys(group for mixer in mixers for group in mixer.page_bytes))
+        pages = {group: plan.cache.pages(group) for group in self.cache_groups}
+        self._caches = LayerCaches([mixer.allocate(pages) for mixer in mixers], self._device)
+        self.takes_embeds = model.takes_embeds
+
+    def warm_up(self) -> None:
+        """Rows in an empty slot launch LoRA's kernels as well as all the base model's."""
+        most_rows = min(self.plan.cache.step_rows, self.plan.context_length)
+        with self._working(), self._sidecar_awake():
+            for chunk in made_up_prompts(most_rows, self.cache_groups, min(1, self.adapter_slots)):
+                slots = slots_of([chunk], self._device)
+                no_experts = self._dispatch(0, upload([[-1]] * chunk.rows, torch.int32, self._device), slots)
+                step = make_step([chunk], self.cache_groups, no_experts, self._device, slots=slots)
+                self._logits(*self._forward(step), slots, [0] * min(chunk.rows, SCORED_ROWS))
+            self.queue.mark().synchronize()
+
+    def record_graphs(self, sizes: list[int]) -> DecodeGraphs:
+        experts, with_adapters, context = partial(self._dispatch, 0), self.adapter_slots > 0, self.plan.context_length
+        with self._working(), self._adapters.on_trial() if with_adapters else nullcontext(), self._sidecar_awake():
+            self.graphs = DecodeGraphs(
+                self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device
+            )
+            self.queue.mark().synchronize()
+        return self.graphs
+
+    def load_adapter(self, source: Path | Adapter) -> LoadedAdapter:
+        """From any thread, while steps run. If it raises RequestError, nothing is left of the adapter."""
+        with self.queue.current():  # which also chooses this thread's GPU
+            return self._adapters.load(self._adapters.open(source))
+
+    def unload_adapter(self, adapter: LoadedAdapter) -> None:
+        """Once it has no seat. It may take long, so it too is for another thread."""
+        self._adapters.unload(adapter)
+
+    def seat(self, slot: int, adapter: LoadedAdapter | None) -> None:
+        """No step under way may use the slot, which counts from 1."""
+        with self._working():
+            self._adapters.seat(slot, adapter)
+
+    def launch(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Head:
+        """Queues a step's layers. `sampled` is from the step that is under way. Then come `sample` and `collect`."""
+        with self._working():
+            self.experts.begin_step()
+            return self._compute(chunks, self._streamed_share(chunks), sampled)
+
+    def sample(self, chunks: list[Chunk], head: Head) -> Outputs:
+        """Queues the rest of the step. Penalties and grammars need every earlier token by now."""
+        with self._working():
+            return Outputs(chunks, head, self.queue)
+
+    def collect(self, outputs: Outputs) -> list[ChunkResult]:
+        """Raises if the sidecar or a rank has failed."""
+        results = outputs.wait()
+        self.experts.end_step()
+        self.group.check()
+        return results
+
+    @contextmanager
+    def head_of(self, chunks: list[Chunk]) -> Iterator[Head]:
+        """A step whose logits the caller reads. It brings them to the host inside."""
+        with self._working(), self._sidecar_awake():
+            yield self._compute(chunks, self._streamed_share(chunks), None)
+
+    def start_long_prefill(self, chunks: list[Chunk]) -> LongPrefill:
+        switch = self.executors.switch
+        share = switch.streamed_share(max(sum(chunk.rows for chunk in chunks), switch.point or 0))
+        with self._working():
+            self.experts.begin_step()
+            return self._begin_prefill(chunks, share)
+
+    def advance(self, prefill: LongPrefill) -> Outputs | None:
+        """One layer. The last one gives outputs to `collect`; a prefill that never gets there needs `abandon`."""
+        with self._working():
+            prefill.advance()
+            if not prefill.pieces.is_done:
+                return None
+            return Outputs(prefill.chunks, self._head(*prefill.pieces.finish()), self.queue)
+
+    def drop_from(self, prefill: LongPrefill, chunks: list[Chunk]) -> None:
+        """Between layers. Their pages are not touched again. At least one other chunk stays."""
+        with self._working():
+            prefill.pieces.drop(chunks)
+
+    def abandon(self, prefill: LongPrefill) -> None:
+        prefill.last_layer.synchronize()
+        self.experts.end_step()
+
+    def copy_pages(self, copies: list[PageCopy]) -> None:
+        """In every layer, and in order with the steps. No page is written twice."""
+        with self._working():
+            self._caches.copy(copies)
+
+    def tend(self) -> None:
+        """Lets the resident experts change. Call it between steps, but not during a long prefill."""
+        if resident := self.executors.resident:
+            with self._working():
+                resident.tend()
+
+    def close(self) -> None:
+        self.resources.close()
+
+    def release(self) -> None:
+        """Lets go of the weights, caches and graphs, which a closed runner's owner may outlive."""
+        self.queue.mark().synchronize()
+        if self.graphs:
+            self.graphs.close()
+        self.graphs = None
+        self.weights.close()
+        del self.model, self.loader, self._caches, self._adapters
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with torch.inference_mode(), self.queue.current(), self._kernels.step():
+            yield
+
+    @contextmanager
+    def _sidecar_awake(self) -> Iterator[None]:
+        self.experts.begin_step()
+        yield
+        self.experts.end_step()
+        self.group.check()
+
+    def _streamed_share(self, chunks: list[Chunk]) -> float:
+        rows = sum(chunk.rows for chunk in chunks)
+        return 0 if rows == len(chunks) else self.executors.switch.streamed_share(rows)
+
+    def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Head:
+        rows = sum(chunk.rows for chunk in chunks)
+        is_decode = rows == len(chunks)
+        if not is_decode and any(map(saves_midway, chunks)):
+            return self._head(*self._in_pieces(chunks, streamed_share, sampled).finish())
+        graphs = self.graphs
+        if graphs and (not is_decode or rows > graphs.sizes[-1] or any(map(has_embeds, chunks))):
+            graphs = None
+        padding = graphs.size_for(rows) - rows if graphs else 0
+        slots = slots_of(chunks, self._device, padding)
+        step = make_step(
+            chunks,
+            self.cache_groups,
+            self._dispatch(streamed_share, None, slots),
+            self._device,
+            sampled,
+            padding,
+            slots,
+        )
+        hidden = graphs.run(step, rows) if graphs else self._forward(step, notes_layers=not is_decode)
+        self._caches.copy(final_copies(chunks))
+        return self._head(*hidden, slots)
+
+    def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LongPrefill:
+        return LongPrefill(self._in_pieces(chunks, streamed_share, None), self.queue)
+
+    def _in_pieces(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Pieces:
+        experts = partial(self._dispatch, streamed_share, None)
+
+        def step_of(piece: list[Chunk]) -> Step:
+            slots = slots_of(piece, self._device)
+            return make_step(piece, self.cache_groups, experts(slots), self._device, sampled, slots=slots)
+
+        rows = self.plan.cache.step_rows
+        return Pieces(chunks, self.model, self._caches, step_of, experts, rows, self.progress)
+
+    def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: RowSlots | None) -> Experts:
+        return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)
+
+    def _forward(self, step: Step, notes_layers: bool = False) -> Hidden:
+        residual, delta = self.model.embed(step), None
+        for layer in self.model.layers:
+            delta = layer.feed(residual, layer.mix(residual, delta, step), step)
+            if notes_layers:
+                self.progress.note_layer()
+        assert delta is not None
+        return residual, delta
+
+    def _head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Head:
+        return partial(self._logits, residual, delta, slots)
+
+    def _logits(self, residual: Tensor, delta: Tensor, slots: RowSlots | None, rows: list[int]) -> Tensor:
+        index = upload(rows, torch.int64, self._device)
+        own_slots = upload_slots(slots.on_host.numpy()[rows], self._device) if slots else None
+        return self.model.head(residual[index], delta[index], own_slots)

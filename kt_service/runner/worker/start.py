@@ -1,0 +1,216 @@
+"""Starts a runner: loads the model, attaches to the sidecar, plans the memory and prepares the GPU's paths."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+from kt_service.checkpoint import Checkpoint
+from kt_service.checkpoint.kept_model import KeptModel
+from kt_service.checkpoint.shards import Shard
+from kt_service.common.errors import StartError, warn
+from kt_service.common.records import RunnerInfo
+from kt_service.common.settings import Settings
+from kt_service.runner.distributed import Descriptor, Follower, Group, Leader, ranks_per_device
+from kt_service.runner.kernels import choose_kernels
+from kt_service.runner.kernels.cpu import CpuKernels
+from kt_service.runner.kernels.dispatch import skip_resident, take_share
+from kt_service.runner.kernels.experts import GroupedExperts
+from kt_service.runner.layers.batch import Model
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.lora import Adapters
+from kt_service.runner.models import load_model
+from kt_service.runner.offload.arena_link import ArenaLink
+from kt_service.runner.offload.dispatch import Reroute
+from kt_service.runner.offload.executors import Executors, grouped_experts
+from kt_service.runner.offload.link import ExpertLink, attach
+from kt_service.runner.offload.placement import first_rates
+from kt_service.runner.offload.profile import Profile
+from kt_service.runner.offload.stream import open_queue
+from kt_service.runner.worker.costs import costs_of, free_bytes, kept_free, memory_cap, page_table_bytes, static_bytes
+from kt_service.runner.worker.device import choose_device, resolve_gpu_kernels, triton_flags
+from kt_service.runner.worker.graphs import batch_sizes, graph_seconds
+from kt_service.runner.worker.memory import Costs, MemoryPlan, fit_step, max_step_rows, plan_with_adapters
+from kt_service.runner.worker.runner import Runner
+from kt_service.runner.worker.tp_worker import FollowingRunner, LeadingRunner
+
+
+def start_runner(
+    settings: Settings,
+    kept: KeptModel,
+    checkpoint: Checkpoint,
+    address: str,
+    reroute: Reroute | None,
+    keeps_profile: bool,
+) -> tuple[Runner, RunnerInfo]:
+    """With several ranks, this is rank 0, and it starts the others."""
+    device = choose_device(settings.device)
+    if settings.tp_size > 1 and reroute:
+        raise StartError("made-up routing works on one rank only; drop --tp-size")
+    if settings.tp_size > 1:
+        Shard(checkpoint, 0, settings.tp_size)  # it may refuse the size
+    group = open_group(settings, kept, device)
+    return _start_rank(settings, checkpoint, device, group, address, reroute, keeps_profile)
+
+
+def open_group(settings: Settings, kept: KeptModel, device: torch.device) -> Group:
+    if settings.tp_size == 1:
+        return Group()
+    return Leader(settings.tp_size, device, follow, {"settings": asdict(settings), "model": kept.address})
+
+
+def follow(on_ready: Callable[[], None], place: dict[str, Any], settings: dict[str, Any], model: str) -> None:
+    """The life of a follower's process."""
+    group, chosen = Follower(**place), Settings(**settings)
+    runner, _ = _start_rank(chosen, KeptModel.at(model).open(), group.device, group)
+    on_ready()
+    cast(FollowingRunner, runner).serve()
+
+
+@torch.inference_mode()
+def _start_rank(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    group: Group,
+    address: str = "",
+    reroute: Reroute | None = None,
+    keeps_profile: bool = False,
+) -> tuple[Runner, RunnerInfo]:
+    """All ranks go through this together, and make the same plan from the same figures."""
+    config, caution = checkpoint.config, warn if group.leads else lambda text: None
+    with ExitStack() as resources:
+        resources.callback(group.close)
+        asked, settings = settings, resolve_gpu_kernels(settings, device)
+        if settings.gpu_kernels != "triton" and (flags := triton_flags(asked)):
+            caution(f"without a GPU, these have no effect: {', '.join(flags)}")
+        rates = first_rates(settings, config) if group.leads else None  # before the weights: it may refuse a file
+        queue = open_queue(device)
+        has_gpu_paths = settings.gpu_kernels == "triton"
+        resources.enter_context(memory_cap(device, settings))
+        kernels = choose_kernels(device, settings)
+        resources.callback(kernels.close)
+        if isinstance(kernels, CpuKernels) and group.size > 1:
+            kernels.keep_to_share(group.rank, group.size)
+
+        def least(measure: Callable[[], Any]) -> Any:
+            """What every rank can count on. None is no bound."""
+            group.gather(None)  # no rank is still taking memory
+            sizes = group.gather(measure())
+            return sizes[0] and min(sizes) // ranks_per_device(device, group.size)
+
+        kept, loader = kept_free(device, settings), Loader(checkpoint, kernels, group)
+        model = _load(settings, loader)
+        free = least(lambda: free_bytes(device, settings))
+        settings = fit_step(settings, config, costs_of(model, config, None, device), free)
+        # This waits for the sidecar, which was loading meanwhile. Only then is it known how much memory is left.
+        link = _link(group, address, device, max_step_rows(settings, config), resources)
+
+        executors, layout = Executors(link, queue, reroute, group), link.arena.layout
+        resources.callback(executors.close)
+        page_tables = 0
+        if has_gpu_paths and may_copy_experts(settings):
+            executors.open_copier()  # before the plan, since mapping the arena takes GPU memory too
+            page_tables = page_table_bytes(layout.layers * layout.layer_bytes)
+            resources.enter_context(memory_cap(device, settings, page_tables))
+
+        def grouped_with(slots: int) -> GroupedExperts | None:
+            return grouped_experts(kernels, layout, config, slots, settings.max_lora_rank) if has_gpu_paths else None
+
+        def costs_with(slots: int) -> Costs:
+            return costs_of(model, config, grouped_with(slots), device)
+
+        free = least(lambda: free_bytes(device, settings, page_tables))
+        static = least(lambda: static_bytes(device, settings, kept))
+        settings = fit_step(settings, config, costs_with(0), free)
+        slot_bytes = max(group.gather(loader.targets.store.slot_bytes(settings.max_lora_rank)))
+        plan = plan_with_adapters(settings, config, costs_with, slot_bytes, free, device.type, static)
+        if plan.context_length < (settings.context_length or 0):
+            caution(
+                f"--max-total-tokens {plan.cache.tokens} shortens --context-length {settings.context_length} to that"
+            )
+        if rates is not None and not plan.experts.resident_slots:
+            warn("no experts are resident, so --kt-expert-placement-strategy and --init-expert-location have no effect")
+        try:
+            adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings)
+            paths = [*group.paths, *shortfalls(asked, settings, plan), adapters.path]
+            kind = Runner if group.is_alone else LeadingRunner if group.leads else FollowingRunner
+            runner = kind(model, loader, queue, executors, adapters, plan, overlaps=has_gpu_paths)
+            resources.callback(runner.release)
+            if grouped := grouped_with(plan.adapter_slots):
+                profile = Profile.of(checkpoint) if keeps_profile and settings.load_format != "dummy" else None
+                executors.add_gpu(grouped, kernels.twin(skip_resident), plan.experts, profile, rates)
+                pull_share = settings.gpu_pull_share if group.leads else 0  # it comes out of the leader's post
+                executors.set_pulling(kernels.twin(take_share), pull_share, partial(graph_seconds, device))
+                paths += _prepare_gpu_paths(settings, runner)
+            elif device.type == "cuda":
+                paths.append("no CUDA graphs, resident experts or streamed prefill with --gpu-kernels torch")
+        except torch.OutOfMemoryError:
+            raise StartError(
+                "the GPU ran out of memory at the start; free it, or lower --chunked-prefill-size"
+            ) from None
+        group.gather(None)  # a follower that cannot start says so now
+        runner.resources = resources.pop_all()
+    sizes = config.vocab_size, plan.context_length, plan.cache.tokens
+    return runner, RunnerInfo(*sizes, device.type, kernels.name, link.name, tuple(paths), config.hidden_size)
+
+
+def _link(group: Group, address: str, device: torch.device, max_rows: int, resources: ExitStack) -> ExpertLink:
+    link = attach(address, device, max_rows) if group.leads else ArenaLink(group.agree(None))
+    resources.callback(link.close)
+    if group.leads:
+        group.agree(Descriptor(link.arena_fd))
+    return link
+
+
+def shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str]:
+    lines = []
+    if fitted.chunked_prefill_size < asked.chunked_prefill_size:
+        lines.append(f"memory allows {plan.cache.step_rows:,} tokens in a step")
+    if plan.cache.running < asked.max_running_requests:
+        lines.append(f"memory allows {plan.cache.running} requests at once")
+    if not (plan.cache.keeps_prefixes or asked.disable_radix_cache):
+        lines.append("memory allows no prefix cache")
+    return lines
+
+
+def may_copy_experts(settings: Settings) -> bool:
+    resident = settings.kt_num_gpu_experts if settings.kt_gpu_experts_ratio is None else settings.kt_gpu_experts_ratio
+    return resident != 0 or settings.kt_gpu_prefill_token_threshold != 0 or settings.gpu_pull_share != 0
+
+
+def _load(settings: Settings, loader: Loader) -> Model:
+    try:
+        return load_model(loader)
+    except torch.OutOfMemoryError:
+        cure = "raise --gpu-memory" if settings.gpu_memory else "free it"
+        if settings.gpu_kernels != "triton":
+            cure += ", drop --gpu-kernels torch to keep FP8 weights in FP8"
+        raise StartError(f"the non-expert weights do not fit on the GPU; {cure}, or use --device cpu") from None
+
+
+def _prepare_gpu_paths(settings: Settings, runner: Runner) -> list[str]:
+    executors, plan = runner.executors, runner.plan
+    if not settings.skip_server_warmup:
+        runner.warm_up()
+    executors.set_switch(settings.kt_gpu_prefill_token_threshold, plan.cache.step_rows, plan.experts.prefill_rows)
+    if settings.disable_cuda_graph or not runner.group.fits_in_graphs:
+        graphs = ["no CUDA graphs" + ("" if settings.disable_cuda_graph else ", since gloo does not fit in them")]
+    else:
+        graphs = _record_graphs(settings, runner)
+    executors.forget_counts()
+    return [*graphs, *executors.paths]
+
+
+def _record_graphs(settings: Settings, runner: Runner) -> list[str]:
+    largest = min(runner.plan.cache.running, runner.plan.cache.step_rows)
+    graphs = runner.record_graphs(batch_sizes(settings, largest))
+    sizes, overlapped = (", ".join(map(str, sizes)) for sizes in (graphs.sizes, graphs.overlapped))
+    lines = [f"CUDA graphs for batches of {sizes}{', and none above' * (graphs.sizes[-1] < largest)}"]
+    if runner.adapter_slots:
+        where = f"batches of {overlapped}" if overlapped else "no batch"
+        lines.append(f"LoRA overlaps the base products in {where} (measured)")
+    return lines

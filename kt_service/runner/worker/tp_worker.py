@@ -1,0 +1,212 @@
+"""Runners that compute each step together. The leader repeats its calls to the followers as plain records."""
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from typing import Any, NoReturn, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kt_service.checkpoint.adapter import Adapter
+from kt_service.common.errors import RequestError
+from kt_service.common.records import Request, SamplingParams
+from kt_service.runner import distributed as ranks
+from kt_service.runner import scheduler
+from kt_service.runner.distributed.adapters import SentAdapter, exported_pairs
+from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.lora import LoadedAdapter
+from kt_service.runner.scheduler import CacheGroup, Chunk, PageCopy
+from kt_service.runner.scheduler.sequence import Save
+from kt_service.runner.worker.inputs import has_embeds
+from kt_service.runner.worker.long_prefill import LongPrefill
+from kt_service.runner.worker.outputs import Head, Outputs
+from kt_service.runner.worker.runner import Runner
+
+UNSAMPLED = SamplingParams(seed=0)
+
+
+class LeadingRunner(Runner):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._numbers: dict[LoadedAdapter, int] = {}  # as the followers know them
+        self._next_numbers = count()
+
+    def load_adapter(self, source: Path | Adapter) -> LoadedAdapter:
+        adapter, number = self._adapters.open(source), next(self._next_numbers)
+        with ExitStack() as files, ExitStack() as undo:
+            routed: list[ranks.Descriptor] = []
+
+            def keep(file: int) -> None:
+                routed.append(ranks.Descriptor(copy := os.dup(file)))
+                files.callback(os.close, copy)
+
+            with self.queue.current():
+                loaded = self._adapters.load(adapter, keep)
+            self._numbers[loaded] = number
+            undo.callback(self.unload_adapter, loaded)
+            pairs = files.enter_context(exported_pairs(adapter))
+            sent = *pairs, adapter.expert_rank, routed[0] if routed else None
+            if problem := next(filter(None, self.group.ask("load_adapter", number, sent)), None):
+                raise RequestError("lora_path", problem)
+            undo.pop_all()
+        return loaded
+
+    def unload_adapter(self, adapter: LoadedAdapter) -> None:
+        self.group.ask("unload_adapter", self._numbers.pop(adapter))
+        super().unload_adapter(adapter)
+
+    def seat(self, slot: int, adapter: LoadedAdapter | None) -> None:
+        self.group.tell("seat", slot, self._numbers[adapter] if adapter else None)
+        super().seat(slot, adapter)
+
+    def advance(self, prefill: LongPrefill) -> Outputs | None:
+        self.group.tell("advance")
+        return super().advance(prefill)
+
+    def drop_from(self, prefill: LongPrefill, chunks: list[Chunk]) -> None:
+        self.group.tell("drop", [prefill.chunks.index(chunk) for chunk in chunks])
+        super().drop_from(prefill, chunks)
+
+    def abandon(self, prefill: LongPrefill) -> None:
+        self.group.tell("abandon")
+        super().abandon(prefill)
+
+    def copy_pages(self, copies: list[PageCopy]) -> None:
+        self.group.tell("copy_pages", _copy_records(copies, self.cache_groups))
+        super().copy_pages(copies)
+
+    def release(self) -> None:
+        self._numbers.clear()
+        super().release()
+
+    def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Head:
+        self.group.tell("compute", self._records(chunks), streamed_share, 0 if sampled is None else len(sampled))
+        if sampled is not None:
+            self.group.broadcast(sampled.long())  # the host does not know them yet
+        return super()._compute(chunks, streamed_share, sampled)
+
+    def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LongPrefill:
+        self.group.tell("begin_prefill", self._records(chunks), streamed_share)
+        return super()._begin_prefill(chunks, streamed_share)
+
+    def _head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Head:
+        own = super()._head(residual, delta, slots)
+
+        def head(rows: list[int]) -> Tensor:
+            self.group.tell("head", rows)
+            return own(rows)
+
+        return head
+
+    def _records(self, chunks: list[Chunk]) -> list[Any]:
+        return [_chunk_record(chunk, self.cache_groups) for chunk in chunks]
+
+
+class FollowingRunner(Runner):
+    _last_head: Head | None = None  # the leader asks for the logits of no earlier step
+    _prefill: LongPrefill | None = None
+
+    def serve(self) -> NoReturn:
+        self._loaded: dict[int, LoadedAdapter] = {}
+        self._seated: dict[int, int | None] = {}
+        self._seats_changed = threading.Condition()
+        for name in dir(self):
+            if name.startswith("_on_"):
+                self.group.obey(name.removeprefix("_on_"), getattr(self, name))
+        cast(ranks.Follower, self.group).serve(around=self._working)
+
+    def _on_load_adapter(self, number: int, sent: list[Any]) -> str | None:
+        try:
+            self._loaded[number] = self.load_adapter(SentAdapter(*sent))
+        except RequestError as error:
+            return error.problem
+        except Exception as error:  # as on the leader, the model goes on without the adapter
+            return f"could not be loaded on rank {self.group.rank}: {type(error).__name__}: {error}"
+        return None
+
+    def _on_unload_adapter(self, number: int) -> None:
+        with self._seats_changed:  # this errand may have overtaken the order that empties its seat
+            self._seats_changed.wait_for(lambda: number not in self._seated.values())
+        if loaded := self._loaded.pop(number, None):
+            self.unload_adapter(loaded)
+
+    def _on_seat(self, slot: int, number: int | None) -> None:
+        with self._seats_changed:
+            self._adapters.seat(slot, None if number is None else self._loaded[number])
+            self._seated[slot] = number
+            self._seats_changed.notify()
+
+    def _on_compute(self, records: list[Any], streamed_share: float, tokens: int) -> None:
+        self._last_head = sampled = None
+        if tokens:
+            self.group.broadcast(sampled := torch.empty(tokens, dtype=torch.int64, device=self._device))
+        self._last_head = self._compute(self._chunks(records), streamed_share, sampled)
+
+    def _on_head(self, rows: list[int]) -> None:
+        assert self._last_head
+        self._last_head(rows)
+
+    def _on_begin_prefill(self, records: list[Any], streamed_share: float) -> None:
+        self._last_head = None
+        self._prefill = self._begin_prefill(self._chunks(records), streamed_share)
+
+    def _on_advance(self) -> None:
+        assert self._prefill
+        self._prefill.advance()
+        if self._prefill.pieces.is_done:
+            self._last_head, self._prefill = self._head(*self._prefill.pieces.finish()), None
+
+    def _on_drop(self, places: list[int]) -> None:
+        assert self._prefill
+        self._prefill.pieces.drop([self._prefill.chunks[place] for place in places])
+
+    def _on_abandon(self) -> None:
+        self._prefill = None
+
+    def _on_copy_pages(self, records: list[Any]) -> None:
+        self._caches.copy(_copies_from(records, self.cache_groups))
+
+    def _chunks(self, records: list[Any]) -> list[Chunk]:
+        return [_chunk_from(record, self.cache_groups) for record in records]
+
+
+def _chunk_record(chunk: Chunk, groups: Sequence[CacheGroup]) -> list[Any]:
+    """What the layers need. Of the tokens and embeddings, that is only the chunk's own."""
+    sequence, embeds = chunk.sequence, None
+    if has_embeds(chunk):
+        prompt = np.frombuffer(sequence.request.embeds or b"", np.float32).reshape(sequence.prompt_length, -1)
+        embeds = prompt[chunk.start : chunk.end]
+    pages = [np.array(sequence.pages[group][: group.pages_for(chunk.end)], np.int32) for group in groups]
+    saves = [(save.position, _copy_records(save.copies, groups)) for save in chunk.saves]
+    return [chunk.start, sequence.token_ids[chunk.start : chunk.end], embeds, sequence.slot, pages, saves]
+
+
+def _chunk_from(record: list[Any], groups: Sequence[CacheGroup]) -> Chunk:
+    start, token_ids, embeds, slot, pages, saves = record
+    given: Any = None if embeds is None else _from_position(start, embeds).data
+    sequence = scheduler.Sequence(Request("", [], UNSAMPLED, embeds=given), 0)
+    sequence.token_ids = cast(list[int], _from_position(start, np.array(token_ids)))
+    sequence.prompt_length, sequence.slot = 0 if given is None else len(given), slot
+    sequence.pages.update(zip(groups, pages, strict=True))
+    saves = tuple(Save(position, _copies_from(copies, groups)) for position, copies in saves)
+    return Chunk(sequence, start, start + len(token_ids), range(0), False, saves)
+
+
+def _from_position(start: int, values: np.ndarray) -> np.ndarray:
+    """Nothing reads or writes the positions before, so they cost nothing."""
+    whole = np.empty((start + len(values), *values.shape[1:]), values.dtype)
+    whole[start:] = values
+    return whole
+
+
+def _copy_records(copies: list[PageCopy], groups: Sequence[CacheGroup]) -> list[Any]:
+    return [(groups.index(group), source, target) for group, source, target in copies]
+
+
+def _copies_from(records: list[Any], groups: Sequence[CacheGroup]) -> list[PageCopy]:
+    return [(groups[group], source, target) for group, source, target in records]

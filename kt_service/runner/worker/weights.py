@@ -1,0 +1,69 @@
+"""What each rank does in a weight update. Rank 0 is called between steps, and tells the others."""
+
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from kt_service.checkpoint.stored_weight import StoredWeight
+from kt_service.common.errors import StartError
+from kt_service.common.records import GroupAddress
+from kt_service.runner.layers.batch import Model
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.offload.executors import Executors
+from kt_service.runner.offload.stream import Queue
+from kt_service.runner.worker.rewrite import rewrite
+from kt_service.runner.worker.trainer_group import Message, TrainerGroup
+
+
+class RankWeights:
+    def __init__(self, loader: Loader, model: Model, queue: Queue, executors: Executors) -> None:
+        self._loader, self._model, self._queue, self._executors = loader, model, queue, executors
+        self._ranks = group = loader.group
+        self.checkpoint, self.ranks = loader.checkpoint, group.size
+        self.trainers: dict[str, TrainerGroup] = {}  # by the group's name
+        group.obey("rewrite", self._rewrite)
+        group.obey("join", lambda fields: self.join(GroupAddress(*fields)))
+        group.obey("leave", self.leave)
+        group.obey("listen", lambda name, messages: self.trainers[name].discard([Message(*one) for one in messages]))
+
+    def rewrite(self, layer: int | None, weights: dict[str, StoredWeight]) -> None:
+        """Replaces some weights of a layer, or with None, of the embedding and the head."""
+        described = {name: weight.to_message() for name, weight in weights.items()}
+        self._ranks.tell("rewrite", layer, described)
+        if problems := self._rewrite(layer, described):
+            raise StartError(f"{next(iter(weights))} could not be replaced ({problems[0]}); check its format")
+
+    def refresh_experts(self) -> None:
+        """After the arena has changed."""
+        with torch.inference_mode(), self._queue.current():
+            self._executors.refresh_experts()
+
+    def join(self, address: GroupAddress) -> Future[None]:
+        self._ranks.tell("join", list(address))
+        self.trainers[address.group_name] = TrainerGroup(address, self._ranks.rank, self._queue.device)
+        return self.trainers[address.group_name].joined
+
+    def leave(self, name: str) -> Future[None]:
+        self._ranks.tell("leave", name)
+        return self.trainers.pop(name).leave()
+
+    def have_followers_listen(self, name: str, messages: list[Message]) -> None:
+        """A broadcast needs every member. They drop what they get, and later read their shards from rank 0's copy."""
+        self._ranks.tell("listen", name, messages)
+
+    def close(self) -> None:
+        while self.trainers:
+            self.trainers.popitem()[1].leave()
+        del self._loader, self._model
+
+    def _rewrite(self, layer: int | None, described: dict[str, Any]) -> list[str]:
+        self.checkpoint.weights.update({name: StoredWeight.from_message(one) for name, one in described.items()})
+        problem = None
+        try:
+            with torch.inference_mode(), self._queue.current():
+                rewrite(self._model, self._loader.for_rewrite(self.checkpoint), layer)
+            self._queue.mark().synchronize()
+        except Exception as error:  # on a follower it would end the group
+            problem = str(error) or type(error).__name__
+        return list(filter(None, self._ranks.gather(problem)))

@@ -1,0 +1,1 @@
+"""The routes that describe or change the server."""

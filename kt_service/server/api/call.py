@@ -1,0 +1,111 @@
+"""What the generation routes have in common. Each API is a subclass that only translates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from hashlib import blake2b
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
+
+from kt_service.common.errors import RequestError
+from kt_service.common.records import Request
+from kt_service.server.model import Model
+from kt_service.text.admission import LONGEST_ADAPTER_NAME
+from kt_service.text.output.completion import Completion
+from kt_service.text.validation import Fields, Text, Whole
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+LONGEST_RID = LONGEST_SALT = 1024
+MOST_COPIES = 128
+MOST_REQUESTS = 1024  # in one call: prompts times n
+MOST_PROMPT_TOKENS = 1 << 24  # in all of them; about what the largest body can spell out
+MOST_PROMPT_SCORES = 1 << 22  # with their alternatives; each takes some 200 bytes until it is sent
+
+
+Name = Annotated[Text, Field(max_length=LONGEST_ADAPTER_NAME)]  # of a model or an adapter
+Rid = Annotated[Text, Field(max_length=LONGEST_RID)]
+Copies = Annotated[Whole, Field(ge=1, le=MOST_COPIES)]
+
+
+class CacheFields(Fields):
+    """vLLM's and SGLang's ways to keep a caller's cached prefixes apart from those of others."""
+
+    cache_salt: Text = Field("", max_length=LONGEST_SALT)
+    extra_key: Text = Field("", max_length=LONGEST_SALT)
+
+    @property
+    def salt(self) -> str | None:
+        """A different one for each pair, and short, since each request carries it."""
+        pair = self.cache_salt, self.extra_key
+        return blake2b(repr(pair).encode(), digest_size=16).hexdigest() if any(pair) else None
+
+
+class Call(ABC):
+    """What a caller asks at once. The constructor reads and admits it, on a worker thread. All of it runs, or none."""
+
+    streamed: bool
+
+    def __init__(self, body: Any, model: Model, has_left: Callable[[], bool] = lambda: False) -> None:
+        self.model, self._has_left = model, has_left
+        self.spelling: dict[str, str] = {}  # our name for a field, and the caller's
+        with self.in_callers_terms():
+            self.requests = self.read(body)
+        if (tokens := sum(len(request.prompt_ids) for request in self.requests)) > MOST_PROMPT_TOKENS:
+            raise RequestError("body", f"has {tokens} prompt tokens in all, over {MOST_PROMPT_TOKENS}; split it")
+        if (scores := sum(map(_prompt_scores, self.requests))) > MOST_PROMPT_SCORES:
+            raise RequestError("body", f"asks for {scores} scores of prompts, over {MOST_PROMPT_SCORES}; split it")
+
+    @contextmanager
+    def in_callers_terms(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            raise RequestError(self.spelling.get(error.field, error.field), error.problem) from None
+
+    def for_each_prompt(self, count: int, work: Callable[[int], T], label: str) -> list[T]:
+        """Calls `work` with each prompt's place, while the caller waits. An error gets `label` with that place."""
+        results = []
+        for place in range(count):
+            if self._has_left():
+                raise ConnectionAbortedError("the caller has left")
+            try:
+                results.append(work(place))
+            except RequestError as error:
+                which = f" ({label.format(place)})" if count > 1 else ""
+                raise RequestError(error.field, error.problem + which) from None
+        return results
+
+    @abstractmethod
+    def read(self, body: Any) -> list[Request]:
+        """`body` is a JSON value. This sets `streamed`."""
+
+    @abstractmethod
+    def callers_id(self, index: int) -> str:
+        """The id under which the caller knows this request, and may abort it."""
+
+
+class HttpCall(Call):
+    # Seconds of silence after which a stream sends a comment. SGLang's own clients would take one for JSON.
+    longest_silence: float | None = None
+
+    @abstractmethod
+    def response(self, wholes: list[Completion]) -> Json | str:
+        """Here and in events, a string is JSON that is already encoded."""
+
+    @abstractmethod
+    def events(self, index: int, piece: Completion) -> Iterable[Json | str]:
+        """What a stream sends for the next piece of a request. Never runs twice at once, but on any thread."""
+
+    def last_events(self) -> Iterable[Json | str]:
+        """What a stream sends when every request has ended."""
+        return ()
+
+
+def _prompt_scores(request: Request) -> int:
+    params = request.params
+    if params.prompt_logprobs_from is None:
+        return 0
+    return (len(request.prompt_ids) - params.prompt_logprobs_from) * (1 + params.alternatives)

@@ -1,0 +1,100 @@
+"""Carries one generation request from its body to its last byte."""
+
+import asyncio
+from collections.abc import Iterable
+from functools import partial
+
+from fastapi import Request
+from starlette.types import Receive, Scope, Send
+
+from kt_service.common.errors import ServiceError
+from kt_service.server import workers
+from kt_service.server.api.call import HttpCall, Json
+from kt_service.server.api.submission import under_way
+from kt_service.server.backend import Backend
+from kt_service.server.http.bodies import parse, read_body
+from kt_service.server.http.request_log import LogEntry
+from kt_service.server.http.responses import END_OF_STREAM, KEEP_ALIVE, encode, encode_large, error_body, event
+from kt_service.server.supervision.job import Job, Pieces
+from kt_service.server.tasks import first_of
+from kt_service.text.output.completion import join
+
+LARGEST_WRITE = 1 << 18  # each write waits until the reader has taken most of the one before
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class GenerationRoute:
+    """An ASGI endpoint, so that one watch for a disconnect covers a request's whole life, streamed or not."""
+
+    def __init__(self, backend: Backend, api: type[HttpCall]) -> None:
+        self._backend = backend
+        self._api = api
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await read_body(Request(scope, receive))
+        with LogEntry(self._backend.server_settings, scope, body) as entry:
+            await first_of(self._answer(body, entry, send), _disconnect(receive))
+
+    async def _answer(self, body: bytes, entry: LogEntry, send: Send) -> None:
+        async with under_way(self._backend, self._api, body, partial(parse, body), entry) as (call, job):
+            await (_stream if call.streamed else _send_whole)(call, job, send)
+
+
+async def _send_whole(call: HttpCall, job: Job, send: Send) -> None:
+    pieces, weight = await job.take()
+    body = await workers.write(weight, partial(_response, call, pieces))
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await _write(send, body)
+    await send({"type": "http.response.body"})
+
+
+async def _stream(call: HttpCall, job: Job, send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+    try:
+        while (taken := await _take_keeping_alive(call, job, send))[0]:
+            await _write(send, await workers.write(taken[1], partial(_events, call, *taken)))
+        ending = b"".join(_encoded_events(call.last_events(), large=False))
+    except ServiceError as error:  # the status line has gone; clients raise on this event
+        ending = event(encode(error_body(error)))
+    await send({"type": "http.response.body", "body": ending + END_OF_STREAM})
+
+
+async def _take_keeping_alive(call: HttpCall, job: Job, send: Send) -> tuple[Pieces, int]:
+    while True:
+        try:
+            async with asyncio.timeout(call.longest_silence):
+                return await job.take()
+        except TimeoutError:
+            await _write(send, KEEP_ALIVE)
+
+
+def _response(call: HttpCall, pieces: Pieces) -> bytes:
+    value = call.response([join(pieces[index]) for index in range(len(pieces))])
+    return (value if isinstance(value, str) else encode_large(value)).encode()
+
+
+def _events(call: HttpCall, pieces: Pieces, weight: int) -> bytes:
+    events: list[bytes] = []
+    for index, parts in pieces.items():
+        piece = parts[0] if len(parts) == 1 else join(parts)
+        events += _encoded_events(call.events(index, piece), large=weight > workers.HEAVY_ANSWER)
+    return b"".join(events)
+
+
+def _encoded_events(values: Iterable[Json | str], *, large: bool) -> list[bytes]:
+    return [event(value if isinstance(value, str) else (encode_large if large else encode)(value)) for value in values]
+
+
+async def _write(send: Send, data: bytes) -> None:
+    for start in range(0, len(data), LARGEST_WRITE):
+        await send({"type": "http.response.body", "body": data[start : start + LARGEST_WRITE], "more_body": True})
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

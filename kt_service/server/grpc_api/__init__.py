@@ -1,5 +1,0 @@
-"""SGLang's scheduler service over gRPC. Only `--grpc-port` imports this, since its packages are an extra."""
-
-from kt_service.server.grpc_api.listener import listen
-
-__all__ = ["listen"]

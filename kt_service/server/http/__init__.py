@@ -1,0 +1,1 @@
+"""What every route needs of HTTP: keys, origins, connections, bodies and streams."""

@@ -1,0 +1,57 @@
+"""`--log-requests`: a line when a request comes, and one when it ends."""
+
+import itertools
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Self
+
+from starlette.types import Scope
+
+from kt_service.common.settings import ServerSettings
+from kt_service.server.http.responses import status_of
+from kt_service.server.supervision.job import Job, Track
+
+LONGEST_QUOTE = 1000  # characters
+
+_numbers = itertools.count(1)
+
+
+class LogEntry:
+    def __init__(self, settings: ServerSettings, scope: Scope, body: bytes) -> None:
+        self._number = next(_numbers) if settings.log_requests else None
+        self._started = time.monotonic()
+        self._tracks: list[Track] = []
+        if self._number:
+            start = body[: 4 * LONGEST_QUOTE + 4].decode(errors="replace")
+            self._write(f"{scope['method']} {_quoted(scope['path'])}, {len(body)} bytes: {_quoted(start)}")
+
+    def follow(self, job: Job) -> None:
+        self._tracks = list(job.tracks)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._number:
+            self._write(f"ended after {time.monotonic() - self._started:.3f} s: {self._outcome(error)}")
+
+    def _outcome(self, error: BaseException | None) -> str:
+        if isinstance(error, Exception):
+            return f"{status_of(error)} {_quoted(str(error))}"
+        if not (tracks := self._tracks):
+            return "done"
+        reasons = Counter(track.finish_reason or "unfinished" for track in tracks)
+        prompt, output = tracks[0].job.prompt_tokens, sum(track.generated for track in tracks)
+        endings = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
+        return f"id {_quoted(tracks[0].callers_id)}, {prompt} prompt and {output} output tokens, {endings}"
+
+    def _write(self, text: str) -> None:
+        with suppress(OSError):  # a full disk, or a pipe whose reader has gone, must fail no request
+            print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} request {self._number} {text}", file=sys.stderr, flush=True)
+
+
+def _quoted(text: str) -> str:
+    """Printable ASCII, so that a caller can neither forge a line nor steer a terminal."""
+    return ascii(text[:LONGEST_QUOTE]) + ("..." if len(text) > LONGEST_QUOTE else "")

@@ -1,0 +1,1 @@
+"""Keeps the runner and the sidecar up, and talks to the runner."""

@@ -1,0 +1,101 @@
+"""The requests of one call while the runner works on them: their pieces wait here for the caller."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from kt_service.common.records import Request, Update
+from kt_service.runner import wire
+from kt_service.text.output.completion import Completion, CompletionBuilder, join
+from kt_service.text.tokenizer.tokenizer import Tokenizer
+
+MOST_LOOSE_PIECES = 64  # a piece costs a kilobyte, and a token in a joined one a few bytes
+
+Pieces = dict[int, list[Completion]]  # by the request's place in its call
+
+
+class Track:
+    """One request."""
+
+    def __init__(self, job: "Job", index: int, request: Request, callers_id: str, tokenizer: Tokenizer | None) -> None:
+        self.job, self.index, self.request, self.callers_id = job, index, request, callers_id
+        self.generated = 0
+        self.last_token_at: float | None = None
+        self.finish_reason: str | None = None
+        self.early_scores: list[Any] = []
+        self._builder = CompletionBuilder(request, tokenizer)
+        self._numbers_per_token = 1 + request.params.alternatives
+
+    def add(self, update: Update) -> Completion:
+        if self.early_scores and update.prompt_logprobs:
+            update.prompt_alternatives, self.early_scores = self.early_scores, []
+        piece = self._builder.add(update)
+        self.generated += len(piece.token_ids)
+        self.finish_reason = piece.finish_reason
+        self.job.put(self.index, piece, (len(piece.token_ids) + len(piece.prompt_logprobs)) * self._numbers_per_token)
+        return piece
+
+
+class Job:
+    """Made on a worker thread, since its cost grows with the call. Used on the event loop."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        callers_ids: Sequence[str],
+        tokenizer: Tokenizer | None,
+        *,
+        streamed: bool,
+        arrived: float | None,  # None keeps it out of the metrics
+    ) -> None:
+        pairs = enumerate(zip(requests, callers_ids, strict=True))
+        self.tracks = [Track(self, index, request, callers_id, tokenizer) for index, (request, callers_id) in pairs]
+        self.packed = wire.pack_requests(requests)
+        self.prompt_tokens = sum(len(request.prompt_ids) for request in requests)
+        self.arrived = arrived
+        self._streamed = streamed
+        self._unfinished = len(requests)
+        self._pieces: Pieces = {}
+        self._weight = self.prompt_tokens  # an answer may echo its prompt
+        self._error: Exception | None = None
+        self._news = asyncio.Event()
+
+    def put(self, index: int, piece: Completion, weight: int) -> None:
+        pieces = self._pieces.setdefault(index, [])
+        pieces.append(piece)
+        if len(pieces) > MOST_LOOSE_PIECES:
+            self._pieces[index] = _compacted(pieces)
+        self._weight += weight
+        self._unfinished -= bool(piece.finish_reason)
+        if self._streamed or not self._unfinished:
+            self._news.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._news.set()
+
+    async def take(self) -> tuple[Pieces, int]:
+        """What has come since the last time, and about how many numbers it holds; nothing after the end.
+
+        A slow reader gets more at once. A call that is not streamed gets everything.
+        """
+        while True:
+            if self._pieces and (self._streamed or not self._unfinished):
+                taken = self._pieces, self._weight
+                self._pieces, self._weight = {}, 0
+                return taken
+            if self._error:
+                raise self._error
+            if not self._unfinished:
+                return {}, 0
+            self._news.clear()
+            await self._news.wait()
+
+
+def _compacted(pieces: list[Completion]) -> list[Completion]:
+    """Joins the newest pieces, as far back as they outweigh the one before, so that a token is seldom copied."""
+    start, tokens = len(pieces) - 1, len(pieces[-1].token_ids)
+    while start > 1 and len(pieces[start - 1].token_ids) <= tokens + 1:
+        start -= 1
+        tokens += len(pieces[start].token_ids)
+    return [*pieces[:start], join(pieces[start:])]

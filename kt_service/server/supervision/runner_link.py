@@ -1,0 +1,310 @@
+"""The front end's side of the socket to the runner: sends jobs and questions, and hands out what comes back."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Container, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import zmq
+
+from kt_service.common.errors import ServiceError
+from kt_service.common.records import Update
+from kt_service.runner import wire
+from kt_service.runner.scheduler import LoopStats
+from kt_service.server.supervision.adapter_keeper import AdapterKeeper
+from kt_service.server.supervision.job import Job, Track
+from kt_service.server.supervision.metrics import Metrics
+
+SHUTTING_DOWN = "the server is shutting down"
+QUIET_SECONDS = 0.5  # a runner that spoke as lately as this needs no closer look
+HEALTH_SECONDS = 20  # without progress, as in SGLang
+DELIVERY_SECONDS = 30  # at a shutdown, for callers to read answers that are complete
+
+
+class UnavailableError(ServiceError):
+    """The service as a whole, not one request, is starting, stopping or broken."""
+
+
+class RunnerLink:
+    """It lasts as long as one runner. `stats` and `adapters` are as that last reported them, so no read waits."""
+
+    def __init__(self, address: str, metrics: Metrics, keeper: AdapterKeeper) -> None:
+        self.answers = 0  # requests that the runner has taken to their end
+        self.stalled_seconds = 0.0  # for which it has had work and made no progress; the watchdog counts them
+        self.unconfirmed: set[Job] = set()  # sent, and not yet in `stats`
+        self._metrics, self._keeper = metrics, keeper
+        self._adapter_names: list[str] = []  # replaced whole, since workers read it
+        self._tracks: dict[str, Track] = {}  # the requests that the runner works on
+        self._early_aborts: dict[object, set[str]] = {}  # for each call that is being admitted
+        self._open_jobs = 0  # including those whose answers are still being sent
+        self._tickets = itertools.count()
+        self._questions: dict[int, asyncio.Future[Any]] = {}
+        self._runner_is_idle = True
+        self._owed_since: float | None = None
+        self._changed = asyncio.Event()
+        self._closed_because: str | None = None
+        self._suspended_because: str | None = None
+        self._has_reported = asyncio.Event()
+        self._sidecar_is_lost = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        # Not zmq.asyncio's, whose futures cost more than the work on a token.
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+        for option, value in wire.SOCKET_OPTIONS.items():
+            self._socket.set(option, value)
+        self._socket.connect(wire.endpoint(address))
+
+    @property
+    def stats(self) -> LoopStats:
+        return self._metrics.stats
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Their folders, by name."""
+        return self._keeper.folders(self._adapter_names)
+
+    def template_of(self, adapter: str) -> str | None:
+        return self._keeper.template_of(adapter)
+
+    @property
+    def known_adapters(self) -> Container[str]:
+        return self._keeper.known_names
+
+    @property
+    def silence(self) -> float | None:
+        """The seconds for which the runner has had work and said nothing. None if it has no work."""
+        return None if self._owed_since is None else time.monotonic() - self._owed_since
+
+    def owes_tokens(self) -> bool:
+        """Whether the runner is silent though it has requests, and no errand that could make it wait for others."""
+        has_errands = len(self._questions) > len(self.unconfirmed)
+        return bool(self._tracks) and not has_errands and (self.silence or 0) > QUIET_SECONDS
+
+    def require_open(self) -> None:
+        self._require_reachable()
+        if self.stats.weights_fault:
+            raise UnavailableError(self.stats.weights_fault)
+        if self.stalled_seconds >= HEALTH_SECONDS:
+            raise UnavailableError(
+                f"the runner has made no progress for {self.stalled_seconds:.0f} seconds; "
+                "try again when /health answers 200"
+            )
+
+    @contextmanager
+    def noting_aborts(self) -> Iterator[set[str]]:
+        """Gathers their prefixes for `submit`, while a call's own ids are not known yet."""
+        self._early_aborts[key := object()] = set()
+        try:
+            yield self._early_aborts[key]
+        finally:
+            del self._early_aborts[key]
+
+    @asynccontextmanager
+    async def submit(self, job: Job, aborted: Iterable[str] = ()) -> AsyncIterator[None]:
+        """Enters once the runner has accepted all of the job, and aborts what is unfinished on leaving."""
+        self.require_open()
+        self._tracks.update((track.request.id, track) for track in job.tracks)
+        self._open_jobs += 1
+        try:
+            await self._confirm(job)
+            self._abort_among(job.tracks, tuple(aborted))
+            yield
+        finally:
+            for track in job.tracks:
+                if track.request.id in self._tracks:
+                    self._metrics.count_end(track, "abort")
+            self._stop(job.tracks)
+            job.tracks.clear()  # breaks the cycle, so that a large prompt is freed now
+            self._open_jobs -= 1
+            self._changed.set()
+
+    def abort(self, prefix: str) -> None:
+        """Ends the requests whose ids, as their callers know them, begin so. Each caller keeps what it has."""
+        for prefixes in self._early_aborts.values():
+            prefixes.add(prefix)
+        self._abort_among(list(self._tracks.values()), (prefix,))
+
+    async def flush_cache(self) -> bool:
+        return await self.ask(wire.FLUSH)
+
+    async def routing(self) -> dict[str, Any]:
+        return await self.ask(wire.ROUTING)
+
+    async def load_adapter(self, name: str, folder: str) -> None:
+        await self._keeper.load(name, folder, self._load)
+
+    async def restore_adapters(self) -> None:
+        """Those that an earlier runner had."""
+        await self._keeper.restore(self._load)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.ask(wire.UNLOAD, name)
+
+    async def start(self) -> None:
+        """Listens from now on. Returns at the first report, which names the adapters."""
+        self._loop.add_reader(self._socket.fileno(), self._hear)
+        self._hear()
+        await self._has_reported.wait()
+
+    async def until_busy(self) -> None:
+        while self.silence is None:
+            await self._next_change()
+
+    async def loss_of_sidecar(self) -> ServiceError:
+        """Returns when the runner has given up on it."""
+        await self._sidecar_is_lost.wait()
+        return ServiceError("the sidecar has stopped answering")
+
+    def suspend(self, reason: str) -> None:
+        """Fails the open requests, and refuses work until `resume`. The runner still answers what it was asked."""
+        self._suspended_because = reason
+        self._fail_tracks(reason)
+
+    async def resume(self, sidecar: str) -> None:
+        """With the new sidecar at that address."""
+        await self._put_question(wire.REATTACH, sidecar)
+        self._sidecar_is_lost.clear()
+        self._suspended_because = None
+
+    async def drain(self) -> None:
+        """Refuses new work, and returns when the rest is done and delivered."""
+        self._closed_because = SHUTTING_DOWN
+        if self.stats.is_paused:
+            self.abort("")
+        while self._tracks or self._questions:
+            await self._next_change()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DELIVERY_SECONDS):
+                while self._open_jobs:
+                    await self._next_change()
+
+    def close(self, reason: str) -> None:
+        """Fails everything that is open."""
+        self._closed_because = reason
+        if self._socket.closed:
+            return
+        self._fail_tracks(reason)
+        for answer in self._questions.values():
+            if not answer.done():
+                answer.set_exception(UnavailableError(reason))
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+
+    async def ask(self, kind: str, *arguments: Any) -> Any:
+        self._require_reachable()
+        return await self._put_question(kind, *arguments)
+
+    def _require_reachable(self) -> None:
+        if reason := self._closed_because or self._suspended_because:
+            raise UnavailableError(reason)
+
+    def _fail_tracks(self, reason: str) -> None:
+        tracks = list(self._tracks.values())
+        for track in tracks:
+            track.job.fail(UnavailableError(reason))
+            self._metrics.count_end(track, "error")
+        self._stop(tracks)
+
+    async def _load(self, name: str, folder: str) -> None:
+        try:
+            await self.ask(wire.LOAD, name, folder)
+        except ServiceError as error:  # the sidecar was lost meanwhile
+            raise UnavailableError(self._suspended_because or str(error)) from None
+
+    async def _next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def _confirm(self, job: Job) -> None:
+        self.unconfirmed.add(job)
+        try:
+            await self.ask(wire.ADD, job.packed)
+        except Exception:  # a refusal leaves nothing to abort
+            for track in job.tracks:
+                self._tracks.pop(track.request.id, None)
+            raise
+        finally:
+            self.unconfirmed.remove(job)
+            job.packed = []
+
+    async def _put_question(self, kind: str, *arguments: Any) -> Any:
+        ticket = next(self._tickets)
+        answer = self._questions[ticket] = self._loop.create_future()
+        try:
+            self._send(kind, [ticket, *arguments])
+            return await answer
+        finally:
+            self._questions.pop(ticket, None)
+            self._changed.set()
+
+    def _send(self, kind: str, payload: Any) -> None:
+        self._socket.send(wire.pack(kind, payload))
+        self._loop.call_soon(self._hear)  # a send may use up the descriptor's signal
+        if self._owed_since is None:
+            self._owed_since = time.monotonic()
+            self._changed.set()
+
+    def _hear(self) -> None:
+        """Takes one frame, so that callers are served between frames. The descriptor signals only the first."""
+        if self._socket.closed or not wire.has_mail(self._socket):
+            return
+        frame = self._socket.recv()
+        if wire.has_mail(self._socket):
+            self._loop.call_soon(self._hear)
+        kind, payload = wire.unpack(frame)
+        if kind == wire.UPDATES:
+            for fields in payload:
+                self._take_update(Update(**fields))
+        elif kind == wire.REPORT:
+            self._take_report(**payload)
+        elif kind == wire.LOST:
+            self._sidecar_is_lost.set()
+        elif track := self._tracks.get(payload[0]):
+            track.early_scores += wire.unpack_scores(payload[1])
+        self.stalled_seconds = 0
+        has_work = self._tracks or self._questions or not self._runner_is_idle
+        self._owed_since = time.monotonic() if has_work else None
+
+    def _take_report(self, stats: dict[str, Any], adapters: list[str], idle: bool, replies: list[Any]) -> None:
+        self._metrics.stats = LoopStats(**stats)
+        self._has_reported.set()
+        self._keeper.follow(self._adapter_names, adapters)
+        self._adapter_names = adapters
+        self._runner_is_idle = idle
+        if self.stats.weights_fault:
+            self._fail_tracks(self.stats.weights_fault)
+        for ticket, result, error in replies:
+            if (answer := self._questions.pop(ticket, None)) and not answer.done():
+                if error:
+                    answer.set_exception(wire.unpack_error(error))
+                else:
+                    answer.set_result(result)
+
+    def _take_update(self, update: Update) -> None:
+        if not (track := self._tracks.get(update.id)):  # an abort may cross updates on their way here
+            return
+        try:
+            piece = track.add(update)
+        except Exception as error:  # whatever it is, it concerns one call
+            track.job.fail(error)
+            for each in track.job.tracks:  # now, or each of them might spend as long on the same failure
+                if each.request.id in self._tracks:
+                    self._metrics.count_end(each, "error")
+            self._stop(track.job.tracks)
+            return
+        self._metrics.count_piece(track, piece)
+        if piece.finish_reason:
+            self.answers += piece.finish_reason != "abort"
+            self._metrics.count_end(track, piece.finish_reason)
+            self._stop([track])
+
+    def _abort_among(self, tracks: Iterable[Track], prefixes: tuple[str, ...]) -> None:
+        for track in tracks:
+            if track.callers_id.startswith(prefixes):
+                self._take_update(Update(track.request.id, finish_reason="abort"))
+
+    def _stop(self, tracks: Iterable[Track]) -> None:
+        if ids := [track.request.id for track in tracks if self._tracks.pop(track.request.id, None)]:
+            self._send(wire.ABORT, ids)
+            self._changed.set()

@@ -1,0 +1,104 @@
+"""Every check that needs no long read, so that a start which cannot work ends in seconds."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from kt_service.checkpoint import (
+    ConvertedExperts,
+    ModelConfig,
+    Packer,
+    find_model,
+    open_checkpoint,
+    open_experts,
+    read_config,
+)
+from kt_service.checkpoint.config import wanted_context
+from kt_service.checkpoint.formats import Encoding
+from kt_service.checkpoint.generic import lacks_family, open_generic, read_any_config
+from kt_service.checkpoint.packer import layout_of
+from kt_service.checkpoint.shards import Shard
+from kt_service.common.errors import StartError, address_space_limit, limit_advice
+from kt_service.common.settings import Settings
+from kt_service.sidecar.machine import free_in_cgroup, free_memory, read_machine
+from kt_service.sidecar.outline import Outline, outlined
+from kt_service.sidecar.placement import choose_isa, place
+from kt_service.sidecar.running import check_attachable, require_config
+
+SMALLER_FORMATS = {16: ("int8", "mxfp4"), 8: ("mxfp4",)}  # by the bits of a weight
+
+
+def find_servable_model(settings: Settings, check: Callable[[Outline], object] | None = None) -> Path:
+    """The model's folder. What the machine, the config and the headers decide is checked before a download."""
+    with outline_of(settings) as outline:
+        check_room(outline)
+        if check:
+            check(outline)
+    return _downloaded(outline)
+
+
+def outline_of(settings: Settings) -> AbstractContextManager[Outline]:
+    choose_isa(settings.isa)
+    if settings.experts is not None:
+        check_attachable(settings)
+    folder = find_model(settings.model, "dummy")
+    config = read_config(folder)
+    wanted_context(settings, config)
+    if settings.tp_size > 1:
+        Shard(open_checkpoint(folder, "dummy"), 0, settings.tp_size)  # it may refuse the size
+    if settings.experts is not None:
+        require_config(settings.experts, settings.model, config)
+    return outlined(settings, folder)
+
+
+def find_servable_experts(settings: Settings) -> tuple[Path, Packer | ConvertedExperts]:
+    """The same for a sidecar alone, which also takes a model that has no family here."""
+    choose_isa(settings.isa)
+    if not lacks_family(find_model(settings.model, "dummy", read_any_config)):
+        folder = find_servable_model(settings)
+        return folder, open_experts(settings, folder)
+    if settings.load_format == "dummy" or settings.kt_weight_path is not None:
+        flag = "--kt-weight-path" if settings.load_format == "auto" else "--load-format dummy"
+        raise StartError(f"{flag} needs a model of a supported family; drop it, and give the published weights")
+    folder = find_model(settings.model, "auto", read_any_config)
+    experts = Packer(open_generic(folder), settings.expert_format)
+    check_room(Outline(settings, folder, experts.config, experts.encoding))
+    return folder, experts
+
+
+def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> None:
+    """That RAM holds the experts, and so many bytes beside them."""
+    settings, experts, free = outline.settings, outline.new_arena_bytes, free_memory() if free is None else free
+    if settings.experts is None:
+        place(settings, read_machine(), outline.layout.slice_count)
+    if (limit := address_space_limit()) is not None and experts > limit:
+        raise StartError(f"the routed experts need {gib(experts)}; {limit_advice()}")
+    if experts + beside <= free:
+        return
+    needs = [f"the routed experts need {gib(experts)} of RAM"] * (experts > 0)
+    needs += [f"the runner and the server need {gib(beside)}{' more' if experts else ' of RAM'}"] * (beside > 0)
+    is_limited = free_in_cgroup() <= free_memory()
+    cures = ["raise the memory limit of this container or service" if is_limited else "free some memory"]
+    for format in SMALLER_FORMATS.get(outline.layout.storage.code_bits, ()) if experts else ():
+        if (size := _arena_bytes(outline.config, format)) + beside <= free:
+            cures.insert(-1, f"quantise the experts to {gib(size)} with --expert-format {format}")
+    raise StartError(
+        f"{', '.join(needs)}, and {gib(free)} is free{' within the cgroup limit' * is_limited}; "
+        f"{', '.join(cures)}, or use a smaller model"
+    )
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.{1 if size >= 10 << 30 else 2}f} GiB"
+
+
+def _arena_bytes(config: ModelConfig, format: str) -> int:
+    return len(config.moe_layers) * layout_of(config, Encoding(format)).layer_bytes
+
+
+def _downloaded(outline: Outline) -> Path:
+    settings = outline.settings
+    folder = find_model(settings.model, settings.load_format)
+    if outline.download_bytes and settings.kt_weight_path is not None:
+        open_experts(settings, folder)  # downloads those too, and compares the two
+    return folder

@@ -1,0 +1,130 @@
+"""A sidecar that somebody else started with `kt-experts`."""
+
+import os
+import select
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kt_service.checkpoint import ModelConfig
+from kt_service.common.errors import ServiceError, StartError
+from kt_service.common.processes.watched import Watched
+from kt_service.common.settings import Settings, flag_of
+from kt_service.sidecar import protocol
+from kt_service.sidecar.address import parse_address
+from kt_service.sidecar.fingerprint import ModelCard
+
+# What only the sidecar reads. It shares `isa` and `load_format` with a runner.
+SIDECAR_SETTINGS = (
+    "expert_format",
+    "kt_method",
+    "quantization",
+    "kt_weight_path",
+    "kt_cpuinfer",
+    "kt_threadpool_count",
+    "kt_numa_nodes",
+)
+
+
+def check_attachable(settings: Settings) -> None:
+    """What can be checked before the model is looked at."""
+    defaults = Settings(model=settings.model)
+    if given := [flag_of(name) for name in SIDECAR_SETTINGS if getattr(settings, name) != getattr(defaults, name)]:
+        raise StartError(f"{', '.join(given)} cannot change the running sidecar of --experts; pass that to kt-experts")
+    assert settings.experts is not None
+    with _starting():
+        protocol.ask(parse_address(settings.experts), "model")
+
+
+def require_config(address: str, model: str, config: ModelConfig) -> None:
+    """Refuses what the config shows to be another model, before its weights are downloaded. It waits for nothing."""
+    address = parse_address(address)
+    with _starting():
+        fields = protocol.ask(address, "model")["card"]
+    if fields and (difference := (card := ModelCard.from_message(fields)).config_difference(config)):
+        raise _another_model(address, card, model, difference)
+
+
+class RunningSidecar(Watched):
+    """Stands in for a `SidecarProcess`, but closing it leaves the sidecar running."""
+
+    def __init__(self, address: str | os.PathLike[str]) -> None:
+        self.address = parse_address(address)
+        with _starting():
+            self.card = self._connect()
+
+    def require_model(self, model: str, folder: Path, load_format: str = "auto") -> None:
+        if difference := self.card.difference_from(ModelCard.read(model, folder, load_format)):
+            raise _another_model(self.address, self.card, model, difference)
+
+    def fileno(self) -> int:
+        return self._lifeline.fileno()
+
+    def wait_ready(self) -> None:
+        """A client that has attached need not wait; this makes sure that the sidecar was not replaced meanwhile."""
+        if failure := self.failure(within=0):
+            raise failure
+
+    def failure(self, within: float) -> ServiceError | None:
+        if self.fileno() < 0:
+            return None
+        news = select.poll()
+        news.register(self._lifeline, select.POLLIN)
+        if not news.poll(within * 1000) or self.fileno() < 0:
+            return None
+        return ServiceError(f"the sidecar at {self.address} has ended")
+
+    def restart(self) -> bool:
+        """That is for `kt-experts` to do, so this finds the successor. Says whether there is one to reattach to."""
+        if not (ending := self.failure(within=0)):
+            return False
+        self.close()
+        try:
+            card = self._connect()
+        except ServiceError:
+            raise ServiceError(f"{ending}; start kt-experts again, and then its clients") from None
+        # A runner sees for itself whether it has the other half of updated weights.
+        if difference := (card.config_difference if card.is_updated else card.difference_from)(self.card):
+            raise _another_model(self.address, card, self.card.model, difference)
+        return True
+
+    def close(self) -> None:
+        self._lifeline.close()
+
+    def _connect(self) -> ModelCard:
+        # Opened first: while it lasts, whatever answers at the address is the sidecar that gave the card.
+        self._lifeline = protocol.connect(self.address)
+        try:
+            return self._await_card()
+        except BaseException:
+            self.close()
+            raise
+
+    def _await_card(self) -> ModelCard:
+        answer = protocol.ask(self.address, "model")
+        if answer["loading"]:
+            print(f"The sidecar at {self.address} is still loading; waiting for it", file=sys.stderr, flush=True)
+        while not answer["card"]:
+            if not answer["loading"]:
+                raise StartError(f"the sidecar at {self.address} is private to its server; start one with kt-experts")
+            if failure := self.failure(within=protocol.RETRY_SECONDS):
+                raise failure
+            answer = protocol.ask(self.address, "model")
+        self.pid: int = answer["pid"]
+        return ModelCard.from_message(answer["card"])
+
+
+def _another_model(address: str, card: ModelCard, model: str, difference: str) -> StartError:
+    return StartError(
+        f"the sidecar at {address} holds another model ({card.model}) than {model}: {difference}; "
+        "give both the same model, or start another kt-experts"
+    )
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except ServiceError as error:
+        raise StartError(str(error)) from None

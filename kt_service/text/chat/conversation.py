@@ -1,0 +1,103 @@
+"""The one way from a conversation to an admitted request. Each protocol, and `LLM`, only translates to it."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+
+from kt_service.common.errors import RequestError
+from kt_service.common.records import Request, SamplingParams
+from kt_service.text.admission import Admission
+from kt_service.text.chat.capabilities import EFFORTS
+from kt_service.text.chat.chat_format import Dialect
+from kt_service.text.chat.messages import read_messages
+from kt_service.text.grammar.constraints import CONSTRAINTS, lark_rule
+from kt_service.text.params import SamplingFields
+from kt_service.text.parsers.reply import Turn
+from kt_service.text.parsers.tools import read_tool_choice, read_tools
+from kt_service.text.tokenizer.tokenizer import template_variables
+from kt_service.text.validation import Fields, well_formed, wrong
+
+
+def _known_effort(effort: str | None) -> str | None:
+    """A page of settings sends an empty string for an effort that nobody chose."""
+    if effort and effort.lower() not in EFFORTS:
+        raise ValueError(f"must be one of {', '.join(EFFORTS)}")
+    return effort.lower() if effort else None
+
+
+Effort = Annotated[str | None, AfterValidator(_known_effort)]
+
+
+class Conversation(Fields):
+    """What a caller shows the model and lets it do, in the terms of OpenAI's chat."""
+
+    messages: Any = None
+    tools: Any = ()
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort = None
+    chat_template_kwargs: Any = Field(default_factory=dict)
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    @field_validator("tools", "tool_choice", "chat_template_kwargs", mode="before")
+    @classmethod
+    def _empty_is_absent(cls, value: Any, info: ValidationInfo) -> Any:
+        """Lua and PHP write an empty list and an empty object alike, and a form sends an empty string."""
+        is_empty = isinstance(value, str | list | dict) and not value
+        return cls.model_fields[str(info.field_name)].get_default(call_default_factory=True) if is_empty else value
+
+
+def admit_conversation(
+    conversation: Conversation, params: SamplingParams, adapter: Any, dialect: Dialect, admission: Admission
+) -> tuple[Request, Turn]:
+    """With what its reply may be, for `Dialect.parser`. `dialect` is that of the adapter's template."""
+    tokenizer = admission.require_tokenizer("messages")
+    if not isinstance(params, SamplingParams):
+        raise wrong("params", "a SamplingParams", params)
+    constraint = SamplingFields.read({name: getattr(params, name) for name in CONSTRAINTS})
+    messages = read_messages(conversation.messages)
+    try:
+        tools = read_tools(conversation.tools)
+        choice = read_tool_choice(conversation.tool_choice, tools)
+        # The prompt shows every tool whatever the choice, so that a change of choice keeps the cached prefix.
+        pieces, start = dialect.prompt(messages, tools, _variables(conversation, messages[-1]["role"]))
+        turn = Turn(
+            start=start,
+            tools=choice.allowed,
+            barred={name: tool for name, tool in tools.items() if name not in choice.allowed},
+            call_required=choice.required,
+            parallel=conversation.parallel_tool_calls and not choice.single,
+            answer_rule=lark_rule(SamplingParams(**constraint.given()), admission.check_grammar),
+        )
+        grammar = dialect.grammar(turn, admission.check_grammar)
+    except RecursionError:
+        field = "tools" if conversation.tools else "messages"
+        raise RequestError(field, "are nested too deeply; flatten their schemas, arguments and variables") from None
+    pieces = well_formed(pieces)
+    admission.refuse_hopeless("messages", "".join(pieces))
+    request = admission.admit_ids("messages", tokenizer.encode_pieces(pieces), params, adapter, grammar)
+    answer_finder = (lambda: dialect.parser(turn).split) if dialect.reasoning_parser else None
+    return replace(request, shown_tokens=dialect.shown_tokens(turn), answer_finder=answer_finder), turn
+
+
+def _variables(conversation: Conversation, last_role: str) -> dict[str, Any]:
+    """For the template. What `chat_template_kwargs` says of reasoning wins over the other fields."""
+    variables = template_variables(conversation.chat_template_kwargs)
+    if "tools" in variables:
+        raise RequestError("chat_template_kwargs", "holds tools; send them in the field `tools`")
+    if (effort := variables.pop("reasoning_effort", None) or conversation.reasoning_effort) is not None:
+        variables["reasoning_effort"] = effort
+    switch = effort != "none" if conversation.enable_thinking is None and effort else conversation.enable_thinking
+    if switch is not None:
+        variables = template_variables({"thinking": switch}) | variables
+    for name, default in (("continue_final_message", False), ("add_generation_prompt", True)):
+        given = getattr(conversation, name)
+        variables[name] = variables.get(name, default) if given is None else given
+        if not isinstance(variables[name], bool):
+            raise wrong(name, "true or false", variables[name])
+    variables["continue_final_message"] &= last_role == "assistant"
+    variables["add_generation_prompt"] &= not variables["continue_final_message"]
+    return variables

@@ -1,0 +1,138 @@
+"""Reads a conversation in OpenAI's form into the plain form that chat templates take."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from kt_service.common.errors import RequestError
+from kt_service.text.parsers.tools import read_function
+from kt_service.text.validation import is_list, well_formed, wrong
+
+Message = dict[str, Any]
+
+TEMPLATE_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+# Each type of part, with the member that holds its text.
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+REASONING_MEMBERS = ("thinking", "reasoning", "text", "content", "summary")  # each service names it in its own way
+MEDIA_PARTS = (
+    *("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url"),
+    *("file", "input_file", "document"),
+)
+
+
+def read_messages(messages: Any) -> list[Message]:
+    """Content becomes a string, and a call's arguments an object."""
+    if not is_list(messages) or not messages:
+        raise wrong("messages", "a list of at least one message", messages)
+    return [_read_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+
+
+def _read_message(field: str, message: Any) -> Message:
+    if not isinstance(message, Mapping):
+        raise wrong(field, "an object with a role and content", message)
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role not in TEMPLATE_ROLES:
+        raise wrong(f"{field}.role", f"one of {', '.join(TEMPLATE_ROLES)}", role)
+    for name, cure in (("function_call", "send `tool_calls` instead"), ("audio", "leave it out")):
+        if message.get(name):
+            raise RequestError(f"{field}.{name}", f"is not supported; {cure}")
+    if content is None and (role != "user" or "content" in message):  # a user's message without it has it misspelt
+        content = message.get("refusal") or ""
+    elif role == "tool" and _is_data(content):
+        content = _as_json(f"{field}.content", content)
+    text, thought = _read_content(f"{field}.content", content)
+    plain: Message = {"role": TEMPLATE_ROLES[role], "content": text}
+    for name in ("name", "tool_call_id", "reasoning_content"):
+        if (value := message.get(name)) is not None:
+            plain[name] = _text(f"{field}.{name}", value)
+    if isinstance(message.get("reasoning"), str):  # as vLLM and OpenRouter spell it
+        thought = message["reasoning"] or thought
+    if thought and role != "assistant":
+        raise RequestError(f"{field}.content", "holds reasoning, which only a message of the assistant can have")
+    if thought and not plain.get("reasoning_content"):
+        plain["reasoning_content"] = thought
+    if calls := message.get("tool_calls"):
+        if not is_list(calls) or role != "assistant":
+            raise wrong(f"{field}.tool_calls", "a list, in a message of the assistant", calls)
+        plain["tool_calls"] = [_read_call(f"{field}.tool_calls[{index}]", call) for index, call in enumerate(calls)]
+    return plain
+
+
+def _is_data(content: Any) -> bool:
+    """Whether a tool's result is the value that the tool returned, and not text or parts."""
+
+    def is_part(item: Any) -> bool:
+        kind = item.get("type") if isinstance(item, Mapping) else None
+        return isinstance(kind, str) and (TEXT_PARTS.get(kind) in item or _is_media(kind, item))
+
+    if is_list(content):
+        return not all(isinstance(item, str) or is_part(item) for item in content)
+    return not (isinstance(content, str) or is_part(content))
+
+
+def _is_media(kind: str, part: Mapping[str, Any]) -> bool:
+    """By its payload too, since a directory's listing also has entries of the type "file"."""
+    return kind in MEDIA_PARTS and not part.keys().isdisjoint((*MEDIA_PARTS, "source", "data", "file_data", "file_id"))
+
+
+def _read_content(field: str, content: Any) -> tuple[str, str]:
+    """Its text and its reasoning."""
+    if not is_list(content) and not isinstance(content, Mapping):
+        return _text(field, content), ""
+    texts, thoughts = [], []
+    for index, part in enumerate(content if is_list(content) else [content]):
+        if isinstance(part, Mapping) and part.get("type") in REASONING_PARTS:
+            thoughts += _read_thoughts(f"{field}[{index}]", part)
+        else:
+            texts.append(_read_part(f"{field}[{index}]", part))
+    return "\n".join(texts), "\n".join(thoughts)
+
+
+def _read_thoughts(field: str, part: Mapping[str, Any]) -> list[str]:
+    """None if another service has encrypted them."""
+    name = next((name for name in REASONING_MEMBERS if part.get(name)), None)
+    given = [] if name is None else part[name] if is_list(part[name]) else [part[name]]
+    return [_text(f"{field}.{name}", item.get("text") if isinstance(item, Mapping) else item) for item in given]
+
+
+def _read_part(field: str, part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, Mapping):
+        raise wrong(field, "an object with a type and text", part)
+    if not isinstance(kind := part.get("type"), str) or kind not in TEXT_PARTS:
+        raise wrong(f"{field}.type", "'text' (images, audio, video and files are not supported)", kind)
+    return _text(f"{field}.{TEXT_PARTS[kind]}", part.get(TEXT_PARTS[kind]))
+
+
+def _read_call(field: str, call: Any) -> Message:
+    function = read_function(field, call)
+    arguments = _read_arguments(f"{field}.function.arguments", function.get("arguments") or {})
+    identity = well_formed(_text(f"{field}.id", call.get("id") or ""))
+    return {"id": identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _read_arguments(field: str, arguments: Any) -> dict[str, Any]:
+    if isinstance(arguments, Mapping):
+        return dict(arguments)
+    text = _text(field, arguments)
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(text), dict):
+            return dict(well_formed(parsed))  # an escape may stand for half a character
+    # A call that max_tokens cut off comes back on every later turn, and must not end the conversation.
+    return {"arguments": text}
+
+
+def _as_json(field: str, value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        raise wrong(field, "text or a value that JSON can hold", value) from None
+
+
+def _text(field: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise wrong(field, "a string", value)
+    return value

@@ -1,0 +1,1 @@
+"""Constraints on the output, and the processes that follow them with llguidance."""

@@ -1,0 +1,1 @@
+"""From tokens to text, up to the first stop."""

@@ -1,0 +1,104 @@
+"""The result of a request, built piece by piece from the runner's updates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from kt_service.common.errors import ServiceError
+from kt_service.common.records import Request, Scores, Update
+from kt_service.text.output.stops import StopScanner
+from kt_service.text.tokenizer.detokenizer import Detokenizer
+from kt_service.text.tokenizer.tokenizer import Tokenizer
+
+LISTS = ("token_ids", "text_offsets", "logprobs", "alternatives", "prompt_logprobs", "prompt_alternatives")
+
+
+@dataclass(kw_only=True)
+class Completion:
+    """What a request produced or, in a stream, what it produced since the piece before."""
+
+    prompt_ids: list[int] = field(repr=False)
+    text: str = ""  # without the stop, unless `keep_stop`
+    token_ids: list[int] = field(default_factory=list)  # with the token that completed the stop
+    text_offsets: list[int] = field(default_factory=list, repr=False)  # characters of the whole output before each
+    logprobs: list[float] = field(default_factory=list)
+    prompt_logprobs: list[float | None] = field(default_factory=list)
+    # For each of those scores, if asked for: the `top_logprobs` likeliest tokens in order, then `logprobs_of`.
+    alternatives: list[Scores] = field(default_factory=list)
+    prompt_alternatives: list[Scores | None] = field(default_factory=list)
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt; the same in every piece
+    finish_reason: Literal["stop", "length", "abort"] | None = None
+    matched_stop: str | int | None = None
+    weight_version: str | None = field(default=None, compare=False)  # of the weights that computed it
+
+
+def join(pieces: Sequence[Completion]) -> Completion:
+    """Every plain response is its stream joined, so the two cannot differ."""
+    lists: dict[str, Any] = {name: [item for piece in pieces for item in getattr(piece, name)] for name in LISTS}
+    return replace(pieces[-1], text="".join(piece.text for piece in pieces), **lists)
+
+
+class CompletionBuilder:
+    """Follows one admitted request. After a piece with a `finish_reason`, its owner must abort the request."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+        self._prompt_ids, self._params = request.prompt_ids, request.params
+        self._stops = StopScanner(request.params)
+        has_stops = request.params.stop or request.params.stop_regex
+        self._split = request.answer_finder() if has_stops and request.answer_finder else None
+        self._in_answer = False
+        before = [] if request.embeds else request.prompt_ids
+        skips = request.params.skip_special_tokens
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, before, skips, request.shown_tokens)
+        self._cached_tokens = self._tokens = self._characters = 0
+        self._weight_version: str | None = None
+
+    def add(self, update: Update) -> Completion:
+        if update.finish_reason == "error":
+            raise ServiceError(update.error)
+        self._cached_tokens = self._cached_tokens or update.cached_tokens
+        self._weight_version = update.weight_version or self._weight_version  # an abort has none
+        piece = Completion(
+            prompt_ids=self._prompt_ids,
+            prompt_logprobs=update.prompt_logprobs,
+            prompt_alternatives=update.prompt_alternatives,
+            cached_tokens=self._cached_tokens,
+            finish_reason=update.finish_reason,
+            weight_version=self._weight_version,
+        )
+        for count, token_id in enumerate(update.token_ids, start=1):
+            self._tokens += 1
+            piece.token_ids.append(token_id)
+            piece.text_offsets.append(self._characters)
+            if update.finish_reason == "stop" and count == len(update.token_ids):
+                piece.matched_stop = token_id
+            elif self._detokenizer:
+                piece.text += self._scan(self._detokenizer.add(token_id))
+            if self._stops.matched:
+                break
+        if update.finish_reason and not self._stops.matched:
+            piece.text += self._rest(update.token_ids[-1] if update.finish_reason == "stop" else None)
+        piece.logprobs = update.logprobs[: len(piece.token_ids)]
+        piece.alternatives = update.alternatives[: len(piece.token_ids)]
+        if self._stops.matched:
+            piece.finish_reason, piece.matched_stop = "stop", self._stops.matched
+        return piece
+
+    def _scan(self, text: str, last: bool = False) -> str:
+        """What is now known to come before any stop. Only the answer is searched, not reasoning or its markup."""
+        self._characters += len(text)
+        may_stop, passed = self._tokens > self._params.min_tokens, ""
+        for run, in_answer in self._split(text, last) if self._split else [(text, True)]:
+            if self._in_answer and not in_answer:
+                passed += self._stops.flush(may_stop)
+                self._stops = self._stops if self._stops.matched else StopScanner(self._params)
+            self._in_answer = in_answer
+            if not self._stops.matched:
+                passed += self._stops.add(run, may_stop) if in_answer else run
+        return passed + self._stops.flush(may_stop) if last and not self._stops.matched else passed
+
+    def _rest(self, stop_token: int | None) -> str:
+        if not self._detokenizer:
+            return ""
+        last = self._detokenizer.add(stop_token) if stop_token is not None and self._params.keep_stop else ""
+        return self._scan(last + self._detokenizer.flush(), last=True)

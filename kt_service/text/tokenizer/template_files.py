@@ -1,0 +1,70 @@
+"""Finds the faults in a chat template's source, and repairs those that published templates are known to have."""
+
+import os
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from kt_service.checkpoint.chat_template import adapter_template
+from kt_service.checkpoint.config import read_text
+from kt_service.common.errors import StartError
+
+# In a template that holds the first text, the second is replaced by the third.
+REPAIRS = (
+    # DeepSeek-V2.5, V3 and R1 open the section of results only in the first round of calls.
+    ("is_output_first", "set ns.is_tool = false", "set ns.is_output_first = true %}{% set ns.is_tool = false"),
+    # The first Kimi-K2 numbers each message's calls anew, so that the results of a second round name no call.
+    ("<|im_middle|>", "'functions.' + func_name + ':' + loop.index0|string", "tool_call['id']"),
+    # llama.cpp's Kimi-K2 keeps the ids in a list, which no template may change here.
+    ("<|im_middle|>", "tool_response_queue.ids.append(formatted_id)", "none"),
+    (
+        "tool_response_queue",
+        "'functions.' + message.get('name', 'unknown') + ':' + (tool_call_counter.value | string)",
+        "message.tool_call_id",
+    ),
+    # Mixtral-8x22B drops the system message unless the user speaks last, and always drops the text before a call.
+    ("set user_messages", "loop.last and system_message", "message is sameas user_messages[-1] and system_message"),
+    (
+        "set user_messages",
+        '{{- "[TOOL_CALLS] [" }}',
+        '{{- " " + message.content if message.content }}{{- "[TOOL_CALLS] [" }}',
+    ),
+    # gpt-oss drops the reasoning before a call once an answer follows, and with it what it told the user there.
+    (
+        "future_final_message",
+        '{{- "<|start|>assistant to=" }}',
+        '{{- "<|start|>assistant<|channel|>commentary<|message|>" + message.preamble + "<|end|>" '
+        'if message.preamble and future_final_message.found }}{{- "<|start|>assistant to=" }}',
+    ),
+)
+
+
+def repaired(source: str) -> str:
+    for mark, faulty, right in REPAIRS:
+        if mark in source:
+            source = source.replace(faulty, right)
+    return source
+
+
+def template_fault(source: str) -> str | None:
+    """Why this text cannot serve as a chat template, as the end of a sentence that begins with its file's name."""
+    try:
+        render_jinja_template([], chat_template=source)
+    except TemplateSyntaxError as error:
+        return f"does not compile (line {error.lineno}: {error.message})"
+    return None if "messages" in source else "never uses `messages`, so it is no chat template in Jinja"
+
+
+def read_template(path: str) -> str:
+    """The source of the template that --chat-template names."""
+    if fault := template_fault(source := read_text(Path(os.path.expanduser(path)))):
+        raise StartError(f"--chat-template: {path} {fault}; correct it")
+    return source
+
+
+def checked_adapter_template(folder: str | os.PathLike[str]) -> str | None:
+    """None if the adapter has none."""
+    if (source := adapter_template(folder)) and (fault := template_fault(source)):
+        raise StartError(f"the chat template in {folder} {fault}; correct it or delete it")
+    return source

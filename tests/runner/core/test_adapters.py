@@ -1,0 +1,128 @@
+"""Adapters in a running loop, on a small model."""
+
+from collections import defaultdict
+
+import pytest
+
+from kt_service.common.errors import RequestError, StartError
+from kt_service.common.records import Request, SamplingParams
+from kt_service.common.settings import Settings
+from kt_service.runner.core.engine_core import StepLoop
+from tests.support.adapters import write_random_adapter
+from tests.support.checkpoints import write_random_checkpoint
+from tests.support.loops import complete, load, running_loop, unload
+from tests.support.parity import random_texts
+from tests.support.simulated_gpu import every_gpu, gpu_loop
+
+RANKS = {"a": 4, "b": 8, "c": 16, "d": 5, "e": 8}
+[PROMPT] = random_texts([40])
+TOLERANCE = 0.03
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """With every expert chosen, rounding tips no choice over."""
+    return write_random_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe", num_experts_per_tok=7)
+
+
+@pytest.fixture(scope="module")
+def paths(folder, tmp_path_factory):
+    root = tmp_path_factory.mktemp("adapters")
+    return {name: str(write_random_adapter(root / name, folder, rank, ord(name))) for name, rank in RANKS.items()}
+
+
+@pytest.fixture(scope="module")
+def loop(folder, paths):
+    with running_loop(folder, lora_paths=paths, disable_radix_cache=False) as loop:
+        yield loop
+
+
+def request(adapter, id=None, **params):
+    """Its output is forced, so that scores can be compared token by token."""
+    forced = {"max_tokens": 6, "logit_bias": {7: 100}, "logprobs": True, "prompt_logprobs_from": 1}
+    return Request(id or str(adapter), PROMPT, SamplingParams(**forced | params), adapter)
+
+
+def error(ours, theirs):
+    pairs = list(zip(ours.prompt_logprobs + ours.logprobs, theirs.prompt_logprobs + theirs.logprobs, strict=True))
+    return sum(abs(a - b) for a, b in pairs) / len(pairs)
+
+
+def check_one_batch(loop, monkeypatch):
+    requests = [request(name) for name in (None, *RANKS)]
+    alone = [complete(loop, one)[0] for one in requests]
+    assert all(error(one, other) > 10 * TOLERANCE for one in alone for other in alone if one is not other)
+    batches, launch = [], loop.runner.launch
+
+    def note_and_launch(chunks, sampled):
+        batches.append([chunk.sequence.id for chunk in chunks])
+        return launch(chunks, sampled)
+
+    monkeypatch.setattr(loop.runner, "launch", note_and_launch)
+    assert max(map(error, complete(loop, *requests), alone)) < TOLERANCE
+    assert batches == [["None", "a", "b", "c", "d"]] * 6 + [["e"]] * 6
+
+
+def test_the_base_and_four_adapters_share_a_batch_and_a_fifth_takes_its_turn(loop, paths, monkeypatch):
+    assert loop.adapters == paths
+    check_one_batch(loop, monkeypatch)
+
+
+@every_gpu
+@pytest.mark.long
+def test_the_same_in_graphs_with_resident_experts(gpu, folder, paths, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with gpu_loop(gpu, folder, lora_paths=paths, kt_num_gpu_experts=3) as loop:
+        check_one_batch(loop, monkeypatch)
+
+
+def test_loading_and_unloading_disturb_no_stream(loop, paths, tmp_path):
+    streams = [request(name, max_tokens=400, prompt_logprobs_from=None) for name in (None, "a")]
+    scores = defaultdict(list)
+
+    def step_until(answer):
+        while not answer.done():
+            for update in loop.step():
+                scores[update.id] += update.logprobs
+        return answer.exception()
+
+    for one in streams:
+        loop.add(one)
+    for source in "bc":
+        assert step_until(loop.load_adapter("guest", paths[source])) is None
+        loop.add(request("guest", id=source))
+        assert step_until(loop.unload_adapter("guest")) is None and len(scores[source]) == 6
+    assert isinstance(step_until(loop.load_adapter("guest", tmp_path)), RequestError)
+    for one in streams:
+        loop.abort(one.id)
+
+    assert loop.adapters == paths and all(len(scores[one.id]) >= 12 for one in streams)
+    for name in (None, "a", "b", "c"):
+        [calm] = complete(loop, request(name, max_tokens=len(scores[str(name)])))
+        assert scores[str(name)] == pytest.approx(calm.logprobs, abs=5 * TOLERANCE)
+
+
+def test_a_name_that_comes_back_with_other_weights_finds_no_prefix(loop, paths):
+    for source in "bc":
+        load(loop, "guest", paths[source])
+        cold, cached, twin = (
+            complete(loop, request(name, prompt_logprobs_from=35))[0] for name in ("guest", "guest", source)
+        )
+        assert (cold.cached_tokens, cached.cached_tokens) == (0, 32)
+        assert error(cold, twin) < TOLERANCE and error(cached, twin) < TOLERANCE
+        unload(loop, "guest")
+    with pytest.raises(RequestError, match="lora_path: no adapter is named 'guest'; the loaded ones are 'a'"):
+        loop.add(request("guest"))
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "message"),
+    [("x", "missing", "'x': .*missing"), ("x", "c", "rank 16.*--max-lora-rank"), ("base:x", "a", "no colon")],
+)
+def test_a_bad_adapter_ends_the_start_before_the_model_loads(folder, paths, monkeypatch, name, source, message):
+    monkeypatch.setattr(
+        "kt_service.runner.core.engine_core.start_runner", lambda *_: pytest.fail("the model was loaded")
+    )
+    settings = Settings(model=str(folder), lora_paths={name: paths.get(source, source)}, max_lora_rank=8)
+    with pytest.raises(StartError, match=message):
+        StepLoop(settings, folder, "no sidecar")

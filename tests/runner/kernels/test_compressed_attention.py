@@ -1,0 +1,210 @@
+"""DeepSeek-V4's kernels. The parity test judges the plain ones, and these hold the Triton ones to them."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from kt_service.checkpoint.formats import Encoding, Matrix
+from kt_service.runner.kernels import compressed_attention as pooled_attention
+from kt_service.runner.kernels import compressor as pooling
+from kt_service.runner.kernels import entries, indexer
+from kt_service.runner.kernels import hyper_connections as streams
+from kt_service.runner.kernels.entries import Entries, Norm
+from kt_service.runner.kernels.gpu import compressed_attention as gpu_attention
+from kt_service.runner.kernels.gpu import compressor as gpu_pooling
+from kt_service.runner.kernels.gpu import entries as gpu_entries
+from kt_service.runner.kernels.gpu import hyper_connections as gpu_streams
+from kt_service.runner.kernels.gpu import indexer as gpu_indexer
+from kt_service.runner.kernels.gpu.backend import TILE_PRODUCT_ROWS, TritonKernels
+from kt_service.runner.kernels.grouped_linear import GroupedLinear
+from kt_service.runner.kernels.torch_backend import PlainKernels, Scoring
+from tests.runner.kernels.batches import batch_of, random_angles
+from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
+from tests.support.reference import assert_close, random_matrix
+
+DIM, TURNED = 40, 12
+BF16 = {"atol": 1e-2, "rtol": 1e-2}
+
+
+@pytest.fixture
+def device(triton_device):
+    torch.manual_seed(0)
+    with triton_device:
+        yield triton_device
+
+
+def replayed(entries):
+    """As in a graph, where the host spans of a decode step are another step's."""
+    if not entries or not entries.batch.is_decode:
+        return entries
+    return replace(entries, batch=replace(entries.batch, spans=torch.zeros_like(entries.batch.spans)))
+
+
+def random_entries(chunks, ratio, page_entries, window=0):
+    """Shuffled pages, with NaN wherever no row of the chunks may read."""
+    width = max(end for _, end in chunks) // (ratio * page_entries) + 3
+    table = torch.randperm(len(chunks) * width).view(-1, width).int()
+    pages = torch.full((table.numel(), page_entries, DIM), torch.nan, dtype=torch.bfloat16)
+    made = Entries(pages, ratio, batch_of(table, *zip(*chunks, strict=True), ratio * page_entries))
+    for sequence, (start, end) in enumerate(chunks):
+        numbers = torch.arange(max(0, start + 1 - window) if window else 0, end // ratio)
+        made.vectors[made.slots(sequence, numbers)] = torch.randn(len(numbers), DIM).bfloat16()
+    return made
+
+
+def columns(rows, width):
+    """Random ones, cut from a wider product."""
+    return torch.randn(rows, width + 5)[:, 2:-3]
+
+
+def random_mix(hidden, rounds=20):
+    projection = torch.randn(24, 4 * hidden) * hidden**-0.5
+    return streams.StreamMix(projection, torch.rand(24) + 0.5, torch.randn(24), torch.randn(hidden), 0.1, rounds, 0.01)
+
+
+@pytest.mark.parametrize(("rows", "rounds"), [(1, 20), (18, 2)])
+def test_the_stream_mix(device, rows, rounds):
+    ours = streams.start_streams(torch.randn(rows, 150))
+    theirs = ours.clone()
+    for delta in (None, columns(rows, 150)):
+        mix = random_mix(150, rounds)
+        x = gpu_streams.mix_streams(ours, delta, mix)
+        torch.testing.assert_close(x, streams.mix_streams(theirs, delta, mix), **BF16)
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("normalises", [True, False])
+def test_turning_heads(device, normalises):
+    norm = Norm(torch.randn(DIM), 0.1) if normalises else None
+    arguments = columns(3, 35 * DIM).unflatten(1, (35, DIM)), norm, random_angles(3, TURNED)
+    torch.testing.assert_close(gpu_entries.turn_heads(*arguments), entries.turn_heads(*arguments), **BF16)
+
+
+def test_caching_rows(device):
+    ours = random_entries([(14, 18), (0, 1)], 1, 16)
+    theirs = replace(ours, pages=ours.pages.clone())
+    arguments = columns(5, DIM), Norm(torch.randn(DIM), 0.1), random_angles(5, TURNED)
+    gpu_entries.cache_rows(*arguments, ours)
+    entries.cache_rows(*arguments, theirs)
+    torch.testing.assert_close(ours.pages, theirs.pages, equal_nan=True, **BF16)
+
+
+@pytest.mark.parametrize(("ratio", "parts"), [(4, 2), (8, 1)])
+@pytest.mark.parametrize("backend", [pooling, gpu_pooling], ids=["plain", "triton"])
+def test_pooling_in_any_chunks_gives_the_entries_of_the_whole(device, backend, ratio, parts):
+    ends = [(0, 0), (1, 6), (3, 7), (4, 8), (5, 9), (23, 10), (24, 26)]
+    x, angles = [columns(26, 2 * parts * DIM) * 3 for _ in range(2)], random_angles(26, TURNED)
+    bias, norm = torch.randn(ratio, parts, DIM), Norm(torch.randn(DIM), 0.1)
+    table, own_pages = torch.randperm(8).view(2, 4).int(), torch.tensor([2, 1], dtype=torch.int32)
+    pages, kept = torch.full((8, 2, DIM), torch.nan, dtype=torch.bfloat16), torch.full((3, parts, 2, DIM), torch.nan)
+    for bounds in pairwise(ends):
+        ours = Entries(pages, ratio, batch_of(table, *bounds, 2 * ratio))
+        rows = torch.cat([own[start:end] for own, start, end in zip(x, *bounds, strict=True)])
+        unfinished = pooling.Unfinished(kept, own_pages.repeat_interleave(ours.batch.device_spans[:, 1]))
+        cos_sin = angles[ours.batch.positions // ratio * ratio]
+        backend.pool(rows, bias, norm, cos_sin, unfinished, ours if backend is pooling else replayed(ours))
+
+    expected = torch.full_like(pages, torch.nan)
+    for sequence, end in enumerate(ends[-1]):
+        values, gates = x[sequence].double().view(26, 2, parts, DIM).unbind(1)
+        for number in range(end // ratio):
+            positions = torch.arange(max(0, (number + 1 - parts) * ratio), (number + 1) * ratio)
+            part = parts - 1 - (number - positions // ratio)
+            mean = ((gates[positions, part] + bias[positions % ratio, part]).softmax(0) * values[positions, part]).sum(
+                0
+            )
+            entry = entries.turn_heads(mean[None, None], norm, angles[None, number * ratio])
+            expected[table[sequence, number // 2], number % 2] = entry[0, 0]
+    torch.testing.assert_close(pages, expected, equal_nan=True, **BF16)
+
+
+@pytest.mark.parametrize("chunks", [[(0, 4), (36, 41), (600, 603)], [(0, 1), (8700, 8701), (70, 71)]], ids=str)
+@pytest.mark.parametrize("backend", [indexer, gpu_indexer], ids=["plain", "triton"])
+def test_the_indexer_chooses_the_best_visible_entries(device, monkeypatch, backend, chunks):
+    monkeypatch.setattr(backend, "SCORE_ITEMS", 1000)
+    monkeypatch.setattr(indexer, "SCORED_ENTRIES", 100)
+    monkeypatch.setattr(gpu_indexer, "SCORING_PROGRAMS", 2)
+    keys, top_k = random_entries(chunks, 4, 8), 9
+    rows = len(keys.batch.positions)
+    q, weights = torch.randn(rows, 5, DIM).bfloat16(), columns(rows, 5)
+    weights[-1], weights[-2] = -weights[-1].abs(), torch.tensor([-1, 0, 0, 0, 0])  # negative scores, and many ties
+    chosen = backend.choose_entries(q, weights, keys if backend is indexer else replayed(keys), top_k)
+
+    for row, sequence in enumerate(torch.repeat_interleave(keys.batch.device_spans[:, 1]).tolist()):
+        visible = keys.vectors[keys.slots(sequence, torch.arange((int(keys.batch.positions[row]) + 1) // 4))]
+        scores = weights[row].double() @ (q[row].double() @ visible.double().T).relu()
+        ours = chosen[row, : len(visible)]
+        assert len(ours.unique()) == len(ours) and (ours >= 0).all()
+        torch.testing.assert_close(scores[ours].sort(descending=True).values, scores.topk(len(ours)).values)
+
+
+def test_any_scores_give_distinct_visible_entries(device):
+    """The warm-up's prompts read a page that nothing has written."""
+    keys = random_entries([(200, 206)], 4, 8)
+    keys.vectors[::2] = torch.nan
+    weights = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0, 1])[:, None]
+    chosen = gpu_indexer.choose_entries(torch.randn(6, 1, DIM).bfloat16(), weights, keys, 9)
+    for numbers, position in zip(chosen.tolist(), range(200, 206), strict=True):
+        assert len(set(numbers) & set(range((position + 1) // 4))) == 9
+
+
+@pytest.mark.parametrize("chunks", [[(0, 2), (298, 301)], [(300, 301), (0, 1), (38, 39)]], ids=["prefill", "decode"])
+@pytest.mark.parametrize("reads", ["window", "all", "chosen"])
+def test_attention(device, monkeypatch, reads, chunks):
+    monkeypatch.setattr(gpu_attention, "PROGRAMS", 1 if len(chunks) == 2 else 18)
+    monkeypatch.setattr(pooled_attention, "SCORE_ITEMS", 15000)
+    recent = random_entries(chunks, 1, 16, window=37)
+    pooled = None if reads == "window" else random_entries(chunks, 4, 8)
+    positions, chosen = recent.batch.positions.tolist(), None
+    if reads == "chosen":
+        orders = [
+            torch.cat((torch.randperm((position + 1) // 4), torch.full((35,), 1 << 30))) for position in positions
+        ]
+        chosen = torch.stack([order[:35] for order in orders]).int()
+    q = torch.randn(len(positions), 19, DIM).bfloat16()
+    arguments = q, Scoring(0.3, 37, sinks=torch.randn(19) * 3), random_angles(len(q), TURNED)
+    ours = gpu_attention.attend(*arguments, replayed(recent), replayed(pooled), chosen)
+    torch.testing.assert_close(ours, pooled_attention.attend(*arguments, recent, pooled, chosen), **BF16)
+    assert not ours.isnan().any()
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40, TILE_PRODUCT_ROWS + 1])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_block"])
+def test_grouped_products(device, format, rows):
+    made = random_matrix(np.random.default_rng(0), Encoding(format), 3 * 64, 160)
+    codes = made.codes if format == "bf16" else made.codes.view(np.uint8)
+    x = torch.randn(rows, 3, 160).bfloat16()
+    expected = np.einsum("rgi,goi->rgo", x.double().cpu().numpy(), made.values().reshape(3, 64, 160))
+    for kernels in (PlainKernels(device), TritonKernels(device)):
+        product = kernels.twin(GroupedLinear)(kernels, Matrix(Encoding(format), codes, made.scales, made.factors), 3)
+        assert_close(product(x.flatten(1)).double().cpu().numpy(), expected.reshape(rows, -1))
+
+
+@every_target
+def test_they_compile_at_full_size_without_spilling(target):
+    def cache(ratio, dim, page_tokens=256):
+        table = torch.zeros(1, (1 << 20) // page_tokens, dtype=torch.int32)
+        pages = torch.empty(2, page_tokens // ratio, dim, dtype=torch.bfloat16)
+        return Entries(pages, ratio, batch_of(table, [4096], [4097], page_tokens))
+
+    angles, norm, recent = torch.empty(1, 64), Norm(torch.empty(512), 1e-6), cache(1, 512, 16)
+    scoring = Scoring(0.1, 128, sinks=torch.empty(64))
+    with compiled_for(target) as kernels:
+        gpu_streams.mix_streams(torch.empty(1, 4 * 4096 + streams.TAIL), torch.empty(1, 4096), random_mix(4096))
+        gpu_entries.cache_rows(torch.empty(1, 512), norm, angles, recent)
+        q = gpu_entries.turn_heads(torch.empty(1, 64, 512), norm, angles)
+        unfinished = pooling.Unfinished(torch.empty(2, 2, 2, 512), recent.batch.slots)
+        gpu_pooling.pool(torch.empty(1, 2048), torch.empty(4, 2, 512), norm, angles, unfinished, cache(4, 512))
+        index_q = gpu_entries.turn_heads(torch.empty(1, 64, 128), None, angles)
+        chosen = gpu_indexer.choose_entries(index_q, torch.empty(1, 64), cache(4, 128), 512)
+        gpu_attention.attend(q, scoring, angles, recent, cache(4, 512), chosen)
+        gpu_attention.attend(q, scoring, angles, recent, cache(128, 512), None)
+        gpu_attention.attend(q, scoring, angles, recent, None, None)
+        backend, codes = TritonKernels(torch.device("cpu")), np.empty((8192, 4096), np.uint8)
+        stacked = Matrix(Encoding("fp8_block"), codes, np.empty((512, 32), np.float32))
+        for rows in (1, 2):
+            backend.twin(GroupedLinear)(backend, stacked, 8)(q.flatten(1).repeat(rows, 1))
+    assert not [kernel.name for kernel in kernels if resources(kernel)["STACK"]]

@@ -1,0 +1,122 @@
+"""The native operations against their plain twins."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from ml_dtypes import bfloat16
+
+from kt_service import _engine
+from kt_service.checkpoint.config import Routing
+from kt_service.checkpoint.formats import BF16, Matrix
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.common.settings import Settings
+from kt_service.runner.kernels.cpu import CpuKernels
+from kt_service.runner.kernels.torch_backend import KVPages, PlainKernels, Scoring
+from tests.engine.harness import CPUS, every_isa
+from tests.runner.kernels.batches import batch_of
+
+PLAIN = PlainKernels(torch.device("cpu"))
+
+
+@pytest.fixture
+def native(isa):
+    kernels = CpuKernels(Settings(model=""))
+    kernels._dense = _engine.Dense(isa, CPUS[:2])  # the flag does not offer every build
+    torch.manual_seed(0)
+    return kernels
+
+
+def assert_same_bf16(ours, theirs):
+    torch.testing.assert_close(ours.float(), theirs.float(), rtol=2**-7, atol=1e-5)
+
+
+@every_isa
+@pytest.mark.parametrize(("tokens", "rows", "depth"), [(1, 131, 96), (3, 64, 160), (37, 203, 288), (700, 7, 32)])
+def test_linear_and_embed(native, tokens, rows, depth):
+    x, weight = torch.randn(tokens, depth).bfloat16(), torch.randn(rows, depth).bfloat16()
+    matrix = native.load_matrix([Matrix(BF16, weight.view(torch.int16).numpy().view(bfloat16))])
+    torch.testing.assert_close(native.linear(x, matrix).double(), x.double() @ weight.double().T, rtol=1e-5, atol=1e-4)
+    ids = torch.tensor([rows - 1, 0, rows // 2], dtype=torch.int32)
+    assert torch.equal(native.embed(ids, matrix), PLAIN.embed(ids, weight))
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        native.embed(ids + 1, matrix)
+
+
+@every_isa
+@pytest.mark.parametrize("has_delta", [False, True])
+def test_add_norm(native, has_delta):
+    ours, weight = torch.randn(35, 96), torch.randn(96)
+    theirs, delta = ours.clone(), torch.randn(35, 128)[:, :96] if has_delta else None
+    assert_same_bf16(native.add_norm(ours, delta, 0.3, weight, 0.1), PLAIN.add_norm(theirs, delta, 0.3, weight, 0.1))
+    torch.testing.assert_close(ours, theirs)
+
+
+@every_isa
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_route(native, renormalize):
+    logits = torch.randn(40, 64)[:, :13] * 4
+    options = 5, Routing(renormalize), None
+    for ours, theirs in zip(native.route(logits, *options), PLAIN.route(logits, *options), strict=True):
+        torch.testing.assert_close(ours, theirs)
+    ids, _ = native.route(torch.full((1, 13), torch.nan), *options)
+    assert ids.tolist() == [[0, 1, 2, 3, 4]]
+
+
+def poisoned_behind(cache, page_table, starts, window):
+    """A copy with NaN at every position that the window has passed."""
+    keys, values = cache.keys.clone(), cache.values.clone()
+    for pages, start in zip(page_table, starts, strict=True):
+        behind = torch.arange(max(0, start + 1 - window) if window else 0)
+        page, place = pages[behind // PAGE_TOKENS], behind % PAGE_TOKENS
+        keys[page, :, :, place] = values[page, :, place] = torch.nan
+    return KVPages(keys, values)
+
+
+@every_isa
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "turned", "has_norms", "scoring"),
+    [
+        (6, 2, 80, 80, True, Scoring(0.4)),
+        (2, 2, 16, 16, False, Scoring(0.4)),
+        (8, 1, 32, 12, True, Scoring(0.4, cap=1.5)),
+        (6, 3, 48, 24, False, Scoring(0.4, 21, sinks=torch.tensor([3.0, -2, 0, 90, 1, -90]))),
+        (2, 2, 16, 16, False, Scoring(0.4, 1)),
+        (2, 2, 16, 2, True, Scoring(0.4, 260, 30.0, torch.tensor([4.0, 6]))),
+    ],
+)
+def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, turned, has_norms, scoring):
+    page_table = torch.randperm(60).view(3, 20)
+    ours, theirs = (
+        KVPages(*(torch.full((60, kv_heads, *page), torch.nan).bfloat16() for page in ((dim, 16), (16, dim))))
+        for _ in range(2)
+    )
+    norms = torch.randn(2, dim) if has_norms else None
+    for starts, ends in (((0, 0, 0), (250, 17, 1)), ((250, 17, 1), (271, 18, 16)), ((271, 18, 16), (272, 19, 17))):
+        batch = batch_of(page_table, starts, ends)
+        qkv, angles = (
+            torch.randn(len(batch.slots), (heads + 2 * kv_heads) * dim),
+            torch.randn(len(batch.slots), turned // 2),
+        )
+        cos_sin = torch.cat((angles.cos(), angles.sin()), 1)
+        q = native.rope_and_cache(qkv, cos_sin, norms, 0.1, batch, ours)
+        torch.testing.assert_close(q, PLAIN.rope_and_cache(qkv, cos_sin, norms, 0.1, batch, theirs))
+        assert_same_bf16(ours.keys.nan_to_num(7), theirs.keys.nan_to_num(7))
+        assert_same_bf16(ours.values.nan_to_num(7), theirs.values.nan_to_num(7))
+        seen = poisoned_behind(ours, page_table, starts, scoring.window)
+        assert_same_bf16(native.attention(q, scoring, batch, seen), PLAIN.attention(q, scoring, batch, ours))
+    with pytest.raises(ValueError, match="outside the cache"):
+        native.attention(q, Scoring(0.4), replace(batch, page_table=batch.page_table + 60), ours)
+    with pytest.raises(ValueError, match="sinks must have shape"):
+        native.attention(q, Scoring(0.4, sinks=torch.zeros(heads + 1)), batch, ours)
+    with pytest.raises(ValueError, match="at most the head size"):
+        native.rope_and_cache(qkv, torch.zeros(len(qkv), dim + 2), norms, 0.1, batch, ours)
+
+
+def test_a_step_gives_the_caller_its_cpus_and_threads_back():
+    before = os.sched_getaffinity(0), torch.get_num_threads()
+    with pytest.raises(KeyError), CpuKernels(Settings(model="")).step():
+        assert (len(os.sched_getaffinity(0)), torch.get_num_threads()) == (1, 1)
+        raise KeyError
+    assert (os.sched_getaffinity(0), torch.get_num_threads()) == before

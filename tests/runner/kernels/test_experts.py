@@ -1,0 +1,264 @@
+import itertools
+import re
+
+import numpy as np
+import pytest
+import torch
+from ml_dtypes import bfloat16
+
+from kt_service import _engine
+from kt_service.runner.kernels import experts as plain
+from kt_service.runner.kernels.gpu import experts as gpu
+from tests.engine.harness import arena_of
+from tests.engine.test_formats import DEPTH, ROWS, every_code, picker
+from tests.runner.kernels.banks import bank_of, records_of, run_banks, to_device
+from tests.runner.kernels.peak_bytes import PeakBytes
+from tests.runner.kernels.triton_harness import compiled_for, resources, variants_launched
+from tests.support.reference import (
+    ENCODINGS,
+    OTHER_INT4,
+    Encoding,
+    activate,
+    assert_close,
+    random_batch,
+    random_expert,
+    run_experts,
+)
+
+CPU = torch.device("cpu")
+FP8 = Encoding("fp8")
+ACTIVATIONS = [("swiglu", 0), ("swiglu", 0.75), ("gpt_oss", 0.75), ("gelu", 0), ("gelu_tanh", 0)]
+EVERY_INT4 = [Encoding("int4", *kind) for kind in itertools.product((32, 64, 128), ("bfloat16", "float16", "float32"))]
+TOP_K = 3
+
+
+def layer_of(encoding, rows_per_expert, hidden=96, width=160, biased=False):
+    """Rows and weights that no expert is chosen for are NaN."""
+    rng = np.random.default_rng(0)
+    experts = [random_expert(rng, encoding, hidden, width, biased) for _ in rows_per_expert]
+    x, ids, weights = random_batch(rng, rows_per_expert, hidden, TOP_K)
+    x[(ids < 0).all(1)], weights[ids < 0] = np.nan, np.nan
+    return experts, arena_of(experts), (x, ids, weights)
+
+
+def twins(layout, device, activation="swiglu", limit=0, top_k=TOP_K):
+    return [module.GroupedExperts(layout, activation, limit, top_k, device) for module in (plain, gpu)]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS + OTHER_INT4, ids=str)
+@pytest.mark.parametrize(
+    ("rows_per_expert", "tile", "biased"),
+    [([17, 0, 1], gpu.FEW_ROWS_TILE, True), ([0, 131, 0], gpu.MANY_ROWS_TILE, False)],
+    ids=["few", "many"],
+)
+def test_every_format(triton_device, encoding, rows_per_expert, tile, biased):
+    experts, arena, batch = layer_of(encoding, rows_per_expert, 160, 160, biased)
+    for grouped in twins(arena.layout, triton_device):
+        assert_close(run_banks(grouped, arena, batch, [1], [0, 2]), run_experts(experts, *batch))
+    assert grouped.tile(len(batch[0])).places == tile.places
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("encoding", [one for one in EVERY_INT4 if one not in ENCODINGS + OTHER_INT4], ids=str)
+def test_any_int4_group_goes_with_any_scale_type(triton_device, encoding):
+    experts, arena, batch = layer_of(encoding, [2], 160, 32)
+    for grouped in twins(arena.layout, triton_device):
+        assert_close(run_banks(grouped, arena, batch, [0]), run_experts(experts, *batch))
+
+
+@pytest.mark.parametrize("encoding", [Encoding("fp8_block"), Encoding("nvfp4")], ids=str)
+def test_slices_of_several_blocks(triton_device, encoding):
+    experts, arena, batch = layer_of(encoding, [2], 32, 1184, biased=True)
+    assert [part.columns for part in arena.layout.slices] == [256, 256, 256, 256, 160]
+    for grouped in twins(arena.layout, triton_device):
+        assert_close(run_banks(grouped, arena, batch, [0]), run_experts(experts, *batch))
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+def test_every_code_and_scale_is_exact(triton_device, encoding):
+    """Row k makes gate = up = 32 in column k alone, so its output is 1024 * down[:, k]."""
+    batch = np.eye(DEPTH, ROWS).astype(bfloat16), np.zeros((DEPTH, 1), np.int32), np.ones((DEPTH, 1), np.float32)
+    for down in itertools.islice(every_code(encoding), 0, None, 9):  # both parities of the codes' rotation
+        arena = arena_of([[picker(encoding), picker(encoding), down]])
+        for grouped in twins(arena.layout, triton_device, top_k=1):
+            np.testing.assert_array_equal(run_banks(grouped, arena, batch, [0]).T / np.float64(1024), down.values())
+
+
+@pytest.mark.parametrize(("activation", "limit"), ACTIVATIONS)
+def test_every_activation(triton_device, activation, limit):
+    """With the rounding to BF16 in the reference too, the bound is tight enough to tell the two GELUs apart."""
+    experts, arena, (x, ids, weights) = layer_of(FP8, [9], width=64, biased=True)
+    gate, up, down = experts[0]
+    wide = x[:-1].astype(np.float64)
+    inner = activate(gate.apply(wide), up.apply(wide), activation, limit).astype(bfloat16)
+    expected = down.apply(inner.astype(np.float64)) * np.nansum(weights[:-1], 1, keepdims=True)
+    for grouped in twins(arena.layout, triton_device, activation, limit):
+        out = run_banks(grouped, arena, (x, ids, weights), [0])[:-1]
+        assert np.median(np.abs(out - expected)) < 1e-5
+        assert_close(out, expected)
+
+
+@pytest.mark.parametrize("expert_sets", [[], [[]], [[3], [], [0]]], ids=str)
+def test_experts_that_no_run_computes_add_nothing(triton_device, expert_sets):
+    experts, arena, (x, ids, weights) = layer_of(FP8, [2, 5, 1, 3], 32, 32)
+    computed = np.where(np.isin(ids, list(itertools.chain(*expert_sets))), ids, -1)
+    for grouped in twins(arena.layout, triton_device):
+        assert_close(
+            run_banks(grouped, arena, (x, ids, weights), *expert_sets), run_experts(experts, x, computed, weights)
+        )
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+def test_no_row_chooses_an_expert(triton_device, rows):
+    _, arena, batch = layer_of(FP8, [0, 0], 32, 32)
+    for grouped in twins(arena.layout, triton_device):
+        grouped.warm_up()
+        out = run_banks(grouped, arena, [part.repeat(rows, 0) for part in batch], [0, 1])
+        np.testing.assert_array_equal(out, np.zeros((rows, 32), np.float32), strict=True)
+
+
+def test_a_row_may_choose_an_expert_twice(triton_device):
+    experts, arena, (x, ids, weights) = layer_of(FP8, [4, 4, 4], 32, 32)
+    batch = x, np.minimum(ids, 1), weights
+    for grouped in twins(arena.layout, triton_device):
+        assert_close(run_banks(grouped, arena, batch, [0, 1]), run_experts(experts, *batch))
+
+
+def test_waves_cut_through_experts_and_few_programs_take_all_tiles(triton_device, monkeypatch):
+    experts, arena, batch = layer_of(FP8, [20, 0, 35, 3, 9], 544, 32)
+    monkeypatch.setattr(gpu, "WAVE_BYTES", 25 * (4 * 544 + 2 * 32))
+    monkeypatch.setattr(gpu, "PROGRAMS", 2)
+    monkeypatch.setattr(plain, "ROWS_AT_ONCE", 16)
+    for grouped in twins(arena.layout, triton_device):
+        assert_close(run_banks(grouped, arena, batch, [2, 4], [0, 1, 3]), run_experts(experts, *batch))
+    assert grouped.wave_places(len(batch[0])) == 25
+
+
+def test_choices_are_sorted_stably(triton_device):
+    ids = torch.from_numpy(np.random.default_rng(0).integers(-1, 5, 201, np.int32)).to(triton_device)
+    starts, row_at, place_of = ids.new_full((7,), -7), ids.new_full((201,), -7), ids.new_full((201,), -7)
+    gpu.sort_choices[(6,)](ids, 201, starts, row_at, place_of, TOP_K=3, BLOCK=64)
+    order = ids.argsort(stable=True)[int((ids < 0).sum()) :]
+    assert starts.tolist() == [int(((ids >= 0) & (ids < expert)).sum()) for expert in range(7)]
+    assert row_at[: len(order)].tolist() == (order // 3).tolist()
+    assert place_of[order].tolist() == list(range(len(order)))
+
+
+def test_a_slot_may_lie_past_two_gib(triton_device):
+    experts, arena, batch = layer_of(FP8, [2], 32, 32)
+    slot = 2**31 // arena.layout.expert_bytes + 1
+    bank = torch.from_numpy(np.zeros((slot + 1, arena.layout.expert_bytes), np.uint8))  # untouched pages cost nothing
+    bank[slot] = torch.from_numpy(records_of(arena, 0))
+    work = gpu.GroupedExperts(arena.layout, "swiglu", 0, TOP_K, triton_device).start(*to_device(*batch, triton_device))
+    work.run(bank.to(triton_device), torch.tensor([slot], dtype=torch.int32, device=triton_device))
+    assert_close(work.finish().cpu().numpy(), run_experts(experts, *batch))
+
+
+@pytest.mark.parametrize("rows", [1, 3000])
+def test_the_plain_twin_stays_within_its_scratch(rows):
+    _, arena, batch = layer_of(Encoding("nvfp4"), [rows], 256, 256)
+    grouped = plain.GroupedExperts(arena.layout, "gpt_oss", 1, TOP_K, CPU)
+    batch, bank = to_device(*batch), bank_of(arena, [0])
+    with PeakBytes() as memory:
+        grouped.start(*batch).run(*bank)
+    assert grouped.scratch_bytes(rows + 1) / 4 < memory.peak <= grouped.scratch_bytes(rows + 1)
+
+
+def empty_batch(rows, hidden, top_k):
+    return [
+        torch.empty(rows, size, dtype=dtype)
+        for size, dtype in ((hidden, torch.bfloat16), (top_k, torch.int32), (top_k, torch.float32))
+    ]
+
+
+def test_a_long_prefill_of_a_wide_model_takes_little_scratch():
+    layout = _engine.Layout(layers=1, experts=256, hidden=7168, width=2048, format="fp8_block")
+    grouped, batch = gpu.GroupedExperts(layout, "swiglu", 0, 8, CPU), empty_batch(16384, 7168, 8)
+    with compiled_for(86), PeakBytes() as memory:
+        grouped.start(*batch)
+    assert 0.95 * grouped.scratch_bytes(16384) < memory.peak <= grouped.scratch_bytes(16384) < 0.75 * 2**30
+
+
+def test_the_warm_up_compiles_both_tiles():
+    layout = _engine.Layout(layers=1, experts=256, hidden=7168, width=2048, format="fp8_block")
+    grouped = gpu.GroupedExperts(layout, "swiglu", 0, 8, CPU)
+    bank, slot_of = torch.empty(2, layout.expert_bytes, dtype=torch.uint8), torch.empty(256, dtype=torch.int32)
+    with variants_launched() as warm:
+        grouped.warm_up()
+    with variants_launched() as served:
+        for rows in (3, 32768):
+            grouped.start(*empty_batch(rows, 7168, 8)).run(bank, slot_of)
+    assert served == warm and len(warm) == 6
+
+
+def compile_layer(target, encoding, activation, limit, row_counts):
+    """At gpt-oss's sizes, which have a short slice, ragged tiles and biases."""
+    layout = _engine.Layout(layers=1, experts=32, hidden=2880, width=2880, biased=True, **encoding._asdict())
+    grouped = gpu.GroupedExperts(layout, activation, limit, 4, CPU)
+    bank, slots = torch.empty(2, layout.expert_bytes, dtype=torch.uint8), torch.empty(40, dtype=torch.int32)
+    with compiled_for(target) as kernels:
+        for shift, rows in enumerate(row_counts):
+            work = grouped.start(*empty_batch(rows, layout.hidden, 4))
+            work.run(bank, slots[shift:])
+            work.run(bank[1:], slots)
+    return kernels
+
+
+def check_product(kernel, target):
+    ptx = kernel.asm["ptx"]
+    fetched = set(re.findall(r"async_copy_global_to_local .*!tt\.ptr<(\w+)>", kernel.asm["ttgir"]))
+    assert fetched == {"i32", "bf16"}, "lines and inputs must be fetched ahead"
+    assert ("wgmma.mma_async" if target == 90 else "mma.sync") in ptx
+    assert resources(kernel)["STACK"] <= 256
+
+
+QUICK = {(86, "fp8"), (90, "mxfp4")}
+
+
+@pytest.mark.parametrize(
+    ("target", "encoding", "activation"),
+    [
+        pytest.param(target, encoding, activation, marks=() if (target, str(encoding)) in QUICK else pytest.mark.long)
+        for target in (86, 89, 90, 120)
+        for encoding, activation in zip(ENCODINGS + OTHER_INT4, itertools.cycle(ACTIVATIONS))
+    ],
+    ids=str,
+)
+def test_one_compilation_for_each_tile_serves_any_rows(target, encoding, activation):
+    kernels = compile_layer(target, encoding, *activation, [1, 3, 16, 64, 257, 4096, 16001])
+    assert sorted(kernel.name for kernel in kernels) == ["add_outputs", *["multiply"] * 4, "sort_choices"]
+    for kernel in kernels:
+        if kernel.name == "multiply":
+            check_product(kernel, target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+@pytest.mark.parametrize("rows_per_expert", [[1, 0, 1, 1], [300, 7, 700, 129]], ids=["few", "many"])
+def test_a_graph_replays_with_new_routing_and_the_same_bits(encoding, rows_per_expert):
+    """The loops are long here, so that a fault in their pipelines has room to show."""
+    device = torch.device("cuda")
+    experts, arena, batch = layer_of(encoding, rows_per_expert, 2080, 1184, biased=True)
+    grouped, inputs = gpu.GroupedExperts(arena.layout, "gpt_oss", 7, TOP_K, device), to_device(*batch, device)
+    bank, slot_of = bank_of(arena, range(4), device)
+
+    def compute():
+        work = grouped.start(*inputs)
+        work.run(bank, slot_of)
+        return work.finish()
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    eager = compute()
+    assert torch.cuda.max_memory_allocated() - before <= grouped.scratch_bytes(len(eager))
+    assert_close(eager.cpu().numpy(), run_experts(experts, *batch, activation="gpt_oss", limit=7))
+
+    ids, graph = inputs[1].clone(), torch.cuda.CUDAGraph()
+    inputs[1].fill_(-1)
+    with torch.cuda.graph(graph):
+        out = compute()
+    inputs[1].copy_(ids)
+    for _ in range(20):
+        out.fill_(torch.nan)
+        graph.replay()
+        assert torch.equal(out, eager)

@@ -1,0 +1,213 @@
+"""Both back ends' latent attention against its definition in float64, with every key and value made."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from ml_dtypes import bfloat16
+
+from kt_service.checkpoint.formats import Encoding, Matrix
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels import mla as plain
+from kt_service.runner.kernels.gpu import mla as gpu
+from kt_service.runner.kernels.gpu.backend import TritonKernels
+from kt_service.runner.kernels.lora import PairStore, RowSlots
+from kt_service.runner.kernels.mla import LatentShape, UpPairs
+from kt_service.runner.kernels.torch_backend import PlainKernels
+from tests.runner.kernels.batches import batch_of, random_angles
+from tests.runner.kernels.peak_bytes import PeakBytes
+from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
+from tests.support.reference import assert_close, random_matrix
+
+SMALL = LatentShape(heads=3, rank=160, still=40, turning=12, value=56)
+TWO_GROUPS = LatentShape(heads=18, rank=48, still=24, turning=8, value=16)
+V3 = LatentShape(heads=128, rank=512, still=128, turning=64, value=128)
+SCALE, MAGNITUDE = 0.3, 1.1
+# Rows and context length of each sequence.
+DECODES = [(1, 1), (1, 16), (1, 17), (1, 129), (1, 300)]
+MIXED = [(1, 40), (1, 1), (2, 2), (3, 150), (140, 140), (1, 33), (70, 171)]
+
+
+def random_up(shape, format):
+    """As it is read, and its values."""
+    up = random_matrix(
+        np.random.default_rng(0), Encoding(format), shape.heads * (shape.still + shape.value), shape.rank
+    )
+    codes = up.codes if format == "bf16" else up.codes.view(np.uint8)
+    return Matrix(up.encoding, codes, up.scales, up.factors), torch.from_numpy(up.values())
+
+
+def turned(x, cos_sin):
+    turns = torch.complex(*cos_sin.double().chunk(2, -1))
+    return torch.view_as_real(torch.view_as_complex(x.double().unflatten(-1, (-1, 2)).contiguous()) * turns).flatten(-2)
+
+
+def random_step(shape, spans, device):
+    """The arguments of `LatentHeads`, and each sequence's entries. Pages are shuffled, and NaN where unwritten."""
+    torch.manual_seed(0)
+    width = max(length for _, length in spans) // PAGE_TOKENS + 2
+    table = torch.randperm(len(spans) * width, dtype=torch.int32).view(len(spans), width)
+    cache = torch.full((table.numel(), PAGE_TOKENS, shape.entry), torch.nan, dtype=torch.bfloat16)
+    entries = [torch.randn(length, shape.entry).bfloat16() for _, length in spans]
+    for pages, own in zip(table, entries, strict=True):
+        places = torch.arange(len(own))
+        cache[pages[places // PAGE_TOKENS], places % PAGE_TOKENS] = own
+    batch = batch_of(table.to(device), [length - rows for rows, length in spans], [length for _, length in spans])
+    q = torch.randn(len(batch.positions), shape.heads * (shape.still + shape.turning) + 16).to(device)[:, :-16]
+    return (q, random_angles(len(q), shape.turning).to(device) * MAGNITUDE, batch, cache.to(device)), entries
+
+
+def definition(shape, up, q, cos_sin, spans, entries):
+    q, counts, out = q.cpu().double().unflatten(1, (shape.heads, -1)), [rows for rows, _ in spans], []
+    q = torch.cat((q[..., : shape.still], turned(q[..., shape.still :], cos_sin.cpu()[:, None])), 2)
+    for queries, own in zip(q.split(counts), entries, strict=True):
+        latents, shared_key = own.double().split((shape.rank, shape.turning), 1)
+        keys, values = (latents @ up.T).unflatten(1, (shape.heads, -1)).split((shape.still, shape.value), 2)
+        keys = torch.cat((keys, shared_key[:, None].expand(-1, shape.heads, -1)), 2)
+        ahead = torch.ones(len(queries), len(own), dtype=torch.bool).triu(len(own) - len(queries) + 1)
+        scores = (torch.einsum("rhd,phd->hrp", queries, keys) * SCALE).masked_fill(ahead, -torch.inf)
+        out.append(torch.einsum("hrp,phd->rhd", scores.softmax(-1), values).flatten(1))
+    return torch.cat(out)
+
+
+def check_attention(module, device, shape, format, spans, change_batch=lambda batch: batch):
+    up, values = random_up(shape, format)
+    (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
+    out = module.LatentHeads(shape, up, SCALE, torch.device(device))(q, cos_sin, change_batch(batch), cache)
+    assert out.dtype == torch.bfloat16
+    assert_close(out.cpu().double().numpy(), definition(shape, values, q, cos_sin, spans, entries).numpy(), 0.01)
+
+
+def check_adapters(kernels):
+    """Base and two adapters meet both forms in one step. The definition has each one's `up` merged."""
+    shape, device = SMALL, kernels.device
+    spans, slots = [(1, 40), (1, 9), (3, 70), (20, 20), (50, 65)], [2, 0, 1, 2, 1]
+    assert [shape.expands(*span) for span in spans] == [False, False, False, True, True]
+    up, values = random_up(shape, "fp8_block")
+    store, merged = kernels.twin(PairStore)(kernels), [values]
+    site = store.add_site(shape.rank, (len(values),), by_rows=False)
+    store.allocate(2, 20)
+    for slot, rank in ((1, 20), (2, 3)):
+        pair = (np.random.default_rng(rank).normal(size=(rank, shape.rank + len(values))) * 0.15).astype(bfloat16)
+        store.seat(slot, store.pack([(site, [pair])]))
+        a, b = torch.from_numpy(pair.astype(float)).tensor_split([shape.rank], 1)
+        merged.append(values + b.T @ a)
+
+    (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
+    row_slots = torch.tensor(slots, dtype=torch.int32).repeat_interleave(torch.tensor([rows for rows, _ in spans]))
+    pairs = UpPairs(shape, site, RowSlots(row_slots.to(device), row_slots))
+    out = kernels.twin(plain.LatentHeads)(shape, up, SCALE, device)(q, cos_sin, batch, cache, pairs)
+    exact = torch.stack([definition(shape, own, q, cos_sin, spans, entries) for own in merged])
+    expected = exact[row_slots, torch.arange(len(q))]
+    assert_close(out.cpu().double().numpy(), expected.numpy(), 0.015)
+    assert ((expected - exact[0]).norm(dim=1) > 0.075 * expected.norm(dim=1))[row_slots > 0].all()
+
+
+def check_caching(module, device, has_norm):
+    torch.manual_seed(0)
+    shape, width, eps, slots = SMALL, 72, 0.2, torch.tensor([37, 0, 15, 16], dtype=torch.int32)
+    x, cos_sin = torch.randn(4, width + shape.entry + 4), random_angles(4, shape.turning) * MAGNITUDE
+    query_norm, latent_norm = torch.rand(width) + 0.5, torch.rand(shape.rank) + 0.5
+    cache = torch.full((3, PAGE_TOKENS, shape.entry), torch.nan, dtype=torch.bfloat16, device=device)
+    norms = query_norm.to(device) if has_norm else None, latent_norm.to(device)
+    q = module.cache_latents(x.to(device)[:, :-4], *norms, eps, cos_sin.to(device), slots.to(device), cache)
+
+    def normalised(x, weight):
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+    query, latent, key, _ = x.split((width, shape.rank, shape.turning, 4), 1)
+    expected = torch.full((3 * PAGE_TOKENS, shape.entry), torch.nan, dtype=torch.bfloat16)
+    expected[slots] = torch.cat((normalised(latent, latent_norm), turned(key, cos_sin)), 1).bfloat16()
+    torch.testing.assert_close(cache.cpu().flatten(0, 1), expected, equal_nan=True)
+    torch.testing.assert_close(q.cpu(), normalised(query, query_norm).bfloat16() if has_norm else query)
+
+
+every_torch_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+every_case = pytest.mark.parametrize(
+    ("shape", "format", "spans"),
+    [(SMALL, "fp8_block", MIXED), (SMALL, "fp8", [(1, 20), (5, 5)]), (TWO_GROUPS, "bf16", [(1, 140), (2, 35), (9, 9)])],
+)
+
+
+def test_the_cheaper_form_is_chosen():
+    assert [SMALL.expands(*span) for span in MIXED] == [False, False, True, False, True, False, True]
+    assert V3.expands(2, 2) and V3.expands(180, 100_000) and not V3.expands(160, 100_000) and not V3.expands(1, 1)
+
+
+@every_torch_device
+@pytest.mark.parametrize("has_norm", [True, False])
+def test_plain_caching(device, has_norm):
+    check_caching(plain, device, has_norm)
+
+
+@pytest.mark.parametrize("has_norm", [True, False])
+def test_triton_caching(triton_device, has_norm):
+    check_caching(gpu, triton_device, has_norm)
+
+
+@every_torch_device
+@every_case
+def test_plain_attention(device, shape, format, spans):
+    check_attention(plain, device, shape, format, spans)
+
+
+@every_case
+def test_triton_attention(triton_device, shape, format, spans):
+    check_attention(gpu, triton_device, shape, format, spans)
+
+
+@every_torch_device
+def test_plain_adapters(device):
+    check_adapters(PlainKernels(torch.device(device)))
+
+
+def test_triton_adapters(triton_device):
+    check_adapters(TritonKernels(triton_device))
+
+
+@every_torch_device
+def test_plain_absorbs_in_pieces_and_blocks(device, monkeypatch):
+    monkeypatch.setattr(plain, "ABSORBED_QUERIES", 4 * SMALL.heads)
+    monkeypatch.setattr(plain, "ABSORBED_POSITIONS", 50)
+    check_attention(plain, device, SMALL, "bf16", [*DECODES, (11, 205)])
+
+
+@pytest.mark.parametrize("most_programs", [4, 32])
+def test_triton_decodes_without_the_spans_on_the_host(triton_device, most_programs, monkeypatch):
+    """With few programs, the rows go in two pieces, and the first has one split."""
+    monkeypatch.setattr(gpu, "MOST_PROGRAMS", most_programs)
+    check_attention(gpu, triton_device, SMALL, "fp8_block", DECODES, lambda b: replace(b, spans=b.spans.to("meta")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("module", [plain, gpu])
+@pytest.mark.parametrize("spans", [[(1, 4096)], [*DECODES, (40, 900), (300, 1000), (200, 200)]])
+def test_the_true_width(module, spans):
+    check_attention(module, "cuda", V3, "fp8_block", spans)
+
+
+@pytest.mark.parametrize("module", [plain, gpu])
+def test_a_long_context_stays_within_the_bytes_of_the_rows(module, monkeypatch):
+    monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *args, **options: None)
+    shape, rows = replace(V3, heads=4), 256
+    heads = module.LatentHeads(shape, random_up(shape, "bf16")[0], SCALE, torch.device("cpu"))
+    arguments, _ = random_step(shape, [(rows, 10 * rows)], "cpu")
+    with PeakBytes() as used:
+        heads(*arguments)
+    assert 0.5 < used.peak / (rows * heads.row_bytes) <= 1
+
+
+@every_target
+@pytest.mark.parametrize("format", ["fp8_block", pytest.param("bf16", marks=pytest.mark.long)])
+def test_the_true_width_compiles(target, format):
+    rows = V3.heads * (V3.still + V3.value)
+    codes, scales = np.zeros((rows, V3.rank), np.uint8), np.ones((rows // 16, 4), np.float32)
+    up = Matrix(Encoding(format), *((codes, scales) if format == "fp8_block" else (codes.astype(np.int16),)))
+    heads = gpu.LatentHeads(V3, up, SCALE, torch.device("cpu"))
+    (q, cos_sin, batch, cache), _ = random_step(V3, [(1, 64), (200, 400), (100, 400)], "cpu")
+    with compiled_for(target) as kernels:
+        norms = torch.empty(1536), torch.empty(V3.rank)
+        gpu.cache_latents(torch.empty(len(q), 1536 + V3.entry), *norms, 1e-6, cos_sin, batch.slots, cache)
+        heads(q, cos_sin, batch, cache)
+    assert not any(resources(kernel)["STACK"] for kernel in kernels)

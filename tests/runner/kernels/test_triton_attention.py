@@ -1,0 +1,159 @@
+"""The Triton cache write and attention against their plain twins."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from kt_service.runner.kernels.gpu import attention
+from kt_service.runner.kernels.gpu.backend import TritonKernels
+from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, KVPages, PlainKernels, Scoring
+from kt_service.runner.scheduler.groups import SPARE_PAGE
+from tests.runner.kernels.batches import batch_of
+from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
+
+PLAIN = PlainKernels(torch.device("cpu"))
+PAGES = 64
+STEPS = {  # where each sequence's rows start and end
+    "prefill": ((0,), (141,)),
+    "mixed": ((199, 0, 64, 0), (243, 1, 65, 17)),
+    "decode": ((229, 0, 63), (230, 1, 64)),
+}
+
+
+@pytest.fixture
+def kernels(triton_device):
+    torch.manual_seed(0)
+    return TritonKernels(triton_device)
+
+
+def moved(value, device):
+    """A copy of a tensor, or of a record of tensors."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, copy=True)
+    tensors = {k: v for k, v in getattr(value, "__dict__", {}).items() if torch.is_tensor(v) and k != "spans"}
+    return replace(value, **{name: moved(tensor, device) for name, tensor in tensors.items()}) if tensors else value
+
+
+def poisoned_cache(kv_heads, dim):
+    shapes = (dim, PAGE_TOKENS), (PAGE_TOKENS, dim)
+    return KVPages(*(torch.full((PAGES + 1, kv_heads, *page), torch.nan, dtype=torch.bfloat16) for page in shapes))
+
+
+def scattered_step(starts, ends, kv_heads, dim, window=0):
+    """A batch, and a cache that holds NaN wherever none of its rows looks."""
+    table = 1 + torch.randperm(PAGES)[: PAGES // len(ends) * len(ends)].view(len(ends), -1)
+    oldest = [max(0, start + 1 - window) if window else 0 for start in starts]
+    for pages, first, end in zip(table, oldest, ends, strict=True):
+        pages[: first // PAGE_TOKENS] = pages[-(-end // PAGE_TOKENS) :] = SPARE_PAGE
+    cache, slots = poisoned_cache(kv_heads, dim), batch_of(table, oldest, ends).slots
+    pages, places = slots // PAGE_TOKENS, slots % PAGE_TOKENS
+    cache.keys[pages, :, :, places], cache.values[pages, :, places] = torch.randn(
+        2, len(slots), kv_heads, dim
+    ).bfloat16()
+    return batch_of(table, starts, ends), cache
+
+
+def check_attention(kernels, heads, scoring, batch, cache):
+    q = torch.randn(len(batch.slots), heads, cache.keys.shape[2]).bfloat16().float()
+    ours = kernels.attention(*(moved(x, kernels.device) for x in (q, scoring, batch, cache))).cpu().float()
+    theirs = PLAIN.attention(q, scoring, batch, cache).float()
+    # Each weight is rounded to BF16, and each of the two results.
+    sizes = PLAIN.attention(q, scoring, batch, replace(cache, values=cache.values.abs())).float()
+    assert ((ours - theirs).abs() <= 2**-8 * sizes + 2**-7 * theirs.abs()).all()
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "turning", "has_norms"),
+    [
+        (8, 2, 64, 64, False),
+        (6, 3, 80, 32, True),
+        (9, 1, 96, 96, True),
+        (12, 2, 128, 64, False),
+        (4, 2, 256, 64, True),
+        (3, 1, 10, 6, True),
+        (2, 2, 24, 0, False),
+    ],
+)
+def test_rope_and_cache(kernels, heads, kv_heads, dim, turning, has_norms):
+    batch = batch_of(torch.randperm(PAGES).view(2, -1), (30, 0), (33, 1))
+    qkv, angles = torch.randn(4, (heads + 2 * kv_heads) * dim), torch.randn(4, turning // 2)
+    inputs = qkv, torch.cat((angles.cos(), angles.sin()), 1), torch.randn(2, dim) if has_norms else None, 0.1, batch
+    theirs = poisoned_cache(kv_heads, dim)
+    ours = moved(theirs, kernels.device)
+    q = kernels.rope_and_cache(*(moved(x, kernels.device) for x in inputs), ours)
+    torch.testing.assert_close(q.cpu(), PLAIN.rope_and_cache(*inputs, theirs))
+    torch.testing.assert_close(ours.keys.cpu(), theirs.keys, rtol=2**-7, atol=1e-6, equal_nan=True)
+    torch.testing.assert_close(ours.values.cpu(), theirs.values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "cap", "has_sinks", "full_grid"),
+    [
+        (6, 2, 80, 0, 0, False, 1),
+        (2, 1, 128, 0, 0, True, 18),
+        (5, 1, 64, 128, 0, True, 18),
+        (2, 2, 10, 5, 2.0, False, 1),
+        (2, 1, 256, 70, 30.0, False, 18),
+        pytest.param(20, 1, 96, 0, 0, False, 256, marks=pytest.mark.long),
+    ],
+)
+def test_attention(kernels, monkeypatch, step, heads, kv_heads, dim, window, cap, has_sinks, full_grid):
+    monkeypatch.setattr(attention, "FULL_GRID", full_grid)  # 1 splits nothing
+    scoring = Scoring(2 / dim**0.5, window, cap, torch.randn(heads) + 3 if has_sinks else None)
+    check_attention(kernels, heads, scoring, *scattered_step(*STEPS[step], kv_heads, dim, window))
+
+
+def test_a_decode_reads_its_lengths_from_the_device_alone(kernels):
+    batch, cache = scattered_step(*STEPS["decode"], 1, 16)
+    q, scoring = torch.randn(3, 20, 16), Scoring(0.3)
+    stale = replace(batch, spans=torch.zeros_like(batch.spans))
+    outs = [kernels.attention(*(moved(x, kernels.device) for x in (q, scoring, b, cache))) for b in (batch, stale)]
+    assert torch.equal(*outs)
+
+
+@pytest.mark.long
+def test_more_sequences_than_one_search_covers(kernels):
+    cache = KVPages(*torch.randn(2, 132, 1, 16, 16).bfloat16())
+    batch = batch_of(torch.randperm(132)[:, None], [2] * 132, [3 + n % 5 for n in range(132)])
+    check_attention(kernels, 3, Scoring(0.3), batch, cache)
+
+
+def test_a_cache_of_more_than_2_to_the_31_items(kernels):
+    pages = (1 << 31) // (PAGE_TOKENS * 16) + 2
+    if kernels.device.type == "cpu":  # numpy leaves the pages untouched
+        whole = torch.from_numpy(np.empty((pages, 1, 16, 16), np.int16)).view(torch.bfloat16)
+    else:
+        whole = torch.empty(pages, 1, 16, 16, dtype=torch.bfloat16, device=kernels.device)
+    qkv, cache = torch.randn(1, 48).to(kernels.device), KVPages(whole[:-1], whole[1:])
+    batch = moved(batch_of(torch.tensor([[pages - 2]]), [0], [1]), kernels.device)
+    q = kernels.rope_and_cache(qkv, qkv[:, :0], None, 0, batch, cache)
+    assert torch.equal(whole[-2, 0, :, 0], qkv[0, 16:32].bfloat16())
+    assert torch.equal(kernels.attention(q, Scoring(1), batch, cache), qkv[:, 32:].bfloat16())
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "turning", "scoring"),
+    [
+        (32, 4, 128, 128, Scoring(0.1)),
+        pytest.param(64, 8, 64, 64, Scoring(0.1, 128, 30.0, torch.empty(64)), marks=pytest.mark.long),
+        pytest.param(16, 2, 256, 64, Scoring(0.1), marks=pytest.mark.long),
+    ],
+    ids=["128", "64", "256"],
+)
+def test_they_compile_once_to_wide_loads_and_tensor_cores(target, heads, kv_heads, dim, turning, scoring):
+    backend, cache = TritonKernels(torch.device("cpu")), poisoned_cache(kv_heads, dim)
+    with compiled_for(target) as kernels:
+        for pages, rows in ((512, [1]), (17, [1] * 16), (1, [16]), (300, [2000, 1, 47])):
+            batch = batch_of(torch.zeros(len(rows), pages), [0] * len(rows), rows)
+            qkv, cos_sin = torch.empty(sum(rows), (heads + 2 * kv_heads) * dim), torch.empty(sum(rows), turning)
+            q = backend.rope_and_cache(qkv, cos_sin, torch.empty(2, dim), 1e-6, batch, cache)
+            backend.attention(q, scoring, batch, cache)
+    assert [kernel.name for kernel in kernels] == ["_rope_and_cache", "_attend", "_join", "_attend"]
+    for kernel in kernels[1::2]:
+        code = machine_code(kernel)
+        assert ("HMMA" in code or "HGMMA" in code) and "LDGSTS.E.BYPASS.128" in code and "LDG.E.U16" not in code
+    assert not any(resources(kernel)["STACK"] for kernel in kernels)

@@ -1,0 +1,354 @@
+"""Every executor of experts, and every mixture of them, with and without adapters, against float64."""
+
+from contextlib import closing, contextmanager
+from itertools import product
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from ml_dtypes import bfloat16
+
+from kt_service import _engine
+from kt_service.common.errors import RequestError
+from kt_service.runner.kernels import experts as plain
+from kt_service.runner.kernels.dispatch import skip_resident, take_share
+from kt_service.runner.kernels.experts import GroupedExperts
+from kt_service.runner.kernels.gpu.backend import TritonKernels
+from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.offload import copier, dispatch, executors, popularity
+from kt_service.runner.offload.executors import Executors, ExpertPlan
+from kt_service.runner.offload.factors import IN_PLACE, ON_THE_GPU, PINNED_COPY
+from kt_service.runner.offload.stream import open_queue
+from tests.engine.harness import Harness, arena_of, pack_adapter
+from tests.runner.kernels.banks import adapter_of, to_device
+from tests.support.reference import (
+    ENCODINGS,
+    OTHER_INT4,
+    Encoding,
+    assert_close,
+    random_batch,
+    random_expert,
+    run_experts,
+)
+from tests.support.simulated_gpu import LateCopier, LateMark, LateQueue, Watched, poisoned
+
+HIDDEN, WIDTH, TOP_K, LAYERS = 96, 160, 3, 2  # two unequal slices
+ROWS_PER_EXPERT = (1, 0, 9, 2, 3)
+EXPERTS = len(ROWS_PER_EXPERT)
+SLOTS, MAX_RANK, ROOM_FOR_ONE = 3, 20, 300_000
+# Their forms, and the ranks of gate, up and down in each layer.
+ADAPTERS = {
+    "per expert": [(4, 20, 8), (0, 0, 0)],
+    "fused": [(16, 16, 0), (8, 8, 4)],
+    "shared outer": [(0, 5, 16), (5, 0, 20)],
+}
+ACTIVATIONS = [("swiglu", 0), ("swiglu", 0.7), ("gpt_oss", 0.9), ("gelu", 0), ("gelu_tanh", 0)]
+# Resident slots, the streamed share, whether it fetches ahead; and the executors that must then run.
+MIXTURES = {
+    "sidecar": (0, 0, False, {"sidecar"}),
+    "resident": (LAYERS * EXPERTS, 0, False, {"resident"}),
+    "streamed": (0, 1, False, {"streamed"}),
+    "resident and sidecar": (3, 0, False, {"resident", "sidecar"}),
+    "resident and streamed ahead": (3, 1, True, {"resident", "streamed"}),
+    "all three": (3, 0.5, False, {"resident", "streamed", "sidecar"}),
+    "pulled": (3, 0, False, {"resident", "pulled", "sidecar"}),
+}
+
+
+class EngineLink:
+    """The engine in this process, where a test can choose its weights and its activation."""
+
+    def __init__(self, arena, gpu_arena, activation, limit):
+        self._harness = Harness(arena, "auto", (1,), activation=activation, limit=limit)
+        self.arena, self.choices, self.added, self._seats = gpu_arena, 0, [], [None] * SLOTS
+        self.begin_step = self.end_step = lambda: None
+
+    def add_adapter(self, adapter, share):
+        self.added.append(pack_adapter(adapter, self.arena.layout))
+        return self.added[-1]
+
+    def remove_adapter(self, packed):
+        self.added.remove(packed)
+
+    def seat(self, slot, packed):
+        self._seats[slot - 1] = packed
+
+    def submit(self, layer, x, ids, weights, slots):
+        self.choices += int((ids >= 0).sum())
+        rows = x.cpu().view(torch.int16).numpy(), ids.cpu().numpy(), weights.cpu().numpy()
+        sums = self._harness.run(*rows, layer, None if slots is None else slots.cpu().numpy(), self._seats)
+        self._sums = torch.from_numpy(sums).to(x.device)
+
+    def wait(self):
+        return self._sums
+
+
+class Rig:
+    """Executors on random experts, and what float64 expects of them."""
+
+    def __init__(self, executors, layers, activation, share, device):
+        self.executors, self._layers, self._activation, self._share = executors, layers, activation, share
+        self.choices = 0
+        self._device, self._rng, self._seats = device, np.random.default_rng(1), [None] * SLOTS
+
+    def load(self, form):
+        factors = adapter_of(self._rng, self.executors.link.arena.layout, ADAPTERS[form], form)
+        return SimpleNamespace(factors=factors, routed=self.executors.load_adapter(factors))
+
+    def seat(self, slot, adapter):
+        self.executors.seat(slot, adapter and adapter.routed)
+        self._seats[slot - 1] = adapter
+
+    @torch.inference_mode()
+    def step(self, adapted=True):
+        batches = [random_batch(self._rng, ROWS_PER_EXPERT, HIDDEN, TOP_K) for _ in self._layers]
+        slots = np.arange(1, len(batches[0][0]) + 1, dtype=np.int32) % (SLOTS + 1) * adapted
+        experts = self.executors.dispatch(self._share, slots=torch.tensor(slots).to(self._device) if adapted else None)
+        for layer, (weights, (x, ids, routing)) in enumerate(zip(self._layers, batches, strict=True)):
+            seats = [adapter and adapter.factors.layers[layer] for adapter in self._seats]
+            expected = run_experts(weights, x, ids, routing, slots, seats, **self._activation)
+            self.choices += (ids >= 0).sum()
+            x[-1] = np.nan  # the row that chooses nothing
+            experts.submit(layer, *to_device(x, ids, routing, self._device))
+            assert_close(experts.wait().cpu().numpy(), expected)
+
+
+@contextmanager
+def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=None, spare_bytes=0):
+    rng, device = np.random.default_rng(0), kernels.device
+    layers = [
+        [random_expert(rng, encoding, HIDDEN, WIDTH, biased=activation == "gpt_oss") for _ in range(EXPERTS)]
+        for _ in range(LAYERS)
+    ]
+    link = EngineLink(arena_of(*layers), arena := arena_of(*layers), activation, limit)
+    if spoil:
+        spoil(arena)
+    slots, share, ahead, expected = MIXTURES[mixture]
+    grouped = kernels.twin(GroupedExperts)(
+        arena.layout, activation, limit if gpu_limit is None else gpu_limit, TOP_K, device, SLOTS, MAX_RANK
+    )
+    grouped.warm_up = lambda: None  # slow in the interpreter
+    queue = open_queue(device) if device.type == "cuda" else LateQueue(device)
+    with pytest.MonkeyPatch.context() as patch, closing(Executors(link, queue, None)) as all_three:
+        patch.setattr(dispatch, "FETCH_AHEAD_CHOICES", 0 if ahead else 1000)
+        if device.type == "cpu":
+            patch.setattr(executors, "CudaCopier", lambda arena, device: LateCopier(arena, queue))
+            grouped = Watched(grouped, queue)
+        with torch.inference_mode():
+            all_three.open_copier()
+            plan = ExpertPlan(slots, staging_slots=2, spare_bytes=spare_bytes)
+            all_three.add_gpu(grouped, kernels.twin(skip_resident), plan, None)
+            all_three.set_pulling(kernels.twin(take_share), 0.4 * ("pulled" in expected), None)
+            for buffer in all_three.staging.buffers:
+                poisoned(buffer.bank)
+                buffer.ready = queue.mark()
+        yield Rig(all_three, layers, {"activation": activation, "limit": limit}, share, device)
+
+
+def check(kernels, encoding, activation, limit, mixture, adapted=False, **faults):
+    with rig_of(kernels, encoding, activation, limit, mixture, **faults) as rig:
+        for slot, form in enumerate(ADAPTERS if adapted else [], 1):
+            rig.seat(slot, rig.load(form))
+        rig.step(adapted)
+        resident, staging = rig.executors.resident, rig.executors.staging
+        hits = resident.counts[resident.slot_of >= 0].sum() if resident else 0
+        ran = {"sidecar": rig.executors.link.choices, "resident": hits, "streamed": staging.experts_moved}
+        ran["pulled"] = not staging.experts_moved and rig.choices - ran["sidecar"] - hits
+        assert {name for name, work in ran.items() if work} == MIXTURES[mixture][-1]
+        return rig.executors.paths[-2]
+
+
+BF16 = Encoding("bf16")
+PLAIN = PlainKernels(torch.device("cpu"))
+
+
+def cases():
+    """CI takes each format and each activation at least once."""
+    for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
+        marks = [] if e % len(ACTIVATIONS) == a else [pytest.mark.long]
+        yield pytest.param(encoding, activation, marks=marks, id=f"{encoding}-{activation[0]}-{activation[1]}")
+
+
+@pytest.mark.parametrize(("encoding", "activation"), list(cases()))
+def test_on_plain_kernels(encoding, activation):
+    for mixture, adapted in product(MIXTURES, (False, True)):
+        check(PLAIN, encoding, *activation, mixture, adapted)
+
+
+@pytest.mark.parametrize(("encoding", "activation"), list(cases()))
+def test_on_triton_kernels(triton_device, encoding, activation):
+    for mixture in MIXTURES if triton_device.type == "cuda" else ["all three", "pulled"]:
+        check(TritonKernels(triton_device), encoding, *activation, mixture)
+
+
+def adapted_triton_cases():
+    """The interpreter is slow, so it takes each format and each activation once, and a GPU takes every pair."""
+    for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
+        name = f"{encoding}-{activation[0]}-{activation[1]}"
+        yield pytest.param("cuda", encoding, activation, marks=pytest.mark.gpu, id=f"cuda-{name}")
+        if e % len(ACTIVATIONS) == a:
+            yield pytest.param("interpreter", encoding, activation, marks=[] if e == 2 else pytest.mark.long, id=name)
+
+
+@pytest.mark.parametrize(
+    ("triton_device", "encoding", "activation"), list(adapted_triton_cases()), indirect=["triton_device"]
+)
+def test_adapters_on_triton_kernels(triton_device, encoding, activation):
+    for mixture in MIXTURES if triton_device.type == "cuda" else ["all three"]:
+        check(TritonKernels(triton_device), encoding, *activation, mixture, adapted=True)
+
+
+def write_scales_as_bf16(arena):
+    layout, weights = arena.layout, np.frombuffer(arena, np.uint8)
+    for layer, expert in product(range(LAYERS), range(EXPERTS)):
+        for part, (offset, _) in zip(layout.slices, _engine.record_spans(layout, expert), strict=True):
+            start = layer * layout.layer_bytes + offset + part.gate_up.scales_offset
+            scales = weights[start:][: part.gate_up.panels * part.gate_up.panel_scale_bytes]
+            narrow = scales.view(np.float32).astype(bfloat16).view(np.uint8)
+            scales[:] = np.pad(narrow, (0, len(narrow)))
+
+
+@pytest.mark.parametrize("mixture", ["resident and sidecar", "streamed"])
+@pytest.mark.parametrize("fault", [{"spoil": write_scales_as_bf16}, {"gpu_limit": 0}], ids=["scales", "clamp"])
+def test_a_planted_fault_fails(triton_device, mixture, fault):
+    with pytest.raises(AssertionError) as failure:
+        check(TritonKernels(triton_device), Encoding("fp8_block"), "swiglu", 0.7, mixture, **fault)
+    assert failure.traceback[-1].name == "assert_close"
+
+
+@pytest.mark.parametrize("mixture", ["resident and sidecar", "streamed"])
+def test_a_delta_that_is_added_after_the_clamp_fails(monkeypatch, mixture):
+    """The same late delta passes where the clamp is out of reach, so it is the clamp that tells."""
+    delta, activate, held = plain.Work._delta, plain.activate, []
+
+    def hold_back(work, expert, part, rows, x):
+        values = delta(work, expert, part, rows, x)
+        if part == plain.DOWN:
+            return values
+        held.append(values)
+        return torch.zeros_like(values)
+
+    def add_late(gate, up, activation, limit):
+        columns = slice(0, 128) if gate.shape[1] == 128 else slice(128, WIDTH)
+        up = up.clamp(-limit, limit) + held.pop()[:, columns]
+        return activate(gate.clamp(max=limit) + held.pop()[:, columns], up, activation, 0)
+
+    monkeypatch.setattr(plain.Work, "_delta", hold_back)
+    monkeypatch.setattr(plain, "activate", add_late)
+    check(PLAIN, BF16, "swiglu", 100, mixture, adapted=True)
+    with pytest.raises(AssertionError) as failure:
+        check(PLAIN, BF16, "swiglu", 0.7, mixture, adapted=True)
+    assert failure.traceback[-1].name == "assert_close"
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernels(request):
+    return TritonKernels(torch.device("cuda", 0)) if request.param == "cuda" else PLAIN
+
+
+def test_adapters_take_turns_and_give_their_memory_back(kernels):
+    with rig_of(kernels, BF16, "swiglu", 0.7, "all three", spare_bytes=ROOM_FOR_ONE) as rig:
+        first, second = rig.load("fused"), rig.load("shared outer")
+        assert (first.routed.placed.place, second.routed.placed.place) == (ON_THE_GPU, IN_PLACE)
+        for seats in [(first, None, second), (second, first, first), (second, None, None)]:
+            for slot, adapter in enumerate(seats, 1):
+                rig.seat(slot, adapter)
+            rig.step()
+        with pytest.raises(ValueError, match="leave its seat"):
+            rig.executors.unload_adapter(second.routed)
+        rig.executors.unload_adapter(first.routed)
+        rig.seat(3, third := rig.load("fused"))
+        assert third.routed.placed.place == ON_THE_GPU
+        rig.step()
+        rig.step(adapted=False)
+        rig.seat(1, None)
+        rig.executors.unload_adapter(second.routed)
+        rig.step()
+        assert rig.executors.link.added == [third.routed.packed]
+
+
+def test_adapters_stay_right_while_resident_experts_are_swapped(kernels, monkeypatch):
+    monkeypatch.setattr("kt_service.runner.offload.resident.REVIEW_STEPS", 1)
+    monkeypatch.setattr(popularity, "LEAST_GAIN_USES", 0)
+    with rig_of(kernels, BF16, "swiglu", 0.7, "resident and sidecar") as rig:
+        for slot, form in enumerate(ADAPTERS, 1):
+            rig.seat(slot, rig.load(form))
+        for _ in range(16):
+            rig.step()
+            with torch.inference_mode():
+                rig.executors.resident.tend()
+        assert rig.executors.resident.swaps
+        resident, total = rig.executors.choices
+        assert 0 < resident < total and total % (LAYERS * sum(ROWS_PER_EXPERT)) == 0
+
+
+def refuse(*args, **options):
+    raise RuntimeError("not supported")
+
+
+def test_factors_that_cannot_be_registered_are_copied_or_refused(kernels, monkeypatch, capsys):
+    copies = LateCopier if kernels is PLAIN else copier.CudaCopier
+    with rig_of(kernels, BF16, "swiglu", 0.7, "all three") as rig:
+        monkeypatch.setattr(copies, "pin", refuse)
+        rig.seat(1, adapter := rig.load("fused"))
+        assert adapter.routed.placed.place == PINNED_COPY and "not supported" in capsys.readouterr().err
+        monkeypatch.setattr(copies, "pin_copy", refuse)
+        with pytest.raises(RequestError, match=r"cannot be pinned for the GPU \(not supported\); unload another"):
+            rig.load("per expert")
+        with pytest.raises(RequestError, match="rank 48, over 32; raise --max-lora-rank"):
+            layout = rig.executors.link.arena.layout
+            rig.executors.load_adapter(adapter_of(np.random.default_rng(0), layout, [(0, 0, 33)] * LAYERS))
+        assert rig.executors.link.added == [adapter.routed.packed]
+        rig.step()
+
+
+@pytest.mark.parametrize("hasty", ["upload", "release"])
+def test_the_simulation_notices_an_adapter_that_is_not_waited_for(monkeypatch, hasty):
+    owner = {"upload": copier.Copier, "release": executors.Factors}[hasty]
+    careful = getattr(owner, hasty)
+
+    def without_waiting(*args):
+        with monkeypatch.context() as patch:
+            patch.setattr(LateMark, "synchronize", lambda mark: None)
+            return careful(*args)
+
+    monkeypatch.setattr(owner, hasty, without_waiting)
+    with (
+        pytest.raises(AssertionError, match={"upload": "nan", "release": "let go"}[hasty]),
+        rig_of(PLAIN, BF16, "swiglu", 0, "resident", spare_bytes=ROOM_FOR_ONE) as rig,
+    ):
+        rig.seat(1, adapter := rig.load("fused"))
+        rig.step()
+        rig.seat(1, None)
+        rig.executors.unload_adapter(adapter.routed)
+
+
+def test_the_simulation_notices_a_seat_that_is_written_beside_the_steps():
+    with rig_of(PLAIN, BF16, "swiglu", 0, "resident") as rig:
+        rig.executors._factors._queue = rig.executors._copier.queue
+        rig.seat(1, rig.load("fused"))
+        with pytest.raises(AssertionError, match="being written"):
+            rig.step()
+
+
+@pytest.mark.parametrize("side", ["computing", "copying"])
+def test_the_simulation_notices_a_queue_that_does_not_wait(monkeypatch, side):
+    follow = LateQueue.follow
+    waits = {"computing": lambda queue: type(queue) is not LateQueue, "copying": lambda queue: not queue.followed}[side]
+    monkeypatch.setattr(LateQueue, "follow", lambda queue, mark: waits(queue) and follow(queue, mark))
+    with pytest.raises(AssertionError):
+        check(PLAIN, BF16, "swiglu", 0, "streamed")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("relay_bytes", [10_000, 1 << 20], ids=["parts of records", "whole records"])
+def test_an_arena_that_cannot_be_registered_goes_through_pinned_buffers(monkeypatch, capsys, relay_bytes):
+    kernels = TritonKernels(torch.device("cuda", 0))
+    monkeypatch.setattr(copier, "REGISTERED_BYTES", 1)  # a layer at a time
+    assert "DMA" in check(kernels, Encoding("fp8"), "swiglu", 0, "streamed")
+    monkeypatch.setattr("kt_service._cuda.Registration", refuse)
+    monkeypatch.setattr(copier, "RELAY_BYTES", relay_bytes)
+    for mixture in MIXTURES.keys() - {"pulled"}:
+        assert "pinned" in check(kernels, Encoding("fp8"), "swiglu", 0, mixture, adapted=True)
+    assert "cannot read the expert arena" in capsys.readouterr().err

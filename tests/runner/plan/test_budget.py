@@ -1,0 +1,168 @@
+"""The plan's memory, against what a real load holds and a real start decides."""
+
+import gc
+import os
+import shutil
+from types import FunctionType, ModuleType
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from kt_service import LLM
+from kt_service.bench.shaped import SHAPES
+from kt_service.checkpoint import open_checkpoint
+from kt_service.checkpoint.adapter import open_adapter
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from kt_service.runner.kernels.gpu.backend import TritonKernels
+from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.models import load_model
+from kt_service.runner.plan.meta_model import HOST, hollow_model
+from kt_service.runner.worker.costs import costs_of
+from kt_service.sidecar.adapters import packed_file
+from tests.checkpoint.fake_hub import FakeHub
+from tests.runner.models import deepseek_v4, test_deepseek_v2, test_qwen3_5_moe
+from tests.runner.models.grouped_query import write_model
+from tests.runner.plan.plans import budget, pretend_ram
+from tests.support.adapters import write_random_adapter
+from tests.support.checkpoints import write_checkpoint, write_random_checkpoint
+from tests.support.simulated_gpu import every_gpu, gpu_loop
+
+GIB = 1 << 30
+WRITERS = {
+    "granitemoe": lambda root: write_random_checkpoint(root, "granitemoe"),
+    "dbrx": lambda root: write_model(root, "dbrx"),
+    "deepseek_v3": lambda root: test_deepseek_v2.write_published(root, "v3")[0],
+    "deepseek_v4": lambda root: deepseek_v4.write_release(root)[0],
+    "qwen3_5_moe": lambda root: write_checkpoint(
+        root, test_qwen3_5_moe.published_config(), test_qwen3_5_moe.random_weights()
+    ),
+}
+
+
+def held_bytes(model):
+    """Of every tensor that can be reached from the model."""
+    seen, waiting, storages = set(), [model], {}
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, torch.Tensor):
+            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+        elif id(item) not in seen and not isinstance(item, type | ModuleType | FunctionType):
+            seen.add(id(item))
+            waiting += gc.get_referents(item)
+    return sum(storages.values())
+
+
+@pytest.fixture
+def deepseek_v3(tmp_path):
+    shutil.copy(SHAPES["deepseek-v3"], tmp_path / "config.json")
+    return tmp_path
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_a_hollow_model_weighs_and_costs_what_the_loaded_one_does(tmp_path, family, monkeypatch):
+    checkpoint = open_checkpoint(WRITERS[family](tmp_path), "auto")
+    for name, kernels in (("torch", PlainKernels(HOST)), ("triton", TritonKernels(HOST))):
+        model = load_model(loader := Loader(checkpoint, kernels))
+        with monkeypatch.context() as patch:
+            patch.setattr("kt_service.checkpoint.tensor_files._read_into", None)
+            hollow = hollow_model(checkpoint, kernels, Settings(model="", gpu_kernels=name))
+        assert hollow.weight_bytes == pytest.approx(held_bytes(model), rel=0.03)  # V4 pads its head's mixes
+        assert hollow.loader.targets.store.slot_bytes(8) == loader.targets.store.slot_bytes(8)
+        ours, real = (costs_of(each, checkpoint.config, None, HOST) for each in (hollow.model, model))
+        assert (ours.page_bytes, ours.row_bytes) == (real.page_bytes, real.row_bytes)
+
+
+@every_gpu
+def test_the_start_decides_as_the_plan_did(gpu, folder, monkeypatch):
+    options = {"gpu_kernels": "triton", "max_running_requests": 512, "disable_radix_cache": True}
+    options |= {"disable_cuda_graph": True, "skip_server_warmup": True, "max_loras_per_batch": 2}
+    options |= {"kt_num_gpu_experts": 2, "kt_gpu_prefill_token_threshold": 64, "max_total_tokens": None}
+    if gpu == "cuda":
+        options |= {"gpu_memory": 1.5}
+        planned = budget(folder, device="cuda", **options)
+    else:
+        monkeypatch.setattr("kt_service.runner.plan.budget.choose_kernels", lambda device, _: PlainKernels(device))
+        pretend_ram(monkeypatch, 2 * GIB)
+        planned = budget(folder, device="cpu", **options)
+        taken = sum(planned.ram(0).values())
+        pretend_ram(monkeypatch, planned.subject.free_ram - taken)
+    with gpu_loop(gpu, folder, **options) as loop:
+        real = loop.runner.plan
+    assert 2048 < real.cache.tokens < 512 * 2048, "the memory should be what bounds it"
+    assert planned.plan.cache.tokens == pytest.approx(real.cache.tokens, rel=0.05)
+    assert gpu == "cuda" or planned.plan == real  # CUDA's allocator rounds
+
+
+def test_a_large_model_fills_the_gpu_and_no_more(deepseek_v3, pretend_gpu, monkeypatch):
+    pretend_ram(monkeypatch, 700 * GIB)
+    pretend_gpu(79)
+    planned = budget(deepseek_v3, load_format="dummy", gpu_kernels="triton")
+    gpu = planned.gpu(planned.plan.context_length)
+    assert gpu["other weights"] == pytest.approx(19.1e9, rel=0.01)
+    assert planned.ram(1)["routed experts"] == pytest.approx(58 * 256 * 3 * 7168 * 2048, rel=0.01)
+    assert planned.ram(1)["spare runner"]
+    assert 0.8 * planned.free_gpu < sum(gpu.values()) < planned.free_gpu and planned.resident_experts
+    capped = budget(deepseek_v3, load_format="dummy", gpu_kernels="triton", gpu_memory=40)
+    assert 0.8 * 40 * GIB < sum(capped.gpu(capped.plan.context_length).values()) < 40 * GIB
+
+
+def test_each_rank_plans_for_its_share(deepseek_v3, pretend_gpu, monkeypatch):
+    pretend_ram(monkeypatch, 700 * GIB)
+    pretend_gpu(48)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    alone, shared = (budget(deepseek_v3, load_format="dummy", gpu_kernels="triton", tp_size=size) for size in (1, 4))
+    assert 1 / 4 < shared.gpu(1)["other weights"] / alone.gpu(1)["other weights"] < 1 / 3  # some are not divided
+    assert shared.resident_experts == 4 * shared.plan.experts.resident_slots > 4 * alone.resident_experts
+    assert sum(shared.gpu(shared.plan.context_length).values()) < shared.free_gpu
+    assert shared.ram(1)["routed experts"] == alone.ram(1)["routed experts"]
+
+
+@pytest.mark.parametrize(
+    ("ram", "gpu", "options", "message"),
+    [
+        (500, 79, {}, r"need 610.2 GiB of RAM.* is free; quantise .* to 32\d.\d GiB with --expert-format mxfp4"),
+        (620, None, {"device": "cpu"}, r"610.2 GiB of RAM, the runner and the server need 3\d.\d GiB more, and 62"),
+        (
+            700,
+            23,
+            {"gpu_kernels": "torch"},
+            r"need 3\d.\d GiB on the GPU.* 23.0 GiB is free.* drop --gpu-kernels",
+        ),
+        (700, 79, {"gpu_kernels": "triton", "gpu_memory": 16}, r"need 17.8 GiB on the GPU.* raise --gpu-memory"),
+        (700, 24, {"gpu_kernels": "triton", "context_length": 160000}, r"take 17.8 GiB; .* lower it to \d+"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_numbers_and_a_way_out(
+    deepseek_v3, pretend_gpu, monkeypatch, ram, gpu, options, message
+):
+    pretend_ram(monkeypatch, ram * GIB)
+    if gpu:
+        pretend_gpu(gpu)
+    with pytest.raises(StartError, match=message):
+        budget(deepseek_v3, load_format="dummy", **options)
+
+
+def test_the_adapters_of_the_command_line_are_counted(folder, tmp_path):
+    routed, dense = (write_random_adapter(tmp_path / part, folder, 16, targets=part) for part in ("experts", "q_proj"))
+    planned, checkpoint = budget(folder, device="cpu", lora_paths={"a": routed}), open_checkpoint(folder, "auto")
+    with packed_file(open_adapter(routed, checkpoint), planned.outline.layout) as file:
+        assert planned.ram(1)["adapters"] == pytest.approx(os.fstat(file).st_size, rel=0.1)
+    values = sum(tensor.numel() for tensor in load_file(dense / "adapter_model.safetensors").values())
+    assert budget(folder, device="cpu", lora_paths={"a": dense, "b": dense}).ram(1)["adapters"] == 2 * 2 * values
+
+
+def test_a_bad_adapter_is_refused_before_the_download(folder, tmp_path, monkeypatch):
+    hub = FakeHub(folder, tmp_path / "cache").install(monkeypatch.setattr)
+    with pytest.raises(StartError, match="adapter 'sql': there is no folder"):
+        LLM("owner/name", device="cpu", lora_paths={"sql": tmp_path / "misspelt"})
+    assert not any(hub.cache.glob("*.safetensors"))
+
+
+def test_an_llm_refuses_before_it_starts_a_sidecar(deepseek_v3, monkeypatch):
+    pretend_ram(monkeypatch, 620 * GIB)
+    monkeypatch.setattr("kt_service.client.llm.start_sidecar", None)
+    with pytest.raises(StartError, match="the runner and the server need"):
+        LLM(deepseek_v3, load_format="dummy", device="cpu")

@@ -1,0 +1,312 @@
+"""The real step loop over a runner without tensors.
+
+Each place in its caches holds a hash of the adapter and of all tokens up to that position. A row checks what it reads,
+so a wrong hit, a page that two sequences write to and a slot that changed too early all fail where they happen.
+"""
+
+from collections import defaultdict
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from math import nan
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from kt_service.common.errors import RequestError
+from kt_service.common.records import PAGE_TOKENS, Request, RunnerInfo, SamplingParams, Update
+from kt_service.common.settings import Settings
+from kt_service.runner.core.engine_core import StepLoop
+from kt_service.runner.scheduler import FULL, SPARE_PAGE, STATE, CacheGroup, CacheSize
+from kt_service.runner.worker import ChunkResult
+from kt_service.runner.worker.layerwise import cut, final_copies
+
+LAYERS, VOCABULARY = 2, 50
+WINDOWED, POOLED = CacheGroup(window=40), CacheGroup(page_tokens=64)
+KINDS = {"full": [FULL], "windowed": [FULL, WINDOWED], "recurrent": [FULL, STATE], "pooled": [WINDOWED, POOLED, STATE]}
+
+
+def hashes(origin, tokens, known=()):
+    """One for each position. `known` are the first ones."""
+    chain = list(known)
+    for token in tokens[len(chain) :]:
+        chain.append(hash((chain[-1] if chain else origin, token)))
+    return chain
+
+
+def origin_of(request, weights):
+    return hash((weights or 0, int.from_bytes(request.embeds or b"")))
+
+
+def token_after(digest):
+    return digest % VOCABULARY
+
+
+def score_after(digest):
+    return -float(digest % 1000)
+
+
+def expected_tokens(request, weights, count):
+    tokens, chain = list(request.prompt_ids), []
+    for _ in range(count):
+        chain = hashes(origin_of(request, weights), tokens, chain)
+        tokens.append(token_after(chain[-1]))
+    return tokens[len(request.prompt_ids) :]
+
+
+@dataclass
+class Work:
+    """A step or a long prefill. It has its own copy of the page tables, as the device does."""
+
+    chunks: list
+    pieces: list
+    tables: dict
+    slots: dict
+    layers_done: int = 0
+    sampled: list | None = None
+    last_layer = SimpleNamespace(synchronize=lambda: None)
+
+
+class SimulatedRunner:
+    """An adapter's folder is a number, which stands for its weights."""
+
+    takes_embeds, weights = True, None
+
+    def __init__(self, groups, size, slots, overlaps, switch_point, prefill_rows):
+        self.cache_groups, self.adapter_slots, self.overlaps = groups, slots, overlaps
+        self.plan = SimpleNamespace(cache=size, experts=SimpleNamespace(prefill_rows=prefill_rows))
+        self.executors, self.experts = SimpleNamespace(switch=SimpleNamespace(point=switch_point)), None
+        self.seats, self.loaded, self.under_way = {0: None}, [], []
+        self.steps = []  # each one's chunks, as (id, start, end)
+        self.fails = lambda chunk: False  # whether its results are not finite, nor any later ones of its sequence
+        self.failed = set()
+        self.restores = self.drops = self.long_prefills = 0
+        self._pages = [defaultdict(dict) for _ in range(LAYERS)]
+        self._chains = {}
+
+    def load_adapter(self, source):
+        if not source.name.isdigit():
+            raise RequestError("lora_path", "has no weights") if source.name == "empty" else MemoryError("too large")
+        self.loaded.append(int(source.name))
+        return int(source.name)
+
+    def unload_adapter(self, loaded):
+        assert loaded not in self.seats.values()
+        self.loaded.remove(loaded)
+
+    def seat(self, slot, loaded):
+        assert 0 < slot <= self.adapter_slots and (loaded is None or loaded in self.loaded)
+        assert not any(slot in work.slots.values() for work in self.under_way)
+        self.seats[slot] = loaded
+
+    def launch(self, chunks, sampled):
+        assert sum(chunk.rows for chunk in chunks) <= self.plan.cache.step_rows
+        work = self._begin(chunks, sampled)
+        while work.layers_done < LAYERS:
+            self._compute_layer(work)
+        return work
+
+    def sample(self, chunks, work):
+        assert all(min(chunk.sequence.token_ids) >= 0 for chunk in chunks)
+        work.sampled = [token_after(self._chains[c.sequence][c.end - 1]) for c in chunks if c.samples]
+        work.failed = {chunk.sequence for chunk in chunks} & self.failed
+        return work
+
+    def collect(self, work):
+        self.abandon(work)
+        tokens, results = iter(work.sampled), []
+        for chunk in work.chunks:
+            assert all(chunk.start <= position - 1 < chunk.end for position in chunk.scored)
+            scores = [score_after(self._chains[chunk.sequence][position - 1]) for position in chunk.scored]
+            results.append(result := ChunkResult(scores, next(tokens) if chunk.samples else None))
+            if chunk.sequence in work.failed:
+                result.logprob, result.is_finite = nan, False
+        return results
+
+    def start_long_prefill(self, chunks):
+        self.long_prefills += 1
+        return self._begin(chunks, None)
+
+    def advance(self, work):
+        self._compute_layer(work)
+        return self.sample(work.chunks, work) if work.layers_done == LAYERS else None
+
+    def drop_from(self, work, chunks):
+        self.drops += 1
+        for gone in (chunk.sequence for chunk in chunks):
+            del work.slots[gone]
+        work.chunks = [chunk for chunk in work.chunks if chunk.sequence in work.slots]
+        work.pieces = [[chunk for chunk in piece if chunk.sequence in work.slots] for piece in work.pieces]
+
+    def abandon(self, work):
+        self.under_way = [other for other in self.under_way if other is not work]
+
+    def copy_pages(self, copies):
+        self.restores += 1
+        for pages in self._pages:
+            self._copy(pages, copies)
+
+    def tend(self):
+        pass
+
+    close = tend
+
+    def _begin(self, chunks, sampled):
+        self.steps.append([(chunk.sequence.id, chunk.start, chunk.end) for chunk in chunks])
+        assert 0 < len(chunks) <= self.plan.cache.running and all(chunk.rows > 0 for chunk in chunks)
+        for chunk in chunks:
+            sequence, weights = chunk.sequence, self.seats[chunk.sequence.slot]
+            assert weights == (sequence.adapter and int(Path(sequence.adapter.path).name))
+            tokens = [token if token >= 0 else sampled[-1 - token] for token in sequence.token_ids[: chunk.end]]
+            origin = origin_of(sequence.request, weights)
+            self._chains[sequence] = hashes(origin, tokens, self._chains.get(sequence, ()))
+            if self.fails(chunk):
+                self.failed.add(sequence)
+        tables = {c.sequence: {group: list(c.sequence.pages[group]) for group in self.cache_groups} for c in chunks}
+        slots = {chunk.sequence: chunk.sequence.slot for chunk in chunks}
+        self.under_way.append(Work(chunks, list(cut(chunks, self.plan.cache.step_rows)), tables, slots))
+        return self.under_way[-1]
+
+    def _compute_layer(self, work):
+        pages = self._pages[work.layers_done]
+        for piece in work.pieces:
+            for group in self.cache_groups:
+                self._compute_piece(pages, group, [(chunk, work.tables[chunk.sequence][group]) for chunk in piece])
+            self._copy(pages, final_copies(piece))
+        work.layers_done += 1
+        for pages in self._pages if work.layers_done == LAYERS else ():
+            self._copy(pages, final_copies(work.chunks))
+
+    def _compute_piece(self, pages, group, parts):
+        """A state is read and then written. Other pages are all written before any is read."""
+        size, count = group.page_tokens, self.plan.cache.pages(group)
+
+        def page(table, position):
+            number = table[position // size if size else 0]
+            assert SPARE_PAGE < number < count
+            return pages[group, number]
+
+        for chunk, table in parts:
+            chain, is_sound = self._chains[chunk.sequence], chunk.sequence not in self.failed
+            if not size:
+                assert not chunk.start or not is_sound or page(table, 0).get(0) == chain[chunk.start - 1]
+            for position in range(chunk.start, chunk.end) if size else [chunk.end - 1]:
+                page(table, position)[position % size if size else 0] = chain[position] if is_sound else None
+        for chunk, table in parts if size else ():
+            chain, oldest = self._chains[chunk.sequence], max(0, chunk.start + 1 - group.window) if group.window else 0
+            for position in [*range(oldest, chunk.end, 13), max(oldest, chunk.start - 1), chunk.end - 1]:
+                assert chunk.sequence in self.failed or page(table, position).get(position % size) == chain[position]
+
+    def _copy(self, pages, copies):
+        assert len({(group, target) for group, _, target in copies}) == len(copies)
+        pages.update({(group, target): dict(pages[group, source]) for group, source, target in copies})
+
+
+class FixedWeights:
+    is_busy, version, fault = False, "default", ""
+    catch_up = tend = close = lambda *_: None
+
+
+class HeldWorker:
+    """In place of the registry's thread: a job runs when the test says so."""
+
+    def __init__(self):
+        self.jobs = []
+
+    def submit(self, function, argument):
+        self.jobs.append((future := Future(), function, argument))
+        return future
+
+    def work(self):
+        while self.jobs:
+            future, function, argument = self.jobs.pop(0)
+            try:
+                future.set_result(function(argument))
+            except (RequestError, MemoryError) as error:
+                future.set_exception(error)
+
+    def shutdown(self, cancel_futures):
+        self.jobs.clear()
+
+
+class Simulation:
+    def __init__(self, loop, worker):
+        self.loop, self.runner, self.scheduler, self.worker = loop, loop.runner, loop.scheduler, worker
+        self.wholes = {}  # each request's updates, joined
+
+    def add(self, id, prompt, adapter=None, embeds=None, **params):
+        """A number stands for a prompt of that length which shares no page with another."""
+        if isinstance(prompt, int):
+            prompt = text(prompt, seed=1000 + len(self.wholes))
+        request = Request(id, prompt, SamplingParams(**{"max_tokens": 1} | params), adapter, embeds=embeds)
+        self.loop.add(request)
+        self.wholes[id] = Update(id)
+        return request
+
+    def step(self):
+        """The chunks that it began."""
+        before = len(self.runner.steps)
+        for update in self.loop.step():
+            whole = self.wholes[update.id]
+            assert whole.finish_reason is None
+            whole.token_ids += update.token_ids
+            whole.prompt_logprobs += update.prompt_logprobs
+            whole.cached_tokens += update.cached_tokens
+            whole.finish_reason = update.finish_reason
+        return [chunk for step in self.runner.steps[before:] for chunk in step]
+
+    def finish(self):
+        """Returns how many rows that took."""
+        rows = 0
+        for _ in range(100_000):
+            if self.loop.idle:
+                assert not self.loop.leaks()
+                return rows
+            self.worker.work()
+            rows += sum(end - start for _, start, end in self.step())
+        raise AssertionError("the loop makes no progress")
+
+    def complete(self, prompt, **options):
+        self.add(id := f"request {len(self.wholes)}", prompt, **options)
+        self.finish()
+        return self.wholes[id]
+
+    def load(self, **weights):
+        answers = [self.loop.load_adapter(name, str(number)) for name, number in weights.items()]
+        self.finish()
+        assert [answer.result() for answer in answers] == [None] * len(answers)
+
+
+def text(length, seed=0):
+    return [token_after(digest) for digest in hashes(seed, [0] * length)]
+
+
+@contextmanager
+def simulation(
+    groups=(FULL,),
+    pages=1000,
+    running=8,
+    step_rows=64,
+    cache=True,
+    slots=2,
+    overlaps=False,
+    switch_point=None,
+    prefill_rows=400,
+    is_thrifty=False,
+    **options,
+):
+    size, worker = CacheSize(pages * PAGE_TOKENS, running, step_rows, cache), HeldWorker()
+    runner = SimulatedRunner(list(groups), size, slots, overlaps, switch_point, prefill_rows)
+    info = RunnerInfo(VOCABULARY, size.tokens, size.tokens, "cpu" if is_thrifty else "cuda", "", "", hidden_size=1)
+    checkpoint = SimpleNamespace(config=SimpleNamespace(eos_token_ids=()))
+    kept = SimpleNamespace(open=lambda: checkpoint, address="")
+    with (
+        patch("kt_service.runner.core.engine_core.keep_model", lambda *_: nullcontext(kept)),
+        patch("kt_service.runner.core.engine_core.start_runner", lambda *_: (runner, info)),
+        patch("kt_service.runner.core.engine_core.Updater", lambda *_: FixedWeights()),
+        patch("kt_service.runner.worker.meter.Meter.note", lambda *_: None),
+        patch("kt_service.runner.core.engine_core.NAP_SECONDS", 0),
+        patch("kt_service.runner.scheduler.adapters.ThreadPoolExecutor", lambda *_: worker),
+        closing(StepLoop(Settings(model="simulated", **options), Path(), "")) as loop,
+    ):
+        yield Simulation(loop, worker)

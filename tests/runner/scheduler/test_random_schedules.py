@@ -1,0 +1,191 @@
+"""Seeded mixtures of all that can happen to a step loop."""
+
+from collections import Counter
+from itertools import count
+from random import Random
+from unittest.mock import patch
+
+import pytest
+
+from kt_service.common.errors import QueueFullError, RequestError
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.scheduler import FULL, STATE, CacheGroup, Pace
+from tests.runner.scheduler.simulation import KINDS, expected_tokens, hashes, origin_of, score_after, simulation, text
+
+REQUESTS = 24
+NAMES = "abcd"
+
+
+class SlowGrammar:
+    def __init__(self, polls):
+        self.polls, self.closes = polls, 0
+
+    def is_ready(self):
+        self.polls -= 1
+        return self.polls < 0
+
+    def close(self):
+        self.closes += 1
+
+
+class Traffic:
+    """Clients that share prompts, continue their conversations, give up, and change adapters."""
+
+    def __init__(self, run, random):
+        self.run, self.random, self.loop = run, random, run.loop
+        self.requests, self.aborted, self.changes, self.grammars = {}, set(), [], []
+        self.new_weights, self.is_interrupting, self.retractions = count(1), False, 0
+        # Short prompts with long answers get in, and then outgrow the cache.
+        self.longest_prompt, self.longest_answer = random.choice([(300, 40), (300, 40), (40, 90)])
+
+    def act(self):
+        random, loop = self.random, self.loop
+        while len(self.requests) < REQUESTS and random.random() < (0.7 if loop.idle else 0.15):
+            self.arrive()
+        unfinished = [id for id in self.requests if id in loop.scheduler]
+        if unfinished and random.random() < (0.3 if any(not w.sampled for w in self.run.runner.under_way) else 0.02):
+            self.aborted.add(id := random.choice(unfinished))
+            loop.abort(id)
+        if len(self.requests) < REQUESTS and random.random() < 0.1:
+            name, folder = random.choice(NAMES), random.choice([str(next(self.new_weights))] * 5 + ["empty", "huge"])
+            self.changes.append(loop.load_adapter(name, folder) if random.random() < 0.7 else loop.unload_adapter(name))
+        if random.random() < 0.3:
+            self.run.worker.work()
+        if random.random() < 0.01 and not loop.scheduler.is_paused:
+            assert loop.flush_cache() == loop.scheduler.idle
+
+    def interrupt(self, scheduler):
+        """As a weight update does, with a pause or without."""
+        if not self.is_interrupting:
+            if self.random.random() < 0.03:
+                self.is_interrupting, scheduler.is_paused = True, self.random.random() < 0.5
+                scheduler.hold_newcomers()
+        elif not (scheduler.has_work or self.loop._stepper.is_busy):
+            assert scheduler.is_paused or not scheduler.stats().running
+            self.retractions += scheduler.stats().running
+            scheduler.retract()
+            scheduler.allocator.tree.clear()
+            assert not any(pool.in_use for pool in scheduler.allocator.pools.values())
+            self.is_interrupting = scheduler.is_paused = False
+            scheduler.admit_newcomers()
+
+    def arrive(self):
+        random, context = self.random, self.loop.info.context_length
+        prompt, adapter = [], random.choice([None, None, *self.loop.adapters])
+        if self.requests and random.random() < 0.8:
+            earlier, _ = random.choice(list(self.requests.values()))
+            prompt = earlier.prompt_ids + self.run.wholes[earlier.id].token_ids
+            prompt = prompt[: random.choice([None, None, -3, len(earlier.prompt_ids), random.randint(0, len(prompt))])]
+            adapter = earlier.adapter if random.random() < 0.8 else adapter
+        more = random.choice([0, 1, 20, 70, 200]) if prompt else random.randint(1, self.longest_prompt)
+        prompt = (prompt + text(min(more, self.longest_prompt), random.getrandbits(30)))[: context - 1]
+        for _ in range(random.choice([1, 1, 1, 3])):
+            self.send(prompt, adapter)
+
+    def send(self, prompt, adapter):
+        random, id = self.random, str(len(self.requests))
+        try:
+            request = self.run.add(
+                id,
+                prompt,
+                adapter,
+                embeds=random.randbytes(4 * len(prompt)) if random.random() < 0.05 else None,
+                max_tokens=random.choice([0, 1, 5, 20, self.longest_answer, self.longest_answer]),
+                stop_token_ids=random.choice([(), (1, 2)]),
+                prompt_logprobs_from=random.choice([None] * 6 + [0, 3, max(0, len(prompt) - 20)]),
+            )
+        except RequestError:
+            assert adapter and adapter not in self.loop.adapters
+        except QueueFullError:
+            assert self.loop.scheduler.stats().waiting >= 10
+        else:
+            self.requests[id] = request, adapter and int(self.loop.adapters[adapter])
+            if random.random() < 0.05:
+                self.grammars.append(grammar := SlowGrammar(random.randint(1, 20)))
+                self.loop.scheduler._sequences[id].steering = grammar
+
+    def check_results(self):
+        failed = {sequence.id for sequence in self.run.runner.failed}
+        for id, (request, weights) in self.requests.items():
+            whole, params, prompt = self.run.wholes[id], request.params, request.prompt_ids
+            assert whole.token_ids == expected_tokens(request, weights, len(whole.token_ids))
+            assert whole.cached_tokens < len(prompt) and not (request.embeds and whole.cached_tokens)
+            if id in self.aborted or (id in failed and whole.finish_reason == "error"):
+                continue
+            if whole.finish_reason == "stop":
+                assert whole.token_ids[-1] in params.stop_token_ids
+            else:
+                room = self.loop.info.context_length - len(prompt)
+                assert (whole.finish_reason, len(whole.token_ids)) == ("length", min(params.max_tokens, room))
+            start = len(prompt) if params.prompt_logprobs_from is None else params.prompt_logprobs_from
+            scores = [None, *map(score_after, hashes(origin_of(request, weights), prompt[:-1]))]
+            assert whole.prompt_logprobs == scores[start:]
+        assert all(change.done() for change in self.changes) and all(one.closes == 1 for one in self.grammars)
+
+
+def random_options(random):
+    windows = [CacheGroup(random.choice([16, 32]), random.choice([1, 7, 16, 17, 40, 300])) for _ in range(2)]
+    everything = list(dict.fromkeys([FULL, STATE, CacheGroup(48), *windows]))
+    return {
+        "groups": random.choice([*KINDS.values(), everything, everything]),
+        "pages": random.choice([1, 8, 12, 16, 25, 60, 400]),
+        "running": random.randint(1, 6),
+        "step_rows": random.choice([3, 16, 37, 80, 200]),
+        "cache": random.random() < 0.85,
+        "slots": random.randint(1, 2),
+        "overlaps": random.random() < 0.6,
+        "switch_point": random.choice([None, 1, 30, 100]),
+        "prefill_rows": random.randint(100, 500),
+        "is_thrifty": random.random() < 0.3,
+        "max_queued_requests": 10,
+    }
+
+
+def run_schedule(seed, is_interrupted=False):
+    random = Random(seed)
+    pace = patch.object(Pace, "decode_is_due", property(lambda self: self._turn_layers and random.random() < 0.5))
+    with pace, simulation(**random_options(random)) as run:
+        traffic, loop = Traffic(run, random), run.loop
+        run.runner.fails = lambda chunk: random.random() < 0.005
+        for _ in range(50_000):
+            traffic.act()
+            if is_interrupted:
+                traffic.interrupt(loop.scheduler)
+            run.step()
+            assert not loop.leaks()
+            if len(traffic.requests) >= REQUESTS and loop.idle:
+                break
+        assert loop.idle and not run.runner.under_way
+        traffic.check_results()
+
+        for name in loop.adapters:
+            loop.unload_adapter(name)
+        run.finish()
+        assert not run.runner.loaded and all(node.root == 0 for node in loop.scheduler.allocator.tree.unused)
+        assert loop.flush_cache() and not any(pool.in_use for pool in loop.scheduler.allocator.pools.values())
+    return Counter(
+        preemptions=loop.scheduler.stats().preemptions,
+        **({"retractions": traffic.retractions} if is_interrupted else {}),
+        hits=sum(whole.cached_tokens > PAGE_TOKENS for whole in run.wholes.values()),
+        with_adapters=sum(bool(weights) for _, weights in traffic.requests.values()),
+        failures=len(run.runner.failed),
+        restores=run.runner.restores,
+        long_prefills=run.runner.long_prefills,
+        drops=run.runner.drops,
+    )
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 300), marks=pytest.mark.long)], ids=["few", "many"]
+)
+def test_every_request_ends_rightly_and_everything_returns(seeds, capsys):
+    seen = Counter()
+    for seed in seeds:
+        print("seed", seed)
+        seen.update(run_schedule(seed))
+    assert min(seen.values()) >= 10, seen
+    assert "lost track" not in capsys.readouterr().err
+
+
+def test_a_weight_update_may_come_at_any_step():
+    assert sum(run_schedule(seed, is_interrupted=True)["retractions"] for seed in range(12)) >= 10

@@ -1,0 +1,56 @@
+"""A step loop with its own sidecar."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from kt_service.common.records import Request, Update
+from kt_service.common.settings import Settings
+from kt_service.runner.core.engine_core import StepLoop
+from kt_service.sidecar.process import start_sidecar
+
+
+@contextmanager
+def running_loop(folder: Path, **options) -> Iterator[StepLoop]:
+    """The prefix cache is off unless asked for, so that a test which repeats a prompt computes it again."""
+    settings = Settings(model=str(folder), **{"device": "cpu", "disable_radix_cache": True} | options)
+    with start_sidecar(settings, folder) as sidecar:
+        sidecar.wait_ready()
+        with closing(StepLoop(settings, folder, sidecar.address)) as loop:
+            yield loop
+
+
+def await_change(loop: StepLoop, change: Future) -> None:
+    """Steps until an adapter is loaded or unloaded, and raises its error. No request may be open."""
+    while not change.done():
+        assert not loop.step()
+    change.result()
+
+
+def load(loop: StepLoop, name: str, source) -> None:
+    await_change(loop, loop.load_adapter(name, source))
+
+
+def unload(loop: StepLoop, name: str) -> None:
+    await_change(loop, loop.unload_adapter(name))
+
+
+def complete(loop: StepLoop, *requests: Request) -> list[Update]:
+    """Runs the requests together until the loop is idle, and joins each one's updates."""
+    joined = {request.id: Update(request.id) for request in requests}
+    for request in requests:
+        loop.add(request)
+    while not loop.idle:
+        for update in loop.step():
+            whole = joined[update.id]
+            assert whole.finish_reason is None
+            whole.token_ids += update.token_ids
+            whole.logprobs += update.logprobs
+            whole.prompt_logprobs += update.prompt_logprobs
+            whole.alternatives += update.alternatives
+            whole.prompt_alternatives += update.prompt_alternatives
+            whole.cached_tokens += update.cached_tokens
+            whole.finish_reason, whole.error = update.finish_reason, update.error
+    assert not loop.leaks()
+    return list(joined.values())
