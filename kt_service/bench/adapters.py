@@ -11,7 +11,7 @@ from kt_service.checkpoint.adapter import Adapter
 from kt_service.common.errors import RequestError, StartError
 
 if TYPE_CHECKING:
-    from kt_service.runner.core.engine_core import StepLoop
+    from kt_service.runner.core.engine_core import EngineCore
 
 LORA_RANK = 16
 
@@ -33,7 +33,7 @@ def lora_rank(args: Namespace) -> int:
     return args.lora_rank or LORA_RANK
 
 
-def time_load(loop: "StepLoop", name: str, adapter: Adapter) -> Load:
+def time_load(loop: "EngineCore", name: str, adapter: Adapter) -> Load:
     """The stall covers the adapter's first token too, for which it is seated."""
     stream, start = Stream(loop), time.perf_counter()
     try:

@@ -10,19 +10,19 @@ from kt_service.common.settings import Settings
 from kt_service.sidecar.process import start_sidecar
 
 if TYPE_CHECKING:
-    from kt_service.runner.core.engine_core import StepLoop
+    from kt_service.runner.core.engine_core import EngineCore
     from kt_service.runner.offload.dispatch import Reroute
 
 
 @contextmanager
-def trial_loop(settings: Settings, folder: Path, reroute: "Reroute | None" = None) -> Iterator["StepLoop"]:
+def trial_loop(settings: Settings, folder: Path, reroute: "Reroute | None" = None) -> Iterator["EngineCore"]:
     """It neither reads nor writes the model's routing profile, and computes every prompt in full."""
-    from kt_service.runner.core.engine_core import StepLoop  # imports torch, which some benchmarks do without
+    from kt_service.runner.core.engine_core import EngineCore  # imports torch, which some benchmarks do without
 
     settings = replace(settings, disable_radix_cache=True)
     with (
         start_sidecar(settings, folder) as sidecar,
         sidecar.blamed(),
-        closing(StepLoop(settings, folder, sidecar.address, reroute, keeps_profile=False)) as loop,
+        closing(EngineCore(settings, folder, sidecar.address, reroute, keeps_profile=False)) as loop,
     ):
         yield loop

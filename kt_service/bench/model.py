@@ -26,7 +26,7 @@ from kt_service.sidecar.preflight import find_servable_model
 
 if TYPE_CHECKING:
     from kt_service.bench.paths import Paths
-    from kt_service.runner.core.engine_core import StepLoop
+    from kt_service.runner.core.engine_core import EngineCore
 
 DRAM, PCIE = "dram_gb_per_s", "pcie_gb_per_s"
 
@@ -107,7 +107,7 @@ def _check_adapters(args: Namespace, settings: Settings) -> None:
         raise StartError("--adapters loads beside a running request, which needs --max-running-requests 2")
 
 
-def _load_adapters(loop: "StepLoop", args: Namespace, settings: Settings, folder: Path) -> dict[str, Any]:
+def _load_adapters(loop: "EngineCore", args: Namespace, settings: Settings, folder: Path) -> dict[str, Any]:
     if (slots := loop.runner.adapter_slots) < min(args.adapters, max(args.batch)):
         raise StartError(f"memory allows {slots} adapters in a batch; lower --max-lora-rank or --adapters")
     checkpoint, rank = open_checkpoint(folder, settings.load_format), lora_rank(args)
@@ -125,7 +125,7 @@ def _names(args: Namespace) -> list[str]:
 
 
 def _time_case(
-    loop: "StepLoop", args: Namespace, paths: "Paths | None", batch: int, prompt_tokens: int
+    loop: "EngineCore", args: Namespace, paths: "Paths | None", batch: int, prompt_tokens: int
 ) -> dict[str, list[Round]]:
     """The rounds of each way to run it. The ways take turns."""
     rounds = defaultdict[str, list[Round]](list)
@@ -164,7 +164,7 @@ def _rates(rounds: dict[str, list[Round]], batch: int, tokens: int, expert_gb: f
     }
 
 
-def _beside_a_stream(loop: "StepLoop", prompt_tokens: int, rounds: int) -> dict[str, Any]:
+def _beside_a_stream(loop: "EngineCore", prompt_tokens: int, rounds: int) -> dict[str, Any]:
     alone, beside, gaps = [], [], []
     for seed in range(rounds):
         alone.append(time_round(loop, 1, prompt_tokens, 1, seed).prefill_seconds)

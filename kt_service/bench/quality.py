@@ -20,7 +20,7 @@ from kt_service.sidecar.preflight import find_servable_model
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kt_service.runner.core.engine_core import StepLoop
+    from kt_service.runner.core.engine_core import EngineCore
 
 WINDOW_TOKENS = 1024  # the text is scored in independent windows
 DECODE_PROMPT_TOKENS = 32
@@ -69,7 +69,7 @@ def _measure(settings: Settings, folder: Path, token_ids: list[int], output_toke
         }
 
 
-def _decode_rate(loop: "StepLoop", prompt: list[int], steps: int, seed: int) -> float:
+def _decode_rate(loop: "EngineCore", prompt: list[int], steps: int, seed: int) -> float:
     loop.add(Request("decode", prompt, SamplingParams(max_tokens=steps + 1, ignore_eos=True, seed=seed)))
     times = []
     while not loop.idle:

@@ -8,10 +8,10 @@ from itertools import cycle
 from typing import TYPE_CHECKING
 
 from kt_service.common.errors import ServiceError, StartError
-from kt_service.common.records import Request, RunnerInfo, SamplingParams, Update
+from kt_service.common.records import EngineOutput, Request, RunnerInfo, SamplingParams
 
 if TYPE_CHECKING:
-    from kt_service.runner.core.engine_core import StepLoop
+    from kt_service.runner.core.engine_core import EngineCore
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ def check_room(info: RunnerInfo, batch: int, prompt_tokens: int, output_tokens: 
         )
 
 
-def checked_step(loop: "StepLoop") -> list[Update]:
+def checked_step(loop: "EngineCore") -> list[EngineOutput]:
     updates = loop.step()
     if error := next((update.error for update in updates if update.error), None):
         raise ServiceError(error)
     return updates
 
 
-def drain(loop: "StepLoop", ids: Iterable[str]) -> None:
+def drain(loop: "EngineCore", ids: Iterable[str]) -> None:
     for id in ids:
         loop.abort(id)
     while not loop.idle:
@@ -47,7 +47,7 @@ def drain(loop: "StepLoop", ids: Iterable[str]) -> None:
 
 
 def time_round(
-    loop: "StepLoop", batch: int, prompt_tokens: int, output_tokens: int, seed: int, adapters: Sequence[str] = ()
+    loop: "EngineCore", batch: int, prompt_tokens: int, output_tokens: int, seed: int, adapters: Sequence[str] = ()
 ) -> Round:
     """The requests take the adapters in turn."""
     rng = random.Random(seed)

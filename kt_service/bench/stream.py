@@ -9,14 +9,14 @@ from kt_service.bench.rounds import checked_step, drain
 from kt_service.common.records import Request, SamplingParams
 
 if TYPE_CHECKING:
-    from kt_service.runner.core.engine_core import StepLoop
+    from kt_service.runner.core.engine_core import EngineCore
 
 REQUEST = Request("stream", [0], SamplingParams(max_tokens=64, ignore_eos=True, seed=0))
 USUAL_STEPS = 9
 
 
 class Stream:
-    def __init__(self, loop: "StepLoop") -> None:
+    def __init__(self, loop: "EngineCore") -> None:
         self._loop, self._last = loop, time.perf_counter()
         self._gaps: list[float] = []
         self._ended: set[str] = set()

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from kt_service.checkpoint.config import ModelConfig
-from kt_service.checkpoint.families.deepseek_v2 import LatentConfig
+from kt_service.checkpoint.families.deepseek_v2 import MLAConfig
 from kt_service.checkpoint.families.deepseek_v4 import DeepseekV4Config
 from kt_service.checkpoint.families.qwen3_5_moe import Qwen35Config, Qwen35Moe
 from kt_service.checkpoint.formats import FP8_BLOCK, PANEL_ROWS, Matrix
 from kt_service.checkpoint.random_tensors import RandomWeight
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import StartError
-from kt_service.common.settings import MOST_RANKS
+from kt_service.common.settings import MAX_RANKS
 
 COLUMN_STEP = 32  # the kernels take matrices whose columns are a multiple of it
 
@@ -63,7 +63,7 @@ class Shard:
     def __init__(self, checkpoint: Checkpoint, rank: int = 0, size: int = 1) -> None:
         """Raises StartError, on every rank alike, for a size that cannot work."""
         if obstacle := _obstacle(checkpoint, size):
-            sizes = ", ".join(str(n) for n in range(1, MOST_RANKS + 1) if not _obstacle(checkpoint, n))
+            sizes = ", ".join(str(n) for n in range(1, MAX_RANKS + 1) if not _obstacle(checkpoint, n))
             raise StartError(f"--tp-size {size} cannot work: {obstacle}; use one of {sizes}")
         self._cuts, self.config = _cuts_and_config(checkpoint, rank, size)  # the config counts this rank's heads
 
@@ -120,7 +120,7 @@ class _Cutter:
             module, cuts = family.delta_net, self._delta_net(family.config)
         elif isinstance(config, DeepseekV4Config):
             cuts = self._pooled_attention(config)
-        elif isinstance(config, LatentConfig):
+        elif isinstance(config, MLAConfig):
             cuts = self._latent_attention(config)
         else:
             cuts = self._attention()
@@ -138,7 +138,7 @@ class _Cutter:
         norms = {"q_norm.weight": q, "k_norm.weight": kv} if config.qk_norm == "whole" else {}
         return cuts | norms | {"sinks": _rows(heads, 1)}
 
-    def _latent_attention(self, config: LatentConfig) -> Cuts:
+    def _latent_attention(self, config: MLAConfig) -> Cuts:
         """Every rank makes and caches the latents."""
         queries = _rows(self._heads, config.head_dim)
         return {

@@ -14,7 +14,7 @@ from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS, Loss
 from kt_service.common.errors import StartError, shortage
 
-MOST_THREADS = 16  # each holds one expert
+MAX_THREADS = 16  # each holds one expert
 INTERRUPTED = 130
 
 
@@ -54,7 +54,7 @@ def _convert(model: str, out: Path, format: str) -> None:
         def finished(name: str) -> None:
             console.print(f"{progress.tasks[0].percentage:3.0f}% {name}", highlight=False)
 
-        losses = converter.run(min(len(os.sched_getaffinity(0)), MOST_THREADS), advance, finished)
+        losses = converter.run(min(len(os.sched_getaffinity(0)), MAX_THREADS), advance, finished)
 
     packer = converter.packer
     print(f"Wrote {(converter.total_bytes - kept) / 1e9:.2f} GB to {out}")

@@ -48,10 +48,10 @@ def _parse_arguments() -> Namespace:
 def _serve(settings: Settings, address: str, listeners: Listeners) -> NoReturn:
     """This process only holds the sockets and the arena, so that they outlive a crash of the engine."""
     from kt_service.common.processes.child import KilledAtStartError
-    from kt_service.common.processes.restart_policy import Streak
+    from kt_service.common.processes.restart_policy import RestartPolicy
     from kt_service.sidecar.process import Public, SidecarProcess
 
-    sidecar, streak = SidecarProcess(settings, Public(address, listeners)), Streak()
+    sidecar, streak = SidecarProcess(settings, Public(address, listeners)), RestartPolicy()
     while True:
         try:
             _announce(settings, address, sidecar.wait_ready())

@@ -17,7 +17,7 @@ from kt_service.common.errors import ServiceError, StartError, shortage
 from kt_service.common.settings import ServerSettings, Settings
 
 if TYPE_CHECKING:
-    from kt_service.server.model import Model
+    from kt_service.server.model import ServedModel
 
 MAIN_FLAGS = ("plan", "host", "port", "api_key", "context_length", "gpu_memory", "expert_format", "lora_paths")
 
@@ -81,7 +81,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _announce(model: "Model", listener: socket.socket) -> None:
+def _announce(model: "ServedModel", listener: socket.socket) -> None:
     info = model.info
     host, port = listener.getsockname()[:2]
     print(f"Dense layers: {info.device}, {info.dense_kernels}")

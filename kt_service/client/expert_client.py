@@ -16,7 +16,7 @@ from kt_service.checkpoint import find_model
 from kt_service.checkpoint.generic import read_any_config
 from kt_service.common.errors import RequestError, ServiceError
 from kt_service.runner.offload.link import attach
-from kt_service.sidecar.fingerprint import ModelCard
+from kt_service.sidecar.fingerprint import ModelFingerprint
 from kt_service.sidecar.running import RunningSidecar, require_config
 
 MAILBOX_ROWS = 1024  # more go in pieces, and other clients get a turn between them
@@ -53,7 +53,7 @@ class ExpertClient:
                 raise ServiceError(f"an update of the experts at {sidecar.address} broke off; restart kt-experts")
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._release.atexit = False  # a daemon thread may still be waiting, and the sidecar sees us go anyway
-        self.info: ModelCard = sidecar.card
+        self.info: ModelFingerprint = sidecar.card
         self._process = os.getpid()
         self._mailbox_lock = threading.RLock()  # a signal handler may close us while we wait
         self._in_mailbox: _Job | None = None
@@ -142,7 +142,7 @@ class ExpertClient:
         return sums
 
 
-def _checked_copies(card: ModelCard, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _checked_copies(card: ModelFingerprint, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for name, tensor, columns in (
         ("x", x, card.hidden_size),
         ("ids", ids, card.top_k),

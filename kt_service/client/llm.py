@@ -8,16 +8,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Self, overload
 
 from kt_service.checkpoint import find_model
-from kt_service.client.shared_core import Job, SharedLoop
+from kt_service.client.shared_core import Job, SharedCore
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import Request, RunnerInfo, SamplingParams
 from kt_service.common.settings import DEFAULT_NAME, Settings
-from kt_service.runner.core.engine_core import StepLoop
+from kt_service.runner.core.engine_core import EngineCore
 from kt_service.runner.plan.budget import check_start
 from kt_service.sidecar.preflight import find_servable_model
 from kt_service.sidecar.process import start_sidecar
 from kt_service.text.admission import Admission, Checked
-from kt_service.text.chat.chat_format import choose_dialect
+from kt_service.text.chat.chat_format import choose_chat_format
 from kt_service.text.chat.conversation import Conversation, admit_conversation
 from kt_service.text.defaults import sampling_defaults
 from kt_service.text.output.completion import Completion, CompletionBuilder, join
@@ -42,7 +42,7 @@ class LLM:
         # First, so that a tokenizer which cannot load ends the start before the weights are downloaded.
         folder = find_model(settings.model, "dummy")
         tokenizer = served_tokenizer(settings, folder)
-        self._dialect = choose_dialect(tokenizer, folder, "auto", "auto")
+        self._chat_format = choose_chat_format(tokenizer, folder, "auto", "auto")
         if DEFAULT_NAME in settings.adapters:
             raise StartError(f"{DEFAULT_NAME!r} means the base model; load that adapter under another name")
         self._default_adapter = settings.default_adapter
@@ -53,8 +53,8 @@ class LLM:
             self._sidecar = start_sidecar(settings, folder)
             resources.callback(self._sidecar.close)
             with self._sidecar.blamed():
-                loop = StepLoop(settings, folder, self._sidecar.address)
-                self._loop = SharedLoop(loop, self._sidecar)
+                loop = EngineCore(settings, folder, self._sidecar.address)
+                self._loop = SharedCore(loop, self._sidecar)
                 resources.callback(self._loop.close)
                 self._sidecar.wait_ready()
             self.info: RunnerInfo = loop.info
@@ -160,9 +160,9 @@ class LLM:
             fields["chat_template_kwargs"] = rest = dict(variables)
             fields["tools"] = rest.pop("tools", None)
         adapter = self._adapter(lora_path)
-        dialect = self._dialect.with_template(self._templates.get(adapter or ""))
+        chat_format = self._chat_format.with_template(self._templates.get(adapter or ""))
         params = self.default_params if params is None else params
-        return admit_conversation(Conversation.read(fields), params, adapter, dialect, self._admission)[0]
+        return admit_conversation(Conversation.read(fields), params, adapter, chat_format, self._admission)[0]
 
     def _complete(self, requests: list[Request]) -> list[Completion]:
         with self._submitted(requests) as jobs:

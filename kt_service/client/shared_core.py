@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from kt_service.common.errors import QueueFullError, RequestError, ServiceError, SidecarLostError
-from kt_service.common.processes.restart_policy import Streak
+from kt_service.common.processes.restart_policy import RestartPolicy
 from kt_service.common.processes.watched import EXIT_SECONDS
-from kt_service.common.records import Request, Update
-from kt_service.runner.core.engine_core import StepLoop
+from kt_service.common.records import EngineOutput, Request
+from kt_service.runner.core.engine_core import EngineCore
 from kt_service.sidecar.process import Sidecar
 from kt_service.text.output.completion import Completion, CompletionBuilder
 
@@ -28,14 +28,14 @@ class Job:
 class Errand:
     """Work that the loop does between its steps, such as loading an adapter."""
 
-    begin: Callable[[StepLoop], Future[None]]
+    begin: Callable[[EngineCore], Future[None]]
     outcome: Future[None] | None = None
 
     def is_done(self) -> bool:
         return self.outcome is not None and self.outcome.done()
 
 
-class SharedLoop:
+class SharedCore:
     """Whoever waits for a piece runs the next step, for everybody.
 
     `submit` and `drop` only leave a note for that step. They take no lock, so they never wait, and the
@@ -44,8 +44,8 @@ class SharedLoop:
     A lost sidecar fails the requests that have begun, and the next step starts another.
     """
 
-    def __init__(self, loop: StepLoop, sidecar: Sidecar) -> None:
-        self._loop, self._sidecar, self._streak = loop, sidecar, Streak()
+    def __init__(self, loop: EngineCore, sidecar: Sidecar) -> None:
+        self._loop, self._sidecar, self._streak = loop, sidecar, RestartPolicy()
         self._arrivals: deque[Job] = deque()
         self._dropped: deque[Job] = deque()
         self._errands: deque[Errand] = deque()
@@ -71,7 +71,7 @@ class SharedLoop:
             if piece.finish_reason:
                 return
 
-    def carry_out(self, begin: Callable[[StepLoop], Future[None]]) -> None:
+    def carry_out(self, begin: Callable[[EngineCore], Future[None]]) -> None:
         self._errands.append(errand := Errand(begin))
         self._step_until(errand.is_done)
         assert errand.outcome
@@ -163,7 +163,7 @@ class SharedLoop:
         else:
             self._running[job.request.id] = job
 
-    def _deliver(self, update: Update) -> None:
+    def _deliver(self, update: EngineOutput) -> None:
         job = self._running[update.id]
         try:
             piece = job.builder.add(update)

@@ -65,7 +65,7 @@ class Request:
 
 
 @dataclass
-class Update:
+class EngineOutput:
     """What one step added to a request. The last one has a `finish_reason`."""
 
     id: str

@@ -12,7 +12,7 @@ from kt_service.common.errors import StartError
 
 FORMATS = ("bf16", "fp8", "fp8_block", "int8", "mxfp4", "nvfp4", "int4")
 PLACEMENTS = ("uniform", "front-loading", "random", "frequency")
-MOST_RANKS = 32
+MAX_RANKS = 32
 DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served. As an adapter, it means none
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -39,7 +39,7 @@ def flag_of(name: str) -> str:
 class Settings:
     model: str
     device: str = _option("auto", str, "where all but the routed experts run", choices=("auto", "cuda", "cpu"))
-    tp_size: int = _option(1, int, "ranks that share the model, one for each GPU", most=MOST_RANKS)
+    tp_size: int = _option(1, int, "ranks that share the model, one for each GPU", most=MAX_RANKS)
     isa: str = _option("auto", str, "instruction set of the CPU kernels", choices=("auto", "avx2", "avx512", "amx"))
     load_format: str = _option("auto", str, "dummy makes random weights from the config", choices=("auto", "dummy"))
     trust_remote_code: bool = _option(False, bool, "run the tokenizer's code that came with the model")

@@ -22,7 +22,7 @@ from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import Settings
 from kt_service.runner import wire
 from kt_service.runner.probes import Probe, answer_probes
-from kt_service.runner.service import LoopService
+from kt_service.runner.service import CoreService
 from kt_service.sidecar.address import listening_privately
 
 
@@ -83,12 +83,12 @@ def _serve(
         socket.set(option, value)
     socket.bind(wire.endpoint(address))
 
-    from kt_service.runner.core.engine_core import StepLoop  # only the child needs torch
+    from kt_service.runner.core.engine_core import EngineCore  # only the child needs torch
 
     chosen = Settings(**settings)
     if not is_first:  # that file may be gone by now, and the saved profile has newer counts
         chosen = replace(chosen, init_expert_location=None)
-    loop = StepLoop(chosen, KeptModel.at(model), sidecar, loads_adapters=is_first)
+    loop = EngineCore(chosen, KeptModel.at(model), sidecar, loads_adapters=is_first)
     gc.freeze()  # or the full collections that a large adapter's header sets off stop every stream to walk torch
     probes = line, loop.runner.progress.has_progressed
     threading.Thread(target=answer_probes, args=probes, name="kt-probes", daemon=True).start()
@@ -98,6 +98,6 @@ def _serve(
     signal.signal(signal.SIGUSR1, lambda *_: group.check())
     group.failure.add_done_callback(lambda _: signal.pthread_kill(this_thread, signal.SIGUSR1))
     try:
-        LoopService(loop, socket, chosen.max_queued_requests).run()
+        CoreService(loop, socket, chosen.max_queued_requests).run()
     finally:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)

@@ -13,15 +13,15 @@ from kt_service.common.records import GroupAddress, SentTensor
 from kt_service.runner import wire
 
 if TYPE_CHECKING:
-    from kt_service.runner.core.engine_core import StepLoop
+    from kt_service.runner.core.engine_core import EngineCore
 
 REPORT_SECONDS = 0.1  # between reports, while steps only add tokens
 
 
-class LoopService:
+class CoreService:
     """Reports unasked, so that the front end never waits for a step to answer a question about our state."""
 
-    def __init__(self, loop: "StepLoop", socket: zmq.Socket, most_queued: int) -> None:
+    def __init__(self, loop: "EngineCore", socket: zmq.Socket, most_queued: int) -> None:
         self._loop = loop
         self._socket = socket
         self._places = loop.stats().most_running + most_queued  # for requests that run or wait

@@ -13,7 +13,7 @@ import msgpack
 import zmq
 
 from kt_service.common.errors import QueueFullError, RequestError, ServiceError
-from kt_service.common.records import Request, SamplingParams, Update
+from kt_service.common.records import EngineOutput, Request, SamplingParams
 
 ABORT = "abort"
 # The questions.
@@ -72,7 +72,7 @@ def unpack_requests(packed: Sequence[bytes]) -> list[Request]:
     return requests
 
 
-def pack_updates(updates: list[Update]) -> Iterator[bytes]:
+def pack_updates(updates: list[EngineOutput]) -> Iterator[bytes]:
     for update in updates:
         if scores := update.prompt_alternatives:
             update.prompt_alternatives = []

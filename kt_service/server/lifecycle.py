@@ -19,7 +19,7 @@ from kt_service.server.backend import Backend
 from kt_service.server.http.connections import KEEP_ALIVE_SECONDS, Connection, Connections, share_open_files
 from kt_service.server.http.origins import Origins
 from kt_service.server.http.responses import error_response
-from kt_service.server.model import Model
+from kt_service.server.model import ServedModel
 from kt_service.server.supervision.runner_link import SHUTTING_DOWN, UnavailableError
 from kt_service.server.tasks import first_of
 from kt_service.server.workers import SWITCH_SECONDS
@@ -28,7 +28,10 @@ FAREWELL_SECONDS = 2  # for open requests to be sent their errors
 
 
 async def serve(
-    settings: Settings, server_settings: ServerSettings, listener: socket.socket, on_ready: Callable[[Model], None]
+    settings: Settings,
+    server_settings: ServerSettings,
+    listener: socket.socket,
+    on_ready: Callable[[ServedModel], None],
 ) -> None:
     """Raises StartError or ServiceError if the model cannot be served.
 

@@ -9,11 +9,11 @@ from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import DEFAULT_NAME, ServerSettings
 from kt_service.server.supervision.runner_link import RunnerLink
 from kt_service.text.admission import Admission
-from kt_service.text.chat.chat_format import Dialect
+from kt_service.text.chat.chat_format import ChatFormat
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     name: str  # in the API
     eos_token_ids: Collection[int]
     config: dict[str, Any]  # its config.json
@@ -21,7 +21,7 @@ class Model:
     settings: ServerSettings
     info: RunnerInfo
     admission: Admission
-    dialect: Dialect
+    chat_format: ChatFormat
     link: RunnerLink
     default_adapter: str | None = None  # for requests that name none
 

@@ -18,7 +18,7 @@ from xxhash import xxh3_64
 from kt_service.common.errors import StartError
 
 CONTROL_SUFFIX = ".control"
-MOST_BYTES = 107 - len(CONTROL_SUFFIX)  # the kernel's limit
+MAX_BYTES = 107 - len(CONTROL_SUFFIX)  # the kernel's limit
 NETWORK_ADDRESS = re.compile(r"\w+://.*|[^/]*:\d+")
 
 
@@ -35,8 +35,8 @@ def parse_address(given: str | os.PathLike[str]) -> str:
     if not isinstance(text, str) or text in ("", "@") or "\0" in text or NETWORK_ADDRESS.fullmatch(text):
         raise StartError(f"a sidecar's address is the path of a Unix socket, such as ~/experts.sock, not {given!r}")
     address = text if text.startswith("@") else os.path.abspath(os.path.expanduser(text))
-    if len(os.fsencode(address)) > MOST_BYTES:
-        raise StartError(f"the address {address} is over {MOST_BYTES} bytes, too long for a socket; shorten it")
+    if len(os.fsencode(address)) > MAX_BYTES:
+        raise StartError(f"the address {address} is over {MAX_BYTES} bytes, too long for a socket; shorten it")
     return address
 
 

@@ -14,7 +14,7 @@ RANDOM = "random"
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelFingerprint:
     """The routed experts that a sidecar holds."""
 
     model: str = field(compare=False)  # its folder or hub name
@@ -69,4 +69,4 @@ class ModelCard:
 
 
 def _config_keys() -> list[str]:
-    return [key.name for key in fields(ModelCard) if key.name not in ("model", "fingerprint", "is_updated")]
+    return [key.name for key in fields(ModelFingerprint) if key.name not in ("model", "fingerprint", "is_updated")]

@@ -10,7 +10,7 @@ from kt_service.checkpoint import ConvertedExperts, Packer
 from kt_service.common.progress import with_progress
 from kt_service.sidecar.arena import HugePages
 
-MOST_PACKERS = 16  # each holds one expert
+MAX_PACKERS = 16  # each holds one expert
 READERS = 16  # whatever the number of cores: a disk is fastest with many reads under way
 
 Job = TypeVar("Job")
@@ -27,7 +27,7 @@ def write(
     arena: _engine.Arena, experts: Packer | ConvertedExperts, threads: int, wait_for: Wait = lambda start, end: None
 ) -> None:
     if isinstance(experts, Packer):
-        _pack(arena, wait_for, experts, min(threads, MOST_PACKERS))
+        _pack(arena, wait_for, experts, min(threads, MAX_PACKERS))
     else:
         _read(arena, wait_for, experts)
 

@@ -9,7 +9,7 @@ from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.sidecar.machine import Machine
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def choose_isa(isa: str) -> str:
 
 def place(settings: Settings, machine: Machine, slices: int | None = None) -> Placement:
     """One thread for each physical core and one pool for each node, unless the settings say otherwise."""
-    nodes = _nodes(settings, machine, slices or MOST_THREADS)
+    nodes = _nodes(settings, machine, slices or MAX_THREADS)
     # Every core's first CPU comes before any second one.
     cpus = {node: [core[i] for i in range(8) for core in machine.cores[node] if i < len(core)] for node in nodes}
     cores = sum(len(machine.cores[node]) for node in cpus)
@@ -50,8 +50,8 @@ def place(settings: Settings, machine: Machine, slices: int | None = None) -> Pl
         if settings.kt_threadpool_count is None and settings.kt_numa_nodes is None:
             nodes = nodes[:threads]
         threads = max(threads, len(nodes))
-    if not len(nodes) <= threads <= MOST_THREADS:
-        raise StartError(f"--kt-cpuinfer must be between the {len(nodes)} thread pools and {MOST_THREADS}")
+    if not len(nodes) <= threads <= MAX_THREADS:
+        raise StartError(f"--kt-cpuinfer must be between the {len(nodes)} thread pools and {MAX_THREADS}")
     warnings = []
     if threads > usable:
         best = min(cores, usable)

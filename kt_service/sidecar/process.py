@@ -15,7 +15,7 @@ from kt_service.common.processes.child import Child
 from kt_service.common.processes.watched import Watched
 from kt_service.common.settings import Settings
 from kt_service.sidecar.address import Listeners, listening, private_address
-from kt_service.sidecar.fingerprint import ModelCard
+from kt_service.sidecar.fingerprint import ModelFingerprint
 from kt_service.sidecar.preflight import find_servable_experts
 from kt_service.sidecar.running import RunningSidecar
 from kt_service.sidecar.service import Service
@@ -128,7 +128,7 @@ def _serve(
 ) -> None:
     service, chosen = Service(address, Listeners(*listeners)), Settings(**settings)
     if legacy:
-        service.card = legacy["card"] and ModelCard.from_message(legacy["card"])
+        service.card = legacy["card"] and ModelFingerprint.from_message(legacy["card"])
     service.start()
     if legacy:
         loaded = resume(chosen, Formula(*legacy["formula"]), arena_fd)
@@ -143,5 +143,5 @@ def _load(service: Service, settings: Settings, folder: str | None, arena_fd: in
     if folder is not None:
         return load(settings, open_experts(settings, Path(folder)), arena_fd)
     found, experts = find_servable_experts(settings)
-    service.card = ModelCard.read(settings.model, found, settings.load_format)
+    service.card = ModelFingerprint.read(settings.model, found, settings.load_format)
     return load(settings, experts, arena_fd)

@@ -13,7 +13,7 @@ from kt_service.common.processes.watched import Watched
 from kt_service.common.settings import Settings, flag_of
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import parse_address
-from kt_service.sidecar.fingerprint import ModelCard
+from kt_service.sidecar.fingerprint import ModelFingerprint
 
 # What only the sidecar reads. It shares `isa` and `load_format` with a runner.
 SIDECAR_SETTINGS = (
@@ -42,7 +42,7 @@ def require_config(address: str, model: str, config: ModelConfig) -> None:
     address = parse_address(address)
     with _starting():
         fields = protocol.ask(address, "model")["card"]
-    if fields and (difference := (card := ModelCard.from_message(fields)).config_difference(config)):
+    if fields and (difference := (card := ModelFingerprint.from_message(fields)).config_difference(config)):
         raise _another_model(address, card, model, difference)
 
 
@@ -55,7 +55,7 @@ class RunningSidecar(Watched):
             self.card = self._connect()
 
     def require_model(self, model: str, folder: Path, load_format: str = "auto") -> None:
-        if difference := self.card.difference_from(ModelCard.read(model, folder, load_format)):
+        if difference := self.card.difference_from(ModelFingerprint.read(model, folder, load_format)):
             raise _another_model(self.address, self.card, model, difference)
 
     def fileno(self) -> int:
@@ -92,7 +92,7 @@ class RunningSidecar(Watched):
     def close(self) -> None:
         self._lifeline.close()
 
-    def _connect(self) -> ModelCard:
+    def _connect(self) -> ModelFingerprint:
         # Opened first: while it lasts, whatever answers at the address is the sidecar that gave the card.
         self._lifeline = protocol.connect(self.address)
         try:
@@ -101,7 +101,7 @@ class RunningSidecar(Watched):
             self.close()
             raise
 
-    def _await_card(self) -> ModelCard:
+    def _await_card(self) -> ModelFingerprint:
         answer = protocol.ask(self.address, "model")
         if answer["loading"]:
             print(f"The sidecar at {self.address} is still loading; waiting for it", file=sys.stderr, flush=True)
@@ -112,10 +112,10 @@ class RunningSidecar(Watched):
                 raise failure
             answer = protocol.ask(self.address, "model")
         self.pid: int = answer["pid"]
-        return ModelCard.from_message(answer["card"])
+        return ModelFingerprint.from_message(answer["card"])
 
 
-def _another_model(address: str, card: ModelCard, model: str, difference: str) -> StartError:
+def _another_model(address: str, card: ModelFingerprint, model: str, difference: str) -> StartError:
     return StartError(
         f"the sidecar at {address} holds another model ({card.model}) than {model}: {difference}; "
         "give both the same model, or start another kt-experts"

@@ -15,7 +15,7 @@ from kt_service import _engine
 from kt_service.common.memory_file import new_memory_file
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import Listeners, control_endpoint
-from kt_service.sidecar.fingerprint import ModelCard
+from kt_service.sidecar.fingerprint import ModelFingerprint
 from kt_service.sidecar.startup import Loaded
 
 
@@ -23,7 +23,7 @@ class Service:
     """It lasts as long as its process."""
 
     def __init__(self, address: str, listeners: Listeners) -> None:
-        self.card: ModelCard | None = None  # set as soon as it is known, if strangers may attach
+        self.card: ModelFingerprint | None = None  # set as soon as it is known, if strangers may attach
         self._serving: tuple[Loaded, _engine.Server] | None = None
         self._connections: dict[int, socket.socket] = {}
         self._mailboxes: dict[int, int] = {}  # both by the connection's descriptor

@@ -20,8 +20,8 @@ from kt_service.sidecar.machine import free_memory
 from kt_service.sidecar.placement import Placement
 
 # What a measurement reads in turn, so that it comes from DRAM: several times the L3 cache that so many threads have.
-THREAD_BYTES, LEAST_BYTES, MOST_BYTES = 128 << 20, 512 << 20, 8 << 30
-TIMING_SECONDS, FEWEST_CALLS, MOST_CALLS = 0.25, 3, 200
+THREAD_BYTES, MIN_BYTES, MAX_BYTES = 128 << 20, 512 << 20, 8 << 30
+TIMING_SECONDS, FEWEST_CALLS, MAX_CALLS = 0.25, 3, 200
 BUSY_ROWS = 128  # for each expert. From here on the engine's time grows in proportion to the rows
 
 
@@ -37,7 +37,7 @@ class LayerTimes:
 
 
 def probe_bytes(threads: int) -> int:
-    return min(max(LEAST_BYTES, threads * THREAD_BYTES), MOST_BYTES, free_memory() // 2)
+    return min(max(MIN_BYTES, threads * THREAD_BYTES), MAX_BYTES, free_memory() // 2)
 
 
 def dram_rate(placement: Placement) -> float:
@@ -48,7 +48,7 @@ def dram_rate(placement: Placement) -> float:
 def typical_seconds(call: Callable[[], object]) -> float:
     call()
     times: list[float] = []
-    while len(times) < FEWEST_CALLS or (sum(times) < TIMING_SECONDS and len(times) < MOST_CALLS):
+    while len(times) < FEWEST_CALLS or (sum(times) < TIMING_SECONDS and len(times) < MAX_CALLS):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

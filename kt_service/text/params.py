@@ -17,12 +17,12 @@ SHAPE = ("temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presenc
 LARGEST_BIAS = 100
 LONGEST_BIASED_TEXT = 1 << 16  # characters in all
 # Stops are tested after every token, on a thread that all requests share.
-MOST_STOPS = 64
+MAX_STOPS = 64
 LONGEST_STOP = 1024
-MOST_STOP_TOKENS = 1024
-MOST_TOP_LOGPROBS = 128
-MOST_LOGPROBS_OF = 256
-MOST_PROMPT_ALTERNATIVES = 1 << 20  # in all; they come in one message
+MAX_STOP_TOKENS = 1024
+MAX_TOP_LOGPROBS = 128
+MAX_LOGPROBS_OF = 256
+MAX_PROMPT_ALTERNATIVES = 1 << 20  # in all; they come in one message
 
 
 def _means(sent: Any, meant: Any) -> BeforeValidator:
@@ -63,7 +63,7 @@ Count = Annotated[Whole, Field(ge=0)]
 Seed = Annotated[Annotated[Whole, Field(ge=-(2**63), lt=2**64)] | None, _means(-1, None)]
 Penalty = Annotated[float, Field(ge=0.01, le=100), _means(0, 1.0)]
 Stops = Annotated[
-    Items[Annotated[Text, Field(max_length=LONGEST_STOP)]], Field(max_length=MOST_STOPS), BeforeValidator(_stop_list)
+    Items[Annotated[Text, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), BeforeValidator(_stop_list)
 ]
 Bias = Annotated[
     float,
@@ -72,8 +72,8 @@ Bias = Annotated[
 ]
 BiasPair = Annotated[tuple[Annotated[int | str, PlainValidator(_id_or_text)], Bias], Strict(False)]
 Constraint = Annotated[Text | None, _means("", None)]
-TopLogprobs = Annotated[Whole, Field(ge=0, le=MOST_TOP_LOGPROBS)]
-ScoredTokens = Annotated[Items[Whole], Field(max_length=MOST_LOGPROBS_OF)]
+TopLogprobs = Annotated[Whole, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+ScoredTokens = Annotated[Items[Whole], Field(max_length=MAX_LOGPROBS_OF)]
 
 
 class SamplingFields(Fields):
@@ -93,7 +93,7 @@ class SamplingFields(Fields):
     seed: Seed = None
     stop: Stops = Field([])
     stop_regex: Stops = Field([])
-    stop_token_ids: Items[Whole] = Field([], max_length=MOST_STOP_TOKENS)
+    stop_token_ids: Items[Whole] = Field([], max_length=MAX_STOP_TOKENS)
     keep_stop: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -159,11 +159,9 @@ def fitted(params: SamplingParams, prompt_length: int, context: int, vocab_size:
     if (first := params.prompt_logprobs_from) is not None:
         if first > prompt_length:
             raise wrong("prompt_logprobs_from", f"at most the prompt's length, {prompt_length}", first)
-        if params.alternatives * (scored := prompt_length - first) > MOST_PROMPT_ALTERNATIVES:
+        if params.alternatives * (scored := prompt_length - first) > MAX_PROMPT_ALTERNATIVES:
             field = "top_logprobs" if params.top_logprobs else "logprobs_of"
-            problem = (
-                f"{params.alternatives} for each of {scored} prompt tokens is more than {MOST_PROMPT_ALTERNATIVES}"
-            )
+            problem = f"{params.alternatives} for each of {scored} prompt tokens is more than {MAX_PROMPT_ALTERNATIVES}"
             raise RequestError(field, f"{problem}; ask for fewer, or score fewer tokens")
     logprobs = params.logprobs or (first is None and params.alternatives > 0)
     return replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most), logprobs=logprobs)

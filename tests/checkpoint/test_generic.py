@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from kt_service.checkpoint.formats import exact_values
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
-from kt_service.sidecar.fingerprint import ModelCard
+from kt_service.sidecar.fingerprint import ModelFingerprint
 from kt_service.sidecar.preflight import find_servable_experts
 from tests.support.checkpoints import write_checkpoint
 from tests.support.releases import block_fp8
@@ -81,7 +81,7 @@ def test_a_fine_tune_of_anything_is_another_model(tmp_path):
     cards = []
     for number, scale in enumerate((1, 1, 1.01)):
         opened(tmp_path / str(number), random_tensors(fused) | {"model.norm.weight": torch.ones(64) * scale})
-        cards.append(ModelCard.read("m", tmp_path / str(number)))
+        cards.append(ModelFingerprint.read("m", tmp_path / str(number)))
     assert [bool(cards[0].difference_from(card)) for card in cards] == [False, False, True]
 
 

@@ -11,8 +11,8 @@ import pytest
 
 import kt_service
 from kt_service import LLM, RequestError, SamplingParams, ServiceError, StartError
-from kt_service.common.processes.restart_policy import MOST_RESTARTS
-from kt_service.runner.core.engine_core import StepLoop
+from kt_service.common.processes.restart_policy import MAX_RESTARTS
+from kt_service.runner.core.engine_core import EngineCore
 from kt_service.text.output.completion import join
 from tests.support.adapters import write_random_adapter
 from tests.support.checkpoints import CHAT_TEMPLATE, EOS, write_random_checkpoint
@@ -39,14 +39,14 @@ def llm(folder):
 @pytest.fixture
 def batches(monkeypatch):
     """How many requests each step advanced."""
-    sizes, step = [], StepLoop.step
+    sizes, step = [], EngineCore.step
 
     def counted(loop):
         updates = step(loop)
         sizes.append(len(updates))
         return updates
 
-    monkeypatch.setattr(StepLoop, "step", counted)
+    monkeypatch.setattr(EngineCore, "step", counted)
     return sizes
 
 
@@ -171,7 +171,7 @@ def test_adapters_come_and_go_under_an_open_stream(llm, folder, tmp_path):
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_inside_a_step(folder, monkeypatch, presses):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    step = StepLoop.step
+    step = EngineCore.step
 
     def interrupted(loop):
         monkeypatch.undo()
@@ -181,7 +181,7 @@ def test_ctrl_c_inside_a_step(folder, monkeypatch, presses):
 
     with LLM(folder) as llm:
         expected = llm.generate("abc", SEEDED)
-        monkeypatch.setattr(StepLoop, "step", interrupted)
+        monkeypatch.setattr(EngineCore, "step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.generate("a", LONG)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -229,7 +229,7 @@ def test_a_dead_sidecar_fails_the_open_calls_and_is_replaced_until_that_is_of_no
         expected = llm.generate("abc", SEEDED, lora_path=[None, "tuned"])
         kill_under_a_stream()
         assert llm.generate("abc", SEEDED, lora_path=[None, "tuned"]) == expected
-        for _ in range(MOST_RESTARTS):
+        for _ in range(MAX_RESTARTS):
             kill_under_a_stream()
         llm.stream("a", LONG).send(None)
         os.kill(sidecar_of(llm), signal.SIGKILL)

@@ -53,11 +53,11 @@ def test_an_answer_or_a_steady_minute_ends_a_streak_of_failures(monkeypatch):
         for _ in range(times):
             failures.note_failure(ServiceError("it died"))
 
-    failures = streak.Streak()
+    failures = streak.RestartPolicy()
     monkeypatch.setattr(streak, "STEADY_SECONDS", -1)
     for forgive in (failures.note_answer, failures.note_ready):
-        fail(streak.MOST_RESTARTS)
+        fail(streak.MAX_RESTARTS)
         forgive()
-    fail(streak.MOST_RESTARTS)  # none of which came after a finished load, however long that took
+    fail(streak.MAX_RESTARTS)  # none of which came after a finished load, however long that took
     with pytest.raises(ServiceError, match="4 failures in a row; the last: it died"):
         fail(1)

@@ -5,7 +5,7 @@ import zmq
 
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner import wire
-from kt_service.runner.service import LoopService
+from kt_service.runner.service import CoreService
 from tests.support.loops import running_loop
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
@@ -41,6 +41,6 @@ def test_an_abort_during_a_step_gives_the_next_step_to_the_queue(loop, prompt_le
         front.connect("inproc://runner")
         front.send(wire.pack(wire.ADD, [0, wire.pack_requests(requests)]))
         with pytest.raises(Finished):
-            LoopService(loop, back, most_queued=2).run()
+            CoreService(loop, back, most_queued=2).run()
     assert answered == [["running"] if prompt_length == 1 else []] * 4 + [["next"]]
     assert (loop.idle, loop.leaks()) == (True, [])

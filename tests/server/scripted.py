@@ -8,16 +8,16 @@ import httpx
 import openai
 
 from kt_service.common.errors import RequestError
-from kt_service.common.records import RunnerInfo, Update
+from kt_service.common.records import EngineOutput, RunnerInfo
 from kt_service.common.settings import ServerSettings
 from kt_service.server.api.openai import ChatCall, TextCall
 from kt_service.server.http import bodies
 from kt_service.server.http.responses import error_body
-from kt_service.server.model import Model
+from kt_service.server.model import ServedModel
 from kt_service.text.admission import Admission
 from kt_service.text.output.completion import CompletionBuilder, join
 from kt_service.text.tokenizer.tokenizer import load_tokenizer
-from tests.text.families import dialect_in
+from tests.text.families import chat_format_in
 
 INFO = RunnerInfo(vocab_size=300, context_length=9000, cache_tokens=0, device="", dense_kernels="", expert_kernels="")
 
@@ -29,14 +29,14 @@ class Scripted:
         self.tokenizer = load_tokenizer(folder)
         self.script, self.stride, self.requests = "", 1, []
         self.templates = {}  # of adapters, by name
-        self._model = Model(
+        self._model = ServedModel(
             name="base",
             eos_token_ids=(),
             config={},
             settings=ServerSettings(),
             info=INFO,
             admission=Admission(self.tokenizer, INFO),
-            dialect=dialect_in(folder, **parsers),
+            chat_format=chat_format_in(folder, **parsers),
             sampling_defaults=defaults or {},
             link=SimpleNamespace(adapters={"tuned": "somewhere"}, template_of=self.templates.get),
         )
@@ -69,7 +69,7 @@ class Scripted:
         whole = [*self.tokenizer.encode(self.script, add_special_tokens=False), self.tokenizer.eos_id]
         ids = whole[: params.max_tokens]
         for start in range(0, len(ids) or 1, self.stride):
-            update = Update(request.id, ids[start : start + self.stride], cached_tokens=0 if start else 2)
+            update = EngineOutput(request.id, ids[start : start + self.stride], cached_tokens=0 if start else 2)
             if params.logprobs:
                 update.logprobs = [-token / 100 for token in update.token_ids]
             if params.top_logprobs:

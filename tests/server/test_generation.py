@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from kt_service.common.records import Request, SamplingParams, Update
+from kt_service.common.records import EngineOutput, Request, SamplingParams
 from kt_service.server.api.generation import _stream
 from kt_service.server.api.openai import ChatCall
-from kt_service.server.http.bodies import DEEPEST_NESTING, LARGEST_BODY, MOST_BRACKETS, MOST_STRINGS
-from kt_service.server.supervision.job import Job
+from kt_service.server.http.bodies import DEEPEST_NESTING, LARGEST_BODY, MAX_BRACKETS, MAX_STRINGS
+from kt_service.server.supervision.job import RequestGroup
 from tests.server.serving import ENDLESS
 from tests.support.processes import is_asleep, wait_until
 
@@ -48,14 +48,14 @@ def test_a_malformed_body_gets_400(server, body):
     assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
 
 
-@pytest.mark.parametrize(("item", "count"), [([], MOST_BRACKETS), ("", MOST_STRINGS)], ids=["lists", "strings"])
+@pytest.mark.parametrize(("item", "count"), [([], MAX_BRACKETS), ("", MAX_STRINGS)], ids=["lists", "strings"])
 def test_a_body_that_would_stall_the_parser_gets_400(server, item, count):
     response = server.post("/generate", {"text": [item] * count})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
 
 
 def test_quotes_within_a_text_are_not_counted_as_strings(server):
-    body = {"text": "a", "sampling_params": {"max_new_tokens": 1}, "routing_key": '"' * 3 * MOST_STRINGS}
+    body = {"text": "a", "sampling_params": {"max_new_tokens": 1}, "routing_key": '"' * 3 * MAX_STRINGS}
     assert server.post("/generate", body).status_code == 200
 
 
@@ -136,12 +136,12 @@ def test_a_silent_chat_stream_is_kept_alive():
 
     async def sent():
         request, messages = Request("a", [1], SamplingParams()), asyncio.Queue()
-        job = Job([request], ["a"], None, streamed=True, arrived=None)
+        job = RequestGroup([request], ["a"], None, streamed=True, arrived=None)
         silence = ChatCall.longest_silence / 1000
         call = SimpleNamespace(longest_silence=silence, events=lambda _, piece: [piece.token_ids], last_events=list)
         streaming = asyncio.create_task(_stream(call, job, messages.put))
         early = [(await messages.get()).get("body") for _ in range(3)]
-        job.tracks[0].add(Update("a", [7], finish_reason="length"))
+        job.tracks[0].add(EngineOutput("a", [7], finish_reason="length"))
         await streaming
         return early, [messages.get_nowait()["body"] for _ in range(messages.qsize())]
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import pytest
 
-from kt_service.common.records import Request, SamplingParams, Update
+from kt_service.common.records import EngineOutput, Request, SamplingParams
 from kt_service.runner import wire
 from kt_service.server import workers
 from kt_service.server.http import bodies
 from kt_service.server.http.responses import ITEMS_AT_ONCE, encode_large
-from kt_service.server.supervision.job import MOST_LOOSE_PIECES, Job
+from kt_service.server.supervision.job import MAX_LOOSE_PIECES, RequestGroup
 from kt_service.text.output.completion import join
 from tests.support.processes import wait_until
 
@@ -75,9 +75,9 @@ def test_copies_of_a_prompt_travel_once():
 
 
 def test_what_a_reader_leaves_waiting_is_kept_in_few_pieces():
-    job = Job([Request("a", [1], SamplingParams())], ["a"], None, streamed=True, arrived=None)
+    job = RequestGroup([Request("a", [1], SamplingParams())], ["a"], None, streamed=True, arrived=None)
     for token_id in range(5000):
-        job.tracks[0].add(Update("a", [token_id]))
+        job.tracks[0].add(EngineOutput("a", [token_id]))
     pieces, _ = asyncio.run(job.take())
-    assert len(pieces[0]) <= MOST_LOOSE_PIECES
+    assert len(pieces[0]) <= MAX_LOOSE_PIECES
     assert join(pieces[0]).token_ids == list(range(5000))

@@ -9,7 +9,7 @@ import pytest
 
 from kt_service.common.errors import RequestError
 from kt_service.common.settings import ServerSettings
-from kt_service.server.model import Model
+from kt_service.server.model import ServedModel
 from tests.server.serving import Server
 from tests.support.processes import wait_until
 
@@ -22,7 +22,7 @@ def chooser(loaded=(), gone=(), default=None):
     link = SimpleNamespace(adapters=dict.fromkeys(loaded), known_adapters={*loaded, *gone})
     settings = ServerSettings(served_model_name=["tiny:v1", "alias"])
     unused = dict.fromkeys(["eos_token_ids", "config", "sampling_defaults", "info", "admission", "dialect"])
-    model = Model(name="tiny:v1", settings=settings, link=link, default_adapter=default, **unused)
+    model = ServedModel(name="tiny:v1", settings=settings, link=link, default_adapter=default, **unused)
 
     def choose(*names, lora_path=None):
         """What all these names get."""

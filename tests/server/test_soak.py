@@ -14,7 +14,7 @@ from tests.server.serving import Server
 from tests.support.processes import is_asleep, wait_until
 
 REQUESTS, AT_ONCE = 2000, 64
-MOST_GROWTH = 20  # MiB in a process, once threads and buffers have warmed up
+MAX_GROWTH = 20  # MiB in a process, once threads and buffers have warmed up
 SHARED_PREFIX = "You answer in few words, and you answer what was asked. " * 2
 ADAPTERS = ["one", "two"]
 FAULTS = [{"temperature": -1}, {"top_p": "high"}, {"stop_token_ids": [10**6]}, {"regex": "("}, {"n": 0}]
@@ -99,5 +99,5 @@ def test_mixed_traffic_leaves_nothing_behind(tiny_model, adapter_folders):
         assert errors(server) - errors_while_loading == {"400": counts["refused"]}
         assert "Traceback" not in server.output
         assert "lost track" not in server.output
-        assert max(megabytes[-1][name] - megabytes[1][name] for name in processes) < MOST_GROWTH
+        assert max(megabytes[-1][name] - megabytes[1][name] for name in processes) < MAX_GROWTH
         wait_until(lambda: is_asleep([process.pid for process in processes.values()]))

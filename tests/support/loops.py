@@ -5,40 +5,40 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from kt_service.common.records import Request, Update
+from kt_service.common.records import EngineOutput, Request
 from kt_service.common.settings import Settings
-from kt_service.runner.core.engine_core import StepLoop
+from kt_service.runner.core.engine_core import EngineCore
 from kt_service.sidecar.process import start_sidecar
 
 
 @contextmanager
-def running_loop(folder: Path, **options) -> Iterator[StepLoop]:
+def running_loop(folder: Path, **options) -> Iterator[EngineCore]:
     """The prefix cache is off unless asked for, so that a test which repeats a prompt computes it again."""
     settings = Settings(model=str(folder), **{"device": "cpu", "disable_radix_cache": True} | options)
     with start_sidecar(settings, folder) as sidecar:
         sidecar.wait_ready()
-        with closing(StepLoop(settings, folder, sidecar.address)) as loop:
+        with closing(EngineCore(settings, folder, sidecar.address)) as loop:
             yield loop
 
 
-def await_change(loop: StepLoop, change: Future) -> None:
+def await_change(loop: EngineCore, change: Future) -> None:
     """Steps until an adapter is loaded or unloaded, and raises its error. No request may be open."""
     while not change.done():
         assert not loop.step()
     change.result()
 
 
-def load(loop: StepLoop, name: str, source) -> None:
+def load(loop: EngineCore, name: str, source) -> None:
     await_change(loop, loop.load_adapter(name, source))
 
 
-def unload(loop: StepLoop, name: str) -> None:
+def unload(loop: EngineCore, name: str) -> None:
     await_change(loop, loop.unload_adapter(name))
 
 
-def complete(loop: StepLoop, *requests: Request) -> list[Update]:
+def complete(loop: EngineCore, *requests: Request) -> list[EngineOutput]:
     """Runs the requests together until the loop is idle, and joins each one's updates."""
-    joined = {request.id: Update(request.id) for request in requests}
+    joined = {request.id: EngineOutput(request.id) for request in requests}
     for request in requests:
         loop.add(request)
     while not loop.idle:

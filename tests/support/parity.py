@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kt_service.common.records import Request, SamplingParams
-from kt_service.runner.core.engine_core import StepLoop
+from kt_service.runner.core.engine_core import EngineCore
 from tests.support.checkpoints import COMMON
 from tests.support.loops import complete, running_loop
 
@@ -38,7 +38,7 @@ class Reference:
     exact: torch.Tensor  # of every token but each text's first, end to end
     bf16_error: float
 
-    def ratio(self, loop: StepLoop, mode: str, adapter: str | None = None) -> float:
+    def ratio(self, loop: EngineCore, mode: str, adapter: str | None = None) -> float:
         error = (our_logprobs(loop, self.texts, mode, adapter) - self.exact).abs().mean().item()
         ratio = error / self.bf16_error
         print(f"{mode}, {len(self.exact)} tokens: error {error:.5f}, BF16 {self.bf16_error:.5f}, ratio {ratio:.2f}")
@@ -62,7 +62,7 @@ def make_reference(folder: Path, texts: list[list[int]], load=load_transformers)
     return Reference(texts, exact, (rounded - exact).abs().mean().item())
 
 
-def assert_parity(loop: StepLoop, reference: Reference, bound: float, modes=MODES) -> None:
+def assert_parity(loop: EngineCore, reference: Reference, bound: float, modes=MODES) -> None:
     print(loop.info)
     calls = loop.experts.stats()["calls"]
     ratios = {mode: reference.ratio(loop, mode) for mode in modes}
@@ -81,10 +81,10 @@ def check_family(folder: Path, reference: Reference, runner: dict, **options) ->
 @contextmanager
 def interpreted_kernels():
     """A CPU runner that starts and runs inside it uses the Triton back end. Each launch takes milliseconds."""
-    from kt_service.runner.kernels.gpu.backend import TritonKernels
+    from kt_service.runner.kernels.gpu.backend import TritonBackend
     from tests.runner.kernels.triton_harness import interpreted
 
-    with interpreted(), patch("kt_service.runner.worker.start.choose_kernels", lambda device, _: TritonKernels(device)):
+    with interpreted(), patch("kt_service.runner.worker.start.choose_backend", lambda device, _: TritonBackend(device)):
         yield
 
 
@@ -97,24 +97,24 @@ def check_interpreted(folder: Path, reference: Reference, modes=("prefill batche
     assert all(ratio <= RANDOM_BOUND for ratio in ratios.values()), ratios
 
 
-def our_logprobs(loop: StepLoop, texts: list[list[int]], mode: str, adapter: str | None = None) -> torch.Tensor:
+def our_logprobs(loop: EngineCore, texts: list[list[int]], mode: str, adapter: str | None = None) -> torch.Tensor:
     phase, grouping = mode.split()
     score = {"prefill": _prefill, "decode": _decode, "mixed": _mixed}[phase]
     batches = {"alone": [[text] for text in texts], "batched": [texts]}[grouping]
     return torch.tensor([logprob for batch in batches for logprob in score(loop, batch, adapter)])
 
 
-def _prefill(loop: StepLoop, texts: list[list[int]], adapter: str | None) -> list[float]:
+def _prefill(loop: EngineCore, texts: list[list[int]], adapter: str | None) -> list[float]:
     params = SamplingParams(max_tokens=0, prompt_logprobs_from=1)
     wholes = complete(loop, *(Request(str(number), text, params, adapter) for number, text in enumerate(texts)))
     return [logprob for whole in wholes for logprob in whole.prompt_logprobs]
 
 
-def _decode(loop: StepLoop, texts: list[list[int]], adapter: str | None) -> list[float]:
+def _decode(loop: EngineCore, texts: list[list[int]], adapter: str | None) -> list[float]:
     return _continue(loop, texts, [1] * len(texts), adapter)
 
 
-def _mixed(loop: StepLoop, texts: list[list[int]], adapter: str | None) -> list[float]:
+def _mixed(loop: EngineCore, texts: list[list[int]], adapter: str | None) -> list[float]:
     """Each text's end is decoded from what its prefill left in the caches, beside the prompts of the others."""
     with patch.object(loop.runner, "launch", wraps=loop.runner.launch) as launch:
         logprobs = _continue(loop, texts, [max(1, len(text) * 7 // 8) for text in texts], adapter)
@@ -123,7 +123,7 @@ def _mixed(loop: StepLoop, texts: list[list[int]], adapter: str | None) -> list[
     return logprobs
 
 
-def _continue(loop: StepLoop, texts: list[list[int]], lengths: list[int], adapter: str | None) -> list[float]:
+def _continue(loop: EngineCore, texts: list[list[int]], lengths: list[int], adapter: str | None) -> list[float]:
     """Generates each text from a prompt of that length, with the sampler made to pick the text's next token."""
 
     def force(logits, sequences):

@@ -22,17 +22,17 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kt_service.runner.kernels.lora import Lane
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.lora import LoRAStream
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.copier import Copier, Reachable
-from kt_service.runner.offload.stream import Queue
+from kt_service.runner.offload.stream import Stream
 from tests.support.loops import running_loop
 
 POISON = 0xFF  # NaN in every float format, and -1 in integers
 every_gpu = pytest.mark.parametrize("gpu", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-class LateQueue(Queue):
+class LateStream(Stream):
     def __init__(self, device):
         super().__init__(device)
         self.pending = deque()
@@ -78,7 +78,7 @@ class LateMark:
                     self.queue.reached = work.number
 
 
-class CopyQueue(LateQueue):
+class CopyQueue(LateStream):
     def write(self, target, values):
         values = torch.tensor(values)
         poisoned(target)
@@ -166,7 +166,7 @@ class NoHostReads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class SideLane(Lane):
+class SimulatedSideStream(LoRAStream):
     forks = joins = 0
 
     def fork(self):
@@ -182,7 +182,7 @@ class Rerunner:
     """In place of the graphs' recorder. Whatever it times last is quickest, which is the side lane."""
 
     def __init__(self, guard):
-        self._guard, self._seconds, self.side_lane = guard, 1.0, SideLane()
+        self._guard, self._seconds, self.side_stream = guard, 1.0, SimulatedSideStream()
 
     def seconds(self, run):
         self._seconds /= 2
@@ -197,7 +197,7 @@ class Rerunner:
         return replay
 
 
-class ReplayableKernels(PlainKernels):
+class ReplayableBackend(TorchBackend):
     """Much quicker than interpreted Triton. They read on the host, so their replays go unguarded."""
 
     def attention(self, q, scoring, batch, cache):
@@ -213,9 +213,9 @@ def poisoned(tensor):
 def simulated_gpu(interpreted=False):
     from kt_service.runner.worker import start
 
-    queue, grouped_experts = LateQueue(torch.device("cpu")), start.grouped_experts
+    queue, grouped_experts = LateStream(torch.device("cpu")), start.grouped_experts
     stand_ins = {
-        "worker.start.open_queue": lambda device: queue,
+        "worker.start.open_stream": lambda device: queue,
         "worker.start.grouped_experts": lambda *args: Watched(grouped_experts(*args), queue),
         "offload.executors.CudaCopier": lambda arena, device: LateCopier(arena, queue),
         "worker.graphs.Recorder": lambda device: Rerunner(NoHostReads if interpreted else ExitStack),
@@ -227,7 +227,7 @@ def simulated_gpu(interpreted=False):
             stack.enter_context(interpreted_kernels())
             stand_ins["worker.runner.made_up_prompts"] = lambda *args: []  # they would take minutes
         else:
-            stand_ins["worker.start.choose_kernels"] = lambda device, settings: ReplayableKernels(device)
+            stand_ins["worker.start.choose_backend"] = lambda device, settings: ReplayableBackend(device)
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(f"kt_service.runner.{name}", stand_in))
         yield

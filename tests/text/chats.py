@@ -7,7 +7,7 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from kt_service.common.records import RunnerInfo, SamplingParams
 from kt_service.text.admission import Admission
-from kt_service.text.chat.chat_format import Dialect
+from kt_service.text.chat.chat_format import ChatFormat
 from kt_service.text.chat.conversation import Conversation, admit_conversation
 from kt_service.text.tokenizer.tokenizer import load_tokenizer
 
@@ -34,7 +34,7 @@ def tokenizer_with(folder, special=(), added=(), backend=None):
 class Chat:
     def __init__(self, tokenizer, template, tool_parser="auto", context=100_000):
         self.tokenizer = tokenizer.with_template(template)
-        self.dialect = Dialect(self.tokenizer, "any", tool_parser, "auto")
+        self.chat_format = ChatFormat(self.tokenizer, "any", tool_parser, "auto")
         self._info = RunnerInfo(
             vocab_size=9000, context_length=context, cache_tokens=0, device="", dense_kernels="", expert_kernels=""
         )
@@ -43,7 +43,7 @@ class Chat:
         with closing(Admission(self.tokenizer, self._info)) as admission:
             admission.check_grammar = lambda *_: None  # that would start a process
             conversation = Conversation.read({"messages": messages, **fields})
-            return admit_conversation(conversation, SamplingParams(), None, self.dialect, admission)
+            return admit_conversation(conversation, SamplingParams(), None, self.chat_format, admission)
 
     def ids(self, *messages, **fields):
         return self.admit(*messages, **fields)[0].prompt_ids

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from tokenizers import AddedToken, Tokenizer
 
-from kt_service.text.chat.chat_format import choose_dialect
+from kt_service.text.chat.chat_format import choose_chat_format
 from kt_service.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.checkpoints import write_checkpoint
 
@@ -167,8 +167,8 @@ def write_family(folder, family, with_tokens=True, preface=""):
     return folder
 
 
-def dialect_in(folder, tool_parser="auto", reasoning_parser="auto"):
-    return choose_dialect(load_tokenizer(folder), folder, tool_parser, reasoning_parser)
+def chat_format_in(folder, tool_parser="auto", reasoning_parser="auto"):
+    return choose_chat_format(load_tokenizer(folder), folder, tool_parser, reasoning_parser)
 
 
 def tool(name, strict=False, **schema):

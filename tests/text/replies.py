@@ -14,7 +14,7 @@ from kt_service.text.parsers.syntaxes import CALL_SYNTAXES
 from kt_service.text.parsers.tools import read_tools
 from kt_service.text.tokenizer.tokenizer import load_tokenizer
 from kt_service.text.tokenizer.vocabulary import Vocabulary
-from tests.text.families import assistant, dialect_in, tool
+from tests.text.families import assistant, chat_format_in, tool
 
 EDIT = tool(
     "edit",
@@ -52,13 +52,13 @@ def check(field, grammar):
 class Replies:
     """Judges texts as a model's replies."""
 
-    def __init__(self, dialect, tokenizer):
-        self.dialect, self.tokenizer = dialect, tokenizer
+    def __init__(self, chat_format, tokenizer):
+        self.chat_format, self.tokenizer = chat_format, tokenizer
         size = max(tokenizer.added) + 1
         self.vocabulary = matcher_process.token_table(Vocabulary(tokenizer).for_grammars(size), size)
 
     def parse(self, pieces, turn=None):
-        parser, reasoning, content, calls = self.dialect.parser(turn or self.turn()), "", "", []
+        parser, reasoning, content, calls = self.chat_format.parser(turn or self.turn()), "", "", []
         for count, piece in enumerate(pieces, 1):
             reply = parser.add(piece, last=count == len(pieces))
             reasoning, content = reasoning + reply.reasoning, content + reply.content
@@ -68,7 +68,7 @@ class Replies:
         return reasoning, content, calls, parser.made_calls
 
     def matcher(self, turn):
-        grammar = matcher_process.OPTIONS + self.dialect.grammar(turn, check)
+        grammar = matcher_process.OPTIONS + self.chat_format.grammar(turn, check)
         matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=matcher_process.LIMITS)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
@@ -87,20 +87,20 @@ class Replies:
 
 class Model(Replies):
     def __init__(self, folder, family):
-        super().__init__(dialect_in(folder), load_tokenizer(folder))
+        super().__init__(chat_format_in(folder), load_tokenizer(folder))
         self.family = family
         self.thought = THOUGHT if family.thought else ""
         self.calls = CALLS if family.parallel else CALLS[:1]
 
     def turn(self, tools=TOOLS, **options):
-        prompt = self.dialect.render([QUESTION], {}, {})
-        return Turn(start=self.dialect.start_after(prompt, None), tools=read_tools(tools), **options)
+        prompt = self.chat_format.render([QUESTION], {}, {})
+        return Turn(start=self.chat_format.start_after(prompt, None), tools=read_tools(tools), **options)
 
     def written(self, content="", calls=()):
         """What the model would write, by its template."""
-        prompt = self.dialect.render([QUESTION], {}, {})
+        prompt = self.chat_format.render([QUESTION], {}, {})
         messages = read_messages([QUESTION, assistant(content, calls, self.thought)])
-        whole = self.dialect.render(messages, {}, {"add_generation_prompt": False})
+        whole = self.chat_format.render(messages, {}, {"add_generation_prompt": False})
         assert whole.startswith(prompt)
         return whole.removeprefix(prompt).removesuffix("<|end|>")
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kt_service.common.errors import ServiceError
-from kt_service.common.records import Request, SamplingParams, Update
+from kt_service.common.records import EngineOutput, Request, SamplingParams
 from kt_service.text.output.completion import CompletionBuilder, join
 from tests.support.checkpoints import EOS
 from tests.text.replies import THOUGHT
@@ -17,7 +17,7 @@ def stream(tokenizer, token_ids, stops=(), per_update=1, finish_reason="length",
         batch = list(token_ids[start : start + per_update])
         ending = finish_reason if start + per_update >= len(token_ids) else None
         scores = {"logprobs": [-float(token) for token in batch], "alternatives": [[(token, 0.0)] for token in batch]}
-        piece = builder.add(Update("a", batch, **scores, finish_reason=ending))
+        piece = builder.add(EngineOutput("a", batch, **scores, finish_reason=ending))
         yield piece
         if piece.finish_reason:
             return
@@ -89,17 +89,17 @@ def test_without_a_tokenizer_there_are_only_ids():
 def test_a_failed_request_raises():
     builder = CompletionBuilder(Request("a", [65], SamplingParams()), None)
     with pytest.raises(ServiceError, match="not finite"):
-        builder.add(Update("a", finish_reason="error", error="logits are not finite"))
+        builder.add(EngineOutput("a", finish_reason="error", error="logits are not finite"))
 
 
 @pytest.mark.parametrize("stop", ["\n", "<", "Yes", "final"])
 def test_a_stop_in_the_reasoning_or_its_markup_is_passed_over_in_every_syntax(model, stop):
     turn, answer = model.turn([]), f"So.{stop}Not this."
-    request = Request("a", [65], SamplingParams(stop=[stop]), shown_tokens=model.dialect.shown_tokens(turn))
+    request = Request("a", [65], SamplingParams(stop=[stop]), shown_tokens=model.chat_format.shown_tokens(turn))
     builder = CompletionBuilder(
-        replace(request, answer_finder=lambda: model.dialect.parser(turn).split), model.tokenizer
+        replace(request, answer_finder=lambda: model.chat_format.parser(turn).split), model.tokenizer
     )
     token_ids = model.tokenizer.encode(model.written(answer), add_special_tokens=False)
-    whole = builder.add(Update("a", token_ids, finish_reason="length"))
+    whole = builder.add(EngineOutput("a", token_ids, finish_reason="length"))
     assert (whole.finish_reason, whole.matched_stop) == ("stop", stop)
     assert model.parse([whole.text], turn)[:2] == (THOUGHT if model.family.thought else "", "So.")

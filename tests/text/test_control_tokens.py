@@ -209,7 +209,7 @@ def test_a_hopeless_text_is_refused_before_it_is_tokenised_whole(tokenizer, monk
     monkeypatch.setattr(chat.tokenizer, "encode_pieces", None)
     with pytest.raises(RequestError, match="maximum context length is 1000"):
         chat.ids(user("<|end|>" + "a" * 600_000))
-    monkeypatch.setattr(escaping, "MOST_GUARDS", 10)
+    monkeypatch.setattr(escaping, "MAX_GUARDS", 10)
     with pytest.raises(RequestError, match="more than 10 control tokens"):
         chat.ids(*[user("<|end|>")] * 11)
 

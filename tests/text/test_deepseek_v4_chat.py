@@ -11,7 +11,7 @@ from kt_service.text.parsers.tools import read_tools
 from kt_service.text.tokenizer.deepseek_v4 import CHAT_TEMPLATE
 from kt_service.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.checkpoints import write_checkpoint
-from tests.text.families import assistant, dialect_in, tool
+from tests.text.families import assistant, chat_format_in, tool
 
 BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
@@ -59,7 +59,7 @@ def test_other_models_do_not_get_it(tmp_path):
 
 def with_tools(folder, messages, **variables):
     tokenizer_of(folder)
-    return dialect_in(folder).render(read_messages(messages), read_tools([tool("tide")]), variables)
+    return chat_format_in(folder).render(read_messages(messages), read_tools([tool("tide")]), variables)
 
 
 def test_tools_are_presented_in_the_words_of_the_release_whose_code_never_runs(tmp_path):
@@ -96,12 +96,12 @@ computed = "a" + other
 def test_each_release_asks_for_an_effort_in_its_own_words(tmp_path, encoder, words):
     (tmp_path / "encoding_dsv4.py").write_text(encoder)
     tokenizer_of(tmp_path)
-    dialect = dialect_in(tmp_path)
+    chat_format = chat_format_in(tmp_path)
     for effort, expected in zip(EFFORTS, words, strict=True):
-        text = dialect.render([QUESTION], {}, {"thinking": True, "reasoning_effort": effort})
+        text = chat_format.render([QUESTION], {}, {"thinking": True, "reasoning_effort": effort})
         assert text.startswith(BEGIN + expected + USER)
     for variables in ({"thinking": True}, {"thinking": False, "reasoning_effort": "max"}):
-        assert dialect.render([QUESTION], {}, variables).startswith(BEGIN + USER)
+        assert chat_format.render([QUESTION], {}, variables).startswith(BEGIN + USER)
 
 
 def test_without_that_file_tools_are_still_presented_and_the_user_is_told(tmp_path, capsys):

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from kt_service.common.errors import RequestError, StartError
-from kt_service.text.chat.chat_format import choose_dialect
+from kt_service.text.chat.chat_format import choose_chat_format
 from kt_service.text.chat.messages import read_messages
 from kt_service.text.parsers.tools import read_tool_choice, read_tools
 from tests.support.checkpoints import CHAT_TEMPLATE, change_config
-from tests.text.families import FAMILIES, assistant, dialect_in, tool, write_family
+from tests.text.families import FAMILIES, assistant, chat_format_in, tool, write_family
 
 QUESTION = {"role": "user", "content": "?"}
 TOOLS = read_tools([tool("f", properties={"a": {"type": "string"}}), tool("g")])
@@ -24,11 +24,11 @@ def dialect_with(folder, family="qwen3", template=None, **parsers):
     write_family(folder / "model", FAMILIES[family])
     if template:
         change_config(folder / "model", "tokenizer_config.json", chat_template=template)
-    return dialect_in(folder / "model", **parsers)
+    return chat_format_in(folder / "model", **parsers)
 
 
-def shown(dialect, messages, tools=TOOLS, /, **variables):
-    return dialect.render(read_messages(messages), tools, variables)
+def shown(chat_format, messages, tools=TOOLS, /, **variables):
+    return chat_format.render(read_messages(messages), tools, variables)
 
 
 def test_results_come_in_the_order_of_their_calls(tmp_path):
@@ -84,7 +84,7 @@ def test_calls_are_written_into_the_content_as_their_own_template_would(tmp_path
     family, messages = replace(FAMILIES[name], thought=""), [QUESTION, TWO_CALLS | {"content": ""}]
     own = dialect_with(tmp_path / "own", name, family.template)
     plain = dialect_with(tmp_path / "plain", name, CHAT_TEMPLATE, tool_parser=family.parser)
-    theirs, ours = (shown(dialect, messages, {}).split("<|assistant|>")[1] for dialect in (own, plain))
+    theirs, ours = (shown(chat_format, messages, {}).split("<|assistant|>")[1] for chat_format in (own, plain))
     assert ours == theirs.lstrip()
 
 
@@ -131,7 +131,7 @@ def test_a_model_without_a_syntax_refuses_tools_unless_its_type_has_one(tmp_path
     with pytest.raises(RequestError, match=r"tools: .*--tool-call-parser"):
         shown(dialect_with(tmp_path, template=CHAT_TEMPLATE), [QUESTION])
     change_config(tmp_path / "model", model_type="qwen2_moe")
-    assert dialect_in(tmp_path / "model").tool_parser == "qwen"
+    assert chat_format_in(tmp_path / "model").tool_parser == "qwen"
 
 
 @pytest.mark.parametrize(
@@ -139,8 +139,8 @@ def test_a_model_without_a_syntax_refuses_tools_unless_its_type_has_one(tmp_path
     [("glm47", "glm45"), ("qwen3_coder", "qwen3"), ("kimi_k2", "kimi_k2"), ("minimax-m2", "minimax-append-think")],
 )
 def test_the_names_in_launch_lines_override_the_template(tmp_path, tools, reasoning):
-    dialect = dialect_with(tmp_path, "granite", tool_parser=tools, reasoning_parser=reasoning)
-    assert (dialect.tool_parser, dialect.reasoning_parser) == (tools, reasoning)
+    chat_format = dialect_with(tmp_path, "granite", tool_parser=tools, reasoning_parser=reasoning)
+    assert (chat_format.tool_parser, chat_format.reasoning_parser) == (tools, reasoning)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_the_names_in_launch_lines_override_the_template(tmp_path, tools, reason
 )
 def test_a_wrong_name_is_refused_with_the_list(tmp_path, names, problem):
     with pytest.raises(StartError, match=problem):
-        choose_dialect(None, tmp_path, *names)
+        choose_chat_format(None, tmp_path, *names)
 
 
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages"])

@@ -15,8 +15,8 @@ from tests.text.replies import CALLS, EDIT, THOUGHT, TOOLS, Model, check, loaded
 
 
 def test_the_parser_is_chosen_by_the_template(model):
-    assert model.dialect.tool_parser == model.family.parser
-    assert bool(model.dialect.reasoning_parser) == bool(model.family.thought)
+    assert model.chat_format.tool_parser == model.family.parser
+    assert bool(model.chat_format.reasoning_parser) == bool(model.family.thought)
 
 
 def test_what_the_template_renders_is_allowed_and_read_back(model):
@@ -73,7 +73,7 @@ def test_a_call_of_an_unknown_tool_stays_text(model):
 
 def test_a_long_value_streams_as_it_comes(model):
     head, tail = model.written("", [("edit", {"path": "a", "text": "§"})]).split("§")
-    parser = model.dialect.parser(model.turn())
+    parser = model.chat_format.parser(model.turn())
     assert parser.add(head, last=False).calls[0].name == "edit"
     assert {parser.add("word", last=False).calls[0].arguments for _ in range(2000)} == {"word"}
     assert parser.add(tail, last=True).calls[0].arguments == '"}'
@@ -156,7 +156,7 @@ def test_a_schema_that_cannot_be_enforced_fails_only_a_strict_tool(models, name,
     assert loaded(model.parse([text], turn)[2]) == [("f", {"x": value})]
     assert not model.allows(model.written("", [("f", {})]), turn)
     with pytest.raises(RequestError, match=r"tools\[0\]\.function\.parameters: cannot be enforced .*`strict`"):
-        model.dialect.grammar(model.turn([tool("f", strict=True, properties={"x": schema})]), check)
+        model.chat_format.grammar(model.turn([tool("f", strict=True, properties={"x": schema})]), check)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "glm-4.7", "deepseek-v4"])
@@ -226,7 +226,7 @@ def test_a_call_ends_reasoning_that_was_left_open(models, name, options):
     reasoning, content, made, whole = model.parse([text], turn)
     assert (reasoning, content, loaded(made), whole) == (THOUGHT, "", calls, True)
     assert model.parse([*text], turn) == (reasoning, content, made, whole)
-    inline = model.dialect.parser(turn, separate_reasoning=False).add(text, last=True)
+    inline = model.chat_format.parser(turn, separate_reasoning=False).add(text, last=True)
     assert inline.content.endswith(THOUGHT) and len(inline.calls) == len(calls)
 
 
@@ -262,7 +262,7 @@ def test_a_vast_limit_on_a_string_is_counted_only_for_a_strict_tool(models, name
     text = {"type": "string", "maxLength": most}
     for schema in (text, {"type": "array", "items": text}):
         turn = models[name].turn([tool("f", strict, properties={"a": schema})])
-        assert (str(most) in models[name].dialect.grammar(turn, check)) == counted
+        assert (str(most) in models[name].chat_format.grammar(turn, check)) == counted
 
 
 def test_reasoning_is_only_at_the_start(models):
@@ -273,5 +273,5 @@ def test_reasoning_is_only_at_the_start(models):
 
 @pytest.mark.parametrize(("name", "text"), [("qwen3", "<think>\na\n</think>\n\nb"), ("minimax-m2", "a\n</think>\n\nb")])
 def test_reasoning_can_stay_in_the_content(models, name, text):
-    reply = models[name].dialect.parser(models[name].turn(), separate_reasoning=False).add(text, last=True)
+    reply = models[name].chat_format.parser(models[name].turn(), separate_reasoning=False).add(text, last=True)
     assert (reply.reasoning, reply.content) == ("", "<think>\na\n</think>\n\nb")

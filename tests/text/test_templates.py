@@ -10,7 +10,7 @@ import pytest
 
 from kt_service.common.errors import RequestError, StartError
 from kt_service.text.chat.capabilities import EFFORTS
-from kt_service.text.chat.chat_format import choose_dialect
+from kt_service.text.chat.chat_format import choose_chat_format
 from kt_service.text.chat.shown_schemas import flattened, for_harmony
 from kt_service.text.parsers.reply import Turn
 from kt_service.text.parsers.syntaxes import CALL_SYNTAXES
@@ -189,15 +189,15 @@ def test_a_template_file_that_cannot_serve_is_named(tmp_path, data, problem):
 
 def test_a_models_own_template_that_does_not_compile_is_named_at_the_start(tokenizer, tmp_path, capsys):
     (tmp_path / "config.json").write_text("{}")
-    choose_dialect(tokenizer.with_template("{% if"), tmp_path, "auto", "auto")
+    choose_chat_format(tokenizer.with_template("{% if"), tmp_path, "auto", "auto")
     assert re.search(f"{tmp_path} does not compile.*--chat-template", capsys.readouterr().err)
 
 
 def test_another_template_has_its_own_parsers_unless_the_flags_name_them(tokenizer):
-    base, other = Chat(tokenizer, CHAT_TEMPLATE).dialect, FAMILIES["glm-4.7"].template
+    base, other = Chat(tokenizer, CHAT_TEMPLATE).chat_format, FAMILIES["glm-4.7"].template
     assert (base.with_template(other).tool_parser, base.tool_parser) == ("glm", None)
     assert base.with_template(other) is base.with_template(other) is not base.with_template(None) is base
-    named = Chat(tokenizer, CHAT_TEMPLATE, "hermes").dialect
+    named = Chat(tokenizer, CHAT_TEMPLATE, "hermes").chat_format
     assert named.with_template(other).tool_parser == "hermes"
     with pytest.raises(RequestError, match="does not go with"):
         named.with_template(FAMILIES["gpt-oss"].template)
@@ -211,7 +211,7 @@ def published(request, tmp_path):
         re.findall(r"<[|｜][\w▁]+[|｜]>|</?(?:think|tool_call|tool_response)>|\[/?[A-Z_]{4,}\]|｜DSML｜", source)
     )
     chat = Chat(tokenizer := tokenizer_with(tmp_path, sorted(tokens)), source)
-    return chat if chat.dialect.tool_parser else Chat(tokenizer, source, "hermes")
+    return chat if chat.chat_format.tool_parser else Chat(tokenizer, source, "hermes")
 
 
 def test_a_published_template_shows_two_rounds_whole_at_every_effort(published):
@@ -247,12 +247,12 @@ def test_a_published_template_keeps_callers_text_as_text(published):
 def test_a_published_templates_calls_pass_the_grammar_and_parse_back(published, request):
     if re.search(r"V3\.2]|V4\.1|Gemma|MiniMax-M3", request.node.name):
         pytest.skip("its family is not served")
-    model, turn = Replies(published.dialect, published.tokenizer), Turn(start="answer", tools=read_tools(TOOLS))
+    model, turn = Replies(published.chat_format, published.tokenizer), Turn(start="answer", tools=read_tools(TOOLS))
     result = {"role": "tool", "tool_call_id": "call_0", "content": "RESULT0"}
     for name, arguments in [*CALLS[:2], ("edit", {"text": SERVICE, "path": "a"})]:
         text = published.text(user("USER0"), assistant(calls=[(name, arguments)]), result)
         reply = text[text.index("USER0") : text.index("RESULT0")].partition("</s>")[0]
-        if syntax := CALL_SYNTAXES.get(published.dialect.tool_parser):
+        if syntax := CALL_SYNTAXES.get(published.chat_format.tool_parser):
             start, end = syntax.opener, (syntax.closer or syntax.after_arguments[-1]).strip()
             reply = reply[reply.index(start) : reply.rindex(end) + len(end)]
         else:

@@ -16,7 +16,7 @@ from kt_service.checkpoint.families.keys import (
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentConfig(ModelConfig):
+class MLAConfig(ModelConfig):
     """`head_dim` is that of queries and keys. Its last `rope.dims` turn, and in keys all heads share those."""
 
     query_rank: int  # 0: queries come straight from the hidden state
@@ -27,11 +27,11 @@ class LatentConfig(ModelConfig):
 
 class DeepseekV2(Family):
     model_types: tuple[str, ...] = ("deepseek_v2",)
-    model = "deepseek_v2:LatentDecoder"
-    config: LatentConfig
+    model = "deepseek_v2:MLADecoder"
+    config: MLAConfig
 
     @classmethod
-    def read_config(cls, file: ConfigFile) -> LatentConfig:
+    def read_config(cls, file: ConfigFile) -> MLAConfig:
         file.require("attention_bias", False)
         file.require("mlp_bias", False)
         file.require("rope_interleave", True)
@@ -47,7 +47,7 @@ class DeepseekV2(Family):
             "head_dim": head_dim,
             "attention_scale": head_dim**-0.5 * _yarn_score_gain(file, common["rope"].yarn) ** 2,
         }
-        return LatentConfig(
+        return MLAConfig(
             **common | dense_first_fields(file),
             query_rank=file.count("q_lora_rank", default=0, least=0),
             latent_rank=file.count("kv_lora_rank"),

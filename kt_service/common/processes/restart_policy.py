@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from kt_service.common.errors import ServiceError, warn
 
-MOST_RESTARTS = 3  # in a row
+MAX_RESTARTS = 3  # in a row
 STEADY_SECONDS = 60
 
 
-class Streak:
+class RestartPolicy:
     """Counts failures. An answered request, or a minute of being ready, ends a streak of them."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Streak:
         """Announces a restart, or raises."""
         was_steady = self._ready_at is not None and time.monotonic() - self._ready_at > STEADY_SECONDS
         self._failures, self._ready_at = 1 if was_steady else self._failures + 1, None
-        if self._failures > MOST_RESTARTS:
+        if self._failures > MAX_RESTARTS:
             raise ServiceError(f"giving up after {self._failures} failures in a row; the last: {cause}")
         with suppress(OSError):  # the reader of our output may be gone
             warn(f"{cause}; restarting")

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from kt_service.checkpoint.kept_model import KeptModel, keep_model
 from kt_service.common.errors import QueueFullError, RequestError, ServiceError, warn
-from kt_service.common.records import Request, Update
+from kt_service.common.records import EngineOutput, Request
 from kt_service.common.settings import Settings
 from kt_service.runner.core.stepping import Stepper
 from kt_service.runner.offload.dispatch import Reroute
-from kt_service.runner.scheduler import AdapterRegistry, AdapterSource, LoopStats, Scheduler, Seats, Sequence
+from kt_service.runner.scheduler import AdapterSource, CoreStats, LoRARegistry, LoRASlotPool, Scheduler, Sequence
 from kt_service.runner.scheduler.first_adapters import check_first_adapters, load_first_adapters
 from kt_service.runner.scheduler.limits import check_prompt
 from kt_service.runner.weight_updates import Updater
 from kt_service.runner.worker import start_runner
-from kt_service.runner.worker.logits_processor import Steering
+from kt_service.runner.worker.logits_processor import LogitsProcessor
 from kt_service.runner.worker.meter import Meter
 from kt_service.text.grammar.matchers import Matchers
 
@@ -26,7 +26,7 @@ NAP_SECONDS = 0.002  # of a step that can only wait for an adapter, a grammar or
 ENGINE_STATS_SECONDS = 1.0  # while requests run, the sidecar is asked for its counts this often at most
 
 
-class StepLoop:
+class EngineCore:
     """Loads the model and attaches to the sidecar at `address`. One thread at a time may use it."""
 
     def __init__(
@@ -49,11 +49,11 @@ class StepLoop:
         self.experts = runner.experts
         self._eos_token_ids, self._most_queued = checkpoint.config.eos_token_ids, settings.max_queued_requests
         is_thrifty = info.device == "cpu" and settings.max_total_tokens is None
-        seats = Seats(runner.adapter_slots, runner.seat)
+        seats = LoRASlotPool(runner.adapter_slots, runner.seat)
         self.scheduler = Scheduler(runner.cache_groups, runner.plan.cache, seats, is_thrifty)
         self.meter = Meter(runner.executors, checkpoint.config, info.device)
         self._stepper = Stepper(self.scheduler, runner, self._eos_token_ids, self.meter)
-        self._registry = AdapterRegistry(runner, self.scheduler.forget)
+        self._registry = LoRARegistry(runner, self.scheduler.forget)
         self._engine_counts, self._engine_asked_at = {"expert_reads": 0, "nanoseconds": 0}, -math.inf
         self._known_leaks: list[str] = []
         self._matchers = Matchers(settings, kept.address, info.vocab_size)
@@ -85,7 +85,7 @@ class StepLoop:
         if self.scheduler.queued >= self._most_queued:
             raise QueueFullError(f"the queue is full (--max-queued-requests {self._most_queued}); try again later")
         sequence = Sequence(request, self.info.context_length, adapter)
-        sequence.steering = Steering.of(request, self._eos_token_ids, self._matchers.open)
+        sequence.logits_processor = LogitsProcessor.of(request, self._eos_token_ids, self._matchers.open)
         self.scheduler.add(sequence)
 
     def abort(self, id: str) -> None:
@@ -110,13 +110,13 @@ class StepLoop:
     def unload_adapter(self, name: str) -> Future[None]:
         return self._registry.unload(name)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineOutput]:
         """Computes one batch, or one layer of a long prefill. With a GPU, the updates are those of the batch before."""
         updates = self._stepper.step()
         for update in updates or ():
             update.weight_version = self.weights.version
-        self._registry.tend()
-        self.weights.tend()
+        self._registry.poll()
+        self.weights.poll()
         if updates is None and not self.idle:
             self.meter.interrupt()
             time.sleep(NAP_SECONDS)
@@ -126,7 +126,7 @@ class StepLoop:
     def flush_cache(self) -> bool:
         return self.scheduler.flush()
 
-    def stats(self) -> LoopStats:
+    def stats(self) -> CoreStats:
         if self.idle or time.monotonic() - self._engine_asked_at > ENGINE_STATS_SECONDS:
             with suppress(ServiceError):  # the next step says so
                 self._engine_counts = self.experts.stats()

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection
 
-from kt_service.common.records import Update
+from kt_service.common.records import EngineOutput
 from kt_service.runner.core.updates import record
 from kt_service.runner.scheduler import Chunk, Pace, Scheduler
 from kt_service.runner.worker import LongPrefill, Outputs, Runner
@@ -23,7 +23,7 @@ class Stepper:
     def is_busy(self) -> bool:
         return bool(self._under_way or self._prefill)
 
-    def step(self) -> list[Update] | None:
+    def step(self) -> list[EngineOutput] | None:
         """None if there was nothing to compute."""
         runner = self._runner
         if self._prefill:
@@ -35,13 +35,13 @@ class Stepper:
         if not (chunks := self._scheduler.schedule()) and not self._under_way:
             return None
         updates = self._run(chunks, runner.overlaps)
-        runner.tend()
+        runner.poll()
         return updates
 
     def close(self) -> None:
         self._prefill = self._under_way = None
 
-    def _run(self, chunks: list[Chunk], overlaps: bool) -> list[Update]:
+    def _run(self, chunks: list[Chunk], overlaps: bool) -> list[EngineOutput]:
         """The step before is recorded while this one's layers run."""
         before, self._under_way = self._under_way, None
         if not chunks:
@@ -56,7 +56,7 @@ class Stepper:
         self._under_way = outputs
         return updates
 
-    def _begin_long_prefill(self, chunks: list[Chunk]) -> list[Update]:
+    def _begin_long_prefill(self, chunks: list[Chunk]) -> list[EngineOutput]:
         self._restore()
         updates, self._under_way = self._collect(self._under_way), None
         ended = self._ended(chunks)  # by an error in the step before
@@ -67,7 +67,7 @@ class Stepper:
             self._scheduler.end_long_prefill()
         return updates
 
-    def _go_on_with(self, prefill: LongPrefill) -> list[Update]:
+    def _go_on_with(self, prefill: LongPrefill) -> list[EngineOutput]:
         start, outputs = time.perf_counter(), None
         ended = self._ended(prefill.chunks)
         if len(ended) == len(prefill.chunks):
@@ -97,7 +97,7 @@ class Stepper:
         if copies := self._scheduler.take_restores():
             self._runner.copy_pages(copies)
 
-    def _collect(self, outputs: Outputs | None) -> list[Update]:
+    def _collect(self, outputs: Outputs | None) -> list[EngineOutput]:
         if outputs is None:
             return []
         updates = []

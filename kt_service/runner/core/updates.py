@@ -2,25 +2,25 @@
 
 from collections.abc import Collection
 
-from kt_service.common.records import Update
+from kt_service.common.records import EngineOutput
 from kt_service.runner.scheduler import Chunk
 from kt_service.runner.worker import ChunkResult
 
 
-def record(chunk: Chunk, result: ChunkResult, eos_token_ids: Collection[int]) -> Update | None:
+def record(chunk: Chunk, result: ChunkResult, eos_token_ids: Collection[int]) -> EngineOutput | None:
     """A request's first update comes when its prompt is done, with all its prompt scores."""
     sequence, params = chunk.sequence, chunk.sequence.params
     if not result.is_finite:
         problem = "the model's logits are not finite; check the checkpoint for damaged weights"
-        return Update(sequence.id, finish_reason="error", error=problem)
+        return EngineOutput(sequence.id, finish_reason="error", error=problem)
     if result.error:
-        return Update(sequence.id, finish_reason="error", error=result.error)
+        return EngineOutput(sequence.id, finish_reason="error", error=result.error)
     sequence.prompt_logprobs += result.prompt_logprobs
     sequence.prompt_alternatives += result.prompt_alternatives
     if not chunk.samples and not chunk.ends_sequence:
         return None
 
-    update = Update(sequence.id)
+    update = EngineOutput(sequence.id)
     if chunk.end == sequence.prompt_length:
         update.prompt_logprobs = list(sequence.prompt_logprobs)
         if params.alternatives:

@@ -11,7 +11,7 @@ import msgpack
 import numpy as np
 
 HEADER = struct.Struct("Q")  # the bytes that follow
-MOST_DESCRIPTORS = 8
+MAX_DESCRIPTORS = 8
 ARRAY, DESCRIPTOR = range(2)
 
 
@@ -56,7 +56,7 @@ class Channel:
 
     def receive(self) -> tuple[Any, list[int]]:
         """The value, and the descriptors in it, which the caller closes."""
-        start, descriptors, _, _ = socket.recv_fds(self._connection, HEADER.size, MOST_DESCRIPTORS)
+        start, descriptors, _, _ = socket.recv_fds(self._connection, HEADER.size, MAX_DESCRIPTORS)
         (size,) = HEADER.unpack(start + self._read(HEADER.size - len(start)))
 
         def decode(kind: int, data: bytes) -> Any:

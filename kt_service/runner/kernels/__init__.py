@@ -4,20 +4,20 @@ import torch
 
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.cpu import CpuKernels
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.torch_backend import TorchBackend
 
 OLDEST_TRITON = (3, 6)
 
 
-def choose_kernels(device: torch.device, settings: Settings) -> PlainKernels:
+def choose_backend(device: torch.device, settings: Settings) -> TorchBackend:
     if settings.gpu_kernels != "triton":
-        return CpuKernels(settings) if device.type == "cpu" else PlainKernels(device)
+        return CpuBackend(settings) if device.type == "cpu" else TorchBackend(device)
     if obstacle := _triton_obstacle(device):
         raise StartError(f"--gpu-kernels triton {obstacle}, or use --gpu-kernels torch")
-    from kt_service.runner.kernels.gpu.backend import TritonKernels
+    from kt_service.runner.kernels.gpu.backend import TritonBackend
 
-    return TritonKernels(device)
+    return TritonBackend(device)
 
 
 def _triton_obstacle(device: torch.device) -> str | None:

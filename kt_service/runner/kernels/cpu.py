@@ -20,14 +20,14 @@ from kt_service.checkpoint.formats import Matrix
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.cpu_lora import CpuPairStore, CpuSite
 from kt_service.runner.kernels.lora import PairStore, Site
-from kt_service.runner.kernels.torch_backend import KVPages, Operation, PagedBatch, PlainKernels, Scoring, stack_bf16
+from kt_service.runner.kernels.torch_backend import KVPages, Operation, PagedBatch, Scoring, TorchBackend, stack_bf16
 from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.placement import choose_isa, place
 
 TWINS: dict[Any, Any] = {Site: CpuSite, PairStore: CpuPairStore}
 
 
-class CpuKernels(PlainKernels):
+class CpuBackend(TorchBackend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(torch.device("cpu"))
         self._isa = choose_isa(settings.isa)

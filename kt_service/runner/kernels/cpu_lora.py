@@ -16,7 +16,7 @@ from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.runner.kernels.lora import Matrices, PairStore, RowSlots, Site
 
 if TYPE_CHECKING:
-    from kt_service.runner.kernels.cpu import CpuKernels
+    from kt_service.runner.kernels.cpu import CpuBackend
 
 DEPTH_STEP = 32  # the inputs of the engine's matrices are a multiple of it
 
@@ -44,7 +44,7 @@ class CpuSite(Site):
 
 
 class CpuPairStore(PairStore):
-    kernels: "CpuKernels"
+    kernels: "CpuBackend"
 
     def slot_bytes(self, max_rank: int) -> int:
         return 0

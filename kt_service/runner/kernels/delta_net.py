@@ -12,7 +12,7 @@ from kt_service.runner.kernels.torch_backend import PagedBatch
 CHUNK_ROWS = 64
 UNIT_EPS = 1e-6  # under the root of q's and k's lengths
 # A state that has decayed by e^-30 is lost in FP32's rounding. Going further would make slow subnormal numbers.
-LEAST_LOG_DECAY = -30.0
+MIN_LOG_DECAY = -30.0
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states:
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + UNIT_EPS)
     qk[:, 0] *= key_dim**-0.5
     a, b = ab[..., None].chunk(2, 1)
-    log_decay = (-decay.rate[:, None] * softplus(a + decay.bias[:, None])).clamp_(min=LEAST_LOG_DECAY)
+    log_decay = (-decay.rate[:, None] * softplus(a + decay.bias[:, None])).clamp_(min=MIN_LOG_DECAY)
     strength = b.sigmoid()
 
     out = v.new_empty(v.shape)
@@ -83,7 +83,7 @@ def _advance_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Te
     """
 
     def decayed(logs: Tensor) -> Tensor:
-        return logs.clamp(LEAST_LOG_DECAY, 0).exp_()
+        return logs.clamp(MIN_LOG_DECAY, 0).exp_()
 
     total = log_decay.cumsum(1)
     since_start, until_end, between = decayed(total), decayed(total[:, -1:] - total), decayed(total - total.mT).tril_()

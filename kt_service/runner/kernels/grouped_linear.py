@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.torch_backend import TorchBackend
 
 
 class GroupedLinear:
-    def __init__(self, kernels: PlainKernels, stacked: Matrix, groups: int) -> None:
+    def __init__(self, kernels: TorchBackend, stacked: Matrix, groups: int) -> None:
         def part(group: int) -> Matrix:
             arrays = {name: getattr(stacked, name) for name in ("codes", "scales", "factors")}
             rows = {name: a.reshape(groups, -1, *a.shape[1:])[group] for name, a in arrays.items() if a is not None}

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.torch_backend import TorchBackend
 
 ALIGNMENT = 8  # values. Each row of a pair starts at a multiple of 16 bytes
 
@@ -24,7 +24,7 @@ Rows = slice | Tensor
 Matrices = list[np.ndarray | None]  # a site's pairs in one adapter
 
 
-class Lane:
+class LoRAStream:
     """Where a product with A is queued. This one keeps it in order with all other work."""
 
     def fork(self) -> AbstractContextManager[Any]:
@@ -35,7 +35,7 @@ class Lane:
         pass
 
 
-IN_ORDER = Lane()
+IN_ORDER = LoRAStream()
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class RowSlots:
 
     on_device: Tensor
     on_host: Tensor  # A replayed CUDA graph sees no new values in this one
-    lane: Lane = IN_ORDER
+    lane: LoRAStream = IN_ORDER
 
     def __getitem__(self, rows: slice) -> "RowSlots":
         return replace(self, on_device=self.on_device[rows], on_host=self.on_host[rows])
@@ -128,7 +128,7 @@ class PackedPairs(NamedTuple):
 class PairStore:
     """The slots. Their addresses never change, so a captured graph reads whichever adapters are seated."""
 
-    def __init__(self, kernels: PlainKernels) -> None:
+    def __init__(self, kernels: TorchBackend) -> None:
         self.kernels = kernels
         self.max_rank = self._pairs = self._rank_values = 0
         self._seated: dict[int, Any] = {}

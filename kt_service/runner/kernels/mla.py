@@ -35,7 +35,7 @@ FLASH_ATTENTION = {
 
 
 @dataclass(frozen=True)
-class LatentShape:
+class MLAShape:
     heads: int
     rank: int  # of the latent
     still: int  # of a query or key, the first dims, which do not turn
@@ -59,7 +59,7 @@ class LatentShape:
 class UpPairs:
     """What the rows' adapters add to `up`, in each of its uses. Tensors are [rows, heads, dims]."""
 
-    shape: LatentShape
+    shape: MLAShape
     site: Site
     slots: RowSlots
 
@@ -103,10 +103,10 @@ def blocks_from_last(cache: Tensor, pages: Tensor, length: int, size: int) -> It
         yield cache.index_select(0, used).flatten(0, 1).narrow(0, start % PAGE_TOKENS, end - start)
 
 
-class LatentHeads:
+class MLAHeads:
     """`up` is [heads * (still + value), rank]: for each head, the key's rows and then the value's."""
 
-    def __init__(self, shape: LatentShape, up: Matrix, scale: float, device: torch.device) -> None:
+    def __init__(self, shape: MLAShape, up: Matrix, scale: float, device: torch.device) -> None:
         self._shape, self._scale = shape, scale
         self._dtype = torch.bfloat16 if device.type == "cuda" else torch.float32  # few CPUs multiply BF16 quickly
         self._up = stack_bf16([up]).to(device, self._dtype)

@@ -106,7 +106,7 @@ def routing_weights(scores: Tensor, ids: Tensor, routing: Routing) -> Tensor:
     return weights * routing.scale
 
 
-class PlainKernels:
+class TorchBackend:
     name = "torch"
 
     def __init__(self, device: torch.device) -> None:

@@ -8,7 +8,7 @@ from torch.nn.functional import rms_norm
 
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.torch_backend import KVPages, Scoring
-from kt_service.runner.layers.batch import Caches, Step
+from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.linear import Linear
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.scheduler import CacheGroup
@@ -38,14 +38,14 @@ class Attention:
         )
         return [(self._group, self._cache.keys), (self._group, self._cache.values)]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         return self._out(self._attend(self._qkv(x, step.slots), step), step.slots)
 
     def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
         qkv = load.linear(*(f"{name}.{part}" for part in load.family.qkv_parts), bias=load.config.qkv_bias)
         return qkv, load.linear(f"{name}.{load.family.out_part}", bias=load.config.out_bias)
 
-    def _attend(self, qkv: Tensor, step: Step) -> Tensor:
+    def _attend(self, qkv: Tensor, step: ForwardBatch) -> Tensor:
         kernels, config, batch = self._kernels, self._config, step.batches[self._group]
         if self._whole_norms:
             self._norm_across_heads(qkv)

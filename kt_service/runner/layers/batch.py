@@ -32,7 +32,7 @@ class Embeds(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardBatch:
     """A CUDA graph replays a step with other values in these tensors, so layers never bring one to the host."""
 
     token_ids: Tensor  # int32 [rows]
@@ -63,7 +63,7 @@ class Mixer(Protocol):
     def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
         """Leaves the cache unwritten, so that on the CPU only the pages in use take memory."""
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         """BF16 [rows, hidden] to FP32 [rows, hidden], which the layer sums over the ranks."""
 
 
@@ -77,18 +77,18 @@ class Layer(Protocol):
     @property
     def mixer(self) -> Mixer: ...
 
-    def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor: ...
+    def mix(self, residual: Tensor, delta: Tensor | None, step: ForwardBatch) -> Tensor: ...
 
-    def feed(self, residual: Tensor, delta: Tensor, step: Step) -> Tensor: ...
+    def feed(self, residual: Tensor, delta: Tensor, step: ForwardBatch) -> Tensor: ...
 
 
-class Model(Protocol):
+class CausalLM(Protocol):
     takes_embeds: bool  # nothing but the embedding reads the token ids
 
     @property
     def layers(self) -> Sequence[Layer]: ...
 
-    def embed(self, step: Step) -> Tensor:
+    def embed(self, step: ForwardBatch) -> Tensor:
         """The first residual."""
 
     def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:

@@ -16,7 +16,7 @@ from kt_service.runner.kernels.grouped_linear import GroupedLinear
 from kt_service.runner.kernels.indexer import choose_entries
 from kt_service.runner.kernels.lora import Columns
 from kt_service.runner.kernels.torch_backend import Scoring
-from kt_service.runner.layers.batch import Caches, Step
+from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.lora import Part
@@ -56,14 +56,14 @@ class Compressor:
         )
         return [(POOLED, self._entries), (STATE, self._unfinished)]
 
-    def __call__(self, projected: Tensor, step: Step) -> Entries:
+    def __call__(self, projected: Tensor, step: ForwardBatch) -> Entries:
         entries = Entries(self._entries, self._ratio, step.batches[POOLED])
         unfinished = Unfinished(self._unfinished, step.batches[STATE].slots)
         self._pool(projected, self._gate_bias, self._norm, step.angles(self._rope), unfinished, entries)
         return entries
 
 
-class PooledAttention:
+class CompressedAttention:
     def __init__(self, load: Loader, layer: int) -> None:
         self._kernels = kernels = load.kernels
         self._config = config = cast(DeepseekV4Config, load.config)
@@ -104,7 +104,7 @@ class PooledAttention:
         pooled = [cache for compressor in self._compressors for cache in compressor.allocate(pages)]
         return [(self._window, self._recent), *pooled]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         config, angles = self._config, step.angles(self._rope)
         latent, kv = self._latent_and_kv(x, step.slots).split((config.query_rank, config.head_dim), 1)
         recent = Entries(self._recent, 1, step.batches[self._window])
@@ -115,7 +115,7 @@ class PooledAttention:
         out = self._attend(q, self._scoring, angles, recent, *self._pool_and_choose(x, index_q, step))
         return self._out(self._project_groups(out.flatten(1), step), step.slots)
 
-    def _project_groups(self, x: Tensor, step: Step) -> Tensor:
+    def _project_groups(self, x: Tensor, step: ForwardBatch) -> Tensor:
         """Each group's input meets all of an adapter's A, and the group's own rows of B."""
         out = self._group_out(x)
         if step.slots:
@@ -124,7 +124,7 @@ class PooledAttention:
             self._group_site.add_by_head(inputs, Columns(0), up, outputs, step.slots)
         return out
 
-    def _pool_and_choose(self, x: Tensor, index_q: Tensor, step: Step) -> tuple[Entries | None, Tensor | None]:
+    def _pool_and_choose(self, x: Tensor, index_q: Tensor, step: ForwardBatch) -> tuple[Entries | None, Tensor | None]:
         if self._compressor is None:
             return None, None
         projected = self._pooling_inputs(x, step.slots)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
 from kt_service.runner.kernels.delta_net import Decay, convolve, delta_rule
 from kt_service.runner.kernels.gates import gated_norm
-from kt_service.runner.layers.batch import Caches, Step
+from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.scheduler import STATE, CacheGroup
 
@@ -38,7 +38,7 @@ class GatedDeltaNet:
         )
         return [(STATE, self._tails), (STATE, self._states)]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         batch = step.batches[STATE]
         qkv, z = self._qkvz(x, step.slots).tensor_split([self._channels], 1)
         qkv = self._convolve(qkv, self._taps, batch, self._tails)

@@ -6,7 +6,7 @@ from torch import Tensor
 from kt_service.checkpoint.formats import PANEL_ROWS, Matrix
 from kt_service.runner.kernels.gates import sigmoid_gate
 from kt_service.runner.layers.attention import Attention
-from kt_service.runner.layers.batch import Step
+from kt_service.runner.layers.batch import ForwardBatch
 from kt_service.runner.layers.linear import Linear
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora import Part
@@ -19,7 +19,7 @@ class GatedAttention(Attention):
         self._gate_width = load.config.num_heads * load.config.head_dim
         self.row_bytes += 12 * self._gate_width
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         qkv, gate = self._qkv(x, step.slots).tensor_split([-self._gate_width], 1)
         return self._out(self._gate(self._attend(qkv, step), gate), step.slots)
 

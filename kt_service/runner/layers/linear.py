@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from kt_service.runner.kernels.lora import RowSlots, Site
-from kt_service.runner.kernels.torch_backend import PlainKernels
-from kt_service.runner.layers.batch import Step
+from kt_service.runner.kernels.torch_backend import TorchBackend
+from kt_service.runner.layers.batch import ForwardBatch
 
 
 @dataclass(frozen=True)
 class Linear:
-    kernels: PlainKernels
+    kernels: TorchBackend
     matrix: Any
     site: Site
     bias: Tensor | None = None
@@ -32,11 +32,11 @@ class Linear:
 
 @dataclass(frozen=True)
 class Embedding:
-    kernels: PlainKernels
+    kernels: TorchBackend
     table: Any
     site: Site
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: ForwardBatch) -> Tensor:
         """FP32 [tokens, hidden]."""
         return step.with_embeds(self.look_up(step.token_ids, step.slots))
 

@@ -11,7 +11,7 @@ from kt_service.checkpoint.config import RopeConfig
 from kt_service.checkpoint.formats import Matrix
 from kt_service.checkpoint.shards import Shard, vocabulary_share
 from kt_service.runner.distributed import Group
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.linear import Embedding, Linear
 from kt_service.runner.layers.norm import AddCentredNorm, AddNorm
 from kt_service.runner.layers.rope import Rope
@@ -25,7 +25,7 @@ class Loader:
     It gives this rank's part of each, and its config counts this rank's heads.
     """
 
-    def __init__(self, checkpoint: Checkpoint, kernels: PlainKernels, group: Group | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, kernels: TorchBackend, group: Group | None = None) -> None:
         self.checkpoint = checkpoint
         self.group = group or Group()
         self.shard = Shard(checkpoint, self.group.rank, self.group.size)

@@ -5,22 +5,22 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from kt_service.checkpoint.families.deepseek_v2 import LatentConfig
+from kt_service.checkpoint.families.deepseek_v2 import MLAConfig
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.mla import LatentHeads, LatentShape, UpPairs, cache_latents
-from kt_service.runner.layers.batch import Caches, Step
+from kt_service.runner.kernels.mla import MLAHeads, MLAShape, UpPairs, cache_latents
+from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora import Part
 from kt_service.runner.scheduler import FULL, CacheGroup
 
 
-class LatentAttention:
+class MLA:
     def __init__(self, load: Loader, layer: int) -> None:
         config = load.config
-        assert isinstance(config, LatentConfig)
+        assert isinstance(config, MLAConfig)
         name = f"{load.family.layer(layer)}.{load.family.attention}"
         self._device, self._eps = load.kernels.device, config.latent_norm_eps
-        self._shape = shape = LatentShape(
+        self._shape = shape = MLAShape(
             config.num_heads, config.latent_rank, config.head_dim - config.rope.dims, config.rope.dims, config.value_dim
         )
         low_rank = config.query_rank > 0
@@ -32,7 +32,7 @@ class LatentAttention:
         self._cache_latents = load.kernels.twin(cache_latents)
         up = load.matrix(f"{name}.kv_b_proj")
         self._up_site = load.targets.add(Part(f"{name}.kv_b_proj"), by_rows=False)
-        self._heads = load.kernels.twin(LatentHeads)(shape, up, config.attention_scale, self._device)
+        self._heads = load.kernels.twin(MLAHeads)(shape, up, config.attention_scale, self._device)
         self._out = load.linear(f"{name}.o_proj")
         self.page_bytes = {FULL: PAGE_TOKENS * shape.entry * 2}
         queries = config.num_heads * config.head_dim
@@ -43,7 +43,7 @@ class LatentAttention:
         self._cache = torch.empty(size, dtype=torch.bfloat16, device=self._device)
         return [(FULL, self._cache)]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         batch, cos_sin, slots = step.batches[FULL], step.angles(self._rope), step.slots
         q = self._cache_latents(
             self._down(x, slots), self._query_norm, self._latent_norm, self._eps, cos_sin, batch.slots, self._cache

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kt_service.runner.layers.batch import Step
+from kt_service.runner.layers.batch import ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.mlp import Mlp
 
@@ -18,7 +18,7 @@ class Moe:
         self._shared = Mlp(load, f"{name}.{family.shared_expert}") if self._config.shared_width else None
         self._shared_gate = load.linear(f"{name}.{family.shared_gate}") if family.shared_gate else None
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         """BF16 [tokens, hidden] to FP32 [tokens, hidden], which is valid until the next MoE block runs."""
         ids, weights = self._route(self._router(x, step.slots), step)
         self._kernels.rest()
@@ -30,9 +30,9 @@ class Moe:
             return shared.add_(step.experts.wait())
         return step.experts.wait().add_(self._run_shared(self._shared, x, step))  # after it, on the same cores
 
-    def _route(self, logits: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    def _route(self, logits: Tensor, step: ForwardBatch) -> tuple[Tensor, Tensor]:
         return self._kernels.route(logits, self._config.top_k, self._config.routing, self._choice_bias)
 
-    def _run_shared(self, shared: Mlp, x: Tensor, step: Step) -> Tensor:
+    def _run_shared(self, shared: Mlp, x: Tensor, step: ForwardBatch) -> Tensor:
         out = shared(x, step.slots)
         return out.mul_(self._shared_gate(x, step.slots).sigmoid_()) if self._shared_gate else out

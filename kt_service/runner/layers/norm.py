@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.torch_backend import TorchBackend
 
 
 @dataclass(frozen=True)
 class AddNorm:
-    kernels: PlainKernels
+    kernels: TorchBackend
     weight: Tensor
     delta_scale: float
     eps: float

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from kt_service.runner.distributed import Group
 from kt_service.runner.kernels.lora import RowSlots
-from kt_service.runner.layers.batch import Step
+from kt_service.runner.layers.batch import ForwardBatch
 from kt_service.runner.layers.linear import Embedding, Linear
 
 
@@ -17,7 +17,7 @@ class SharedEmbedding:
     tokens: range  # that this rank holds
     group: Group
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: ForwardBatch) -> Tensor:
         ids = step.token_ids - self.tokens.start
         held = ids.clamp(0, len(self.tokens) - 1)
         rows = self.own.look_up(held, step.slots).masked_fill_((held != ids)[:, None], 0)

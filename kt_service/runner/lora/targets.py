@@ -10,7 +10,7 @@ from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.shards import Cut, Shard
 from kt_service.common.errors import RequestError
 from kt_service.runner.kernels.lora import PairStore, Site
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.torch_backend import TorchBackend
 
 
 class Part(NamedTuple):
@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 
 class Targets:
-    def __init__(self, family: Family, kernels: PlainKernels, shard: Shard) -> None:
+    def __init__(self, family: Family, kernels: TorchBackend, shard: Shard) -> None:
         self.store = kernels.twin(PairStore)(kernels)
         targets = dense_targets(family)
         self._cuts = {module: shard.cut(f"{module}.weight") for module in targets}

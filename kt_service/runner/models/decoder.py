@@ -4,7 +4,7 @@ from torch import Tensor
 
 from kt_service.runner.kernels.lora import RowSlots
 from kt_service.runner.layers.attention import Attention
-from kt_service.runner.layers.batch import Layer, Mixer, Step
+from kt_service.runner.layers.batch import ForwardBatch, Layer, Mixer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.mlp import Mlp
 from kt_service.runner.layers.moe import Moe
@@ -18,10 +18,10 @@ class DecoderLayer:
         self._mlp_norm = load.add_norm(f"{name}.{mlp_norm}")
         self._mlp = Moe(load, number) if number in load.config.moe_layers else Mlp(load, f"{name}.mlp")
 
-    def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor:
+    def mix(self, residual: Tensor, delta: Tensor | None, step: ForwardBatch) -> Tensor:
         return self._ranks.sum(self.mixer(self._mixer_norm(residual, delta), step))
 
-    def feed(self, residual: Tensor, delta: Tensor, step: Step) -> Tensor:
+    def feed(self, residual: Tensor, delta: Tensor, step: ForwardBatch) -> Tensor:
         x = self._mlp_norm(residual, delta)
         return self._ranks.sum(self._mlp(x, step) if isinstance(self._mlp, Moe) else self._mlp(x, step.slots))
 
@@ -37,7 +37,7 @@ class Decoder:
         self._head_norm = load.add_norm(family.head_norm, config.logit_scale)  # saves a pass over the logits
         self.layers = [self.load_layer(load, number) for number in range(config.num_layers)]
 
-    def embed(self, step: Step) -> Tensor:
+    def embed(self, step: ForwardBatch) -> Tensor:
         rows = self._embedding(step)
         return rows if self._embedding_scale == 1 else rows.mul_(self._embedding_scale)
 

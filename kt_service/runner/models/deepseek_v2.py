@@ -2,10 +2,10 @@
 
 from kt_service.runner.layers.batch import Layer
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.layers.mla import LatentAttention
+from kt_service.runner.layers.mla import MLA
 from kt_service.runner.models.decoder import Decoder, DecoderLayer
 
 
-class LatentDecoder(Decoder):
+class MLADecoder(Decoder):
     def load_layer(self, load: Loader, number: int) -> Layer:
-        return DecoderLayer(load, number, LatentAttention(load, number))
+        return DecoderLayer(load, number, MLA(load, number))

@@ -14,8 +14,8 @@ from kt_service.common.errors import StartError
 from kt_service.runner.kernels.hyper_connections import StreamMix, mix_streams, start_streams
 from kt_service.runner.kernels.lora import RowSlots
 from kt_service.runner.kernels.torch_backend import expert_scores, routing_weights
-from kt_service.runner.layers.batch import Step
-from kt_service.runner.layers.compressed_attention import PooledAttention
+from kt_service.runner.layers.batch import ForwardBatch
+from kt_service.runner.layers.compressed_attention import CompressedAttention
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.moe import Moe
 
@@ -30,7 +30,7 @@ class HashMoe(Moe):
         if self._table.min() < 0 or self._table.max() >= load.config.num_experts:
             raise StartError(f"{name} names experts beyond the model's {load.config.num_experts}; download it again")
 
-    def _route(self, logits: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    def _route(self, logits: Tensor, step: ForwardBatch) -> tuple[Tensor, Tensor]:
         ids, routing = self._table.index_select(0, step.token_ids), self._config.routing
         return ids, routing_weights(expert_scores(logits, routing), ids, routing)
 
@@ -42,13 +42,13 @@ class StreamLayer:
             _load_mix(load, f"{family.layer(number)}.{mix}", f"{family.layer(number)}.{norm}")
             for mix, norm in zip(family.layer_mixes, family.layer_norms, strict=True)
         )
-        self.mixer, self._ranks = PooledAttention(load, number), load.group
+        self.mixer, self._ranks = CompressedAttention(load, number), load.group
         self._moe = (HashMoe if number in family.config.hash_layers else Moe)(load, number)
 
-    def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor:
+    def mix(self, residual: Tensor, delta: Tensor | None, step: ForwardBatch) -> Tensor:
         return self._ranks.sum(self.mixer(self._into_mixer(residual, delta), step))
 
-    def feed(self, residual: Tensor, delta: Tensor, step: Step) -> Tensor:
+    def feed(self, residual: Tensor, delta: Tensor, step: ForwardBatch) -> Tensor:
         return self._ranks.sum(self._moe(self._into_moe(residual, delta), step))
 
 
@@ -60,7 +60,7 @@ class DeepseekV4:
         self.layers = [self.load_layer(load, number) for number in range(load.config.num_layers)]
         self.takes_embeds = not family.config.hash_layers
 
-    def embed(self, step: Step) -> Tensor:
+    def embed(self, step: ForwardBatch) -> Tensor:
         return start_streams(self._embedding(step))
 
     def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:

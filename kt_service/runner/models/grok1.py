@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from kt_service.runner.layers.attention import Attention
-from kt_service.runner.layers.batch import Layer, Step
+from kt_service.runner.layers.batch import ForwardBatch, Layer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models.decoder import Decoder, DecoderLayer
 
@@ -16,15 +16,15 @@ class Grok1Layer(DecoderLayer):
         self._after_mlp = load.norm_weight(f"{load.family.layer(number)}.post_moe_norm")
         self._eps = load.config.norm_eps
 
-    def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor:
+    def mix(self, residual: Tensor, delta: Tensor | None, step: ForwardBatch) -> Tensor:
         return rms_norm(super().mix(residual, delta, step), self._after_mixer.shape, self._after_mixer, self._eps)
 
-    def feed(self, residual: Tensor, delta: Tensor, step: Step) -> Tensor:
+    def feed(self, residual: Tensor, delta: Tensor, step: ForwardBatch) -> Tensor:
         return rms_norm(super().feed(residual, delta, step), self._after_mlp.shape, self._after_mlp, self._eps)
 
 
 class Grok1Decoder(Decoder):
-    def embed(self, step: Step) -> Tensor:
+    def embed(self, step: ForwardBatch) -> Tensor:
         """Unlike Granite, it takes given embeddings as scaled already."""
         return step.with_embeds(super().embed(step))
 

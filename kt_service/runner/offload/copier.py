@@ -11,7 +11,7 @@ from torch import Tensor
 from kt_service import _engine
 from kt_service.common.errors import warn
 from kt_service.common.progress import with_progress
-from kt_service.runner.offload.stream import CudaQueue, Queue
+from kt_service.runner.offload.stream import CudaStream, Stream
 
 RELAY_BYTES = 32 << 20
 REGISTERED_BYTES = 32 << 30  # at once: recent drivers refuse 512 GiB in one call
@@ -28,7 +28,7 @@ class Copier(ABC):
     name: str
     reaches_arena = True  # kernels may read it in place
 
-    def __init__(self, arena: _engine.Arena, queue: Queue) -> None:
+    def __init__(self, arena: _engine.Arena, queue: Stream) -> None:
         self.layout = arena.layout
         self.queue = queue
         self._weights = np.asarray(memoryview(arena))
@@ -83,7 +83,7 @@ class CudaCopier(Copier):
         from kt_service import _cuda
 
         stream = torch.cuda.Stream(device)
-        super().__init__(arena, CudaQueue(stream))
+        super().__init__(arena, CudaStream(stream))
         self._stream = stream.cuda_stream
         self._registrations, self._relay = [], None
         self.name = "by DMA from the arena"

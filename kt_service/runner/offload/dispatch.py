@@ -21,7 +21,7 @@ Reroute = Callable[[int, Tensor], Tensor]  # a layer's ids in, those to use out
 
 # From this many choices for each expert, so few go unchosen that waiting for the routing costs more than they do.
 FETCH_AHEAD_CHOICES = 128
-LEAST_GROUPS = 4  # without another layer's copies to hide behind, a layer's computing overlaps its own
+MIN_GROUPS = 4  # without another layer's copies to hide behind, a layer's computing overlaps its own
 
 
 @dataclass
@@ -135,5 +135,5 @@ class Dispatch:
             self._post(
                 layer, x, upload(np.where(np.isin(chosen, streamed), -1, chosen), torch.int32, x.device), weights
             )
-        gpu.staging.fetch(layer, gpu.group.share_of(np.sort(streamed)), LEAST_GROUPS)
+        gpu.staging.fetch(layer, gpu.group.share_of(np.sort(streamed)), MIN_GROUPS)
         gpu.staging.run(work)

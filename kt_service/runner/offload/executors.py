@@ -13,7 +13,7 @@ from kt_service.checkpoint import ModelConfig
 from kt_service.checkpoint.adapter import Adapter
 from kt_service.runner.distributed import Group
 from kt_service.runner.kernels.experts import GroupedExperts
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.copier import Copier, CudaCopier
 from kt_service.runner.offload.dispatch import Dispatch, GpuExperts, Reroute, SkipResident
 from kt_service.runner.offload.factors import Factors, Placed
@@ -22,7 +22,7 @@ from kt_service.runner.offload.profile import Profile
 from kt_service.runner.offload.pulling import Pulling, TakeShare, best_share, trial_rows
 from kt_service.runner.offload.resident import ResidentExperts
 from kt_service.runner.offload.staging import Staging
-from kt_service.runner.offload.stream import Queue
+from kt_service.runner.offload.stream import Stream
 from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, measure
 
 
@@ -50,7 +50,7 @@ class Choices(NamedTuple):
 
 
 def grouped_experts(
-    kernels: PlainKernels, layout: Layout, config: ModelConfig, adapter_slots: int = 0, max_rank: int = 0
+    kernels: TorchBackend, layout: Layout, config: ModelConfig, adapter_slots: int = 0, max_rank: int = 0
 ) -> GroupedExperts:
     grouped = kernels.twin(GroupedExperts)
     activation = config.activation, config.activation_limit
@@ -60,7 +60,7 @@ def grouped_experts(
 class Executors:
     """It starts with the sidecar alone."""
 
-    def __init__(self, link: ExpertLink, queue: Queue, reroute: Reroute | None, group: Group | None = None) -> None:
+    def __init__(self, link: ExpertLink, queue: Stream, reroute: Reroute | None, group: Group | None = None) -> None:
         self._group = group or Group()
         self.link, self._queue, self._reroute = link, queue, reroute
         self._copier: Copier | None = None

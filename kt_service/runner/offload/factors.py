@@ -14,7 +14,7 @@ from kt_service._engine import AdapterLayer, AdapterPart, PackedAdapter
 from kt_service.common.errors import RequestError, warn
 from kt_service.runner.kernels.experts import GATE, PARTS, UP, Entry, Shapes
 from kt_service.runner.offload.copier import Copier, Reachable
-from kt_service.runner.offload.stream import Queue
+from kt_service.runner.offload.stream import Stream
 
 IN_PLACE, PINNED_COPY, ON_THE_GPU = "pinned host memory", "a pinned copy in host memory", "GPU memory"
 
@@ -34,7 +34,7 @@ class Placed:
 
 
 class Factors:
-    def __init__(self, queue: Queue, copier: Copier, shapes: Shapes, spare_bytes: int) -> None:
+    def __init__(self, queue: Stream, copier: Copier, shapes: Shapes, spare_bytes: int) -> None:
         self._queue, self._copier, self._shapes = queue, copier, shapes
         self.table = shapes.new_table(shapes.layout.layers)
         self._spare_bytes = spare_bytes

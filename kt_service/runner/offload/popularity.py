@@ -7,7 +7,7 @@ import numpy as np
 REVIEW_STEPS = 16
 HALF_LIFE_TOKENS = 128  # with the next, the best on Granite's routing over text that stays in a domain or leaves it
 # A swap reads an expert once, so it pays from one saved use on. The rest of the margin is for the counts' noise.
-LEAST_GAIN_USES = 8
+MIN_GAIN_USES = 8
 SWAP_SHARE = 0.05  # of the experts that the reviewed tokens read, how many may be swapped
 
 
@@ -41,5 +41,5 @@ class Popularity:
             len(inside), len(outside), int(np.ceil(SWAP_SHARE * counts.sum() * min(1, REVIEW_STEPS / (tokens or 1))))
         )
         incoming, outgoing = outside[np.argsort(-rates[outside])[:most]], inside[np.argsort(rates[inside])[:most]]
-        pays = (rates[incoming] - rates[outgoing]) * HALF_LIFE_TOKENS > LEAST_GAIN_USES
+        pays = (rates[incoming] - rates[outgoing]) * HALF_LIFE_TOKENS > MIN_GAIN_USES
         return Swaps(incoming[pays], outgoing[pays])

@@ -15,10 +15,10 @@ from kt_service.runner.offload.copier import Copier
 
 TakeShare = Callable[[Tensor, int, float], tuple[Tensor, Tensor]]
 
-MOST_CHOICES = 8  # for each expert, on average. With many more, an expert's rows take two tiles, and it crosses twice
+MAX_CHOICES = 8  # for each expert, on average. With many more, an expert's rows take two tiles, and it crosses twice
 TRIAL_BYTES = 2 << 30  # of experts in one trial: several times the largest L3 cache
-MOST_TRIAL_LAYERS = 64
-LEAST_GAIN = 0.03  # less may be noise
+MAX_TRIAL_LAYERS = 64
+MIN_GAIN = 0.03  # less may be noise
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Pulling:
     share: float = 0.0
 
     def suits(self, ids: Tensor) -> bool:
-        return self.share > 0 and ids.numel() <= MOST_CHOICES * self.copier.layout.experts
+        return self.share > 0 and ids.numel() <= MAX_CHOICES * self.copier.layout.experts
 
     def split(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The ids that are left for the sidecar, and what `run` needs."""
@@ -41,7 +41,7 @@ class Pulling:
 def trial_rows(grouped: GroupedExperts) -> list[tuple[int, Tensor, Tensor, Tensor]]:
     """Layers with one random row each, and its ids and weights."""
     layout, generator = grouped.layout, torch.Generator(grouped.device).manual_seed(0)
-    count = min(MOST_TRIAL_LAYERS, math.ceil(TRIAL_BYTES / (grouped.top_k * layout.expert_bytes)))
+    count = min(MAX_TRIAL_LAYERS, math.ceil(TRIAL_BYTES / (grouped.top_k * layout.expert_bytes)))
     x, scores = (
         torch.randn(count, 1, width, device=grouped.device, generator=generator)
         for width in (layout.hidden, layout.experts)
@@ -56,6 +56,6 @@ def best_share(seconds: Callable[[float], float], top_k: int) -> float:
     best = seconds(0)
     for pulled in range(1, top_k):
         before, best = best, seconds(pulled / top_k)
-        if best > (1 - LEAST_GAIN) * before:
+        if best > (1 - MIN_GAIN) * before:
             return (pulled - 1) / top_k
     return (top_k - 1) / top_k

@@ -10,7 +10,7 @@ from kt_service.runner.distributed import Group
 from kt_service.runner.offload.copier import Copier
 from kt_service.runner.offload.popularity import REVIEW_STEPS, Popularity, Swaps
 from kt_service.runner.offload.profile import Profile
-from kt_service.runner.offload.stream import Mark, Queue
+from kt_service.runner.offload.stream import Event, Stream
 
 SAVE_SECONDS = 30  # a server may end by being killed
 
@@ -22,7 +22,7 @@ class ResidentExperts:
 
     def __init__(
         self,
-        queue: Queue,
+        queue: Stream,
         copier: Copier,
         slots: int,
         top_k: int,
@@ -68,7 +68,7 @@ class ResidentExperts:
         """For each expert, how often it was chosen up to the last review, and whether it is resident."""
         return self._chosen, self._slots >= 0
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Call it between steps. It waits for the GPU only where copies go through pinned buffers."""
         next(self._cycle)
 
@@ -116,7 +116,7 @@ class ResidentExperts:
         self._publish(swaps.incoming, slots)
         self.swaps += len(slots)
 
-    def _copy_in(self, numbers: np.ndarray, slots: np.ndarray) -> Mark:
+    def _copy_in(self, numbers: np.ndarray, slots: np.ndarray) -> Event:
         self._copier.queue.follow(self._queue.mark())  # steps that are under way may still read these slots
         self._held[slots] = numbers
         places, ranks = np.divmod(slots, self._group.size)
@@ -139,6 +139,6 @@ class ResidentExperts:
             self._queue.write(self.other_slot_of, np.where(ranks == self._group.rank, -1, places))
 
 
-def _until(mark: Mark) -> Iterator[None]:
+def _until(mark: Event) -> Iterator[None]:
     while not mark.query():
         yield

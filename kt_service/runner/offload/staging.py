@@ -9,18 +9,18 @@ from torch import Tensor
 
 from kt_service.runner.kernels.experts import Work
 from kt_service.runner.offload.copier import Copier
-from kt_service.runner.offload.stream import Mark, Queue
+from kt_service.runner.offload.stream import Event, Stream
 
 
 @dataclass
 class Buffer:
     bank: Tensor
     slot_of: Tensor
-    ready: Mark  # it has been filled, or it is no longer read
+    ready: Event  # it has been filled, or it is no longer read
 
 
 class Staging:
-    def __init__(self, queue: Queue, copier: Copier, slots: int) -> None:
+    def __init__(self, queue: Stream, copier: Copier, slots: int) -> None:
         self._queue, self._copier, self._slots = queue, copier, slots
         tables = torch.empty(2, copier.layout.experts, dtype=torch.int32, device=queue.device)
         self.buffers = [Buffer(copier.new_bank(slots), table, queue.mark()) for table in tables]

@@ -10,7 +10,7 @@ from torch import Tensor
 POLL_SECONDS = 1e-4
 
 
-class Mark(Protocol):
+class Event(Protocol):
     """A point in a queue."""
 
     def query(self) -> bool: ...
@@ -26,7 +26,7 @@ class Reached:
         pass
 
 
-class Queue:
+class Stream:
     """The CPU's, on which work is done by the time that its call returns."""
 
     def __init__(self, device: torch.device) -> None:
@@ -36,10 +36,10 @@ class Queue:
         """Inside it, torch's operations join this queue."""
         return nullcontext()
 
-    def mark(self) -> Mark:
+    def mark(self) -> Event:
         return Reached()
 
-    def follow(self, mark: Mark) -> None:
+    def follow(self, mark: Event) -> None:
         """Holds later work back until another queue has reached the mark."""
 
     def write(self, target: Tensor, values: Any) -> None:
@@ -52,7 +52,7 @@ class Queue:
             return tensor.to("cpu", non_blocking=True, copy=True)
 
 
-class CudaQueue(Queue):
+class CudaStream(Stream):
     def __init__(self, stream: torch.cuda.Stream) -> None:
         super().__init__(stream.device)
         self.stream = stream
@@ -60,18 +60,18 @@ class CudaQueue(Queue):
     def current(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self.stream)
 
-    def mark(self) -> Mark:
+    def mark(self) -> Event:
         return self.stream.record_event()
 
     def follow(self, mark: Any) -> None:
         self.stream.wait_event(mark)
 
 
-def open_queue(device: torch.device) -> Queue:
-    return CudaQueue(torch.cuda.current_stream(device)) if device.type == "cuda" else Queue(device)
+def open_stream(device: torch.device) -> Stream:
+    return CudaStream(torch.cuda.current_stream(device)) if device.type == "cuda" else Stream(device)
 
 
-def sleep_until(mark: Mark) -> None:
+def sleep_until(mark: Event) -> None:
     """Holds the host back, and leaves its core to the expert threads meanwhile."""
     while not mark.query():  # CUDA's own wait spins, and its blocking one looks like a stall to the supervisor
         time.sleep(POLL_SECONDS)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from kt_service.runner.offload.dispatch import Dispatch
-from kt_service.runner.offload.stream import Queue
+from kt_service.runner.offload.stream import Stream
 
 FEWEST_ROWS = 16
 CLEAR_LEAD = 4  # once streaming is this many times as fast, the sidecar is timed no further
-LEAST_GAIN = 0.03  # of sharing; less may be noise
+MIN_GAIN = 0.03  # of sharing; less may be noise
 
 
 class Switch(Protocol):
@@ -53,7 +53,7 @@ class MeasuredSwitch:
         streaming_loses = (sidecar <= streamed) | (rows < timings[0].rows)
         self.point = None if streaming_loses[-1] else int(rows[streaming_loses][-1]) + 1
         self._shares = (rows >= (self.point or len(rows))).astype(float)
-        sharing_wins = (shared < (1 - LEAST_GAIN) * np.minimum(sidecar, streamed)) & (rows <= last.rows)
+        sharing_wins = (shared < (1 - MIN_GAIN) * np.minimum(sidecar, streamed)) & (rows <= last.rows)
         sharing_wins[: timings[0].rows] = False
         self._shares[sharing_wins] = (sidecar / (sidecar + streamed))[sharing_wins]  # both sides end together
 
@@ -61,7 +61,7 @@ class MeasuredSwitch:
         return float(self._shares[rows])
 
 
-def measure(dispatch: Dispatch, queue: Queue, mailbox_rows: int) -> list[Timing]:
+def measure(dispatch: Dispatch, queue: Stream, mailbox_rows: int) -> list[Timing]:
     """On random rows and uniform routing. Every path meets the same layers, whose resident shares may differ.
 
     All ranks stream at once, as they will, and the slowest counts.

@@ -16,7 +16,7 @@ from kt_service.sidecar.outline import Outline
 from kt_service.sidecar.placement import choose_isa, place
 from kt_service.sidecar.preflight import SMALLER_FORMATS
 
-LEAST_GAIN = 1.05
+MIN_GAIN = 1.05
 SHORT_CONTEXT = 32768
 LIMITING_FLAGS = (
     "gpu_memory",
@@ -40,7 +40,7 @@ def advice(forecast: Forecast, context: int, prompt_tokens: int) -> list[str]:
                 "decode": other.decode_rate(context) / forecast.decode_rate(context),
                 "prefill": other.prefill_rate(prompt_tokens) / forecast.prefill_rate(prompt_tokens),
             }
-            if said := [f"{name} about {gain:.1f} times" for name, gain in gains.items() if gain >= LEAST_GAIN]:
+            if said := [f"{name} about {gain:.1f} times" for name, gain in gains.items() if gain >= MIN_GAIN]:
                 lines.append(f"{change}: {' and '.join(said)} as fast")
     return [*lines, *_without_figures(forecast.budget)]
 

@@ -14,10 +14,10 @@ from kt_service.checkpoint.release import read_release
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.distributed import ranks_per_device
-from kt_service.runner.kernels import choose_kernels
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels import choose_backend
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.executors import grouped_experts
-from kt_service.runner.plan.meta_model import HOST, HollowModel, hollow_model
+from kt_service.runner.plan.meta_model import HOST, MetaModel, hollow_model
 from kt_service.runner.scheduler.first_adapters import check_first_adapters
 from kt_service.runner.worker.costs import (
     CUDA_CONTEXT_BYTES,
@@ -51,8 +51,8 @@ class Subject:
     """What stays the same whichever way the memory is given out."""
 
     device: torch.device
-    kernels: PlainKernels  # closed
-    hollow: HollowModel
+    kernels: TorchBackend  # closed
+    hollow: MetaModel
     runner_bytes: int  # of RAM, for its code
     free_ram: int  # before the start
     adapter_bytes: int  # of RAM, at most, for those of the command line
@@ -135,7 +135,7 @@ def subject_of(outline: Outline) -> Subject:
     checkpoint = open_checkpoint(outline.folder, settings.load_format)
     adapter_bytes = _adapter_bytes(outline, checkpoint)
     free_bytes(device, settings)  # starts CUDA, whose libraries are part of the runner's size
-    with closing(choose_kernels(device, settings)) as kernels:
+    with closing(choose_backend(device, settings)) as kernels:
         own = psutil.Process().memory_full_info().pss
         free_ram = free_memory() + own
         hollow = hollow_model(checkpoint, kernels, settings)
@@ -189,7 +189,7 @@ def _adapter_bytes(outline: Outline, checkpoint: Checkpoint) -> int:
     return size
 
 
-def _too_small_a_gpu(settings: Settings, hollow: HollowModel, free: int) -> StartError:
+def _too_small_a_gpu(settings: Settings, hollow: MetaModel, free: int) -> StartError:
     cures = ["raise --gpu-memory" if settings.gpu_memory else "free GPU memory"]
     cures += ["drop --gpu-kernels torch to keep FP8 weights in FP8"] * (settings.gpu_kernels != "triton")
     cures += ["divide them among more GPUs with --tp-size"] * (torch.cuda.device_count() > settings.tp_size)

@@ -16,9 +16,9 @@ from kt_service.checkpoint.layouts import ID_TABLES
 from kt_service.checkpoint.random_tensors import RandomWeight
 from kt_service.common.settings import Settings
 from kt_service.runner.distributed import Group
-from kt_service.runner.kernels.mla import LatentHeads, LatentShape
-from kt_service.runner.kernels.torch_backend import PlainKernels
-from kt_service.runner.layers.batch import Model
+from kt_service.runner.kernels.mla import MLAHeads, MLAShape
+from kt_service.runner.kernels.torch_backend import TorchBackend
+from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 
@@ -26,10 +26,10 @@ HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class HollowModel:
+class MetaModel:
     """The first rank's part of the model, without the routed experts. It can embed, and nothing more."""
 
-    model: Model
+    model: CausalLM
     loader: Loader
     weight_bytes: int
     token_bytes: int  # of those, what a decode step reads
@@ -37,15 +37,15 @@ class HollowModel:
     tensors: int  # each stands for a few operations of a step
 
 
-def hollow_model(checkpoint: Checkpoint, kernels: PlainKernels, settings: Settings) -> HollowModel:
+def hollow_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings) -> MetaModel:
     """`kernels` are those that would run."""
     scales = _Scales(kernels, keeps_fp8=settings.gpu_kernels == "triton")
-    loader = _HollowLoader(_HollowCheckpoint(**vars(checkpoint)), scales, Group(size=settings.tp_size))
+    loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), scales, Group(size=settings.tp_size))
     model = load_model(loader)
     count = 1 if checkpoint.config.tied_embedding else 2
     tables, layers = scales.matrices[:count], scales.matrices[count:]
     layer_bytes = sum(size for _, size in layers) + sum(loader.tensor_bytes)
-    return HollowModel(
+    return MetaModel(
         model,
         loader,
         weight_bytes=layer_bytes + sum(size for _, size in tables),
@@ -55,7 +55,7 @@ def hollow_model(checkpoint: Checkpoint, kernels: PlainKernels, settings: Settin
     )
 
 
-class _HollowCheckpoint(Checkpoint):
+class _MetaCheckpoint(Checkpoint):
     def read(self, name: str) -> np.ndarray:
         return _nothing(self.weights[name].shape, bfloat16)
 
@@ -74,7 +74,7 @@ class _HollowCheckpoint(Checkpoint):
         return Matrix(Encoding(format), codes, _nothing(grid, np.float32))
 
 
-class _HollowLoader(Loader):
+class _MetaLoader(Loader):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.tensor_bytes: list[int] = []
@@ -85,16 +85,16 @@ class _HollowLoader(Loader):
         return tensor
 
 
-class _Scales(PlainKernels):
+class _Scales(TorchBackend):
     """Weighs the matrices that it is given, and keeps none."""
 
-    def __init__(self, real: PlainKernels, keeps_fp8: bool) -> None:
+    def __init__(self, real: TorchBackend, keeps_fp8: bool) -> None:
         super().__init__(HOST)
         self._real, self._keeps_fp8 = real, keeps_fp8
         self.matrices: list[tuple[int, int]] = []  # weights and bytes; the embedding and the head come first
 
     def twin(self, operation: Any) -> Any:
-        return self._latent_heads if operation is LatentHeads else self._real.twin(operation)
+        return self._latent_heads if operation is MLAHeads else self._real.twin(operation)
 
     def load_matrix(self, parts: Sequence[Matrix], expanded_bytes: int = 2) -> list[int]:
         def size(part: Matrix) -> int:
@@ -108,10 +108,10 @@ class _Scales(PlainKernels):
     def embed(self, ids: Tensor, matrix: list[int]) -> Tensor:
         return torch.zeros(len(ids), *matrix)
 
-    def _latent_heads(self, shape: LatentShape, up: Matrix, scale: float, _: torch.device) -> LatentHeads:
+    def _latent_heads(self, shape: MLAShape, up: Matrix, scale: float, _: torch.device) -> MLAHeads:
         """They keep their matrix themselves, and on the CPU in FP32."""
         self.load_matrix([up], 4 if self._real.device == HOST and not self._keeps_fp8 else 2)
-        return self._real.twin(LatentHeads)(shape, Matrix(BF16, np.zeros((1, 1), bfloat16)), scale, self._real.device)
+        return self._real.twin(MLAHeads)(shape, Matrix(BF16, np.zeros((1, 1), bfloat16)), scale, self._real.device)
 
 
 def _nothing(shape: tuple[int, ...], dtype: type) -> np.ndarray:

@@ -12,15 +12,15 @@ import torch
 from ml_dtypes import bfloat16
 
 from kt_service.checkpoint.formats import BF16, Matrix
-from kt_service.runner.kernels.cpu import CpuKernels
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.plan.budget import Budget
 from kt_service.sidecar.placement import choose_isa
 from kt_service.sidecar.speed import LayerTimes, probe_bytes, time_layer, typical_seconds
 
 SIDE = 4096  # of a square matrix that keeps any device busy
 PRODUCT_ROWS = {"cpu": 256, "cuda": 4096}
-MOST_READ_BYTES = 1 << 30
+MAX_READ_BYTES = 1 << 30
 GPU_BYTES = 256 << 20  # several times a GPU's L2 cache
 QUEUED = 8  # calls for each wait on a GPU
 CPU_TIMES = Path("/proc/stat")
@@ -42,10 +42,10 @@ def measure_speeds(budget: Budget) -> Speeds:
     isa, rows = choose_isa(budget.settings.isa), budget.plan.cache.step_rows
     others_share = watch_others(outline.placement.all_cpus)
     layer = time_layer(outline.config, outline.layout, outline.placement, isa, rows)
-    size = GPU_BYTES if budget.on_gpu else min(MOST_READ_BYTES, probe_bytes(outline.placement.threads))
+    size = GPU_BYTES if budget.on_gpu else min(MAX_READ_BYTES, probe_bytes(outline.placement.threads))
     # A small model's weights stay in the caches, and so may these.
     height = max(1, min(size, budget.subject.hollow.token_bytes) // (2 * SIDE))
-    with closing(PlainKernels(device) if budget.on_gpu else CpuKernels(budget.settings)) as kernels:
+    with closing(TorchBackend(device) if budget.on_gpu else CpuBackend(budget.settings)) as kernels:
         read_rate = _product_rate(kernels, 1, height)  # two operations, and two bytes, for each weight
         product_rate = _product_rate(kernels, PRODUCT_ROWS[device.type], min(height, SIDE))
     pcie_rate = copy_rate(device, GPU_BYTES) if budget.settings.gpu_kernels == "triton" else None
@@ -73,7 +73,7 @@ def copy_rate(device: torch.device, size: int) -> float:
 
 
 @torch.inference_mode()
-def _product_rate(kernels: PlainKernels, rows: int, height: int) -> float:
+def _product_rate(kernels: TorchBackend, rows: int, height: int) -> float:
     row = np.random.default_rng(0).standard_normal(SIDE, np.float32).astype(bfloat16)
     matrix = kernels.load_matrix([Matrix(BF16, np.tile(row, (height, 1)))])
     x = torch.randn(rows, SIDE).to(kernels.device, torch.bfloat16)

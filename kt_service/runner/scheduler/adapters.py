@@ -42,8 +42,8 @@ class Change:
     work: Future[Any] | None = None  # on the other thread; an unload has none while the adapter has users
 
 
-class AdapterRegistry:
-    """One thread uses it. Its futures end inside `tend`, on that thread."""
+class LoRARegistry:
+    """One thread uses it. Its futures end inside `poll`, on that thread."""
 
     def __init__(self, host: AdapterHost, forget: Callable[[Registered], None]) -> None:
         """`forget` is told of an adapter that nobody uses, just before it is freed."""
@@ -85,7 +85,7 @@ class AdapterRegistry:
         self._leaving[name] = Change(self._served.pop(name), _promise())
         return self._leaving[name].answer
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         while self._refused:
             error, answer = self._refused.pop(0)
             answer.set_exception(error)
@@ -106,7 +106,7 @@ class AdapterRegistry:
 
     def finish_loads(self) -> None:
         wait([change.work for change in self._loading.values() if change.work])
-        self.tend()
+        self.poll()
 
     def leaks(self) -> list[str]:
         """Call it when no sequence is left."""

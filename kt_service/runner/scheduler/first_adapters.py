@@ -8,7 +8,7 @@ from kt_service.checkpoint import Checkpoint
 from kt_service.checkpoint.adapter import Adapter, open_adapter
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.settings import Settings
-from kt_service.runner.scheduler.adapters import AdapterRegistry, check_name
+from kt_service.runner.scheduler.adapters import LoRARegistry, check_name
 
 
 def check_first_adapters(settings: Settings, checkpoint: Checkpoint) -> list[Adapter]:
@@ -23,7 +23,7 @@ def check_first_adapters(settings: Settings, checkpoint: Checkpoint) -> list[Ada
     return adapters
 
 
-def load_first_adapters(settings: Settings, registry: AdapterRegistry) -> None:
+def load_first_adapters(settings: Settings, registry: LoRARegistry) -> None:
     for name, folder in settings.adapters.items():
         answer = registry.load(name, folder)
         registry.finish_loads()

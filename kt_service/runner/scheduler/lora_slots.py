@@ -8,20 +8,20 @@ from kt_service.runner.scheduler.adapters import Registered
 
 
 @dataclass
-class Seat:
+class LoRASlot:
     slot: int
     adapter: Registered | None = None  # it stays after its last sequence, until another needs the slot
     sitters: int = 0  # sequences that run or have a step under way
     turn_ends: int = 0  # the number of the first request that came after the turn began
 
 
-class Seats:
+class LoRASlotPool:
     """A turn serves the requests that waited when it began. Later ones join it only while nobody waits for a slot."""
 
     def __init__(self, slots: int, seat: Callable[[int, Any], None]) -> None:
         """`seat` puts a loaded adapter, or None, in a slot."""
         self._put = seat
-        self._seats = [Seat(slot + 1) for slot in range(slots)]  # the one vacated longest ago first
+        self._seats = [LoRASlot(slot + 1) for slot in range(slots)]  # the one vacated longest ago first
 
     @property
     def sitters(self) -> int:
@@ -57,7 +57,7 @@ class Seats:
             self._seats.remove(seat)
             self._seats.insert(0, seat)
 
-    def _seat_for(self, adapter: Registered) -> Seat | None:
+    def _seat_for(self, adapter: Registered) -> LoRASlot | None:
         vacant = None
         for seat in self._seats:
             if seat.adapter is adapter:

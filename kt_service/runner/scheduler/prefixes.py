@@ -8,7 +8,7 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, CacheGroup, CacheSize, PageCopy
 from kt_service.runner.scheduler.pages import PageAllocator
 from kt_service.runner.scheduler.sequence import Chunk, Save, Sequence
-from kt_service.runner.scheduler.snapshots import LEAST_GAIN, choose_marks, page_edge, shared_length
+from kt_service.runner.scheduler.snapshots import MIN_GAIN, choose_marks, page_edge, shared_length
 from kt_service.runner.scheduler.tree import Node, Pages, Root
 
 
@@ -61,7 +61,7 @@ class PrefixCache:
             if done < page_edge(leader.prompt_length) and leader.number < sequence.number:
                 shared = self._shared(leader, sequence)
                 coming = claim.marks if self._needs_snapshots else [shared]
-                if any(max(done + 1, hit.tokens + LEAST_GAIN) <= position <= shared for position in coming):
+                if any(max(done + 1, hit.tokens + MIN_GAIN) <= position <= shared for position in coming):
                     return True
         return False
 

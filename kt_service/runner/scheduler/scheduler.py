@@ -9,11 +9,11 @@ from operator import attrgetter
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.scheduler.adapters import Registered
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize, PageCopy
-from kt_service.runner.scheduler.lora_slots import Seats
+from kt_service.runner.scheduler.lora_slots import LoRASlotPool
 from kt_service.runner.scheduler.pages import PageAllocator
 from kt_service.runner.scheduler.prefixes import Hit, PrefixCache
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
-from kt_service.runner.scheduler.stats import LoopStats
+from kt_service.runner.scheduler.stats import CoreStats
 
 BY_ARRIVAL = attrgetter("number")
 
@@ -28,11 +28,11 @@ class Scheduler:
     """
 
     def __init__(
-        self, groups: Iterable[CacheGroup], size: CacheSize, seats: Seats | None = None, is_thrifty: bool = False
+        self, groups: Iterable[CacheGroup], size: CacheSize, seats: LoRASlotPool | None = None, is_thrifty: bool = False
     ) -> None:
         self.allocator = PageAllocator(groups, size, is_thrifty)
         self._prefixes = PrefixCache(self.allocator, size)
-        self._size, self._seats = size, seats or Seats(0, lambda slot, loaded: None)
+        self._size, self._seats = size, seats or LoRASlotPool(0, lambda slot, loaded: None)
         self._sequences: dict[str, Sequence] = {}
         self._running: list[Sequence] = []  # both in order of arrival
         self._waiting: list[Sequence] = []
@@ -78,8 +78,8 @@ class Scheduler:
         if sequence := self._sequences.pop(id, None):
             (self._running if sequence.is_running else self._waiting).remove(sequence)
             self._stop(sequence)
-            if sequence.steering:
-                sequence.steering.close()
+            if sequence.logits_processor:
+                sequence.logits_processor.close()
 
     def drop_all(self) -> None:
         """Forgets every sequence, and caches nothing from the steps under way."""
@@ -156,9 +156,9 @@ class Scheduler:
         """Call it when no sequence is left and every chunk is settled."""
         return self.allocator.leaks() + [f"{self._seats.sitters} users of slots"] * bool(self._seats.sitters)
 
-    def stats(self) -> LoopStats:
+    def stats(self) -> CoreStats:
         retained = len(self.allocator.tree.unused)
-        return LoopStats(
+        return CoreStats(
             running=len(self._running),
             waiting=len(self._waiting),
             most_running=self._size.running,

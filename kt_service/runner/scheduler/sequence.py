@@ -34,7 +34,7 @@ class Sequence:
         self.scored = len(self.prompt_logprobs)  # with those of a step that is under way
         # One draw per output token, so the noise depends on neither batch mates nor pre-emption.
         self.random = Random(None if params.seed is None else params.seed % 2**64)
-        self.steering: Any = None  # the runner's state for penalties and grammars
+        self.logits_processor: Any = None  # the runner's state for penalties and grammars
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -56,7 +56,7 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         """Not while its grammar compiles, or while a slow one works out the next mask."""
-        return self.steering is None or self.steering.is_ready()
+        return self.logits_processor is None or self.logits_processor.is_ready()
 
     @property
     def reusable(self) -> int:

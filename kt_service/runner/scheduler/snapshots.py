@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from kt_service.common.records import PAGE_TOKENS
 
-LEAST_GAIN = 2 * PAGE_TOKENS  # fewer tokens are worth neither a snapshot nor a wait
+MIN_GAIN = 2 * PAGE_TOKENS  # fewer tokens are worth neither a snapshot nor a wait
 # From the prompt's end. A chat's next turn often lacks the last few tokens, which open the answer. Another chat with
 # the same system prompt parts before the first message.
 DISTANCES = (8, 128, 512, 2048)
@@ -16,7 +16,7 @@ def choose_marks(resumed: int, prompt_length: int, forks: Iterable[int]) -> list
     guesses = [prompt_length - d for d in DISTANCES if prompt_length - d - resumed >= GAIN_PER_DISTANCE * d]
     marks = [resumed]
     for position in sorted(map(page_edge, [*forks, *guesses])):
-        if position >= marks[-1] + LEAST_GAIN:
+        if position >= marks[-1] + MIN_GAIN:
             marks.append(position)
     return marks[1:]
 

@@ -6,7 +6,7 @@ from kt_service.common.records import FIRST_WEIGHT_VERSION
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoopStats:
+class CoreStats:
     running: int = 0  # requests
     waiting: int = 0
     most_running: int = 0  # --max-running-requests, or fewer if memory allows no more

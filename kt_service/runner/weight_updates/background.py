@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 Chore = Generator[None, None, Result]  # it yields wherever the loop may take a step
 
 
-class Chores:
+class BackgroundTasks:
     """They run one after the other, in the order of their coming."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Chores:
         self._queue.append((field, chore, answer))
         return answer
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         if not self._queue:
             return
         field, chore, answer = self._queue[0]

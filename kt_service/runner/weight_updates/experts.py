@@ -28,7 +28,7 @@ Sources = dict[ExpertPart, tuple[StoredWeight, Block]]
 class ExpertWeights:
     def __init__(self, link: ExpertLink) -> None:
         self._link, self._encoding = link, encoding_of(link.arena.layout)
-        self._threads = min(len(os.sched_getaffinity(0)), loading.MOST_PACKERS)
+        self._threads = min(len(os.sched_getaffinity(0)), loading.MAX_PACKERS)
         self._borrowed: _engine.Arena | None = None
 
     @property

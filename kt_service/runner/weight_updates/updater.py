@@ -14,7 +14,7 @@ from kt_service.common.errors import RequestError, StartError, warn
 from kt_service.common.records import FIRST_WEIGHT_VERSION, GroupAddress, SentTensor
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.scheduler import Scheduler
-from kt_service.runner.weight_updates.background import Chore, Chores, until
+from kt_service.runner.weight_updates.background import BackgroundTasks, Chore, until
 from kt_service.runner.weight_updates.broadcast import Broadcast
 from kt_service.runner.weight_updates.dense import DenseWeights, Weights
 from kt_service.runner.weight_updates.experts import ExpertWeights
@@ -24,12 +24,12 @@ from kt_service.runner.worker.weights import RankWeights
 from kt_service.sidecar.origin import Origin
 from kt_service.text.tokenizer.token_check import TokenCheck
 
-MOST_NUMBERS = 1 << 21  # in one answer
+MAX_NUMBERS = 1 << 21  # in one answer
 REPAIR = "update the weights from disk, or send them all again"
 
 
 class Updater:
-    """The loop's thread calls it, and its futures end inside `tend`.
+    """The loop's thread calls it, and its futures end inside `poll`.
 
     An update commits at its end, or if generation is paused, when that continues. It does not while any part of the
     model is owed: named by a call that failed among others, or after it had begun to write.
@@ -45,7 +45,7 @@ class Updater:
     ) -> None:
         self._ranks, self._scheduler, self._is_computing = ranks, scheduler, is_computing
         self._kept, self._tokens = kept, TokenCheck(kept)
-        self._chores, self._spool = Chores(), Spool()
+        self._chores, self._spool = BackgroundTasks(), Spool()
         self._dense, self._experts = DenseWeights(ranks.checkpoint, self._spool), ExpertWeights(link)
         self._origin = Origin(FIRST_WEIGHT_VERSION)
         self._owed: set[Part] = set()
@@ -67,7 +67,7 @@ class Updater:
         if origin or self._kept.stamp not in (None, files_stamp(self._ranks.checkpoint.folder)):
             done = self._chores.add("model_path", self._settled(self._catch_up(origin)))
             while not done.done():
-                self._chores.tend()
+                self._chores.poll()
                 time.sleep(0.001)
             done.result()
 
@@ -95,8 +95,8 @@ class Updater:
     def resume(self) -> Future[None]:
         return self._chores.add("weights", self._resume())
 
-    def tend(self) -> None:
-        self._chores.tend()
+    def poll(self) -> None:
+        self._chores.poll()
 
     def close(self) -> None:
         self._chores.close()
@@ -302,8 +302,8 @@ class Updater:
         if not (shape := tensor.shape if tensor else names.dense.get(name)):
             raise StartError(f"the model has no weight {name!r}; give a name from its checkpoint")
         count, each = min(count, shape[0]), math.prod(shape[1:])
-        if count * each > MOST_NUMBERS:
-            problem = f"asks for {count} items of {each:,} numbers, and an answer holds {MOST_NUMBERS:,} at most"
+        if count * each > MAX_NUMBERS:
+            problem = f"asks for {count} items of {each:,} numbers, and an answer holds {MAX_NUMBERS:,} at most"
             raise RequestError("truncate_size", f"{problem}; lower it, or name one expert")
         values = self._experts.read(names, tensor, count) if tensor else self._dense.read(name, count)
         return list(values.astype(float).tolist())

@@ -11,7 +11,7 @@ import torch
 from kt_service.checkpoint import ModelConfig
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.experts import GroupedExperts
-from kt_service.runner.layers.batch import Experts, Model, Step
+from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
 from kt_service.runner.scheduler import CacheGroup
 from kt_service.runner.worker.memory import GIB, Costs
 from kt_service.sidecar.machine import free_memory
@@ -25,13 +25,13 @@ def page_table_bytes(arena_bytes: int) -> int:
     return arena_bytes // 512
 
 
-def costs_of(model: Model, config: ModelConfig, grouped: GroupedExperts | None, device: torch.device) -> Costs:
+def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | None, device: torch.device) -> Costs:
     """Generous, since they cover temporary copies too."""
     page_bytes: Counter[CacheGroup] = Counter()
     for layer in model.layers:
         page_bytes.update(layer.mixer.page_bytes)
     zero = torch.zeros(1, dtype=torch.int32, device=device)
-    residual = model.embed(Step(zero, zero, {}, cast(Experts, None))).nbytes
+    residual = model.embed(ForwardBatch(zero, zero, {}, cast(Experts, None))).nbytes
     carried = 2 * residual + 12 * config.hidden_size + 16 * config.num_experts  # by every row, through a whole layer
     mlp = 16 * max(config.dense_width, config.shared_width)
     costs = Costs(page_bytes, carried + max(mlp, *(layer.mixer.row_bytes for layer in model.layers)))

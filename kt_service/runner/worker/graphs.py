@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kt_service.common.progress import with_progress
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.lora import IN_ORDER, Lane, RowSlots
-from kt_service.runner.layers.batch import Experts, Step
+from kt_service.runner.kernels.lora import IN_ORDER, LoRAStream, RowSlots
+from kt_service.runner.layers.batch import Experts, ForwardBatch
 from kt_service.runner.lora import TRIAL_SLOT
 from kt_service.runner.offload.stream import upload
 from kt_service.runner.scheduler import SPARE_PAGE, CacheGroup
@@ -35,7 +35,7 @@ def graph_seconds(device: torch.device, run: Callable[[], object]) -> float:
 
 @dataclass(frozen=True)
 class Graph:
-    inputs: Step
+    inputs: ForwardBatch
     padding: Tensor | None
     replay: Replay
 
@@ -43,7 +43,7 @@ class Graph:
 class DecodeGraphs:
     def __init__(
         self,
-        forward: Callable[[Step], Hidden],
+        forward: Callable[[ForwardBatch], Hidden],
         experts: Callable[[Tensor | None, RowSlots | None], Experts],
         groups: Sequence[CacheGroup],
         sizes: list[int],
@@ -61,7 +61,7 @@ class DecodeGraphs:
         for size in with_progress(reversed(sizes), "Recording CUDA graphs", len(sizes)):  # small ones reuse blocks
             self._graphs[size, False] = self._record(size, None)
             if with_adapters:
-                lane = min(IN_ORDER, self.recorder.side_lane, key=partial(self._trial_seconds, size))
+                lane = min(IN_ORDER, self.recorder.side_stream, key=partial(self._trial_seconds, size))
                 self._graphs[size, True] = self._record(size, self._slots(size, 0, lane))
                 if lane is not IN_ORDER:
                     self.overlapped.insert(0, size)
@@ -70,7 +70,7 @@ class DecodeGraphs:
     def size_for(self, rows: int) -> int:
         return next(size for size in self.sizes if size >= rows)
 
-    def run(self, step: Step, live_rows: int) -> Hidden:
+    def run(self, step: ForwardBatch, live_rows: int) -> Hidden:
         """The step is padded to one of the sizes."""
         size = len(step.token_ids)
         graph = self._graphs[size, step.slots is not None]
@@ -99,17 +99,17 @@ class DecodeGraphs:
         inputs = self._padding_step(size, self._experts(padding, slots), slots)
         return Graph(inputs, padding, self.recorder.record(partial(self._forward_anew, inputs)))
 
-    def _trial_seconds(self, size: int, lane: Lane) -> float:
+    def _trial_seconds(self, size: int, lane: LoRAStream) -> float:
         """No row chooses an expert, since the sidecar's time varies by more than the lanes differ."""
         no_experts = self._experts(self._filled(-1, size, 1), None)
         inputs = self._padding_step(size, no_experts, self._slots(size, TRIAL_SLOT, lane))
         return self.recorder.seconds(partial(self._forward_anew, inputs))
 
-    def _forward_anew(self, inputs: Step) -> Hidden:
+    def _forward_anew(self, inputs: ForwardBatch) -> Hidden:
         """A step remembers what its layers derive from its inputs, so each run gets a new one."""
         return self._forward(replace(inputs, slots=inputs.slots and replace(inputs.slots)))
 
-    def _padding_step(self, size: int, experts: Experts, slots: RowSlots | None) -> Step:
+    def _padding_step(self, size: int, experts: Experts, slots: RowSlots | None) -> ForwardBatch:
         """With page tables for the longest context."""
         step = make_step([], self._groups, experts, self._device, padding=size, slots=slots)
         batches = {
@@ -118,7 +118,7 @@ class DecodeGraphs:
         }
         return replace(step, batches=batches)
 
-    def _slots(self, size: int, slot: int, lane: Lane) -> RowSlots:
+    def _slots(self, size: int, slot: int, lane: LoRAStream) -> RowSlots:
         return RowSlots(self._filled(slot, size), torch.full((size,), slot, dtype=torch.int32), lane)
 
     def _filled(self, value: int, *shape: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kt_service.runner.kernels.lora import RowSlots
 from kt_service.runner.kernels.torch_backend import PagedBatch
-from kt_service.runner.layers.batch import Embeds, Experts, Step
+from kt_service.runner.layers.batch import Embeds, Experts, ForwardBatch
 from kt_service.runner.offload.stream import upload
 from kt_service.runner.scheduler import SPARE_PAGE, CacheGroup, Chunk
 
@@ -28,7 +28,7 @@ def make_step(
     sampled: Tensor | None = None,
     padding: int = 0,
     slots: RowSlots | None = None,
-) -> Step:
+) -> ForwardBatch:
     """`sampled` holds the tokens that stand-ins mean. A padding row is a sequence of one token on the spare page."""
     ids = np.array([token for c in chunks for token in c.sequence.token_ids[c.start : c.end]] + [0] * padding)
     rows = np.array([chunk.rows for chunk in chunks] + [1] * padding)
@@ -51,7 +51,7 @@ def make_step(
         group: PagedBatch(device_positions, places, page_table, host_spans, device_spans)
         for group, places, page_table in zip(groups, paging[::2], paging[1::2], strict=True)
     }
-    return Step(token_ids, device_positions, batches, experts, slots, _given_embeds(chunks, device))
+    return ForwardBatch(token_ids, device_positions, batches, experts, slots, _given_embeds(chunks, device))
 
 
 def slots_of(chunks: list[Chunk], device: torch.device, padding: int = 0) -> RowSlots | None:

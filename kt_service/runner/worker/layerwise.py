@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.lora import RowSlots
-from kt_service.runner.layers.batch import Experts, Model, Step
+from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
 from kt_service.runner.offload.stream import upload
 from kt_service.runner.scheduler import Chunk, PageCopy
 from kt_service.runner.worker.caches import Copies, LayerCaches
@@ -22,17 +22,17 @@ from kt_service.runner.worker.progress import Progress
 
 class Piece(NamedTuple):
     chunks: list[Chunk]
-    step: Step
+    step: ForwardBatch
     copies: Copies  # due in each layer, once it has mixed these rows
 
 
-class Pieces:
+class LayerwisePrefill:
     def __init__(
         self,
         chunks: list[Chunk],
-        model: Model,
+        model: CausalLM,
         caches: LayerCaches,
-        step_of: Callable[[list[Chunk]], Step],
+        step_of: Callable[[list[Chunk]], ForwardBatch],
         experts: Callable[[RowSlots | None], Experts],
         piece_rows: int,
         progress: Progress,
@@ -82,7 +82,7 @@ class Pieces:
         token_ids, positions = torch.cat([s.token_ids for s in steps]), torch.cat([s.positions for s in steps])
         row_slots = np.repeat([chunk.sequence.slot for chunk in self.chunks], [chunk.rows for chunk in self.chunks])
         slots = upload_slots(row_slots, token_ids.device)
-        self._whole = Step(token_ids, positions, {}, self._experts(slots), slots)
+        self._whole = ForwardBatch(token_ids, positions, {}, self._experts(slots), slots)
 
     def _mix(self) -> Iterator[Tensor]:
         number = self._layers_done

@@ -54,7 +54,7 @@ class Bias:
         logits.index_add_(0, *self._tensors)
 
 
-class Steering:
+class LogitsProcessor:
     """What one request needs to remember from step to step."""
 
     def __init__(self, request: Request, eos_token_ids: Collection[int], matcher: Matcher | None) -> None:
@@ -75,9 +75,13 @@ class Steering:
         cls, request: Request, eos_token_ids: Collection[int], open_matcher: Callable[[str], Matcher]
     ) -> Self | None:
         """None for a request that needs none."""
-        steering = cls(request, eos_token_ids, open_matcher(request.grammar) if request.grammar else None)
+        logits_processor = cls(request, eos_token_ids, open_matcher(request.grammar) if request.grammar else None)
         params = request.params
-        return steering if request.grammar or params.logit_bias or params.min_tokens or steering._penalises else None
+        return (
+            logits_processor
+            if request.grammar or params.logit_bias or params.min_tokens or logits_processor._penalises
+            else None
+        )
 
     @property
     def error(self) -> str | None:
@@ -152,24 +156,36 @@ class Steering:
         return allowed
 
 
-def steer(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+def process_logits(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """FP32 [sequences, vocabulary], changed in a copy and in the order in which transformers would."""
-    rows = [row for row, sequence in enumerate(sequences) if sequence.steering and sequence.steering.is_active]
+    rows = [
+        row
+        for row, sequence in enumerate(sequences)
+        if sequence.logits_processor and sequence.logits_processor.is_active
+    ]
     if not rows:
         return logits
     logits, size, device = logits.clone(), logits.shape[1], logits.device
-    steerings: dict[int, Steering] = {row: sequences[row].steering for row in rows}
-    for row, steering in steerings.items():
-        steering.follow(sequences[row].token_ids, size, device)
-        if steering.bias:
-            steering.bias.add_to(logits[row])
+    processors: dict[int, LogitsProcessor] = {row: sequences[row].logits_processor for row in rows}
+    for row, logits_processor in processors.items():
+        logits_processor.follow(sequences[row].token_ids, size, device)
+        if logits_processor.bias:
+            logits_processor.bias.add_to(logits[row])
 
-    if tallies := {row: steering.tally for row, steering in steerings.items() if steering.tally is not None}:
+    if tallies := {
+        row: logits_processor.tally
+        for row, logits_processor in processors.items()
+        if logits_processor.tally is not None
+    }:
         index = upload(list(tallies), torch.int64, device)
-        penalties = upload([steerings[row].penalties for row in tallies], torch.float32, device)
+        penalties = upload([processors[row].penalties for row in tallies], torch.float32, device)
         logits[index] = _penalised(logits[index], torch.stack(list(tallies.values())), penalties)
 
-    if masks := {row: mask for row, steering in steerings.items() if (mask := steering.allowed(size)) is not None}:
+    if masks := {
+        row: mask
+        for row, logits_processor in processors.items()
+        if (mask := logits_processor.allowed(size)) is not None
+    }:
         index = upload(list(masks), torch.int64, device)
         logits[index] = logits[index].masked_fill_(_banned(list(masks.values()), device), -torch.inf)
     return logits

@@ -1,14 +1,14 @@
 """Prompts that go through the model one layer at a time, so that the experts' weights cross PCIe once for them all."""
 
-from kt_service.runner.offload.stream import Queue
+from kt_service.runner.offload.stream import Stream
 from kt_service.runner.scheduler import Chunk
-from kt_service.runner.worker.layerwise import Pieces
+from kt_service.runner.worker.layerwise import LayerwisePrefill
 
 
 class LongPrefill:
     """Other steps may run between its layers, and it may be dropped there."""
 
-    def __init__(self, pieces: Pieces, queue: Queue) -> None:
+    def __init__(self, pieces: LayerwisePrefill, queue: Stream) -> None:
         self.pieces, self._queue = pieces, queue
         self.last_layer = queue.mark()
 

@@ -17,7 +17,7 @@ GIB = 1 << 30
 SCORED_ROWS = 128  # a prompt's logits exist for this many rows at a time
 # Of the free memory, what the plan gives out unless told: the host has other tenants, and torch's GPU pool fragments.
 USABLE_SHARE = {"cpu": 0.5, "cuda": 0.85}
-MOST_USABLE_SHARE = 0.95  # with --mem-fraction-static, which launch lines set as high as 0.99
+MAX_USABLE_SHARE = 0.95  # with --mem-fraction-static, which launch lines set as high as 0.99
 # Of that, the most that goes unasked to:
 REQUESTS_SHARE = 1 / 2  # the windows and recurrent states of the running requests
 STAGING_SHARE = 1 / 4  # both buffers
@@ -30,7 +30,7 @@ FEWEST_STEP_ROWS = 256
 LONG_CONTEXT = 131072
 FEW_RESIDENT = 0.03  # of the experts. Memory for fewer does more good as rows of a long prefill
 STAGING_BUFFER_BYTES = GIB  # 20 ms of PCIe 5: enough to cover the attention between two layers' experts
-MOST_PREFILL_ROWS = 32768  # where computing takes several times as long as the copies
+MAX_PREFILL_ROWS = 32768  # where computing takes several times as long as the copies
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,9 @@ def plan_memory(
     room = max(0, free - rows * costs.row_bytes - logits_bytes(settings, config) - costs.prefill_bytes(rows))
     share = USABLE_SHARE[device_type]
     if static is not None:
-        if static < room * MOST_USABLE_SHARE:
+        if static < room * MAX_USABLE_SHARE:
             cure = "raise --mem-fraction-static"
-        free, room, share = min(free, static), max(0, min(static, int(room * MOST_USABLE_SHARE))), 1
+        free, room, share = min(free, static), max(0, min(static, int(room * MAX_USABLE_SHARE))), 1
 
     def cache_of(tokens: int, running: int) -> CacheSize:
         return CacheSize(tokens, running, rows, keeps_prefixes=not settings.disable_radix_cache)
@@ -214,7 +214,7 @@ def _plan_streaming(settings: Settings, config: ModelConfig, costs: Costs, spare
 def _prefill_rows(settings: Settings, config: ModelConfig, costs: Costs, size: float) -> int:
     """Whole steps' rows, in this many bytes more than one step takes."""
     rows = max_step_rows(settings, config)
-    longest = min(MOST_PREFILL_ROWS, settings.max_running_requests * wanted_context(settings, config))
+    longest = min(MAX_PREFILL_ROWS, settings.max_running_requests * wanted_context(settings, config))
     return rows * _most(-(-longest // rows), costs.prefill_bytes(rows) + size, lambda n: costs.prefill_bytes(n * rows))
 
 

@@ -65,7 +65,7 @@ class Meter:
         self._streak.clear()
 
     def counts(self) -> dict[str, Any]:
-        """Fields of LoopStats."""
+        """Fields of CoreStats."""
         return {
             "prefilled_tokens": self._prefilled,
             "timed_steps": self._steps,

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kt_service.common.records import SamplingParams, Scores
-from kt_service.runner.offload.stream import Queue, sleep_until, upload
+from kt_service.runner.offload.stream import Stream, sleep_until, upload
 from kt_service.runner.scheduler import Chunk
-from kt_service.runner.worker.logits_processor import steer
+from kt_service.runner.worker.logits_processor import process_logits
 from kt_service.runner.worker.memory import SCORED_ROWS
 from kt_service.runner.worker.sampling import sample
 
@@ -32,7 +32,7 @@ class ChunkResult:
 class Outputs:
     """Those of a step that may still be under way."""
 
-    def __init__(self, chunks: list[Chunk], head: Head, queue: Queue) -> None:
+    def __init__(self, chunks: list[Chunk], head: Head, queue: Stream) -> None:
         self.chunks = chunks
         self.sampled: Tensor | None = None  # on the device, for each chunk that samples
         ends = list(accumulate(chunk.rows for chunk in chunks))
@@ -42,13 +42,13 @@ class Outputs:
         if sampling := [place for place, chunk in enumerate(chunks) if chunk.samples]:
             logits = head([ends[place] - 1 for place in sampling])
             sequences = [chunks[place].sequence for place in sampling]
-            self.sampled = sample(steer(logits, sequences), sequences)
+            self.sampled = sample(process_logits(logits, sequences), sequences)
             self._tokens = queue.download(self.sampled)
             asking = {row: s.params for row, s in enumerate(sequences) if s.params.logprobs and s.params.alternatives}
             self._choices = Scoring(logits, self.sampled, asking, queue)
         others = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if not chunk.samples]
         self._probes = queue.download(head(others).logsumexp(-1)) if others else None
-        self._errors = [c.sequence.steering.error if c.sequence.steering else None for c in chunks]
+        self._errors = [c.sequence.logits_processor.error if c.sequence.logits_processor else None for c in chunks]
         self._on_host = queue.mark()
 
     def wait(self) -> list[ChunkResult]:
@@ -64,8 +64,8 @@ class Outputs:
                     result.prompt_alternatives.append(alternatives)
             if chunk.samples:
                 result.token, (result.logprob, result.alternatives) = next(choices)
-                if chunk.sequence.steering:
-                    chunk.sequence.steering.take(result.token)
+                if chunk.sequence.logits_processor:
+                    chunk.sequence.logits_processor.take(result.token)
             last = result.logprob if chunk.samples else next(probes)
             result.is_finite = all(map(math.isfinite, (last, *result.prompt_logprobs)))
         return results
@@ -74,7 +74,7 @@ class Outputs:
 class Scoring:
     """The log-probability of each row's token, and the alternatives of the rows in `asking`."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, asking: dict[int, SamplingParams], queue: Queue) -> None:
+    def __init__(self, logits: Tensor, tokens: Tensor, asking: dict[int, SamplingParams], queue: Stream) -> None:
         logprobs = logits.log_softmax(-1)
         self._chosen = queue.download(logprobs.gather(1, tokens[:, None])[:, 0])
         self._asking = asking
@@ -98,7 +98,7 @@ class Scoring:
         return [(logprob, alternatives.get(row)) for row, logprob in enumerate(self._chosen.tolist())]
 
 
-def _score(chunk: Chunk, end_row: int, head: Head, queue: Queue) -> Iterator[Scoring]:
+def _score(chunk: Chunk, end_row: int, head: Head, queue: Stream) -> Iterator[Scoring]:
     params = chunk.sequence.params
     for done in range(0, len(chunk.scored), SCORED_ROWS):
         positions = chunk.scored[done : done + SCORED_ROWS]

@@ -10,9 +10,9 @@ from collections import deque
 from kt_service import checkpoint, sidecar
 from kt_service.runner import kernels
 from kt_service.runner.distributed import Group
-from kt_service.runner.offload.stream import Mark, Queue
+from kt_service.runner.offload.stream import Event, Stream
 
-MOST_MARKS = 4096  # more than a GPU's queue holds
+MAX_MARKS = 4096  # more than a GPU's queue holds
 # Their work on the host always ends: arithmetic, Triton's compiling, reading weights, and waiting for a sidecar to
 # start, which has a guard of its own.
 FINITE_WORK = (kernels.__name__, checkpoint.__name__, sidecar.__name__)
@@ -21,9 +21,9 @@ FINITE_WORK = (kernels.__name__, checkpoint.__name__, sidecar.__name__)
 class Progress:
     """The main thread runs the steps, and another one asks."""
 
-    def __init__(self, queue: Queue, group: Group) -> None:
+    def __init__(self, queue: Stream, group: Group) -> None:
         self._queue, self._group = queue, group
-        self._layers: deque[Mark] = deque(maxlen=MOST_MARKS)
+        self._layers: deque[Event] = deque(maxlen=MAX_MARKS)
         self._tail = queue.mark()
         group.obey("has_progressed", self.has_progressed)
 

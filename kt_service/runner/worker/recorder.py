@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from kt_service.runner.kernels.lora import Lane
+from kt_service.runner.kernels.lora import LoRAStream
 
 Result = TypeVar("Result")
 
 TIMED_REPLAYS = 7
 
 
-class SideStream(Lane):
+class SideStream(LoRAStream):
     """What it reads or allocates needs no `record_stream`: each fork follows all earlier work, and is joined."""
 
     def __init__(self, device: torch.device) -> None:
@@ -36,7 +36,7 @@ class Recorder:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.MemPool()
-        self.side_lane: Lane = SideStream(device)
+        self.side_stream: LoRAStream = SideStream(device)
         self.allocations_in_capture = 0
 
     def record(self, run: Callable[[], Result]) -> Callable[[], Result]:

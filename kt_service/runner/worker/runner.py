@@ -10,16 +10,16 @@ from torch import Tensor
 
 from kt_service.checkpoint.adapter import Adapter
 from kt_service.runner.kernels.lora import RowSlots
-from kt_service.runner.layers.batch import Experts, Model, Step
+from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora import Adapters, LoadedAdapter
 from kt_service.runner.offload.executors import Executors
-from kt_service.runner.offload.stream import Queue, upload
+from kt_service.runner.offload.stream import Stream, upload
 from kt_service.runner.scheduler import Chunk, PageCopy
 from kt_service.runner.worker.caches import LayerCaches
 from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
 from kt_service.runner.worker.inputs import has_embeds, make_step, slots_of, upload_slots
-from kt_service.runner.worker.layerwise import Pieces, final_copies, saves_midway
+from kt_service.runner.worker.layerwise import LayerwisePrefill, final_copies, saves_midway
 from kt_service.runner.worker.long_prefill import LongPrefill
 from kt_service.runner.worker.memory import SCORED_ROWS, MemoryPlan
 from kt_service.runner.worker.outputs import ChunkResult, Head, Outputs
@@ -31,9 +31,9 @@ from kt_service.runner.worker.weights import RankWeights
 class Runner:
     def __init__(
         self,
-        model: Model,
+        model: CausalLM,
         loader: Loader,
-        queue: Queue,
+        queue: Stream,
         executors: Executors,
         adapters: Adapters,
         plan: MemoryPlan,
@@ -141,11 +141,11 @@ class Runner:
         with self._working():
             self._caches.copy(copies)
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Lets the resident experts change. Call it between steps, but not during a long prefill."""
         if resident := self.executors.resident:
             with self._working():
-                resident.tend()
+                resident.poll()
 
     def close(self) -> None:
         self.resources.close()
@@ -201,20 +201,20 @@ class Runner:
     def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LongPrefill:
         return LongPrefill(self._in_pieces(chunks, streamed_share, None), self.queue)
 
-    def _in_pieces(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Pieces:
+    def _in_pieces(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> LayerwisePrefill:
         experts = partial(self._dispatch, streamed_share, None)
 
-        def step_of(piece: list[Chunk]) -> Step:
+        def step_of(piece: list[Chunk]) -> ForwardBatch:
             slots = slots_of(piece, self._device)
             return make_step(piece, self.cache_groups, experts(slots), self._device, sampled, slots=slots)
 
         rows = self.plan.cache.step_rows
-        return Pieces(chunks, self.model, self._caches, step_of, experts, rows, self.progress)
+        return LayerwisePrefill(chunks, self.model, self._caches, step_of, experts, rows, self.progress)
 
     def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: RowSlots | None) -> Experts:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)
 
-    def _forward(self, step: Step, notes_layers: bool = False) -> Hidden:
+    def _forward(self, step: ForwardBatch, notes_layers: bool = False) -> Hidden:
         residual, delta = self.model.embed(step), None
         for layer in self.model.layers:
             delta = layer.feed(residual, layer.mix(residual, delta, step), step)

@@ -15,11 +15,11 @@ from kt_service.common.errors import StartError, warn
 from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import Settings
 from kt_service.runner.distributed import Descriptor, Follower, Group, Leader, ranks_per_device
-from kt_service.runner.kernels import choose_kernels
-from kt_service.runner.kernels.cpu import CpuKernels
+from kt_service.runner.kernels import choose_backend
+from kt_service.runner.kernels.cpu import CpuBackend
 from kt_service.runner.kernels.dispatch import skip_resident, take_share
 from kt_service.runner.kernels.experts import GroupedExperts
-from kt_service.runner.layers.batch import Model
+from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora import Adapters
 from kt_service.runner.models import load_model
@@ -29,13 +29,13 @@ from kt_service.runner.offload.executors import Executors, grouped_experts
 from kt_service.runner.offload.link import ExpertLink, attach
 from kt_service.runner.offload.placement import first_rates
 from kt_service.runner.offload.profile import Profile
-from kt_service.runner.offload.stream import open_queue
+from kt_service.runner.offload.stream import open_stream
 from kt_service.runner.worker.costs import costs_of, free_bytes, kept_free, memory_cap, page_table_bytes, static_bytes
 from kt_service.runner.worker.device import choose_device, resolve_gpu_kernels, triton_flags
 from kt_service.runner.worker.graphs import batch_sizes, graph_seconds
 from kt_service.runner.worker.memory import Costs, MemoryPlan, fit_step, max_step_rows, plan_with_adapters
 from kt_service.runner.worker.runner import Runner
-from kt_service.runner.worker.tp_worker import FollowingRunner, LeadingRunner
+from kt_service.runner.worker.tp_worker import TPLeader, TPWorker
 
 
 def start_runner(
@@ -67,7 +67,7 @@ def follow(on_ready: Callable[[], None], place: dict[str, Any], settings: dict[s
     group, chosen = Follower(**place), Settings(**settings)
     runner, _ = _start_rank(chosen, KeptModel.at(model).open(), group.device, group)
     on_ready()
-    cast(FollowingRunner, runner).serve()
+    cast(TPWorker, runner).serve()
 
 
 @torch.inference_mode()
@@ -88,12 +88,12 @@ def _start_rank(
         if settings.gpu_kernels != "triton" and (flags := triton_flags(asked)):
             caution(f"without a GPU, these have no effect: {', '.join(flags)}")
         rates = first_rates(settings, config) if group.leads else None  # before the weights: it may refuse a file
-        queue = open_queue(device)
+        queue = open_stream(device)
         has_gpu_paths = settings.gpu_kernels == "triton"
         resources.enter_context(memory_cap(device, settings))
-        kernels = choose_kernels(device, settings)
+        kernels = choose_backend(device, settings)
         resources.callback(kernels.close)
-        if isinstance(kernels, CpuKernels) and group.size > 1:
+        if isinstance(kernels, CpuBackend) and group.size > 1:
             kernels.keep_to_share(group.rank, group.size)
 
         def least(measure: Callable[[], Any]) -> Any:
@@ -137,7 +137,7 @@ def _start_rank(
         try:
             adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings)
             paths = [*group.paths, *shortfalls(asked, settings, plan), adapters.path]
-            kind = Runner if group.is_alone else LeadingRunner if group.leads else FollowingRunner
+            kind = Runner if group.is_alone else TPLeader if group.leads else TPWorker
             runner = kind(model, loader, queue, executors, adapters, plan, overlaps=has_gpu_paths)
             resources.callback(runner.release)
             if grouped := grouped_with(plan.adapter_slots):
@@ -182,7 +182,7 @@ def may_copy_experts(settings: Settings) -> bool:
     return resident != 0 or settings.kt_gpu_prefill_token_threshold != 0 or settings.gpu_pull_share != 0
 
 
-def _load(settings: Settings, loader: Loader) -> Model:
+def _load(settings: Settings, loader: Loader) -> CausalLM:
     try:
         return load_model(loader)
     except torch.OutOfMemoryError:

@@ -30,7 +30,7 @@ from kt_service.runner.worker.runner import Runner
 UNSAMPLED = SamplingParams(seed=0)
 
 
-class LeadingRunner(Runner):
+class TPLeader(Runner):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._numbers: dict[LoadedAdapter, int] = {}  # as the followers know them
@@ -107,7 +107,7 @@ class LeadingRunner(Runner):
         return [_chunk_record(chunk, self.cache_groups) for chunk in chunks]
 
 
-class FollowingRunner(Runner):
+class TPWorker(Runner):
     _last_head: Head | None = None  # the leader asks for the logits of no earlier step
     _prefill: LongPrefill | None = None
 

@@ -8,16 +8,16 @@ import torch
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.common.errors import StartError
 from kt_service.common.records import GroupAddress
-from kt_service.runner.layers.batch import Model
+from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.offload.executors import Executors
-from kt_service.runner.offload.stream import Queue
+from kt_service.runner.offload.stream import Stream
 from kt_service.runner.worker.rewrite import rewrite
 from kt_service.runner.worker.trainer_group import Message, TrainerGroup
 
 
 class RankWeights:
-    def __init__(self, loader: Loader, model: Model, queue: Queue, executors: Executors) -> None:
+    def __init__(self, loader: Loader, model: CausalLM, queue: Stream, executors: Executors) -> None:
         self._loader, self._model, self._queue, self._executors = loader, model, queue, executors
         self._ranks = group = loader.group
         self.checkpoint, self.ranks = loader.checkpoint, group.size

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request
-from kt_service.server.model import Model
+from kt_service.server.model import ServedModel
 from kt_service.text.admission import LONGEST_ADAPTER_NAME
 from kt_service.text.output.completion import Completion
 from kt_service.text.validation import Fields, Text, Whole
@@ -19,15 +19,15 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 LONGEST_RID = LONGEST_SALT = 1024
-MOST_COPIES = 128
-MOST_REQUESTS = 1024  # in one call: prompts times n
-MOST_PROMPT_TOKENS = 1 << 24  # in all of them; about what the largest body can spell out
-MOST_PROMPT_SCORES = 1 << 22  # with their alternatives; each takes some 200 bytes until it is sent
+MAX_COPIES = 128
+MAX_REQUESTS = 1024  # in one call: prompts times n
+MAX_PROMPT_TOKENS = 1 << 24  # in all of them; about what the largest body can spell out
+MAX_PROMPT_SCORES = 1 << 22  # with their alternatives; each takes some 200 bytes until it is sent
 
 
 Name = Annotated[Text, Field(max_length=LONGEST_ADAPTER_NAME)]  # of a model or an adapter
 Rid = Annotated[Text, Field(max_length=LONGEST_RID)]
-Copies = Annotated[Whole, Field(ge=1, le=MOST_COPIES)]
+Copies = Annotated[Whole, Field(ge=1, le=MAX_COPIES)]
 
 
 class CacheFields(Fields):
@@ -48,15 +48,15 @@ class Call(ABC):
 
     streamed: bool
 
-    def __init__(self, body: Any, model: Model, has_left: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, body: Any, model: ServedModel, has_left: Callable[[], bool] = lambda: False) -> None:
         self.model, self._has_left = model, has_left
         self.spelling: dict[str, str] = {}  # our name for a field, and the caller's
         with self.in_callers_terms():
             self.requests = self.read(body)
-        if (tokens := sum(len(request.prompt_ids) for request in self.requests)) > MOST_PROMPT_TOKENS:
-            raise RequestError("body", f"has {tokens} prompt tokens in all, over {MOST_PROMPT_TOKENS}; split it")
-        if (scores := sum(map(_prompt_scores, self.requests))) > MOST_PROMPT_SCORES:
-            raise RequestError("body", f"asks for {scores} scores of prompts, over {MOST_PROMPT_SCORES}; split it")
+        if (tokens := sum(len(request.prompt_ids) for request in self.requests)) > MAX_PROMPT_TOKENS:
+            raise RequestError("body", f"has {tokens} prompt tokens in all, over {MAX_PROMPT_TOKENS}; split it")
+        if (scores := sum(map(_prompt_scores, self.requests))) > MAX_PROMPT_SCORES:
+            raise RequestError("body", f"asks for {scores} scores of prompts, over {MAX_PROMPT_SCORES}; split it")
 
     @contextmanager
     def in_callers_terms(self) -> Iterator[None]:

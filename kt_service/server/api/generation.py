@@ -15,7 +15,7 @@ from kt_service.server.backend import Backend
 from kt_service.server.http.bodies import parse, read_body
 from kt_service.server.http.request_log import LogEntry
 from kt_service.server.http.responses import END_OF_STREAM, KEEP_ALIVE, encode, encode_large, error_body, event
-from kt_service.server.supervision.job import Job, Pieces
+from kt_service.server.supervision.job import Pieces, RequestGroup
 from kt_service.server.tasks import first_of
 from kt_service.text.output.completion import join
 
@@ -44,7 +44,7 @@ class GenerationRoute:
             await (_stream if call.streamed else _send_whole)(call, job, send)
 
 
-async def _send_whole(call: HttpCall, job: Job, send: Send) -> None:
+async def _send_whole(call: HttpCall, job: RequestGroup, send: Send) -> None:
     pieces, weight = await job.take()
     body = await workers.write(weight, partial(_response, call, pieces))
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -53,7 +53,7 @@ async def _send_whole(call: HttpCall, job: Job, send: Send) -> None:
     await send({"type": "http.response.body"})
 
 
-async def _stream(call: HttpCall, job: Job, send: Send) -> None:
+async def _stream(call: HttpCall, job: RequestGroup, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
     try:
         while (taken := await _take_keeping_alive(call, job, send))[0]:
@@ -64,7 +64,7 @@ async def _stream(call: HttpCall, job: Job, send: Send) -> None:
     await send({"type": "http.response.body", "body": ending + END_OF_STREAM})
 
 
-async def _take_keeping_alive(call: HttpCall, job: Job, send: Send) -> tuple[Pieces, int]:
+async def _take_keeping_alive(call: HttpCall, job: RequestGroup, send: Send) -> tuple[Pieces, int]:
     while True:
         try:
             async with asyncio.timeout(call.longest_silence):

@@ -10,7 +10,7 @@ from kt_service.server import workers
 from kt_service.server.api.call import Call
 from kt_service.server.backend import Backend
 from kt_service.server.http.request_log import LogEntry
-from kt_service.server.supervision.job import Job
+from kt_service.server.supervision.job import RequestGroup
 
 AnyCall = TypeVar("AnyCall", bound=Call)
 
@@ -24,15 +24,17 @@ async def under_way(
     entry: LogEntry,
     *,
     constrained: bool = False,
-) -> AsyncIterator[tuple[AnyCall, Job]]:
+) -> AsyncIterator[tuple[AnyCall, RequestGroup]]:
     """Enters once the runner has accepted the call, and aborts what is unfinished on leaving."""
     model, arrived = backend.model(), time.monotonic()
     left = threading.Event()  # cancelling this task does not stop a thread
 
-    def admit() -> tuple[AnyCall, Job]:
+    def admit() -> tuple[AnyCall, RequestGroup]:
         call = api(parse(), model, left.is_set)
         ids = [call.callers_id(index) for index in range(len(call.requests))]
-        return call, Job(call.requests, ids, model.admission.tokenizer, streamed=call.streamed, arrived=arrived)
+        return call, RequestGroup(
+            call.requests, ids, model.admission.tokenizer, streamed=call.streamed, arrived=arrived
+        )
 
     model.link.require_open()
     with model.link.noting_aborts() as aborted:

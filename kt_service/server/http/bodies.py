@@ -11,8 +11,8 @@ from kt_service.server.workers import LARGE_BODY
 from kt_service.text.validation import well_formed
 
 LARGEST_BODY = 32 << 20
-MOST_BRACKETS = 1_000_000  # the parser holds the GIL, for half a second per million lists or objects
-MOST_STRINGS = 500_000  # and as long for these, if they are the names of one object's members
+MAX_BRACKETS = 1_000_000  # the parser holds the GIL, for half a second per million lists or objects
+MAX_STRINGS = 500_000  # and as long for these, if they are the names of one object's members
 DEEPEST_NESTING = 128  # whatever reads the values later may then recurse
 
 # The parser lets other threads run only while it calls Python.
@@ -37,10 +37,10 @@ async def read_body(request: Request) -> bytes:
 
 def parse(body: bytes) -> Any:
     brackets = body.count(b"[") + body.count(b"{")
-    if brackets > MOST_BRACKETS:
-        raise RequestError("body", f"has more than {MOST_BRACKETS} opening brackets; send less")
-    if (body.count(b'"') - body.count(b'\\"')) // 2 > MOST_STRINGS:
-        raise RequestError("body", f"has more than {MOST_STRINGS} strings; send less")
+    if brackets > MAX_BRACKETS:
+        raise RequestError("body", f"has more than {MAX_BRACKETS} opening brackets; send less")
+    if (body.count(b'"') - body.count(b'\\"')) // 2 > MAX_STRINGS:
+        raise RequestError("body", f"has more than {MAX_STRINGS} strings; send less")
     too_deep = RequestError("body", f"is nested more than {DEEPEST_NESTING} levels deep; flatten it")
     try:
         value = json.loads(body, **(_YIELDING if len(body) > LARGE_BODY else {}))

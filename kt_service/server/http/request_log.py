@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from kt_service.common.settings import ServerSettings
 from kt_service.server.http.responses import status_of
-from kt_service.server.supervision.job import Job, Track
+from kt_service.server.supervision.job import RequestGroup, RequestState
 
 LONGEST_QUOTE = 1000  # characters
 
@@ -22,12 +22,12 @@ class LogEntry:
     def __init__(self, settings: ServerSettings, scope: Scope, body: bytes) -> None:
         self._number = next(_numbers) if settings.log_requests else None
         self._started = time.monotonic()
-        self._tracks: list[Track] = []
+        self._tracks: list[RequestState] = []
         if self._number:
             start = body[: 4 * LONGEST_QUOTE + 4].decode(errors="replace")
             self._write(f"{scope['method']} {_quoted(scope['path'])}, {len(body)} bytes: {_quoted(start)}")
 
-    def follow(self, job: Job) -> None:
+    def follow(self, job: RequestGroup) -> None:
         self._tracks = list(job.tracks)
 
     def __enter__(self) -> Self:

@@ -4,20 +4,22 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from kt_service.common.records import Request, Update
+from kt_service.common.records import EngineOutput, Request
 from kt_service.runner import wire
 from kt_service.text.output.completion import Completion, CompletionBuilder, join
 from kt_service.text.tokenizer.tokenizer import Tokenizer
 
-MOST_LOOSE_PIECES = 64  # a piece costs a kilobyte, and a token in a joined one a few bytes
+MAX_LOOSE_PIECES = 64  # a piece costs a kilobyte, and a token in a joined one a few bytes
 
 Pieces = dict[int, list[Completion]]  # by the request's place in its call
 
 
-class Track:
+class RequestState:
     """One request."""
 
-    def __init__(self, job: "Job", index: int, request: Request, callers_id: str, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, job: "RequestGroup", index: int, request: Request, callers_id: str, tokenizer: Tokenizer | None
+    ) -> None:
         self.job, self.index, self.request, self.callers_id = job, index, request, callers_id
         self.generated = 0
         self.last_token_at: float | None = None
@@ -26,7 +28,7 @@ class Track:
         self._builder = CompletionBuilder(request, tokenizer)
         self._numbers_per_token = 1 + request.params.alternatives
 
-    def add(self, update: Update) -> Completion:
+    def add(self, update: EngineOutput) -> Completion:
         if self.early_scores and update.prompt_logprobs:
             update.prompt_alternatives, self.early_scores = self.early_scores, []
         piece = self._builder.add(update)
@@ -36,7 +38,7 @@ class Track:
         return piece
 
 
-class Job:
+class RequestGroup:
     """Made on a worker thread, since its cost grows with the call. Used on the event loop."""
 
     def __init__(
@@ -49,7 +51,9 @@ class Job:
         arrived: float | None,  # None keeps it out of the metrics
     ) -> None:
         pairs = enumerate(zip(requests, callers_ids, strict=True))
-        self.tracks = [Track(self, index, request, callers_id, tokenizer) for index, (request, callers_id) in pairs]
+        self.tracks = [
+            RequestState(self, index, request, callers_id, tokenizer) for index, (request, callers_id) in pairs
+        ]
         self.packed = wire.pack_requests(requests)
         self.prompt_tokens = sum(len(request.prompt_ids) for request in requests)
         self.arrived = arrived
@@ -63,7 +67,7 @@ class Job:
     def put(self, index: int, piece: Completion, weight: int) -> None:
         pieces = self._pieces.setdefault(index, [])
         pieces.append(piece)
-        if len(pieces) > MOST_LOOSE_PIECES:
+        if len(pieces) > MAX_LOOSE_PIECES:
             self._pieces[index] = _compacted(pieces)
         self._weight += weight
         self._unfinished -= bool(piece.finish_reason)

@@ -7,13 +7,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kt_service.runner.scheduler import LoopStats
-from kt_service.server.supervision.job import Track
+from kt_service.runner.scheduler import CoreStats
+from kt_service.server.supervision.job import RequestState
 from kt_service.text.output.completion import Completion
 
 SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7)]
 
-# A field of LoopStats, then its metric's name and meaning.
+# A field of CoreStats, then its metric's name and meaning.
 GAUGES = {
     "running": ("running_requests", "Requests in the batch"),
     "waiting": ("waiting_requests", "Requests in the queue"),
@@ -42,7 +42,7 @@ COUNTERS = {
 
 class Metrics(Collector):
     def __init__(self) -> None:
-        self.stats = LoopStats()  # the runner's latest
+        self.stats = CoreStats()  # the runner's latest
         self.generated_tokens = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -55,7 +55,7 @@ class Metrics(Collector):
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def count_piece(self, track: Track, piece: Completion) -> None:
+    def count_piece(self, track: RequestState, piece: Completion) -> None:
         if track.job.arrived is None or not (tokens := len(piece.token_ids)):
             return
         now = time.monotonic()
@@ -66,7 +66,7 @@ class Metrics(Collector):
         track.last_token_at = now
         self.generated_tokens += tokens
 
-    def count_end(self, track: Track, reason: str) -> None:
+    def count_end(self, track: RequestState, reason: str) -> None:
         if track.job.arrived is not None:
             self._ended.labels(reason).inc()
             self._duration.observe(time.monotonic() - track.job.arrived)

@@ -10,11 +10,11 @@ from typing import Any
 import zmq
 
 from kt_service.common.errors import ServiceError
-from kt_service.common.records import Update
+from kt_service.common.records import EngineOutput
 from kt_service.runner import wire
-from kt_service.runner.scheduler import LoopStats
+from kt_service.runner.scheduler import CoreStats
 from kt_service.server.supervision.adapter_keeper import AdapterKeeper
-from kt_service.server.supervision.job import Job, Track
+from kt_service.server.supervision.job import RequestGroup, RequestState
 from kt_service.server.supervision.metrics import Metrics
 
 SHUTTING_DOWN = "the server is shutting down"
@@ -33,10 +33,10 @@ class RunnerLink:
     def __init__(self, address: str, metrics: Metrics, keeper: AdapterKeeper) -> None:
         self.answers = 0  # requests that the runner has taken to their end
         self.stalled_seconds = 0.0  # for which it has had work and made no progress; the watchdog counts them
-        self.unconfirmed: set[Job] = set()  # sent, and not yet in `stats`
+        self.unconfirmed: set[RequestGroup] = set()  # sent, and not yet in `stats`
         self._metrics, self._keeper = metrics, keeper
         self._adapter_names: list[str] = []  # replaced whole, since workers read it
-        self._tracks: dict[str, Track] = {}  # the requests that the runner works on
+        self._tracks: dict[str, RequestState] = {}  # the requests that the runner works on
         self._early_aborts: dict[object, set[str]] = {}  # for each call that is being admitted
         self._open_jobs = 0  # including those whose answers are still being sent
         self._tickets = itertools.count()
@@ -56,7 +56,7 @@ class RunnerLink:
         self._socket.connect(wire.endpoint(address))
 
     @property
-    def stats(self) -> LoopStats:
+    def stats(self) -> CoreStats:
         return self._metrics.stats
 
     @property
@@ -101,7 +101,7 @@ class RunnerLink:
             del self._early_aborts[key]
 
     @asynccontextmanager
-    async def submit(self, job: Job, aborted: Iterable[str] = ()) -> AsyncIterator[None]:
+    async def submit(self, job: RequestGroup, aborted: Iterable[str] = ()) -> AsyncIterator[None]:
         """Enters once the runner has accepted all of the job, and aborts what is unfinished on leaving."""
         self.require_open()
         self._tracks.update((track.request.id, track) for track in job.tracks)
@@ -216,7 +216,7 @@ class RunnerLink:
         self._changed.clear()
         await self._changed.wait()
 
-    async def _confirm(self, job: Job) -> None:
+    async def _confirm(self, job: RequestGroup) -> None:
         self.unconfirmed.add(job)
         try:
             await self.ask(wire.ADD, job.packed)
@@ -255,7 +255,7 @@ class RunnerLink:
         kind, payload = wire.unpack(frame)
         if kind == wire.UPDATES:
             for fields in payload:
-                self._take_update(Update(**fields))
+                self._take_update(EngineOutput(**fields))
         elif kind == wire.REPORT:
             self._take_report(**payload)
         elif kind == wire.LOST:
@@ -267,7 +267,7 @@ class RunnerLink:
         self._owed_since = time.monotonic() if has_work else None
 
     def _take_report(self, stats: dict[str, Any], adapters: list[str], idle: bool, replies: list[Any]) -> None:
-        self._metrics.stats = LoopStats(**stats)
+        self._metrics.stats = CoreStats(**stats)
         self._has_reported.set()
         self._keeper.follow(self._adapter_names, adapters)
         self._adapter_names = adapters
@@ -281,7 +281,7 @@ class RunnerLink:
                 else:
                     answer.set_result(result)
 
-    def _take_update(self, update: Update) -> None:
+    def _take_update(self, update: EngineOutput) -> None:
         if not (track := self._tracks.get(update.id)):  # an abort may cross updates on their way here
             return
         try:
@@ -299,12 +299,12 @@ class RunnerLink:
             self._metrics.count_end(track, piece.finish_reason)
             self._stop([track])
 
-    def _abort_among(self, tracks: Iterable[Track], prefixes: tuple[str, ...]) -> None:
+    def _abort_among(self, tracks: Iterable[RequestState], prefixes: tuple[str, ...]) -> None:
         for track in tracks:
             if track.callers_id.startswith(prefixes):
-                self._take_update(Update(track.request.id, finish_reason="abort"))
+                self._take_update(EngineOutput(track.request.id, finish_reason="abort"))
 
-    def _stop(self, tracks: Iterable[Track]) -> None:
+    def _stop(self, tracks: Iterable[RequestState]) -> None:
         if ids := [track.request.id for track in tracks if self._tracks.pop(track.request.id, None)]:
             self._send(wire.ABORT, ids)
             self._changed.set()

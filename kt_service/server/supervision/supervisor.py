@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.processes.child import KilledAtStartError, KilledError
-from kt_service.common.processes.restart_policy import Streak
+from kt_service.common.processes.restart_policy import RestartPolicy
 from kt_service.common.processes.watched import EXIT_SECONDS, Watched
 from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import Settings
@@ -45,7 +45,7 @@ class Supervisor:
         self._watchdog_seconds, self._on_up, self._on_down = watchdog_seconds, on_up, on_down
         self._adapters = AdapterKeeper(settings.adapters)
         self._new_runner = partial(RunnerProcess, settings, kept)
-        self._streak, self._has_served = Streak(), False
+        self._streak, self._has_served = RestartPolicy(), False
         self._link: RunnerLink | None = None
         self._spare: RunnerProcess | None = None
         self._keeps_spare = keeps_spare(kept.config)

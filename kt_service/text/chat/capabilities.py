@@ -19,7 +19,7 @@ TOOLS = [{"type": "function", "function": {"name": "probed_tool", "description":
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateCapabilities:
     shows_tools: bool
     shows_definitions: bool  # the types behind a schema's `$ref`
     shows_calls: bool  # of every round

@@ -9,7 +9,7 @@ from typing import Any
 from kt_service.checkpoint.config import read_json
 from kt_service.common.errors import RequestError, StartError, warn
 from kt_service.text.chat import history, shown_schemas
-from kt_service.text.chat.capabilities import EFFORTS, Habits, nearest_effort
+from kt_service.text.chat.capabilities import EFFORTS, TemplateCapabilities, nearest_effort
 from kt_service.text.chat.escaping import Escaper, ReplyMarkup
 from kt_service.text.chat.messages import Message
 from kt_service.text.grammar.lark import Check, Lark
@@ -61,7 +61,7 @@ KEPT_TEMPLATES = 64  # of adapters
 SHORTEST_MARKUP_TOKEN = 4
 
 
-class Dialect:
+class ChatFormat:
     """Safe to share between threads."""
 
     def __init__(self, tokenizer: Tokenizer | None, model_type: str, tool_parser: str, reasoning_parser: str) -> None:
@@ -81,12 +81,12 @@ class Dialect:
         self._token_ids = self._always_shown | call_tokens
         self._others = lru_cache(KEPT_TEMPLATES)(self._other)
         if tokenizer:
-            self._habits = Habits.of(tokenizer, self._calls)
-            self._control = ControlTokens(tokenizer.control_tokens(self._habits.opening + KNOWN_MARKUP))
-            opens = self.start_after(self._habits.opening, None) == "reasoning"
+            self._capabilities = TemplateCapabilities.of(tokenizer, self._calls)
+            self._control = ControlTokens(tokenizer.control_tokens(self._capabilities.opening + KNOWN_MARKUP))
+            opens = self.start_after(self._capabilities.opening, None) == "reasoning"
             self._markup = ReplyMarkup(self._reasoning, opens, self._calls, call_tokens.keys())
 
-    def with_template(self, source: str | None) -> "Dialect":
+    def with_template(self, source: str | None) -> "ChatFormat":
         """The dialect of an adapter's own template, or this one if the adapter has none."""
         return self._others(source) if source and self._tokenizer else self
 
@@ -109,13 +109,13 @@ class Dialect:
         if tools and not self.tool_parser:
             cure = "leave them out, or start the server with --tool-call-parser"
             raise RequestError("tools", f"this model has no known syntax for calls; {cure}")
-        habits, definitions = self._habits, list(map(self._definition, tools.values()))
-        messages = history.order_results(history.fit_user(history.fit_system(messages, habits), habits))
+        capabilities, definitions = self._capabilities, list(map(self._definition, tools.values()))
+        messages = history.order_results(history.fit_user(history.fit_system(messages, capabilities), capabilities))
         if self._harmony:
             messages = history.fit_harmony(messages)
-        elif tools and self._calls and not habits.shows_tools:
+        elif tools and self._calls and not capabilities.shows_tools:
             messages = history.describe_tools(messages, definitions, self._calls)
-        messages = history.fit_turns(history.fit_calls(messages, habits, self._calls), habits)
+        messages = history.fit_turns(history.fit_calls(messages, capabilities, self._calls), capabilities)
         return self._tokenizer.render_chat(messages, self._fit_effort(variables) | {"tools": definitions or None})
 
     def start_after(self, prompt: str, continued: str | None) -> Start:
@@ -151,18 +151,18 @@ class Dialect:
         """The special tokens that the parser must see."""
         return list((self._token_ids if turn.tools else self._always_shown).values())
 
-    def _other(self, source: str) -> "Dialect":
+    def _other(self, source: str) -> "ChatFormat":
         assert self._tokenizer
         try:
-            return Dialect(self._tokenizer.with_template(source), *self._choices)
+            return ChatFormat(self._tokenizer.with_template(source), *self._choices)
         except StartError as error:
             raise RequestError("model", f"has a chat template that does not suit the server's flags: {error}") from None
 
     def _fit_effort(self, given: Mapping[str, Any]) -> dict[str, Any]:
         variables = template_variables(given)
-        if self._habits.must_reason and variables.get("enable_thinking") is False:
+        if self._capabilities.must_reason and variables.get("enable_thinking") is False:
             variables |= {"enable_thinking": True, "thinking": True, "reasoning_effort": "none"}
-        offered = HARMONY_EFFORTS if self._harmony else self._habits.efforts
+        offered = HARMONY_EFFORTS if self._harmony else self._capabilities.efforts
         if offered and variables.get("reasoning_effort") in EFFORTS:
             variables["reasoning_effort"] = nearest_effort(variables["reasoning_effort"], offered)
         return variables
@@ -171,7 +171,7 @@ class Dialect:
         function = tool.definition["function"]
         if self._harmony:
             function = function | {"parameters": shown_schemas.for_harmony(function["parameters"])}
-        elif self._habits.shows_tools and not self._habits.shows_definitions:
+        elif self._capabilities.shows_tools and not self._capabilities.shows_definitions:
             function = function | {"parameters": shown_schemas.flattened(function["parameters"])}
         return tool.definition | {"function": function}
 
@@ -181,13 +181,15 @@ class Dialect:
         return {token: token_id for token, token_id in solid.items() if any(token in marker for marker in markers)}
 
 
-def choose_dialect(tokenizer: Tokenizer | None, folder: Path, tool_parser: str, reasoning_parser: str) -> Dialect:
+def choose_chat_format(
+    tokenizer: Tokenizer | None, folder: Path, tool_parser: str, reasoning_parser: str
+) -> ChatFormat:
     """Each parser is a name, "auto" or "none"."""
     template = tokenizer.template_source if tokenizer else ""
     if template and (fault := template_fault(template)):  # plain prompts still work
         warn(f"the chat template in {folder} {fault}; give another with --chat-template")
     model_type = str(read_json(folder / "config.json").get("model_type")) if template else ""
-    return Dialect(tokenizer, model_type, tool_parser, reasoning_parser)
+    return ChatFormat(tokenizer, model_type, tool_parser, reasoning_parser)
 
 
 def _parsers(template: str, model_type: str, tool_parser: str, reasoning_parser: str) -> tuple[str | None, str | None]:

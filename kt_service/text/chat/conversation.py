@@ -9,7 +9,7 @@ from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.text.admission import Admission
 from kt_service.text.chat.capabilities import EFFORTS
-from kt_service.text.chat.chat_format import Dialect
+from kt_service.text.chat.chat_format import ChatFormat
 from kt_service.text.chat.messages import read_messages
 from kt_service.text.grammar.constraints import CONSTRAINTS, lark_rule
 from kt_service.text.params import SamplingFields
@@ -51,9 +51,9 @@ class Conversation(Fields):
 
 
 def admit_conversation(
-    conversation: Conversation, params: SamplingParams, adapter: Any, dialect: Dialect, admission: Admission
+    conversation: Conversation, params: SamplingParams, adapter: Any, chat_format: ChatFormat, admission: Admission
 ) -> tuple[Request, Turn]:
-    """With what its reply may be, for `Dialect.parser`. `dialect` is that of the adapter's template."""
+    """With what its reply may be, for `ChatFormat.parser`. `dialect` is that of the adapter's template."""
     tokenizer = admission.require_tokenizer("messages")
     if not isinstance(params, SamplingParams):
         raise wrong("params", "a SamplingParams", params)
@@ -63,7 +63,7 @@ def admit_conversation(
         tools = read_tools(conversation.tools)
         choice = read_tool_choice(conversation.tool_choice, tools)
         # The prompt shows every tool whatever the choice, so that a change of choice keeps the cached prefix.
-        pieces, start = dialect.prompt(messages, tools, _variables(conversation, messages[-1]["role"]))
+        pieces, start = chat_format.prompt(messages, tools, _variables(conversation, messages[-1]["role"]))
         turn = Turn(
             start=start,
             tools=choice.allowed,
@@ -72,15 +72,15 @@ def admit_conversation(
             parallel=conversation.parallel_tool_calls and not choice.single,
             answer_rule=lark_rule(SamplingParams(**constraint.given()), admission.check_grammar),
         )
-        grammar = dialect.grammar(turn, admission.check_grammar)
+        grammar = chat_format.grammar(turn, admission.check_grammar)
     except RecursionError:
         field = "tools" if conversation.tools else "messages"
         raise RequestError(field, "are nested too deeply; flatten their schemas, arguments and variables") from None
     pieces = well_formed(pieces)
     admission.refuse_hopeless("messages", "".join(pieces))
     request = admission.admit_ids("messages", tokenizer.encode_pieces(pieces), params, adapter, grammar)
-    answer_finder = (lambda: dialect.parser(turn).split) if dialect.reasoning_parser else None
-    return replace(request, shown_tokens=dialect.shown_tokens(turn), answer_finder=answer_finder), turn
+    answer_finder = (lambda: chat_format.parser(turn).split) if chat_format.reasoning_parser else None
+    return replace(request, shown_tokens=chat_format.shown_tokens(turn), answer_finder=answer_finder), turn
 
 
 def _variables(conversation: Conversation, last_role: str) -> dict[str, Any]:

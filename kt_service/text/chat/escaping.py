@@ -11,7 +11,7 @@ from kt_service.text.parsers.syntaxes import CallSyntax, ReasoningSyntax
 from kt_service.text.parsers.tools import NAME_CHARACTERS
 from kt_service.text.tokenizer.control_tokens import GUARD, ControlTokens
 
-MOST_GUARDS = 1 << 18  # in one conversation; each is several times as long as a short token
+MAX_GUARDS = 1 << 18  # in one conversation; each is several times as long as a short token
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Escaper:
         if message.get("tool_calls") or (start := self._markup.first_call(answer)) is None:
             return thought + self.value(answer)
         tokens = "|".join(map(re.escape, self._markup.call_tokens))
-        parts = re.split(f"({tokens})", answer[start:], maxsplit=MOST_GUARDS)
+        parts = re.split(f"({tokens})", answer[start:], maxsplit=MAX_GUARDS)
         parts[::2] = map(self.value, parts[::2])
         return "".join([thought, self.value(answer[:start]), *parts])
 
@@ -84,7 +84,7 @@ class Escaper:
         kept = []
         for piece in slices:
             self._guards += piece.count(GUARD)
-            if self._guards > MOST_GUARDS:
-                raise RequestError("messages", f"spell out more than {MOST_GUARDS} control tokens; send fewer")
+            if self._guards > MAX_GUARDS:
+                raise RequestError("messages", f"spell out more than {MAX_GUARDS} control tokens; send fewer")
             kept.append(piece)
         return "".join(kept)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, takewhile
 
 from kt_service.common.errors import RequestError
-from kt_service.text.chat.capabilities import Habits
+from kt_service.text.chat.capabilities import TemplateCapabilities
 from kt_service.text.chat.messages import Message, read_messages
 from kt_service.text.parsers.harmony import HarmonyParser
 from kt_service.text.parsers.reply import Turn
@@ -17,26 +17,26 @@ from kt_service.text.parsers.tools import Tool
 HARMONY_HEADER = re.compile(r"( to=[^\s<]+)?<\|channel\|>(analysis|commentary|final)\b")
 
 
-def fit_system(messages: list[Message], habits: Habits) -> list[Message]:
+def fit_system(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """A template that takes one system message gets the first ones joined, and later ones as the user's."""
-    if habits.shows_every_system:
+    if capabilities.shows_every_system:
         return messages
     leading = _leading_system(messages)
     rest = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
     return ([_joined("system", leading, "\n\n")] if leading else []) + rest[len(leading) :]
 
 
-def fit_user(messages: list[Message], habits: Habits) -> list[Message]:
+def fit_user(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """A template that wants a message of the user's gets an empty one, after the system's."""
-    if not habits.needs_user or any(message["role"] == "user" for message in messages):
+    if not capabilities.needs_user or any(message["role"] == "user" for message in messages):
         return messages
     leading = _leading_system(messages)
     return [*leading, {"role": "user", "content": ""}, *messages[len(leading) :]]
 
 
-def fit_turns(messages: list[Message], habits: Habits) -> list[Message]:
+def fit_turns(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """For a template that wants the user and the assistant to alternate. Calls and results are nobody's turn."""
-    if habits.takes_repeats:
+    if capabilities.takes_repeats:
         return messages
     fitted: list[Message] = []
     spoke_last = "assistant"
@@ -63,7 +63,7 @@ def order_results(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def fit_calls(messages: list[Message], habits: Habits, syntax: CallSyntax | None) -> list[Message]:
+def fit_calls(messages: list[Message], capabilities: TemplateCapabilities, syntax: CallSyntax | None) -> list[Message]:
     fitted: list[Message] = []
     ids: dict[str, str] = {}
     count = 0
@@ -71,18 +71,20 @@ def fit_calls(messages: list[Message], habits: Habits, syntax: CallSyntax | None
         if calls := message.get("tool_calls"):
             own = [_own_id(syntax, call, number) for number, call in enumerate(calls, count)]
             ids |= {call["id"]: identity for call, identity in zip(calls, own, strict=True)}
-            if habits.shows_calls:
-                if message["content"] and not habits.shows_text_with_calls:
+            if capabilities.shows_calls:
+                if message["content"] and not capabilities.shows_text_with_calls:
                     fitted.append({"role": "assistant", "content": message["content"]})
                     message = message | {"content": ""}
-                message = message | {"tool_calls": [_fit_call(*pair, habits) for pair in zip(calls, own, strict=True)]}
+                message = message | {
+                    "tool_calls": [_fit_call(*pair, capabilities) for pair in zip(calls, own, strict=True)]
+                }
             else:
                 message = _with_calls_in_content(message, syntax, count)
             count += len(calls)
         elif message["role"] == "tool" and (given := message.get("tool_call_id")) is not None:
             message = message | {"tool_call_id": ids.get(given, given)}
         fitted.append(message)
-    return fitted if habits.shows_results or not syntax else list(_with_results_as_turns(fitted, syntax))
+    return fitted if capabilities.shows_results or not syntax else list(_with_results_as_turns(fitted, syntax))
 
 
 def describe_tools(messages: list[Message], definitions: list[Message], syntax: CallSyntax) -> list[Message]:
@@ -140,9 +142,9 @@ def _own_id(syntax: CallSyntax | None, call: Message, number: int) -> str:
     return str(call["id"])
 
 
-def _fit_call(call: Message, identity: str, habits: Habits) -> Message:
+def _fit_call(call: Message, identity: str, capabilities: TemplateCapabilities) -> Message:
     function = call["function"]
-    if not habits.takes_objects:
+    if not capabilities.takes_objects:
         function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
     return call | {"id": identity, "function": function}
 

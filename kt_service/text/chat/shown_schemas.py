@@ -7,12 +7,12 @@ from kt_service.text.grammar.schemas import Schema, Schemas
 
 UNIONS = ("anyOf", "oneOf")
 SIMPLE_TYPES = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
-MOST_GROWTH = 8  # references can multiply a schema without end, so only this many times its size is copied in
+MAX_GROWTH = 8  # references can multiply a schema without end, so only this many times its size is copied in
 
 
 def flattened(root: Schema) -> Schema:
     """With every argument in `properties`, and each reference replaced by what it means."""
-    schemas, room = Schemas(root, "tools"), MOST_GROWTH * len(json.dumps(root))
+    schemas, room = Schemas(root, "tools"), MAX_GROWTH * len(json.dumps(root))
 
     def inlined(value: Any, followed: frozenset[str]) -> Any:
         nonlocal room

@@ -32,7 +32,7 @@ STRING_TEXT = rf'/([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u({WHOLE_CHARACTER}))*/'
 SCALAR_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 LARGEST_BOUND = 2**63 - 1024  # the last double that llguidance can turn into digits
 LONGEST_COUNTED = 10_000  # characters: each takes about ten of the 250,000 states that llguidance's lexer may have
-MOST_COUNTED_ITEMS = 1_000_000
+MAX_COUNTED_ITEMS = 1_000_000
 NUMBER_KEYS = {"integer": r"^-?\d+$", "number": r"^-?\d+(\.\d+)?$"}
 PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)"  # how the pattern of a Decimal begins
 LONGEST_QUOTED_FAULT = 300
@@ -238,7 +238,7 @@ class JsonGrammar:
             return None
         row = ""
         if rest and items and most != len(items):
-            limit = "" if most is None or most > MOST_COUNTED_ITEMS else most - len(items)
+            limit = "" if most is None or most > MAX_COUNTED_ITEMS else most - len(items)
             row = f"({self._comma} {rest}){{{max(least - len(items), 0)},{limit}}}"
         for place, item in reversed(list(enumerate(items))):
             row = self._lark.rule(f"{self._comma if place else ''} {item} {row}") + "?" * (place >= least)

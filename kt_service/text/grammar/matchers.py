@@ -19,7 +19,7 @@ CHECK_SECONDS = 2.0  # of CPU time, so a busy machine refuses no more than an id
 COMPILE_SECONDS = 20.0  # for a grammar that has passed the check, now with all tokens
 PATIENCE = 60.0  # by the clock, for a worker that somebody has stopped
 IDLE_PATIENCE = 300.0  # the same while no step waits for it, which includes reading the tokenizer
-MOST_REMEMBERED = 1 << 14
+MAX_REMEMBERED = 1 << 14
 TOO_MUCH = "it takes too much time or memory, or is nested too deeply"
 
 
@@ -83,7 +83,7 @@ class Checker:
     def check(self, field: str, grammar: str) -> None:
         digest = hashlib.sha256(grammar.encode()).digest()
         if (fault := self._faults.get(digest)) is None:
-            if len(self._faults) >= MOST_REMEMBERED:
+            if len(self._faults) >= MAX_REMEMBERED:
                 self._faults.clear()
             fault = self._faults[digest] = self._fault_of(field, grammar)
         if fault:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from kt_service.common.errors import ServiceError
-from kt_service.common.records import Request, Scores, Update
+from kt_service.common.records import EngineOutput, Request, Scores
 from kt_service.text.output.stops import StopScanner
 from kt_service.text.tokenizer.detokenizer import Detokenizer
 from kt_service.text.tokenizer.tokenizer import Tokenizer
@@ -53,7 +53,7 @@ class CompletionBuilder:
         self._cached_tokens = self._tokens = self._characters = 0
         self._weight_version: str | None = None
 
-    def add(self, update: Update) -> Completion:
+    def add(self, update: EngineOutput) -> Completion:
         if update.finish_reason == "error":
             raise ServiceError(update.error)
         self._cached_tokens = self._cached_tokens or update.cached_tokens

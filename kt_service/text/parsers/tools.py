@@ -16,7 +16,7 @@ from kt_service.text.validation import Fields, is_list, wrong
 
 NAME_CHARACTERS = r"[\w.:/-]"
 LONGEST_NAME = 256
-MOST_TOOLS = 1024
+MAX_TOOLS = 1024
 LARGEST_TOOLS = 2 << 20  # characters of JSON: more than any context holds
 
 
@@ -55,8 +55,8 @@ class Function(Fields):
 
 
 def read_tools(tools: Any) -> dict[str, Tool]:
-    if not is_list(tools) or len(tools) > MOST_TOOLS:
-        raise wrong("tools", f"a list of at most {MOST_TOOLS}", tools)
+    if not is_list(tools) or len(tools) > MAX_TOOLS:
+        raise wrong("tools", f"a list of at most {MAX_TOOLS}", tools)
     if (size := len(json.dumps(tools, ensure_ascii=False))) > LARGEST_TOOLS:
         raise RequestError("tools", f"take {size} characters of JSON, and the limit is {LARGEST_TOOLS}; send fewer")
     read: dict[str, Tool] = {}

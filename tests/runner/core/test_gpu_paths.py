@@ -126,9 +126,9 @@ def test_the_first_product_overlaps_in_the_batches_where_that_is_faster(folder, 
     residuals = []
 
     def seconds(recorder, run):
-        forks = recorder.side_lane.forks
+        forks = recorder.side_stream.forks
         residuals.append(run()[0])
-        return 1 if (recorder.side_lane.forks > forks) == (len(residuals[-1]) == 2) else 2
+        return 1 if (recorder.side_stream.forks > forks) == (len(residuals[-1]) == 2) else 2
 
     monkeypatch.setattr(Rerunner, "seconds", seconds)
     with gpu_loop("simulated", folder, cuda_graph_bs=[1, 2], skip_server_warmup=True) as loop:
@@ -138,7 +138,7 @@ def test_the_first_product_overlaps_in_the_batches_where_that_is_faster(folder, 
         assert torch.equal(without, emptied) and not torch.allclose(residuals[-1], without, rtol=0.05)
 
         load_all(loop, adapted[0])
-        lane, steps = loop.runner.graphs.recorder.side_lane, 3
+        lane, steps = loop.runner.graphs.recorder.side_stream, 3
         for taken, overlaps in ((["low"], False), ([None, None], False), ([None, "low"], True)):
             joins = lane.joins
             with taking(loop, taken):

@@ -1,4 +1,4 @@
-"""Step loops of several ranks on the GPU's paths, and of one rank that still runs every collective."""
+"""Engine cores of several ranks on the GPU's paths, and of one rank that still runs every collective."""
 
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch

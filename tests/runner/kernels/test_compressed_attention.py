@@ -18,9 +18,9 @@ from kt_service.runner.kernels.gpu import compressor as gpu_pooling
 from kt_service.runner.kernels.gpu import entries as gpu_entries
 from kt_service.runner.kernels.gpu import hyper_connections as gpu_streams
 from kt_service.runner.kernels.gpu import indexer as gpu_indexer
-from kt_service.runner.kernels.gpu.backend import TILE_PRODUCT_ROWS, TritonKernels
+from kt_service.runner.kernels.gpu.backend import TILE_PRODUCT_ROWS, TritonBackend
 from kt_service.runner.kernels.grouped_linear import GroupedLinear
-from kt_service.runner.kernels.torch_backend import PlainKernels, Scoring
+from kt_service.runner.kernels.torch_backend import Scoring, TorchBackend
 from tests.runner.kernels.batches import batch_of, random_angles
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
 from tests.support.reference import assert_close, random_matrix
@@ -178,7 +178,7 @@ def test_grouped_products(device, format, rows):
     codes = made.codes if format == "bf16" else made.codes.view(np.uint8)
     x = torch.randn(rows, 3, 160).bfloat16()
     expected = np.einsum("rgi,goi->rgo", x.double().cpu().numpy(), made.values().reshape(3, 64, 160))
-    for kernels in (PlainKernels(device), TritonKernels(device)):
+    for kernels in (TorchBackend(device), TritonBackend(device)):
         product = kernels.twin(GroupedLinear)(kernels, Matrix(Encoding(format), codes, made.scales, made.factors), 3)
         assert_close(product(x.flatten(1)).double().cpu().numpy(), expected.reshape(rows, -1))
 
@@ -203,7 +203,7 @@ def test_they_compile_at_full_size_without_spilling(target):
         gpu_attention.attend(q, scoring, angles, recent, cache(4, 512), chosen)
         gpu_attention.attend(q, scoring, angles, recent, cache(128, 512), None)
         gpu_attention.attend(q, scoring, angles, recent, None, None)
-        backend, codes = TritonKernels(torch.device("cpu")), np.empty((8192, 4096), np.uint8)
+        backend, codes = TritonBackend(torch.device("cpu")), np.empty((8192, 4096), np.uint8)
         stacked = Matrix(Encoding("fp8_block"), codes, np.empty((512, 32), np.float32))
         for rows in (1, 2):
             backend.twin(GroupedLinear)(backend, stacked, 8)(q.flatten(1).repeat(rows, 1))

@@ -12,17 +12,17 @@ from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.cpu import CpuKernels
-from kt_service.runner.kernels.torch_backend import KVPages, PlainKernels, Scoring
+from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.torch_backend import KVPages, Scoring, TorchBackend
 from tests.engine.harness import CPUS, every_isa
 from tests.runner.kernels.batches import batch_of
 
-PLAIN = PlainKernels(torch.device("cpu"))
+PLAIN = TorchBackend(torch.device("cpu"))
 
 
 @pytest.fixture
 def native(isa):
-    kernels = CpuKernels(Settings(model=""))
+    kernels = CpuBackend(Settings(model=""))
     kernels._dense = _engine.Dense(isa, CPUS[:2])  # the flag does not offer every build
     torch.manual_seed(0)
     return kernels
@@ -116,7 +116,7 @@ def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, t
 
 def test_a_step_gives_the_caller_its_cpus_and_threads_back():
     before = os.sched_getaffinity(0), torch.get_num_threads()
-    with pytest.raises(KeyError), CpuKernels(Settings(model="")).step():
+    with pytest.raises(KeyError), CpuBackend(Settings(model="")).step():
         assert (len(os.sched_getaffinity(0)), torch.get_num_threads()) == (1, 1)
         raise KeyError
     assert (os.sched_getaffinity(0), torch.get_num_threads()) == before

@@ -8,10 +8,10 @@ import torch
 from ml_dtypes import bfloat16
 
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.cpu import CpuKernels
-from kt_service.runner.kernels.gpu.backend import TritonKernels
+from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.lora import Columns, PairStore, RowSlots
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from tests.runner.kernels.triton_harness import compiled_for, every_target, interpreted, machine_code, resources
 
 MAX_RANK = 40
@@ -40,9 +40,9 @@ def kernels(request):
         if request.param == "triton cpu":
             stack.enter_context(interpreted())
         if kind == "native":
-            yield stack.enter_context(closing(CpuKernels(Settings(model=""))))
+            yield stack.enter_context(closing(CpuBackend(Settings(model=""))))
         else:
-            yield {"plain": PlainKernels, "triton": TritonKernels}[kind](torch.device(device))
+            yield {"plain": TorchBackend, "triton": TritonBackend}[kind](torch.device(device))
 
 
 class Seated:
@@ -147,7 +147,7 @@ def test_a_broken_adapter_spoils_only_its_own_rows(kernels):
 
 
 def test_an_adapter_takes_the_bytes_of_its_own_rank():
-    seated = Seated(PlainKernels(torch.device("cpu")))
+    seated = Seated(TorchBackend(torch.device("cpu")))
     packed = seated.store.pack(seated.matrices[1].items())
     assert packed.values.nbytes == seated.store.slot_bytes(16) < seated.store.values[0].nbytes
 
@@ -155,7 +155,7 @@ def test_an_adapter_takes_the_bytes_of_its_own_rank():
 @every_target
 def test_the_true_widths_compile_to_wide_loads(target):
     sites = {"qkv": (2048, (4096, 512, 512)), "heads": (512, (128 * 256,))}
-    seated = Seated(TritonKernels(torch.device("cpu")), sites)
+    seated = Seated(TritonBackend(torch.device("cpu")), sites)
     qkv, heads = seated.sites.values()
     with compiled_for(target) as kernels:
         for rows in (1, 16, 65, 300):

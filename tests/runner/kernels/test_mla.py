@@ -11,18 +11,18 @@ from kt_service.checkpoint.formats import Encoding, Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels import mla as plain
 from kt_service.runner.kernels.gpu import mla as gpu
-from kt_service.runner.kernels.gpu.backend import TritonKernels
+from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.lora import PairStore, RowSlots
-from kt_service.runner.kernels.mla import LatentShape, UpPairs
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.mla import MLAShape, UpPairs
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from tests.runner.kernels.batches import batch_of, random_angles
 from tests.runner.kernels.peak_bytes import PeakBytes
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
 from tests.support.reference import assert_close, random_matrix
 
-SMALL = LatentShape(heads=3, rank=160, still=40, turning=12, value=56)
-TWO_GROUPS = LatentShape(heads=18, rank=48, still=24, turning=8, value=16)
-V3 = LatentShape(heads=128, rank=512, still=128, turning=64, value=128)
+SMALL = MLAShape(heads=3, rank=160, still=40, turning=12, value=56)
+TWO_GROUPS = MLAShape(heads=18, rank=48, still=24, turning=8, value=16)
+V3 = MLAShape(heads=128, rank=512, still=128, turning=64, value=128)
 SCALE, MAGNITUDE = 0.3, 1.1
 # Rows and context length of each sequence.
 DECODES = [(1, 1), (1, 16), (1, 17), (1, 129), (1, 300)]
@@ -44,7 +44,7 @@ def turned(x, cos_sin):
 
 
 def random_step(shape, spans, device):
-    """The arguments of `LatentHeads`, and each sequence's entries. Pages are shuffled, and NaN where unwritten."""
+    """The arguments of `MLAHeads`, and each sequence's entries. Pages are shuffled, and NaN where unwritten."""
     torch.manual_seed(0)
     width = max(length for _, length in spans) // PAGE_TOKENS + 2
     table = torch.randperm(len(spans) * width, dtype=torch.int32).view(len(spans), width)
@@ -74,7 +74,7 @@ def definition(shape, up, q, cos_sin, spans, entries):
 def check_attention(module, device, shape, format, spans, change_batch=lambda batch: batch):
     up, values = random_up(shape, format)
     (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
-    out = module.LatentHeads(shape, up, SCALE, torch.device(device))(q, cos_sin, change_batch(batch), cache)
+    out = module.MLAHeads(shape, up, SCALE, torch.device(device))(q, cos_sin, change_batch(batch), cache)
     assert out.dtype == torch.bfloat16
     assert_close(out.cpu().double().numpy(), definition(shape, values, q, cos_sin, spans, entries).numpy(), 0.01)
 
@@ -97,7 +97,7 @@ def check_adapters(kernels):
     (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
     row_slots = torch.tensor(slots, dtype=torch.int32).repeat_interleave(torch.tensor([rows for rows, _ in spans]))
     pairs = UpPairs(shape, site, RowSlots(row_slots.to(device), row_slots))
-    out = kernels.twin(plain.LatentHeads)(shape, up, SCALE, device)(q, cos_sin, batch, cache, pairs)
+    out = kernels.twin(plain.MLAHeads)(shape, up, SCALE, device)(q, cos_sin, batch, cache, pairs)
     exact = torch.stack([definition(shape, own, q, cos_sin, spans, entries) for own in merged])
     expected = exact[row_slots, torch.arange(len(q))]
     assert_close(out.cpu().double().numpy(), expected.numpy(), 0.015)
@@ -159,11 +159,11 @@ def test_triton_attention(triton_device, shape, format, spans):
 
 @every_torch_device
 def test_plain_adapters(device):
-    check_adapters(PlainKernels(torch.device(device)))
+    check_adapters(TorchBackend(torch.device(device)))
 
 
 def test_triton_adapters(triton_device):
-    check_adapters(TritonKernels(triton_device))
+    check_adapters(TritonBackend(triton_device))
 
 
 @every_torch_device
@@ -176,7 +176,7 @@ def test_plain_absorbs_in_pieces_and_blocks(device, monkeypatch):
 @pytest.mark.parametrize("most_programs", [4, 32])
 def test_triton_decodes_without_the_spans_on_the_host(triton_device, most_programs, monkeypatch):
     """With few programs, the rows go in two pieces, and the first has one split."""
-    monkeypatch.setattr(gpu, "MOST_PROGRAMS", most_programs)
+    monkeypatch.setattr(gpu, "MAX_PROGRAMS", most_programs)
     check_attention(gpu, triton_device, SMALL, "fp8_block", DECODES, lambda b: replace(b, spans=b.spans.to("meta")))
 
 
@@ -191,7 +191,7 @@ def test_the_true_width(module, spans):
 def test_a_long_context_stays_within_the_bytes_of_the_rows(module, monkeypatch):
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *args, **options: None)
     shape, rows = replace(V3, heads=4), 256
-    heads = module.LatentHeads(shape, random_up(shape, "bf16")[0], SCALE, torch.device("cpu"))
+    heads = module.MLAHeads(shape, random_up(shape, "bf16")[0], SCALE, torch.device("cpu"))
     arguments, _ = random_step(shape, [(rows, 10 * rows)], "cpu")
     with PeakBytes() as used:
         heads(*arguments)
@@ -204,7 +204,7 @@ def test_the_true_width_compiles(target, format):
     rows = V3.heads * (V3.still + V3.value)
     codes, scales = np.zeros((rows, V3.rank), np.uint8), np.ones((rows // 16, 4), np.float32)
     up = Matrix(Encoding(format), *((codes, scales) if format == "fp8_block" else (codes.astype(np.int16),)))
-    heads = gpu.LatentHeads(V3, up, SCALE, torch.device("cpu"))
+    heads = gpu.MLAHeads(V3, up, SCALE, torch.device("cpu"))
     (q, cos_sin, batch, cache), _ = random_step(V3, [(1, 64), (200, 400), (100, 400)], "cpu")
     with compiled_for(target) as kernels:
         norms = torch.empty(1536), torch.empty(V3.rank)

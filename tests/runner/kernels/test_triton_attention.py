@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from kt_service.runner.kernels.gpu import attention
-from kt_service.runner.kernels.gpu.backend import TritonKernels
-from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, KVPages, PlainKernels, Scoring
+from kt_service.runner.kernels.gpu.backend import TritonBackend
+from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, KVPages, Scoring, TorchBackend
 from kt_service.runner.scheduler.groups import SPARE_PAGE
 from tests.runner.kernels.batches import batch_of
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
 
-PLAIN = PlainKernels(torch.device("cpu"))
+PLAIN = TorchBackend(torch.device("cpu"))
 PAGES = 64
 STEPS = {  # where each sequence's rows start and end
     "prefill": ((0,), (141,)),
@@ -25,7 +25,7 @@ STEPS = {  # where each sequence's rows start and end
 @pytest.fixture
 def kernels(triton_device):
     torch.manual_seed(0)
-    return TritonKernels(triton_device)
+    return TritonBackend(triton_device)
 
 
 def moved(value, device):
@@ -145,7 +145,7 @@ def test_a_cache_of_more_than_2_to_the_31_items(kernels):
     ids=["128", "64", "256"],
 )
 def test_they_compile_once_to_wide_loads_and_tensor_cores(target, heads, kv_heads, dim, turning, scoring):
-    backend, cache = TritonKernels(torch.device("cpu")), poisoned_cache(kv_heads, dim)
+    backend, cache = TritonBackend(torch.device("cpu")), poisoned_cache(kv_heads, dim)
     with compiled_for(target) as kernels:
         for pages, rows in ((512, [1]), (17, [1] * 16), (1, [16]), (300, [2000, 1, 47])):
             batch = batch_of(torch.zeros(len(rows), pages), [0] * len(rows), rows)

@@ -10,7 +10,7 @@ import triton
 
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels import choose_kernels
+from kt_service.runner.kernels import choose_backend
 from tests.support.checkpoints import write_random_checkpoint
 from tests.support.parity import check_interpreted, make_reference, random_texts
 from tests.support.releases import write_release, write_twin
@@ -22,9 +22,9 @@ BROKEN_DRIVER = Mock(get_current_target=Mock(side_effect=RuntimeError("no gcc"))
 
 def test_it_is_chosen_by_its_flag(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", Mock())
-    kernels = choose_kernels(GPU, TRITON)
+    kernels = choose_backend(GPU, TRITON)
     assert (kernels.name, kernels.device) == ("triton", GPU)
-    assert choose_kernels(GPU, Settings(model="", gpu_kernels="torch")).name == "torch"
+    assert choose_backend(GPU, Settings(model="", gpu_kernels="torch")).name == "torch"
 
 
 @pytest.mark.parametrize(
@@ -38,12 +38,12 @@ def test_it_is_chosen_by_its_flag(monkeypatch):
 def test_an_obstacle_is_named_with_its_cure(monkeypatch, spoil, message):
     spoil(monkeypatch)
     with pytest.raises(StartError, match=f"{message}.*--gpu-kernels torch"):
-        choose_kernels(GPU, TRITON)
+        choose_backend(GPU, TRITON)
 
 
 def test_it_is_refused_on_the_cpu():
     with pytest.raises(StartError, match="needs a GPU"):
-        choose_kernels(torch.device("cpu"), TRITON)
+        choose_backend(torch.device("cpu"), TRITON)
 
 
 def test_the_other_back_ends_do_without_triton():

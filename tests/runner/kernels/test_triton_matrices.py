@@ -7,8 +7,8 @@ from ml_dtypes import bfloat16
 
 from kt_service.checkpoint.formats import BF16, E4M3, Encoding, Matrix, exact_values
 from kt_service.runner.kernels.gpu import backend
-from kt_service.runner.kernels.gpu.backend import TritonKernels
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.gpu.backend import TritonBackend
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
 
 FINITE_CODES = np.flatnonzero(np.isfinite(E4M3)).astype(np.uint8)
@@ -42,11 +42,11 @@ def random_parts(depth, kinds):
 def test_linear(triton_device, monkeypatch, stack, rows):
     depth, kinds = STACKS[stack]
     monkeypatch.setattr(backend, "SLAB_WEIGHTS", 128 * depth)
-    kernels, parts = TritonKernels(triton_device), random_parts(depth, kinds)
+    kernels, parts = TritonBackend(triton_device), random_parts(depth, kinds)
     x = torch.randn(rows, depth, generator=torch.Generator().manual_seed(0)).bfloat16()
     ours = kernels.linear(x.to(triton_device), kernels.load_matrix(parts)).cpu()
     if rows > backend.TILE_PRODUCT_ROWS:  # the weights are rounded as the plain back end's are
-        weights = PlainKernels(torch.device("cpu")).load_matrix(parts).double()
+        weights = TorchBackend(torch.device("cpu")).load_matrix(parts).double()
     else:
         weights = torch.from_numpy(np.concatenate([exact_values(part) for part in parts]))
     assert ours.dtype == torch.float32 and ours.shape == (rows, len(weights))
@@ -56,7 +56,7 @@ def test_linear(triton_device, monkeypatch, stack, rows):
 @pytest.mark.parametrize("size", [2.0**-40, 1.0, 2.0**40])
 @pytest.mark.parametrize("rows", [1, 2, 300])
 def test_every_code_is_exact(triton_device, rows, size):
-    kernels = TritonKernels(triton_device)
+    kernels = TritonBackend(triton_device)
     matrix = kernels.load_matrix([Matrix(Encoding("fp8"), FINITE_CODES[:, None], factors=np.ones(254, np.float32))])
     ours = kernels.linear(torch.full((rows, 1), size, dtype=torch.bfloat16, device=triton_device), matrix)
     assert (ours.cpu().numpy() == E4M3[FINITE_CODES] * size).all()
@@ -64,21 +64,21 @@ def test_every_code_is_exact(triton_device, rows, size):
 
 @pytest.mark.parametrize("kind", ["bf16", "row", "block"])
 def test_embed(triton_device, kind):
-    kernels, plain = TritonKernels(triton_device), PlainKernels(triton_device)
+    kernels, plain = TritonBackend(triton_device), TorchBackend(triton_device)
     parts, ids = random_parts(224, [(kind, 150)]), torch.tensor([149, 0, 77, 0], dtype=torch.int32).to(triton_device)
     assert torch.equal(kernels.embed(ids, kernels.load_matrix(parts)), plain.embed(ids, plain.load_matrix(parts)))
 
 
 @pytest.mark.parametrize("kind", ["row", "block"])
 def test_fp8_weights_take_a_byte_each(kind):
-    (matrix,) = TritonKernels(torch.device("cpu")).load_matrix(random_parts(1024, [(kind, 192), (kind, 100)]))
+    (matrix,) = TritonBackend(torch.device("cpu")).load_matrix(random_parts(1024, [(kind, 192), (kind, 100)]))
     assert matrix.codes.nbytes + matrix.scales.nbytes < 1.005 * 292 * 1024
 
 
 @every_target
 @pytest.mark.parametrize("kind", ["bf16", "block", pytest.param("row", marks=pytest.mark.long)])
 def test_they_compile_once_to_wide_loads(target, kind):
-    backend = TritonKernels(torch.device("cpu"))
+    backend = TritonBackend(torch.device("cpu"))
     matrix = backend.load_matrix(random_parts(7168, [(kind, 128)]))
     with compiled_for(target) as kernels:
         for rows in (1, 2, 16, 33, 64, 257):

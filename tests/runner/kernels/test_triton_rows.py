@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from kt_service.checkpoint.config import Routing
-from kt_service.runner.kernels.gpu.backend import TritonKernels
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.gpu.backend import TritonBackend
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
 
-PLAIN = PlainKernels(torch.device("cpu"))
+PLAIN = TorchBackend(torch.device("cpu"))
 ACTIVATIONS = ["swiglu", "gpt_oss", "gelu", "gelu_tanh"]
 ROUTERS = {  # experts, top_k, routing, whether there is a bias
     "softmax": (128, 8, Routing(), False),
@@ -24,7 +24,7 @@ ROUTERS = {  # experts, top_k, routing, whether there is a bias
 @pytest.fixture
 def kernels(triton_device):
     torch.manual_seed(0)
-    return TritonKernels(triton_device)
+    return TritonBackend(triton_device)
 
 
 @pytest.mark.parametrize(("width", "has_delta"), [(96, False), (41, True), (2880, True)])
@@ -74,7 +74,7 @@ def test_any_logits_give_distinct_ids_within_range(kernels, router):
 
 @every_target
 def test_they_compile_once_for_any_row_count_and_spill_nothing(target):
-    backend, routers = TritonKernels(torch.device("cpu")), ["many", "sqrt_softplus", "groups"]
+    backend, routers = TritonBackend(torch.device("cpu")), ["many", "sqrt_softplus", "groups"]
     with compiled_for(target) as kernels:
         for rows in (1, 3, 16):
             x = torch.empty(rows, 7168)

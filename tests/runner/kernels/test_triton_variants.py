@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kt_service.checkpoint import open_checkpoint
-from kt_service.runner.kernels.gpu.backend import TritonKernels
+from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from kt_service.runner.worker.inputs import make_step, slots_of
@@ -39,7 +39,7 @@ STEPS = [
 def test_the_warm_up_compiles_every_kernel_of_the_layers(tmp_path, shape):
     config = json.loads((files("kt_service.bench") / f"shapes/{shape}.json").read_text())
     config.get("text_config", config).update(SHAPES[shape])
-    loader = Loader(open_checkpoint(write_config(tmp_path, config), "dummy"), TritonKernels(META))
+    loader = Loader(open_checkpoint(write_config(tmp_path, config), "dummy"), TritonBackend(META))
     model = load_model(loader)
     loader.targets.store.allocate(4, 64)
     groups = list({group for layer in model.layers for group in layer.mixer.page_bytes})

@@ -27,7 +27,7 @@ from tests.support.peft_adapters import (
 )
 
 CONFIG = "adapter_config.json"
-LEAST_EFFECT = 8  # of an adapter on the log-probabilities, in tolerances
+MIN_EFFECT = 8  # of an adapter on the log-probabilities, in tolerances
 TEXTS = {"prefill batched": random_texts((17, 140)), "decode batched": random_texts([18] * 7)}
 BOTH_PHASES = {"modes": tuple(TEXTS)}
 QUICK = ("qwen3_moe", "qwen3_5", "deepseek_v3, fp8", "qwen3_moe, nvfp4", "gpt_oss, mxfp4")
@@ -70,7 +70,7 @@ class Served:
                 effect = (reference.exact - self.bases[mode].exact).abs().mean() / (RANDOM_BOUND * reference.bf16_error)
                 print(f"effect {effect:.1f}")
                 assert reference.ratio(self.loop, mode, "tested") <= RANDOM_BOUND
-                assert effect >= LEAST_EFFECT
+                assert effect >= MIN_EFFECT
         finally:
             unload(self.loop, "tested")
 

@@ -9,7 +9,7 @@ import torch
 from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.adapter import dense_targets, random_adapter
 from kt_service.common.errors import RequestError
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers import mlp
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
@@ -45,7 +45,7 @@ def loop(folder):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_every_matrix_of_every_family_takes_an_adapter(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[family]))
-    loader = Loader(open_checkpoint(tmp_path, "dummy"), PlainKernels(torch.device("cpu")))
+    loader = Loader(open_checkpoint(tmp_path, "dummy"), TorchBackend(torch.device("cpu")))
     load_model(loader)
     assert loader.targets.modules == dense_targets(loader.family).keys()
 

@@ -152,7 +152,7 @@ def test_parity(published, runner):
 @pytest.mark.parametrize("name", ["v3", pytest.param("v2-lite", marks=pytest.mark.long)])
 def test_interpreted_triton_with_replayed_decodes(tmp_path, name, monkeypatch):
     """Chunks of 12 rows make prefill take both forms. Three decodes are padded to four."""
-    monkeypatch.setattr("kt_service.runner.kernels.gpu.mla.MOST_SPLITS", 2)  # idle programs are slow to interpret
+    monkeypatch.setattr("kt_service.runner.kernels.gpu.mla.MAX_SPLITS", 2)  # idle programs are slow to interpret
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     release, twin = write_published(tmp_path, name, num_hidden_layers=2, **heads)
     usual_error = make_reference(twin, random_texts()).bf16_error  # a few tokens are too few to measure it

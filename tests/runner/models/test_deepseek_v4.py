@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from kt_service.checkpoint import open_checkpoint, read_config
 from kt_service.common.errors import StartError
-from kt_service.runner.kernels.gpu.backend import TritonKernels
-from kt_service.runner.kernels.torch_backend import PagedBatch, PlainKernels
-from kt_service.runner.layers.batch import Step
-from kt_service.runner.layers.compressed_attention import POOLED, PooledAttention
+from kt_service.runner.kernels.gpu.backend import TritonBackend
+from kt_service.runner.kernels.torch_backend import PagedBatch, TorchBackend
+from kt_service.runner.layers.batch import ForwardBatch
+from kt_service.runner.layers.compressed_attention import POOLED, CompressedAttention
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from kt_service.runner.scheduler import STATE, CacheGroup
@@ -40,7 +40,7 @@ def reference(release):
 
 
 def load_plain(folder, load_format="auto"):
-    return load_model(Loader(open_checkpoint(folder, load_format), PlainKernels(torch.device("cpu"))))
+    return load_model(Loader(open_checkpoint(folder, load_format), TorchBackend(torch.device("cpu"))))
 
 
 @every_runner
@@ -130,7 +130,7 @@ def test_only_pooled_entries_grow_with_the_context(tmp_path):
     assert [layer.mixer.page_bytes for layer in model.layers] == [window, window | indexed, window | pooled]
 
 
-@pytest.mark.parametrize("kernels", [PlainKernels, TritonKernels])
+@pytest.mark.parametrize("kernels", [TorchBackend, TritonBackend])
 @pytest.mark.parametrize("layer", [1, 2])
 def test_a_prefill_needs_no_more_memory_in_a_longer_context(tmp_path, monkeypatch, kernels, layer):
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *args, **options: None)
@@ -138,14 +138,14 @@ def test_a_prefill_needs_no_more_memory_in_a_longer_context(tmp_path, monkeypatc
         monkeypatch.setattr(f"kt_service.runner.kernels.{file}.SCORE_ITEMS", 1 << 15)
     monkeypatch.setattr("kt_service.runner.kernels.indexer.SCORED_ENTRIES", 500)
     checkpoint, rows = open_checkpoint(write_config(tmp_path, CONFIG), "dummy"), 300
-    mixer = PooledAttention(Loader(checkpoint, kernels(torch.device("cpu"))), layer)
+    mixer = CompressedAttention(Loader(checkpoint, kernels(torch.device("cpu"))), layer)
     mixer.allocate(dict.fromkeys(mixer.page_bytes, 1))
     zeros, x = torch.zeros(rows, dtype=torch.int32), torch.zeros(rows, CONFIG["hidden_size"]).bfloat16()
     for end in (rows, 8000):
         positions, spans = torch.arange(end - rows, end).int(), torch.tensor([[0, rows, end]]).int()
         batch = PagedBatch(positions, zeros, zeros.new_zeros(1, end), spans, spans)
         with PeakBytes() as used:
-            mixer(x, Step(zeros, positions, dict.fromkeys(mixer.page_bytes, batch), None))
+            mixer(x, ForwardBatch(zeros, positions, dict.fromkeys(mixer.page_bytes, batch), None))
         assert 0.3 < used.peak / (rows * mixer.row_bytes) <= 1
 
 

@@ -14,12 +14,12 @@ from kt_service.common.errors import RequestError
 from kt_service.runner.kernels import experts as plain
 from kt_service.runner.kernels.dispatch import skip_resident, take_share
 from kt_service.runner.kernels.experts import GroupedExperts
-from kt_service.runner.kernels.gpu.backend import TritonKernels
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.gpu.backend import TritonBackend
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload import copier, dispatch, executors, popularity
 from kt_service.runner.offload.executors import Executors, ExpertPlan
 from kt_service.runner.offload.factors import IN_PLACE, ON_THE_GPU, PINNED_COPY
-from kt_service.runner.offload.stream import open_queue
+from kt_service.runner.offload.stream import open_stream
 from tests.engine.harness import Harness, arena_of, pack_adapter
 from tests.runner.kernels.banks import adapter_of, to_device
 from tests.support.reference import (
@@ -31,7 +31,7 @@ from tests.support.reference import (
     random_expert,
     run_experts,
 )
-from tests.support.simulated_gpu import LateCopier, LateMark, LateQueue, Watched, poisoned
+from tests.support.simulated_gpu import LateCopier, LateMark, LateStream, Watched, poisoned
 
 HIDDEN, WIDTH, TOP_K, LAYERS = 96, 160, 3, 2  # two unequal slices
 ROWS_PER_EXPERT = (1, 0, 9, 2, 3)
@@ -129,7 +129,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
         arena.layout, activation, limit if gpu_limit is None else gpu_limit, TOP_K, device, SLOTS, MAX_RANK
     )
     grouped.warm_up = lambda: None  # slow in the interpreter
-    queue = open_queue(device) if device.type == "cuda" else LateQueue(device)
+    queue = open_stream(device) if device.type == "cuda" else LateStream(device)
     with pytest.MonkeyPatch.context() as patch, closing(Executors(link, queue, None)) as all_three:
         patch.setattr(dispatch, "FETCH_AHEAD_CHOICES", 0 if ahead else 1000)
         if device.type == "cpu":
@@ -160,7 +160,7 @@ def check(kernels, encoding, activation, limit, mixture, adapted=False, **faults
 
 
 BF16 = Encoding("bf16")
-PLAIN = PlainKernels(torch.device("cpu"))
+PLAIN = TorchBackend(torch.device("cpu"))
 
 
 def cases():
@@ -179,7 +179,7 @@ def test_on_plain_kernels(encoding, activation):
 @pytest.mark.parametrize(("encoding", "activation"), list(cases()))
 def test_on_triton_kernels(triton_device, encoding, activation):
     for mixture in MIXTURES if triton_device.type == "cuda" else ["all three", "pulled"]:
-        check(TritonKernels(triton_device), encoding, *activation, mixture)
+        check(TritonBackend(triton_device), encoding, *activation, mixture)
 
 
 def adapted_triton_cases():
@@ -196,7 +196,7 @@ def adapted_triton_cases():
 )
 def test_adapters_on_triton_kernels(triton_device, encoding, activation):
     for mixture in MIXTURES if triton_device.type == "cuda" else ["all three"]:
-        check(TritonKernels(triton_device), encoding, *activation, mixture, adapted=True)
+        check(TritonBackend(triton_device), encoding, *activation, mixture, adapted=True)
 
 
 def write_scales_as_bf16(arena):
@@ -213,7 +213,7 @@ def write_scales_as_bf16(arena):
 @pytest.mark.parametrize("fault", [{"spoil": write_scales_as_bf16}, {"gpu_limit": 0}], ids=["scales", "clamp"])
 def test_a_planted_fault_fails(triton_device, mixture, fault):
     with pytest.raises(AssertionError) as failure:
-        check(TritonKernels(triton_device), Encoding("fp8_block"), "swiglu", 0.7, mixture, **fault)
+        check(TritonBackend(triton_device), Encoding("fp8_block"), "swiglu", 0.7, mixture, **fault)
     assert failure.traceback[-1].name == "assert_close"
 
 
@@ -244,7 +244,7 @@ def test_a_delta_that_is_added_after_the_clamp_fails(monkeypatch, mixture):
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def kernels(request):
-    return TritonKernels(torch.device("cuda", 0)) if request.param == "cuda" else PLAIN
+    return TritonBackend(torch.device("cuda", 0)) if request.param == "cuda" else PLAIN
 
 
 def test_adapters_take_turns_and_give_their_memory_back(kernels):
@@ -270,14 +270,14 @@ def test_adapters_take_turns_and_give_their_memory_back(kernels):
 
 def test_adapters_stay_right_while_resident_experts_are_swapped(kernels, monkeypatch):
     monkeypatch.setattr("kt_service.runner.offload.resident.REVIEW_STEPS", 1)
-    monkeypatch.setattr(popularity, "LEAST_GAIN_USES", 0)
+    monkeypatch.setattr(popularity, "MIN_GAIN_USES", 0)
     with rig_of(kernels, BF16, "swiglu", 0.7, "resident and sidecar") as rig:
         for slot, form in enumerate(ADAPTERS, 1):
             rig.seat(slot, rig.load(form))
         for _ in range(16):
             rig.step()
             with torch.inference_mode():
-                rig.executors.resident.tend()
+                rig.executors.resident.poll()
         assert rig.executors.resident.swaps
         resident, total = rig.executors.choices
         assert 0 < resident < total and total % (LAYERS * sum(ROWS_PER_EXPERT)) == 0
@@ -334,9 +334,11 @@ def test_the_simulation_notices_a_seat_that_is_written_beside_the_steps():
 
 @pytest.mark.parametrize("side", ["computing", "copying"])
 def test_the_simulation_notices_a_queue_that_does_not_wait(monkeypatch, side):
-    follow = LateQueue.follow
-    waits = {"computing": lambda queue: type(queue) is not LateQueue, "copying": lambda queue: not queue.followed}[side]
-    monkeypatch.setattr(LateQueue, "follow", lambda queue, mark: waits(queue) and follow(queue, mark))
+    follow = LateStream.follow
+    waits = {"computing": lambda queue: type(queue) is not LateStream, "copying": lambda queue: not queue.followed}[
+        side
+    ]
+    monkeypatch.setattr(LateStream, "follow", lambda queue, mark: waits(queue) and follow(queue, mark))
     with pytest.raises(AssertionError):
         check(PLAIN, BF16, "swiglu", 0, "streamed")
 
@@ -344,7 +346,7 @@ def test_the_simulation_notices_a_queue_that_does_not_wait(monkeypatch, side):
 @pytest.mark.gpu
 @pytest.mark.parametrize("relay_bytes", [10_000, 1 << 20], ids=["parts of records", "whole records"])
 def test_an_arena_that_cannot_be_registered_goes_through_pinned_buffers(monkeypatch, capsys, relay_bytes):
-    kernels = TritonKernels(torch.device("cuda", 0))
+    kernels = TritonBackend(torch.device("cuda", 0))
     monkeypatch.setattr(copier, "REGISTERED_BYTES", 1)  # a layer at a time
     assert "DMA" in check(kernels, Encoding("fp8"), "swiglu", 0, "streamed")
     monkeypatch.setattr("kt_service._cuda.Registration", refuse)

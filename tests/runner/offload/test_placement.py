@@ -15,7 +15,7 @@ from kt_service.runner.offload.resident import ResidentExperts
 from tests.engine.harness import empty_arena
 from tests.support.checkpoints import write_random_checkpoint
 from tests.support.loops import complete, running_loop
-from tests.support.simulated_gpu import LateCopier, LateQueue, every_gpu, gpu_loop
+from tests.support.simulated_gpu import LateCopier, LateStream, every_gpu, gpu_loop
 
 CONFIG = SimpleNamespace(num_layers=3, moe_layers=(1, 2), num_experts=4, top_k=2)
 COUNTS = torch.tensor([[[9, 9, 9, 9], [0, 5, 0, 1], [2, 0, 0, 3]], [[9, 9, 9, 9], [0, 2, 0, 2], [3, 0, 1, 1]]])
@@ -28,7 +28,7 @@ def rates_for(strategy=None, path=None):
 
 def first_set(tmp_path, rates):
     """Of four slots. The saved profile favours the second layer, and must outlast a start that learns nothing."""
-    profile, queue = Profile(tmp_path / "profile.json"), LateQueue(torch.device("cpu"))
+    profile, queue = Profile(tmp_path / "profile.json"), LateStream(torch.device("cpu"))
     profile.save(saved := np.array([[0.0] * 4, [0.5] * 4]))
     arena = empty_arena(_engine.Layout(layers=2, experts=4, hidden=32, width=32, format="bf16"))
     with closing(LateCopier(arena, queue)) as copier:
@@ -104,7 +104,7 @@ def test_a_start_takes_the_counts_and_reports_the_hits_of_its_set(gpu, folder, t
     counts = torch.zeros(1, 3, 7)
     counts[0, 1, [0, 4, 6]] = 1
     torch.save({"logical_count": counts}, path := tmp_path / "counts.pt")
-    monkeypatch.setattr("kt_service.runner.offload.popularity.LEAST_GAIN_USES", np.inf)
+    monkeypatch.setattr("kt_service.runner.offload.popularity.MIN_GAIN_USES", np.inf)
     options = {"kt_num_gpu_experts": 1, "init_expert_location": path, "disable_cuda_graph": True}
     with gpu_loop(gpu, folder, **options) as loop:
         executors = loop.runner.executors

@@ -2,7 +2,7 @@ import pytest
 
 from kt_service.runner.offload.switch import MeasuredSwitch, climb
 
-MOST_ROWS = 16384
+MAX_ROWS = 16384
 
 
 def machine(sidecar_per_row, contention, copy=11e-3):
@@ -20,8 +20,8 @@ def machine(sidecar_per_row, contention, copy=11e-3):
 @pytest.mark.parametrize("contention", [1.2, 3])
 def test_every_length_gets_a_path_near_the_best(per_row, contention):
     seconds = machine(per_row, contention)
-    switch = MeasuredSwitch(climb(seconds, 2048), MOST_ROWS)
-    for rows in range(16, MOST_ROWS + 1, 7):
+    switch = MeasuredSwitch(climb(seconds, 2048), MAX_ROWS)
+    for rows in range(16, MAX_ROWS + 1, 7):
         share = switch.streamed_share(rows)
         assert seconds(rows, share) <= 1.1 * min(seconds(rows, 0), seconds(rows, 1))
         assert rows <= 2048 or share in (0, 1), "the mailbox cannot hold so many rows"
@@ -31,8 +31,8 @@ def test_every_length_gets_a_path_near_the_best(per_row, contention):
 
 
 def test_streaming_that_never_wins_has_no_switch_point():
-    switch = MeasuredSwitch(climb(machine(2e-6, 3, copy=0.1), 2048), MOST_ROWS)
-    assert switch.point is None and switch.streamed_share(MOST_ROWS) == 0
+    switch = MeasuredSwitch(climb(machine(2e-6, 3, copy=0.1), 2048), MAX_ROWS)
+    assert switch.point is None and switch.streamed_share(MAX_ROWS) == 0
 
 
 def test_a_slow_sidecar_is_not_timed_on_long_prompts():

@@ -15,8 +15,8 @@ from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.adapter import open_adapter
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.gpu.backend import TritonKernels
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.gpu.backend import TritonBackend
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from kt_service.runner.plan.meta_model import HOST, hollow_model
@@ -64,7 +64,7 @@ def deepseek_v3(tmp_path):
 @pytest.mark.parametrize("family", WRITERS)
 def test_a_hollow_model_weighs_and_costs_what_the_loaded_one_does(tmp_path, family, monkeypatch):
     checkpoint = open_checkpoint(WRITERS[family](tmp_path), "auto")
-    for name, kernels in (("torch", PlainKernels(HOST)), ("triton", TritonKernels(HOST))):
+    for name, kernels in (("torch", TorchBackend(HOST)), ("triton", TritonBackend(HOST))):
         model = load_model(loader := Loader(checkpoint, kernels))
         with monkeypatch.context() as patch:
             patch.setattr("kt_service.checkpoint.tensor_files._read_into", None)
@@ -84,7 +84,7 @@ def test_the_start_decides_as_the_plan_did(gpu, folder, monkeypatch):
         options |= {"gpu_memory": 1.5}
         planned = budget(folder, device="cuda", **options)
     else:
-        monkeypatch.setattr("kt_service.runner.plan.budget.choose_kernels", lambda device, _: PlainKernels(device))
+        monkeypatch.setattr("kt_service.runner.plan.budget.choose_backend", lambda device, _: TorchBackend(device))
         pretend_ram(monkeypatch, 2 * GIB)
         planned = budget(folder, device="cpu", **options)
         taken = sum(planned.ram(0).values())

@@ -14,9 +14,9 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from kt_service.common.errors import RequestError
-from kt_service.common.records import PAGE_TOKENS, Request, RunnerInfo, SamplingParams, Update
+from kt_service.common.records import PAGE_TOKENS, EngineOutput, Request, RunnerInfo, SamplingParams
 from kt_service.common.settings import Settings
-from kt_service.runner.core.engine_core import StepLoop
+from kt_service.runner.core.engine_core import EngineCore
 from kt_service.runner.scheduler import FULL, SPARE_PAGE, STATE, CacheGroup, CacheSize
 from kt_service.runner.worker import ChunkResult
 from kt_service.runner.worker.layerwise import cut, final_copies
@@ -146,10 +146,10 @@ class SimulatedRunner:
         for pages in self._pages:
             self._copy(pages, copies)
 
-    def tend(self):
+    def poll(self):
         pass
 
-    close = tend
+    close = poll
 
     def _begin(self, chunks, sampled):
         self.steps.append([(chunk.sequence.id, chunk.start, chunk.end) for chunk in chunks])
@@ -204,7 +204,7 @@ class SimulatedRunner:
 
 class FixedWeights:
     is_busy, version, fault = False, "default", ""
-    catch_up = tend = close = lambda *_: None
+    catch_up = poll = close = lambda *_: None
 
 
 class HeldWorker:
@@ -240,7 +240,7 @@ class Simulation:
             prompt = text(prompt, seed=1000 + len(self.wholes))
         request = Request(id, prompt, SamplingParams(**{"max_tokens": 1} | params), adapter, embeds=embeds)
         self.loop.add(request)
-        self.wholes[id] = Update(id)
+        self.wholes[id] = EngineOutput(id)
         return request
 
     def step(self):
@@ -307,6 +307,6 @@ def simulation(
         patch("kt_service.runner.worker.meter.Meter.note", lambda *_: None),
         patch("kt_service.runner.core.engine_core.NAP_SECONDS", 0),
         patch("kt_service.runner.scheduler.adapters.ThreadPoolExecutor", lambda *_: worker),
-        closing(StepLoop(Settings(model="simulated", **options), Path(), "")) as loop,
+        closing(EngineCore(Settings(model="simulated", **options), Path(), "")) as loop,
     ):
         yield Simulation(loop, worker)

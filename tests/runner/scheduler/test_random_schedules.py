@@ -102,7 +102,7 @@ class Traffic:
             self.requests[id] = request, adapter and int(self.loop.adapters[adapter])
             if random.random() < 0.05:
                 self.grammars.append(grammar := SlowGrammar(random.randint(1, 20)))
-                self.loop.scheduler._sequences[id].steering = grammar
+                self.loop.scheduler._sequences[id].logits_processor = grammar
 
     def check_results(self):
         failed = {sequence.id for sequence in self.run.runner.failed}

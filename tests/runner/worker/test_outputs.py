@@ -12,9 +12,9 @@ from transformers import (
 )
 
 from kt_service.common.records import Request, SamplingParams
-from kt_service.runner.offload.stream import open_queue
+from kt_service.runner.offload.stream import open_stream
 from kt_service.runner.scheduler import Sequence
-from kt_service.runner.worker.logits_processor import Steering, steer
+from kt_service.runner.worker.logits_processor import LogitsProcessor, process_logits
 from kt_service.runner.worker.memory import SCORED_ROWS
 from kt_service.runner.worker.outputs import Outputs
 from kt_service.runner.worker.sampling import sample
@@ -28,7 +28,7 @@ PROMPT = [3, 5, 5, 8]
 
 def sequence(prompt=PROMPT, **params):
     made = Sequence(request := Request("id", prompt, SamplingParams(**params)), context_length=1000)
-    made.steering = Steering.of(request, [EOS], open_matcher=None)
+    made.logits_processor = LogitsProcessor.of(request, [EOS], open_matcher=None)
     return made
 
 
@@ -38,7 +38,7 @@ def random_logits(rows, device, seed=0):
 
 def outputs_of(sequences, logits):
     chunks = [one.next_chunk(1000) for one in sequences]
-    return Outputs(chunks, lambda rows: logits[rows], open_queue(logits.device))
+    return Outputs(chunks, lambda rows: logits[rows], open_stream(logits.device))
 
 
 def steered_in_float64(logits, one):
@@ -80,7 +80,7 @@ def test_bias_penalties_and_min_tokens_match_transformers_in_a_mixed_batch(devic
         batch = [one for row, one in enumerate(sequences) if (row + step) % 5]  # each sits some steps out
         logits = random_logits(len(batch), device, seed=step)
         expected = torch.stack([steered_in_float64(row, one) for row, one in zip(logits, batch, strict=True)])
-        torch.testing.assert_close(steer(logits, batch).double().cpu(), expected, rtol=1e-6, atol=1e-5)
+        torch.testing.assert_close(process_logits(logits, batch).double().cpu(), expected, rtol=1e-6, atol=1e-5)
         for row, one in enumerate(batch):
             one.token_ids.append((row + step * step) % 7)
 
@@ -88,8 +88,12 @@ def test_bias_penalties_and_min_tokens_match_transformers_in_a_mixed_batch(devic
 def test_the_requests_of_a_call_share_their_bias_on_the_device(device):
     bias = {5: 1.0}
     first, second, other = (sequence(logit_bias=one) for one in (bias, bias, {6: 1.0}))
-    assert first.steering.bias is second.steering.bias
-    assert steer(torch.zeros(3, VOCABULARY, device=device), [first, second, other]).argmax(-1).tolist() == [5, 5, 6]
+    assert first.logits_processor.bias is second.logits_processor.bias
+    assert process_logits(torch.zeros(3, VOCABULARY, device=device), [first, second, other]).argmax(-1).tolist() == [
+        5,
+        5,
+        6,
+    ]
 
 
 def test_top_p_0_keeps_only_the_likeliest_token(device):
@@ -99,7 +103,7 @@ def test_top_p_0_keeps_only_the_likeliest_token(device):
 
 def test_min_tokens_yields_if_every_token_is_a_stop(device):
     logits = random_logits(1, device)
-    assert torch.equal(steer(logits, [sequence(min_tokens=3, stop_token_ids=range(VOCABULARY))]), logits)
+    assert torch.equal(process_logits(logits, [sequence(min_tokens=3, stop_token_ids=range(VOCABULARY))]), logits)
 
 
 def test_scores_are_those_of_the_models_own_distribution(device):
@@ -152,7 +156,7 @@ def test_a_plain_request_costs_only_its_draw_and_the_check_for_finite_logits(dev
         sample(logits, [plain])
     with Operations() as step:
         outputs_of([plain], logits)
-    assert plain.steering is None
+    assert plain.logits_processor is None
     assert step.names == ["index", *draw.names, "_log_softmax", "gather"]
 
 
@@ -161,6 +165,6 @@ def test_eos_waits_for_the_grammar_even_if_it_passes_for_text(device, complete):
     mask = (2**VOCABULARY - 1 | complete << VOCABULARY).to_bytes(8, "little")
     matcher = SimpleNamespace(next_mask=lambda: mask)
     one = sequence(stop_token_ids=[2])
-    one.steering = Steering(one.request, [EOS], matcher)
-    banned = steer(random_logits(1, device), [one])[0].isinf().nonzero().flatten().tolist()
+    one.logits_processor = LogitsProcessor(one.request, [EOS], matcher)
+    banned = process_logits(random_logits(1, device), [one])[0].isinf().nonzero().flatten().tolist()
     assert banned == ([] if complete else [EOS])

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from kt_service.common.processes.restart_policy import MOST_RESTARTS
+from kt_service.common.processes.restart_policy import MAX_RESTARTS
 from tests.server.recovery.rig import FAULTS, FLAGS, Fault, Rig, request
 from tests.server.serving import ENDLESS, Server
 from tests.support.processes import is_asleep, memory_files, wait_until
@@ -40,12 +40,12 @@ def test_one_fault(rig, fault):
 
 def test_repeated_failure_ends_the_server_with_the_cause(rig):
     server = rig.server
-    for deaths in range(MOST_RESTARTS + 1):
+    for deaths in range(MAX_RESTARTS + 1):
         events = server.ready().events("/generate", ENDLESS)
         next(events)
         os.kill(server.pids["sidecar"], signal.SIGKILL)
         *_, error, _ = events
-        assert ("giving up" in error["error"]["message"]) == (deaths == MOST_RESTARTS)
+        assert ("giving up" in error["error"]["message"]) == (deaths == MAX_RESTARTS)
     assert server.process.wait() == 1
     assert "kt-serve: giving up after 4 failures in a row; the last: the sidecar was killed" in server.output
 

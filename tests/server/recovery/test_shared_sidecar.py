@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from kt_service import LLM, ServiceError, StartError
-from kt_service.common.processes.restart_policy import MOST_RESTARTS
+from kt_service.common.processes.restart_policy import MAX_RESTARTS
 from kt_service.sidecar.running import RunningSidecar
 from tests.server.recovery.rig import PROMPTS, request, scored_tokens
 from tests.server.recovery.test_reattaching import GREEDY
@@ -28,7 +28,7 @@ def test_it_restarts_without_the_models_files_until_that_is_of_no_use(model, ada
     with Experts(copy) as experts, LLM(model, experts=experts.ready().address, **options) as llm:
         expected, arena = llm.generate("a", GREEDY, lora_path=[None, "first"]), memory_files(experts.pid, "kt-arena")
         shutil.rmtree(copy)
-        for deaths in range(1, MOST_RESTARTS + 1):
+        for deaths in range(1, MAX_RESTARTS + 1):
             os.kill(experts.pid, signal.SIGKILL)
             await_starts(experts, deaths + 1)
             assert llm.generate("a", GREEDY, lora_path=[None, "first"]) == expected

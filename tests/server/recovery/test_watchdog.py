@@ -18,9 +18,9 @@ from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import ServerSettings, Settings
 from kt_service.runner import process as runner_process
 from kt_service.runner.distributed import Group
-from kt_service.runner.kernels.torch_backend import PlainKernels
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.link import CpuLink
-from kt_service.runner.offload.stream import Queue
+from kt_service.runner.offload.stream import Stream
 from kt_service.runner.worker import Runner, start
 from kt_service.runner.worker.progress import Progress
 from kt_service.server.supervision import watchdog
@@ -41,7 +41,7 @@ LAUNCHER = """if True:
 SPIN_SECONDS = 30  # far over the watchdog's limit, and yet it frees the GPU whatever becomes of the test
 
 
-class HeldQueue(Queue):
+class HeldQueue(Stream):
     """The test says how far the device has come."""
 
     reached = marks = 0
@@ -61,7 +61,7 @@ def within_a_kernel(work):
             raise InterruptedError
 
     with suppress(InterruptedError):
-        PlainKernels(torch.device("cpu")).attention(*[Operand()] * 4)
+        TorchBackend(torch.device("cpu")).attention(*[Operand()] * 4)
     return results[0]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.rows import block_of
-from kt_service.runner.kernels.gpu.softmax import LOG2_E, MOST_SPLITS, join_splits
+from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, join_splits
 from kt_service.runner.kernels.torch_backend import KVPages, PagedBatch, Scoring
 
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
@@ -46,7 +46,7 @@ def attention(q: Tensor, scoring: Scoring, batch: PagedBatch, cache: KVPages) ->
     tiling = choose_tiling(block_dims, group, batch.is_decode)
     tiles = sequences if batch.is_decode else (rows * group - 1) // tiling.queries + sequences
     most_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
-    splits = min(MOST_SPLITS, math.ceil(most_keys / tiling.keys), max(1, FULL_GRID // (tiles * kv_heads)))
+    splits = min(MAX_SPLITS, math.ceil(most_keys / tiling.keys), max(1, FULL_GRID // (tiles * kv_heads)))
 
     out = torch.empty(rows, heads * head_dim, dtype=torch.bfloat16, device=q.device)
     parts = torch.empty(rows * heads if splits > 1 else 0, splits, head_dim, dtype=torch.float32, device=q.device)

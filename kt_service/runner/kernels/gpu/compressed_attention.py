@@ -12,7 +12,7 @@ from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
 from kt_service.runner.kernels.torch_backend import Scoring
 
 PROGRAMS = 256  # with fewer rows than give this many, a row's entries are split among several
-MOST_SPLITS = 16
+MAX_SPLITS = 16
 MERGED_ITEMS = 4096  # by one program
 BLOCK_HEADS = tl.constexpr(16)
 BLOCK_KEYS = tl.constexpr(32)
@@ -25,7 +25,7 @@ def attend(
     most_pooled = 0 if pooled is None else most_visible(pooled) if chosen is None else chosen.shape[1]
     tiles = sum(triton.cdiv(count, BLOCK_KEYS.value) for count in (scoring.window, most_pooled))
     head_blocks = triton.cdiv(heads, BLOCK_HEADS.value)
-    splits = min(MOST_SPLITS, tiles, triton.cdiv(PROGRAMS, rows * head_blocks))
+    splits = min(MAX_SPLITS, tiles, triton.cdiv(PROGRAMS, rows * head_blocks))
     means = torch.empty(rows, splits, heads, dim, dtype=torch.float32, device=q.device)
     logits = torch.empty(rows, splits, heads, dtype=torch.float32, device=q.device)
     sizes = {"HEADS": heads, "DIM": dim, "BLOCK_DIM": block_of(dim)}
@@ -53,7 +53,7 @@ def attend(
         num_stages=2,
     )
     out = torch.empty_like(q)
-    block_splits = MOST_SPLITS if splits > 1 else 1  # each value is one more kernel to compile
+    block_splits = MAX_SPLITS if splits > 1 else 1  # each value is one more kernel to compile
     merged_heads = min(triton.next_power_of_2(heads), triton.cdiv(MERGED_ITEMS, block_splits * block_of(dim)))
     _merge[rows, triton.cdiv(heads, merged_heads)](
         means,

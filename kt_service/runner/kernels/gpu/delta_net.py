@@ -14,7 +14,7 @@ from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.torch_backend import PagedBatch
 
 UNIT_EPS = tl.constexpr(plain.UNIT_EPS)
-LEAST_LOG_DECAY = tl.constexpr(plain.LEAST_LOG_DECAY)
+MIN_LOG_DECAY = tl.constexpr(plain.MIN_LOG_DECAY)
 CHUNK_LEVELS = tl.constexpr(5)
 CHUNK = tl.constexpr(1 << CHUNK_LEVELS.value)  # rows
 COLUMNS = tl.constexpr(32)  # of a head's state, for each program: they do not depend on each other
@@ -123,7 +123,7 @@ def _log_decay(a, live, rates, biases):
     head = tl.program_id(1)
     x = tl.load(a + head, live, 0.0) + tl.load(biases + head)
     softplus = tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
-    return tl.where(live, tl.maximum(-tl.load(rates + head) * softplus, LEAST_LOG_DECAY), 0.0)
+    return tl.where(live, tl.maximum(-tl.load(rates + head) * softplus, MIN_LOG_DECAY), 0.0)
 
 
 @triton.jit

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
-from kt_service.runner.kernels.gpu.backend import TILE_PRODUCT_ROWS, TritonKernels
+from kt_service.runner.kernels.gpu.backend import TILE_PRODUCT_ROWS, TritonBackend
 from kt_service.runner.kernels.gpu.matrices import Fp8Matrix, expand_rows, tile_product, vector_product
 
 
 class GroupedLinear:
-    def __init__(self, kernels: TritonKernels, stacked: Matrix, groups: int) -> None:
+    def __init__(self, kernels: TritonBackend, stacked: Matrix, groups: int) -> None:
         (self._matrix,), self._groups = kernels.load_matrix([stacked]), groups
 
     def __call__(self, x: Tensor) -> Tensor:

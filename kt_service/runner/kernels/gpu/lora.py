@@ -19,7 +19,7 @@ from kt_service.runner.kernels.lora import Columns, PairStore, RowSlots
 __all__ = ["PairStore", "Site"]
 
 FEW_ROWS = 64
-MOST_SPLITS = 16
+MAX_SPLITS = 16
 TILE_WIDTH = 128
 TILE_RANKS = tl.constexpr(16)
 ALIGNMENT = tl.constexpr(lora.ALIGNMENT)
@@ -43,7 +43,7 @@ class Site(lora.Site):
     def _shrink(self, x: Tensor, columns: Columns, slots: RowSlots) -> Tensor:
         rows, heads, depth = x.shape
         tile = max(16, min(256 if rows <= FEW_ROWS else 128, triton.next_power_of_2(depth)))
-        span = tile * triton.cdiv(depth, tile * (MOST_SPLITS if rows <= FEW_ROWS else 1))
+        span = tile * triton.cdiv(depth, tile * (MAX_SPLITS if rows <= FEW_ROWS else 1))
         groups, splits = heads * len(self.widths), triton.cdiv(depth, span)
         low = self._new_low(groups, splits, rows)
         # FP32 inputs are rounded in registers, which a pipelined dot may lose on Hopper (triton-lang/triton#9433).

@@ -12,14 +12,14 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.entries import entry_starts
 from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, Fp8Matrix, e4m3_to_bf16, load_scales
 from kt_service.runner.kernels.gpu.rows import block_of
-from kt_service.runner.kernels.gpu.softmax import LOG2_E, MOST_SPLITS, add_tile, join_splits
-from kt_service.runner.kernels.mla import LatentShape, UpPairs, blocks_from_last
+from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, join_splits
+from kt_service.runner.kernels.mla import MLAShape, UpPairs, blocks_from_last
 from kt_service.runner.kernels.torch_backend import PagedBatch, stack_bf16
 
 # The absorbed form gives a program one row, this many heads, and one split of the row's context.
 PROGRAM_HEADS = 16
-MOST_PROGRAMS = 1024  # enough to fill a GPU; each leaves 32 KB of sums
-LEAST_SPLIT_POSITIONS = 128
+MAX_PROGRAMS = 1024  # enough to fill a GPU; each leaves 32 KB of sums
+MIN_SPLIT_POSITIONS = 128
 
 
 def cache_latents(
@@ -34,8 +34,8 @@ def cache_latents(
     return q
 
 
-class LatentHeads:
-    def __init__(self, shape: LatentShape, up: Matrix, scale: float, device: torch.device) -> None:
+class MLAHeads:
+    def __init__(self, shape: MLAShape, up: Matrix, scale: float, device: torch.device) -> None:
         self._shape, self._log2_scale = shape, scale * LOG2_E.value
         if up.encoding == BF16:
             self._weights, self._scales = stack_bf16([up]).to(device), None
@@ -55,7 +55,7 @@ class LatentHeads:
         shape = self._shape
         q = q.unflatten(1, (shape.heads, -1))
         out = q.new_empty(len(q), shape.heads, shape.value, dtype=torch.bfloat16)
-        most = MOST_PROGRAMS // triton.cdiv(shape.heads, PROGRAM_HEADS)
+        most = MAX_PROGRAMS // triton.cdiv(shape.heads, PROGRAM_HEADS)
 
         def absorb(first: int, page_table: Tensor) -> None:
             for number, pages in enumerate(page_table.split(most)):
@@ -92,7 +92,7 @@ class LatentHeads:
         """Each row has its own row of `page_table`."""
         shape, rows = self._shape, len(q)
         head_groups = triton.cdiv(shape.heads, PROGRAM_HEADS)
-        splits = min(MOST_SPLITS, MOST_PROGRAMS // (rows * head_groups))
+        splits = min(MAX_SPLITS, MAX_PROGRAMS // (rows * head_groups))
         latents = out.new_empty(rows, shape.heads, shape.rank)  # the absorbed queries, and then what they attend to
         shares = q.new_empty(rows * shape.heads, splits, shape.rank)
         log_totals = q.new_empty(rows * shape.heads, splits)
@@ -102,7 +102,7 @@ class LatentHeads:
         _attend_absorbed[head_groups, splits, rows](
             latents, q, q.stride(0), cos_sin, cache, page_table, page_table.stride(0), positions, shares, log_totals,
             self._log2_scale, shape.heads, shape.rank, shape.still, shape.turning,
-            PROGRAM_HEADS, LEAST_SPLIT_POSITIONS, PAGE_TOKENS, TILE=32, num_warps=4, num_stages=3,
+            PROGRAM_HEADS, MIN_SPLIT_POSITIONS, PAGE_TOKENS, TILE=32, num_warps=4, num_stages=3,
         )  # fmt: skip
         join_splits(shares, log_totals, latents)
         self._multiply(latents, out, first_row=shape.still)
@@ -223,12 +223,12 @@ def _multiply(
 def _attend_absorbed(
     absorbed, q, q_stride, cos_sin, cache, page_table, table_stride, positions, shares, log_totals, scale,
     HEADS: tl.constexpr, RANK: tl.constexpr, STILL: tl.constexpr, TURNING: tl.constexpr,
-    PROGRAM_HEADS: tl.constexpr, LEAST_POSITIONS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
+    PROGRAM_HEADS: tl.constexpr, MIN_POSITIONS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     heads = tl.program_id(0) * PROGRAM_HEADS + tl.arange(0, PROGRAM_HEADS)
     split, splits, row, live = tl.program_id(1), tl.num_programs(1), tl.program_id(2), heads < HEADS
     length = tl.load(positions + row) + 1
-    stretch = tl.maximum(tl.cdiv(length, splits * TILE) * TILE, LEAST_POSITIONS)
+    stretch = tl.maximum(tl.cdiv(length, splits * TILE) * TILE, MIN_POSITIONS)
     start, end = split * stretch, tl.minimum((split + 1) * stretch, length)
     share = (row * HEADS + heads) * splits + split
     if start >= length:

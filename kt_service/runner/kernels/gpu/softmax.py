@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MOST_SPLITS = 64
+MAX_SPLITS = 64
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -17,9 +17,7 @@ def join_splits(means: Tensor, log_totals: Tensor, out: Tensor) -> None:
     """means is [queries, splits, width]. A split whose log_total is -inf saw no key, and its mean is not read."""
     queries, splits, width = means.shape
     columns = min(128, triton.next_power_of_2(width))
-    _join[queries, triton.cdiv(width, columns)](
-        means, log_totals, splits, out, width, MOST_SPLITS, columns, num_warps=8
-    )
+    _join[queries, triton.cdiv(width, columns)](means, log_totals, splits, out, width, MAX_SPLITS, columns, num_warps=8)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from kt_service.server.backend import Backend
 from kt_service.server.http.bodies import parse, read_body
 from kt_service.server.http.request_log import LogEntry
 from kt_service.server.http.responses import error_body, json_response
-from kt_service.server.model import Model
+from kt_service.server.model import ServedModel
 from kt_service.text.validation import ClosedFields
 
 LONGEST_PATH = 4096
@@ -33,7 +33,7 @@ class Command(ClosedFields):
     """A route's body, and what the route does with it."""
 
     @abstractmethod
-    async def carry_out(self, model: Model) -> Any: ...
+    async def carry_out(self, model: ServedModel) -> Any: ...
 
 
 class LoadAdapter(Command):
@@ -43,7 +43,7 @@ class LoadAdapter(Command):
     lora_path: Word = Field(max_length=LONGEST_PATH)
     pinned: bool = False  # to SGLang, never to be evicted; here no adapter is
 
-    async def carry_out(self, model: Model) -> None:
+    async def carry_out(self, model: ServedModel) -> None:
         if model.is_base(self.lora_name):
             raise RequestError("lora_name", f"{self.lora_name!r} means the base model; choose another name")
         await model.link.load_adapter(self.lora_name, self.lora_path)
@@ -54,7 +54,7 @@ class UnloadAdapter(Command):
 
     lora_name: Word = Field(max_length=LONGEST_NAME)
 
-    async def carry_out(self, model: Model) -> None:
+    async def carry_out(self, model: ServedModel) -> None:
         await model.link.unload_adapter(self.lora_name)
 
 
@@ -62,7 +62,7 @@ class Abort(Command):
     rid: str = ""
     abort_all: bool = False
 
-    async def carry_out(self, model: Model) -> None:
+    async def carry_out(self, model: ServedModel) -> None:
         if self.rid or self.abort_all:
             model.link.abort("" if self.abort_all else self.rid)
 

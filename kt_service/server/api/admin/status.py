@@ -13,8 +13,8 @@ from kt_service.common.records import SamplingParams
 from kt_service.server.api.descriptions import describe_load, describe_model, describe_server
 from kt_service.server.backend import Backend
 from kt_service.server.http.responses import json_response
-from kt_service.server.model import Model
-from kt_service.server.supervision.job import Job
+from kt_service.server.model import ServedModel
+from kt_service.server.supervision.job import RequestGroup
 from kt_service.server.supervision.runner_link import HEALTH_SECONDS, UnavailableError
 
 
@@ -64,13 +64,13 @@ def status_routes(backend: Backend) -> APIRouter:
     return router
 
 
-async def _require_progress(model: Model) -> None:
+async def _require_progress(model: ServedModel) -> None:
     """Generates a token, unless the runner has work whose progress shows as much, or was told to pause."""
     model.link.require_open()
     if model.link.stats.is_paused or model.link.silence is not None:
         return
     request = model.admission.admit([0], SamplingParams(max_tokens=1, temperature=0))
-    job = Job([request], [request.id], None, streamed=False, arrived=None)
+    job = RequestGroup([request], [request.id], None, streamed=False, arrived=None)
     try:
         async with asyncio.timeout(HEALTH_SECONDS), model.link.submit(job):
             await job.take()

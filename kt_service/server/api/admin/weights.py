@@ -13,13 +13,13 @@ from kt_service.runner import wire
 from kt_service.server.api.admin.control import Command, Word, obey
 from kt_service.server.backend import Backend
 from kt_service.server.http.responses import encode_large, error_body, json_response
-from kt_service.server.model import Model
+from kt_service.server.model import ServedModel
 from kt_service.sidecar.origin import LONGEST_PATH, LONGEST_VERSION
 from kt_service.text.validation import Items, Whole, wrong
 
 LONGEST_NAME = 512
-MOST_RANKS = 1 << 16
-MOST_DIMS, MOST_ITEMS = 8, 1 << 38  # of one tensor
+MAX_RANKS = 1 << 16
+MAX_DIMS, MAX_ITEMS = 8, 1 << 38  # of one tensor
 DEFAULT_GROUP = "weight_update_group"
 # The cache is always dropped, no graph needs capturing again, and the memory plan counts on torch's cache.
 NO_MATTER = ("flush_cache", "torch_empty_cache", "recapture_cuda_graph")
@@ -35,21 +35,21 @@ def _printable(most_bytes: int) -> AfterValidator:
 
 
 def _plausible(shape: list[int]) -> list[int]:
-    if math.prod(shape) > MOST_ITEMS:
+    if math.prod(shape) > MAX_ITEMS:
         raise ValueError("must be sizes that a weight could have")
     return shape
 
 
 Name = Annotated[Word, _printable(LONGEST_NAME)]
-Size = Annotated[Whole, Field(ge=1, le=MOST_ITEMS)]
-Shape = Annotated[Items[Size], Field(max_length=MOST_DIMS), AfterValidator(_plausible)]
+Size = Annotated[Whole, Field(ge=1, le=MAX_ITEMS)]
+Shape = Annotated[Items[Size], Field(max_length=MAX_DIMS), AfterValidator(_plausible)]
 
 
 class NewWeights(Command):
     weight_version: Annotated[Word, _printable(LONGEST_VERSION)] | None = None
     abort_all_requests: bool = False
 
-    async def update(self, model: Model, kind: str, *arguments: Any) -> str:
+    async def update(self, model: ServedModel, kind: str, *arguments: Any) -> str:
         """Returns the version that the weights then have."""
         if self.abort_all_requests:
             model.link.abort("")
@@ -63,7 +63,7 @@ class FromDisk(NewWeights):
 
     model_path: Annotated[Word, _printable(LONGEST_PATH)]
 
-    async def carry_out(self, model: Model) -> str:
+    async def carry_out(self, model: ServedModel) -> str:
         version = await self.update(model, wire.FROM_DISK, self.model_path)
         return f"The weights are those of {self.model_path}, as version {version}."
 
@@ -84,7 +84,7 @@ class FromTrainer(NewWeights):
                 raise wrong(field, f"a list with an item for each of the {len(self.names)} names", values)
         return self
 
-    async def carry_out(self, model: Model) -> str:
+    async def carry_out(self, model: ServedModel) -> str:
         dtypes = (dtype.removeprefix("torch.") for dtype in self.dtypes)
         tensors = await asyncio.to_thread(list, map(SentTensor, self.names, dtypes, self.shapes))
         is_flattened = self.load_format == "flattened_bucket"
@@ -95,12 +95,12 @@ class FromTrainer(NewWeights):
 class Join(Command):
     master_address: Annotated[Name, AfterValidator(lambda address: address.strip("[]"))]
     master_port: Whole = Field(ge=1, le=65535)
-    rank_offset: Whole = Field(ge=1, le=MOST_RANKS)
-    world_size: Whole = Field(ge=2, le=MOST_RANKS)
+    rank_offset: Whole = Field(ge=1, le=MAX_RANKS)
+    world_size: Whole = Field(ge=2, le=MAX_RANKS)
     group_name: Name = DEFAULT_GROUP
     backend: Literal["nccl", "gloo"] = "nccl"
 
-    async def carry_out(self, model: Model) -> str:
+    async def carry_out(self, model: ServedModel) -> str:
         await model.link.ask(wire.JOIN, *GroupAddress(**dict(self)))
         return f"Joined the group {self.group_name}."
 
@@ -108,7 +108,7 @@ class Join(Command):
 class Leave(Command):
     group_name: Name = DEFAULT_GROUP
 
-    async def carry_out(self, model: Model) -> str:
+    async def carry_out(self, model: ServedModel) -> str:
         await model.link.ask(wire.LEAVE, self.group_name)
         return f"Left the group {self.group_name}."
 
@@ -117,14 +117,14 @@ class Read(Command):
     name: Name
     truncate_size: Size = 100
 
-    async def carry_out(self, model: Model) -> Any:
+    async def carry_out(self, model: ServedModel) -> Any:
         return await model.link.ask(wire.READ, self.name, self.truncate_size)
 
 
 class Pause(Command):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
-    async def carry_out(self, model: Model) -> None:
+    async def carry_out(self, model: ServedModel) -> None:
         if self.mode == "abort":
             model.link.abort("")
         await model.link.ask(wire.PAUSE, self.mode != "in_place")
@@ -133,7 +133,7 @@ class Pause(Command):
 class Resume(Command):
     ignored = NO_MATTER
 
-    async def carry_out(self, model: Model) -> None:
+    async def carry_out(self, model: ServedModel) -> None:
         await model.link.ask(wire.RESUME)
 
 

@@ -8,9 +8,9 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, Scores
-from kt_service.server.api.call import MOST_PROMPT_TOKENS
+from kt_service.server.api.call import MAX_PROMPT_TOKENS
 from kt_service.server.api.sglang.request import Item, SglangCall
-from kt_service.server.http.bodies import MOST_STRINGS
+from kt_service.server.http.bodies import MAX_STRINGS
 from kt_service.server.supervision.job import Pieces
 from kt_service.text.output.completion import Completion, join
 
@@ -45,7 +45,7 @@ def _members(message: Message) -> dict[str, Any]:
     members = {}
     for field, value in message.ListFields():
         if field.is_repeated:
-            if len(value) > (most := MOST_PROMPT_TOKENS if field.name.startswith("input_") else MOST_STRINGS):
+            if len(value) > (most := MAX_PROMPT_TOKENS if field.name.startswith("input_") else MAX_STRINGS):
                 raise RequestError(field.name, f"has more than {most} items; send less")
             value = dict(value) if isinstance(value, Mapping) else list(value)
         elif isinstance(value, Message) and not value.ByteSize():

@@ -9,7 +9,7 @@ from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.server.api.call import Json
 from kt_service.server.api.openai.base import Choice, OpenAICall
-from kt_service.server.api.openai.logprobs import MOST_ALTERNATIVES, Scorer
+from kt_service.server.api.openai.logprobs import MAX_ALTERNATIVES, Scorer
 from kt_service.server.api.openai.options import OpenAIFields
 from kt_service.text.chat.conversation import Conversation, Effort, admit_conversation
 from kt_service.text.output.completion import Completion
@@ -24,7 +24,7 @@ class Reasoning(Fields):
 
 class ChatFields(OpenAIFields, Conversation):
     logprobs: bool = False
-    top_logprobs: Whole = Field(0, ge=0, le=MOST_ALTERNATIVES)
+    top_logprobs: Whole = Field(0, ge=0, le=MAX_ALTERNATIVES)
     separate_reasoning: bool = True
     # Each hosted API has its own switch of reasoning, and agents send the one of the model's makers.
     thinking: bool | None = None
@@ -59,14 +59,16 @@ class ChatCall(OpenAICall[ChatFields]):
         admission = self.model.admission
         scoring: dict[str, Any] = {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
         params = SamplingParams(**{"max_tokens": None, **sampling, **scoring})
-        self._dialect = self.model.dialect.with_template(self.model.template_of(self.adapter))
-        request, self._turn = admit_conversation(body.conversation(), params, self.adapter, self._dialect, admission)
+        self._chat_format = self.model.chat_format.with_template(self.model.template_of(self.adapter))
+        request, self._turn = admit_conversation(
+            body.conversation(), params, self.adapter, self._chat_format, admission
+        )
         self._scorer = Scorer(admission) if body.logprobs else None
         self._separate_reasoning = body.separate_reasoning
         return [request]
 
     def new_choice(self, index: int) -> Choice:
-        return ChatChoice(self._dialect.parser(self._turn, self._separate_reasoning), self._scorer)
+        return ChatChoice(self._chat_format.parser(self._turn, self._separate_reasoning), self._scorer)
 
 
 class ChatChoice(Choice):

@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, Field
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
-from kt_service.server.api.call import MOST_REQUESTS, Json
+from kt_service.server.api.call import MAX_REQUESTS, Json
 from kt_service.server.api.openai.base import Choice, OpenAICall
-from kt_service.server.api.openai.logprobs import MOST_ALTERNATIVES, Scorer
+from kt_service.server.api.openai.logprobs import MAX_ALTERNATIVES, Scorer
 from kt_service.server.api.openai.options import OpenAIFields
 from kt_service.text.output.completion import Completion
 from kt_service.text.tokenizer.detokenizer import text_and_offsets
@@ -33,7 +33,7 @@ def _flag_as_count(value: Any) -> Any:
 class TextFields(OpenAIFields):
     prompt: Any = None  # admission checks it, once it knows that it fits
     echo: bool = False
-    logprobs: Annotated[Annotated[Whole, Field(ge=0, le=MOST_ALTERNATIVES)] | None, BeforeValidator(_flag_as_count)] = (
+    logprobs: Annotated[Annotated[Whole, Field(ge=0, le=MAX_ALTERNATIVES)] | None, BeforeValidator(_flag_as_count)] = (
         None
     )
 
@@ -46,9 +46,9 @@ class TextCall(OpenAICall[TextFields]):
     def admit(self, body: TextFields, sampling: dict[str, Any]) -> list[Request]:
         admission, given, self._echo = self.model.admission, body.prompt, body.echo
         prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-        if len(prompts) * self.n > MOST_REQUESTS:
+        if len(prompts) * self.n > MAX_REQUESTS:
             raise RequestError(
-                "prompt", f"{len(prompts)} prompts times n = {self.n} are over {MOST_REQUESTS}; split them"
+                "prompt", f"{len(prompts)} prompts times n = {self.n} are over {MAX_REQUESTS}; split them"
             )
         self._scorer = None
         if (top := body.logprobs) is not None:

@@ -7,8 +7,8 @@ from kt_service.common.records import Scores
 from kt_service.server.api.call import Json
 from kt_service.text.admission import Admission
 
-MOST_ALTERNATIVES = 20
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
+MAX_ALTERNATIVES = 20
+MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Scorer:
@@ -33,7 +33,7 @@ class Scorer:
         rows = zip(token_ids, logprobs, alternatives or [None] * len(token_ids), strict=True)
         return {
             "tokens": [self._name(token_id) for token_id in token_ids],
-            "token_logprobs": [None if logprob is None else max(logprob, LEAST_LOGPROB) for logprob in logprobs],
+            "token_logprobs": [None if logprob is None else max(logprob, MIN_LOGPROB) for logprob in logprobs],
             "top_logprobs": [
                 None if p is None else self._by_name([*(top or ()), (token, p)]) for token, p, top in rows
             ],
@@ -43,12 +43,12 @@ class Scorer:
     def _entry(self, token_id: int, logprob: float) -> Json:
         data = self._bytes_of(token_id)
         token = data.decode(errors="backslashreplace")
-        return {"token": token, "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(data)}
+        return {"token": token, "logprob": max(logprob, MIN_LOGPROB), "bytes": list(data)}
 
     def _by_name(self, scores: Scores) -> dict[str, float]:
         named: dict[str, float] = {}
         for token_id, logprob in scores:  # of two tokens with one text, the likelier
-            named.setdefault(self._name(token_id), max(logprob, LEAST_LOGPROB))
+            named.setdefault(self._name(token_id), max(logprob, MIN_LOGPROB))
         return named
 
     def _name(self, token_id: int) -> str:

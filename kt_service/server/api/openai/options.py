@@ -53,7 +53,7 @@ LACKING: Mapping[str, Sequence[Any]] = {
     "samplers": USUAL_SAMPLERS,
 }
 MISSPELT = 0.85  # difflib's ratio to a known name
-MOST_UNKNOWN = 64  # in one request, and warned of in all
+MAX_UNKNOWN = 64  # in one request, and warned of in all
 
 _warned: set[str] = set()
 
@@ -126,12 +126,12 @@ class OpenAIFields(SamplingFields, CacheFields, ClosedFields):
     @classmethod
     def settle_unknown(cls, names: Sequence[str]) -> None:
         """Clients add fields for other servers that their users cannot remove, so an unknown one is no error."""
-        if len(names) > MOST_UNKNOWN:
-            raise RequestError("body", f"has {len(names)} unknown fields, and at most {MOST_UNKNOWN} are ignored")
+        if len(names) > MAX_UNKNOWN:
+            raise RequestError("body", f"has {len(names)} unknown fields, and at most {MAX_UNKNOWN} are ignored")
         for name in names:
             if meant := difflib.get_close_matches(name.lower(), cls.spellings(), 1, MISSPELT):
                 raise RequestError(name, f"is not a field of this route; did you mean {meant[0]}?")
-            if name not in _warned and len(_warned) < MOST_UNKNOWN:
+            if name not in _warned and len(_warned) < MAX_UNKNOWN:
                 _warned.add(name)
                 warn(f"a request has the unknown field {name!a}, which is ignored")
 

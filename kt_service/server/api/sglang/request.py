@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams, Scores
-from kt_service.server.api.call import MOST_REQUESTS, CacheFields, Call, Copies, Name, Rid
+from kt_service.server.api.call import MAX_REQUESTS, CacheFields, Call, Copies, Name, Rid
 from kt_service.text.admission import Checked
 from kt_service.text.output.completion import Completion
 from kt_service.text.params import Cap, Count, SamplingFields, ScoredTokens, Seed, TopLogprobs
@@ -116,8 +116,8 @@ class SglangCall(Call):
 
     def _read_batch(self, field: str, body: dict[str, Any]) -> None:
         """What the prompts share is read and checked once."""
-        if (count := len(prompts := body[field])) > MOST_REQUESTS:
-            raise RequestError(field, f"has {count} prompts, over {MOST_REQUESTS}; split the batch")
+        if (count := len(prompts := body[field])) > MAX_REQUESTS:
+            raise RequestError(field, f"has {count} prompts, over {MAX_REQUESTS}; split the batch")
         columns = [name for name in ItemFields.model_fields if _is_column(name, body.get(name), count)]
         shared = ItemFields.read(body | dict.fromkeys(columns))
         checked = self._check(shared)
@@ -135,8 +135,8 @@ class SglangCall(Call):
 
     def _add(self, field: str, prompt: Any, item: ItemFields, checked: Checked, rid: str) -> None:
         admission, count = self.model.admission, item.sampling_params.n
-        if len(self.items) + count > MOST_REQUESTS:
-            raise RequestError("n", f"makes more than {MOST_REQUESTS} answers in all; split the batch")
+        if len(self.items) + count > MAX_REQUESTS:
+            raise RequestError("n", f"makes more than {MAX_REQUESTS} answers in all; split the batch")
         adapter = self.model.adapter_for(self.fields.model, item.lora_path)
         prompt = self._positions(field, prompt)
         listed_from = _listed_from(field, len(prompt), item)
