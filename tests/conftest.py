@@ -4,8 +4,11 @@ from pathlib import Path
 import pytest
 
 import kt_service
+from kt_service.common.logs import log_to_stderr
 
 REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+log_to_stderr()  # as the commands do
 
 if modules := os.environ.get("KT_TEST_MODULES"):  # a sanitized build
     kt_service.__path__.insert(0, modules)

@@ -1,10 +1,13 @@
 """The flags of KTransformers and SGLang that are no settings of ours, and what becomes of each."""
 
+import logging
 import os
 from argparse import ArgumentParser, Namespace
 
-from kt_service.common.errors import StartError, warn
+from kt_service.common.errors import StartError
 from kt_service.common.settings import HUB_NAME, flag_of
+
+logger = logging.getLogger(__name__)
 
 BACK_ENDS = (
     "attention_backend",
@@ -108,15 +111,17 @@ def _refuse(args: Namespace) -> None:
 
 def _warn_of_what_is_off(args: Namespace) -> None:
     if speculation := _given(args, SPECULATION):
-        warn(f"speculative decoding is off, so each step gives one token; drop {speculation}")
+        logger.warning(f"speculative decoding is off, so each step gives one token; drop {speculation}")
     if args.kt_max_deferred_experts_per_token:
-        warn("expert deferral is off, since it changes the output; drop --kt-max-deferred-experts-per-token")
+        logger.warning("expert deferral is off, since it changes the output; drop --kt-max-deferred-experts-per-token")
     if args.kv_cache_dtype.startswith("fp8"):
-        warn("the FP8 KV cache is off, and a token takes twice that in BF16; drop --kv-cache-dtype")
+        logger.warning("the FP8 KV cache is off, and a token takes twice that in BF16; drop --kv-cache-dtype")
     if args.dtype not in ("auto", "bfloat16"):
-        warn(f"{args.dtype} is off: products take BF16 and sum in FP32; drop --dtype")
+        logger.warning(f"{args.dtype} is off: products take BF16 and sum in FP32; drop --dtype")
     if args.record_kt_gpu_expert_distribution:
-        warn("the placement dump is off; see /metrics for the hit rate, and drop --record-kt-gpu-expert-distribution")
+        logger.warning(
+            "the placement dump is off; see /metrics for the hit rate, and drop --record-kt-gpu-expert-distribution"
+        )
 
 
 def _given(args: Namespace, names: tuple[str, ...]) -> str:

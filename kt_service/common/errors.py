@@ -1,18 +1,13 @@
-"""The errors and warnings that users see. Each message names the cause and the cure."""
+"""The errors that users see. Each message names the cause and the cure."""
 
 import re
 import resource
-import sys
 
 # Each library has its own way to say that it got no memory, or no stack for a thread.
 NO_ADDRESS_SPACE = re.compile(
     r"\bMemoryError|bad_alloc|allocate memory|failed to map segment|cannot map zero-fill"
     r"|can't start new thread|Resource temporarily unavailable"
 )
-
-
-def warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
 def address_space_limit() -> int | None:

@@ -1,13 +1,15 @@
 """Gives an arena its memory: on the right NUMA nodes, and in huge pages."""
 
+import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from kt_service import _engine
-from kt_service.common.errors import warn
 from kt_service.sidecar.machine import free_on_node, read_machine
 from kt_service.sidecar.placement import Placement
+
+logger = logging.getLogger(__name__)
 
 STRETCH_BYTES = 16 << 20
 
@@ -20,12 +22,14 @@ def new_arena(empty_memfd: int, layout: _engine.Layout, placement: Placement) ->
     largest_share = arena.size * math.ceil(layout.slice_count / len(placement.nodes)) / layout.slice_count
     for node in placement.nodes:
         if largest_share * placement.nodes.count(node) > free_on_node(node):
-            warn(f"experts are not bound to their NUMA nodes, which is slower: node {node} has too little free memory")
+            logger.warning(
+                f"experts are not bound to their NUMA nodes, which is slower: node {node} has too little free memory"
+            )
             return arena
     try:
         arena.bind_to_nodes(placement.nodes)
     except OSError as error:
-        warn(f"experts are not bound to their NUMA nodes ({error.strerror}); a container needs CAP_SYS_NICE")
+        logger.warning(f"experts are not bound to their NUMA nodes ({error.strerror}); a container needs CAP_SYS_NICE")
     return arena
 
 
@@ -52,4 +56,6 @@ class HugePages:
         if failure is None and self._size > 1 << 30:
             share = sum(stretch.result() for stretch in self._stretches) / self._size
             if share < 0.9:
-                warn(f"only {share:.0%} of the experts got huge pages, which takes Linux 6.1; decoding may be slower")
+                logger.warning(
+                    f"only {share:.0%} of the experts got huge pages, which takes Linux 6.1; decoding may be slower"
+                )

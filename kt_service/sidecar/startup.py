@@ -1,17 +1,19 @@
 """From opened experts to an engine that runs on them."""
 
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kt_service import _engine
 from kt_service.checkpoint import ConvertedExperts, Packer
-from kt_service.common.errors import warn
 from kt_service.common.settings import Settings
 from kt_service.sidecar.arena import new_arena
 from kt_service.sidecar.loading import fill
 from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.placement import Placement, choose_isa, place
+
+logger = logging.getLogger(__name__)
 
 
 class Formula(NamedTuple):
@@ -36,9 +38,9 @@ def load(settings: Settings, experts: Packer | ConvertedExperts, arena_fd: int) 
     config, layout = experts.config, experts.layout
     placement = place(settings, read_machine(), layout.slice_count)
     for warning in placement.warnings:
-        warn(warning)
+        logger.warning(warning)
     if settings.isa == "auto" and (note := _engine.kernel_choice_note()):
-        warn(note)
+        logger.warning(note)
 
     arena = new_arena(arena_fd, layout, placement)
     fill(arena, experts, placement.threads)

@@ -1,11 +1,14 @@
 """The way of sampling that a model's makers recommend."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from kt_service.checkpoint.config import read_json
-from kt_service.common.errors import RequestError, warn
+from kt_service.common.errors import RequestError
 from kt_service.text.params import SHAPE, checked_shape
+
+logger = logging.getLogger(__name__)
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
@@ -18,7 +21,7 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
             if (value := values.get(name)) is not None:
                 defaults[name] = checked_shape(name, value)
         except RequestError as error:
-            warn(f"{path}: {name} {error.problem}; it is ignored")
+            logger.warning(f"{path}: {name} {error.problem}; it is ignored")
     if values.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults

@@ -9,6 +9,7 @@ import traceback
 from typing import Any
 
 from kt_service.common.errors import ServiceError, StartError, shortage
+from kt_service.common.logs import log_to_stderr
 from kt_service.common.processes.parent_death import is_cut, tie
 
 
@@ -18,6 +19,7 @@ def run(name: str, job: dict[str, Any]) -> int:
     tie(job["lifeline"], os.getpid())  # the parent does this too, unless it is killed first
     if is_cut(job["lifeline"]):
         return 1
+    log_to_stderr()
     os.set_inheritable(job["reports"], False)  # the parent takes the end of this pipe for our death
     reports = os.fdopen(job["reports"], "w", closefd=False)
 

@@ -1,9 +1,12 @@
 """Decides when restarting is of no more use."""
 
+import logging
 import time
 from contextlib import suppress
 
-from kt_service.common.errors import ServiceError, warn
+from kt_service.common.errors import ServiceError
+
+logger = logging.getLogger(__name__)
 
 MAX_RESTARTS = 3  # in a row
 STEADY_SECONDS = 60
@@ -29,4 +32,4 @@ class RestartPolicy:
         if self._failures > MAX_RESTARTS:
             raise ServiceError(f"giving up after {self._failures} failures in a row; the last: {cause}")
         with suppress(OSError):  # the reader of our output may be gone
-            warn(f"{cause}; restarting")
+            logger.warning(f"{cause}; restarting")

@@ -1,5 +1,6 @@
 """The step loop that joins the scheduler and the runner: token ids in, token ids out."""
 
+import logging
 import math
 import time
 from concurrent.futures import Future
@@ -8,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kt_service.checkpoint.kept_model import KeptModel, keep_model
-from kt_service.common.errors import QueueFullError, RequestError, ServiceError, warn
+from kt_service.common.errors import QueueFullError, RequestError, ServiceError
 from kt_service.common.records import EngineOutput, Request
 from kt_service.common.settings import Settings
 from kt_service.runner.core.stepping import Stepper
@@ -21,6 +22,8 @@ from kt_service.runner.worker import start_runner
 from kt_service.runner.worker.logits_processor import LogitsProcessor
 from kt_service.runner.worker.meter import Meter
 from kt_service.text.grammar.matchers import Matchers
+
+logger = logging.getLogger(__name__)
 
 NAP_SECONDS = 0.002  # of a step that can only wait for an adapter, a grammar or new weights
 ENGINE_STATS_SECONDS = 1.0  # while requests run, the sidecar is asked for its counts this often at most
@@ -160,4 +163,6 @@ class EngineCore:
     def _check_for_leaks(self) -> None:
         if (leaks := self.leaks()) and leaks != self._known_leaks:
             self._known_leaks = leaks
-            warn(f"the scheduler has lost track of {', '.join(leaks)}; this is a bug, and a restart frees them")
+            logger.warning(
+                f"the scheduler has lost track of {', '.join(leaks)}; this is a bug, and a restart frees them"
+            )

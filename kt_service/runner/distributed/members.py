@@ -1,5 +1,6 @@
 """The two kinds of rank. The leader starts the followers and watches them; when one ends, it ends them all."""
 
+import logging
 import os
 import secrets
 import select
@@ -15,11 +16,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from kt_service.common.errors import ServiceError, StartError, warn
+from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.processes.child import Child
 from kt_service.runner.distributed.channel import Channel, Message
 from kt_service.runner.distributed.collectives import Collectives, connect, device_of, meeting_file, ranks_per_device
 from kt_service.runner.distributed.group import Group
+
+logger = logging.getLogger(__name__)
 
 BLAME_SECONDS = 2  # from a rank's sockets' closing to the news of its end
 
@@ -79,7 +82,9 @@ class Leader(Member):
         self._followers: list[Child] = []
         if device.type == "cuda" and ranks_per_device(device, size) > 1:
             count = torch.cuda.device_count()
-            warn(f"{size} ranks share {count} GPU{'s' * (count > 1)}, which is slow; lower --tp-size to {count}")
+            logger.warning(
+                f"{size} ranks share {count} GPU{'s' * (count > 1)}, which is slow; lower --tp-size to {count}"
+            )
         with ExitStack() as resources:
             self._alarm = os.eventfd(0)
             resources.callback(os.close, self._alarm)

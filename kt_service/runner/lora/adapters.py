@@ -1,5 +1,6 @@
 """Loads an adapter's two halves, that of the routed experts and the rest, and puts both in one slot."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ from typing import Any
 from kt_service.checkpoint import Checkpoint
 from kt_service.checkpoint.adapter import Adapter, open_adapter, random_adapter
 from kt_service.checkpoint.tensor_files import some
-from kt_service.common.errors import RequestError, warn
+from kt_service.common.errors import RequestError
 from kt_service.common.settings import Settings
 from kt_service.runner.lora.targets import Targets
 from kt_service.runner.offload.executors import Executors, RoutedAdapter
+
+logger = logging.getLogger(__name__)
 
 TRIAL_SLOT = 1
 TRIAL_RANK = 16
@@ -59,7 +62,7 @@ class Adapters:
                 f"start with --max-lora-rank {adapter.rank}",
             )
         if skipped := [repr(name) for name in adapter.skipped]:
-            warn(
+            logger.warning(
                 f"the adapter in {str(source)!r} has {len(skipped)} tensors for parts of the model that never run "
                 f"here, such as a vision tower or a prediction layer, and they are not loaded: {some(skipped)}"
             )

@@ -1,6 +1,7 @@
 """Copies whole experts from the arena into banks on the GPU, beside its other work, and lets it reach other memory."""
 
 import ctypes
+import logging
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from kt_service import _engine
-from kt_service.common.errors import warn
 from kt_service.common.progress import with_progress
 from kt_service.runner.offload.stream import CudaStream, Stream
+
+logger = logging.getLogger(__name__)
 
 RELAY_BYTES = 32 << 20
 REGISTERED_BYTES = 32 << 30  # at once: recent drivers refuse 512 GiB in one call
@@ -93,7 +95,9 @@ class CudaCopier(Copier):
             for part in with_progress(parts, "Pinning experts", len(parts)):
                 self._registrations.append(_cuda.Registration(part.ctypes.data, len(part), read_only=True))
         except RuntimeError as error:
-            warn(f"the GPU cannot read the expert arena ({error}), so experts reach it more slowly, through the CPU")
+            logger.warning(
+                f"the GPU cannot read the expert arena ({error}), so experts reach it more slowly, through the CPU"
+            )
             self._registrations, self._relay = [], _cuda.Relay(RELAY_BYTES)
             self.name, self.reaches_arena = "through two pinned buffers", False
 

@@ -3,6 +3,7 @@
 Kernels get addresses from a table, so an adapter displaces no resident expert and needs no new graph.
 """
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,10 +12,12 @@ import numpy as np
 import torch
 
 from kt_service._engine import AdapterLayer, AdapterPart, PackedAdapter
-from kt_service.common.errors import RequestError, warn
+from kt_service.common.errors import RequestError
 from kt_service.runner.kernels.experts import GATE, PARTS, UP, Entry, Shapes
 from kt_service.runner.offload.copier import Copier, Reachable
 from kt_service.runner.offload.stream import Stream
+
+logger = logging.getLogger(__name__)
 
 IN_PLACE, PINNED_COPY, ON_THE_GPU = "pinned host memory", "a pinned copy in host memory", "GPU memory"
 
@@ -81,7 +84,7 @@ class Factors:
                 return self._reach(packed, place, reach)
             except RuntimeError as error:
                 cause = str(error).partition("\n")[0]
-                warn(f"the GPU cannot read an adapter's factors from {place} ({cause})")
+                logger.warning(f"the GPU cannot read an adapter's factors from {place} ({cause})")
         size = f"{packed.size / 2**30:.2f} GiB"
         raise RequestError("lora_path", f"its {size} cannot be pinned for the GPU ({cause}); unload another adapter")
 

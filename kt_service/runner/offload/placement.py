@@ -1,11 +1,15 @@
 """KTransformers' ways to choose the resident experts. Here they choose only the first set."""
 
+import logging
+
 import numpy as np
 import torch
 
 from kt_service.checkpoint import ModelConfig
-from kt_service.common.errors import StartError, warn
+from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 FAINT = 1e-9  # rates below it put experts in an order, which the first real counts overrule
 
@@ -17,7 +21,7 @@ def first_rates(settings: Settings, config: ModelConfig) -> np.ndarray | None:
         if strategy in (None, "frequency"):
             counts = _read_counts(str(path), config)
             return config.top_k * counts / np.maximum(counts.sum(1, keepdims=True), FAINT)
-        warn(f"--init-expert-location has no effect with --kt-expert-placement-strategy {strategy}")
+        logger.warning(f"--init-expert-location has no effect with --kt-expert-placement-strategy {strategy}")
     match strategy:
         case "uniform":
             return np.zeros(shape)

@@ -1,6 +1,7 @@
 """The routing profile: a model's expert popularity, kept for its next start."""
 
 import json
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,8 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from kt_service.checkpoint import Checkpoint
-from kt_service.common.errors import warn
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 
@@ -35,7 +37,9 @@ class Profile:
             fields = json.loads(self.path.read_bytes())
             if fields["version"] > VERSION:
                 self._may_save = False
-                warn(f"{self.path} is from a later release; it is left alone, and resident experts are learnt afresh")
+                logger.warning(
+                    f"{self.path} is from a later release; it is left alone, and resident experts are learnt afresh"
+                )
                 return None
             rates = np.array(fields["rates"], np.float64)
             if rates.shape != shape or not (np.isfinite(rates) & (rates >= 0)).all():
@@ -43,7 +47,9 @@ class Profile:
         except FileNotFoundError:
             return None
         except (OSError, ValueError, TypeError, KeyError) as error:
-            warn(f"cannot use the routing profile {self.path} ({error!r}); resident experts are learnt afresh")
+            logger.warning(
+                f"cannot use the routing profile {self.path} ({error!r}); resident experts are learnt afresh"
+            )
             return None
         return rates
 
@@ -63,4 +69,6 @@ class Profile:
                         os.unlink(file.name)
         except OSError as error:
             self._may_save = False
-            warn(f"cannot save the routing profile {self.path} ({error.strerror}); set XDG_CACHE_HOME to keep it")
+            logger.warning(
+                f"cannot save the routing profile {self.path} ({error.strerror}); set XDG_CACHE_HOME to keep it"
+            )

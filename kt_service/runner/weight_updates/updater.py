@@ -1,5 +1,6 @@
 """Takes an update from its checks to its commit, and keeps requests away from weights that are not one model's."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.checkpoint.spool import Spool
 from kt_service.checkpoint.tensor_files import StoredTensor, files_stamp
-from kt_service.common.errors import RequestError, StartError, warn
+from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import FIRST_WEIGHT_VERSION, GroupAddress, SentTensor
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.scheduler import Scheduler
@@ -23,6 +24,8 @@ from kt_service.runner.weight_updates.names import Names, Part
 from kt_service.runner.worker.weights import RankWeights
 from kt_service.sidecar.origin import Origin
 from kt_service.text.tokenizer.token_check import TokenCheck
+
+logger = logging.getLogger(__name__)
 
 MAX_NUMBERS = 1 << 21  # in one answer
 REPAIR = "update the weights from disk, or send them all again"
@@ -234,7 +237,7 @@ class Updater:
 
     def _fail(self, cause: str) -> None:
         self.fault = f"{cause}, so the weights may be a mixture of two models and are not served; {REPAIR}"
-        warn(self.fault)
+        logger.warning(self.fault)
 
     def _settle(self) -> Chore[None]:
         """After every call: commits if it may, and lets requests run if they may."""

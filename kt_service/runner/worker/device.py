@@ -1,14 +1,17 @@
 """Chooses where the runner computes, and with which kernels."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kt_service.common.errors import StartError, limit_advice, warn
+from kt_service.common.errors import StartError, limit_advice
 from kt_service.common.settings import Settings, flag_of
 from kt_service.runner.offload.link import has_cuda_module
 from kt_service.sidecar.machine import read_machine
+
+logger = logging.getLogger(__name__)
 
 OLDEST_GPU = (8, 0)  # the first with BF16 tensor cores, without which torch too refuses our products
 EXPERT_FLAGS = ("kt_num_gpu_experts", "kt_gpu_experts_ratio", "kt_gpu_prefill_token_threshold", "gpu_pull_share")
@@ -31,7 +34,7 @@ def choose_device(name: str) -> torch.device:
     if name == "cuda":
         raise StartError(f"--device cuda: {obstacle}, or use --device cpu")
     if read_machine().has_gpu:
-        warn(f"running on the CPU alone, since {obstacle}")
+        logger.warning(f"running on the CPU alone, since {obstacle}")
     return torch.device("cpu")
 
 

@@ -1,5 +1,6 @@
 """Starts a runner: loads the model, attaches to the sidecar, plans the memory and prepares the GPU's paths."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -11,7 +12,7 @@ import torch
 from kt_service.checkpoint import Checkpoint
 from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.checkpoint.shards import Shard
-from kt_service.common.errors import StartError, warn
+from kt_service.common.errors import StartError
 from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import Settings
 from kt_service.runner.distributed import Descriptor, Follower, Group, Leader, ranks_per_device
@@ -36,6 +37,8 @@ from kt_service.runner.worker.graphs import batch_sizes, graph_seconds
 from kt_service.runner.worker.memory import Costs, MemoryPlan, fit_step, max_step_rows, plan_with_adapters
 from kt_service.runner.worker.runner import Runner
 from kt_service.runner.worker.tp_worker import TPLeader, TPWorker
+
+logger = logging.getLogger(__name__)
 
 
 def start_runner(
@@ -81,7 +84,7 @@ def _start_rank(
     keeps_profile: bool = False,
 ) -> tuple[Runner, RunnerInfo]:
     """All ranks go through this together, and make the same plan from the same figures."""
-    config, caution = checkpoint.config, warn if group.leads else lambda text: None
+    config, caution = checkpoint.config, logger.warning if group.leads else lambda text: None
     with ExitStack() as resources:
         resources.callback(group.close)
         asked, settings = settings, resolve_gpu_kernels(settings, device)
@@ -133,7 +136,9 @@ def _start_rank(
                 f"--max-total-tokens {plan.cache.tokens} shortens --context-length {settings.context_length} to that"
             )
         if rates is not None and not plan.experts.resident_slots:
-            warn("no experts are resident, so --kt-expert-placement-strategy and --init-expert-location have no effect")
+            logger.warning(
+                "no experts are resident, so --kt-expert-placement-strategy and --init-expert-location have no effect"
+            )
         try:
             adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings)
             paths = [*group.paths, *shortfalls(asked, settings, plan), adapters.path]

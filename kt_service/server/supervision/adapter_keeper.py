@@ -1,10 +1,13 @@
 """Carries the loaded adapters from one runner to the next."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Collection, Iterable
 
-from kt_service.common.errors import RequestError, StartError, warn
+from kt_service.common.errors import RequestError, StartError
 from kt_service.server.supervision.kept_adapter import KeptAdapter
+
+logger = logging.getLogger(__name__)
 
 Loader = Callable[[str, str], Awaitable[None]]  # has the runner load, under a name, from a folder
 
@@ -36,7 +39,7 @@ class AdapterKeeper:
                     await loader(name, folder)
             except (RequestError, OSError) as error:
                 del self._kept[name]
-                warn(f"adapter {name!r} is no longer loaded ({error}); load it again")
+                logger.warning(f"adapter {name!r} is no longer loaded ({error}); load it again")
 
     def follow(self, before: Collection[str], now: Collection[str]) -> None:
         """Takes the names in two reports of one runner."""

@@ -1,5 +1,6 @@
 """Keeps an adapter as it was loaded, for the next runner. By then its folder may be gone, or hold a later one."""
 
+import logging
 import os
 import shutil
 import stat
@@ -10,9 +11,11 @@ from contextlib import contextmanager, suppress
 
 from kt_service.checkpoint.adapter.folder import CONFIG, KT_EXPERTS, WEIGHTS
 from kt_service.checkpoint.kept_model import linked_folder
-from kt_service.common.errors import RequestError, warn
+from kt_service.common.errors import RequestError
 from kt_service.common.memory_file import shared_path
 from kt_service.text.tokenizer.template_files import checked_adapter_template
+
+logger = logging.getLogger(__name__)
 
 SPARE_BYTES = 1 << 30  # that copies leave free on their disk
 
@@ -36,7 +39,7 @@ class KeptAdapter:
         try:
             copies = {name: file.copy() for name, file in originals.items()}
         except OSError as error:
-            warn(
+            logger.warning(
                 f"cannot keep a copy of the adapter in {self.folder!r} ({error}), so a restart drops it if its files "
                 "are overwritten; set TMPDIR to a folder with room"
             )

@@ -1,5 +1,6 @@
 """How one model converses: its template's habits, and its syntax for reasoning and for calls."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kt_service.checkpoint.config import read_json
-from kt_service.common.errors import RequestError, StartError, warn
+from kt_service.common.errors import RequestError, StartError
 from kt_service.text.chat import history, shown_schemas
 from kt_service.text.chat.capabilities import EFFORTS, TemplateCapabilities, nearest_effort
 from kt_service.text.chat.escaping import Escaper, ReplyMarkup
@@ -22,6 +23,8 @@ from kt_service.text.parsers.tools import Tool
 from kt_service.text.tokenizer.control_tokens import ControlTokens
 from kt_service.text.tokenizer.template_files import template_fault
 from kt_service.text.tokenizer.tokenizer import Tokenizer, template_variables
+
+logger = logging.getLogger(__name__)
 
 # The first entry whose marks are all in the template names the parser.
 TOOL_MARKS = {
@@ -187,7 +190,7 @@ def choose_chat_format(
     """Each parser is a name, "auto" or "none"."""
     template = tokenizer.template_source if tokenizer else ""
     if template and (fault := template_fault(template)):  # plain prompts still work
-        warn(f"the chat template in {folder} {fault}; give another with --chat-template")
+        logger.warning(f"the chat template in {folder} {fault}; give another with --chat-template")
     model_type = str(read_json(folder / "config.json").get("model_type")) if template else ""
     return ChatFormat(tokenizer, model_type, tool_parser, reasoning_parser)
 

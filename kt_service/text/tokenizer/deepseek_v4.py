@@ -6,11 +6,14 @@ definitions it never sees the reasoning behind its earlier answers.
 
 import ast
 import json
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kt_service.common.errors import StartError, warn
+from kt_service.common.errors import StartError
+
+logger = logging.getLogger(__name__)
 
 ENCODER = "encoding/encoding_dsv4.py"
 PLACEHOLDERS = {"{dsml_token}": "｜DSML｜", "{thinking_start_token}": "<think>", "{thinking_end_token}": "</think>"}
@@ -60,7 +63,9 @@ def chat_template(folder: Path) -> str:
     path = next((path for path in (folder / ENCODER, folder / Path(ENCODER).name) if path.is_file()), None)
     texts = _constants(path) if path else {}
     if not (about_tools := texts.get("TOOLS_TEMPLATE", "")):
-        warn(f"{folder / ENCODER} is missing or has no TOOLS_TEMPLATE; tools will be described in other words")
+        logger.warning(
+            f"{folder / ENCODER} is missing or has no TOOLS_TEMPLATE; tools will be described in other words"
+        )
     for placeholder, text in PLACEHOLDERS.items():
         about_tools = about_tools.replace(placeholder, text)
     # The first releases have words for the most effort only, and reason at "high" without any.

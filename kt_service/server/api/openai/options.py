@@ -1,16 +1,19 @@
 """The fields that both routes have, and what becomes of those that neither reads."""
 
 import difflib
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from kt_service.common.errors import RequestError, warn
+from kt_service.common.errors import RequestError
 from kt_service.server.api.call import CacheFields, Copies, Name, Rid
 from kt_service.text.grammar.constraints import CONSTRAINTS
 from kt_service.text.params import Cap, Constraint, Penalty, SamplingFields
 from kt_service.text.validation import EMPTY, ClosedFields, Fields, Whole
+
+logger = logging.getLogger(__name__)
 
 # Other names for fields of SamplingParams. The later one wins, unless it asks for nothing.
 ALIASES = {
@@ -133,7 +136,7 @@ class OpenAIFields(SamplingFields, CacheFields, ClosedFields):
                 raise RequestError(name, f"is not a field of this route; did you mean {meant[0]}?")
             if name not in _warned and len(_warned) < MAX_UNKNOWN:
                 _warned.add(name)
-                warn(f"a request has the unknown field {name!a}, which is ignored")
+                logger.warning(f"a request has the unknown field {name!a}, which is ignored")
 
     @field_validator("response_format", mode="before")
     @classmethod
