@@ -17,7 +17,7 @@ OPTIONS |= {"chunked_prefill_size": 64, "max_running_requests": 4, "context_leng
 PROMPTS = ["The tide", "went out, and the boats lay on their sides. " * 7, "Gulls came. " * 7, "A bell rang. " * 20]
 ON_SIMULATED_GPU = """if True:
     from kt_service.cli.serve import main
-    from kt_service.server import runner_process
+    from kt_service.runner import process as runner_process
     runner_process._serve.__module__, runner_process._serve.__name__ = "tests.server.test_gpu_paths", "serve_simulated"
     main()
 """

@@ -11,7 +11,7 @@ from tests.support.processes import children_by_name, is_gone, wait_until
 ROOT = Path(__file__).parents[2]
 PAUSED_BEFORE_LOADING = """if True:
     from kt_service.cli import experts
-    from kt_service.common.processes import sidecar
+    from kt_service.sidecar import process as sidecar
     sidecar._serve.__module__, sidecar._serve.__name__ = "tests.sidecar.running", "serve_after_a_signal"
     experts.main()
 """

@@ -14,7 +14,7 @@ from tests.support.processes import is_gone, memory_files, wait_until
 
 WITH_A_SPARE = """if True:
     from kt_service.cli.serve import main
-    from kt_service.common.processes import outline
+    from kt_service.sidecar import outline
     outline.SPARE_FROM_WEIGHTS = 0
     main()
 """

@@ -33,7 +33,8 @@ from tests.support.simulated_gpu import LateMark, gpu_loop, simulated_gpu
 
 LAUNCHER = """if True:
     from kt_service.cli.serve import main
-    from kt_service.server import runner_link, runner_process
+    from kt_service.runner import process as runner_process
+    from kt_service.server.supervision import runner_link
     runner_link.HEALTH_SECONDS = 1
     runner_process._serve.__module__, runner_process._serve.__name__ = "tests.server.recovery.test_watchdog", "serve"
     main()
