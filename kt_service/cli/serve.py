@@ -17,7 +17,7 @@ from kt_service.common.errors import ServiceError, StartError, shortage
 from kt_service.common.settings import ServerSettings, Settings
 
 if TYPE_CHECKING:
-    from kt_service.server.model import ServedModel
+    from kt_service.server.backend import ServedModel
 
 MAIN_FLAGS = ("plan", "host", "port", "api_key", "context_length", "gpu_memory", "expert_format", "lora_paths")
 

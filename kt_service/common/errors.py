@@ -59,5 +59,9 @@ class SidecarLostError(ServiceError):
     """The runner is sound, and can go on with another sidecar on the same arena."""
 
 
+class UnavailableError(ServiceError):
+    """The service as a whole, not one request, is starting, stopping or broken."""
+
+
 class QueueFullError(ServiceError):
     """Too many requests wait. Nothing is broken, so the caller may try again."""

@@ -10,11 +10,12 @@ from kt_service.server.api.admin.control import control_routes
 from kt_service.server.api.admin.status import status_routes
 from kt_service.server.api.admin.weights import weight_routes
 from kt_service.server.api.generation import GenerationRoute
-from kt_service.server.api.openai import ChatCall, TextCall
+from kt_service.server.api.openai.chat import ChatCall
+from kt_service.server.api.openai.completions import TextCall
 from kt_service.server.api.sglang.generate import GenerateCall
 from kt_service.server.backend import Backend
 from kt_service.server.http.access import Access
-from kt_service.server.http.responses import error_response, status_of
+from kt_service.server.http.bodies import error_response, status_of
 from kt_service.server.page.routes import page_routes
 
 NOT_SERVED = {"/v1/embeddings": "embeddings", "/encode": "embeddings", "/v1/images/{action}": "images"}

@@ -12,17 +12,15 @@ from functools import partial
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kt_service.common.errors import StartError
+from kt_service.common.errors import StartError, UnavailableError
 from kt_service.common.settings import ServerSettings, Settings
 from kt_service.server.app import create_app
-from kt_service.server.backend import Backend
+from kt_service.server.backend import Backend, ServedModel
+from kt_service.server.concurrency import SWITCH_SECONDS, first_of
+from kt_service.server.http.access import Origins
+from kt_service.server.http.bodies import error_response
 from kt_service.server.http.connections import KEEP_ALIVE_SECONDS, Connection, Connections, share_open_files
-from kt_service.server.http.origins import Origins
-from kt_service.server.http.responses import error_response
-from kt_service.server.model import ServedModel
-from kt_service.server.supervision.runner_link import SHUTTING_DOWN, UnavailableError
-from kt_service.server.tasks import first_of
-from kt_service.server.workers import SWITCH_SECONDS
+from kt_service.server.runner_link import SHUTTING_DOWN
 
 FAREWELL_SECONDS = 2  # for open requests to be sent their errors
 
@@ -63,7 +61,7 @@ async def _serving_grpc(backend: Backend, host: str, most_connections: int) -> A
         yield
         return
     try:
-        from kt_service.server.api.grpc import listen
+        from kt_service.server.api.grpc.listener import listen
     except ImportError as error:
         raise StartError(f"--grpc-port needs an extra: {error}; run pip install '.[grpc]' in the clone") from None
     server, address = await listen(backend, host, port, most_connections)

@@ -10,10 +10,11 @@ import openai
 from kt_service.common.errors import RequestError
 from kt_service.common.records import EngineOutput, RunnerInfo
 from kt_service.common.settings import ServerSettings
-from kt_service.server.api.openai import ChatCall, TextCall
+from kt_service.server.api.openai.chat import ChatCall
+from kt_service.server.api.openai.completions import TextCall
+from kt_service.server.backend import ServedModel
 from kt_service.server.http import bodies
-from kt_service.server.http.responses import error_body
-from kt_service.server.model import ServedModel
+from kt_service.server.http.bodies import error_body
 from kt_service.text.admission import Admission
 from kt_service.text.output.completion import CompletionBuilder, join
 from kt_service.text.tokenizer.tokenizer import load_tokenizer

@@ -19,7 +19,7 @@ from kt_service.common.settings import ServerSettings, Settings
 from kt_service.server.backend import Backend
 from kt_service.server.http.connections import KEEP_ALIVE_SECONDS, OPENING_SECONDS, UPLOAD_SECONDS, Connections, Phase
 from kt_service.server.lifecycle import HttpServer
-from kt_service.server.supervision.metrics import Metrics
+from kt_service.server.metrics import Metrics
 from tests.server.serving import API_KEY, Server
 from tests.support.processes import wait_until
 

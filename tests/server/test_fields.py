@@ -13,10 +13,9 @@ import pytest
 from kt_service.common.errors import RequestError
 from kt_service.common.records import SamplingParams
 from kt_service.runner import wire
-from kt_service.server.api.openai import TextCall
-from kt_service.server.api.openai.completions import TextFields
+from kt_service.server.api.call import under_way
+from kt_service.server.api.openai.completions import TextCall, TextFields
 from kt_service.server.api.sglang.request import ItemFields, SglangCall, SglangSampling
-from kt_service.server.api.submission import under_way
 from kt_service.server.http import bodies
 from tests.server.scripted import INFO, Scripted
 from tests.server.test_generation import ODD_VALUES
@@ -58,7 +57,7 @@ def admitted(request, served):
         response = served.openai._client.post(f"http://127.0.0.1/v1/{route}", content=json.dumps(body | fields))
         return served.requests[0] if response.status_code == 200 else response.json()["error"]
 
-    with patch("kt_service.server.api.openai.options._warned", set()):
+    with patch("kt_service.server.api.openai.base._warned", set()):
         yield admit
 
 

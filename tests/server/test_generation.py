@@ -9,9 +9,9 @@ import pytest
 
 from kt_service.common.records import EngineOutput, Request, SamplingParams
 from kt_service.server.api.generation import _stream
-from kt_service.server.api.openai import ChatCall
+from kt_service.server.api.openai.chat import ChatCall
 from kt_service.server.http.bodies import DEEPEST_NESTING, LARGEST_BODY, MAX_BRACKETS, MAX_STRINGS
-from kt_service.server.supervision.job import RequestGroup
+from kt_service.server.request_group import RequestGroup
 from tests.server.serving import ENDLESS
 from tests.support.processes import is_asleep, wait_until
 

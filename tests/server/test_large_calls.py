@@ -11,10 +11,10 @@ import pytest
 
 from kt_service.common.records import EngineOutput, Request, SamplingParams
 from kt_service.runner import wire
-from kt_service.server import workers
+from kt_service.server.concurrency import LARGE_BODY, read_in_worker
 from kt_service.server.http import bodies
-from kt_service.server.http.responses import ITEMS_AT_ONCE, encode_large
-from kt_service.server.supervision.job import MAX_LOOSE_PIECES, RequestGroup
+from kt_service.server.http.bodies import ITEMS_AT_ONCE, encode_large
+from kt_service.server.request_group import MAX_LOOSE_PIECES, RequestGroup
 from kt_service.text.output.completion import join
 from tests.support.processes import wait_until
 
@@ -28,18 +28,18 @@ def test_writing_in_parts_gives_the_same_json(value, count):
 
 def test_a_large_body_reads_like_a_small_one():
     body = b'\xef\xbb\xbf{"a": [1, -2.5e3, {"b": null}, 12345678901234567890123]}'
-    assert repr(bodies.parse(body + b" " * workers.LARGE_BODY)) == repr(json.loads(body))
+    assert repr(bodies.parse(body + b" " * LARGE_BODY)) == repr(json.loads(body))
 
 
-@pytest.mark.parametrize("slow", [bytes(workers.LARGE_BODY + 1), b'{"regex": "a"}'], ids=["large", "grammar"])
+@pytest.mark.parametrize("slow", [bytes(LARGE_BODY + 1), b'{"regex": "a"}'], ids=["large", "grammar"])
 def test_slow_bodies_do_not_hold_up_plain_ones(slow):
     async def scene():
         released, deadline = threading.Event(), time.monotonic() + 60
         waiting = asyncio.gather(
-            *(workers.read(slow, lambda: released.wait(deadline - time.monotonic())) for _ in range(100))
+            *(read_in_worker(slow, lambda: released.wait(deadline - time.monotonic())) for _ in range(100))
         )
         await asyncio.sleep(0)
-        await workers.read(b"{}", released.set)
+        await read_in_worker(b"{}", released.set)
         return await waiting
 
     assert asyncio.run(scene()) == [True] * 100

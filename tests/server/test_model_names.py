@@ -9,7 +9,7 @@ import pytest
 
 from kt_service.common.errors import RequestError
 from kt_service.common.settings import ServerSettings
-from kt_service.server.model import ServedModel
+from kt_service.server.backend import ServedModel
 from tests.server.serving import Server
 from tests.support.processes import wait_until
 

@@ -11,7 +11,7 @@ from fastapi import Response
 from kt_service.common.settings import ServerSettings
 from kt_service.server.http.access import LOADING, Access
 from kt_service.server.http.request_log import LogEntry
-from kt_service.server.supervision.metrics import Metrics
+from kt_service.server.metrics import Metrics
 from tests.server.serving import ADMIN_KEY, API_KEY, ENDLESS, bearer
 from tests.support.processes import wait_until
 

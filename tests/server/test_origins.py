@@ -8,9 +8,8 @@ from fastapi import Response
 
 from kt_service.common.errors import StartError
 from kt_service.common.settings import ServerSettings
-from kt_service.server.http.access import LOADING, Access, AccessRules
-from kt_service.server.http.origins import Origins
-from kt_service.server.supervision.metrics import Metrics
+from kt_service.server.http.access import LOADING, Access, AccessRules, Origins
+from kt_service.server.metrics import Metrics
 from tests.server.serving import bearer
 
 FOREIGN = [

@@ -1,8 +1,10 @@
-"""What the generation routes have in common. Each API is a subclass that only translates."""
+"""A generation call's way from its bytes to the runner. Each API is a subclass of `Call` that only translates."""
 
+import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from hashlib import blake2b
 from typing import Annotated, Any, TypeVar
 
@@ -10,7 +12,10 @@ from pydantic import Field
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request
-from kt_service.server.model import ServedModel
+from kt_service.server.backend import Backend, ServedModel
+from kt_service.server.concurrency import read_in_worker
+from kt_service.server.http.request_log import LogEntry
+from kt_service.server.request_group import RequestGroup
 from kt_service.text.admission import LONGEST_ADAPTER_NAME
 from kt_service.text.output.completion import Completion
 from kt_service.text.validation import Fields, Text, Whole
@@ -28,6 +33,8 @@ MAX_PROMPT_SCORES = 1 << 22  # with their alternatives; each takes some 200 byte
 Name = Annotated[Text, Field(max_length=LONGEST_ADAPTER_NAME)]  # of a model or an adapter
 Rid = Annotated[Text, Field(max_length=LONGEST_RID)]
 Copies = Annotated[Whole, Field(ge=1, le=MAX_COPIES)]
+
+AnyCall = TypeVar("AnyCall", bound="Call")
 
 
 class CacheFields(Fields):
@@ -109,3 +116,36 @@ def _prompt_scores(request: Request) -> int:
     if params.prompt_logprobs_from is None:
         return 0
     return (len(request.prompt_ids) - params.prompt_logprobs_from) * (1 + params.alternatives)
+
+
+@asynccontextmanager
+async def under_way(
+    backend: Backend,
+    api: type[AnyCall],
+    body: bytes,
+    parse: Callable[[], Any],
+    entry: LogEntry,
+    *,
+    constrained: bool = False,
+) -> AsyncIterator[tuple[AnyCall, RequestGroup]]:
+    """Enters once the runner has accepted the call, and aborts what is unfinished on leaving."""
+    model, arrived = backend.model(), time.monotonic()
+    left = threading.Event()  # cancelling this task does not stop a thread
+
+    def admit() -> tuple[AnyCall, RequestGroup]:
+        call = api(parse(), model, left.is_set)
+        ids = [call.callers_id(index) for index in range(len(call.requests))]
+        return call, RequestGroup(
+            call.requests, ids, model.admission.tokenizer, streamed=call.streamed, arrived=arrived
+        )
+
+    model.link.require_open()
+    with model.link.noting_aborts() as aborted:
+        try:
+            call, job = await read_in_worker(body, admit, constrained=constrained)
+        finally:
+            left.set()
+    entry.follow(job)
+    with call.in_callers_terms():
+        async with model.link.submit(job, aborted):
+            yield call, job

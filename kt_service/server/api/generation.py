@@ -8,15 +8,21 @@ from fastapi import Request
 from starlette.types import Receive, Scope, Send
 
 from kt_service.common.errors import ServiceError
-from kt_service.server import workers
-from kt_service.server.api.call import HttpCall, Json
-from kt_service.server.api.submission import under_way
+from kt_service.server.api.call import HttpCall, Json, under_way
 from kt_service.server.backend import Backend
-from kt_service.server.http.bodies import parse, read_body
+from kt_service.server.concurrency import HEAVY_ANSWER, first_of, write_in_worker
+from kt_service.server.http.bodies import (
+    END_OF_STREAM,
+    KEEP_ALIVE,
+    encode,
+    encode_large,
+    error_body,
+    event,
+    parse,
+    read_body,
+)
 from kt_service.server.http.request_log import LogEntry
-from kt_service.server.http.responses import END_OF_STREAM, KEEP_ALIVE, encode, encode_large, error_body, event
-from kt_service.server.supervision.job import Pieces, RequestGroup
-from kt_service.server.tasks import first_of
+from kt_service.server.request_group import Pieces, RequestGroup
 from kt_service.text.output.completion import join
 
 LARGEST_WRITE = 1 << 18  # each write waits until the reader has taken most of the one before
@@ -46,7 +52,7 @@ class GenerationRoute:
 
 async def _send_whole(call: HttpCall, job: RequestGroup, send: Send) -> None:
     pieces, weight = await job.take()
-    body = await workers.write(weight, partial(_response, call, pieces))
+    body = await write_in_worker(weight, partial(_response, call, pieces))
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await _write(send, body)
@@ -57,7 +63,7 @@ async def _stream(call: HttpCall, job: RequestGroup, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
     try:
         while (taken := await _take_keeping_alive(call, job, send))[0]:
-            await _write(send, await workers.write(taken[1], partial(_events, call, *taken)))
+            await _write(send, await write_in_worker(taken[1], partial(_events, call, *taken)))
         ending = b"".join(_encoded_events(call.last_events(), large=False))
     except ServiceError as error:  # the status line has gone; clients raise on this event
         ending = event(encode(error_body(error)))
@@ -82,7 +88,7 @@ def _events(call: HttpCall, pieces: Pieces, weight: int) -> bytes:
     events: list[bytes] = []
     for index, parts in pieces.items():
         piece = parts[0] if len(parts) == 1 else join(parts)
-        events += _encoded_events(call.events(index, piece), large=weight > workers.HEAVY_ANSWER)
+        events += _encoded_events(call.events(index, piece), large=weight > HEAVY_ANSWER)
     return b"".join(events)
 
 

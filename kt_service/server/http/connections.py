@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from kt_service.server.http.responses import error_response
-from kt_service.server.supervision.metrics import Metrics
+from kt_service.server.http.bodies import error_response
+from kt_service.server.metrics import Metrics
 
 OPEN_FILES = 65536  # a connection takes one, and the usual limit of 1024 is less than the queue holds
 BACKLOG = 2048

@@ -10,8 +10,8 @@ from typing import Self
 from starlette.types import Scope
 
 from kt_service.common.settings import ServerSettings
-from kt_service.server.http.responses import status_of
-from kt_service.server.supervision.job import RequestGroup, RequestState
+from kt_service.server.http.bodies import status_of
+from kt_service.server.request_group import RequestGroup, RequestState
 
 LONGEST_QUOTE = 1000  # characters
 

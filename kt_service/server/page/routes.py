@@ -10,9 +10,9 @@ from typing import Any
 from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
+from kt_service.common.errors import UnavailableError
 from kt_service.server.backend import Backend
-from kt_service.server.http.responses import encode, json_response
-from kt_service.server.supervision.runner_link import UnavailableError
+from kt_service.server.http.bodies import encode, json_response
 
 FOLDER = Path(__file__).with_name("static")
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kt_service.common.errors import RequestError
-from kt_service.server.supervision.kept_adapter import KeptAdapter
+from kt_service.server.adapter_keeper import KeptAdapter
 
 WEIGHTS = "adapter_model.safetensors"
 

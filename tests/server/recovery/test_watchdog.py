@@ -21,9 +21,10 @@ from kt_service.runner.distributed import Group
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.link import CpuLink
 from kt_service.runner.offload.stream import Stream
+from kt_service.runner.probes import MAILBOX_WORDS, Probe
 from kt_service.runner.worker import Runner, start
 from kt_service.runner.worker.progress import Progress
-from kt_service.server.supervision import watchdog
+from kt_service.server import supervisor
 from tests.server.recovery.rig import PROMPTS, request, scored_tokens
 from tests.server.serving import Server
 from tests.support.checkpoints import write_random_checkpoint
@@ -34,7 +35,7 @@ from tests.support.simulated_gpu import LateMark, gpu_loop, simulated_gpu
 LAUNCHER = """if True:
     from kt_service.cli.serve import main
     from kt_service.runner import process as runner_process
-    from kt_service.server.supervision import runner_link
+    from kt_service.server import runner_link
     runner_link.HEALTH_SECONDS = 1
     runner_process._serve.__module__, runner_process._serve.__name__ = "tests.server.recovery.test_watchdog", "serve"
     main()
@@ -106,19 +107,19 @@ def test_the_mailbox_shows_our_layers_and_not_those_of_others(model):
         running_loop(model) as loop,
         closing(CpuLink(loop.experts._address, 4)) as idle,
     ):
-        probes = [watchdog.Probe(ours, link.mailbox_fd) for link in (loop.experts, idle)]
+        probes = [Probe(ours, link.mailbox_fd) for link in (loop.experts, idle)]
         [probe.has_progressed() for probe in probes]
         complete(loop, Request("a", [1, 2], SamplingParams(max_tokens=1)))
         assert [probe.has_progressed() for probe in probes * 2] == [True, False, False, False]
 
-        words = os.pread(idle.mailbox_fd, watchdog.MAILBOX_WORDS.size, 0)
-        ticket, reply, heartbeat = watchdog.MAILBOX_WORDS.unpack(words)
+        words = os.pread(idle.mailbox_fd, MAILBOX_WORDS.size, 0)
+        ticket, reply, heartbeat = MAILBOX_WORDS.unpack(words)
         assert ticket == reply > 0 and heartbeat > 0
         # While one of our layers is with the sidecar, its heartbeat is our progress.
-        with patch.object(watchdog.os, "pread") as read:
+        with patch.object(os, "pread") as read:
             seen = []
             for beat in (1, 2, 3, 3):
-                read.return_value = watchdog.MAILBOX_WORDS.pack(reply + 1, reply, beat)
+                read.return_value = MAILBOX_WORDS.pack(reply + 1, reply, beat)
                 seen.append(probes[1].has_progressed())
         assert seen == [True, True, True, False]
 
@@ -135,9 +136,9 @@ def test_only_looks_without_progress_in_a_row_count(patience, looks, monkeypatch
         return len(asked) % 4 == 1 and len(asked) < 1002
 
     asked, link = [], SimpleNamespace(stalled_seconds=0, silence=1e6, until_busy=at_once)
-    monkeypatch.setattr(watchdog.asyncio, "sleep", at_once)
+    monkeypatch.setattr(supervisor.asyncio, "sleep", at_once)
     with pytest.raises(ServiceError if looks else InterruptedError):
-        asyncio.run(watchdog.watch(link, SimpleNamespace(has_progressed=has_progressed), patience))
+        asyncio.run(supervisor.watch(link, SimpleNamespace(has_progressed=has_progressed), patience))
     assert len(asked) == (looks or 2001) and ServerSettings().watchdog_timeout > 0
 
 

@@ -9,12 +9,10 @@ from pydantic import AfterValidator, Field
 
 from kt_service.common.errors import RequestError
 from kt_service.runner.scheduler.adapters import LONGEST_NAME
-from kt_service.server import workers
-from kt_service.server.backend import Backend
-from kt_service.server.http.bodies import parse, read_body
+from kt_service.server.backend import Backend, ServedModel
+from kt_service.server.concurrency import read_in_worker
+from kt_service.server.http.bodies import error_body, json_response, parse, read_body
 from kt_service.server.http.request_log import LogEntry
-from kt_service.server.http.responses import error_body, json_response
-from kt_service.server.model import ServedModel
 from kt_service.text.validation import ClosedFields
 
 LONGEST_PATH = 4096
@@ -71,7 +69,7 @@ async def obey(backend: Backend, request: Request, kind: type[Command], if_empty
     body = await read_body(request) or if_empty
     with LogEntry(backend.server_settings, request.scope, body):
         model = backend.model()
-        command = await workers.read(body, lambda: kind.read(parse(body)))
+        command = await read_in_worker(body, lambda: kind.read(parse(body)))
         return await command.carry_out(model)
 
 

@@ -8,14 +8,13 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from kt_service.common.errors import ServiceError
+from kt_service.common.errors import ServiceError, UnavailableError
 from kt_service.common.records import SamplingParams
 from kt_service.server.api.descriptions import describe_load, describe_model, describe_server
-from kt_service.server.backend import Backend
-from kt_service.server.http.responses import json_response
-from kt_service.server.model import ServedModel
-from kt_service.server.supervision.job import RequestGroup
-from kt_service.server.supervision.runner_link import HEALTH_SECONDS, UnavailableError
+from kt_service.server.backend import Backend, ServedModel
+from kt_service.server.http.bodies import json_response
+from kt_service.server.request_group import RequestGroup
+from kt_service.server.runner_link import HEALTH_SECONDS
 
 
 def status_routes(backend: Backend) -> APIRouter:

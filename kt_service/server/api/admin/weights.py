@@ -11,9 +11,8 @@ from kt_service.common.errors import RequestError
 from kt_service.common.records import GroupAddress, SentTensor
 from kt_service.runner import wire
 from kt_service.server.api.admin.control import Command, Word, obey
-from kt_service.server.backend import Backend
-from kt_service.server.http.responses import encode_large, error_body, json_response
-from kt_service.server.model import ServedModel
+from kt_service.server.backend import Backend, ServedModel
+from kt_service.server.http.bodies import encode_large, error_body, json_response
 from kt_service.sidecar.origin import LONGEST_PATH, LONGEST_VERSION
 from kt_service.text.validation import Items, Whole, wrong
 

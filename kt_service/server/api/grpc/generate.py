@@ -11,7 +11,7 @@ from kt_service.common.records import Request, Scores
 from kt_service.server.api.call import MAX_PROMPT_TOKENS
 from kt_service.server.api.sglang.request import Item, SglangCall
 from kt_service.server.http.bodies import MAX_STRINGS
-from kt_service.server.supervision.job import Pieces
+from kt_service.server.request_group import Pieces
 from kt_service.text.output.completion import Completion, join
 
 # Protobuf leaves a zero out, so these are what an absent field means. In the others, it means the default.

@@ -13,9 +13,8 @@ from kt_service.common.errors import RequestError, StartError
 from kt_service.server.api.grpc.methods import METHODS, Exchange, Method
 from kt_service.server.backend import Backend
 from kt_service.server.http.access import AccessRules
-from kt_service.server.http.bodies import LARGEST_BODY
+from kt_service.server.http.bodies import LARGEST_BODY, error_body, status_of
 from kt_service.server.http.connections import KEEP_ALIVE_SECONDS
-from kt_service.server.http.responses import error_body, status_of
 
 SERVICE = proto.DESCRIPTOR.services_by_name["SglangScheduler"]
 OPTIONS = {

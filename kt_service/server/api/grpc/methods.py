@@ -11,14 +11,13 @@ from google.protobuf.message import Message
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
-from kt_service.common.errors import RequestError
-from kt_service.server import workers
+from kt_service.common.errors import RequestError, UnavailableError
+from kt_service.server.api.call import under_way
 from kt_service.server.api.descriptions import describe_load, describe_server
 from kt_service.server.api.grpc.generate import GrpcCall, as_body
-from kt_service.server.api.submission import under_way
 from kt_service.server.backend import Backend
+from kt_service.server.concurrency import read_in_worker, write_in_worker
 from kt_service.server.http.request_log import LogEntry
-from kt_service.server.supervision.runner_link import UnavailableError
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
 
@@ -32,7 +31,7 @@ class Exchange:
     write: Callable[[bytes], Awaitable[None]]
 
     async def read(self, kind: type[AnyMessage]) -> AnyMessage:
-        return await workers.read(self.body, partial(kind.FromString, self.body))
+        return await read_in_worker(self.body, partial(kind.FromString, self.body))
 
     async def reply(self, message: Message) -> None:
         await self.write(message.SerializeToString())
@@ -48,7 +47,7 @@ async def _generate(backend: Backend, exchange: Exchange) -> None:
         constrained = request.sampling_params.HasField("constraint")
         async with under_way(backend, GrpcCall, exchange.body, parse, entry, constrained=constrained) as (call, job):
             while (taken := await job.take())[0]:
-                for message in await workers.write(taken[1], partial(call.messages, request.request_id, taken[0])):
+                for message in await write_in_worker(taken[1], partial(call.messages, request.request_id, taken[0])):
                     await exchange.write(message)
 
 

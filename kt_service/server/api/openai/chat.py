@@ -8,9 +8,8 @@ from pydantic import Field, field_validator, model_validator
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.server.api.call import Json
-from kt_service.server.api.openai.base import Choice, OpenAICall
+from kt_service.server.api.openai.base import Choice, OpenAICall, OpenAIFields
 from kt_service.server.api.openai.logprobs import MAX_ALTERNATIVES, Scorer
-from kt_service.server.api.openai.options import OpenAIFields
 from kt_service.text.chat.conversation import Conversation, Effort, admit_conversation
 from kt_service.text.output.completion import Completion
 from kt_service.text.parsers.reply import CallPiece, ReplyParser

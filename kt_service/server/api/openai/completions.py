@@ -9,9 +9,8 @@ from pydantic import BeforeValidator, Field
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.server.api.call import MAX_REQUESTS, Json
-from kt_service.server.api.openai.base import Choice, OpenAICall
+from kt_service.server.api.openai.base import Choice, OpenAICall, OpenAIFields
 from kt_service.server.api.openai.logprobs import MAX_ALTERNATIVES, Scorer
-from kt_service.server.api.openai.options import OpenAIFields
 from kt_service.text.output.completion import Completion
 from kt_service.text.tokenizer.detokenizer import text_and_offsets
 from kt_service.text.validation import Whole

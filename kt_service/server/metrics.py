@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kt_service.runner.scheduler import CoreStats
-from kt_service.server.supervision.job import RequestState
+from kt_service.server.request_group import RequestState
 from kt_service.text.output.completion import Completion
 
 SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7)]

@@ -1,10 +1,10 @@
-"""Threads for work that grows with a request, so that the event loop stays free."""
+"""Work beside the event loop: threads for what grows with a request, and races between coroutines."""
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _constrained = ThreadPoolExecutor(64, "grammar")
 _large = ThreadPoolExecutor(2, "large-body")
 
 
-async def read(body: bytes, work: Callable[[], T], *, constrained: bool = False) -> T:
+async def read_in_worker(body: bytes, work: Callable[[], T], *, constrained: bool = False) -> T:
     """Runs `work`, which reads `body`. One that is not JSON must be declared `constrained` if it has a grammar."""
     if len(body) > LARGE_BODY:
         pool = _large
@@ -29,6 +29,18 @@ async def read(body: bytes, work: Callable[[], T], *, constrained: bool = False)
     return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
-async def write(weight: int, work: Callable[[], T]) -> T:
+async def write_in_worker(weight: int, work: Callable[[], T]) -> T:
     """Runs `work` on an answer of `weight` numbers."""
     return await asyncio.get_running_loop().run_in_executor(_ordinary, work) if weight > HEAVY_ANSWER else work()
+
+
+async def first_of(*coroutines: Coroutine[Any, Any, Any]) -> Any:
+    """Returns or raises as the first to finish does, after the others are cancelled. A tie goes to the earlier."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if task in done).result()

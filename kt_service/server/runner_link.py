@@ -9,22 +9,18 @@ from typing import Any
 
 import zmq
 
-from kt_service.common.errors import ServiceError
+from kt_service.common.errors import ServiceError, UnavailableError
 from kt_service.common.records import EngineOutput
 from kt_service.runner import wire
 from kt_service.runner.scheduler import CoreStats
-from kt_service.server.supervision.adapter_keeper import AdapterKeeper
-from kt_service.server.supervision.job import RequestGroup, RequestState
-from kt_service.server.supervision.metrics import Metrics
+from kt_service.server.adapter_keeper import AdapterKeeper
+from kt_service.server.metrics import Metrics
+from kt_service.server.request_group import RequestGroup, RequestState
 
 SHUTTING_DOWN = "the server is shutting down"
 QUIET_SECONDS = 0.5  # a runner that spoke as lately as this needs no closer look
 HEALTH_SECONDS = 20  # without progress, as in SGLang
 DELIVERY_SECONDS = 30  # at a shutdown, for callers to read answers that are complete
-
-
-class UnavailableError(ServiceError):
-    """The service as a whole, not one request, is starting, stopping or broken."""
 
 
 class RunnerLink:

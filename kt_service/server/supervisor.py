@@ -12,16 +12,18 @@ from kt_service.common.processes.restart_policy import RestartPolicy
 from kt_service.common.processes.watched import EXIT_SECONDS, Watched
 from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import Settings
+from kt_service.runner.probes import Probe
 from kt_service.runner.process import RunnerProcess
-from kt_service.server.supervision.adapter_keeper import AdapterKeeper
-from kt_service.server.supervision.metrics import Metrics
-from kt_service.server.supervision.runner_link import SHUTTING_DOWN, RunnerLink
-from kt_service.server.supervision.watchdog import watch
-from kt_service.server.tasks import first_of
+from kt_service.server.adapter_keeper import AdapterKeeper
+from kt_service.server.concurrency import first_of
+from kt_service.server.metrics import Metrics
+from kt_service.server.runner_link import SHUTTING_DOWN, RunnerLink
 from kt_service.sidecar.outline import keeps_spare
 from kt_service.sidecar.process import Sidecar
 
 RESTARTING = "the server is restarting, so try again when /health answers 200"
+
+LOOK_SECONDS = 0.25
 
 
 class _Final(ServiceError):
@@ -169,3 +171,17 @@ async def _news_from(process: Watched) -> None:
         await readable.wait()
     finally:
         loop.remove_reader(process)
+
+
+async def watch(link: RunnerLink, probe: Probe, patience: float) -> NoReturn:
+    """Keeps `link.stalled_seconds`, and raises when they reach the patience, unless that is 0."""
+    while not 0 < patience <= link.stalled_seconds:
+        await link.until_busy()
+        await asyncio.sleep(LOOK_SECONDS)
+        if (link.silence or 0) >= LOOK_SECONDS:
+            # Looks are counted, not timed, so that a suspended machine or front end finds nothing amiss on waking.
+            link.stalled_seconds = 0 if probe.has_progressed() else link.stalled_seconds + LOOK_SECONDS
+    raise ServiceError(
+        f"the runner has made no progress for {patience:g} seconds, the limit of --watchdog-timeout, "
+        "as when a GPU kernel hangs"
+    )

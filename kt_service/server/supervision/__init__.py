@@ -1,1 +1,0 @@
-"""Keeps the runner and the sidecar up, and talks to the runner."""
