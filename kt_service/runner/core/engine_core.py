@@ -17,7 +17,7 @@ from kt_service.runner.offload.dispatch import Reroute
 from kt_service.runner.scheduler import AdapterSource, CoreStats, LoRARegistry, LoRASlotPool, Scheduler, Sequence
 from kt_service.runner.scheduler.first_adapters import check_first_adapters, load_first_adapters
 from kt_service.runner.scheduler.limits import check_prompt
-from kt_service.runner.weight_updates import Updater
+from kt_service.runner.weight_updates.updater import Updater
 from kt_service.runner.worker import start_runner
 from kt_service.runner.worker.logits_processor import LogitsProcessor
 from kt_service.runner.worker.meter import Meter

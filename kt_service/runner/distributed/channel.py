@@ -22,7 +22,7 @@ class Descriptor:
     number: int
 
 
-class Message:
+class EncodedMessage:
     """Of msgpack's values, numpy arrays and descriptors. It is encoded once, however many get it."""
 
     def __init__(self, value: Any) -> None:
@@ -49,7 +49,7 @@ class Channel:
         connection.set_inheritable(False)
         self._connection = connection
 
-    def send(self, message: Message) -> None:
+    def send(self, message: EncodedMessage) -> None:
         sent = socket.send_fds(self._connection, [message.data], message.descriptors) if message.descriptors else 0
         if sent < len(message.data):
             self._connection.sendall(memoryview(message.data)[sent:], socket.MSG_NOSIGNAL)

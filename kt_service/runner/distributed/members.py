@@ -18,7 +18,7 @@ from torch import Tensor
 
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.processes.child import Child
-from kt_service.runner.distributed.channel import Channel, Message
+from kt_service.runner.distributed.channel import Channel, EncodedMessage
 from kt_service.runner.distributed.collectives import Collectives, connect, device_of, meeting_file, ranks_per_device
 from kt_service.runner.distributed.group import Group
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 BLAME_SECONDS = 2  # from a rank's sockets' closing to the news of its end
 
 
-class Member(Group, ABC):
+class ConnectedGroup(Group, ABC):
     is_alone = False
     _collectives: Collectives | None = None
 
@@ -72,7 +72,7 @@ class Member(Group, ABC):
     def _give_up(self, problem: str) -> NoReturn: ...
 
 
-class Leader(Member):
+class Leader(ConnectedGroup):
     def __init__(self, size: int, device: torch.device, main: Callable[..., None], arguments: dict[str, Any]) -> None:
         """Each follower runs `main(on_ready, place, **arguments)`, and makes a `Follower(**place)`."""
         super().__init__(0, size)
@@ -131,7 +131,7 @@ class Leader(Member):
         child.guard()
 
     def _send(self, channels: list[Channel], value: Any) -> None:
-        message = Message(value)
+        message = EncodedMessage(value)
         with self._blaming():
             for channel in channels:
                 channel.send(message)
@@ -166,7 +166,7 @@ class Leader(Member):
             self._collectives.abort()
 
 
-class Follower(Member):
+class Follower(ConnectedGroup):
     """It lasts as long as its process."""
 
     def __init__(self, rank: int, size: int, device: str, orders: int, errands: int, file: int) -> None:
@@ -188,7 +188,7 @@ class Follower(Member):
 
     def gather(self, value: Any) -> list[Any]:
         with self._blaming():
-            self._orders.send(Message(value))
+            self._orders.send(EncodedMessage(value))
         return list(self.agree(None))
 
     def serve(self, around: Callable[[], AbstractContextManager[None]]) -> NoReturn:
@@ -200,7 +200,7 @@ class Follower(Member):
     def _run_errands(self) -> None:
         try:
             while True:
-                self._errands.send(Message(self._carry_out(self._errands, nullcontext)))
+                self._errands.send(EncodedMessage(self._carry_out(self._errands, nullcontext)))
         finally:
             self._errands.close()  # which the leader takes for a failure
 

@@ -4,11 +4,16 @@ import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.entries import Entries
-from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, Scoring, turn_pairs
+from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, AttentionScoring, turn_pairs
 
 
 def attend(
-    q: Tensor, scoring: Scoring, cos_sin: Tensor, recent: Entries, pooled: Entries | None, chosen: Tensor | None
+    q: Tensor,
+    scoring: AttentionScoring,
+    cos_sin: Tensor,
+    recent: Entries,
+    pooled: Entries | None,
+    chosen: Tensor | None,
 ) -> Tensor:
     """BF16 [rows, heads, dim] to the same. Without `chosen`, a row reads every pooled entry that is visible to it.
 

@@ -18,13 +18,20 @@ from kt_service import _engine
 from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import Matrix
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.cpu_lora import CpuPairStore, CpuSite
-from kt_service.runner.kernels.lora import PairStore, Site
-from kt_service.runner.kernels.torch_backend import KVPages, Operation, PagedBatch, Scoring, TorchBackend, stack_bf16
+from kt_service.runner.kernels.cpu_lora import CpuLoRASite, CpuPairStore
+from kt_service.runner.kernels.lora import LoRASite, PairStore
+from kt_service.runner.kernels.torch_backend import (
+    AttentionScoring,
+    KVPages,
+    Operation,
+    PagedBatch,
+    TorchBackend,
+    stack_bf16,
+)
 from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.placement import choose_isa, place
 
-TWINS: dict[Any, Any] = {Site: CpuSite, PairStore: CpuPairStore}
+OPERATIONS: dict[Any, Any] = {LoRASite: CpuLoRASite, PairStore: CpuPairStore}
 
 
 class CpuBackend(TorchBackend):
@@ -61,8 +68,8 @@ class CpuBackend(TorchBackend):
     def close(self) -> None:
         vars(self).pop("_dense", None)
 
-    def twin(self, operation: Operation) -> Operation:
-        return TWINS.get(operation, operation)
+    def operation(self, operation: Operation) -> Operation:
+        return OPERATIONS.get(operation, operation)
 
     def load_matrix(self, parts: Sequence[Matrix]) -> _engine.DenseMatrix:
         return _engine.DenseMatrix(_bits(stack_bf16(parts)))
@@ -87,10 +94,10 @@ class CpuBackend(TorchBackend):
         norms = None if head_norms is None else head_norms.numpy()
         pages = _bits(cache.keys), _bits(cache.values)
         return torch.from_numpy(
-            self._dense.rope_and_cache(qkv.numpy(), cos_sin.numpy(), norms, eps, batch.slots.numpy(), *pages)
+            self._dense.rope_and_cache(qkv.numpy(), cos_sin.numpy(), norms, eps, batch.cache_slots.numpy(), *pages)
         )
 
-    def attention(self, q: Tensor, scoring: Scoring, batch: PagedBatch, cache: KVPages) -> Tensor:
+    def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
         pages = batch.spans.numpy(), batch.page_table.numpy(), _bits(cache.keys), _bits(cache.values)
         sinks = None if scoring.sinks is None else scoring.sinks.numpy()
         return _bf16(self._dense.attention(q.numpy(), scoring.scale, *pages, scoring.window, scoring.cap, sinks))

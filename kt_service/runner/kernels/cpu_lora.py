@@ -13,7 +13,7 @@ from ml_dtypes import bfloat16
 from torch import Tensor
 
 from kt_service.checkpoint.formats import BF16, Matrix
-from kt_service.runner.kernels.lora import Matrices, PairStore, RowSlots, Site
+from kt_service.runner.kernels.lora import LoRASite, LoRASlots, Matrices, PairStore
 
 if TYPE_CHECKING:
     from kt_service.runner.kernels.cpu import CpuBackend
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 DEPTH_STEP = 32  # the inputs of the engine's matrices are a multiple of it
 
 
-class CpuSite(Site):
+class CpuLoRASite(LoRASite):
     store: "CpuPairStore"
 
-    def shrink(self, x: Tensor, slots: RowSlots) -> Any:
+    def shrink(self, x: Tensor, slots: LoRASlots) -> Any:
         if not self.by_rows:
             return super().shrink(x, slots)
         bits, low = x.view(torch.int16).numpy(), []
@@ -34,7 +34,7 @@ class CpuSite(Site):
                 low.append((index, b, self.store.kernels.product(bits[index], a).astype(bfloat16).view(np.int16)))
         return low
 
-    def expand(self, low: Any, out: Tensor, slots: RowSlots) -> None:
+    def expand(self, low: Any, out: Tensor, slots: LoRASlots) -> None:
         if not self.by_rows:
             return super().expand(low, out, slots)
         sums = out.numpy()
@@ -52,20 +52,20 @@ class CpuPairStore(PairStore):
     def allocate(self, slots: int, max_rank: int) -> None:
         self.max_rank = max_rank
 
-    def pack(self, sites: Iterable[tuple[Site, Matrices]]) -> dict[int, Any]:
+    def pack(self, sites: Iterable[tuple[LoRASite, Matrices]]) -> dict[int, Any]:
         return {site.first: self._pack_site(site, matrices) for site, matrices in sites}
 
-    def seat(self, slot: int, packed: dict[int, Any] | None) -> None:
+    def set_slot(self, slot: int, packed: dict[int, Any] | None) -> None:
         self._seated[slot] = packed or {}
 
-    def held(self, slot: int, site: Site) -> Any:
+    def held(self, slot: int, site: LoRASite) -> Any:
         return self._seated.get(slot, {}).get(site.first)
 
-    def pair(self, slot: int, site: Site, part: int) -> Tensor | None:
+    def pair(self, slot: int, site: LoRASite, part: int) -> Tensor | None:
         pairs = self.held(slot, site)
         return pairs and pairs[part]
 
-    def _pack_site(self, site: Site, matrices: Matrices) -> list[Any]:
+    def _pack_site(self, site: LoRASite, matrices: Matrices) -> list[Any]:
         if not site.by_rows:
             return [None if matrix is None else torch.from_numpy(matrix.astype(np.float32)) for matrix in matrices]
         present = [(part, matrix) for part, matrix in enumerate(matrices) if matrix is not None]

@@ -38,4 +38,4 @@ def turn_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
 
 def cache_rows(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
     """Normalises and turns FP32 [rows, dim], and makes each row the entry of its position."""
-    recent.vectors[recent.batch.slots] = turn_heads(x[:, None], norm, cos_sin)[:, 0]
+    recent.vectors[recent.batch.cache_slots] = turn_heads(x[:, None], norm, cos_sin)[:, 0]

@@ -20,7 +20,7 @@ ROWS_AT_ONCE = 1024
 GATE, UP, DOWN = range(PARTS := 3)
 
 
-class Entry(NamedTuple):
+class FactorEntry(NamedTuple):
     """An adapter's factors for one part of one expert. A is [rank, in] and B is [out, rank], in BF16 panels."""
 
     rank: int  # a multiple of PANEL_ROWS; 0: no delta
@@ -33,7 +33,7 @@ class Deltas(NamedTuple):
     """The adapters of one layer. Triton kernels read factors wherever the GPU can, and these twins on the host."""
 
     slots: Tensor  # int32 [rows], contiguous; 0 is the base model
-    table: Tensor  # int64 [slots from 1 on, experts, PARTS, an Entry]
+    table: Tensor  # int64 [slots from 1 on, experts, PARTS, a FactorEntry]
 
 
 def scale_dtype(layout: Layout) -> torch.dtype | None:
@@ -45,7 +45,7 @@ def scale_dtype(layout: Layout) -> torch.dtype | None:
     }.get(layout.format)
 
 
-class Shapes:
+class ExpertShapes:
     """What both twins are built from."""
 
     def __init__(
@@ -63,14 +63,14 @@ class Shapes:
 
     def new_table(self, layers: int) -> Tensor:
         """The table of `Deltas` for each layer, with every slot empty."""
-        shape = layers, self.adapter_slots, self.layout.experts, PARTS, len(Entry._fields)
+        shape = layers, self.adapter_slots, self.layout.experts, PARTS, len(FactorEntry._fields)
         return torch.zeros(shape, dtype=torch.int64, device=self.device)
 
     def table_bytes(self, layers: int) -> int:
-        return 8 * layers * self.adapter_slots * self.layout.experts * PARTS * len(Entry._fields)
+        return 8 * layers * self.adapter_slots * self.layout.experts * PARTS * len(FactorEntry._fields)
 
 
-class GroupedExperts(Shapes):
+class GroupedExperts(ExpertShapes):
     """For each row, the weighted sum of `down(act(gate(x), up(x)))` over those of its experts that banks supply."""
 
     def start(self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
@@ -155,7 +155,7 @@ class Work:
         layout, slots = self._grouped.layout, self._deltas.slots[rows]
         delta = torch.zeros(len(x), layout.hidden if part == DOWN else layout.width, device=x.device)
         for slot in slots[slots > 0].unique().tolist():
-            entries = [Entry(*fields) for fields in self._deltas.table[slot - 1, expert].tolist()]
+            entries = [FactorEntry(*fields) for fields in self._deltas.table[slot - 1, expert].tolist()]
             if (entry := entries[part]).rank:
                 a = _read_factor(entry.a or entries[GATE].a, entry.rank, x.shape[1]).to(x.device)
                 b = _read_factor(entry.b, delta.shape[1], entry.rank).to(x.device)

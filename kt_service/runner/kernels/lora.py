@@ -39,17 +39,17 @@ IN_ORDER = LoRAStream()
 
 
 @dataclass(frozen=True)
-class RowSlots:
+class LoRASlots:
     """The slot of each row's adapter, as int32. 0 is the base model, and so is an empty slot."""
 
     on_device: Tensor
     on_host: Tensor  # A replayed CUDA graph sees no new values in this one
-    lane: LoRAStream = IN_ORDER
+    stream: LoRAStream = IN_ORDER
 
-    def __getitem__(self, rows: slice) -> "RowSlots":
+    def __getitem__(self, rows: slice) -> "LoRASlots":
         return replace(self, on_device=self.on_device[rows], on_host=self.on_host[rows])
 
-    def first_repeated(self, count: int) -> "RowSlots":
+    def first_repeated(self, count: int) -> "LoRASlots":
         return replace(self, on_device=self.on_device[:1].expand(count), on_host=self.on_host[:1].expand(count))
 
     @cached_property
@@ -73,7 +73,7 @@ class Columns(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class LoRASite:
     """Where pairs may be: one for each part of a stacked matrix. They share the input, and write side by side."""
 
     store: "PairStore"
@@ -90,7 +90,7 @@ class Site:
     def strides(self) -> list[int]:
         return [-(-(self.inputs + width) // ALIGNMENT) * ALIGNMENT for width in self.widths]
 
-    def shrink(self, x: Tensor, slots: RowSlots) -> Any:
+    def shrink(self, x: Tensor, slots: LoRASlots) -> Any:
         """x is [rows, inputs]. The result is for `expand` alone."""
         return [
             (rows, part, pair, _rounded(x[rows].float() @ pair[:, : self.inputs].T))
@@ -99,19 +99,19 @@ class Site:
             if (pair := self.store.pair(slot, self, part)) is not None
         ]
 
-    def expand(self, low: Any, out: Tensor, slots: RowSlots) -> None:
+    def expand(self, low: Any, out: Tensor, slots: LoRASlots) -> None:
         """Adds to out, [rows, all the widths]."""
         for rows, part, pair, values in low:
             out[rows, self.edges[part] : self.edges[part + 1]] += values @ pair[:, self.inputs :]
 
-    def add_by_head(self, x: Tensor, down: Columns, up: Columns, out: Tensor, slots: RowSlots) -> None:
+    def add_by_head(self, x: Tensor, down: Columns, up: Columns, out: Tensor, slots: LoRASlots) -> None:
         """Takes x through the one pair's `down` columns, then through its `up` ones. Both are [rows, heads, width]."""
         for slot, rows in slots.groups:
             if (pair := self.store.pair(slot, self, 0)) is not None:
                 low = _rounded(x[rows].transpose(0, 1).float() @ _by_head(pair, down, x).mT)
                 out[rows] += (low @ _by_head(pair, up, out)).transpose(0, 1)
 
-    def add_looked_up(self, ids: Tensor, out: Tensor, slots: RowSlots) -> None:
+    def add_looked_up(self, ids: Tensor, out: Tensor, slots: LoRASlots) -> None:
         """Adds rows `ids` of the one pair's product, as of an embedding table."""
         for slot, rows in slots.groups:
             if (pair := self.store.pair(slot, self, 0)) is not None:
@@ -133,8 +133,8 @@ class PairStore:
         self.max_rank = self._pairs = self._rank_values = 0
         self._seated: dict[int, Any] = {}
 
-    def add_site(self, inputs: int, widths: tuple[int, ...], by_rows: bool) -> Site:
-        site = self.kernels.twin(Site)(self, self._pairs, inputs, widths, by_rows)
+    def add_site(self, inputs: int, widths: tuple[int, ...], by_rows: bool) -> LoRASite:
+        site = self.kernels.operation(LoRASite)(self, self._pairs, inputs, widths, by_rows)
         self._pairs += len(widths)
         self._rank_values += sum(site.strides)
         return site
@@ -149,7 +149,7 @@ class PairStore:
         self.values = torch.empty(slots, max_rank * self._rank_values, dtype=torch.bfloat16, device=device)
         self.places = torch.zeros(slots, self._pairs, 4, dtype=torch.int32, device=device)
 
-    def pack(self, sites: Iterable[tuple[Site, Matrices]]) -> Any:
+    def pack(self, sites: Iterable[tuple[LoRASite, Matrices]]) -> Any:
         """From any thread. It copies with numpy, which neither holds the GIL meanwhile nor wakes torch's threads."""
         places, held, size = np.zeros((self._pairs, 4), np.int32), [], 0
         for site, matrices in sites:
@@ -166,7 +166,7 @@ class PairStore:
         table = torch.from_numpy(places)
         return PackedPairs(values.view(torch.bfloat16), table.pin_memory() if pinned else table)
 
-    def seat(self, slot: int, packed: Any | None) -> None:
+    def set_slot(self, slot: int, packed: Any | None) -> None:
         """Queues two copies, and waits for neither."""
         if packed is None:
             self._seated.pop(slot, None)
@@ -176,7 +176,7 @@ class PairStore:
         self.values[slot - 1, : len(packed.values)].copy_(packed.values, non_blocking=True)
         self.places[slot - 1].copy_(packed.places, non_blocking=True)
 
-    def pair(self, slot: int, site: Site, part: int) -> Tensor | None:
+    def pair(self, slot: int, site: LoRASite, part: int) -> Tensor | None:
         """In FP32."""
         start, rank = self._seated[slot][site.first + part, :2].tolist() if slot in self._seated else (0, 0)
         if not rank:

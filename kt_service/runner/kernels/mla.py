@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 
 from kt_service.checkpoint.formats import Matrix
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.lora import Columns, RowSlots, Site
+from kt_service.runner.kernels.lora import Columns, LoRASite, LoRASlots
 from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, stack_bf16, turn_pairs
 
 Share = tuple[Tensor, Tensor]  # FP32: the attention to some positions, and the logarithm of its softmax's divisor
@@ -60,8 +60,8 @@ class UpPairs:
     """What the rows' adapters add to `up`, in each of its uses. Tensors are [rows, heads, dims]."""
 
     shape: MLAShape
-    site: Site
-    slots: RowSlots
+    site: LoRASite
+    slots: LoRASlots
 
     def __getitem__(self, rows: slice) -> "UpPairs":
         return replace(self, slots=self.slots[rows])

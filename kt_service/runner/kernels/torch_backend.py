@@ -38,7 +38,7 @@ class PagedBatch:
     """
 
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: page * the group's page_tokens + place in the page; for a recurrent state, its page
+    cache_slots: Tensor  # [tokens]: page * the group's page_tokens + offset; for a recurrent state, its page
     page_table: Tensor  # [sequences, at least the most pages]
     spans: Tensor  # [sequences, 3] on the host: first row, rows, context length with those rows
     device_spans: Tensor  # the same on the device. A replayed CUDA graph sees new values only in this one
@@ -50,7 +50,7 @@ class PagedBatch:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionScoring:
     scale: float
     window: int = 0  # a row sees this many last positions, its own included; 0: all
     cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
@@ -123,7 +123,7 @@ class TorchBackend:
     def close(self) -> None:
         """Ends the back end's threads."""
 
-    def twin(self, operation: Operation) -> Operation:
+    def operation(self, operation: Operation) -> Operation:
         """This back end's version of a plain function or class from another file of this package."""
         return operation
 
@@ -171,12 +171,12 @@ class TorchBackend:
             low, high = x[..., : cos_sin.shape[1]].chunk(2, -1)
             return torch.cat((low * cos - high * sin, high * cos + low * sin, x[..., cos_sin.shape[1] :]), -1)
 
-        pages, places = batch.slots // PAGE_TOKENS, batch.slots % PAGE_TOKENS
+        pages, places = batch.cache_slots // PAGE_TOKENS, batch.cache_slots % PAGE_TOKENS
         cache.keys[pages, :, :, places] = rotate(k).bfloat16()
         cache.values[pages, :, places] = v.bfloat16()
         return rotate(q)
 
-    def attention(self, q: Tensor, scoring: Scoring, batch: PagedBatch, cache: KVPages) -> Tensor:
+    def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
         """Causal grouped-query attention over the cache, as BF16 [tokens, heads * head_dim]."""
         attend = _fused_attention if scoring.is_plain else _scored_attention
         out = torch.empty(q.shape, dtype=torch.bfloat16, device=q.device)
@@ -203,7 +203,7 @@ class TorchBackend:
         return ids.int(), routing_weights(scores, ids, routing)
 
 
-def _fused_attention(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+def _fused_attention(q: Tensor, keys: Tensor, values: Tensor, scoring: AttentionScoring) -> Tensor:
     """All are [heads, positions, head_dim]; the last query stands at the last key."""
     from torch.nn.attention.bias import causal_lower_right  # loads the compiler, which the CPU runner does without
 
@@ -214,7 +214,7 @@ def _fused_attention(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) 
     return scaled_dot_product_attention(q, keys.contiguous(), values, visible, scale=scoring.scale, enable_gqa=True)[0]
 
 
-def _scored_attention(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+def _scored_attention(q: Tensor, keys: Tensor, values: Tensor, scoring: AttentionScoring) -> Tensor:
     heads, length = len(q), keys.shape[1]
     places = torch.arange(length, device=q.device)
     parts, end = [], length - q.shape[1]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.torch_backend import KVPages, Scoring
+from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages
 from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.linear import Linear
 from kt_service.runner.layers.loader import Loader
@@ -25,7 +25,7 @@ class Attention:
         self._head_norms = torch.stack(norms) if config.qk_norm == "head" else None
         self._whole_norms = norms if config.qk_norm == "whole" else []
         sinks = load.tensor(f"{name}.sinks") if config.attention_sinks else None
-        self._scoring = Scoring(config.attention_scale, config.window_of(layer), config.attention_cap, sinks)
+        self._scoring = AttentionScoring(config.attention_scale, config.window_of(layer), config.attention_cap, sinks)
         self._group = CacheGroup(window=self._scoring.window)
         self.page_bytes = {self._group: PAGE_TOKENS * 2 * config.num_kv_heads * config.head_dim * 2}
         self.row_bytes = 20 * (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
@@ -39,14 +39,14 @@ class Attention:
         return [(self._group, self._cache.keys), (self._group, self._cache.values)]
 
     def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        return self._out(self._attend(self._qkv(x, step.slots), step), step.slots)
+        return self._out(self._attend(self._qkv(x, step.lora_slots), step), step.lora_slots)
 
     def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
         qkv = load.linear(*(f"{name}.{part}" for part in load.family.qkv_parts), bias=load.config.qkv_bias)
         return qkv, load.linear(f"{name}.{load.family.out_part}", bias=load.config.out_bias)
 
     def _attend(self, qkv: Tensor, step: ForwardBatch) -> Tensor:
-        kernels, config, batch = self._kernels, self._config, step.batches[self._group]
+        kernels, config, batch = self._kernels, self._config, step.paged[self._group]
         if self._whole_norms:
             self._norm_across_heads(qkv)
         if config.qkv_limit:

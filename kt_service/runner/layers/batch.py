@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.torch_backend import PagedBatch
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.scheduler import CacheGroup
@@ -37,9 +37,9 @@ class ForwardBatch:
 
     token_ids: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows]
-    batches: Mapping[CacheGroup, PagedBatch]
+    paged: Mapping[CacheGroup, PagedBatch]
     experts: Experts
-    slots: RowSlots | None = None  # None: no row has an adapter
+    lora_slots: LoRASlots | None = None  # None: no row has an adapter
     embeds: Embeds | None = None
     _angles: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
@@ -91,7 +91,7 @@ class CausalLM(Protocol):
     def embed(self, step: ForwardBatch) -> Tensor:
         """The first residual."""
 
-    def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:
+    def head(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None) -> Tensor:
         """FP32 logits [rows, vocabulary]."""
 
     def load_layer(self, load: Any, number: int) -> Layer:

@@ -15,11 +15,11 @@ from kt_service.runner.kernels.entries import Entries, Norm, cache_rows, turn_he
 from kt_service.runner.kernels.grouped_linear import GroupedLinear
 from kt_service.runner.kernels.indexer import choose_entries
 from kt_service.runner.kernels.lora import Columns
-from kt_service.runner.kernels.torch_backend import Scoring
+from kt_service.runner.kernels.torch_backend import AttentionScoring
 from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.rope import Rope
-from kt_service.runner.lora import Part
+from kt_service.runner.lora.targets import Part
 from kt_service.runner.scheduler import STATE, CacheGroup
 
 POOLED = CacheGroup(page_tokens=2 * LARGEST_RATIO)  # the entries of every ratio, so that they share a page table
@@ -40,7 +40,7 @@ class Compressor:
     """Keeps the entries of one kind. Its two matrices are for the caller to stack with others."""
 
     def __init__(self, load: Loader, name: str, rope: Rope) -> None:
-        self._device, self._pool = load.kernels.device, load.kernels.twin(pool)
+        self._device, self._pool = load.kernels.device, load.kernels.operation(pool)
         self._norm = Norm(load.norm_weight(f"{name}.norm"), load.config.norm_eps)
         self._gate_bias = load.tensor(f"{name}.ape").unflatten(1, (-1, len(self._norm.weight)))
         self._ratio, self._parts, self._dim = ratio, parts, dim = self._gate_bias.shape
@@ -57,8 +57,8 @@ class Compressor:
         return [(POOLED, self._entries), (STATE, self._unfinished)]
 
     def __call__(self, projected: Tensor, step: ForwardBatch) -> Entries:
-        entries = Entries(self._entries, self._ratio, step.batches[POOLED])
-        unfinished = Unfinished(self._unfinished, step.batches[STATE].slots)
+        entries = Entries(self._entries, self._ratio, step.paged[POOLED])
+        unfinished = Unfinished(self._unfinished, step.paged[STATE].cache_slots)
         self._pool(projected, self._gate_bias, self._norm, step.angles(self._rope), unfinished, entries)
         return entries
 
@@ -69,8 +69,8 @@ class CompressedAttention:
         self._config = config = cast(DeepseekV4Config, load.config)
         family = cast(DeepseekV4, load.family)
         name = f"{family.layer(layer)}.{family.attention}"
-        self._turn_heads, self._cache_rows = kernels.twin(turn_heads), kernels.twin(cache_rows)
-        self._choose_entries, self._attend = kernels.twin(choose_entries), kernels.twin(attend)
+        self._turn_heads, self._cache_rows = kernels.operation(turn_heads), kernels.operation(cache_rows)
+        self._choose_entries, self._attend = kernels.operation(choose_entries), kernels.operation(attend)
 
         pools, indexes = config.ratios[layer] > 0, layer in config.indexed_layers
         self._rope = load.rope(config.pooled_rope if pools else config.rope)
@@ -86,8 +86,10 @@ class CompressedAttention:
         self._queries = load.linear(f"{name}.wq_b", *[f"{name}.indexer.wq_b"] * indexes)
         self._kv_norm = Norm(load.norm_weight(f"{name}.{family.kv_norm}"), config.norm_eps)
         self._head_norm = Norm(torch.ones_like(self._kv_norm.weight), config.norm_eps)
-        self._scoring = Scoring(config.attention_scale, config.window_of(layer), sinks=load.tensor(f"{name}.attn_sink"))
-        self._group_out = kernels.twin(GroupedLinear)(kernels, load.matrix(f"{name}.wo_a"), config.out_groups)
+        self._scoring = AttentionScoring(
+            config.attention_scale, config.window_of(layer), sinks=load.tensor(f"{name}.attn_sink")
+        )
+        self._group_out = kernels.operation(GroupedLinear)(kernels, load.matrix(f"{name}.wo_a"), config.out_groups)
         self._group_site = load.targets.add(Part(f"{name}.wo_a"), by_rows=False)
         self._out = load.linear(f"{name}.wo_b")
 
@@ -106,28 +108,28 @@ class CompressedAttention:
 
     def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         config, angles = self._config, step.angles(self._rope)
-        latent, kv = self._latent_and_kv(x, step.slots).split((config.query_rank, config.head_dim), 1)
-        recent = Entries(self._recent, 1, step.batches[self._window])
+        latent, kv = self._latent_and_kv(x, step.lora_slots).split((config.query_rank, config.head_dim), 1)
+        recent = Entries(self._recent, 1, step.paged[self._window])
         self._cache_rows(kv, self._kv_norm, angles, recent)
-        queries = self._queries(self._latent_norm(latent.contiguous(), None), step.slots)
+        queries = self._queries(self._latent_norm(latent.contiguous(), None), step.lora_slots)
         q, index_q = queries.tensor_split([config.num_heads * config.head_dim], 1)
         q = self._turn_heads(q.unflatten(1, (config.num_heads, -1)), self._head_norm, angles)
         out = self._attend(q, self._scoring, angles, recent, *self._pool_and_choose(x, index_q, step))
-        return self._out(self._project_groups(out.flatten(1), step), step.slots)
+        return self._out(self._project_groups(out.flatten(1), step), step.lora_slots)
 
     def _project_groups(self, x: Tensor, step: ForwardBatch) -> Tensor:
         """Each group's input meets all of an adapter's A, and the group's own rows of B."""
         out = self._group_out(x)
-        if step.slots:
+        if step.lora_slots:
             inputs, outputs = (rows.unflatten(1, (self._config.out_groups, -1)) for rows in (x, out))
             up = Columns(inputs.shape[2], step=outputs.shape[2])
-            self._group_site.add_by_head(inputs, Columns(0), up, outputs, step.slots)
+            self._group_site.add_by_head(inputs, Columns(0), up, outputs, step.lora_slots)
         return out
 
     def _pool_and_choose(self, x: Tensor, index_q: Tensor, step: ForwardBatch) -> tuple[Entries | None, Tensor | None]:
         if self._compressor is None:
             return None, None
-        projected = self._pooling_inputs(x, step.slots)
+        projected = self._pooling_inputs(x, step.lora_slots)
         if self._indexer is None:
             return self._compressor(projected, step), None
         heads = self._config.index_heads

@@ -17,9 +17,9 @@ from kt_service.runner.scheduler import STATE, CacheGroup
 class GatedDeltaNet:
     def __init__(self, load: Loader, name: str, config: DeltaNetConfig) -> None:
         self._channels, self._eps, self._device = config.channels, load.config.norm_eps, load.kernels.device
-        self._convolve = load.kernels.twin(convolve)
-        self._delta_rule = load.kernels.twin(delta_rule)
-        self._gated_norm = load.kernels.twin(gated_norm)
+        self._convolve = load.kernels.operation(convolve)
+        self._delta_rule = load.kernels.operation(delta_rule)
+        self._gated_norm = load.kernels.operation(gated_norm)
 
         self._qkvz = load.linear(f"{name}.in_proj_qkv", f"{name}.in_proj_z")
         self._ab = load.linear(f"{name}.in_proj_a", f"{name}.in_proj_b")  # apart, since FP8 releases keep them in BF16
@@ -39,8 +39,8 @@ class GatedDeltaNet:
         return [(STATE, self._tails), (STATE, self._states)]
 
     def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        batch = step.batches[STATE]
-        qkv, z = self._qkvz(x, step.slots).tensor_split([self._channels], 1)
+        batch = step.paged[STATE]
+        qkv, z = self._qkvz(x, step.lora_slots).tensor_split([self._channels], 1)
         qkv = self._convolve(qkv, self._taps, batch, self._tails)
-        mixed = self._delta_rule(qkv, self._ab(x, step.slots), self._decay, batch, self._states)
-        return self._out(self._gated_norm(mixed, z, self._norm, self._eps), step.slots)
+        mixed = self._delta_rule(qkv, self._ab(x, step.lora_slots), self._decay, batch, self._states)
+        return self._out(self._gated_norm(mixed, z, self._norm, self._eps), step.lora_slots)

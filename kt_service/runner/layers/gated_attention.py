@@ -9,19 +9,19 @@ from kt_service.runner.layers.attention import Attention
 from kt_service.runner.layers.batch import ForwardBatch
 from kt_service.runner.layers.linear import Linear
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.lora import Part
+from kt_service.runner.lora.targets import Part
 
 
 class GatedAttention(Attention):
     def __init__(self, load: Loader, layer: int) -> None:
         super().__init__(load, layer)
-        self._gate = load.kernels.twin(sigmoid_gate)
+        self._gate = load.kernels.operation(sigmoid_gate)
         self._gate_width = load.config.num_heads * load.config.head_dim
         self.row_bytes += 12 * self._gate_width
 
     def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        qkv, gate = self._qkv(x, step.slots).tensor_split([-self._gate_width], 1)
-        return self._out(self._gate(self._attend(qkv, step), gate), step.slots)
+        qkv, gate = self._qkv(x, step.lora_slots).tensor_split([-self._gate_width], 1)
+        return self._out(self._gate(self._attend(qkv, step), gate), step.lora_slots)
 
     def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
         """The gates' rows move to the end, so that q, k and v lie as in any attention."""

@@ -10,7 +10,7 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.mla import MLAHeads, MLAShape, UpPairs, cache_latents
 from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.lora import Part
+from kt_service.runner.lora.targets import Part
 from kt_service.runner.scheduler import FULL, CacheGroup
 
 
@@ -29,10 +29,10 @@ class MLA:
         self._query_up = load.linear(f"{name}.q_b_proj") if low_rank else None
         self._latent_norm = load.norm_weight(f"{name}.kv_a_layernorm")
         self._rope = load.rope(config.rope)
-        self._cache_latents = load.kernels.twin(cache_latents)
+        self._cache_latents = load.kernels.operation(cache_latents)
         up = load.matrix(f"{name}.kv_b_proj")
         self._up_site = load.targets.add(Part(f"{name}.kv_b_proj"), by_rows=False)
-        self._heads = load.kernels.twin(MLAHeads)(shape, up, config.attention_scale, self._device)
+        self._heads = load.kernels.operation(MLAHeads)(shape, up, config.attention_scale, self._device)
         self._out = load.linear(f"{name}.o_proj")
         self.page_bytes = {FULL: PAGE_TOKENS * shape.entry * 2}
         queries = config.num_heads * config.head_dim
@@ -44,9 +44,15 @@ class MLA:
         return [(FULL, self._cache)]
 
     def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        batch, cos_sin, slots = step.batches[FULL], step.angles(self._rope), step.slots
+        batch, cos_sin, slots = step.paged[FULL], step.angles(self._rope), step.lora_slots
         q = self._cache_latents(
-            self._down(x, slots), self._query_norm, self._latent_norm, self._eps, cos_sin, batch.slots, self._cache
+            self._down(x, slots),
+            self._query_norm,
+            self._latent_norm,
+            self._eps,
+            cos_sin,
+            batch.cache_slots,
+            self._cache,
         )
         q = self._query_up(q, slots) if self._query_up else q
         pairs = UpPairs(self._shape, self._up_site, slots) if slots else None

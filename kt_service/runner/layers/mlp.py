@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.layers.loader import Loader
 
 MLP_ROWS = 2048  # at a time, since a long prefill's gate and up would take gigabytes
@@ -16,7 +16,7 @@ class Mlp:
         self._gate_up = load.linear(gate, up)
         self._down = load.linear(down)
 
-    def __call__(self, x: Tensor, slots: RowSlots | None) -> Tensor:
+    def __call__(self, x: Tensor, slots: LoRASlots | None) -> Tensor:
         """BF16 [tokens, hidden] to FP32 [tokens, hidden]."""
         if len(x) > MLP_ROWS:
             blocks = [slice(first, first + MLP_ROWS) for first in range(0, len(x), MLP_ROWS)]

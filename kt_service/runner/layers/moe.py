@@ -20,7 +20,7 @@ class Moe:
 
     def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         """BF16 [tokens, hidden] to FP32 [tokens, hidden], which is valid until the next MoE block runs."""
-        ids, weights = self._route(self._router(x, step.slots), step)
+        ids, weights = self._route(self._router(x, step.lora_slots), step)
         self._kernels.rest()
         step.experts.submit(self._moe_index, x, ids, weights)
         if self._shared is None:
@@ -34,5 +34,5 @@ class Moe:
         return self._kernels.route(logits, self._config.top_k, self._config.routing, self._choice_bias)
 
     def _run_shared(self, shared: Mlp, x: Tensor, step: ForwardBatch) -> Tensor:
-        out = shared(x, step.slots)
-        return out.mul_(self._shared_gate(x, step.slots).sigmoid_()) if self._shared_gate else out
+        out = shared(x, step.lora_slots)
+        return out.mul_(self._shared_gate(x, step.lora_slots).sigmoid_()) if self._shared_gate else out

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kt_service.runner.distributed import Group
-from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.distributed.group import Group
+from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.layers.batch import ForwardBatch
 from kt_service.runner.layers.linear import Embedding, Linear
 
@@ -20,7 +20,7 @@ class SharedEmbedding:
     def __call__(self, step: ForwardBatch) -> Tensor:
         ids = step.token_ids - self.tokens.start
         held = ids.clamp(0, len(self.tokens) - 1)
-        rows = self.own.look_up(held, step.slots).masked_fill_((held != ids)[:, None], 0)
+        rows = self.own.look_up(held, step.lora_slots).masked_fill_((held != ids)[:, None], 0)
         return step.with_embeds(self.group.sum(rows))
 
 
@@ -31,7 +31,7 @@ class SharedHead:
     vocabulary: int
     group: Group
 
-    def __call__(self, x: Tensor, slots: RowSlots | None) -> Tensor:
+    def __call__(self, x: Tensor, slots: LoRASlots | None) -> Tensor:
         """The logits of the whole vocabulary."""
         logits = self.own(x, slots)
         shares = self.group.stack(pad(logits, (0, self.share - logits.shape[1])))

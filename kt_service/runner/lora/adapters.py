@@ -79,17 +79,17 @@ class Adapters:
     def unload(self, adapter: LoadedAdapter) -> None:
         self._executors.unload_adapter(adapter.routed)
 
-    def seat(self, slot: int, adapter: LoadedAdapter | None) -> None:
+    def set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
         self._executors.seat(slot, adapter.routed if adapter else None)
-        self._targets.store.seat(slot, adapter.pairs if adapter else None)
+        self._targets.store.set_slot(slot, adapter.pairs if adapter else None)
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:
         """For timing at the start: inside, TRIAL_SLOT holds a random adapter, but for the routed experts' part."""
         pairs = self._targets.pack(random_adapter(self._checkpoint, min(TRIAL_RANK, self._max_rank)))
-        self._targets.store.seat(TRIAL_SLOT, pairs)
+        self._targets.store.set_slot(TRIAL_SLOT, pairs)
         yield
-        self._targets.store.seat(TRIAL_SLOT, None)
+        self._targets.store.set_slot(TRIAL_SLOT, None)
 
     @property
     def _obstacle(self) -> str:

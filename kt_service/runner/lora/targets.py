@@ -9,7 +9,7 @@ from kt_service.checkpoint.adapter import Adapter, dense_targets
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.shards import Cut, Shard
 from kt_service.common.errors import RequestError
-from kt_service.runner.kernels.lora import PairStore, Site
+from kt_service.runner.kernels.lora import LoRASite, PairStore
 from kt_service.runner.kernels.torch_backend import TorchBackend
 
 
@@ -22,17 +22,17 @@ class Part(NamedTuple):
 
 class Targets:
     def __init__(self, family: Family, kernels: TorchBackend, shard: Shard) -> None:
-        self.store = kernels.twin(PairStore)(kernels)
+        self.store = kernels.operation(PairStore)(kernels)
         targets = dense_targets(family)
         self._cuts = {module: shard.cut(f"{module}.weight") for module in targets}
         self._shapes = {module: self._cuts[module].shape(*shape) for module, shape in targets.items()}
-        self._sites: list[tuple[Site, tuple[Part, ...]]] = []
+        self._sites: list[tuple[LoRASite, tuple[Part, ...]]] = []
 
     @property
     def modules(self) -> set[str]:
         return {part.module for _, parts in self._sites for part in parts}
 
-    def add(self, *parts: Part, by_rows: bool = True) -> Site:
+    def add(self, *parts: Part, by_rows: bool = True) -> LoRASite:
         widths = tuple(self._shapes[module][0] if rows is None else len(rows) for module, rows in parts)
         site = self.store.add_site(self._shapes[parts[0].module][1], widths, by_rows)
         self._sites.append((site, parts))

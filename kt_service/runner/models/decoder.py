@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.layers.attention import Attention
 from kt_service.runner.layers.batch import ForwardBatch, Layer, Mixer
 from kt_service.runner.layers.loader import Loader
@@ -23,7 +23,7 @@ class DecoderLayer:
 
     def feed(self, residual: Tensor, delta: Tensor, step: ForwardBatch) -> Tensor:
         x = self._mlp_norm(residual, delta)
-        return self._ranks.sum(self._mlp(x, step) if isinstance(self._mlp, Moe) else self._mlp(x, step.slots))
+        return self._ranks.sum(self._mlp(x, step) if isinstance(self._mlp, Moe) else self._mlp(x, step.lora_slots))
 
 
 class Decoder:
@@ -41,7 +41,7 @@ class Decoder:
         rows = self._embedding(step)
         return rows if self._embedding_scale == 1 else rows.mul_(self._embedding_scale)
 
-    def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:
+    def head(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None) -> Tensor:
         return self._head(self._head_norm(residual, delta), slots)
 
     def load_layer(self, load: Loader, number: int) -> Layer:

@@ -12,7 +12,7 @@ from kt_service.checkpoint.families import deepseek_v4 as names
 from kt_service.checkpoint.families.deepseek_v4 import MIXES, STREAMS, DeepseekV4Config
 from kt_service.common.errors import StartError
 from kt_service.runner.kernels.hyper_connections import StreamMix, mix_streams, start_streams
-from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.torch_backend import expert_scores, routing_weights
 from kt_service.runner.layers.batch import ForwardBatch
 from kt_service.runner.layers.compressed_attention import CompressedAttention
@@ -63,7 +63,7 @@ class DeepseekV4:
     def embed(self, step: ForwardBatch) -> Tensor:
         return start_streams(self._embedding(step))
 
-    def head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Tensor:
+    def head(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None) -> Tensor:
         return self._head(self._into_head(residual, delta), slots)
 
     def load_layer(self, load: Loader, number: int) -> StreamLayer:
@@ -85,4 +85,4 @@ def _load_mix(load: Loader, name: str, norm: str) -> Callable[[Tensor, Tensor | 
         rounds=config.sinkhorn_rounds,
         eps=config.stream_eps,
     )
-    return partial(load.kernels.twin(mix_streams), mix=mix)
+    return partial(load.kernels.operation(mix_streams), mix=mix)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service.runner.distributed import Group
+from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.experts import Deltas, GroupedExperts, Work
 from kt_service.runner.offload.factors import Factors
 from kt_service.runner.offload.link import ExpertLink

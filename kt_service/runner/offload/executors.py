@@ -11,7 +11,7 @@ from torch import Tensor
 from kt_service._engine import Layout, PackedAdapter
 from kt_service.checkpoint import ModelConfig
 from kt_service.checkpoint.adapter import Adapter
-from kt_service.runner.distributed import Group
+from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.copier import Copier, CudaCopier
@@ -52,7 +52,7 @@ class Choices(NamedTuple):
 def grouped_experts(
     kernels: TorchBackend, layout: Layout, config: ModelConfig, adapter_slots: int = 0, max_rank: int = 0
 ) -> GroupedExperts:
-    grouped = kernels.twin(GroupedExperts)
+    grouped = kernels.operation(GroupedExperts)
     activation = config.activation, config.activation_limit
     return grouped(layout, *activation, config.top_k, kernels.device, adapter_slots, max_rank)
 

@@ -13,7 +13,7 @@ import torch
 
 from kt_service._engine import AdapterLayer, AdapterPart, PackedAdapter
 from kt_service.common.errors import RequestError
-from kt_service.runner.kernels.experts import GATE, PARTS, UP, Entry, Shapes
+from kt_service.runner.kernels.experts import GATE, PARTS, UP, ExpertShapes, FactorEntry
 from kt_service.runner.offload.copier import Copier, Reachable
 from kt_service.runner.offload.stream import Stream
 
@@ -28,7 +28,7 @@ class Placed:
 
     packed: PackedAdapter
     place: str
-    entries: np.ndarray  # int64 [layers, experts, PARTS, an Entry]
+    entries: np.ndarray  # int64 [layers, experts, PARTS, a FactorEntry]
     held: list[Reachable] = field(default_factory=list)
 
     def let_go(self) -> None:
@@ -37,7 +37,7 @@ class Placed:
 
 
 class Factors:
-    def __init__(self, queue: Stream, copier: Copier, shapes: Shapes, spare_bytes: int) -> None:
+    def __init__(self, queue: Stream, copier: Copier, shapes: ExpertShapes, spare_bytes: int) -> None:
         self._queue, self._copier, self._shapes = queue, copier, shapes
         self.table = shapes.new_table(shapes.layout.layers)
         self._spare_bytes = spare_bytes
@@ -112,11 +112,11 @@ def entries_of(layer: AdapterLayer, stored: np.ndarray, address: int, experts: i
         a = (address if part.a_shared else records) + part.a_offset
         return part.rank, scales, a, (address if part.b_shared else records) + part.b_offset
 
-    entries = np.zeros((experts, PARTS, len(Entry._fields)), np.int64)
+    entries = np.zeros((experts, PARTS, len(FactorEntry._fields)), np.int64)
     for number, part in enumerate((layer.gate, layer.up, layer.down)):
         if part:
             entries[:, number] = np.stack(np.broadcast_arrays(*entry(part)), 1)
-    a = Entry._fields.index("a")
+    a = FactorEntry._fields.index("a")
     if (entries[:, GATE, : a + 1] == entries[:, UP, : a + 1]).all():  # a fused gate_up_proj
         entries[:, UP, a] = 0
     return entries

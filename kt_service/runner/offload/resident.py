@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 import numpy as np
 import torch
 
-from kt_service.runner.distributed import Group
+from kt_service.runner.distributed.group import Group
 from kt_service.runner.offload.copier import Copier
 from kt_service.runner.offload.popularity import REVIEW_STEPS, Popularity, Swaps
 from kt_service.runner.offload.profile import Profile

@@ -1,4 +1,4 @@
-"""The memory that a start would take: the runner's own plan, made for a hollow model."""
+"""The memory that a start would take: the runner's own plan, made for a meta model."""
 
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,11 +13,11 @@ from kt_service.checkpoint.random_tensors import random_weights
 from kt_service.checkpoint.release import read_release
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
-from kt_service.runner.distributed import ranks_per_device
+from kt_service.runner.distributed.collectives import ranks_per_device
 from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.executors import grouped_experts
-from kt_service.runner.plan.meta_model import HOST, MetaModel, hollow_model
+from kt_service.runner.plan.meta_model import HOST, MetaModel, meta_model
 from kt_service.runner.scheduler.first_adapters import check_first_adapters
 from kt_service.runner.worker.costs import (
     CUDA_CONTEXT_BYTES,
@@ -52,7 +52,7 @@ class Subject:
 
     device: torch.device
     kernels: TorchBackend  # closed
-    hollow: MetaModel
+    meta: MetaModel
     runner_bytes: int  # of RAM, for its code
     free_ram: int  # before the start
     adapter_bytes: int  # of RAM, at most, for those of the command line
@@ -110,11 +110,11 @@ class Budget:
     def gpu(self, tokens: int) -> Sizes:
         """At the peak of a prompt of that length."""
         plan, costs, rows = self.plan, self.costs, min(tokens, self.plan.cache.step_rows)
-        slot_bytes = self.subject.hollow.loader.targets.store.slot_bytes(self.settings.max_lora_rank)
+        slot_bytes = self.subject.meta.loader.targets.store.slot_bytes(self.settings.max_lora_rank)
         prefill_rows = max(rows, min(tokens, plan.experts.prefill_rows))
         return {
             "resident experts": plan.experts.resident_slots * costs.expert_bytes,
-            "other weights": self.subject.hollow.weight_bytes,
+            "other weights": self.subject.meta.weight_bytes,
             "KV cache": self.cache_bytes,
             "staging": 2 * plan.experts.staging_slots * costs.expert_bytes,
             "LoRA slots": plan.adapter_slots * slot_bytes,
@@ -138,20 +138,20 @@ def subject_of(outline: Outline) -> Subject:
     with closing(choose_backend(device, settings)) as kernels:
         own = psutil.Process().memory_full_info().pss
         free_ram = free_memory() + own
-        hollow = hollow_model(checkpoint, kernels, settings)
-    return Subject(device, kernels, hollow, own + RUNNER_GROWTH_BYTES[device.type], free_ram, adapter_bytes)
+        meta = meta_model(checkpoint, kernels, settings)
+    return Subject(device, kernels, meta, own + RUNNER_GROWTH_BYTES[device.type], free_ram, adapter_bytes)
 
 
 @torch.inference_mode()
 def budget_of(outline: Outline, subject: Subject) -> Budget:
     """Raises StartError, with the numbers and a way out, if the model cannot fit."""
-    device, hollow, config = subject.device, subject.hollow, outline.config
+    device, meta, config = subject.device, subject.meta, outline.config
     settings, beside = resolve_gpu_kernels(outline.settings, device), sum(_beside_experts(outline, subject).values())
     check_room(outline, beside, subject.free_ram)
     sharers = ranks_per_device(device, settings.tp_size)
     if device.type == "cuda":
         free_gpu = free_bytes(device, settings)
-        each = hollow.weight_bytes + _link_bytes(outline, settings) + ALLOCATOR_BYTES
+        each = meta.weight_bytes + _link_bytes(outline, settings) + ALLOCATOR_BYTES
         pending = each + (sharers - 1) * (each + CUDA_CONTEXT_BYTES)
         free = min(free_gpu - each, free_bytes(device, replace(settings, gpu_memory=None)) - pending)
     else:
@@ -164,16 +164,16 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
         grouped = None
         if settings.gpu_kernels == "triton":
             grouped = grouped_experts(subject.kernels, outline.layout, config, slots, settings.max_lora_rank)
-        return costs_of(hollow.model, config, grouped, HOST)
+        return costs_of(meta.model, config, grouped, HOST)
 
     settings = fit_step(settings, config, costs_with(0), free)
-    slot_bytes = hollow.loader.targets.store.slot_bytes(settings.max_lora_rank)
+    slot_bytes = meta.loader.targets.store.slot_bytes(settings.max_lora_rank)
     try:
         plan = plan_with_adapters(settings, config, costs_with, slot_bytes, free, device.type, static)
     except StartError as error:
         if device.type == "cuda" and free <= logits_bytes(settings, config):
-            raise _too_small_a_gpu(settings, hollow, free_gpu) from None
-        raise StartError(f"the non-expert weights take {gib(hollow.weight_bytes)}; {error}") from None
+            raise _too_small_a_gpu(settings, meta, free_gpu) from None
+        raise StartError(f"the non-expert weights take {gib(meta.weight_bytes)}; {error}") from None
     return Budget(outline, subject, settings, plan, costs_with(plan.adapter_slots), free_gpu + CUDA_CONTEXT_BYTES)
 
 
@@ -189,12 +189,12 @@ def _adapter_bytes(outline: Outline, checkpoint: Checkpoint) -> int:
     return size
 
 
-def _too_small_a_gpu(settings: Settings, hollow: MetaModel, free: int) -> StartError:
+def _too_small_a_gpu(settings: Settings, meta: MetaModel, free: int) -> StartError:
     cures = ["raise --gpu-memory" if settings.gpu_memory else "free GPU memory"]
     cures += ["drop --gpu-kernels torch to keep FP8 weights in FP8"] * (settings.gpu_kernels != "triton")
     cures += ["divide them among more GPUs with --tp-size"] * (torch.cuda.device_count() > settings.tp_size)
     return StartError(
-        f"the non-expert weights need {gib(hollow.weight_bytes)} on the GPU, a step and a KV cache need more, and "
+        f"the non-expert weights need {gib(meta.weight_bytes)} on the GPU, a step and a KV cache need more, and "
         f"{gib(max(0, free))} is free beside CUDA itself; {', '.join(cures)}, or use --device cpu"
     )
 
@@ -203,7 +203,7 @@ def _beside_experts(outline: Outline, subject: Subject) -> Sizes:
     """In RAM, before any request."""
     settings, workspaces = outline.settings, outline.placement.threads * _engine.WORKSPACE_BYTES
     return {
-        "other weights": settings.tp_size * subject.hollow.weight_bytes * (subject.device.type == "cpu"),
+        "other weights": settings.tp_size * subject.meta.weight_bytes * (subject.device.type == "cpu"),
         "runner": settings.tp_size * subject.runner_bytes,
         "spare runner": SPARE_BYTES * keeps_spare(outline.config),
         "sidecar": (SIDECAR_BYTES + workspaces) * (settings.experts is None),

@@ -15,7 +15,7 @@ from kt_service.checkpoint.formats import BF16, FP8_BLOCK, PANEL_ROWS, Encoding,
 from kt_service.checkpoint.layouts import ID_TABLES
 from kt_service.checkpoint.random_tensors import RandomWeight
 from kt_service.common.settings import Settings
-from kt_service.runner.distributed import Group
+from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.mla import MLAHeads, MLAShape
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.batch import CausalLM
@@ -37,7 +37,7 @@ class MetaModel:
     tensors: int  # each stands for a few operations of a step
 
 
-def hollow_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings) -> MetaModel:
+def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings) -> MetaModel:
     """`kernels` are those that would run."""
     scales = _Scales(kernels, keeps_fp8=settings.gpu_kernels == "triton")
     loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), scales, Group(size=settings.tp_size))
@@ -93,8 +93,8 @@ class _Scales(TorchBackend):
         self._real, self._keeps_fp8 = real, keeps_fp8
         self.matrices: list[tuple[int, int]] = []  # weights and bytes; the embedding and the head come first
 
-    def twin(self, operation: Any) -> Any:
-        return self._latent_heads if operation is MLAHeads else self._real.twin(operation)
+    def operation(self, operation: Any) -> Any:
+        return self._latent_heads if operation is MLAHeads else self._real.operation(operation)
 
     def load_matrix(self, parts: Sequence[Matrix], expanded_bytes: int = 2) -> list[int]:
         def size(part: Matrix) -> int:
@@ -111,7 +111,7 @@ class _Scales(TorchBackend):
     def _latent_heads(self, shape: MLAShape, up: Matrix, scale: float, _: torch.device) -> MLAHeads:
         """They keep their matrix themselves, and on the CPU in FP32."""
         self.load_matrix([up], 4 if self._real.device == HOST and not self._keeps_fp8 else 2)
-        return self._real.twin(MLAHeads)(shape, Matrix(BF16, np.zeros((1, 1), bfloat16)), scale, self._real.device)
+        return self._real.operation(MLAHeads)(shape, Matrix(BF16, np.zeros((1, 1), bfloat16)), scale, self._real.device)
 
 
 def _nothing(shape: tuple[int, ...], dtype: type) -> np.ndarray:

@@ -44,7 +44,7 @@ def measure_speeds(budget: Budget) -> Speeds:
     layer = time_layer(outline.config, outline.layout, outline.placement, isa, rows)
     size = GPU_BYTES if budget.on_gpu else min(MAX_READ_BYTES, probe_bytes(outline.placement.threads))
     # A small model's weights stay in the caches, and so may these.
-    height = max(1, min(size, budget.subject.hollow.token_bytes) // (2 * SIDE))
+    height = max(1, min(size, budget.subject.meta.token_bytes) // (2 * SIDE))
     with closing(TorchBackend(device) if budget.on_gpu else CpuBackend(budget.settings)) as kernels:
         read_rate = _product_rate(kernels, 1, height)  # two operations, and two bytes, for each weight
         product_rate = _product_rate(kernels, PRODUCT_ROWS[device.type], min(height, SIDE))

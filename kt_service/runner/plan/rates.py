@@ -30,15 +30,15 @@ class Forecast:
     def token_seconds(self, context: int) -> dict[str, float]:
         """A decode step, by where its time goes."""
         budget, speeds, layout = self.budget, self.speeds, self.budget.outline.layout
-        device, hollow, config = budget.subject.device.type, budget.subject.hollow, budget.outline.config
+        device, meta, config = budget.subject.device.type, budget.subject.meta, budget.outline.config
         has_graph = budget.settings.gpu_kernels == "triton" and not budget.settings.disable_cuda_graph
         from_ram = self._from_ram_seconds(self.pull_share) + HANDOFF_SECONDS * (budget.resident_share < 1)
         on_gpu = config.top_k * budget.resident_share * layout.expert_bytes / (KERNEL_SHARE * speeds.read_rate)
         experts = layout.layers * max(from_ram, on_gpu)
-        reading = (hollow.token_bytes + budget.sequence_bytes(context)) / speeds.read_rate
-        operations = hollow.tensors * TENSOR_SECONDS["graph" if budget.on_gpu else device]
+        reading = (meta.token_bytes + budget.sequence_bytes(context)) / speeds.read_rate
+        operations = meta.tensors * TENSOR_SECONDS["graph" if budget.on_gpu else device]
         if budget.on_gpu and not has_graph:  # Python runs ahead while the GPU waits for the sidecar
-            operations = max(operations, hollow.tensors * TENSOR_SECONDS[device] - experts - reading)
+            operations = max(operations, meta.tensors * TENSOR_SECONDS[device] - experts - reading)
         sampling = config.vocab_size * SAMPLING_SECONDS[device]
         return {"routed experts": experts, "other weights": reading, "the rest": operations + sampling}
 
@@ -80,15 +80,15 @@ class Forecast:
     def _pass_seconds(self, rows: int, tokens: int) -> float:
         """Some rows of a prompt, through all layers."""
         budget, speeds, config = self.budget, self.speeds, self.budget.outline.config
-        hollow, layers = budget.subject.hollow, budget.outline.layout.layers
-        mixers = [layer.mixer for layer in hollow.model.layers]
+        meta, layers = budget.subject.meta, budget.outline.layout.layers
+        mixers = [layer.mixer for layer in meta.model.layers]
         groups = [group for mixer in mixers for group in mixer.page_bytes if group.page_tokens == PAGE_TOKENS]
         scores = config.num_heads / budget.settings.tp_size * sum(min(tokens / 2, g.window or tokens) for g in groups)
-        products = 2 * hollow.multiplied_weights + 4 * config.head_dim * scores / KERNEL_SHARE
+        products = 2 * meta.multiplied_weights + 4 * config.head_dim * scores / KERNEL_SHARE
         temporaries = len(mixers) * budget.costs.row_bytes
         dense = rows * (products / speeds.product_rate + temporaries / speeds.read_rate)
-        dense += hollow.token_bytes / speeds.read_rate
-        launches = -(-rows // budget.plan.cache.step_rows) * hollow.tensors * TENSOR_SECONDS[budget.subject.device.type]
+        dense += meta.token_bytes / speeds.read_rate
+        launches = -(-rows // budget.plan.cache.step_rows) * meta.tensors * TENSOR_SECONDS[budget.subject.device.type]
         share = self.switch.streamed_share(rows)
         if share == 1 and self._chosen_share(rows) > 0.999:  # copies run on beside the next layer's attention
             return max(layers * self._copy_seconds(rows), max(dense, launches) + layers * self._gpu_seconds(rows))

@@ -8,43 +8,43 @@ from typing import Any, TypeVar
 from kt_service.common.errors import RequestError, ServiceError, StartError
 
 Result = TypeVar("Result")
-Chore = Generator[None, None, Result]  # it yields wherever the loop may take a step
+Task = Generator[None, None, Result]  # it yields wherever the loop may take a step
 
 
 class BackgroundTasks:
     """They run one after the other, in the order of their coming."""
 
     def __init__(self) -> None:
-        self._queue: deque[tuple[str, Chore[Any], Future[Any]]] = deque()
+        self._queue: deque[tuple[str, Task[Any], Future[Any]]] = deque()
         self._worker = ThreadPoolExecutor(1, "kt-weights")
 
     @property
     def is_busy(self) -> bool:
         return bool(self._queue)
 
-    def add(self, field: str, chore: Chore[Result]) -> Future[Result]:
+    def add(self, field: str, task: Task[Result]) -> Future[Result]:
         """A refusal is blamed on the request's `field`."""
         answer: Future[Result] = Future()
         answer.set_running_or_notify_cancel()
-        self._queue.append((field, chore, answer))
+        self._queue.append((field, task, answer))
         return answer
 
     def poll(self) -> None:
         if not self._queue:
             return
-        field, chore, answer = self._queue[0]
+        field, task, answer = self._queue[0]
         try:
-            return next(chore)
+            return next(task)
         except StopIteration as end:
             answer.set_result(end.value)
         except (RequestError, ServiceError) as error:
             answer.set_exception(error)
-        except Exception as error:  # whatever it is, the chore has left things in order
+        except Exception as error:  # whatever it is, the task has left things in order
             problem = str(error) if isinstance(error, StartError) else f"{type(error).__name__}: {error}"
             answer.set_exception(RequestError(field, problem))
         self._queue.popleft()
 
-    def aside(self, work: Callable[..., Result], *arguments: Any) -> Chore[Result]:
+    def aside(self, work: Callable[..., Result], *arguments: Any) -> Task[Result]:
         """On another thread."""
         return until(self._worker.submit(work, *arguments))
 
@@ -54,7 +54,7 @@ class BackgroundTasks:
             self._queue.popleft()[2].set_exception(ServiceError("the model was closed first"))
 
 
-def until(future: Future[Result]) -> Chore[Result]:
+def until(future: Future[Result]) -> Task[Result]:
     while not future.done():
         yield
     return future.result()

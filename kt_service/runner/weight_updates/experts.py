@@ -18,7 +18,7 @@ from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.unpacker import encoding_of, unpack
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.runner.offload.link import ExpertLink
-from kt_service.runner.weight_updates.names import ExpertPart, ExpertTensor, Names
+from kt_service.runner.weight_updates.names import ExpertPart, ExpertTensor, WeightNames
 from kt_service.sidecar import loading, protocol
 from kt_service.sidecar.origin import Origin
 
@@ -42,7 +42,7 @@ class ExpertWeights:
     def check_stored(self, stored: PublishedExperts | ConvertedExperts) -> None:
         self._require_fit("each routed expert", stored.encoding, isinstance(stored, PublishedExperts))
 
-    def check(self, names: Names, weights: Mapping[str, StoredWeight]) -> None:
+    def check(self, names: WeightNames, weights: Mapping[str, StoredWeight]) -> None:
         for name, weight in weights.items():
             tensor = names.experts[name]
             if weight.encoding != BF16 and (tensor.is_bias or names.family.flat_experts):
@@ -78,7 +78,7 @@ class ExpertWeights:
         source = Packer(stored, self._encoding.format) if isinstance(stored, PublishedExperts) else stored
         loading.write(self._arena, source, self._threads)
 
-    def write(self, names: Names, weights: Mapping[str, StoredWeight]) -> None:
+    def write(self, names: WeightNames, weights: Mapping[str, StoredWeight]) -> None:
         by_expert: dict[tuple[int, int], Sources] = defaultdict(dict)
         for name, weight in weights.items():
             for part, block in names.experts[name].blocks.items():
@@ -86,7 +86,7 @@ class ExpertWeights:
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(self._write_expert, by_expert, by_expert.values()))
 
-    def read(self, names: Names, tensor: ExpertTensor, count: int) -> np.ndarray:
+    def read(self, names: WeightNames, tensor: ExpertTensor, count: int) -> np.ndarray:
         """The first `count` items of the tensor, from what the arena holds."""
         out = np.empty((count, *tensor.shape[1:]))
         is_stack = tensor.is_bias or len(tensor.shape) > 2

@@ -12,7 +12,7 @@ from kt_service.common.errors import StartError
 FREE_SETTINGS = ("eos_token_ids", "max_positions", "prediction_layers")
 
 
-class Folder:
+class NewCheckpoint:
     """Opening it checks the config and every header."""
 
     def __init__(self, model_path: str, served: Family) -> None:

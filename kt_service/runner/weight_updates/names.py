@@ -28,7 +28,7 @@ class ExpertPart(NamedTuple):
     is_bias: bool
 
 
-Part = str | ExpertPart  # any other weight goes by its name
+WeightPart = str | ExpertPart  # any other weight goes by its name
 
 
 @dataclass
@@ -38,7 +38,7 @@ class ExpertTensor:
     is_bias: bool = False
 
 
-class Names:
+class WeightNames:
     """The served checkpoint's. Experts may also come stacked where it has them one by one, and the other way round."""
 
     def __init__(self, family: Family) -> None:
@@ -56,9 +56,9 @@ class Names:
         stored = self.family.trained_modules.get(module)
         return f"{self.family.layers}.{number}.{stored}.{end}" if stored and name not in self.dense else name
 
-    def parts(self, names: Iterable[str]) -> set[Part]:
+    def parts(self, names: Iterable[str]) -> set[WeightPart]:
         """Of the tensors among these that hold a weight's codes."""
-        parts: set[Part] = set()
+        parts: set[WeightPart] = set()
         for name in map(_weight_name, names):
             parts.update(self.experts[name].blocks if name in self.experts else {name} & self.dense.keys())
         return parts

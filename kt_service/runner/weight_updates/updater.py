@@ -15,12 +15,12 @@ from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import FIRST_WEIGHT_VERSION, GroupAddress, SentTensor
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.scheduler import Scheduler
-from kt_service.runner.weight_updates.background import BackgroundTasks, Chore, until
+from kt_service.runner.weight_updates.background import BackgroundTasks, Task, until
 from kt_service.runner.weight_updates.broadcast import Broadcast
 from kt_service.runner.weight_updates.dense import DenseWeights, Weights
 from kt_service.runner.weight_updates.experts import ExpertWeights
-from kt_service.runner.weight_updates.folder import Folder
-from kt_service.runner.weight_updates.names import Names, Part
+from kt_service.runner.weight_updates.folder import NewCheckpoint
+from kt_service.runner.weight_updates.names import WeightNames, WeightPart
 from kt_service.runner.worker.weights import RankWeights
 from kt_service.sidecar.origin import Origin
 from kt_service.text.tokenizer.token_check import TokenCheck
@@ -48,10 +48,10 @@ class Updater:
     ) -> None:
         self._ranks, self._scheduler, self._is_computing = ranks, scheduler, is_computing
         self._kept, self._tokens = kept, TokenCheck(kept)
-        self._chores, self._spool = BackgroundTasks(), Spool()
+        self._tasks, self._spool = BackgroundTasks(), Spool()
         self._dense, self._experts = DenseWeights(ranks.checkpoint, self._spool), ExpertWeights(link)
         self._origin = Origin(FIRST_WEIGHT_VERSION)
-        self._owed: set[Part] = set()
+        self._owed: set[WeightPart] = set()
         self._is_dirty = self._is_writing = False
         self.model_path = self.fault = ""
         self.is_paused = False
@@ -62,60 +62,60 @@ class Updater:
 
     @property
     def is_busy(self) -> bool:
-        return self._chores.is_busy
+        return self._tasks.is_busy
 
     def catch_up(self) -> None:
         """At the start. The arena may have been updated under an earlier runner, or the files since it was filled."""
         origin = self._experts.origin
         if origin or self._kept.stamp not in (None, files_stamp(self._ranks.checkpoint.folder)):
-            done = self._chores.add("model_path", self._settled(self._catch_up(origin)))
+            done = self._tasks.add("model_path", self._settled(self._catch_up(origin)))
             while not done.done():
-                self._chores.poll()
+                self._tasks.poll()
                 time.sleep(0.001)
             done.result()
 
     def from_disk(self, model_path: str, version: str | None = None) -> Future[None]:
-        return self._chores.add("model_path", self._settled(self._from_disk(model_path, version)))
+        return self._tasks.add("model_path", self._settled(self._from_disk(model_path, version)))
 
     def from_trainer(
         self, group: str, sent: Sequence[SentTensor], is_flattened: bool = False, version: str | None = None
     ) -> Future[None]:
-        return self._chores.add("names", self._settled(self._from_trainer(group, sent, is_flattened, version)))
+        return self._tasks.add("names", self._settled(self._from_trainer(group, sent, is_flattened, version)))
 
     def join(self, address: GroupAddress) -> Future[None]:
-        return self._chores.add("master_address", self._join(address))
+        return self._tasks.add("master_address", self._join(address))
 
     def leave(self, group: str) -> Future[None]:
-        return self._chores.add("group_name", self._leave(group))
+        return self._tasks.add("group_name", self._leave(group))
 
     def read(self, name: str, count: int) -> Future[list[Any]]:
-        return self._chores.add("name", self._chores.aside(self._read, name, count))
+        return self._tasks.add("name", self._tasks.aside(self._read, name, count))
 
     def pause(self, retracts: bool = True) -> Future[None]:
         """Requests that have begun stay. If it retracts them, they give up their caches."""
-        return self._chores.add("mode", self._pause(retracts))
+        return self._tasks.add("mode", self._pause(retracts))
 
     def resume(self) -> Future[None]:
-        return self._chores.add("weights", self._resume())
+        return self._tasks.add("weights", self._resume())
 
     def poll(self) -> None:
-        self._chores.poll()
+        self._tasks.poll()
 
     def close(self) -> None:
-        self._chores.close()
+        self._tasks.close()
         self._spool.close()
 
     @cached_property
-    def _names(self) -> Names:
-        return Names(self._ranks.checkpoint.family)
+    def _names(self) -> WeightNames:
+        return WeightNames(self._ranks.checkpoint.family)
 
-    def _catch_up(self, origin: Origin | None) -> Chore[None]:
+    def _catch_up(self, origin: Origin | None) -> Task[None]:
         cause = "the last update broke off" if self._experts.is_dirty else "the last update came from a trainer"
         if origin is None:
             cause = f"the files in {self._kept.name} have changed since the start"
         elif origin.model_path:
             try:
-                folder = Folder(origin.model_path, self._ranks.checkpoint.family)
+                folder = NewCheckpoint(origin.model_path, self._ranks.checkpoint.family)
                 if folder.fingerprint == origin.fingerprint:
                     dense = self._take_dense(folder)
                     folder.require_unchanged()
@@ -129,9 +129,9 @@ class Updater:
         self._is_dirty, self._owed = True, self._everything
         self._fail(f"the runner has restarted, and {cause}")
 
-    def _from_disk(self, model_path: str, version: str | None) -> Chore[None]:
-        aside = self._chores.aside
-        folder = yield from aside(Folder, model_path, self._ranks.checkpoint.family)
+    def _from_disk(self, model_path: str, version: str | None) -> Task[None]:
+        aside = self._tasks.aside
+        folder = yield from aside(NewCheckpoint, model_path, self._ranks.checkpoint.family)
         self._experts.check_stored(folder.experts)
         yield from aside(self._tokens.check, folder.path, folder.end_ids)
         dense = yield from aside(self._take_dense, folder)
@@ -146,8 +146,8 @@ class Updater:
 
     def _from_trainer(
         self, group: str, sent: Sequence[SentTensor], is_flattened: bool, version: str | None
-    ) -> Chore[None]:
-        names = yield from self._chores.aside(lambda: self._names)
+    ) -> Task[None]:
+        names = yield from self._tasks.aside(lambda: self._names)
         sent = [tensor._replace(name=names.stored_name(tensor.name)) for tensor in sent]
         parts = names.parts(tensor.name for tensor in sent)
         if self.is_paused:
@@ -156,7 +156,7 @@ class Updater:
         broadcast = Broadcast(sent, is_flattened, self._ranks.trainers[group], self._spool)
         try:
             try:
-                dense, experts = yield from self._chores.aside(self._match, broadcast)
+                dense, experts = yield from self._tasks.aside(self._match, broadcast)
                 yield from self._lock()
             finally:  # not while steps run, if that can be helped: NCCL may deadlock with two groups at work
                 self._ranks.have_followers_listen(group, broadcast.messages)
@@ -173,9 +173,9 @@ class Updater:
         self._experts.check(self._names, weights)
         return dense, weights
 
-    def _receive(self, broadcast: Broadcast, dense: Weights, experts: Weights, parts: set[Part]) -> Chore[None]:
+    def _receive(self, broadcast: Broadcast, dense: Weights, experts: Weights, parts: set[WeightPart]) -> Task[None]:
         """Nothing is written until a whole batch has come and proved finite."""
-        aside, missing = self._chores.aside, set(broadcast.tensors)
+        aside, missing = self._tasks.aside, set(broadcast.tensors)
         for batch in broadcast.batches(set(_tensors_of(experts))):
             yield from until(broadcast.receive(batch))
             missing -= set(batch)
@@ -187,7 +187,7 @@ class Updater:
             yield from aside(self._spool.free, _tensors_of(ready))
         yield from self._write_dense(dense)
 
-    def _take_dense(self, folder: Folder) -> Weights:
+    def _take_dense(self, folder: NewCheckpoint) -> Weights:
         """Trainers delete or overwrite a checkpoint once it is loaded."""
         self._dense.check(folder.dense)
         dense = {name: self._spool.copy(weight) for name, weight in folder.dense.items()}
@@ -199,19 +199,19 @@ class Updater:
             self._spool.require_finite(tensor)
         self._dense.check_tables(dense)
 
-    def _write_dense(self, dense: Weights) -> Chore[None]:
+    def _write_dense(self, dense: Weights) -> Task[None]:
         for layer, weights in self._dense.by_layer(dense).items():
             self._ranks.rewrite(layer, weights)
             yield
 
-    def _lock(self) -> Chore[None]:
+    def _lock(self) -> Task[None]:
         """The requests that have come by now end first, and later ones wait, so the wait is bounded."""
         self._experts.borrow()
         self._scheduler.hold_newcomers()
         while self._is_computing() or self._scheduler.has_work:
             yield
 
-    def _begin(self, parts: set[Part]) -> None:
+    def _begin(self, parts: set[WeightPart]) -> None:
         """Just before a byte changes."""
         self._experts.mark_dirty()
         self._is_dirty = self._is_writing = True
@@ -219,12 +219,12 @@ class Updater:
         self._scheduler.retract()
         self._scheduler.allocator.tree.clear()
 
-    def _end(self, parts: set[Part], origin: Origin) -> None:
+    def _end(self, parts: set[WeightPart], origin: Origin) -> None:
         self._owed -= parts
         self._origin, self._is_writing = origin, False
         self.model_path = origin.model_path or self.model_path
 
-    def _settled(self, update: Chore[None]) -> Chore[None]:
+    def _settled(self, update: Task[None]) -> Task[None]:
         try:
             yield from update
         except Exception as error:
@@ -239,9 +239,9 @@ class Updater:
         self.fault = f"{cause}, so the weights may be a mixture of two models and are not served; {REPAIR}"
         logger.warning(self.fault)
 
-    def _settle(self) -> Chore[None]:
+    def _settle(self) -> Task[None]:
         """After every call: commits if it may, and lets requests run if they may."""
-        yield from self._chores.aside(self._dense.forget_replaced)
+        yield from self._tasks.aside(self._dense.forget_replaced)
         self._scheduler.admit_newcomers()
         self._scheduler.is_paused = self.is_paused or self._is_dirty
         if not self.is_paused:
@@ -261,14 +261,14 @@ class Updater:
         self._experts.commit(self._origin)
         self._is_dirty, self.fault = False, ""
 
-    def _pause(self, retracts: bool) -> Chore[None]:
+    def _pause(self, retracts: bool) -> Task[None]:
         self.is_paused = self._scheduler.is_paused = True
         while self._is_computing():
             yield
         if retracts:
             self._scheduler.retract()
 
-    def _resume(self) -> Chore[None]:
+    def _resume(self) -> Task[None]:
         self.is_paused = False
         yield from self._settle()
         if self._is_dirty:
@@ -276,7 +276,7 @@ class Updater:
                 self._fail("one of an update's calls failed, and its tensors were not sent again")
             raise StartError(self.fault)
 
-    def _join(self, address: GroupAddress) -> Chore[None]:
+    def _join(self, address: GroupAddress) -> Task[None]:
         if address.group_name in self._ranks.trainers:
             raise RequestError("group_name", f"{address.group_name!r} exists; destroy it first, or choose another name")
         if address.rank_offset + self._ranks.ranks > address.world_size:
@@ -288,7 +288,7 @@ class Updater:
             self._ranks.leave(address.group_name)
             raise
 
-    def _leave(self, group: str) -> Chore[None]:
+    def _leave(self, group: str) -> Task[None]:
         self._require_group(group)
         yield from until(self._ranks.leave(group))
 
@@ -312,7 +312,7 @@ class Updater:
         return list(values.astype(float).tolist())
 
     @property
-    def _everything(self) -> set[Part]:
+    def _everything(self) -> set[WeightPart]:
         return self._names.parts([*self._names.dense, *self._names.experts])
 
     @property

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kt_service.common.progress import with_progress
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.lora import IN_ORDER, LoRAStream, RowSlots
+from kt_service.runner.kernels.lora import IN_ORDER, LoRASlots, LoRAStream
 from kt_service.runner.layers.batch import Experts, ForwardBatch
-from kt_service.runner.lora import TRIAL_SLOT
+from kt_service.runner.lora.adapters import TRIAL_SLOT
 from kt_service.runner.offload.stream import upload
 from kt_service.runner.scheduler import SPARE_PAGE, CacheGroup
 from kt_service.runner.worker.inputs import make_step
@@ -44,7 +44,7 @@ class DecodeGraphs:
     def __init__(
         self,
         forward: Callable[[ForwardBatch], Hidden],
-        experts: Callable[[Tensor | None, RowSlots | None], Experts],
+        experts: Callable[[Tensor | None, LoRASlots | None], Experts],
         groups: Sequence[CacheGroup],
         sizes: list[int],
         with_adapters: bool,
@@ -73,17 +73,17 @@ class DecodeGraphs:
     def run(self, step: ForwardBatch, live_rows: int) -> Hidden:
         """The step is padded to one of the sizes."""
         size = len(step.token_ids)
-        graph = self._graphs[size, step.slots is not None]
+        graph = self._graphs[size, step.lora_slots is not None]
         graph.inputs.token_ids.copy_(step.token_ids)
         graph.inputs.positions.copy_(step.positions)
-        for group, batch in step.batches.items():
-            held = graph.inputs.batches[group]
-            held.slots.copy_(batch.slots)
+        for group, batch in step.paged.items():
+            held = graph.inputs.paged[group]
+            held.cache_slots.copy_(batch.cache_slots)
             held.device_spans.copy_(batch.device_spans)
             held.page_table[:, : batch.page_table.shape[1]].copy_(batch.page_table)
-        if graph.inputs.slots and step.slots:
-            graph.inputs.slots.on_device.copy_(step.slots.on_device)
-            graph.inputs.slots.on_host.copy_(step.slots.on_host)
+        if graph.inputs.lora_slots and step.lora_slots:
+            graph.inputs.lora_slots.on_device.copy_(step.lora_slots.on_device)
+            graph.inputs.lora_slots.on_host.copy_(step.lora_slots.on_host)
         if graph.padding is not None:
             graph.padding.copy_(upload([[-(row >= live_rows)] for row in range(size)], torch.int32, self._device))
         self.replays += 1
@@ -94,7 +94,7 @@ class DecodeGraphs:
         self._graphs.clear()
         del self.recorder
 
-    def _record(self, size: int, slots: RowSlots | None) -> Graph:
+    def _record(self, size: int, slots: LoRASlots | None) -> Graph:
         padding = self._filled(-1, size, 1) if size > 1 else None
         inputs = self._padding_step(size, self._experts(padding, slots), slots)
         return Graph(inputs, padding, self.recorder.record(partial(self._forward_anew, inputs)))
@@ -107,19 +107,19 @@ class DecodeGraphs:
 
     def _forward_anew(self, inputs: ForwardBatch) -> Hidden:
         """A step remembers what its layers derive from its inputs, so each run gets a new one."""
-        return self._forward(replace(inputs, slots=inputs.slots and replace(inputs.slots)))
+        return self._forward(replace(inputs, lora_slots=inputs.lora_slots and replace(inputs.lora_slots)))
 
-    def _padding_step(self, size: int, experts: Experts, slots: RowSlots | None) -> ForwardBatch:
+    def _padding_step(self, size: int, experts: Experts, slots: LoRASlots | None) -> ForwardBatch:
         """With page tables for the longest context."""
         step = make_step([], self._groups, experts, self._device, padding=size, slots=slots)
         batches = {
             group: replace(batch, page_table=self._filled(SPARE_PAGE, size, group.pages_for(self._context_length)))
-            for group, batch in step.batches.items()
+            for group, batch in step.paged.items()
         }
-        return replace(step, batches=batches)
+        return replace(step, paged=batches)
 
-    def _slots(self, size: int, slot: int, lane: LoRAStream) -> RowSlots:
-        return RowSlots(self._filled(slot, size), torch.full((size,), slot, dtype=torch.int32), lane)
+    def _slots(self, size: int, slot: int, lane: LoRAStream) -> LoRASlots:
+        return LoRASlots(self._filled(slot, size), torch.full((size,), slot, dtype=torch.int32), lane)
 
     def _filled(self, value: int, *shape: int) -> Tensor:
         return torch.full(shape, value, dtype=torch.int32, device=self._device)

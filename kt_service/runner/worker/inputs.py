@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.torch_backend import PagedBatch
 from kt_service.runner.layers.batch import Embeds, Experts, ForwardBatch
 from kt_service.runner.offload.stream import upload
@@ -27,7 +27,7 @@ def make_step(
     device: torch.device,
     sampled: Tensor | None = None,
     padding: int = 0,
-    slots: RowSlots | None = None,
+    slots: LoRASlots | None = None,
 ) -> ForwardBatch:
     """`sampled` holds the tokens that stand-ins mean. A padding row is a sequence of one token on the spare page."""
     ids = np.array([token for c in chunks for token in c.sequence.token_ids[c.start : c.end]] + [0] * padding)
@@ -54,17 +54,17 @@ def make_step(
     return ForwardBatch(token_ids, device_positions, batches, experts, slots, _given_embeds(chunks, device))
 
 
-def slots_of(chunks: list[Chunk], device: torch.device, padding: int = 0) -> RowSlots | None:
+def slots_of(chunks: list[Chunk], device: torch.device, padding: int = 0) -> LoRASlots | None:
     if not any(chunk.sequence.slot for chunk in chunks):
         return None
     counts = [chunk.rows for chunk in chunks]
     return upload_slots(np.repeat([chunk.sequence.slot for chunk in chunks] + [0], [*counts, padding]), device)
 
 
-def upload_slots(slots: np.ndarray, device: torch.device) -> RowSlots | None:
+def upload_slots(slots: np.ndarray, device: torch.device) -> LoRASlots | None:
     if not slots.any():
         return None
-    return RowSlots(upload(slots, torch.int32, device), torch.from_numpy(slots.astype(np.int32)))
+    return LoRASlots(upload(slots, torch.int32, device), torch.from_numpy(slots.astype(np.int32)))
 
 
 def _given_embeds(chunks: list[Chunk], device: torch.device) -> Embeds | None:

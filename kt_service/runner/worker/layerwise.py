@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
 from kt_service.runner.offload.stream import upload
 from kt_service.runner.scheduler import Chunk, PageCopy
@@ -33,7 +33,7 @@ class LayerwisePrefill:
         model: CausalLM,
         caches: LayerCaches,
         step_of: Callable[[list[Chunk]], ForwardBatch],
-        experts: Callable[[RowSlots | None], Experts],
+        experts: Callable[[LoRASlots | None], Experts],
         piece_rows: int,
         progress: Progress,
     ) -> None:
@@ -54,13 +54,13 @@ class LayerwisePrefill:
         self._delta = layer.feed(self._residual, self._delta, self._whole)
         self._layers_done += 1
 
-    def finish(self) -> tuple[Tensor, Tensor, RowSlots | None]:
+    def finish(self) -> tuple[Tensor, Tensor, LoRASlots | None]:
         """Queues all that is left. Gives the last residual and delta, and their rows' slots."""
         while not self.is_done:
             self.queue_layer()
         self._caches.copy(final_copies(self.chunks))
         assert self._delta is not None
-        return self._residual, self._delta, self._whole.slots
+        return self._residual, self._delta, self._whole.lora_slots
 
     def drop(self, chunks: list[Chunk]) -> None:
         """The others keep their cuts, which their scratch pages depend on."""

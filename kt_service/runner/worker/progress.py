@@ -9,7 +9,7 @@ from collections import deque
 
 from kt_service import checkpoint, sidecar
 from kt_service.runner import kernels
-from kt_service.runner.distributed import Group
+from kt_service.runner.distributed.group import Group
 from kt_service.runner.offload.stream import Event, Stream
 
 MAX_MARKS = 4096  # more than a GPU's queue holds

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from kt_service import _engine
-from kt_service.runner.kernels.lora import Site
+from kt_service.runner.kernels.lora import LoRASite
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
@@ -39,7 +39,7 @@ def rewrite(model: CausalLM, load: Loader, layer: int | None) -> None:
 
 def _twins(served: Any, fresh: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
     """It follows the fresh object, which has no caches."""
-    if fresh is None or fresh is served or id(fresh) in seen or isinstance(fresh, TorchBackend | Site):
+    if fresh is None or fresh is served or id(fresh) in seen or isinstance(fresh, TorchBackend | LoRASite):
         return
     if type(served) is not type(fresh):
         raise ValueError(f"a {type(served).__name__} would become a {type(fresh).__name__}")

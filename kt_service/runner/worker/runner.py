@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.adapter import Adapter
-from kt_service.runner.kernels.lora import RowSlots
+from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.lora import Adapters, LoadedAdapter
+from kt_service.runner.lora.adapters import Adapters, LoadedAdapter
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.stream import Stream, upload
 from kt_service.runner.scheduler import Chunk, PageCopy
@@ -86,7 +86,7 @@ class Runner:
     def seat(self, slot: int, adapter: LoadedAdapter | None) -> None:
         """No step under way may use the slot, which counts from 1."""
         with self._working():
-            self._adapters.seat(slot, adapter)
+            self._adapters.set_slot(slot, adapter)
 
     def launch(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Head:
         """Queues a step's layers. `sampled` is from the step that is under way. Then come `sample` and `collect`."""
@@ -211,7 +211,7 @@ class Runner:
         rows = self.plan.cache.step_rows
         return LayerwisePrefill(chunks, self.model, self._caches, step_of, experts, rows, self.progress)
 
-    def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: RowSlots | None) -> Experts:
+    def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: LoRASlots | None) -> Experts:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)
 
     def _forward(self, step: ForwardBatch, notes_layers: bool = False) -> Hidden:
@@ -223,10 +223,10 @@ class Runner:
         assert delta is not None
         return residual, delta
 
-    def _head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Head:
+    def _head(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None) -> Head:
         return partial(self._logits, residual, delta, slots)
 
-    def _logits(self, residual: Tensor, delta: Tensor, slots: RowSlots | None, rows: list[int]) -> Tensor:
+    def _logits(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None, rows: list[int]) -> Tensor:
         index = upload(rows, torch.int64, self._device)
         own_slots = upload_slots(slots.on_host.numpy()[rows], self._device) if slots else None
         return self.model.head(residual[index], delta[index], own_slots)

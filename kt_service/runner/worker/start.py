@@ -15,14 +15,17 @@ from kt_service.checkpoint.shards import Shard
 from kt_service.common.errors import StartError
 from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import Settings
-from kt_service.runner.distributed import Descriptor, Follower, Group, Leader, ranks_per_device
+from kt_service.runner.distributed.channel import Descriptor
+from kt_service.runner.distributed.collectives import ranks_per_device
+from kt_service.runner.distributed.group import Group
+from kt_service.runner.distributed.members import Follower, Leader
 from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.cpu import CpuBackend
 from kt_service.runner.kernels.dispatch import skip_resident, take_share
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.lora import Adapters
+from kt_service.runner.lora.adapters import Adapters
 from kt_service.runner.models import load_model
 from kt_service.runner.offload.arena_link import ArenaLink
 from kt_service.runner.offload.dispatch import Reroute
@@ -147,9 +150,9 @@ def _start_rank(
             resources.callback(runner.release)
             if grouped := grouped_with(plan.adapter_slots):
                 profile = Profile.of(checkpoint) if keeps_profile and settings.load_format != "dummy" else None
-                executors.add_gpu(grouped, kernels.twin(skip_resident), plan.experts, profile, rates)
+                executors.add_gpu(grouped, kernels.operation(skip_resident), plan.experts, profile, rates)
                 pull_share = settings.gpu_pull_share if group.leads else 0  # it comes out of the leader's post
-                executors.set_pulling(kernels.twin(take_share), pull_share, partial(graph_seconds, device))
+                executors.set_pulling(kernels.operation(take_share), pull_share, partial(graph_seconds, device))
                 paths += _prepare_gpu_paths(settings, runner)
             elif device.type == "cuda":
                 paths.append("no CUDA graphs, resident experts or streamed prefill with --gpu-kernels torch")

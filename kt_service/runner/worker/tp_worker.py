@@ -18,8 +18,8 @@ from kt_service.common.records import Request, SamplingParams
 from kt_service.runner import distributed as ranks
 from kt_service.runner import scheduler
 from kt_service.runner.distributed.adapters import SentAdapter, exported_pairs
-from kt_service.runner.kernels.lora import RowSlots
-from kt_service.runner.lora import LoadedAdapter
+from kt_service.runner.kernels.lora import LoRASlots
+from kt_service.runner.lora.adapters import LoadedAdapter
 from kt_service.runner.scheduler import CacheGroup, Chunk, PageCopy
 from kt_service.runner.scheduler.sequence import Save
 from kt_service.runner.worker.inputs import has_embeds
@@ -94,7 +94,7 @@ class TPLeader(Runner):
         self.group.tell("begin_prefill", self._records(chunks), streamed_share)
         return super()._begin_prefill(chunks, streamed_share)
 
-    def _head(self, residual: Tensor, delta: Tensor, slots: RowSlots | None) -> Head:
+    def _head(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None) -> Head:
         own = super()._head(residual, delta, slots)
 
         def head(rows: list[int]) -> Tensor:
@@ -137,7 +137,7 @@ class TPWorker(Runner):
 
     def _on_seat(self, slot: int, number: int | None) -> None:
         with self._seats_changed:
-            self._adapters.seat(slot, None if number is None else self._loaded[number])
+            self._adapters.set_slot(slot, None if number is None else self._loaded[number])
             self._seated[slot] = number
             self._seats_changed.notify()
 

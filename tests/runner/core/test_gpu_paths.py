@@ -15,7 +15,7 @@ from kt_service.bench.rounds import time_round
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.lora import IN_ORDER, RowSlots
+from kt_service.runner.kernels.lora import IN_ORDER, LoRASlots
 from kt_service.runner.offload.pulling import best_share
 from kt_service.runner.scheduler import pace
 from kt_service.runner.worker import memory, start
@@ -183,7 +183,7 @@ def test_a_step_without_adapters_launches_nothing_for_them(gpu, folder, adapted,
     with gpu_loop(gpu, folder, disable_cuda_graph=True, skip_server_warmup=True) as loop:
         load_all(loop, adapted[0])
         complete(loop, replace(request(), adapter="low"))
-        monkeypatch.setattr(RowSlots, "__init__", Mock(side_effect=AssertionError))
+        monkeypatch.setattr(LoRASlots, "__init__", Mock(side_effect=AssertionError))
         assert complete(loop, request())[0].finish_reason == "length"
 
 

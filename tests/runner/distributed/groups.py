@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import torch
 
-from kt_service.runner.distributed import Leader
 from kt_service.runner.distributed.collectives import Gloo
+from kt_service.runner.distributed.members import Leader
 from kt_service.runner.worker import start
 from tests.support.simulated_gpu import gpu_loop, simulated_gpu
 

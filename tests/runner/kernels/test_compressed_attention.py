@@ -20,7 +20,7 @@ from kt_service.runner.kernels.gpu import hyper_connections as gpu_streams
 from kt_service.runner.kernels.gpu import indexer as gpu_indexer
 from kt_service.runner.kernels.gpu.backend import TILE_PRODUCT_ROWS, TritonBackend
 from kt_service.runner.kernels.grouped_linear import GroupedLinear
-from kt_service.runner.kernels.torch_backend import Scoring, TorchBackend
+from kt_service.runner.kernels.torch_backend import AttentionScoring, TorchBackend
 from tests.runner.kernels.batches import batch_of, random_angles
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
 from tests.support.reference import assert_close, random_matrix
@@ -165,7 +165,7 @@ def test_attention(device, monkeypatch, reads, chunks):
         ]
         chosen = torch.stack([order[:35] for order in orders]).int()
     q = torch.randn(len(positions), 19, DIM).bfloat16()
-    arguments = q, Scoring(0.3, 37, sinks=torch.randn(19) * 3), random_angles(len(q), TURNED)
+    arguments = q, AttentionScoring(0.3, 37, sinks=torch.randn(19) * 3), random_angles(len(q), TURNED)
     ours = gpu_attention.attend(*arguments, replayed(recent), replayed(pooled), chosen)
     torch.testing.assert_close(ours, pooled_attention.attend(*arguments, recent, pooled, chosen), **BF16)
     assert not ours.isnan().any()
@@ -179,7 +179,9 @@ def test_grouped_products(device, format, rows):
     x = torch.randn(rows, 3, 160).bfloat16()
     expected = np.einsum("rgi,goi->rgo", x.double().cpu().numpy(), made.values().reshape(3, 64, 160))
     for kernels in (TorchBackend(device), TritonBackend(device)):
-        product = kernels.twin(GroupedLinear)(kernels, Matrix(Encoding(format), codes, made.scales, made.factors), 3)
+        product = kernels.operation(GroupedLinear)(
+            kernels, Matrix(Encoding(format), codes, made.scales, made.factors), 3
+        )
         assert_close(product(x.flatten(1)).double().cpu().numpy(), expected.reshape(rows, -1))
 
 
@@ -191,12 +193,12 @@ def test_they_compile_at_full_size_without_spilling(target):
         return Entries(pages, ratio, batch_of(table, [4096], [4097], page_tokens))
 
     angles, norm, recent = torch.empty(1, 64), Norm(torch.empty(512), 1e-6), cache(1, 512, 16)
-    scoring = Scoring(0.1, 128, sinks=torch.empty(64))
+    scoring = AttentionScoring(0.1, 128, sinks=torch.empty(64))
     with compiled_for(target) as kernels:
         gpu_streams.mix_streams(torch.empty(1, 4 * 4096 + streams.TAIL), torch.empty(1, 4096), random_mix(4096))
         gpu_entries.cache_rows(torch.empty(1, 512), norm, angles, recent)
         q = gpu_entries.turn_heads(torch.empty(1, 64, 512), norm, angles)
-        unfinished = pooling.Unfinished(torch.empty(2, 2, 2, 512), recent.batch.slots)
+        unfinished = pooling.Unfinished(torch.empty(2, 2, 2, 512), recent.batch.cache_slots)
         gpu_pooling.pool(torch.empty(1, 2048), torch.empty(4, 2, 512), norm, angles, unfinished, cache(4, 512))
         index_q = gpu_entries.turn_heads(torch.empty(1, 64, 128), None, angles)
         chosen = gpu_indexer.choose_entries(index_q, torch.empty(1, 64), cache(4, 128), 512)
@@ -206,5 +208,5 @@ def test_they_compile_at_full_size_without_spilling(target):
         backend, codes = TritonBackend(torch.device("cpu")), np.empty((8192, 4096), np.uint8)
         stacked = Matrix(Encoding("fp8_block"), codes, np.empty((512, 32), np.float32))
         for rows in (1, 2):
-            backend.twin(GroupedLinear)(backend, stacked, 8)(q.flatten(1).repeat(rows, 1))
+            backend.operation(GroupedLinear)(backend, stacked, 8)(q.flatten(1).repeat(rows, 1))
     assert not [kernel.name for kernel in kernels if resources(kernel)["STACK"]]

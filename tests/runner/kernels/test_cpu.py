@@ -13,7 +13,7 @@ from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.cpu import CpuBackend
-from kt_service.runner.kernels.torch_backend import KVPages, Scoring, TorchBackend
+from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, TorchBackend
 from tests.engine.harness import CPUS, every_isa
 from tests.runner.kernels.batches import batch_of
 
@@ -78,12 +78,12 @@ def poisoned_behind(cache, page_table, starts, window):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "turned", "has_norms", "scoring"),
     [
-        (6, 2, 80, 80, True, Scoring(0.4)),
-        (2, 2, 16, 16, False, Scoring(0.4)),
-        (8, 1, 32, 12, True, Scoring(0.4, cap=1.5)),
-        (6, 3, 48, 24, False, Scoring(0.4, 21, sinks=torch.tensor([3.0, -2, 0, 90, 1, -90]))),
-        (2, 2, 16, 16, False, Scoring(0.4, 1)),
-        (2, 2, 16, 2, True, Scoring(0.4, 260, 30.0, torch.tensor([4.0, 6]))),
+        (6, 2, 80, 80, True, AttentionScoring(0.4)),
+        (2, 2, 16, 16, False, AttentionScoring(0.4)),
+        (8, 1, 32, 12, True, AttentionScoring(0.4, cap=1.5)),
+        (6, 3, 48, 24, False, AttentionScoring(0.4, 21, sinks=torch.tensor([3.0, -2, 0, 90, 1, -90]))),
+        (2, 2, 16, 16, False, AttentionScoring(0.4, 1)),
+        (2, 2, 16, 2, True, AttentionScoring(0.4, 260, 30.0, torch.tensor([4.0, 6]))),
     ],
 )
 def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, turned, has_norms, scoring):
@@ -96,8 +96,8 @@ def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, t
     for starts, ends in (((0, 0, 0), (250, 17, 1)), ((250, 17, 1), (271, 18, 16)), ((271, 18, 16), (272, 19, 17))):
         batch = batch_of(page_table, starts, ends)
         qkv, angles = (
-            torch.randn(len(batch.slots), (heads + 2 * kv_heads) * dim),
-            torch.randn(len(batch.slots), turned // 2),
+            torch.randn(len(batch.cache_slots), (heads + 2 * kv_heads) * dim),
+            torch.randn(len(batch.cache_slots), turned // 2),
         )
         cos_sin = torch.cat((angles.cos(), angles.sin()), 1)
         q = native.rope_and_cache(qkv, cos_sin, norms, 0.1, batch, ours)
@@ -107,9 +107,9 @@ def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, t
         seen = poisoned_behind(ours, page_table, starts, scoring.window)
         assert_same_bf16(native.attention(q, scoring, batch, seen), PLAIN.attention(q, scoring, batch, ours))
     with pytest.raises(ValueError, match="outside the cache"):
-        native.attention(q, Scoring(0.4), replace(batch, page_table=batch.page_table + 60), ours)
+        native.attention(q, AttentionScoring(0.4), replace(batch, page_table=batch.page_table + 60), ours)
     with pytest.raises(ValueError, match="sinks must have shape"):
-        native.attention(q, Scoring(0.4, sinks=torch.zeros(heads + 1)), batch, ours)
+        native.attention(q, AttentionScoring(0.4, sinks=torch.zeros(heads + 1)), batch, ours)
     with pytest.raises(ValueError, match="at most the head size"):
         native.rope_and_cache(qkv, torch.zeros(len(qkv), dim + 2), norms, 0.1, batch, ours)
 

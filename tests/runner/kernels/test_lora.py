@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.cpu import CpuBackend
 from kt_service.runner.kernels.gpu.backend import TritonBackend
-from kt_service.runner.kernels.lora import Columns, PairStore, RowSlots
+from kt_service.runner.kernels.lora import Columns, LoRASlots, PairStore
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from tests.runner.kernels.triton_harness import compiled_for, every_target, interpreted, machine_code, resources
 
@@ -49,7 +49,7 @@ class Seated:
     """A store whose slots have held other adapters before, and hold NaN beyond the present ones."""
 
     def __init__(self, kernels, sites=SITES):
-        self.device, self.store = kernels.device, kernels.twin(PairStore)(kernels)
+        self.device, self.store = kernels.device, kernels.operation(PairStore)(kernels)
         self.sites = {
             name: self.store.add_site(*shape, by_rows=name not in ("heads", "table")) for name, shape in sites.items()
         }
@@ -57,7 +57,7 @@ class Seated:
         self.matrices, self._random = {}, np.random.default_rng(0)
         for slot in range(1, 5):
             self.seat(slot, (MAX_RANK,) * 3, np.nan)
-        self.store.seat(2, None)
+        self.store.set_slot(2, None)
         del self.matrices[2]
         for slot, ranks in RANKS.items():
             self.seat(slot, ranks)
@@ -70,7 +70,7 @@ class Seated:
             site: [matrix(rank, site.inputs + width) for rank, width in zip(ranks, site.widths, strict=False)]
             for site in self.sites.values()
         }
-        self.store.seat(slot, self.store.pack(self.matrices[slot].items()))
+        self.store.set_slot(slot, self.store.pack(self.matrices[slot].items()))
 
     def factors(self, slot, site, part=0):
         """A [rank, in] and B [out, rank] in float64, of rank 0 where there is no pair."""
@@ -80,7 +80,7 @@ class Seated:
 
     def slots(self, batch):
         on_host = torch.tensor(batch, dtype=torch.int32)
-        return RowSlots(on_host.to(self.device), on_host)
+        return LoRASlots(on_host.to(self.device), on_host)
 
 
 def random(*shape):

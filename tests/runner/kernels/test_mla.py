@@ -12,7 +12,7 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels import mla as plain
 from kt_service.runner.kernels.gpu import mla as gpu
 from kt_service.runner.kernels.gpu.backend import TritonBackend
-from kt_service.runner.kernels.lora import PairStore, RowSlots
+from kt_service.runner.kernels.lora import LoRASlots, PairStore
 from kt_service.runner.kernels.mla import MLAShape, UpPairs
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from tests.runner.kernels.batches import batch_of, random_angles
@@ -85,19 +85,19 @@ def check_adapters(kernels):
     spans, slots = [(1, 40), (1, 9), (3, 70), (20, 20), (50, 65)], [2, 0, 1, 2, 1]
     assert [shape.expands(*span) for span in spans] == [False, False, False, True, True]
     up, values = random_up(shape, "fp8_block")
-    store, merged = kernels.twin(PairStore)(kernels), [values]
+    store, merged = kernels.operation(PairStore)(kernels), [values]
     site = store.add_site(shape.rank, (len(values),), by_rows=False)
     store.allocate(2, 20)
     for slot, rank in ((1, 20), (2, 3)):
         pair = (np.random.default_rng(rank).normal(size=(rank, shape.rank + len(values))) * 0.15).astype(bfloat16)
-        store.seat(slot, store.pack([(site, [pair])]))
+        store.set_slot(slot, store.pack([(site, [pair])]))
         a, b = torch.from_numpy(pair.astype(float)).tensor_split([shape.rank], 1)
         merged.append(values + b.T @ a)
 
     (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
     row_slots = torch.tensor(slots, dtype=torch.int32).repeat_interleave(torch.tensor([rows for rows, _ in spans]))
-    pairs = UpPairs(shape, site, RowSlots(row_slots.to(device), row_slots))
-    out = kernels.twin(plain.MLAHeads)(shape, up, SCALE, device)(q, cos_sin, batch, cache, pairs)
+    pairs = UpPairs(shape, site, LoRASlots(row_slots.to(device), row_slots))
+    out = kernels.operation(plain.MLAHeads)(shape, up, SCALE, device)(q, cos_sin, batch, cache, pairs)
     exact = torch.stack([definition(shape, own, q, cos_sin, spans, entries) for own in merged])
     expected = exact[row_slots, torch.arange(len(q))]
     assert_close(out.cpu().double().numpy(), expected.numpy(), 0.015)
@@ -208,6 +208,6 @@ def test_the_true_width_compiles(target, format):
     (q, cos_sin, batch, cache), _ = random_step(V3, [(1, 64), (200, 400), (100, 400)], "cpu")
     with compiled_for(target) as kernels:
         norms = torch.empty(1536), torch.empty(V3.rank)
-        gpu.cache_latents(torch.empty(len(q), 1536 + V3.entry), *norms, 1e-6, cos_sin, batch.slots, cache)
+        gpu.cache_latents(torch.empty(len(q), 1536 + V3.entry), *norms, 1e-6, cos_sin, batch.cache_slots, cache)
         heads(q, cos_sin, batch, cache)
     assert not any(resources(kernel)["STACK"] for kernel in kernels)

@@ -8,7 +8,7 @@ import torch
 
 from kt_service.runner.kernels.gpu import attention
 from kt_service.runner.kernels.gpu.backend import TritonBackend
-from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, KVPages, Scoring, TorchBackend
+from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, AttentionScoring, KVPages, TorchBackend
 from kt_service.runner.scheduler.groups import SPARE_PAGE
 from tests.runner.kernels.batches import batch_of
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
@@ -47,7 +47,7 @@ def scattered_step(starts, ends, kv_heads, dim, window=0):
     oldest = [max(0, start + 1 - window) if window else 0 for start in starts]
     for pages, first, end in zip(table, oldest, ends, strict=True):
         pages[: first // PAGE_TOKENS] = pages[-(-end // PAGE_TOKENS) :] = SPARE_PAGE
-    cache, slots = poisoned_cache(kv_heads, dim), batch_of(table, oldest, ends).slots
+    cache, slots = poisoned_cache(kv_heads, dim), batch_of(table, oldest, ends).cache_slots
     pages, places = slots // PAGE_TOKENS, slots % PAGE_TOKENS
     cache.keys[pages, :, :, places], cache.values[pages, :, places] = torch.randn(
         2, len(slots), kv_heads, dim
@@ -56,7 +56,7 @@ def scattered_step(starts, ends, kv_heads, dim, window=0):
 
 
 def check_attention(kernels, heads, scoring, batch, cache):
-    q = torch.randn(len(batch.slots), heads, cache.keys.shape[2]).bfloat16().float()
+    q = torch.randn(len(batch.cache_slots), heads, cache.keys.shape[2]).bfloat16().float()
     ours = kernels.attention(*(moved(x, kernels.device) for x in (q, scoring, batch, cache))).cpu().float()
     theirs = PLAIN.attention(q, scoring, batch, cache).float()
     # Each weight is rounded to BF16, and each of the two results.
@@ -102,13 +102,13 @@ def test_rope_and_cache(kernels, heads, kv_heads, dim, turning, has_norms):
 )
 def test_attention(kernels, monkeypatch, step, heads, kv_heads, dim, window, cap, has_sinks, full_grid):
     monkeypatch.setattr(attention, "FULL_GRID", full_grid)  # 1 splits nothing
-    scoring = Scoring(2 / dim**0.5, window, cap, torch.randn(heads) + 3 if has_sinks else None)
+    scoring = AttentionScoring(2 / dim**0.5, window, cap, torch.randn(heads) + 3 if has_sinks else None)
     check_attention(kernels, heads, scoring, *scattered_step(*STEPS[step], kv_heads, dim, window))
 
 
 def test_a_decode_reads_its_lengths_from_the_device_alone(kernels):
     batch, cache = scattered_step(*STEPS["decode"], 1, 16)
-    q, scoring = torch.randn(3, 20, 16), Scoring(0.3)
+    q, scoring = torch.randn(3, 20, 16), AttentionScoring(0.3)
     stale = replace(batch, spans=torch.zeros_like(batch.spans))
     outs = [kernels.attention(*(moved(x, kernels.device) for x in (q, scoring, b, cache))) for b in (batch, stale)]
     assert torch.equal(*outs)
@@ -118,7 +118,7 @@ def test_a_decode_reads_its_lengths_from_the_device_alone(kernels):
 def test_more_sequences_than_one_search_covers(kernels):
     cache = KVPages(*torch.randn(2, 132, 1, 16, 16).bfloat16())
     batch = batch_of(torch.randperm(132)[:, None], [2] * 132, [3 + n % 5 for n in range(132)])
-    check_attention(kernels, 3, Scoring(0.3), batch, cache)
+    check_attention(kernels, 3, AttentionScoring(0.3), batch, cache)
 
 
 def test_a_cache_of_more_than_2_to_the_31_items(kernels):
@@ -131,16 +131,16 @@ def test_a_cache_of_more_than_2_to_the_31_items(kernels):
     batch = moved(batch_of(torch.tensor([[pages - 2]]), [0], [1]), kernels.device)
     q = kernels.rope_and_cache(qkv, qkv[:, :0], None, 0, batch, cache)
     assert torch.equal(whole[-2, 0, :, 0], qkv[0, 16:32].bfloat16())
-    assert torch.equal(kernels.attention(q, Scoring(1), batch, cache), qkv[:, 32:].bfloat16())
+    assert torch.equal(kernels.attention(q, AttentionScoring(1), batch, cache), qkv[:, 32:].bfloat16())
 
 
 @every_target
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "turning", "scoring"),
     [
-        (32, 4, 128, 128, Scoring(0.1)),
-        pytest.param(64, 8, 64, 64, Scoring(0.1, 128, 30.0, torch.empty(64)), marks=pytest.mark.long),
-        pytest.param(16, 2, 256, 64, Scoring(0.1), marks=pytest.mark.long),
+        (32, 4, 128, 128, AttentionScoring(0.1)),
+        pytest.param(64, 8, 64, 64, AttentionScoring(0.1, 128, 30.0, torch.empty(64)), marks=pytest.mark.long),
+        pytest.param(16, 2, 256, 64, AttentionScoring(0.1), marks=pytest.mark.long),
     ],
     ids=["128", "64", "256"],
 )

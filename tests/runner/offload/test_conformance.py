@@ -125,7 +125,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
     if spoil:
         spoil(arena)
     slots, share, ahead, expected = MIXTURES[mixture]
-    grouped = kernels.twin(GroupedExperts)(
+    grouped = kernels.operation(GroupedExperts)(
         arena.layout, activation, limit if gpu_limit is None else gpu_limit, TOP_K, device, SLOTS, MAX_RANK
     )
     grouped.warm_up = lambda: None  # slow in the interpreter
@@ -138,8 +138,8 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
         with torch.inference_mode():
             all_three.open_copier()
             plan = ExpertPlan(slots, staging_slots=2, spare_bytes=spare_bytes)
-            all_three.add_gpu(grouped, kernels.twin(skip_resident), plan, None)
-            all_three.set_pulling(kernels.twin(take_share), 0.4 * ("pulled" in expected), None)
+            all_three.add_gpu(grouped, kernels.operation(skip_resident), plan, None)
+            all_three.set_pulling(kernels.operation(take_share), 0.4 * ("pulled" in expected), None)
             for buffer in all_three.staging.buffers:
                 poisoned(buffer.bank)
                 buffer.ready = queue.mark()

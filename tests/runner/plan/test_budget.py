@@ -19,7 +19,7 @@ from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
-from kt_service.runner.plan.meta_model import HOST, hollow_model
+from kt_service.runner.plan.meta_model import HOST, meta_model
 from kt_service.runner.worker.costs import costs_of
 from kt_service.sidecar.adapters import packed_file
 from tests.checkpoint.fake_hub import FakeHub
@@ -62,16 +62,16 @@ def deepseek_v3(tmp_path):
 
 
 @pytest.mark.parametrize("family", WRITERS)
-def test_a_hollow_model_weighs_and_costs_what_the_loaded_one_does(tmp_path, family, monkeypatch):
+def test_a_meta_model_weighs_and_costs_what_the_loaded_one_does(tmp_path, family, monkeypatch):
     checkpoint = open_checkpoint(WRITERS[family](tmp_path), "auto")
     for name, kernels in (("torch", TorchBackend(HOST)), ("triton", TritonBackend(HOST))):
         model = load_model(loader := Loader(checkpoint, kernels))
         with monkeypatch.context() as patch:
             patch.setattr("kt_service.checkpoint.tensor_files._read_into", None)
-            hollow = hollow_model(checkpoint, kernels, Settings(model="", gpu_kernels=name))
-        assert hollow.weight_bytes == pytest.approx(held_bytes(model), rel=0.03)  # V4 pads its head's mixes
-        assert hollow.loader.targets.store.slot_bytes(8) == loader.targets.store.slot_bytes(8)
-        ours, real = (costs_of(each, checkpoint.config, None, HOST) for each in (hollow.model, model))
+            meta = meta_model(checkpoint, kernels, Settings(model="", gpu_kernels=name))
+        assert meta.weight_bytes == pytest.approx(held_bytes(model), rel=0.03)  # V4 pads its head's mixes
+        assert meta.loader.targets.store.slot_bytes(8) == loader.targets.store.slot_bytes(8)
+        ours, real = (costs_of(each, checkpoint.config, None, HOST) for each in (meta.model, model))
         assert (ours.page_bytes, ours.row_bytes) == (real.page_bytes, real.row_bytes)
 
 

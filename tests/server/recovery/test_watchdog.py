@@ -17,7 +17,7 @@ from kt_service.common.errors import ServiceError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import ServerSettings, Settings
 from kt_service.runner import process as runner_process
-from kt_service.runner.distributed import Group
+from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.link import CpuLink
 from kt_service.runner.offload.stream import Stream

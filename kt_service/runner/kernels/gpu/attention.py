@@ -16,7 +16,7 @@ from torch import Tensor
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, join_splits
-from kt_service.runner.kernels.torch_backend import KVPages, PagedBatch, Scoring
+from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
 
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 
@@ -39,7 +39,7 @@ def choose_tiling(block_dims: int, group: int, is_decode: bool) -> Tiling:
     return Tiling(128, 64 if block_dims <= 64 else 32, 8)
 
 
-def attention(q: Tensor, scoring: Scoring, batch: PagedBatch, cache: KVPages) -> Tensor:
+def attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
     rows, heads, head_dim = q.shape
     sequences, kv_heads = len(batch.device_spans), cache.keys.shape[1]
     group, block_dims = heads // kv_heads, block_of(head_dim)

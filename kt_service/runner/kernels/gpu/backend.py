@@ -14,35 +14,35 @@ from kt_service.runner.kernels.gpu.matrices import Fp8Matrix, expand_rows, tile_
 from kt_service.runner.kernels.gpu.rope import rope_and_cache
 from kt_service.runner.kernels.gpu.routing import route
 from kt_service.runner.kernels.gpu.rows import activate, add_norm
-from kt_service.runner.kernels.torch_backend import KVPages, Operation, PagedBatch, Scoring, TorchBackend
+from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, Operation, PagedBatch, TorchBackend
 
 # Above this many rows, an FP8 matrix is expanded to BF16 for cuBLAS. An estimate: a product of this size takes about
 # twice as long as the expansion.
 TILE_PRODUCT_ROWS = 256
 SLAB_WEIGHTS = 1 << 25  # the most that are expanded at once
 
-LayerwisePrefill = list[Tensor | Fp8Matrix]  # a stacked matrix, cut where its parts change between BF16 and FP8
+StackedMatrix = list[Tensor | Fp8Matrix]  # a stacked matrix, cut where its parts change between BF16 and FP8
 
 
 class TritonBackend(TorchBackend):
     name = "triton"
 
-    def twin(self, operation: Operation) -> Operation:
+    def operation(self, operation: Operation) -> Operation:
         package, _, file = operation.__module__.rpartition(".")
         return getattr(import_module(f"{package}.gpu.{file}"), operation.__name__)
 
-    def load_matrix(self, parts: Sequence[Matrix]) -> LayerwisePrefill:
-        pieces: LayerwisePrefill = []
+    def load_matrix(self, parts: Sequence[Matrix]) -> StackedMatrix:
+        pieces: StackedMatrix = []
         for is_fp8, run in groupby(parts, lambda part: part.encoding.format in ("fp8", "fp8_block")):
             alike = list(run)
             pieces.append(Fp8Matrix.stack(alike, self.device) if is_fp8 else super().load_matrix(alike))
         return pieces
 
-    def embed(self, ids: Tensor, matrix: LayerwisePrefill) -> Tensor:
+    def embed(self, ids: Tensor, matrix: StackedMatrix) -> Tensor:
         (table,) = matrix
         return expand_rows(table, ids).float() if isinstance(table, Fp8Matrix) else super().embed(ids, table)
 
-    def linear(self, x: Tensor, matrix: LayerwisePrefill) -> Tensor:
+    def linear(self, x: Tensor, matrix: StackedMatrix) -> Tensor:
         products = [self._product(x, piece) for piece in matrix]
         return products[0] if len(products) == 1 else torch.cat(products, 1)
 
@@ -57,7 +57,7 @@ class TritonBackend(TorchBackend):
     ) -> Tensor:
         return rope_and_cache(qkv, cos_sin, head_norms, eps, batch, cache)
 
-    def attention(self, q: Tensor, scoring: Scoring, batch: PagedBatch, cache: KVPages) -> Tensor:
+    def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
         return attention(q, scoring, batch, cache)
 
     def route(self, logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:

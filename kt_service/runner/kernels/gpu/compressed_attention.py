@@ -9,7 +9,7 @@ from kt_service.runner.kernels.entries import Entries
 from kt_service.runner.kernels.gpu.entries import load_entries, most_visible, sequence_of, turned
 from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
-from kt_service.runner.kernels.torch_backend import Scoring
+from kt_service.runner.kernels.torch_backend import AttentionScoring
 
 PROGRAMS = 256  # with fewer rows than give this many, a row's entries are split among several
 MAX_SPLITS = 16
@@ -19,7 +19,12 @@ BLOCK_KEYS = tl.constexpr(32)
 
 
 def attend(
-    q: Tensor, scoring: Scoring, cos_sin: Tensor, recent: Entries, pooled: Entries | None, chosen: Tensor | None
+    q: Tensor,
+    scoring: AttentionScoring,
+    cos_sin: Tensor,
+    recent: Entries,
+    pooled: Entries | None,
+    chosen: Tensor | None,
 ) -> Tensor:
     (rows, heads, dim), batch = q.shape, recent.batch
     most_pooled = 0 if pooled is None else most_visible(pooled) if chosen is None else chosen.shape[1]

@@ -32,7 +32,7 @@ def convolve(x: Tensor, taps: Tensor, batch: PagedBatch, tails: Tensor) -> Tenso
     # The first block covers all the rows that reach into the tail, so no other program touches that.
     block = triton.next_power_of_2(max(tail_rows, 1 if batch.is_decode else 16))
     grid = len(batch.spans), triton.cdiv(width, CHANNELS.value), triton.cdiv(_most_rows(batch), block)
-    _convolve[grid](x, x.stride(0), taps, batch.device_spans, batch.slots, tails, out, width, tail_rows, block)
+    _convolve[grid](x, x.stride(0), taps, batch.device_spans, batch.cache_slots, tails, out, width, tail_rows, block)
     return out
 
 
@@ -48,11 +48,11 @@ def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states:
     out = qkv.new_empty(len(qkv), heads, value_dim)
     grid = len(batch.spans), heads, triton.cdiv(value_dim, COLUMNS.value)
     if batch.is_decode:
-        _advance_row[grid](*rows, *gates, batch.slots, states, out, value_dim, **sizes)
+        _advance_row[grid](*rows, *gates, batch.cache_slots, states, out, value_dim, **sizes)
         return out
     solved = qkv.new_empty(len(qkv), heads, SOLVED_WIDTH.value)
     _solve_chunks[len(batch.spans), heads, triton.cdiv(_most_rows(batch), CHUNK.value)](*rows, *gates, solved, **sizes)
-    _advance_chunks[grid](*rows, solved, batch.slots, states, out, value_dim, **sizes, num_warps=8, num_stages=1)
+    _advance_chunks[grid](*rows, solved, batch.cache_slots, states, out, value_dim, **sizes, num_warps=8, num_stages=1)
     return out
 
 

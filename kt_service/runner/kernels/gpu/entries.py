@@ -18,7 +18,7 @@ def turn_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
 
 
 def cache_rows(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
-    _turn_into(x[:, None], norm, cos_sin, recent.pages, recent.batch.slots)
+    _turn_into(x[:, None], norm, cos_sin, recent.pages, recent.batch.cache_slots)
 
 
 def most_visible(entries: Entries) -> int:

@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kt_service.runner.kernels.experts import PARTS, Deltas, Shapes
+from kt_service.runner.kernels.experts import PARTS, Deltas, ExpertShapes
 from kt_service.runner.kernels.gpu.experts_deltas import gather_factors, shrink
 from kt_service.runner.kernels.gpu.experts_places import add_outputs, sort_choices
 from kt_service.runner.kernels.gpu.experts_product import PackedMatrix, Tile, describe, multiply
@@ -27,7 +27,7 @@ GATHER_ROWS = 8  # for each expert, on average. With fewer, hardly any factor is
 POOL_BYTES = 96 << 20  # for gathered factors. They come out of WAVE_BYTES, so the memory plan hardly feels them
 
 
-class GroupedExperts(Shapes):
+class GroupedExperts(ExpertShapes):
     """The same calls give the same bits."""
 
     @cached_property

@@ -11,7 +11,7 @@ from kt_service.runner.kernels import experts as plain
 from kt_service.runner.kernels.gpu.experts_places import count_tiles, find_tile
 
 LANES = tl.constexpr(_engine.PANEL_ROWS)  # ranks are multiples of it
-DOWN, PARTS, FIELDS = tl.constexpr(plain.DOWN), tl.constexpr(plain.PARTS), tl.constexpr(len(plain.Entry._fields))
+DOWN, PARTS, FIELDS = tl.constexpr(plain.DOWN), tl.constexpr(plain.PARTS), tl.constexpr(len(plain.FactorEntry._fields))
 NO_SLOT = tl.constexpr(1 << 30)
 
 

@@ -28,7 +28,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-class Piece(NamedTuple):
+class SliceOffsets(NamedTuple):
     """One slice's part of a matrix, in 32-bit words. Offsets count from the start of the expert's record."""
 
     codes: int
@@ -50,8 +50,8 @@ class PackedMatrix(NamedTuple):
     slice_words: int  # from an expert's record of one slice to that of the next
     slot_words: int  # from a record to the same one of the next slot
     last_slot_words: int  # the same in the last slice
-    piece: Piece
-    last_piece: Piece
+    piece: SliceOffsets
+    last_piece: SliceOffsets
     format: str
     code_bits: int
     scale_type: str
@@ -66,9 +66,9 @@ class PackedMatrix(NamedTuple):
 def describe(layout: _engine.Layout, is_down: bool, in_arena: bool) -> PackedMatrix:
     """A bank keeps each expert's records together, and the arena each slice's."""
 
-    def piece(part: _engine.Slice) -> Piece:
+    def piece(part: _engine.Slice) -> SliceOffsets:
         at, matrix = (part.gate_up.bytes, part.down) if is_down else (0, part.gate_up)
-        return Piece(
+        return SliceOffsets(
             codes=at // 4,
             panel_codes=matrix.panel_bytes // 4,
             scales=(at + matrix.scales_offset) // 4,
@@ -200,7 +200,7 @@ def _piece(words, slot, number, MATRIX: tl.constexpr):
     """The slot's record of that slice, and the matrix's place in it."""
     is_last = number == MATRIX.last_slice
     record = words + slot * tl.where(is_last, MATRIX.last_slot_words, MATRIX.slot_words)
-    return record + tl.cast(number, tl.int64) * MATRIX.slice_words, Piece(
+    return record + tl.cast(number, tl.int64) * MATRIX.slice_words, SliceOffsets(
         tl.where(is_last, MATRIX.last_piece.codes, MATRIX.piece.codes),
         tl.where(is_last, MATRIX.last_piece.panel_codes, MATRIX.piece.panel_codes),
         tl.where(is_last, MATRIX.last_piece.scales, MATRIX.piece.scales),

@@ -14,9 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.runner.kernels import lora
-from kt_service.runner.kernels.lora import Columns, PairStore, RowSlots
+from kt_service.runner.kernels.lora import Columns, LoRASlots, PairStore
 
-__all__ = ["PairStore", "Site"]
+__all__ = ["LoRASite", "PairStore"]
 
 FEW_ROWS = 64
 MAX_SPLITS = 16
@@ -25,22 +25,22 @@ TILE_RANKS = tl.constexpr(16)
 ALIGNMENT = tl.constexpr(lora.ALIGNMENT)
 
 
-class Site(lora.Site):
-    def shrink(self, x: Tensor, slots: RowSlots) -> Tensor:
+class LoRASite(lora.LoRASite):
+    def shrink(self, x: Tensor, slots: LoRASlots) -> Tensor:
         return self._shrink(x[:, None], Columns(0), slots)
 
-    def expand(self, low: Tensor, out: Tensor, slots: RowSlots) -> None:
+    def expand(self, low: Tensor, out: Tensor, slots: LoRASlots) -> None:
         self._expand(low, Columns(self.inputs), out[:, None], slots)
 
-    def add_by_head(self, x: Tensor, down: Columns, up: Columns, out: Tensor, slots: RowSlots) -> None:
+    def add_by_head(self, x: Tensor, down: Columns, up: Columns, out: Tensor, slots: LoRASlots) -> None:
         self._expand(self._shrink(x, down, slots), up, out, slots)
 
-    def add_looked_up(self, ids: Tensor, out: Tensor, slots: RowSlots) -> None:
+    def add_looked_up(self, ids: Tensor, out: Tensor, slots: LoRASlots) -> None:
         low = self._new_low(1, 1, len(ids))
         self._launch(_look_up, 1, low, slots, ids)
         self._expand(low, Columns(0), out[:, None], slots)
 
-    def _shrink(self, x: Tensor, columns: Columns, slots: RowSlots) -> Tensor:
+    def _shrink(self, x: Tensor, columns: Columns, slots: LoRASlots) -> Tensor:
         rows, heads, depth = x.shape
         tile = max(16, min(256 if rows <= FEW_ROWS else 128, triton.next_power_of_2(depth)))
         span = tile * triton.cdiv(depth, tile * (MAX_SPLITS if rows <= FEW_ROWS else 1))
@@ -54,7 +54,7 @@ class Site(lora.Site):
         )  # fmt: skip
         return low
 
-    def _expand(self, low: Tensor, columns: Columns, out: Tensor, slots: RowSlots) -> None:
+    def _expand(self, low: Tensor, columns: Columns, out: Tensor, slots: LoRASlots) -> None:
         (groups, splits, _, _), (_, heads, width), is_stacked = low.shape, out.shape, len(self.widths) > 1
         width = max(self.widths) if is_stacked else width
         self._launch(
@@ -66,7 +66,7 @@ class Site(lora.Site):
     def _new_low(self, groups: int, splits: int, rows: int) -> Tensor:
         return self.store.values.new_empty(groups, splits, rows, self.store.max_rank, dtype=torch.float32)
 
-    def _launch(self, kernel: Any, programs: int, low: Tensor, slots: RowSlots, *own: Any, **constants: Any) -> None:
+    def _launch(self, kernel: Any, programs: int, low: Tensor, slots: LoRASlots, *own: Any, **constants: Any) -> None:
         values, places, rows = self.store.values, self.store.places, low.shape[2]
         tile_rows = 16 if rows <= FEW_ROWS else 64
         kernel[triton.cdiv(rows, tile_rows), programs, len(values)](

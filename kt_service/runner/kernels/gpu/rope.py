@@ -25,7 +25,7 @@ def rope_and_cache(
         cos_sin.contiguous(),
         head_norms,
         float(eps),
-        batch.slots,
+        batch.cache_slots,
         q,
         cache.keys,
         cache.values,
