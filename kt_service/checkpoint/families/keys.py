@@ -59,26 +59,6 @@ def dense_first_fields(file: ConfigFile) -> dict[str, Any]:
     }
 
 
-def qwen_fields(file: ConfigFile) -> dict[str, Any]:
-    """What Qwen2-MoE and Qwen3-MoE share."""
-    # No release has windows, and versions of transformers disagree on the layers that would get one.
-    file.require("use_sliding_window", False)
-    if file.get("dual_chunk_attention_config"):
-        raise file.error("dual_chunk_attention_config is not supported; use the model's own config, not config_1m.json")
-    common = common_fields(file)
-    if any(sliding_layers(file, default=[])):
-        raise file.error("layer_types with sliding_attention is not supported; use a model without windows")
-    dense, step = file.counts("mlp_only_layers"), file.count("decoder_sparse_step", default=1)
-    moe_layers = tuple(n for n in range(step - 1, common["num_layers"], step) if n not in dense)
-    if not moe_layers:
-        raise file.error("mlp_only_layers and decoder_sparse_step leave no layer with experts; use an MoE model")
-    return common | {
-        "moe_layers": moe_layers,
-        "dense_width": file.count("intermediate_size") if len(moe_layers) < common["num_layers"] else 0,
-        "routing": Routing(file.flag("norm_topk_prob")),
-    }
-
-
 def sliding_layers(file: ConfigFile, default: list[bool]) -> list[bool]:
     """Whether each layer has a window."""
     if file.get("layer_types") is None:

@@ -5,21 +5,21 @@ token, beside matrix products that read thousands of times as much.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from ml_dtypes import bfloat16
 from torch import Tensor
 
 from kt_service import _engine
 from kt_service.checkpoint.config import Routing
-from kt_service.checkpoint.formats import Matrix
+from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.cpu_lora import CpuLoRASite, CpuPairStore
-from kt_service.runner.kernels.lora import LoRASite, PairStore
+from kt_service.runner.kernels.lora import LoRASite, LoRASlots, Matrices, PairStore
 from kt_service.runner.kernels.torch_backend import (
     AttentionScoring,
     KVPages,
@@ -31,7 +31,7 @@ from kt_service.runner.kernels.torch_backend import (
 from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.placement import choose_isa, place
 
-OPERATIONS: dict[Any, Any] = {LoRASite: CpuLoRASite, PairStore: CpuPairStore}
+DEPTH_STEP = 32  # the inputs of the engine's matrices are a multiple of it
 
 
 class CpuBackend(TorchBackend):
@@ -69,7 +69,8 @@ class CpuBackend(TorchBackend):
         vars(self).pop("_dense", None)
 
     def operation(self, operation: Operation) -> Operation:
-        return OPERATIONS.get(operation, operation)
+        own: dict[Any, Any] = {LoRASite: CpuLoRASite, PairStore: CpuPairStore}
+        return own.get(operation, operation)
 
     def load_matrix(self, parts: Sequence[Matrix]) -> _engine.DenseMatrix:
         return _engine.DenseMatrix(_bits(stack_bf16(parts)))
@@ -115,3 +116,69 @@ def _bits(values: Tensor) -> np.ndarray:
 
 def _bf16(bits: np.ndarray) -> Tensor:
     return torch.from_numpy(bits).view(torch.bfloat16)
+
+
+class CpuLoRASite(LoRASite):
+    """A site's pairs become two of the engine's matrices: the As stacked, and the Bs along a diagonal.
+
+    Two products then serve all the parts, on every thread, where torch has one. What lies between them is in numpy,
+    whose calls cost less.
+    """
+
+    store: "CpuPairStore"
+
+    def shrink(self, x: Tensor, slots: LoRASlots) -> Any:
+        if not self.by_rows:
+            return super().shrink(x, slots)
+        bits, low = x.view(torch.int16).numpy(), []
+        for slot, rows in slots.groups:
+            if factors := self.store.held(slot, self):
+                (a, b), index = factors, rows if isinstance(rows, slice) else rows.numpy()
+                low.append((index, b, self.store.kernels.product(bits[index], a).astype(bfloat16).view(np.int16)))
+        return low
+
+    def expand(self, low: Any, out: Tensor, slots: LoRASlots) -> None:
+        if not self.by_rows:
+            return super().expand(low, out, slots)
+        sums = out.numpy()
+        with np.errstate(all="ignore"):  # a broken adapter's rows are reported with their logits
+            for index, b, bits in low:
+                sums[index] += self.store.kernels.product(bits, b)
+
+
+class CpuPairStore(PairStore):
+    """An adapter is read where it was loaded, so a slot is only a reference."""
+
+    kernels: CpuBackend
+
+    def slot_bytes(self, max_rank: int) -> int:
+        return 0
+
+    def allocate(self, slots: int, max_rank: int) -> None:
+        self.max_rank = max_rank
+
+    def pack(self, sites: Iterable[tuple[LoRASite, Matrices]]) -> dict[int, Any]:
+        return {site.first: self._pack_site(site, matrices) for site, matrices in sites}
+
+    def set_slot(self, slot: int, packed: dict[int, Any] | None) -> None:
+        self._seated[slot] = packed or {}
+
+    def held(self, slot: int, site: LoRASite) -> Any:
+        return self._seated.get(slot, {}).get(site.first)
+
+    def pair(self, slot: int, site: LoRASite, part: int) -> Tensor | None:
+        pairs = self.held(slot, site)
+        return pairs and pairs[part]
+
+    def _pack_site(self, site: LoRASite, matrices: Matrices) -> list[Any]:
+        if not site.by_rows:
+            return [None if matrix is None else torch.from_numpy(matrix.astype(np.float32)) for matrix in matrices]
+        present = [(part, matrix) for part, matrix in enumerate(matrices) if matrix is not None]
+        depth = -(-sum(len(matrix) for _, matrix in present) // DEPTH_STEP) * DEPTH_STEP
+        a, b = (np.zeros(shape, present[0][1].dtype) for shape in ((depth, site.inputs), (site.edges[-1], depth)))
+        first = 0
+        for part, matrix in present:
+            ranks, first = slice(first, first + len(matrix)), first + len(matrix)
+            a[ranks] = matrix[:, : site.inputs]
+            b[site.edges[part] : site.edges[part + 1], ranks] = matrix[:, site.inputs :].T
+        return [self.kernels.load_matrix([Matrix(BF16, factor)]) for factor in (a, b)]

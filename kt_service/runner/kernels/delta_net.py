@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from kt_service.runner.kernels.torch_backend import PagedBatch
+from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm
 
 CHUNK_ROWS = 64
 UNIT_EPS = 1e-6  # under the root of q's and k's lengths
@@ -92,3 +92,13 @@ def _advance_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Te
     out = (q @ state).mul_(since_start).baddbmm_((q @ k.mT).mul_(between), writes)
     state.mul_(since_start[:, -1:]).baddbmm_((until_end * k).mT, writes)
     return out
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x is BF16 and gate FP32, both [rows, width]."""
+    return gate.sigmoid().mul_(x).bfloat16()
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The RMS norm of each head of x, [rows, heads, dim], times the SiLU of gate, [rows, heads * dim]. All are FP32."""
+    return silu(gate).mul_(rms_norm(x, weight, eps).flatten(1)).bfloat16()

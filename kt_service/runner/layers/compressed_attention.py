@@ -9,11 +9,8 @@ from torch import Tensor
 
 from kt_service.checkpoint.families.deepseek_v4 import LARGEST_RATIO, DeepseekV4, DeepseekV4Config
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.compressed_attention import attend
-from kt_service.runner.kernels.compressor import Unfinished, pool
-from kt_service.runner.kernels.entries import Entries, Norm, cache_rows, turn_heads
-from kt_service.runner.kernels.grouped_linear import GroupedLinear
-from kt_service.runner.kernels.indexer import choose_entries
+from kt_service.runner.kernels.compressed_attention import GroupedLinear, attend, choose_entries
+from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished, cache_rows, pool, turn_heads
 from kt_service.runner.kernels.lora import Columns
 from kt_service.runner.kernels.torch_backend import AttentionScoring
 from kt_service.runner.layers.batch import Caches, ForwardBatch

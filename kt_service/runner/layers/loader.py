@@ -12,10 +12,8 @@ from kt_service.checkpoint.formats import Matrix
 from kt_service.checkpoint.shards import Shard, vocabulary_share
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.torch_backend import TorchBackend
-from kt_service.runner.layers.linear import Embedding, Linear
-from kt_service.runner.layers.norm import AddCentredNorm, AddNorm
+from kt_service.runner.layers.basic import AddCentredNorm, AddNorm, Embedding, Linear, SharedEmbedding, SharedHead
 from kt_service.runner.layers.rope import Rope
-from kt_service.runner.layers.vocabulary import SharedEmbedding, SharedHead
 from kt_service.runner.lora.targets import Part, Targets
 
 

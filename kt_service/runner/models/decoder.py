@@ -6,8 +6,7 @@ from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.layers.attention import Attention
 from kt_service.runner.layers.batch import ForwardBatch, Layer, Mixer
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.layers.mlp import Mlp
-from kt_service.runner.layers.moe import Moe
+from kt_service.runner.layers.moe import Mlp, Moe
 
 
 class DecoderLayer:

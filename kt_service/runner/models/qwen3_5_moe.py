@@ -1,9 +1,9 @@
 """Qwen3.5-MoE: the shared decoder, with a GatedDeltaNet or gated attention in each layer."""
 
 from kt_service.checkpoint.families import qwen3_5_moe
+from kt_service.runner.layers.attention import GatedAttention
 from kt_service.runner.layers.batch import Layer
 from kt_service.runner.layers.delta_net import GatedDeltaNet
-from kt_service.runner.layers.gated_attention import GatedAttention
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models.decoder import Decoder, DecoderLayer
 

@@ -21,8 +21,7 @@ from kt_service.runner.distributed.group import Group
 from kt_service.runner.distributed.members import Follower, Leader
 from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.cpu import CpuBackend
-from kt_service.runner.kernels.dispatch import skip_resident, take_share
-from kt_service.runner.kernels.experts import GroupedExperts
+from kt_service.runner.kernels.experts import GroupedExperts, skip_resident, take_share
 from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.adapters import Adapters

@@ -8,18 +8,15 @@ import pytest
 import torch
 
 from kt_service.checkpoint.formats import Encoding, Matrix
-from kt_service.runner.kernels import compressed_attention as pooled_attention
-from kt_service.runner.kernels import compressor as pooling
-from kt_service.runner.kernels import entries, indexer
-from kt_service.runner.kernels import hyper_connections as streams
-from kt_service.runner.kernels.entries import Entries, Norm
+from kt_service.runner.kernels import compressed_attention as attention
+from kt_service.runner.kernels import compressor, hyper_connections
+from kt_service.runner.kernels.compressed_attention import GroupedLinear
+from kt_service.runner.kernels.compressor import Entries, Norm
 from kt_service.runner.kernels.gpu import compressed_attention as gpu_attention
-from kt_service.runner.kernels.gpu import compressor as gpu_pooling
-from kt_service.runner.kernels.gpu import entries as gpu_entries
-from kt_service.runner.kernels.gpu import hyper_connections as gpu_streams
-from kt_service.runner.kernels.gpu import indexer as gpu_indexer
-from kt_service.runner.kernels.gpu.backend import TILE_PRODUCT_ROWS, TritonBackend
-from kt_service.runner.kernels.grouped_linear import GroupedLinear
+from kt_service.runner.kernels.gpu import compressor as gpu_compressor
+from kt_service.runner.kernels.gpu import hyper_connections as gpu_hyper_connections
+from kt_service.runner.kernels.gpu.backend import TritonBackend
+from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS
 from kt_service.runner.kernels.torch_backend import AttentionScoring, TorchBackend
 from tests.runner.kernels.batches import batch_of, random_angles
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
@@ -62,17 +59,19 @@ def columns(rows, width):
 
 def random_mix(hidden, rounds=20):
     projection = torch.randn(24, 4 * hidden) * hidden**-0.5
-    return streams.StreamMix(projection, torch.rand(24) + 0.5, torch.randn(24), torch.randn(hidden), 0.1, rounds, 0.01)
+    return hyper_connections.StreamMix(
+        projection, torch.rand(24) + 0.5, torch.randn(24), torch.randn(hidden), 0.1, rounds, 0.01
+    )
 
 
 @pytest.mark.parametrize(("rows", "rounds"), [(1, 20), (18, 2)])
 def test_the_stream_mix(device, rows, rounds):
-    ours = streams.start_streams(torch.randn(rows, 150))
+    ours = hyper_connections.start_streams(torch.randn(rows, 150))
     theirs = ours.clone()
     for delta in (None, columns(rows, 150)):
         mix = random_mix(150, rounds)
-        x = gpu_streams.mix_streams(ours, delta, mix)
-        torch.testing.assert_close(x, streams.mix_streams(theirs, delta, mix), **BF16)
+        x = gpu_hyper_connections.mix_streams(ours, delta, mix)
+        torch.testing.assert_close(x, hyper_connections.mix_streams(theirs, delta, mix), **BF16)
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
@@ -80,20 +79,20 @@ def test_the_stream_mix(device, rows, rounds):
 def test_turning_heads(device, normalises):
     norm = Norm(torch.randn(DIM), 0.1) if normalises else None
     arguments = columns(3, 35 * DIM).unflatten(1, (35, DIM)), norm, random_angles(3, TURNED)
-    torch.testing.assert_close(gpu_entries.turn_heads(*arguments), entries.turn_heads(*arguments), **BF16)
+    torch.testing.assert_close(gpu_compressor.turn_heads(*arguments), compressor.turn_heads(*arguments), **BF16)
 
 
 def test_caching_rows(device):
     ours = random_entries([(14, 18), (0, 1)], 1, 16)
     theirs = replace(ours, pages=ours.pages.clone())
     arguments = columns(5, DIM), Norm(torch.randn(DIM), 0.1), random_angles(5, TURNED)
-    gpu_entries.cache_rows(*arguments, ours)
-    entries.cache_rows(*arguments, theirs)
+    gpu_compressor.cache_rows(*arguments, ours)
+    compressor.cache_rows(*arguments, theirs)
     torch.testing.assert_close(ours.pages, theirs.pages, equal_nan=True, **BF16)
 
 
 @pytest.mark.parametrize(("ratio", "parts"), [(4, 2), (8, 1)])
-@pytest.mark.parametrize("backend", [pooling, gpu_pooling], ids=["plain", "triton"])
+@pytest.mark.parametrize("backend", [compressor, gpu_compressor], ids=["plain", "triton"])
 def test_pooling_in_any_chunks_gives_the_entries_of_the_whole(device, backend, ratio, parts):
     ends = [(0, 0), (1, 6), (3, 7), (4, 8), (5, 9), (23, 10), (24, 26)]
     x, angles = [columns(26, 2 * parts * DIM) * 3 for _ in range(2)], random_angles(26, TURNED)
@@ -103,9 +102,9 @@ def test_pooling_in_any_chunks_gives_the_entries_of_the_whole(device, backend, r
     for bounds in pairwise(ends):
         ours = Entries(pages, ratio, batch_of(table, *bounds, 2 * ratio))
         rows = torch.cat([own[start:end] for own, start, end in zip(x, *bounds, strict=True)])
-        unfinished = pooling.Unfinished(kept, own_pages.repeat_interleave(ours.batch.device_spans[:, 1]))
+        unfinished = compressor.Unfinished(kept, own_pages.repeat_interleave(ours.batch.device_spans[:, 1]))
         cos_sin = angles[ours.batch.positions // ratio * ratio]
-        backend.pool(rows, bias, norm, cos_sin, unfinished, ours if backend is pooling else replayed(ours))
+        backend.pool(rows, bias, norm, cos_sin, unfinished, ours if backend is compressor else replayed(ours))
 
     expected = torch.full_like(pages, torch.nan)
     for sequence, end in enumerate(ends[-1]):
@@ -116,22 +115,22 @@ def test_pooling_in_any_chunks_gives_the_entries_of_the_whole(device, backend, r
             mean = ((gates[positions, part] + bias[positions % ratio, part]).softmax(0) * values[positions, part]).sum(
                 0
             )
-            entry = entries.turn_heads(mean[None, None], norm, angles[None, number * ratio])
+            entry = compressor.turn_heads(mean[None, None], norm, angles[None, number * ratio])
             expected[table[sequence, number // 2], number % 2] = entry[0, 0]
     torch.testing.assert_close(pages, expected, equal_nan=True, **BF16)
 
 
 @pytest.mark.parametrize("chunks", [[(0, 4), (36, 41), (600, 603)], [(0, 1), (8700, 8701), (70, 71)]], ids=str)
-@pytest.mark.parametrize("backend", [indexer, gpu_indexer], ids=["plain", "triton"])
+@pytest.mark.parametrize("backend", [attention, gpu_attention], ids=["plain", "triton"])
 def test_the_indexer_chooses_the_best_visible_entries(device, monkeypatch, backend, chunks):
     monkeypatch.setattr(backend, "SCORE_ITEMS", 1000)
-    monkeypatch.setattr(indexer, "SCORED_ENTRIES", 100)
-    monkeypatch.setattr(gpu_indexer, "SCORING_PROGRAMS", 2)
+    monkeypatch.setattr(attention, "SCORED_ENTRIES", 100)
+    monkeypatch.setattr(gpu_attention, "SCORING_PROGRAMS", 2)
     keys, top_k = random_entries(chunks, 4, 8), 9
     rows = len(keys.batch.positions)
     q, weights = torch.randn(rows, 5, DIM).bfloat16(), columns(rows, 5)
     weights[-1], weights[-2] = -weights[-1].abs(), torch.tensor([-1, 0, 0, 0, 0])  # negative scores, and many ties
-    chosen = backend.choose_entries(q, weights, keys if backend is indexer else replayed(keys), top_k)
+    chosen = backend.choose_entries(q, weights, keys if backend is attention else replayed(keys), top_k)
 
     for row, sequence in enumerate(torch.repeat_interleave(keys.batch.device_spans[:, 1]).tolist()):
         visible = keys.vectors[keys.slots(sequence, torch.arange((int(keys.batch.positions[row]) + 1) // 4))]
@@ -146,7 +145,7 @@ def test_any_scores_give_distinct_visible_entries(device):
     keys = random_entries([(200, 206)], 4, 8)
     keys.vectors[::2] = torch.nan
     weights = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0, 1])[:, None]
-    chosen = gpu_indexer.choose_entries(torch.randn(6, 1, DIM).bfloat16(), weights, keys, 9)
+    chosen = gpu_attention.choose_entries(torch.randn(6, 1, DIM).bfloat16(), weights, keys, 9)
     for numbers, position in zip(chosen.tolist(), range(200, 206), strict=True):
         assert len(set(numbers) & set(range((position + 1) // 4))) == 9
 
@@ -155,7 +154,7 @@ def test_any_scores_give_distinct_visible_entries(device):
 @pytest.mark.parametrize("reads", ["window", "all", "chosen"])
 def test_attention(device, monkeypatch, reads, chunks):
     monkeypatch.setattr(gpu_attention, "PROGRAMS", 1 if len(chunks) == 2 else 18)
-    monkeypatch.setattr(pooled_attention, "SCORE_ITEMS", 15000)
+    monkeypatch.setattr(attention, "SCORE_ITEMS", 15000)
     recent = random_entries(chunks, 1, 16, window=37)
     pooled = None if reads == "window" else random_entries(chunks, 4, 8)
     positions, chosen = recent.batch.positions.tolist(), None
@@ -167,7 +166,7 @@ def test_attention(device, monkeypatch, reads, chunks):
     q = torch.randn(len(positions), 19, DIM).bfloat16()
     arguments = q, AttentionScoring(0.3, 37, sinks=torch.randn(19) * 3), random_angles(len(q), TURNED)
     ours = gpu_attention.attend(*arguments, replayed(recent), replayed(pooled), chosen)
-    torch.testing.assert_close(ours, pooled_attention.attend(*arguments, recent, pooled, chosen), **BF16)
+    torch.testing.assert_close(ours, attention.attend(*arguments, recent, pooled, chosen), **BF16)
     assert not ours.isnan().any()
 
 
@@ -195,13 +194,15 @@ def test_they_compile_at_full_size_without_spilling(target):
     angles, norm, recent = torch.empty(1, 64), Norm(torch.empty(512), 1e-6), cache(1, 512, 16)
     scoring = AttentionScoring(0.1, 128, sinks=torch.empty(64))
     with compiled_for(target) as kernels:
-        gpu_streams.mix_streams(torch.empty(1, 4 * 4096 + streams.TAIL), torch.empty(1, 4096), random_mix(4096))
-        gpu_entries.cache_rows(torch.empty(1, 512), norm, angles, recent)
-        q = gpu_entries.turn_heads(torch.empty(1, 64, 512), norm, angles)
-        unfinished = pooling.Unfinished(torch.empty(2, 2, 2, 512), recent.batch.cache_slots)
-        gpu_pooling.pool(torch.empty(1, 2048), torch.empty(4, 2, 512), norm, angles, unfinished, cache(4, 512))
-        index_q = gpu_entries.turn_heads(torch.empty(1, 64, 128), None, angles)
-        chosen = gpu_indexer.choose_entries(index_q, torch.empty(1, 64), cache(4, 128), 512)
+        gpu_hyper_connections.mix_streams(
+            torch.empty(1, 4 * 4096 + hyper_connections.TAIL), torch.empty(1, 4096), random_mix(4096)
+        )
+        gpu_compressor.cache_rows(torch.empty(1, 512), norm, angles, recent)
+        q = gpu_compressor.turn_heads(torch.empty(1, 64, 512), norm, angles)
+        unfinished = compressor.Unfinished(torch.empty(2, 2, 2, 512), recent.batch.cache_slots)
+        gpu_compressor.pool(torch.empty(1, 2048), torch.empty(4, 2, 512), norm, angles, unfinished, cache(4, 512))
+        index_q = gpu_compressor.turn_heads(torch.empty(1, 64, 128), None, angles)
+        chosen = gpu_attention.choose_entries(index_q, torch.empty(1, 64), cache(4, 128), 512)
         gpu_attention.attend(q, scoring, angles, recent, cache(4, 512), chosen)
         gpu_attention.attend(q, scoring, angles, recent, cache(128, 512), None)
         gpu_attention.attend(q, scoring, angles, recent, None, None)

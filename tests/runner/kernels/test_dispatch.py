@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kt_service.runner.kernels import dispatch as plain
-from kt_service.runner.kernels.gpu import dispatch as gpu
+from kt_service.runner.kernels import experts as plain
+from kt_service.runner.kernels.gpu import experts as gpu
 from tests.runner.kernels.triton_harness import compiled_for, every_target
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kt_service.runner.kernels import gates as plain
-from kt_service.runner.kernels.gpu import gates as gpu
+from kt_service.runner.kernels import delta_net as plain
+from kt_service.runner.kernels.gpu import delta_net as gpu
 from tests.runner.kernels.triton_harness import compiled_for, every_target
 
 EPS = 0.1

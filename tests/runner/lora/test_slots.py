@@ -10,7 +10,7 @@ from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.adapter import dense_targets, random_adapter
 from kt_service.common.errors import RequestError
 from kt_service.runner.kernels.torch_backend import TorchBackend
-from kt_service.runner.layers import mlp
+from kt_service.runner.layers import moe
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from tests.runner.lora.mixed import load_all, taking
@@ -90,7 +90,7 @@ def test_an_mlp_in_blocks_keeps_each_rows_adapter(tmp_path, monkeypatch):
         base = our_logprobs(loop, *case)
         with taking(loop, ["a", None, "a"]):
             whole = our_logprobs(loop, *case)
-            monkeypatch.setattr(mlp, "MLP_ROWS", 5)
+            monkeypatch.setattr(moe, "MLP_ROWS", 5)
             assert (our_logprobs(loop, *case) - whole).abs().mean() < 0.01 < 0.1 < (whole - base).abs().mean()
 
 

@@ -12,8 +12,7 @@ from ml_dtypes import bfloat16
 from kt_service import _engine
 from kt_service.common.errors import RequestError
 from kt_service.runner.kernels import experts as plain
-from kt_service.runner.kernels.dispatch import skip_resident, take_share
-from kt_service.runner.kernels.experts import GroupedExperts
+from kt_service.runner.kernels.experts import GroupedExperts, skip_resident, take_share
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload import copier, dispatch, executors, popularity

@@ -22,6 +22,7 @@ FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet subtracts no infinities
 SEARCH_BLOCK = tl.constexpr(128)
+ROPE_ITEMS = 1024  # values that one program rotates
 
 
 class Tiling(NamedTuple):
@@ -201,3 +202,80 @@ def _locate(tile, spans, sequences, GROUP: tl.constexpr, BLOCK_QUERIES: tl.const
         sequence = tl.maximum(sequence, tl.max(tl.where(has_begun, numbers, 0)))
         first_tile = tl.maximum(first_tile, tl.max(tl.where(has_begun, first_tiles, 0)))
     return sequence, (tile - first_tile) * BLOCK_QUERIES
+
+
+def rope_and_cache(
+    qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
+) -> Tensor:
+    """The head norms, RoPE and the cache write are one launch."""
+    _, kv_heads, head_dim, _ = cache.keys.shape
+    all_heads = qkv.shape[1] // head_dim
+    q = torch.empty(len(qkv), all_heads - 2 * kv_heads, head_dim, dtype=torch.float32, device=qkv.device)
+    block_dims = triton.next_power_of_2(head_dim)
+    block_heads = max(1, ROPE_ITEMS // block_dims)
+    _rope_and_cache[len(qkv), triton.cdiv(all_heads, block_heads)](
+        qkv,
+        qkv.stride(0),
+        cos_sin.contiguous(),
+        head_norms,
+        float(eps),
+        batch.cache_slots,
+        q,
+        cache.keys,
+        cache.values,
+        HEADS=q.shape[1],
+        KV_HEADS=kv_heads,
+        HEAD_DIM=head_dim,
+        PAIRS=cos_sin.shape[1] // 2,
+        PAGE=PAGE_TOKENS,
+        BLOCK_HEADS=block_heads,
+        BLOCK_DIMS=block_dims,
+    )
+    return q
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots"])
+def _rope_and_cache(
+    qkv,
+    qkv_stride,
+    cos_sin,
+    head_norms,
+    eps,
+    slots,
+    q,
+    keys,
+    values,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + row).to(tl.int64)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]  # of q, then of k, then of v
+    dims = tl.arange(0, BLOCK_DIMS)[None, :]
+    inside = (heads < HEADS + 2 * KV_HEADS) & (dims < HEAD_DIM)
+    is_q, is_v = heads < HEADS, heads >= HEADS + KV_HEADS
+    is_low, turns = dims < PAIRS, dims < 2 * PAIRS
+    partners = tl.where(is_low, dims + PAIRS, dims - PAIRS)
+
+    source = qkv + row * qkv_stride + heads * HEAD_DIM
+    raw = tl.load(source + dims, inside, 0.0)
+    x, partner = raw, tl.load(source + partners, inside & turns, 0.0)
+    angles = cos_sin + row * 2 * PAIRS + tl.where(is_low, dims, partners)
+    cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + PAIRS, turns, 0.0)
+    if head_norms is not None:
+        weights = head_norms + tl.where(is_q, 0, HEAD_DIM)
+        factors = tl.rsqrt(tl.sum(raw * raw, 1, keep_dims=True) / HEAD_DIM + eps)
+        x *= factors * tl.load(weights + dims, inside, 0.0)
+        partner *= factors * tl.load(weights + partners, inside & turns, 0.0)
+    x = x * cos + partner * tl.where(is_low, -sin, sin)
+
+    tl.store(q + (row * HEADS + heads) * HEAD_DIM + dims, x, inside & is_q)
+    page, place = slot // PAGE, slot % PAGE
+    starts = (page * KV_HEADS + heads - tl.where(is_v, HEADS + KV_HEADS, HEADS)) * (PAGE * HEAD_DIM)
+    tl.store(keys + starts + dims * PAGE + place, x, inside & ~is_q & ~is_v)
+    tl.store(values + starts + place * HEAD_DIM + dims, raw, inside & is_v)

@@ -9,16 +9,18 @@ from torch import Tensor
 
 from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import Matrix
-from kt_service.runner.kernels.gpu.attention import attention
-from kt_service.runner.kernels.gpu.matrices import Fp8Matrix, expand_rows, tile_product, vector_product
-from kt_service.runner.kernels.gpu.rope import rope_and_cache
+from kt_service.runner.kernels.gpu.attention import attention, rope_and_cache
+from kt_service.runner.kernels.gpu.matrices import (
+    TILE_PRODUCT_ROWS,
+    Fp8Matrix,
+    expand_rows,
+    tile_product,
+    vector_product,
+)
 from kt_service.runner.kernels.gpu.routing import route
 from kt_service.runner.kernels.gpu.rows import activate, add_norm
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, Operation, PagedBatch, TorchBackend
 
-# Above this many rows, an FP8 matrix is expanded to BF16 for cuBLAS. An estimate: a product of this size takes about
-# twice as long as the expansion.
-TILE_PRODUCT_ROWS = 256
 SLAB_WEIGHTS = 1 << 25  # the most that are expanded at once
 
 StackedMatrix = list[Tensor | Fp8Matrix]  # a stacked matrix, cut where its parts change between BF16 and FP8

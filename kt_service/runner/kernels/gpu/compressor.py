@@ -1,16 +1,125 @@
-"""Pooling with one program for each entry that a step's rows add to."""
+"""Writes compressed attention's entries, and finds a token's entries in their pages."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kt_service.runner.kernels.compressor import Unfinished
-from kt_service.runner.kernels.entries import Entries, Norm
-from kt_service.runner.kernels.gpu.entries import normalised, turned
+from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished
 from kt_service.runner.kernels.gpu.rows import block_of
+
+TURNED_ITEMS = 2048  # by one program
+
+
+def turn_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
+    out = torch.empty(x.shape, dtype=torch.bfloat16, device=x.device)
+    _turn_into(x, norm, cos_sin, out, None)
+    return out
+
+
+def cache_rows(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
+    _turn_into(x[:, None], norm, cos_sin, recent.pages, recent.batch.cache_slots)
+
+
+def most_visible(entries: Entries) -> int:
+    """A bound on the entries that a row sees. That of a decode step holds for every replay."""
+    batch = entries.batch
+    if batch.is_decode:
+        return batch.page_table.shape[1] * entries.pages.shape[1]
+    return int(batch.spans[:, 2].max()) // entries.ratio
+
+
+def _turn_into(x: Tensor, norm: Norm | None, cos_sin: Tensor, out: Tensor, slots: Tensor | None) -> None:
+    rows, heads, dim = x.shape
+    block_heads = min(triton.next_power_of_2(heads), triton.cdiv(TURNED_ITEMS, block_of(dim)))
+    _turn_heads[rows, triton.cdiv(heads, block_heads)](
+        x,
+        x.stride(0),
+        norm.weight if norm else None,
+        norm.eps if norm else 0.0,
+        cos_sin,
+        out,
+        slots,
+        HEADS=heads,
+        DIM=dim,
+        TURNED=cos_sin.shape[1],
+        BLOCK_HEADS=block_heads,
+        BLOCK_DIM=block_of(dim),
+    )
+
+
+@triton.jit
+def sequence_of(row, spans, sequences):
+    """The last of the spans that start at or before the row. A decode step needs no search, and gives 0 sequences."""
+    count = tl.where(sequences == 0, row + 1, 0)
+    for first in range(0, sequences, 128):
+        numbers = first + tl.arange(0, 128)
+        count += (tl.load(spans + 3 * numbers, numbers < sequences, row + 1) <= row).to(tl.int32).sum(0)
+    return count - 1
+
+
+@triton.jit
+def entry_starts(cache, pages, numbers, PAGE: tl.constexpr, DIM: tl.constexpr):
+    """With DIM factored out, Triton 3.6 would take every entry to be as aligned as a page is."""
+    return cache + pages.to(tl.int64) * (PAGE * DIM) + numbers % PAGE * DIM
+
+
+@triton.jit
+def load_entries(pages, table, numbers, live, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """[numbers, BLOCK_DIM], with zeros for those that are not live. `table` is the sequence's own."""
+    starts = entry_starts(pages, tl.load(table + numbers // PAGE, live, 0), numbers, PAGE, DIM)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    return tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
+
+
+@triton.jit
+def normalised(x, weight, eps, DIM: tl.constexpr):
+    """x is [heads, at least DIM], and zero beyond DIM."""
+    dims = tl.arange(0, x.shape[1])[None, :]
+    return x * tl.rsqrt((x * x).sum(1) / DIM + eps)[:, None] * tl.load(weight + dims, dims < DIM, 0.0)
+
+
+@triton.jit
+def turned(x, cos_sin, direction, DIM: tl.constexpr, TURNED: tl.constexpr):
+    """x is [heads, at least DIM], and cos_sin is its row's."""
+    pairs = tl.arange(0, x.shape[1] // 2)[None, :] - (DIM - TURNED) // 2
+    turns = (pairs >= 0) & (pairs < TURNED // 2)
+    cos = tl.load(cos_sin + pairs, turns, 1.0)
+    sin = tl.load(cos_sin + TURNED // 2 + pairs, turns, 0.0) * direction
+    even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+    return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(x.shape[0], x.shape[1])
+
+
+@triton.jit
+def _turn_heads(
+    x,
+    stride,
+    weight,
+    eps,
+    cos_sin,
+    out,
+    slots,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TURNED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (heads < HEADS) & (dims < DIM)
+    values = tl.load(x + row * stride + heads * DIM + dims, inside, 0.0)
+    if weight is not None:
+        values = normalised(values, weight, eps, DIM)
+    values = turned(values, cos_sin + row * TURNED, 1.0, DIM, TURNED)
+    if slots is not None:
+        row = tl.load(slots + row).to(tl.int64)
+    tl.store(out + (row * HEADS + heads) * DIM + dims, values, inside)
 
 
 def pool(x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: Unfinished, entries: Entries) -> None:
+    """One program serves each entry that the batch's tokens add to."""
     batch, (ratio, parts, dim) = entries.batch, gate_bias.shape
     most_rows = 1 if batch.is_decode else int(batch.spans[:, 1].max())
     # With many rows, one program would overwrite what another has yet to read.

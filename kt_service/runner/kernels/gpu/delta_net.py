@@ -4,6 +4,7 @@ A prefill solves every chunk's triangular system at once, and then walks each se
 registers. Its products read TF32 and sum in FP32, so the state itself is never rounded.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,6 +25,7 @@ CHANNELS = tl.constexpr(128)  # of the convolution, for each program
 ERRORS_TO_WRITES = tl.constexpr(0)
 WRITES_TO_OUTPUTS = tl.constexpr(CHUNK.value)
 Q_READS, K_READS, K_WRITES, CHUNK_DECAY, SOLVED_WIDTH = (tl.constexpr(2 * CHUNK.value + n) for n in range(5))
+GATED_ITEMS = 1024  # values of a gate, for each program
 
 
 def convolve(x: Tensor, taps: Tensor, batch: PagedBatch, tails: Tensor) -> Tensor:
@@ -221,3 +223,44 @@ def _advance_chunks(
         state *= tl.load(solved + (first + start) * HEADS * SOLVED_WIDTH + CHUNK_DECAY)
         state += tl.dot(tl.trans(k), tl.load(own + K_WRITES, live, 0.0) * writes)
     tl.store(stored, state, exists)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    rows, width = x.shape
+    out = x.new_empty(rows, width)
+    _sigmoid_gate[rows, triton.cdiv(width, GATED_ITEMS)](x, x.stride(0), gate, gate.stride(0), out, width, GATED_ITEMS)
+    return out
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, heads, dim = x.shape
+    out = x.new_empty(rows, heads * dim, dtype=torch.bfloat16)
+    lanes = triton.next_power_of_2(dim)
+    block = max(1, GATED_ITEMS // lanes)
+    _gated_norm[rows, triton.cdiv(heads, block)](
+        x.contiguous(), gate, gate.stride(0), weight, eps, out, heads, dim, block, lanes
+    )
+    return out
+
+
+@triton.jit
+def _sigmoid_gate(x, x_stride, gate, gate_stride, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = columns < WIDTH
+    values = tl.load(x + row * x_stride + columns, live).to(tl.float32)
+    values *= tl.sigmoid(tl.load(gate + row * gate_stride + columns, live))
+    tl.store(out + row * WIDTH + columns, values.to(tl.bfloat16), live)
+
+
+@triton.jit
+def _gated_norm(
+    x, gate, gate_stride, weight, eps, out,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    lanes = tl.arange(0, LANES)[None, :]
+    columns, live = heads * DIM + lanes, (heads < HEADS) & (lanes < DIM)
+    values = tl.load(x + row * HEADS * DIM + columns, live, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None] * tl.load(weight + lanes, lanes < DIM)
+    z = tl.load(gate + row * gate_stride + columns, live)
+    tl.store(out + row * HEADS * DIM + columns, (values * z * tl.sigmoid(z)).to(tl.bfloat16), live)

@@ -14,6 +14,9 @@ from torch import Tensor
 
 from kt_service.checkpoint.formats import FP8_BLOCK, PANEL_ROWS, Matrix
 
+# Above this many rows, an FP8 matrix is expanded to BF16 for cuBLAS. An estimate: a product of this size takes about
+# twice as long as the expansion.
+TILE_PRODUCT_ROWS = 256
 VECTOR_TILE = 8192  # weights that a program of the one-row product reads at a time
 SCALE_DEPTH = tl.constexpr(FP8_BLOCK)
 RUN = tl.constexpr(8)  # the BF16 values that a thread reads with one instruction

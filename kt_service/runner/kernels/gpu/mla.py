@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.gpu.entries import entry_starts
+from kt_service.runner.kernels.gpu.compressor import entry_starts
 from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, Fp8Matrix, e4m3_to_bf16, load_scales
 from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, join_splits
