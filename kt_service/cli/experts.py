@@ -64,10 +64,10 @@ def _serve(settings: Settings, address: str, listeners: Listeners) -> NoReturn:
 
 
 def _announce(settings: Settings, address: str, ready: dict[str, Any]) -> None:
-    card, path = ready["card"], ready["path"]
-    experts = f"{len(card['moe_layers'])} layers of {card['num_experts']} experts"
+    model, path = ready["card"], ready["path"]
+    experts = f"{len(model['moe_layers'])} layers of {model['num_experts']} experts"
     with suppress(OSError):  # the reader of our output may be long gone at a restart
-        print(f"Model: {card['model_type']}, {experts}, {card['activation']}")
+        print(f"Model: {model['model_type']}, {experts}, {model['activation']}")
         print(f"Routed experts: {path['format']}, {path['kernels']}, {' + '.join(map(str, path['threads']))} threads")
         print(f"Serving the experts of {settings.model} at {address}", flush=True)
 

@@ -24,7 +24,7 @@ ID_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @dataclass
-class _Job:
+class _ExpertCall:
     layer: int  # among the MoE layers
     inputs: tuple[Tensor, Tensor, Tensor]  # copies, in the mailbox's types
     device: torch.device
@@ -53,10 +53,10 @@ class ExpertClient:
                 raise ServiceError(f"an update of the experts at {sidecar.address} broke off; restart kt-experts")
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._release.atexit = False  # a daemon thread may still be waiting, and the sidecar sees us go anyway
-        self.info: ModelFingerprint = sidecar.card
+        self.info: ModelFingerprint = sidecar.fingerprint
         self._process = os.getpid()
         self._mailbox_lock = threading.RLock()  # a signal handler may close us while we wait
-        self._in_mailbox: _Job | None = None
+        self._in_mailbox: _ExpertCall | None = None
         self._own = threading.local()
 
     def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
@@ -65,25 +65,25 @@ class ExpertClient:
         x is [rows, hidden_size]. ids and weights are [rows, top_k], and the id -1 chooses nothing.
         """
         self._require_open()
-        if getattr(self._own, "job", None):
+        if getattr(self._own, "call", None):
             raise RequestError("submit", "this thread has a request under way; call wait() first")
-        job = _Job(self._index_of(layer), _checked_copies(self.info, x, ids, weights), x.device)
+        call = _ExpertCall(self._index_of(layer), _checked_copies(self.info, x, ids, weights), x.device)
         with self._mailbox_lock:
-            self._post(job)
-            self._own.job = job
+            self._post(call)
+            self._own.call = call
 
     def wait(self) -> Tensor:
         """The weighted sums of this thread's request: a new FP32 [rows, hidden_size] on the device of x."""
-        job: _Job | None = vars(self._own).pop("job", None)
+        call: _ExpertCall | None = vars(self._own).pop("call", None)
         self._require_open()
-        if job is None:
+        if call is None:
             raise RequestError("wait", "this thread has no request under way; call submit() first")
         with self._mailbox_lock:
-            if job.sums is None:
-                if self._in_mailbox is not job:  # another thread failed or was interrupted while collecting it
-                    self._post(job)
+            if call.sums is None:
+                if self._in_mailbox is not call:  # another thread failed or was interrupted while collecting it
+                    self._post(call)
                 self._collect()
-        return torch.from_numpy(job.sums).to(job.device)
+        return torch.from_numpy(call.sums).to(call.device)
 
     def close(self) -> None:
         """Leaves the sidecar running. Also happens on garbage collection."""
@@ -108,26 +108,26 @@ class ExpertClient:
             raise RequestError("layer", f"must be one of the MoE layers {list(self.info.moe_layers)}, not {layer!r}")
         return self.info.moe_layers.index(layer)
 
-    def _post(self, job: _Job) -> None:
+    def _post(self, call: _ExpertCall) -> None:
         self._collect()  # for the thread that was here before, so that nobody depends on its calling `wait`
-        self._send(job, 0)
-        self._in_mailbox = job
+        self._send(call, 0)
+        self._in_mailbox = call
 
     def _collect(self) -> None:
-        job, self._in_mailbox = self._in_mailbox, None
-        if job is None:
+        call, self._in_mailbox = self._in_mailbox, None
+        if call is None:
             return
-        sums = np.empty(job.inputs[0].shape, np.float32)
+        sums = np.empty(call.inputs[0].shape, np.float32)
         for start in range(0, max(1, len(sums)), MAILBOX_ROWS):
             if start:
-                self._send(job, start)
+                self._send(call, start)
             sums[start : start + MAILBOX_ROWS] = self._receive()
-        job.sums = sums
+        call.sums = sums
 
-    def _send(self, job: _Job, start: int) -> None:
+    def _send(self, call: _ExpertCall, start: int) -> None:
         self._require_open()
         self._link.begin_step()
-        self._link.submit(job.layer, *(tensor[start : start + MAILBOX_ROWS] for tensor in job.inputs))
+        self._link.submit(call.layer, *(tensor[start : start + MAILBOX_ROWS] for tensor in call.inputs))
 
     def _receive(self) -> np.ndarray:
         self._require_open()
@@ -142,11 +142,13 @@ class ExpertClient:
         return sums
 
 
-def _checked_copies(card: ModelFingerprint, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _checked_copies(
+    fingerprint: ModelFingerprint, x: Tensor, ids: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     for name, tensor, columns in (
-        ("x", x, card.hidden_size),
-        ("ids", ids, card.top_k),
-        ("weights", weights, card.top_k),
+        ("x", x, fingerprint.hidden_size),
+        ("ids", ids, fingerprint.top_k),
+        ("weights", weights, fingerprint.top_k),
     ):
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
             raise RequestError(name, "must be a dense torch tensor that holds values")
@@ -164,6 +166,8 @@ def _checked_copies(card: ModelFingerprint, x: Tensor, ids: Tensor, weights: Ten
         return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
     ids = copy(ids, torch.int64)  # checked before narrowing could wrap an id into range
-    if len(strays := ids[(ids < -1) | (ids >= card.num_experts)]):
-        raise RequestError("ids", f"must be from 0 to {card.num_experts - 1}, or -1 for none, not {int(strays[0])}")
+    if len(strays := ids[(ids < -1) | (ids >= fingerprint.num_experts)]):
+        raise RequestError(
+            "ids", f"must be from 0 to {fingerprint.num_experts - 1}, or -1 for none, not {int(strays[0])}"
+        )
     return copy(x, torch.bfloat16), ids.int(), copy(weights, torch.float32)

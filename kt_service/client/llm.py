@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Self, overload
 
 from kt_service.checkpoint import find_model
-from kt_service.client.shared_core import Job, SharedCore
+from kt_service.client.shared_core import SharedCore, Submission
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import Request, RunnerInfo, SamplingParams
 from kt_service.common.settings import DEFAULT_NAME, Settings
@@ -53,11 +53,11 @@ class LLM:
             self._sidecar = start_sidecar(settings, folder)
             resources.callback(self._sidecar.close)
             with self._sidecar.blamed():
-                loop = EngineCore(settings, folder, self._sidecar.address)
-                self._loop = SharedCore(loop, self._sidecar)
-                resources.callback(self._loop.close)
+                core = EngineCore(settings, folder, self._sidecar.address)
+                self._core = SharedCore(core, self._sidecar)
+                resources.callback(self._core.close)
                 self._sidecar.wait_ready()
-            self.info: RunnerInfo = loop.info
+            self.info: RunnerInfo = core.info
             self._admission = Admission(tokenizer, self.info)
             resources.callback(self._admission.close)
             self._close = weakref.finalize(self, resources.pop_all().close)
@@ -121,14 +121,14 @@ class LLM:
             template = checked_adapter_template(lora_path) if isinstance(lora_path, str | os.PathLike) else None
         except StartError as error:
             raise RequestError("lora_path", str(error)) from None
-        self._loop.carry_out(lambda loop: loop.load_adapter(lora_name, lora_path))
+        self._core.carry_out(lambda core: core.load_adapter(lora_name, lora_path))
         self._templates[lora_name] = template
 
     def unload_lora_adapter(self, lora_name: str) -> None:
         """Returns once the requests that use it have ended."""
-        if isinstance(lora_name, str):  # the loop refuses any other
+        if isinstance(lora_name, str):  # the core refuses any other
             self._templates.pop(lora_name, None)  # first, as another thread may load the name again at once
-        self._loop.carry_out(lambda loop: loop.unload_adapter(lora_name))
+        self._core.carry_out(lambda core: core.unload_adapter(lora_name))
 
     def close(self) -> None:
         """Frees the model, and stops the sidecar if it started one. Also happens on garbage collection and at exit."""
@@ -165,23 +165,24 @@ class LLM:
         return admit_conversation(Conversation.read(fields), params, adapter, chat_format, self._admission)[0]
 
     def _complete(self, requests: list[Request]) -> list[Completion]:
-        with self._submitted(requests) as jobs:
-            return [join(list(self._loop.pieces(job))) for job in jobs]
+        with self._submitted(requests) as submissions:
+            return [join(list(self._core.pieces(submission))) for submission in submissions]
 
     def _stream(self, request: Request) -> Generator[Completion, None, None]:
-        with self._submitted([request]) as [job]:
-            yield from self._loop.pieces(job)
+        with self._submitted([request]) as [submission]:
+            yield from self._core.pieces(submission)
 
     @contextmanager
-    def _submitted(self, requests: list[Request]) -> Iterator[list[Job]]:
-        jobs = [Job(request, CompletionBuilder(request, self._admission.tokenizer)) for request in requests]
+    def _submitted(self, requests: list[Request]) -> Iterator[list[Submission]]:
+        tokenizer = self._admission.tokenizer
+        submissions = [Submission(request, CompletionBuilder(request, tokenizer)) for request in requests]
         try:
-            for job in jobs:
-                self._loop.submit(job)
-            yield jobs
+            for submission in submissions:
+                self._core.submit(submission)
+            yield submissions
         finally:
-            for job in jobs:
-                self._loop.drop(job)
+            for submission in submissions:
+                self._core.drop(submission)
 
 
 def _for_each(prompts: Sequence[Any], field: str, given: Any) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""Lets threads and interleaved streams share one step loop, with no thread of its own."""
+"""Lets threads and interleaved streams share one engine core, with no thread of its own."""
 
 import signal
 import threading
@@ -18,15 +18,15 @@ from kt_service.text.output.completion import Completion, CompletionBuilder
 
 
 @dataclass
-class Job:
+class Submission:
     request: Request
     builder: CompletionBuilder
     inbox: deque[Completion | RequestError | ServiceError] = field(default_factory=deque)
 
 
 @dataclass
-class Errand:
-    """Work that the loop does between its steps, such as loading an adapter."""
+class BackgroundTask:
+    """Work that the core does between its steps, such as loading an adapter."""
 
     begin: Callable[[EngineCore], Future[None]]
     outcome: Future[None] | None = None
@@ -44,27 +44,27 @@ class SharedCore:
     A lost sidecar fails the requests that have begun, and the next step starts another.
     """
 
-    def __init__(self, loop: EngineCore, sidecar: Sidecar) -> None:
-        self._loop, self._sidecar, self._streak = loop, sidecar, RestartPolicy()
-        self._arrivals: deque[Job] = deque()
-        self._dropped: deque[Job] = deque()
-        self._errands: deque[Errand] = deque()
-        self._begun: list[Errand] = []
-        self._running: dict[str, Job] = {}
+    def __init__(self, core: EngineCore, sidecar: Sidecar) -> None:
+        self._core, self._sidecar, self._restarts = core, sidecar, RestartPolicy()
+        self._arrivals: deque[Submission] = deque()
+        self._dropped: deque[Submission] = deque()
+        self._tasks: deque[BackgroundTask] = deque()
+        self._begun: list[BackgroundTask] = []
+        self._running: dict[str, Submission] = {}
         self._step_ended = threading.Condition()
         self._stepping_thread: int | None = None
         self._failure: str | None = None
 
-    def submit(self, job: Job) -> None:
-        self._arrivals.append(job)
+    def submit(self, submission: Submission) -> None:
+        self._arrivals.append(submission)
 
-    def drop(self, job: Job) -> None:
-        self._dropped.append(job)
+    def drop(self, submission: Submission) -> None:
+        self._dropped.append(submission)
 
-    def pieces(self, job: Job) -> Iterator[Completion]:
+    def pieces(self, submission: Submission) -> Iterator[Completion]:
         while True:
-            self._step_until(lambda: bool(job.inbox))
-            piece = job.inbox.popleft()
+            self._step_until(lambda: bool(submission.inbox))
+            piece = submission.inbox.popleft()
             if isinstance(piece, Exception):
                 raise piece
             yield piece
@@ -72,17 +72,17 @@ class SharedCore:
                 return
 
     def carry_out(self, begin: Callable[[EngineCore], Future[None]]) -> None:
-        self._errands.append(errand := Errand(begin))
-        self._step_until(errand.is_done)
-        assert errand.outcome
-        errand.outcome.result()
+        self._tasks.append(task := BackgroundTask(begin))
+        self._step_until(task.is_done)
+        assert task.outcome
+        task.outcome.result()
 
     def close(self) -> None:
         self._failure = "this LLM is closed; make a new one"
         with self._step_ended:  # a signal handler may close us from inside our own step
             self._step_ended.wait_for(lambda: self._stepping_thread in (None, threading.get_ident()))
-        self._loop.close()
-        del self._loop  # frees the weights, however long the caller keeps the LLM
+        self._core.close()
+        del self._core  # frees the weights, however long the caller keeps the LLM
 
     def _step_until(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
@@ -100,7 +100,7 @@ class SharedCore:
                 return
             self._stepping_thread = threading.get_ident()
         try:
-            if self._loop.experts.is_lost:
+            if self._core.experts.is_lost:
                 self._replace_sidecar()
             try:
                 self._step()
@@ -119,22 +119,22 @@ class SharedCore:
         dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]  # first, so that each has arrived
         while self._arrivals:
             self._add(self._arrivals.popleft())
-        for job in dropped:
-            self._end(job.request.id)
-        while self._errands:
-            self._begun.append(errand := self._errands.popleft())
-            errand.outcome = errand.begin(self._loop)
-        if not self._loop.idle:
-            for update in self._loop.step():
-                self._deliver(update)
-        self._begun = [errand for errand in self._begun if not errand.is_done()]
-        while not (self._running or self._begun or self._loop.idle):  # nobody would come for a step begun ahead
-            self._loop.step()
+        for submission in dropped:
+            self._end(submission.request.id)
+        while self._tasks:
+            self._begun.append(task := self._tasks.popleft())
+            task.outcome = task.begin(self._core)
+        if not self._core.idle:
+            for output in self._core.step():
+                self._deliver(output)
+        self._begun = [task for task in self._begun if not task.is_done()]
+        while not (self._running or self._begun or self._core.idle):  # nobody would come for a step begun ahead
+            self._core.step()
 
     def _fail_running(self) -> Exception:
         """Returns the cause."""
         cause = self._sidecar.failure(within=EXIT_SECONDS) or ServiceError("the sidecar has stopped answering")
-        self._loop.drop_requests()
+        self._core.drop_requests()
         while self._running:
             self._running.popitem()[1].inbox.append(ServiceError(str(cause)))
         return cause
@@ -142,43 +142,43 @@ class SharedCore:
     def _replace_sidecar(self) -> None:
         while True:
             cause = self._fail_running()
-            if not self._loop.runner.group.is_alone:  # the ranks may be out of step
+            if not self._core.runner.group.is_alone:  # the ranks may be out of step
                 raise ServiceError(f"{cause}; make a new LLM")
-            self._streak.note_failure(cause)
+            self._restarts.note_failure(cause)
             if not self._sidecar.restart():
                 raise cause
             try:
-                self._loop.reattach(self._sidecar.address)
+                self._core.reattach(self._sidecar.address)
             except ServiceError:
                 if not self._sidecar.failure(within=EXIT_SECONDS):
                     raise
             else:
-                return self._streak.note_ready()
+                return self._restarts.note_ready()
 
-    def _add(self, job: Job) -> None:
+    def _add(self, submission: Submission) -> None:
         try:
-            self._loop.add(job.request)
+            self._core.add(submission.request)
         except (RequestError, QueueFullError) as error:
-            job.inbox.append(error)
+            submission.inbox.append(error)
         else:
-            self._running[job.request.id] = job
+            self._running[submission.request.id] = submission
 
-    def _deliver(self, update: EngineOutput) -> None:
-        job = self._running[update.id]
+    def _deliver(self, output: EngineOutput) -> None:
+        submission = self._running[output.id]
         try:
-            piece = job.builder.add(update)
+            piece = submission.builder.add(output)
         except (RequestError, ServiceError) as error:
-            job.inbox.append(error)
-            self._end(update.id)
+            submission.inbox.append(error)
+            self._end(output.id)
         else:
-            job.inbox.append(piece)
+            submission.inbox.append(piece)
             if piece.finish_reason:
-                self._streak.note_answer()
-                self._end(update.id)
+                self._restarts.note_answer()
+                self._end(output.id)
 
     def _end(self, request_id: str) -> None:
         if self._running.pop(request_id, None):
-            self._loop.abort(request_id)
+            self._core.abort(request_id)
 
 
 @contextmanager

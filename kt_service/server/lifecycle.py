@@ -56,7 +56,7 @@ async def serve(
 
 
 @asynccontextmanager
-async def _serving_grpc(backend: Backend, host: str, most_connections: int) -> AsyncIterator[None]:
+async def _serving_grpc(backend: Backend, host: str, max_connections: int) -> AsyncIterator[None]:
     if (port := backend.server_settings.grpc_port) is None:
         yield
         return
@@ -64,7 +64,7 @@ async def _serving_grpc(backend: Backend, host: str, most_connections: int) -> A
         from kt_service.server.api.grpc.listener import listen
     except ImportError as error:
         raise StartError(f"--grpc-port needs an extra: {error}; run pip install '.[grpc]' in the clone") from None
-    server, address = await listen(backend, host, port, most_connections)
+    server, address = await listen(backend, host, port, max_connections)
     print(f"Listening for gRPC at {address}", flush=True)
     try:
         yield

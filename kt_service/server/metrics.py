@@ -55,21 +55,21 @@ class Metrics(Collector):
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def count_piece(self, track: RequestState, piece: Completion) -> None:
-        if track.job.arrived is None or not (tokens := len(piece.token_ids)):
+    def count_piece(self, state: RequestState, piece: Completion) -> None:
+        if state.group.arrived is None or not (tokens := len(piece.token_ids)):
             return
         now = time.monotonic()
-        if track.last_token_at is None:
-            self._first_token.observe(now - track.job.arrived)
+        if state.last_token_at is None:
+            self._first_token.observe(now - state.group.arrived)
         else:
-            self._next_token.observe((now - track.last_token_at) / tokens)
-        track.last_token_at = now
+            self._next_token.observe((now - state.last_token_at) / tokens)
+        state.last_token_at = now
         self.generated_tokens += tokens
 
-    def count_end(self, track: RequestState, reason: str) -> None:
-        if track.job.arrived is not None:
+    def count_end(self, state: RequestState, reason: str) -> None:
+        if state.group.arrived is not None:
             self._ended.labels(reason).inc()
-            self._duration.observe(time.monotonic() - track.job.arrived)
+            self._duration.observe(time.monotonic() - state.group.arrived)
 
     def count_error(self, status: int) -> None:
         self._errors.labels(status).inc()

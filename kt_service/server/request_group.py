@@ -18,9 +18,9 @@ class RequestState:
     """One request."""
 
     def __init__(
-        self, job: "RequestGroup", index: int, request: Request, callers_id: str, tokenizer: Tokenizer | None
+        self, group: "RequestGroup", index: int, request: Request, callers_id: str, tokenizer: Tokenizer | None
     ) -> None:
-        self.job, self.index, self.request, self.callers_id = job, index, request, callers_id
+        self.group, self.index, self.request, self.callers_id = group, index, request, callers_id
         self.generated = 0
         self.last_token_at: float | None = None
         self.finish_reason: str | None = None
@@ -28,13 +28,13 @@ class RequestState:
         self._builder = CompletionBuilder(request, tokenizer)
         self._numbers_per_token = 1 + request.params.alternatives
 
-    def add(self, update: EngineOutput) -> Completion:
-        if self.early_scores and update.prompt_logprobs:
-            update.prompt_alternatives, self.early_scores = self.early_scores, []
-        piece = self._builder.add(update)
+    def add(self, output: EngineOutput) -> Completion:
+        if self.early_scores and output.prompt_logprobs:
+            output.prompt_alternatives, self.early_scores = self.early_scores, []
+        piece = self._builder.add(output)
         self.generated += len(piece.token_ids)
         self.finish_reason = piece.finish_reason
-        self.job.put(self.index, piece, (len(piece.token_ids) + len(piece.prompt_logprobs)) * self._numbers_per_token)
+        self.group.put(self.index, piece, (len(piece.token_ids) + len(piece.prompt_logprobs)) * self._numbers_per_token)
         return piece
 
 
@@ -51,7 +51,7 @@ class RequestGroup:
         arrived: float | None,  # None keeps it out of the metrics
     ) -> None:
         pairs = enumerate(zip(requests, callers_ids, strict=True))
-        self.tracks = [
+        self.states = [
             RequestState(self, index, request, callers_id, tokenizer) for index, (request, callers_id) in pairs
         ]
         self.packed = wire.pack_requests(requests)

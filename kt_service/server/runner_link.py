@@ -1,4 +1,4 @@
-"""The front end's side of the socket to the runner: sends jobs and questions, and hands out what comes back."""
+"""The front end's side of the socket to the runner: sends requests and questions, and hands out what comes back."""
 
 import asyncio
 import itertools
@@ -32,9 +32,9 @@ class RunnerLink:
         self.unconfirmed: set[RequestGroup] = set()  # sent, and not yet in `stats`
         self._metrics, self._keeper = metrics, keeper
         self._adapter_names: list[str] = []  # replaced whole, since workers read it
-        self._tracks: dict[str, RequestState] = {}  # the requests that the runner works on
+        self._states: dict[str, RequestState] = {}  # the requests that the runner works on
         self._early_aborts: dict[object, set[str]] = {}  # for each call that is being admitted
-        self._open_jobs = 0  # including those whose answers are still being sent
+        self._open_groups = 0  # including those whose answers are still being sent
         self._tickets = itertools.count()
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._runner_is_idle = True
@@ -75,7 +75,7 @@ class RunnerLink:
     def owes_tokens(self) -> bool:
         """Whether the runner is silent though it has requests, and no errand that could make it wait for others."""
         has_errands = len(self._questions) > len(self.unconfirmed)
-        return bool(self._tracks) and not has_errands and (self.silence or 0) > QUIET_SECONDS
+        return bool(self._states) and not has_errands and (self.silence or 0) > QUIET_SECONDS
 
     def require_open(self) -> None:
         self._require_reachable()
@@ -97,29 +97,29 @@ class RunnerLink:
             del self._early_aborts[key]
 
     @asynccontextmanager
-    async def submit(self, job: RequestGroup, aborted: Iterable[str] = ()) -> AsyncIterator[None]:
-        """Enters once the runner has accepted all of the job, and aborts what is unfinished on leaving."""
+    async def submit(self, group: RequestGroup, aborted: Iterable[str] = ()) -> AsyncIterator[None]:
+        """Enters once the runner has accepted all of the group, and aborts what is unfinished on leaving."""
         self.require_open()
-        self._tracks.update((track.request.id, track) for track in job.tracks)
-        self._open_jobs += 1
+        self._states.update((state.request.id, state) for state in group.states)
+        self._open_groups += 1
         try:
-            await self._confirm(job)
-            self._abort_among(job.tracks, tuple(aborted))
+            await self._confirm(group)
+            self._abort_among(group.states, tuple(aborted))
             yield
         finally:
-            for track in job.tracks:
-                if track.request.id in self._tracks:
-                    self._metrics.count_end(track, "abort")
-            self._stop(job.tracks)
-            job.tracks.clear()  # breaks the cycle, so that a large prompt is freed now
-            self._open_jobs -= 1
+            for state in group.states:
+                if state.request.id in self._states:
+                    self._metrics.count_end(state, "abort")
+            self._stop(group.states)
+            group.states.clear()  # breaks the cycle, so that a large prompt is freed now
+            self._open_groups -= 1
             self._changed.set()
 
     def abort(self, prefix: str) -> None:
         """Ends the requests whose ids, as their callers know them, begin so. Each caller keeps what it has."""
         for prefixes in self._early_aborts.values():
             prefixes.add(prefix)
-        self._abort_among(list(self._tracks.values()), (prefix,))
+        self._abort_among(list(self._states.values()), (prefix,))
 
     async def flush_cache(self) -> bool:
         return await self.ask(wire.FLUSH)
@@ -155,7 +155,7 @@ class RunnerLink:
     def suspend(self, reason: str) -> None:
         """Fails the open requests, and refuses work until `resume`. The runner still answers what it was asked."""
         self._suspended_because = reason
-        self._fail_tracks(reason)
+        self._fail_requests(reason)
 
     async def resume(self, sidecar: str) -> None:
         """With the new sidecar at that address."""
@@ -168,11 +168,11 @@ class RunnerLink:
         self._closed_because = SHUTTING_DOWN
         if self.stats.is_paused:
             self.abort("")
-        while self._tracks or self._questions:
+        while self._states or self._questions:
             await self._next_change()
         with suppress(TimeoutError):
             async with asyncio.timeout(DELIVERY_SECONDS):
-                while self._open_jobs:
+                while self._open_groups:
                     await self._next_change()
 
     def close(self, reason: str) -> None:
@@ -180,7 +180,7 @@ class RunnerLink:
         self._closed_because = reason
         if self._socket.closed:
             return
-        self._fail_tracks(reason)
+        self._fail_requests(reason)
         for answer in self._questions.values():
             if not answer.done():
                 answer.set_exception(UnavailableError(reason))
@@ -195,12 +195,12 @@ class RunnerLink:
         if reason := self._closed_because or self._suspended_because:
             raise UnavailableError(reason)
 
-    def _fail_tracks(self, reason: str) -> None:
-        tracks = list(self._tracks.values())
-        for track in tracks:
-            track.job.fail(UnavailableError(reason))
-            self._metrics.count_end(track, "error")
-        self._stop(tracks)
+    def _fail_requests(self, reason: str) -> None:
+        states = list(self._states.values())
+        for state in states:
+            state.group.fail(UnavailableError(reason))
+            self._metrics.count_end(state, "error")
+        self._stop(states)
 
     async def _load(self, name: str, folder: str) -> None:
         try:
@@ -212,17 +212,17 @@ class RunnerLink:
         self._changed.clear()
         await self._changed.wait()
 
-    async def _confirm(self, job: RequestGroup) -> None:
-        self.unconfirmed.add(job)
+    async def _confirm(self, group: RequestGroup) -> None:
+        self.unconfirmed.add(group)
         try:
-            await self.ask(wire.ADD, job.packed)
+            await self.ask(wire.ADD, group.packed)
         except Exception:  # a refusal leaves nothing to abort
-            for track in job.tracks:
-                self._tracks.pop(track.request.id, None)
+            for state in group.states:
+                self._states.pop(state.request.id, None)
             raise
         finally:
-            self.unconfirmed.remove(job)
-            job.packed = []
+            self.unconfirmed.remove(group)
+            group.packed = []
 
     async def _put_question(self, kind: str, *arguments: Any) -> Any:
         ticket = next(self._tickets)
@@ -251,15 +251,15 @@ class RunnerLink:
         kind, payload = wire.unpack(frame)
         if kind == wire.UPDATES:
             for fields in payload:
-                self._take_update(EngineOutput(**fields))
+                self._take_output(EngineOutput(**fields))
         elif kind == wire.REPORT:
             self._take_report(**payload)
         elif kind == wire.LOST:
             self._sidecar_is_lost.set()
-        elif track := self._tracks.get(payload[0]):
-            track.early_scores += wire.unpack_scores(payload[1])
+        elif state := self._states.get(payload[0]):
+            state.early_scores += wire.unpack_scores(payload[1])
         self.stalled_seconds = 0
-        has_work = self._tracks or self._questions or not self._runner_is_idle
+        has_work = self._states or self._questions or not self._runner_is_idle
         self._owed_since = time.monotonic() if has_work else None
 
     def _take_report(self, stats: dict[str, Any], adapters: list[str], idle: bool, replies: list[Any]) -> None:
@@ -269,7 +269,7 @@ class RunnerLink:
         self._adapter_names = adapters
         self._runner_is_idle = idle
         if self.stats.weights_fault:
-            self._fail_tracks(self.stats.weights_fault)
+            self._fail_requests(self.stats.weights_fault)
         for ticket, result, error in replies:
             if (answer := self._questions.pop(ticket, None)) and not answer.done():
                 if error:
@@ -277,30 +277,30 @@ class RunnerLink:
                 else:
                     answer.set_result(result)
 
-    def _take_update(self, update: EngineOutput) -> None:
-        if not (track := self._tracks.get(update.id)):  # an abort may cross updates on their way here
+    def _take_output(self, output: EngineOutput) -> None:
+        if not (state := self._states.get(output.id)):  # an abort may cross outputs on their way here
             return
         try:
-            piece = track.add(update)
+            piece = state.add(output)
         except Exception as error:  # whatever it is, it concerns one call
-            track.job.fail(error)
-            for each in track.job.tracks:  # now, or each of them might spend as long on the same failure
-                if each.request.id in self._tracks:
+            state.group.fail(error)
+            for each in state.group.states:  # now, or each of them might spend as long on the same failure
+                if each.request.id in self._states:
                     self._metrics.count_end(each, "error")
-            self._stop(track.job.tracks)
+            self._stop(state.group.states)
             return
-        self._metrics.count_piece(track, piece)
+        self._metrics.count_piece(state, piece)
         if piece.finish_reason:
             self.answers += piece.finish_reason != "abort"
-            self._metrics.count_end(track, piece.finish_reason)
-            self._stop([track])
+            self._metrics.count_end(state, piece.finish_reason)
+            self._stop([state])
 
-    def _abort_among(self, tracks: Iterable[RequestState], prefixes: tuple[str, ...]) -> None:
-        for track in tracks:
-            if track.callers_id.startswith(prefixes):
-                self._take_update(EngineOutput(track.request.id, finish_reason="abort"))
+    def _abort_among(self, states: Iterable[RequestState], prefixes: tuple[str, ...]) -> None:
+        for state in states:
+            if state.callers_id.startswith(prefixes):
+                self._take_output(EngineOutput(state.request.id, finish_reason="abort"))
 
-    def _stop(self, tracks: Iterable[RequestState]) -> None:
-        if ids := [track.request.id for track in tracks if self._tracks.pop(track.request.id, None)]:
+    def _stop(self, states: Iterable[RequestState]) -> None:
+        if ids := [state.request.id for state in states if self._states.pop(state.request.id, None)]:
             self._send(wire.ABORT, ids)
             self._changed.set()

@@ -47,7 +47,7 @@ class Supervisor:
         self._watchdog_seconds, self._on_up, self._on_down = watchdog_seconds, on_up, on_down
         self._adapters = AdapterKeeper(settings.adapters)
         self._new_runner = partial(RunnerProcess, settings, kept)
-        self._streak, self._has_served = RestartPolicy(), False
+        self._restarts, self._has_served = RestartPolicy(), False
         self._link: RunnerLink | None = None
         self._spare: RunnerProcess | None = None
         self._keeps_spare = keeps_spare(kept.config)
@@ -114,7 +114,7 @@ class Supervisor:
         await self._unless_one_dies(self._prepare(link))
         while True:
             self._has_served = True
-            self._streak.note_ready()
+            self._restarts.note_ready()
             self._on_up(info, link)
             reason = self._note_failure(await self._loss_of_sidecar(link))
             self._on_down(reason)
@@ -142,10 +142,10 @@ class Supervisor:
 
     def _note_failure(self, cause: Exception) -> str:
         if self._link and self._link.answers:
-            self._streak.note_answer()
+            self._restarts.note_answer()
             self._link.answers = 0
         try:
-            self._streak.note_failure(cause)
+            self._restarts.note_failure(cause)
         except ServiceError as error:
             raise _Final(str(error)) from None
         return f"{cause}; {RESTARTING}"

@@ -42,8 +42,8 @@ def require_config(address: str, model: str, config: ModelConfig) -> None:
     address = parse_address(address)
     with _starting():
         fields = protocol.ask(address, "model")["card"]
-    if fields and (difference := (card := ModelFingerprint.from_message(fields)).config_difference(config)):
-        raise _another_model(address, card, model, difference)
+    if fields and (difference := (fingerprint := ModelFingerprint.from_message(fields)).config_difference(config)):
+        raise _another_model(address, fingerprint, model, difference)
 
 
 class RunningSidecar(Watched):
@@ -52,14 +52,14 @@ class RunningSidecar(Watched):
     def __init__(self, address: str | os.PathLike[str]) -> None:
         self.address = parse_address(address)
         with _starting():
-            self.card = self._connect()
+            self.fingerprint = self._connect()
 
     def require_model(self, model: str, folder: Path, load_format: str = "auto") -> None:
-        if difference := self.card.difference_from(ModelFingerprint.read(model, folder, load_format)):
-            raise _another_model(self.address, self.card, model, difference)
+        if difference := self.fingerprint.difference_from(ModelFingerprint.read(model, folder, load_format)):
+            raise _another_model(self.address, self.fingerprint, model, difference)
 
     def fileno(self) -> int:
-        return self._lifeline.fileno()
+        return self._connection.fileno()
 
     def wait_ready(self) -> None:
         """A client that has attached need not wait; this makes sure that the sidecar was not replaced meanwhile."""
@@ -70,7 +70,7 @@ class RunningSidecar(Watched):
         if self.fileno() < 0:
             return None
         news = select.poll()
-        news.register(self._lifeline, select.POLLIN)
+        news.register(self._connection, select.POLLIN)
         if not news.poll(within * 1000) or self.fileno() < 0:
             return None
         return ServiceError(f"the sidecar at {self.address} has ended")
@@ -81,27 +81,28 @@ class RunningSidecar(Watched):
             return False
         self.close()
         try:
-            card = self._connect()
+            fingerprint = self._connect()
         except ServiceError:
             raise ServiceError(f"{ending}; start kt-experts again, and then its clients") from None
         # A runner sees for itself whether it has the other half of updated weights.
-        if difference := (card.config_difference if card.is_updated else card.difference_from)(self.card):
-            raise _another_model(self.address, card, self.card.model, difference)
+        compare = fingerprint.config_difference if fingerprint.is_updated else fingerprint.difference_from
+        if difference := compare(self.fingerprint):
+            raise _another_model(self.address, fingerprint, self.fingerprint.model, difference)
         return True
 
     def close(self) -> None:
-        self._lifeline.close()
+        self._connection.close()
 
     def _connect(self) -> ModelFingerprint:
-        # Opened first: while it lasts, whatever answers at the address is the sidecar that gave the card.
-        self._lifeline = protocol.connect(self.address)
+        # Opened first: while it lasts, whatever answers at the address is the sidecar that gave the fingerprint.
+        self._connection = protocol.connect(self.address)
         try:
-            return self._await_card()
+            return self._await_fingerprint()
         except BaseException:
             self.close()
             raise
 
-    def _await_card(self) -> ModelFingerprint:
+    def _await_fingerprint(self) -> ModelFingerprint:
         answer = protocol.ask(self.address, "model")
         if answer["loading"]:
             print(f"The sidecar at {self.address} is still loading; waiting for it", file=sys.stderr, flush=True)
@@ -115,9 +116,9 @@ class RunningSidecar(Watched):
         return ModelFingerprint.from_message(answer["card"])
 
 
-def _another_model(address: str, card: ModelFingerprint, model: str, difference: str) -> StartError:
+def _another_model(address: str, fingerprint: ModelFingerprint, model: str, difference: str) -> StartError:
     return StartError(
-        f"the sidecar at {address} holds another model ({card.model}) than {model}: {difference}; "
+        f"the sidecar at {address} holds another model ({fingerprint.model}) than {model}: {difference}; "
         "give both the same model, or start another kt-experts"
     )
 

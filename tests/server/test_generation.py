@@ -136,12 +136,12 @@ def test_a_silent_chat_stream_is_kept_alive():
 
     async def sent():
         request, messages = Request("a", [1], SamplingParams()), asyncio.Queue()
-        job = RequestGroup([request], ["a"], None, streamed=True, arrived=None)
+        group = RequestGroup([request], ["a"], None, streamed=True, arrived=None)
         silence = ChatCall.longest_silence / 1000
         call = SimpleNamespace(longest_silence=silence, events=lambda _, piece: [piece.token_ids], last_events=list)
-        streaming = asyncio.create_task(_stream(call, job, messages.put))
+        streaming = asyncio.create_task(_stream(call, group, messages.put))
         early = [(await messages.get()).get("body") for _ in range(3)]
-        job.tracks[0].add(EngineOutput("a", [7], finish_reason="length"))
+        group.states[0].add(EngineOutput("a", [7], finish_reason="length"))
         await streaming
         return early, [messages.get_nowait()["body"] for _ in range(messages.qsize())]
 

@@ -75,5 +75,5 @@ def test_an_llm_answers_and_leaves_no_step_open(tiny_model, check_answers):
             answers = list(pool.map(lambda prompt: llm.generate(prompt, greedy), PROMPTS))
         check_answers([(answer.token_ids, answer.logprobs) for answer in answers])
         llm.generate("a", SamplingParams(stop_token_ids=list(range(260))))  # ends with its next step under way
-        loop = llm._loop._loop
+        loop = llm._core._core
         assert loop.idle and loop.experts._open_steps == 0 < loop.runner.executors.streamed_experts

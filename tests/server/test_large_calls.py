@@ -75,9 +75,9 @@ def test_copies_of_a_prompt_travel_once():
 
 
 def test_what_a_reader_leaves_waiting_is_kept_in_few_pieces():
-    job = RequestGroup([Request("a", [1], SamplingParams())], ["a"], None, streamed=True, arrived=None)
+    group = RequestGroup([Request("a", [1], SamplingParams())], ["a"], None, streamed=True, arrived=None)
     for token_id in range(5000):
-        job.tracks[0].add(EngineOutput("a", [token_id]))
-    pieces, _ = asyncio.run(job.take())
+        group.states[0].add(EngineOutput("a", [token_id]))
+    pieces, _ = asyncio.run(group.take())
     assert len(pieces[0]) <= MAX_LOOSE_PIECES
     assert join(pieces[0]).token_ids == list(range(5000))

@@ -39,16 +39,16 @@ class Child(Watched):
         self._heard: dict[str, Any] = {}
         self._stall: str | None = None
         self._ended = threading.Event()
-        lifeline, lifeline_writer = os.pipe()
+        death_pipe, death_pipe_writer = os.pipe()
         reports, report_writer = os.pipe()
-        self._lifeline = os.fdopen(lifeline_writer, "wb", buffering=0)
+        self._death_pipe = os.fdopen(death_pipe_writer, "wb", buffering=0)
         self._reports = os.fdopen(reports, "rb", buffering=0)
         _children.add(self)
         job = {
             "module": main.__module__,
             "function": main.__name__,
             "arguments": arguments,
-            "lifeline": lifeline,
+            "death_pipe": death_pipe,
             "reports": report_writer,
         }
         try:
@@ -56,12 +56,12 @@ class Child(Watched):
                 [sys.executable, "-P", "-m", "kt_service.common.processes.entry", name, json.dumps(job)],
                 env=os.environ | {"PYTHONPATH": _import_path()},
                 stdin=subprocess.DEVNULL,
-                pass_fds=(lifeline, report_writer, *pass_fds),
+                pass_fds=(death_pipe, report_writer, *pass_fds),
                 start_new_session=True,  # Ctrl-C is for the parent, which decides what to stop
             )
-            tie(lifeline, self.pid)
+            tie(death_pipe, self.pid)
         finally:
-            os.close(lifeline)
+            os.close(death_pipe)
             os.close(report_writer)
 
     @property
@@ -115,11 +115,11 @@ class Child(Watched):
         return kind(self._heard.get("error", f"while starting, the {self.name} {ending}"))
 
     def failure(self, within: float) -> StartError | ServiceError | None:
-        if self._lifeline.closed:
+        if self._death_pipe.closed:
             return None
         news = select.poll()
         news.register(self._reports)
-        while news.poll(within * 1000) and not self._lifeline.closed:
+        while news.poll(within * 1000) and not self._death_pipe.closed:
             if not self._hear():
                 return self.wait_failure()
         return None
@@ -127,7 +127,7 @@ class Child(Watched):
     def close(self) -> None:
         # A child owns nothing that outlives it, so there is no gentler stop to wait for.
         self._ended.set()
-        self._lifeline.close()
+        self._death_pipe.close()
         self._process.kill()
         self._process.wait()
         self._reports.close()
@@ -155,11 +155,11 @@ def _describe_exit(status: int) -> str:
     return f"exited with status {status}"
 
 
-def _drop_lifelines() -> None:
+def _close_death_pipes() -> None:
     """A fork of this process, such as a data loader's worker, must not keep our children alive."""
     for child in _children:
-        child._lifeline.close()
+        child._death_pipe.close()
 
 
 _children: weakref.WeakSet[Child] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_drop_lifelines)
+os.register_at_fork(after_in_child=_close_death_pipes)

@@ -16,8 +16,8 @@ from kt_service.common.processes.parent_death import is_cut, tie
 def run(name: str, job: dict[str, Any]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process; the parent decides when we end
         signal.signal(number, signal.SIG_IGN)
-    tie(job["lifeline"], os.getpid())  # the parent does this too, unless it is killed first
-    if is_cut(job["lifeline"]):
+    tie(job["death_pipe"], os.getpid())  # the parent does this too, unless it is killed first
+    if is_cut(job["death_pipe"]):
         return 1
     log_to_stderr()
     os.set_inheritable(job["reports"], False)  # the parent takes the end of this pipe for our death

@@ -142,10 +142,10 @@ async def under_way(
     model.link.require_open()
     with model.link.noting_aborts() as aborted:
         try:
-            call, job = await read_in_worker(body, admit, constrained=constrained)
+            call, group = await read_in_worker(body, admit, constrained=constrained)
         finally:
             left.set()
-    entry.follow(job)
+    entry.follow(group)
     with call.in_callers_terms():
-        async with model.link.submit(job, aborted):
-            yield call, job
+        async with model.link.submit(group, aborted):
+            yield call, group

@@ -53,8 +53,8 @@ def describe_load(backend: Backend) -> dict[str, int]:
     """Counts what is on its way to the runner too, or a balancer would send a burst to one server."""
     link = backend.model().link
     stats, unconfirmed = link.stats, link.unconfirmed
-    waiting = stats.waiting + sum(len(job.tracks) for job in unconfirmed)
-    tokens = stats.running_tokens + stats.waiting_tokens + sum(job.prompt_tokens for job in unconfirmed)
+    waiting = stats.waiting + sum(len(group.states) for group in unconfirmed)
+    tokens = stats.running_tokens + stats.waiting_tokens + sum(group.prompt_tokens for group in unconfirmed)
     return {"dp_rank": 0, "num_reqs": stats.running + waiting, "num_waiting_reqs": waiting, "num_tokens": tokens}
 
 

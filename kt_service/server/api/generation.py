@@ -46,12 +46,12 @@ class GenerationRoute:
             await first_of(self._answer(body, entry, send), _disconnect(receive))
 
     async def _answer(self, body: bytes, entry: LogEntry, send: Send) -> None:
-        async with under_way(self._backend, self._api, body, partial(parse, body), entry) as (call, job):
-            await (_stream if call.streamed else _send_whole)(call, job, send)
+        async with under_way(self._backend, self._api, body, partial(parse, body), entry) as (call, group):
+            await (_stream if call.streamed else _send_whole)(call, group, send)
 
 
-async def _send_whole(call: HttpCall, job: RequestGroup, send: Send) -> None:
-    pieces, weight = await job.take()
+async def _send_whole(call: HttpCall, group: RequestGroup, send: Send) -> None:
+    pieces, weight = await group.take()
     body = await write_in_worker(weight, partial(_response, call, pieces))
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -59,10 +59,10 @@ async def _send_whole(call: HttpCall, job: RequestGroup, send: Send) -> None:
     await send({"type": "http.response.body"})
 
 
-async def _stream(call: HttpCall, job: RequestGroup, send: Send) -> None:
+async def _stream(call: HttpCall, group: RequestGroup, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
     try:
-        while (taken := await _take_keeping_alive(call, job, send))[0]:
+        while (taken := await _take_keeping_alive(call, group, send))[0]:
             await _write(send, await write_in_worker(taken[1], partial(_events, call, *taken)))
         ending = b"".join(_encoded_events(call.last_events(), large=False))
     except ServiceError as error:  # the status line has gone; clients raise on this event
@@ -70,11 +70,11 @@ async def _stream(call: HttpCall, job: RequestGroup, send: Send) -> None:
     await send({"type": "http.response.body", "body": ending + END_OF_STREAM})
 
 
-async def _take_keeping_alive(call: HttpCall, job: RequestGroup, send: Send) -> tuple[Pieces, int]:
+async def _take_keeping_alive(call: HttpCall, group: RequestGroup, send: Send) -> tuple[Pieces, int]:
     while True:
         try:
             async with asyncio.timeout(call.longest_silence):
-                return await job.take()
+                return await group.take()
         except TimeoutError:
             await _write(send, KEEP_ALIVE)
 

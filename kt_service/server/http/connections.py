@@ -52,10 +52,10 @@ class Phase(Enum):
 
 
 class Connections:
-    """Those of the HTTP port. Beyond `most`, each new one takes the place of one that waits for its caller."""
+    """Those of the HTTP port. Beyond `limit`, each new one takes the place of one that waits for its caller."""
 
-    def __init__(self, most: int, metrics: Metrics) -> None:
-        self._most, self._metrics = most, metrics
+    def __init__(self, limit: int, metrics: Metrics) -> None:
+        self._limit, self._metrics = limit, metrics
         self.by_phase: dict[Phase, dict[Connection, None]] = {phase: {} for phase in Phase}  # each the oldest first
 
     async def accept(self, listener: socket.socket, new_connection: Callable[[], "Connection"]) -> NoReturn:
@@ -75,7 +75,7 @@ class Connections:
         """Refuses requests before those under way hold every connection, so that /health can still come in."""
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-            if len(self.by_phase[Phase.ANSWERING]) <= self._most * 7 // 8 or scope["path"] in NEVER_REFUSED:
+            if len(self.by_phase[Phase.ANSWERING]) <= self._limit * 7 // 8 or scope["path"] in NEVER_REFUSED:
                 return await app(scope, receive, send)
             self._metrics.count_error(503)
             problem = "the server has too many open requests; try again, or raise its `ulimit -n`"
@@ -84,7 +84,7 @@ class Connections:
         return answer
 
     async def _make_room(self) -> None:
-        while sum(map(len, self.by_phase.values())) >= self._most:
+        while sum(map(len, self.by_phase.values())) >= self._limit:
             # A flood is the largest group, so it displaces only its own kind.
             if largest := max((self.by_phase[phase] for phase in Phase if phase != Phase.ANSWERING), key=len):
                 next(iter(largest)).drop()

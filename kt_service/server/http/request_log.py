@@ -22,13 +22,13 @@ class LogEntry:
     def __init__(self, settings: ServerSettings, scope: Scope, body: bytes) -> None:
         self._number = next(_numbers) if settings.log_requests else None
         self._started = time.monotonic()
-        self._tracks: list[RequestState] = []
+        self._states: list[RequestState] = []
         if self._number:
             start = body[: 4 * LONGEST_QUOTE + 4].decode(errors="replace")
             self._write(f"{scope['method']} {_quoted(scope['path'])}, {len(body)} bytes: {_quoted(start)}")
 
-    def follow(self, job: RequestGroup) -> None:
-        self._tracks = list(job.tracks)
+    def follow(self, group: RequestGroup) -> None:
+        self._states = list(group.states)
 
     def __enter__(self) -> Self:
         return self
@@ -40,12 +40,12 @@ class LogEntry:
     def _outcome(self, error: BaseException | None) -> str:
         if isinstance(error, Exception):
             return f"{status_of(error)} {_quoted(str(error))}"
-        if not (tracks := self._tracks):
+        if not (states := self._states):
             return "done"
-        reasons = Counter(track.finish_reason or "unfinished" for track in tracks)
-        prompt, output = tracks[0].job.prompt_tokens, sum(track.generated for track in tracks)
+        reasons = Counter(state.finish_reason or "unfinished" for state in states)
+        prompt, output = states[0].group.prompt_tokens, sum(state.generated for state in states)
         endings = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
-        return f"id {_quoted(tracks[0].callers_id)}, {prompt} prompt and {output} output tokens, {endings}"
+        return f"id {_quoted(states[0].callers_id)}, {prompt} prompt and {output} output tokens, {endings}"
 
     def _write(self, text: str) -> None:
         with suppress(OSError):  # a full disk, or a pipe whose reader has gone, must fail no request

@@ -69,10 +69,10 @@ async def _require_progress(model: ServedModel) -> None:
     if model.link.stats.is_paused or model.link.silence is not None:
         return
     request = model.admission.admit([0], SamplingParams(max_tokens=1, temperature=0))
-    job = RequestGroup([request], [request.id], None, streamed=False, arrived=None)
+    group = RequestGroup([request], [request.id], None, streamed=False, arrived=None)
     try:
-        async with asyncio.timeout(HEALTH_SECONDS), model.link.submit(job):
-            await job.take()
+        async with asyncio.timeout(HEALTH_SECONDS), model.link.submit(group):
+            await group.take()
     except TimeoutError:
         raise UnavailableError(f"the runner has generated no token in {HEALTH_SECONDS} seconds") from None
     except ServiceError as error:

@@ -24,10 +24,10 @@ DEFAULT_GROUP = "weight_update_group"
 NO_MATTER = ("flush_cache", "torch_empty_cache", "recapture_cuda_graph")
 
 
-def _printable(most_bytes: int) -> AfterValidator:
+def _printable(max_bytes: int) -> AfterValidator:
     def check(text: str) -> str:
-        if len(text.encode()) > most_bytes or not text.isprintable():
-            raise ValueError(f"must be printable, and at most {most_bytes} bytes long")
+        if len(text.encode()) > max_bytes or not text.isprintable():
+            raise ValueError(f"must be printable, and at most {max_bytes} bytes long")
         return text
 
     return AfterValidator(check)

@@ -36,7 +36,7 @@ CODES = {
 LONGEST_DETAILS = 2000  # bytes; escaping may triple them, and clients drop a status of over 8 KiB
 
 
-async def listen(backend: Backend, host: str, port: int, most_connections: int) -> tuple[grpc.aio.Server, str]:
+async def listen(backend: Backend, host: str, port: int, max_connections: int) -> tuple[grpc.aio.Server, str]:
     """The started server, and its address."""
     rules = AccessRules(backend.server_settings, host)
     # Declared as streams, which look the same on the wire, so that a message is read only after its key is checked.
@@ -45,7 +45,7 @@ async def listen(backend: Backend, host: str, port: int, most_connections: int) 
         for name, (route, method) in METHODS.items()
     }
     service = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
-    options = [*OPTIONS.items(), ("grpc.max_allowed_incoming_connections", most_connections)]
+    options = [*OPTIONS.items(), ("grpc.max_allowed_incoming_connections", max_connections)]
     server = grpc.aio.server(handlers=[service], options=options)
     host = f"[{host}]" if ":" in host else host
     try:

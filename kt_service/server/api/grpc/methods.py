@@ -45,8 +45,8 @@ async def _generate(backend: Backend, exchange: Exchange) -> None:
         request = await exchange.read(proto.GenerateRequest)
         parse = partial(as_body, request, backend.model().info.hidden_size)
         constrained = request.sampling_params.HasField("constraint")
-        async with under_way(backend, GrpcCall, exchange.body, parse, entry, constrained=constrained) as (call, job):
-            while (taken := await job.take())[0]:
+        async with under_way(backend, GrpcCall, exchange.body, parse, entry, constrained=constrained) as (call, group):
+            while (taken := await group.take())[0]:
                 for message in await write_in_worker(taken[1], partial(call.messages, request.request_id, taken[0])):
                     await exchange.write(message)
 
