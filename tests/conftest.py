@@ -24,7 +24,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.fixture(scope="session")
 def real_model() -> Path:
-    from kt_service.checkpoint import find_model
+    from kt_service.checkpoint.hub import find_model
 
     return find_model(REAL_MODEL, "auto")
 

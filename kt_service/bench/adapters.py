@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from kt_service.bench.report import positive
 from kt_service.bench.stream import Stream
-from kt_service.checkpoint.adapter import Adapter
+from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.common.errors import RequestError, StartError
 
 if TYPE_CHECKING:

@@ -3,10 +3,10 @@
 import numpy as np
 from ml_dtypes import bfloat16
 
-from kt_service.checkpoint import ModelConfig
-from kt_service.checkpoint.adapter import Adapter, Factors, Pair, expert_targets
+from kt_service.checkpoint.adapter.adapter import Adapter, Factors, Pair, expert_targets
 from kt_service.checkpoint.adapter.random_adapter import GAIN
-from kt_service.checkpoint.random_tensors import weight_deviation
+from kt_service.checkpoint.config import ModelConfig
+from kt_service.checkpoint.random_weights import weight_deviation
 
 
 class ExpertAdapter(Adapter):

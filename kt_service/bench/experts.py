@@ -19,15 +19,15 @@ from kt_service.bench.adapters import add_adapter_arguments, lora_rank
 from kt_service.bench.expert_adapter import ExpertAdapter
 from kt_service.bench.limits import cpu_limits, placement_for
 from kt_service.bench.report import positive, positive_number, positives, report
-from kt_service.checkpoint import ModelConfig, Packer
-from kt_service.checkpoint.adapter import Pair
+from kt_service.checkpoint.adapter.adapter import Pair
+from kt_service.checkpoint.config import ModelConfig
 from kt_service.checkpoint.formats import exact_values
-from kt_service.checkpoint.random_experts import RandomExperts
+from kt_service.checkpoint.packer import Packer
+from kt_service.checkpoint.random_weights import RandomExperts
 from kt_service.common.errors import RequestError, ServiceError, StartError
 from kt_service.common.memory_file import new_memory_file
 from kt_service.sidecar.adapters import packed_file
-from kt_service.sidecar.arena import new_arena
-from kt_service.sidecar.loading import fill
+from kt_service.sidecar.arena import fill, new_arena
 from kt_service.sidecar.machine import free_memory
 from kt_service.sidecar.placement import Placement, choose_isa
 

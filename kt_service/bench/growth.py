@@ -14,9 +14,9 @@ import numpy as np
 
 from kt_service.bench.launched import Launched, launched, proportional_size
 from kt_service.bench.report import positive, report
-from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.adapter.adapter import dense_targets
-from kt_service.checkpoint.writing import Entry, tensor_file
+from kt_service.checkpoint.converter import Entry, tensor_file
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import ServiceError
 from kt_service.common.settings import Settings
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from kt_service.bench.limits import placement_for
 from kt_service.bench.report import positive, report
-from kt_service.checkpoint import ConvertedExperts, open_experts
+from kt_service.checkpoint.converted import ConvertedExperts
+from kt_service.checkpoint.selection import open_experts
 from kt_service.common.errors import StartError
 from kt_service.common.memory_file import new_memory_file
 from kt_service.common.settings import Settings
-from kt_service.sidecar.arena import new_arena
-from kt_service.sidecar.loading import READERS, fill
+from kt_service.sidecar.arena import READERS, fill, new_arena
 
 
 def add_arguments(parser: ArgumentParser) -> None:

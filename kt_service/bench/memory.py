@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from kt_service.bench.launched import launched, proportional_size
 from kt_service.bench.report import positive, report
-from kt_service.checkpoint import read_config
+from kt_service.checkpoint.families import read_config
 from kt_service.common.settings import Settings
 from kt_service.sidecar.preflight import find_servable_model
 

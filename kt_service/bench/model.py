@@ -18,8 +18,9 @@ from kt_service.bench.rounds import Round, check_room, time_round
 from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.bench.stream import Stream
 from kt_service.bench.traces import load_trace, uniform_trace
-from kt_service.checkpoint import open_checkpoint, read_config
-from kt_service.checkpoint.adapter import random_adapter
+from kt_service.checkpoint.adapter.random_adapter import random_adapter
+from kt_service.checkpoint.families import read_config
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.sidecar.preflight import find_servable_model

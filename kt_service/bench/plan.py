@@ -15,7 +15,7 @@ from kt_service.bench.report import positive, positives, report
 from kt_service.bench.rounds import check_room, time_round
 from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.bench.traces import uniform_trace
-from kt_service.checkpoint import read_config
+from kt_service.checkpoint.families import read_config
 from kt_service.common.processes.child import Child
 from kt_service.common.settings import Settings
 from kt_service.sidecar.preflight import find_servable_model, outline_of

@@ -12,7 +12,7 @@ from typing import Any
 from kt_service.bench.launched import Launched, launched
 from kt_service.bench.report import positive, report
 from kt_service.bench.shaped import add_shape_arguments, shaped
-from kt_service.checkpoint import open_experts
+from kt_service.checkpoint.selection import open_experts
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.sidecar.preflight import find_servable_model

@@ -15,7 +15,8 @@ from kt_service.bench.loops import trial_loop
 from kt_service.bench.report import positives, report
 from kt_service.bench.rounds import check_room, time_round
 from kt_service.bench.traces import counts_of, load_trace
-from kt_service.checkpoint import find_model, read_config
+from kt_service.checkpoint.families import read_config
+from kt_service.checkpoint.hub import find_model
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.offload.popularity import REVIEW_STEPS, Popularity

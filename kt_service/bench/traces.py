@@ -5,7 +5,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from kt_service.checkpoint import ModelConfig
+from kt_service.checkpoint.config import ModelConfig
 from kt_service.common.errors import StartError
 
 VERSION = 1

@@ -14,7 +14,7 @@ from kt_service.checkpoint.families.deepseek_v2 import MLAConfig
 from kt_service.checkpoint.families.deepseek_v4 import DeepseekV4Config
 from kt_service.checkpoint.families.qwen3_5_moe import Qwen35Config, Qwen35Moe
 from kt_service.checkpoint.formats import FP8_BLOCK, PANEL_ROWS, Matrix
-from kt_service.checkpoint.random_tensors import RandomWeight
+from kt_service.checkpoint.random_weights import RandomWeight
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.settings import MAX_RANKS

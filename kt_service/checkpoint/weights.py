@@ -14,7 +14,7 @@ from kt_service.checkpoint.formats import Matrix
 from kt_service.checkpoint.identity import fingerprint
 from kt_service.checkpoint.layouts import match_weights
 from kt_service.checkpoint.published import PublishedExperts
-from kt_service.checkpoint.random_tensors import RandomWeight, random_weights
+from kt_service.checkpoint.random_weights import RandomWeight, random_weights
 from kt_service.checkpoint.release import Release, read_release
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import files_stamp, read_headers, weight_files

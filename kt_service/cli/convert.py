@@ -9,9 +9,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-from kt_service.checkpoint import find_model
 from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS, Loss
+from kt_service.checkpoint.hub import find_model
 from kt_service.common.errors import StartError, shortage
 
 MAX_THREADS = 16  # each holds one expert

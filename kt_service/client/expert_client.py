@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service.checkpoint import find_model
 from kt_service.checkpoint.generic import read_any_config
+from kt_service.checkpoint.hub import find_model
 from kt_service.common.errors import RequestError, ServiceError
 from kt_service.runner.offload.link import attach
 from kt_service.sidecar.fingerprint import ModelFingerprint

@@ -14,7 +14,7 @@ from kt_service.checkpoint.adapter.folder import CONFIG, KT_EXPERTS, WEIGHTS
 from kt_service.checkpoint.kept_model import linked_folder
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.memory_file import shared_path
-from kt_service.text.tokenizer.template_files import checked_adapter_template
+from kt_service.text.templates.sources import checked_adapter_template
 
 logger = logging.getLogger(__name__)
 

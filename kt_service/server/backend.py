@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from kt_service.checkpoint import find_model
 from kt_service.checkpoint.config import read_json
+from kt_service.checkpoint.hub import find_model
 from kt_service.checkpoint.kept_model import keep_model
 from kt_service.common.errors import RequestError, StartError, UnavailableError
 from kt_service.common.records import RunnerInfo
@@ -21,9 +21,8 @@ from kt_service.server.supervisor import Supervisor
 from kt_service.sidecar.process import start_sidecar
 from kt_service.text.admission import Admission
 from kt_service.text.chat.chat_format import ChatFormat, choose_chat_format
-from kt_service.text.defaults import sampling_defaults
-from kt_service.text.tokenizer.served import served_tokenizer
-from kt_service.text.tokenizer.tokenizer import Tokenizer
+from kt_service.text.params import sampling_defaults
+from kt_service.text.tokenizer.tokenizer import Tokenizer, served_tokenizer
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kt_service.checkpoint import read_config
+from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import Encoding
 from kt_service.common.processes.child import Child
 from kt_service.common.settings import Settings

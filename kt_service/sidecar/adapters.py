@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kt_service import _engine
-from kt_service.checkpoint.adapter import Adapter
+from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.common.errors import RequestError
 from kt_service.common.memory_file import new_memory_file
 from kt_service.sidecar.machine import free_memory

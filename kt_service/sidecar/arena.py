@@ -1,17 +1,27 @@
-"""Gives an arena its memory: on the right NUMA nodes, and in huge pages."""
+"""Makes an arena on the right NUMA nodes and in huge pages, and fills it from a checkpoint or a converted folder."""
 
 import logging
 import math
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from itertools import accumulate, product
+from typing import Self, TypeVar
 
 from kt_service import _engine
+from kt_service.checkpoint.converted import ConvertedExperts
+from kt_service.checkpoint.packer import Packer
+from kt_service.common.progress import with_progress
 from kt_service.sidecar.machine import free_on_node, read_machine
 from kt_service.sidecar.placement import Placement
 
 logger = logging.getLogger(__name__)
 
 STRETCH_BYTES = 16 << 20
+MAX_PACKERS = 16  # each holds one expert
+READERS = 16  # whatever the number of cores: a disk is fastest with many reads under way
+
+Job = TypeVar("Job")
+Wait = Callable[[int, int], None]  # until these bytes of the layers may be written
 
 
 def new_arena(empty_memfd: int, layout: _engine.Layout, placement: Placement) -> _engine.Arena:
@@ -59,3 +69,46 @@ class HugePages:
                 logger.warning(
                     f"only {share:.0%} of the experts got huge pages, which takes Linux 6.1; decoding may be slower"
                 )
+
+
+def fill(arena: _engine.Arena, experts: Packer | ConvertedExperts, threads: int) -> None:
+    with HugePages(arena, threads) as pages:
+        write_experts(arena, experts, threads, pages.wait_for)
+    arena.commit()
+
+
+def write_experts(
+    arena: _engine.Arena, experts: Packer | ConvertedExperts, threads: int, wait_for: Wait = lambda start, end: None
+) -> None:
+    if isinstance(experts, Packer):
+        _pack(arena, wait_for, experts, min(threads, MAX_PACKERS))
+    else:
+        _read(arena, wait_for, experts)
+
+
+def _pack(arena: _engine.Arena, wait_for: Wait, packer: Packer, threads: int) -> None:
+    slots = list(product(range(len(packer.config.moe_layers)), range(packer.config.num_experts)))
+    title = f"Quantising experts to {packer.encoding}" if packer.quantizes else "Loading experts"
+
+    def pack(slot: tuple[int, int]) -> None:
+        wait_for(slot[0] * arena.layout.layer_bytes, (slot[0] + 1) * arena.layout.layer_bytes)
+        packer.pack(*slot, arena, slot)
+
+    _run_all(title, pack, slots, threads)
+
+
+def _read(arena: _engine.Arena, wait_for: Wait, experts: ConvertedExperts) -> None:
+    memory, chunks = memoryview(arena), experts.chunks
+    starts = [0, *accumulate(chunk.size for chunk in chunks)]
+
+    def read(number: int) -> None:
+        wait_for(starts[number], starts[number + 1])
+        chunks[number].read_uncached(memory[starts[number] : starts[number + 1]])
+
+    _run_all("Loading experts", read, range(len(chunks)), READERS)
+
+
+def _run_all(title: str, work: Callable[[Job], object], jobs: Sequence[Job], threads: int) -> None:
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in with_progress(pool.map(work, jobs), title, len(jobs)):
+            pass

@@ -2,15 +2,36 @@
 
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import msgpack
 
 from kt_service import _engine
-from kt_service.checkpoint import ModelConfig, read_config
+from kt_service.checkpoint.config import ModelConfig
+from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.generic import lacks_family, open_generic
 from kt_service.checkpoint.weights import open_stored, published_fingerprint
-from kt_service.sidecar.origin import Origin
 
+LONGEST_PATH, LONGEST_VERSION = 2048, 256  # in bytes, so that the note fits
 RANDOM = "random"
+
+
+class Origin(NamedTuple):
+    """The note in an arena's header that says which weights an update left there."""
+
+    weight_version: str = ""
+    model_path: str = ""  # this and the next are empty unless the weights are all those of one checkpoint
+    fingerprint: str = ""
+
+    @classmethod
+    def of(cls, arena: _engine.Arena) -> Self | None:
+        """None if no update has touched the arena."""
+        if not arena.whole:
+            return cls()
+        return cls(*msgpack.unpackb(arena.note)) if arena.note else None
+
+    def commit_to(self, arena: _engine.Arena) -> None:
+        arena.commit(msgpack.packb(self))
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 
 from kt_service import _engine
-from kt_service.checkpoint import ModelConfig, Packer, find_model, open_experts, read_config
+from kt_service.checkpoint.config import ModelConfig
+from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import Encoding
-from kt_service.checkpoint.hub import is_hub_name, needs_download
-from kt_service.checkpoint.hub_headers import hollow_copy
-from kt_service.checkpoint.packer import layout_of
-from kt_service.checkpoint.selection import refuse_foreign
+from kt_service.checkpoint.hub import find_model, hollow_copy, is_hub_name, needs_download
+from kt_service.checkpoint.packer import Packer, layout_of
+from kt_service.checkpoint.selection import open_experts, refuse_foreign
 from kt_service.common.settings import Settings
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import parse_address

@@ -4,20 +4,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from kt_service.checkpoint import (
-    ConvertedExperts,
-    ModelConfig,
-    Packer,
-    find_model,
-    open_checkpoint,
-    open_experts,
-    read_config,
-)
-from kt_service.checkpoint.config import wanted_context
+from kt_service.checkpoint.config import ModelConfig, wanted_context
+from kt_service.checkpoint.converted import ConvertedExperts
+from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import Encoding
 from kt_service.checkpoint.generic import lacks_family, open_generic, read_any_config
-from kt_service.checkpoint.packer import layout_of
+from kt_service.checkpoint.hub import find_model
+from kt_service.checkpoint.packer import Packer, layout_of
+from kt_service.checkpoint.selection import open_experts
 from kt_service.checkpoint.shards import Shard
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError, address_space_limit, limit_advice
 from kt_service.common.settings import Settings
 from kt_service.sidecar.machine import free_in_cgroup, free_memory, read_machine

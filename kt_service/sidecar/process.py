@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from kt_service.checkpoint import open_experts
+from kt_service.checkpoint.selection import open_experts
 from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.memory_file import new_memory_file

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kt_service.checkpoint import ModelConfig
+from kt_service.checkpoint.config import ModelConfig
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.processes.watched import Watched
 from kt_service.common.settings import Settings, flag_of

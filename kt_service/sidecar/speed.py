@@ -12,8 +12,9 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from kt_service import _engine
-from kt_service.checkpoint import ModelConfig, Packer
-from kt_service.checkpoint.random_experts import RandomExperts
+from kt_service.checkpoint.config import ModelConfig
+from kt_service.checkpoint.packer import Packer
+from kt_service.checkpoint.random_weights import RandomExperts
 from kt_service.common.memory_file import new_memory_file
 from kt_service.sidecar.arena import HugePages, new_arena
 from kt_service.sidecar.machine import free_memory

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kt_service import _engine
-from kt_service.checkpoint import ConvertedExperts, Packer
+from kt_service.checkpoint.converted import ConvertedExperts
+from kt_service.checkpoint.packer import Packer
 from kt_service.common.settings import Settings
-from kt_service.sidecar.arena import new_arena
-from kt_service.sidecar.loading import fill
+from kt_service.sidecar.arena import fill, new_arena
 from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.placement import Placement, choose_isa, place
 

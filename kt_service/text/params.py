@@ -1,12 +1,15 @@
 """The types and ranges of SamplingParams, for every API, and what a model and a prompt make of them."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, Strict, field_validator
 
+from kt_service.checkpoint.config import read_json
 from kt_service.common.errors import RequestError
 from kt_service.common.records import SamplingParams
 from kt_service.text.output.stop_regex import compiled
@@ -23,6 +26,7 @@ MAX_STOP_TOKENS = 1024
 MAX_TOP_LOGPROBS = 128
 MAX_LOGPROBS_OF = 256
 MAX_PROMPT_ALTERNATIVES = 1 << 20  # in all; they come in one message
+logger = logging.getLogger(__name__)
 
 
 def _means(sent: Any, meant: Any) -> BeforeValidator:
@@ -185,3 +189,19 @@ def _biases(
             biases[token_id] += bias
     check_token_ids("logit_bias", biases, vocab_size)
     return dict(biases)
+
+
+def sampling_defaults(folder: Path) -> dict[str, Any]:
+    """Fields of SamplingParams from generation_config.json, for requests that leave them out."""
+    path = folder / "generation_config.json"
+    values = read_json(path) if path.exists() else {}
+    defaults = {}
+    for name in SHAPE:
+        try:
+            if (value := values.get(name)) is not None:
+                defaults[name] = checked_shape(name, value)
+        except RequestError as error:
+            logger.warning(f"{path}: {name} {error.problem}; it is ignored")
+    if values.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults

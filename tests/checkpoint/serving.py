@@ -5,10 +5,10 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from kt_service.checkpoint import open_experts
+from kt_service.checkpoint.selection import open_experts
 from kt_service.common.settings import Settings
 from kt_service.runner.offload.link import attach
-from kt_service.sidecar.loading import fill
+from kt_service.sidecar.arena import fill
 from kt_service.sidecar.process import start_sidecar
 from tests.engine.harness import empty_arena
 from tests.support.reference import Encoding, Matrix, random_batch, run_experts

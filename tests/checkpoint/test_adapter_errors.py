@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
-from kt_service.checkpoint import open_checkpoint
-from kt_service.checkpoint.adapter import open_adapter
+from kt_service.checkpoint.adapter.stored import open_adapter
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import RequestError
 from tests.support import adapter_layouts
 from tests.support.adapters import PREFIX, pair_tensors, random_lora, write_adapter, write_tensors

@@ -11,9 +11,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from kt_service.checkpoint import open_checkpoint
-from kt_service.checkpoint.adapter import dense_targets, expert_targets, open_adapter, random_adapter
-from kt_service.checkpoint.weights import open_stored
+from kt_service.checkpoint.adapter.adapter import dense_targets, expert_targets
+from kt_service.checkpoint.adapter.random_adapter import random_adapter
+from kt_service.checkpoint.adapter.stored import open_adapter
+from kt_service.checkpoint.weights import open_checkpoint, open_stored
 from kt_service.common.errors import RequestError
 from tests.runner.models import grouped_query, test_deepseek_v2, test_qwen3_5_moe
 from tests.support import adapter_layouts

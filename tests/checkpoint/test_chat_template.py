@@ -5,8 +5,8 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import TokenizersBackend
 
-from kt_service.checkpoint.chat_template import adapter_template
 from kt_service.common.errors import StartError
+from kt_service.text.templates.sources import adapter_template
 
 PLAIN, WITH_TOOLS = "\n<{{ messages[0].content }}>\n  ", "{% macro f() %}é{% endmacro %}{{ f() }}{{ tools | length }}\n"
 MESSAGES = [{"role": "user", "content": "hi"}]

@@ -3,8 +3,8 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from kt_service.checkpoint import read_config
 from kt_service.checkpoint.config import wanted_context
+from kt_service.checkpoint.families import read_config
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from tests.support.checkpoints import COMMON, CONFIGS, EOS, FAMILIES

@@ -18,9 +18,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kt_service import LLM, SamplingParams
-from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.converter import Converter
-from kt_service.checkpoint.weights import open_stored
+from kt_service.checkpoint.weights import open_checkpoint, open_stored
 from kt_service.cli.convert import main
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings

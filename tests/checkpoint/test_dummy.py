@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import kt_service
-from kt_service.checkpoint import open_checkpoint, open_experts
 from kt_service.checkpoint.formats import exact_values
-from kt_service.checkpoint.random_tensors import weight_deviation
+from kt_service.checkpoint.random_weights import weight_deviation
+from kt_service.checkpoint.selection import open_experts
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings

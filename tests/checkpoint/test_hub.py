@@ -1,6 +1,7 @@
 import pytest
 
-from kt_service.checkpoint import find_model, open_checkpoint
+from kt_service.checkpoint.hub import find_model
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
 from tests.checkpoint.fake_hub import FakeHub
 from tests.support.checkpoints import write_random_checkpoint

@@ -5,8 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kt_service.checkpoint import open_checkpoint
-from kt_service.checkpoint.weights import open_stored
+from kt_service.checkpoint.weights import open_checkpoint, open_stored
 from kt_service.common.errors import StartError
 from tests.checkpoint.serving import batch, exact_output, load_arena, run_sidecar
 from tests.engine.harness import Harness

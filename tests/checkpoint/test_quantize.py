@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
 
-from kt_service.checkpoint import read_config
+from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import BF16, Matrix, quantize
-from kt_service.checkpoint.random_experts import RandomExperts
-from kt_service.checkpoint.random_tensors import weight_deviation
+from kt_service.checkpoint.random_weights import RandomExperts, weight_deviation
 from kt_service.common.errors import StartError
 from kt_service.common.settings import FORMATS
 from tests.checkpoint.serving import batch, exact_output, load_arena

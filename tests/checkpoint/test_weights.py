@@ -11,8 +11,7 @@ from ml_dtypes import bfloat16
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from kt_service.checkpoint import open_checkpoint
-from kt_service.checkpoint.weights import open_stored
+from kt_service.checkpoint.weights import open_checkpoint, open_stored
 from kt_service.common.errors import StartError
 from tests.support.checkpoints import FAMILIES, change_config, read_weights, replace_weights, write_random_checkpoint
 

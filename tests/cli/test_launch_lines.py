@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from kt_service import StartError
-from kt_service.checkpoint import open_experts
+from kt_service.checkpoint.selection import open_experts
 from kt_service.cli.serve import read_command_line
 from kt_service.common.settings import ServerSettings, Settings
 from tests.server.serving import Server

@@ -10,8 +10,8 @@ import torch
 from tokenizers import pre_tokenizers
 
 from kt_service import LLM, SamplingParams, StartError, load_transformers
-from kt_service.checkpoint import read_config
 from kt_service.checkpoint.config import read_text
+from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.release import read_release
 from kt_service.text.tokenizer.files import open_tokenizer
 from kt_service.text.tokenizer.tokenizer import load_tokenizer

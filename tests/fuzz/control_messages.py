@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import msgpack
 import zmq
 
-from kt_service.checkpoint import open_experts
+from kt_service.checkpoint.selection import open_experts
 from kt_service.common.memory_file import new_memory_file
 from kt_service.common.settings import Settings
 from kt_service.sidecar import protocol

@@ -5,7 +5,7 @@ import json
 from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.weights import open_stored
 from kt_service.common.errors import StartError
-from kt_service.sidecar.loading import fill
+from kt_service.sidecar.arena import fill
 from tests.engine.harness import empty_arena
 from tests.fuzz.mutations import damaged_bytes, damaged_tree
 from tests.fuzz.samples import write_model

@@ -3,11 +3,11 @@
 from itertools import pairwise
 from typing import get_args
 
+from kt_service.text.chat.tools import read_tools
 from kt_service.text.parsers import harmony
 from kt_service.text.parsers.marked import MarkedParser
 from kt_service.text.parsers.reply import Start, Turn
 from kt_service.text.parsers.syntaxes import CALL_SYNTAXES, REASONING_SYNTAXES
-from kt_service.text.parsers.tools import read_tools
 from tests.fuzz.mutations import spliced
 
 PROPERTIES = {"text": {"type": "string"}, "line": {"type": "integer"}, "note": {"type": ["string", "null", "number"]}}

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from safetensors.numpy import save_file
 
-from kt_service.checkpoint import open_checkpoint
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.sidecar.adapters import packed_file
 from tests.support.reference import RoutedAdapter, random_factors
 

@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.families.family import Family
+from kt_service.checkpoint.weights import open_checkpoint
 from tests.support.checkpoints import read_weights, write_checkpoint
 
 PARTS = ("gate", "up", "down")

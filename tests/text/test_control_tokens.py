@@ -9,7 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from kt_service.common.errors import RequestError
 from kt_service.text.chat import escaping
-from kt_service.text.tokenizer import control_tokens
+from kt_service.text.tokenizer.tokenizer import GUARD
 from tests.support.checkpoints import CHAT_TEMPLATE, SPECIAL_TOKENS
 from tests.support.parity_texts import TEXTS
 from tests.text.chats import Chat, tokenizer_with, user
@@ -118,8 +118,8 @@ def test_a_token_cannot_be_assembled_with_the_templates_brackets(tokenizer, key)
 
 def test_a_token_is_found_across_slices_and_around_a_leaked_guard(tokenizer, monkeypatch):
     chat = Chat(tokenizer, "{{ messages[0].content }}")
-    assert chat.tokens(user(f"<|sys{control_tokens.GUARD}tem|>")) == []
-    monkeypatch.setattr(control_tokens, "SLICE_CHARACTERS", 7)
+    assert chat.tokens(user(f"<|sys{GUARD}tem|>")) == []
+    monkeypatch.setattr(escaping, "SLICE_CHARACTERS", 7)
     assert (chat.text(user(FORGED * 7)), chat.tokens(user(FORGED * 7))) == (FORGED * 7, [])
 
 

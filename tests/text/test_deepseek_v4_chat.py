@@ -7,8 +7,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from kt_service.common.errors import RequestError
 from kt_service.text.chat.capabilities import EFFORTS
 from kt_service.text.chat.messages import read_messages
-from kt_service.text.parsers.tools import read_tools
-from kt_service.text.tokenizer.deepseek_v4 import CHAT_TEMPLATE
+from kt_service.text.chat.tools import read_tools
+from kt_service.text.templates.deepseek_v4 import CHAT_TEMPLATE
 from kt_service.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.checkpoints import write_checkpoint
 from tests.text.families import assistant, chat_format_in, tool

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from kt_service.text.defaults import sampling_defaults
+from kt_service.text.params import sampling_defaults
 
 RECOMMENDED = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05}
 

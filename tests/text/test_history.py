@@ -9,7 +9,7 @@ import pytest
 from kt_service.common.errors import RequestError, StartError
 from kt_service.text.chat.chat_format import choose_chat_format
 from kt_service.text.chat.messages import read_messages
-from kt_service.text.parsers.tools import read_tool_choice, read_tools
+from kt_service.text.chat.tools import read_tool_choice, read_tools
 from tests.support.checkpoints import CHAT_TEMPLATE, change_config
 from tests.text.families import FAMILIES, assistant, chat_format_in, tool, write_family
 

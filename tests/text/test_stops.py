@@ -6,7 +6,7 @@ import pytest
 from kt_service.common.errors import RequestError
 from kt_service.common.records import SamplingParams
 from kt_service.text.output import stop_regex
-from kt_service.text.output.stops import StopScanner
+from kt_service.text.output.completion import StopScanner
 
 PATTERNS = [
     *(

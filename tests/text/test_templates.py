@@ -12,10 +12,10 @@ from kt_service.common.errors import RequestError, StartError
 from kt_service.text.chat.capabilities import EFFORTS
 from kt_service.text.chat.chat_format import choose_chat_format
 from kt_service.text.chat.shown_schemas import flattened, for_harmony
+from kt_service.text.chat.tools import read_tools
 from kt_service.text.parsers.reply import Turn
 from kt_service.text.parsers.syntaxes import CALL_SYNTAXES
-from kt_service.text.parsers.tools import read_tools
-from kt_service.text.tokenizer.template_files import read_template
+from kt_service.text.templates.sources import read_template
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.text.chats import Chat, tokenizer_with, user
 from tests.text.families import FAMILIES, assistant, tool

@@ -3,6 +3,7 @@
 import math
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +12,12 @@ import numpy as np
 from ml_dtypes import bfloat16, finfo
 
 from kt_service.checkpoint.adapter.options import Options
-from kt_service.checkpoint.adapter.pace import Pace
 from kt_service.checkpoint.config import refuse_dead_link
 from kt_service.checkpoint.layouts import FLOATS
 from kt_service.checkpoint.tensor_files import DTYPES, StoredTensor, read_header
 from kt_service.common.errors import StartError
 
+TURN_SECONDS = 0.001
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PICKLES = ("adapter_model.bin", "adapter_model.pt")
 KT_EXPERTS, KT_MANIFEST = "fused_expert_lora.safetensors", "kt_adapter_manifest.json"
@@ -24,6 +25,22 @@ KT_OTHER_WEIGHTS = {"kt_full_experts.index.json": "fully trained experts", "lora
 LARGEST_CONFIG_BYTES = 32 << 20
 LARGEST_VALUE = float(finfo(bfloat16).max)  # factors are served in BF16
 SAVE_AGAIN = "save or download the adapter again"
+
+
+class Pace:
+    """Call it all through a long stretch of Python, which then runs and sleeps in turns.
+
+    A step gives up the GIL in each of its calls to torch, and would wait 5 ms every time to get it back from a thread
+    that never sleeps.
+    """
+
+    def __init__(self) -> None:
+        self._turn_ends = time.monotonic() + TURN_SECONDS
+
+    def __call__(self) -> None:
+        if time.monotonic() > self._turn_ends:
+            time.sleep(TURN_SECONDS)
+            self._turn_ends = time.monotonic() + TURN_SECONDS
 
 
 class Folder:

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from kt_service.checkpoint.adapter.adapter import Adapter, Factors, Pair, dense_targets, expert_targets
-from kt_service.checkpoint.random_tensors import weight_deviation
+from kt_service.checkpoint.random_weights import weight_deviation
 from kt_service.checkpoint.weights import Checkpoint
 
 POOL_SIZE = 262_139  # a prime, so that the rows of a factor longer than the pool do not repeat

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kt_service.checkpoint.adapter import Adapter
-from kt_service.checkpoint.adapter.adapter import Factors, Pair
+from kt_service.checkpoint.adapter.adapter import Adapter, Factors, Pair
 from kt_service.common.memory_file import new_memory_file
 from kt_service.runner.distributed.channel import Descriptor
 

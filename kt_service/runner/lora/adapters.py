@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kt_service.checkpoint import Checkpoint
-from kt_service.checkpoint.adapter import Adapter, open_adapter, random_adapter
+from kt_service.checkpoint.adapter.adapter import Adapter
+from kt_service.checkpoint.adapter.random_adapter import random_adapter
+from kt_service.checkpoint.adapter.stored import open_adapter
 from kt_service.checkpoint.tensor_files import some
+from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import RequestError
 from kt_service.common.settings import Settings
 from kt_service.runner.lora.targets import Targets

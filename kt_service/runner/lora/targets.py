@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_dtypes import bfloat16
 
-from kt_service.checkpoint.adapter import Adapter, dense_targets
+from kt_service.checkpoint.adapter.adapter import Adapter, dense_targets
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.shards import Cut, Shard
 from kt_service.common.errors import RequestError

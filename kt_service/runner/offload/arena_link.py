@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kt_service import _engine
-from kt_service.checkpoint.adapter import Adapter
+from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.runner.distributed.adapters import SentAdapter
 from kt_service.runner.offload.link import ExpertLink
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kt_service import _engine
-from kt_service.checkpoint.adapter import Adapter
+from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.common.errors import RequestError, ServiceError, SidecarLostError
 from kt_service.sidecar import protocol
 from kt_service.sidecar.adapters import packed_file

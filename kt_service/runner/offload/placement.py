@@ -5,7 +5,7 @@ import logging
 import numpy as np
 import torch
 
-from kt_service.checkpoint import ModelConfig
+from kt_service.checkpoint.config import ModelConfig
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 

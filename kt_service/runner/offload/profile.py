@@ -10,7 +10,7 @@ from tempfile import NamedTemporaryFile
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from kt_service.checkpoint import Checkpoint
+from kt_service.checkpoint.weights import Checkpoint
 
 logger = logging.getLogger(__name__)
 

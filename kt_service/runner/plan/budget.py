@@ -7,10 +7,10 @@ import psutil
 import torch
 
 from kt_service import _engine
-from kt_service.checkpoint import Checkpoint, open_checkpoint
-from kt_service.checkpoint.adapter import dense_targets
-from kt_service.checkpoint.random_tensors import random_weights
+from kt_service.checkpoint.adapter.adapter import dense_targets
+from kt_service.checkpoint.random_weights import random_weights
 from kt_service.checkpoint.release import read_release
+from kt_service.checkpoint.weights import Checkpoint, open_checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.distributed.collectives import ranks_per_device

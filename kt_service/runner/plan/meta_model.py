@@ -10,10 +10,10 @@ import torch
 from ml_dtypes import bfloat16
 from torch import Tensor
 
-from kt_service.checkpoint import Checkpoint
 from kt_service.checkpoint.formats import BF16, FP8_BLOCK, PANEL_ROWS, Encoding, Matrix
 from kt_service.checkpoint.layouts import ID_TABLES
-from kt_service.checkpoint.random_tensors import RandomWeight
+from kt_service.checkpoint.random_weights import RandomWeight
+from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.settings import Settings
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.mla import MLAHeads, MLAShape

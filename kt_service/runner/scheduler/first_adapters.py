@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kt_service.checkpoint import Checkpoint
-from kt_service.checkpoint.adapter import Adapter, open_adapter
+from kt_service.checkpoint.adapter.adapter import Adapter
+from kt_service.checkpoint.adapter.stored import open_adapter
+from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.scheduler.adapters import LoRARegistry, check_name

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kt_service.checkpoint import Checkpoint
 from kt_service.checkpoint.formats import BF16, exact_values
 from kt_service.checkpoint.layouts import ID_TABLES
-from kt_service.checkpoint.random_tensors import RandomWeight
+from kt_service.checkpoint.random_weights import RandomWeight
 from kt_service.checkpoint.spool import Spool
 from kt_service.checkpoint.stored_weight import StoredWeight
+from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import StartError
 
 Weights = Mapping[str, StoredWeight]

@@ -10,17 +10,17 @@ from dataclasses import replace
 import numpy as np
 
 from kt_service import _engine
-from kt_service.checkpoint import ConvertedExperts, Packer
+from kt_service.checkpoint.converted import ConvertedExperts
 from kt_service.checkpoint.families.family import Block
 from kt_service.checkpoint.formats import BF16, QUANTIZER_FORMATS, Encoding, Matrix, exact_values, quantize
+from kt_service.checkpoint.packer import Packer, encoding_of, unpack
 from kt_service.checkpoint.published import PublishedExperts, read_bias, read_block
 from kt_service.checkpoint.stored_weight import StoredWeight
-from kt_service.checkpoint.unpacker import encoding_of, unpack
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.weight_updates.names import ExpertPart, ExpertTensor, WeightNames
 from kt_service.sidecar import loading, protocol
-from kt_service.sidecar.origin import Origin
+from kt_service.sidecar.fingerprint import Origin
 
 Sources = dict[ExpertPart, tuple[StoredWeight, Block]]
 

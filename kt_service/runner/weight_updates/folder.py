@@ -2,8 +2,8 @@
 
 from dataclasses import fields
 
-from kt_service.checkpoint import find_model
 from kt_service.checkpoint.families.family import Family
+from kt_service.checkpoint.hub import find_model
 from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.checkpoint.weights import open_stored, published_fingerprint
 from kt_service.common.errors import StartError

@@ -22,7 +22,7 @@ from kt_service.runner.weight_updates.experts import ExpertWeights
 from kt_service.runner.weight_updates.folder import NewCheckpoint
 from kt_service.runner.weight_updates.names import WeightNames, WeightPart
 from kt_service.runner.worker.weights import RankWeights
-from kt_service.sidecar.origin import Origin
+from kt_service.sidecar.fingerprint import Origin
 from kt_service.text.tokenizer.token_check import TokenCheck
 
 logger = logging.getLogger(__name__)

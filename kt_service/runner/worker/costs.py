@@ -8,7 +8,7 @@ from typing import cast
 
 import torch
 
-from kt_service.checkpoint import ModelConfig
+from kt_service.checkpoint.config import ModelConfig
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch

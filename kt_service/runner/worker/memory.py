@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from kt_service.checkpoint import ModelConfig
-from kt_service.checkpoint.config import wanted_context
+from kt_service.checkpoint.config import ModelConfig, wanted_context
 from kt_service.common.errors import StartError
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kt_service.checkpoint import ModelConfig
+from kt_service.checkpoint.config import ModelConfig
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.scheduler import Chunk
 from kt_service.runner.worker.device import choose_device

@@ -9,9 +9,9 @@ from typing import Any, cast
 
 import torch
 
-from kt_service.checkpoint import Checkpoint
 from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.checkpoint.shards import Shard
+from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import Settings

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service.checkpoint.adapter import Adapter
+from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner import distributed as ranks

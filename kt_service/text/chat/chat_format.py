@@ -11,17 +11,15 @@ from kt_service.checkpoint.config import read_json
 from kt_service.common.errors import RequestError, StartError
 from kt_service.text.chat import history, shown_schemas
 from kt_service.text.chat.capabilities import EFFORTS, TemplateCapabilities, nearest_effort
-from kt_service.text.chat.escaping import Escaper, ReplyMarkup
+from kt_service.text.chat.escaping import ControlTokens, Escaper, ReplyMarkup
 from kt_service.text.chat.messages import Message
 from kt_service.text.grammar.lark import Check, Lark
 from kt_service.text.parsers import harmony
 from kt_service.text.parsers.marked import MarkedParser
 from kt_service.text.parsers.marked_grammar import marked_grammar
-from kt_service.text.parsers.reply import ReplyParser, Start, Turn
+from kt_service.text.parsers.reply import ReplyParser, Start, Tool, Turn
 from kt_service.text.parsers.syntaxes import CALL_SYNTAXES, HARMONY, REASONING_SYNTAXES
-from kt_service.text.parsers.tools import Tool
-from kt_service.text.tokenizer.control_tokens import ControlTokens
-from kt_service.text.tokenizer.template_files import template_fault
+from kt_service.text.templates.sources import template_fault
 from kt_service.text.tokenizer.tokenizer import Tokenizer, template_variables
 
 logger = logging.getLogger(__name__)

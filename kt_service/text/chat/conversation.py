@@ -11,10 +11,10 @@ from kt_service.text.admission import Admission
 from kt_service.text.chat.capabilities import EFFORTS
 from kt_service.text.chat.chat_format import ChatFormat
 from kt_service.text.chat.messages import read_messages
+from kt_service.text.chat.tools import read_tool_choice, read_tools
 from kt_service.text.grammar.constraints import CONSTRAINTS, lark_rule
 from kt_service.text.params import SamplingFields
 from kt_service.text.parsers.reply import Turn
-from kt_service.text.parsers.tools import read_tool_choice, read_tools
 from kt_service.text.tokenizer.tokenizer import template_variables
 from kt_service.text.validation import Fields, well_formed, wrong
 

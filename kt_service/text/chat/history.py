@@ -10,9 +10,8 @@ from kt_service.common.errors import RequestError
 from kt_service.text.chat.capabilities import TemplateCapabilities
 from kt_service.text.chat.messages import Message, read_messages
 from kt_service.text.parsers.harmony import HarmonyParser
-from kt_service.text.parsers.reply import Turn
+from kt_service.text.parsers.reply import Tool, Turn
 from kt_service.text.parsers.syntaxes import CallSyntax
-from kt_service.text.parsers.tools import Tool
 
 HARMONY_HEADER = re.compile(r"( to=[^\s<]+)?<\|channel\|>(analysis|commentary|final)\b")
 
@@ -125,7 +124,7 @@ def fit_harmony(messages: list[Message]) -> list[Message]:
         if not waiting:
             fitted.append(message)
         elif thought := "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"]))):
-            waiting[0] |= {"thinking": thought, "preamble": message["content"]}  # the latter for `template_files`
+            waiting[0] |= {"thinking": thought, "preamble": message["content"]}  # the latter for its repair
     return fitted + waiting
 
 

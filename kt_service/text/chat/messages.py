@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from kt_service.common.errors import RequestError
-from kt_service.text.parsers.tools import read_function
+from kt_service.text.chat.tools import read_function
 from kt_service.text.validation import is_list, well_formed, wrong
 
 Message = dict[str, Any]

@@ -7,17 +7,19 @@ from typing import Any, Literal, TypeVar
 
 from kt_service.common.errors import RequestError
 from kt_service.text.grammar.lark import Lark, pattern, quote
-from kt_service.text.grammar.members import BITS, Order, any_order
-from kt_service.text.grammar.number_limits import COMPARISONS, decimals, scientific
-from kt_service.text.grammar.schemas import KEYWORDS, UNENFORCED, Branch, Parameters, Parts, Schemas
-from kt_service.text.grammar.string_limits import (
+from kt_service.text.grammar.limits import (
+    COMPARISONS,
     FORMATS,
     WIDER_FORMATS,
     alternatives,
     containing,
+    decimals,
     has_lookaround,
     limit_on_text,
+    scientific,
 )
+from kt_service.text.grammar.members import BITS, Order, any_order
+from kt_service.text.grammar.schemas import KEYWORDS, UNENFORCED, Branch, Parameters, Parts, Schemas
 
 T = TypeVar("T")
 Limits = list[tuple[str, Any]]  # keywords with their values

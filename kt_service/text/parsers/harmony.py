@@ -3,9 +3,7 @@
 import re
 
 from kt_service.text.grammar.lark import ANY_TEXT, Lark, lacking, pattern, quote
-from kt_service.text.parsers.reply import ReplyParser, Turn
-from kt_service.text.parsers.scanner import SPACE, Reading, Sink, any_of
-from kt_service.text.parsers.tools import NAME_CHARACTERS, Tool
+from kt_service.text.parsers.reply import NAME_CHARACTERS, SPACE, Reading, ReplyParser, Sink, Tool, Turn, any_of
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 ENDS = ("<|end|>", "<|call|>", "<|return|>")

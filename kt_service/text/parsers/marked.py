@@ -3,12 +3,19 @@
 import re
 from collections.abc import Collection
 
-from kt_service.text.parsers.reply import ReplyParser, Trimmer, Turn
-from kt_service.text.parsers.scanner import SPACE, Reading, Sink, any_of
+from kt_service.text.parsers.reply import (
+    NAME_CHARACTERS,
+    SPACE,
+    Reading,
+    ReplyParser,
+    Sink,
+    Tool,
+    Trimmer,
+    Turn,
+    any_of,
+)
 from kt_service.text.parsers.syntaxes import GAP, ID_FIELD, CallSyntax, ReasoningSyntax
-from kt_service.text.parsers.tags import TagsReader
-from kt_service.text.parsers.tools import NAME_CHARACTERS, Tool
-from kt_service.text.parsers.values import BLANKS
+from kt_service.text.parsers.tags import BLANKS, TagsReader
 
 NAME = re.compile(f"{NAME_CHARACTERS}*")
 LINE_BREAKS = re.compile("\n*")

@@ -4,11 +4,9 @@ import re
 from collections.abc import Mapping
 
 from kt_service.text.grammar.lark import ANY_TEXT, Lark, lacking, not_beginning, pattern, quote
-from kt_service.text.parsers.reply import Turn
-from kt_service.text.parsers.scanner import any_of
+from kt_service.text.parsers.reply import Tool, Turn, any_of
 from kt_service.text.parsers.syntaxes import GAP, ID_FIELD, CallSyntax, ReasoningSyntax
 from kt_service.text.parsers.tags_grammar import TagsGrammar
-from kt_service.text.parsers.tools import Tool
 
 SENTENCE_END = "/[\\n.:!?>。：！？]/"  # after which an opener is no quotation
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from kt_service.text.grammar.json_grammar import Member
 from kt_service.text.grammar.lark import ANY_BYTES, ANY_TEXT, Lark, lacking, pattern, quote
 from kt_service.text.grammar.schemas import Branch
+from kt_service.text.parsers.reply import Tool
 from kt_service.text.parsers.syntaxes import CallSyntax, Tags
-from kt_service.text.parsers.tools import Tool
-from kt_service.text.parsers.values import spellings, takes_any_text
+from kt_service.text.parsers.tags import spellings, takes_any_text
 
 KEY_TEXT = r'/[^"<>\\\x00-\x1f]{1,256}/'
 # How the values of each type look, for telling them from a string with limits.

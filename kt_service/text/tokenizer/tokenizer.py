@@ -3,6 +3,7 @@
 import copy
 import inspect
 import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,11 +15,12 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from kt_service.checkpoint.config import read_json
-from kt_service.common.errors import RequestError
-from kt_service.text.tokenizer import deepseek_v4
-from kt_service.text.tokenizer.control_tokens import GUARD
+from kt_service.checkpoint.hub import find_tokenizer
+from kt_service.common.errors import RequestError, StartError
+from kt_service.common.settings import Settings
+from kt_service.text.templates import deepseek_v4
+from kt_service.text.templates.sources import read_template, repaired
 from kt_service.text.tokenizer.files import open_tokenizer
-from kt_service.text.tokenizer.template_files import repaired
 from kt_service.text.validation import wrong
 
 UNSHIPPED_TEMPLATES = {"deepseek_v4": deepseek_v4.chat_template}  # by model type
@@ -30,6 +32,9 @@ NOT_VARIABLES = {
 }
 NOT_VARIABLES -= {"tools", "documents", "add_generation_prompt", "continue_final_message"}
 LONGEST_QUOTED_REFUSAL = 300
+# It breaks up the control tokens that a caller spells out (see `chat/escaping.py`).
+# Digits pass unchanged through JSON, repr and changes of case. A caller who knew them could only make them vanish.
+GUARD = f"{secrets.randbelow(10**16):016}"
 MARKUP = re.compile(r"[^\w\s]\S*\w\S*")  # such as `<think>`, unlike an added word or run of spaces
 BARRED = re.compile(r"<[|｜]\S+[|｜]>")  # no ordinary text is spelled like `<|fim_prefix|>`
 
@@ -199,3 +204,15 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
         write_template = UNSHIPPED_TEMPLATES.get(str(read_json(config).get("model_type")))
         wrapper.chat_template = write_template and write_template(folder)
     return NativeTokenizer(wrapper) if isinstance(wrapper, TokenizersBackend) else CodeTokenizer(wrapper)
+
+
+def served_tokenizer(settings: Settings, model_folder: Path) -> Tokenizer | None:
+    folder = find_tokenizer(settings, model_folder)
+    tokenizer = load_tokenizer(folder, settings.trust_remote_code)
+    if tokenizer is None and settings.tokenizer_path is not None:
+        raise StartError(f"--tokenizer-path: {folder} holds no tokenizer; give the folder with its tokenizer.json")
+    if settings.chat_template is None:
+        return tokenizer
+    if tokenizer is None:
+        raise StartError(f"--chat-template needs a tokenizer, and {folder} holds none; give --tokenizer-path too")
+    return tokenizer.with_template(read_template(settings.chat_template))

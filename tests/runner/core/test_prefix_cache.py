@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from kt_service.checkpoint import read_config
+from kt_service.checkpoint.families import read_config
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.scheduler import FULL
 from tests.runner.models import test_deepseek_v2 as deepseek

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from kt_service.checkpoint import read_config
+from kt_service.checkpoint.families import read_config
 from tests.runner.models import deepseek_v4, grouped_query, test_deepseek_v2, test_qwen3_5_moe
 from tests.runner.models.plain_decoders import load_plain
 from tests.support.adapters import random_lora

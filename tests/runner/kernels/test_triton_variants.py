@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from kt_service.checkpoint import open_checkpoint
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model

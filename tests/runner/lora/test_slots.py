@@ -6,8 +6,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from kt_service.checkpoint import open_checkpoint
-from kt_service.checkpoint.adapter import dense_targets, random_adapter
+from kt_service.checkpoint.adapter.adapter import dense_targets
+from kt_service.checkpoint.adapter.random_adapter import random_adapter
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import RequestError
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers import moe

@@ -9,8 +9,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from kt_service.checkpoint import open_checkpoint, read_config
 from kt_service.checkpoint.config import Routing
+from kt_service.checkpoint.families import read_config
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
 from tests.support.checkpoints import (
     COMMON,

@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kt_service.checkpoint import open_checkpoint, read_config
+from kt_service.checkpoint.families import read_config
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import PagedBatch, TorchBackend

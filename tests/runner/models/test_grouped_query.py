@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from kt_service.checkpoint import read_config
 from kt_service.checkpoint.converter import Converter
+from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.weights import open_stored
 from kt_service.common.errors import StartError
 from tests.runner.models.grouped_query import (

@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from kt_service.checkpoint import open_checkpoint
 from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.families import read_config
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.kernels.delta_net import delta_rule

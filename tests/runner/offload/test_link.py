@@ -14,7 +14,7 @@ import torch
 from ml_dtypes import bfloat16
 from safetensors.torch import load_file
 
-from kt_service.checkpoint import read_config
+from kt_service.checkpoint.families import read_config
 from kt_service.common.errors import RequestError, ServiceError
 from kt_service.common.settings import Settings
 from kt_service.runner.offload.link import attach

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from kt_service import LLM
 from kt_service.bench.shaped import SHAPES
-from kt_service.checkpoint import open_checkpoint
-from kt_service.checkpoint.adapter import open_adapter
+from kt_service.checkpoint.adapter.stored import open_adapter
+from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.gpu.backend import TritonBackend

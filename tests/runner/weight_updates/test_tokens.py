@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
-from kt_service.checkpoint import read_config
+from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.kept_model import keep_model
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.settings import Settings

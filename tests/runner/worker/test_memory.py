@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kt_service.checkpoint import read_config
+from kt_service.checkpoint.families import read_config
 from kt_service.common.errors import StartError
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings

@@ -13,7 +13,7 @@ from kt_service.runner import wire
 from kt_service.server.api.admin.control import Command, Word, obey
 from kt_service.server.backend import Backend, ServedModel
 from kt_service.server.http.bodies import encode_large, error_body, json_response
-from kt_service.sidecar.origin import LONGEST_PATH, LONGEST_VERSION
+from kt_service.sidecar.fingerprint import LONGEST_PATH, LONGEST_VERSION
 from kt_service.text.validation import Items, Whole, wrong
 
 LONGEST_NAME = 512

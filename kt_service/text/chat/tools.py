@@ -9,28 +9,13 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from kt_service.common.errors import RequestError
-from kt_service.text.grammar.json_grammar import JsonGrammar
-from kt_service.text.grammar.lark import Lark
 from kt_service.text.grammar.schemas import Parameters
+from kt_service.text.parsers.reply import NAME_CHARACTERS, Tool
 from kt_service.text.validation import Fields, is_list, wrong
 
-NAME_CHARACTERS = r"[\w.:/-]"
 LONGEST_NAME = 256
 MAX_TOOLS = 1024
 LARGEST_TOOLS = 2 << 20  # characters of JSON: more than any context holds
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    parameters: Parameters
-    strict: bool
-    definition: dict[str, Any]  # for the chat template
-    field: str  # where the request has it
-
-    def grammar(self, lark: Lark) -> JsonGrammar:
-        """What cannot be enforced is refused for a strict tool, and left to the model for any other."""
-        return JsonGrammar(lark, self.parameters, "nothing" if self.strict else "faults")
 
 
 @dataclass(frozen=True)
