@@ -3,7 +3,7 @@
 import numpy as np
 from ml_dtypes import bfloat16
 
-from kt_service.checkpoint.adapter.adapter import Adapter, Factors, Pair, expert_targets
+from kt_service.checkpoint.adapter.adapter import Adapter, ExpertPairs, Pair, expert_targets
 from kt_service.checkpoint.adapter.random_adapter import GAIN
 from kt_service.checkpoint.config import ModelConfig
 from kt_service.checkpoint.random_weights import weight_deviation
@@ -29,9 +29,9 @@ class ExpertAdapter(Adapter):
     def read_dense(self, name: str) -> Pair:
         raise KeyError(name)
 
-    def read_experts(self, moe_index: int) -> dict[str, Factors]:
+    def read_experts(self, moe_index: int) -> dict[str, ExpertPairs]:
         stack = (self._experts, 1, 1)
         return {
-            part: Factors(np.tile(a, stack), np.tile(b, stack), np.full(self._experts, scale, np.float32))
+            part: ExpertPairs(np.tile(a, stack), np.tile(b, stack), np.full(self._experts, scale, np.float32))
             for part, (a, b, scale) in self.pairs.items()
         }

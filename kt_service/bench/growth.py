@@ -15,7 +15,7 @@ import numpy as np
 from kt_service.bench.launched import Launched, launched, proportional_size
 from kt_service.bench.report import positive, report
 from kt_service.checkpoint.adapter.adapter import dense_targets
-from kt_service.checkpoint.converter import Entry, tensor_file
+from kt_service.checkpoint.converter import TensorSpec, tensor_file
 from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import ServiceError
 from kt_service.common.settings import Settings
@@ -138,7 +138,9 @@ def _write_adapter(folder: Path) -> None:
     family, rng = open_checkpoint(folder, "dummy").family, np.random.default_rng(0)
     experts = {name: shape for layer in range(LAYERS) for name, shape in family.expert_shapes(layer).items()}
     entries = {
-        f"base_model.model.{name.removesuffix('.weight')}.lora_{factor}.weight": Entry("F32", shape, 4 * RANK * side)
+        f"base_model.model.{name.removesuffix('.weight')}.lora_{factor}.weight": TensorSpec(
+            "F32", shape, 4 * RANK * side
+        )
         for name, (rows, depth) in (dense_targets(family) | experts).items()
         for factor, side, shape in (("A", depth, (RANK, depth)), ("B", rows, (rows, RANK)))
     }

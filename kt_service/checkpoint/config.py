@@ -48,7 +48,7 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     num_layers: int
-    prediction_layers: int = 0  # stored after those, to guess further tokens; never run
+    mtp_layers: int = 0  # stored after those, to guess further tokens; never run
     max_positions: int
     eos_token_ids: tuple[int, ...]
     tied_embedding: bool

@@ -112,7 +112,7 @@ class Converter:
                     write_at(descriptor, data, 0)
 
     def _write_dense(self, advance: Advance) -> None:
-        entries = {tensor.name: Entry(tensor.dtype, tensor.shape, tensor.size) for tensor in self._dense}
+        entries = {tensor.name: TensorSpec(tensor.dtype, tensor.shape, tensor.size) for tensor in self._dense}
         with tensor_file(self._out / DENSE_FILE, entries, self._manifest.stamp) as write:
             offset = 0
             for tensor in self._dense:
@@ -123,7 +123,9 @@ class Converter:
 
     def _write_layer(self, index: int, threads: int, advance: Advance) -> None:
         layout, experts = self.packer.layout, self.packer.config.num_experts
-        entries = {name: Entry("U8", (size,), size) for name, size in chunk_sizes(index, layout.layer_bytes).items()}
+        entries = {
+            name: TensorSpec("U8", (size,), size) for name, size in chunk_sizes(index, layout.layer_bytes).items()
+        }
         metadata = dict(self._manifest.stamp)
 
         def write_expert(expert: int) -> Loss:
@@ -182,7 +184,7 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-class Entry(NamedTuple):
+class TensorSpec(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     size: int
@@ -210,7 +212,7 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 @contextmanager
 def tensor_file(
-    path: Path, entries: dict[str, Entry], metadata: dict[str, str]
+    path: Path, entries: dict[str, TensorSpec], metadata: dict[str, str]
 ) -> Iterator[Callable[[memoryview, int], None]]:
     """A safetensors file with checksums. The caller writes at offsets into its tensors, which lie end to end.
 

@@ -20,7 +20,7 @@ STRETCH_BYTES = 16 << 20
 MAX_PACKERS = 16  # each holds one expert
 READERS = 16  # whatever the number of cores: a disk is fastest with many reads under way
 
-Job = TypeVar("Job")
+T = TypeVar("T")
 Wait = Callable[[int, int], None]  # until these bytes of the layers may be written
 
 
@@ -108,7 +108,7 @@ def _read(arena: _engine.Arena, wait_for: Wait, experts: ConvertedExperts) -> No
     _run_all("Loading experts", read, range(len(chunks)), READERS)
 
 
-def _run_all(title: str, work: Callable[[Job], object], jobs: Sequence[Job], threads: int) -> None:
+def _run_all(title: str, work: Callable[[T], object], items: Sequence[T], threads: int) -> None:
     with ThreadPoolExecutor(threads) as pool:
-        for _ in with_progress(pool.map(work, jobs), title, len(jobs)):
+        for _ in with_progress(pool.map(work, items), title, len(items)):
             pass

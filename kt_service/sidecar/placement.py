@@ -70,7 +70,7 @@ def place(settings: Settings, machine: Machine, slices: int | None = None) -> Pl
     return Placement(nodes, [list(islice(supply[n], count)) for n, count in zip(nodes, counts, strict=True)], warnings)
 
 
-def _nodes(settings: Settings, machine: Machine, most_pools: int) -> list[int]:
+def _nodes(settings: Settings, machine: Machine, max_pools: int) -> list[int]:
     available, count = list(machine.cores), settings.kt_threadpool_count
     if settings.kt_numa_nodes is not None:
         nodes = list(settings.kt_numa_nodes)
@@ -82,10 +82,10 @@ def _nodes(settings: Settings, machine: Machine, most_pools: int) -> list[int]:
             )
         count = len(nodes)
     elif count is None:
-        return available[: min(most_pools, settings.kt_cpuinfer or most_pools)]
+        return available[: min(max_pools, settings.kt_cpuinfer or max_pools)]
     else:
-        nodes = list(islice(cycle(available), min(count, most_pools)))
-    if count > most_pools:
+        nodes = list(islice(cycle(available), min(count, max_pools)))
+    if count > max_pools:
         cure = "name fewer --kt-numa-nodes" if settings.kt_numa_nodes else "lower --kt-threadpool-count"
-        raise StartError(f"this model's experts split among at most {most_pools} pools; {cure}")
+        raise StartError(f"this model's experts split among at most {max_pools} pools; {cure}")
     return nodes

@@ -128,14 +128,20 @@ def _serve(
 ) -> None:
     service, chosen = Service(address, Listeners(*listeners)), Settings(**settings)
     if legacy:
-        service.card = legacy["card"] and ModelFingerprint.from_message(legacy["card"])
+        service.fingerprint = legacy["card"] and ModelFingerprint.from_message(legacy["card"])
     service.start()
     if legacy:
         loaded = resume(chosen, Formula(*legacy["formula"]), arena_fd)
     else:
         loaded = _load(service, chosen, folder, arena_fd)
     service.offer(loaded)
-    on_ready({"card": service.card and asdict(service.card), "formula": loaded.formula, "path": loaded.description})
+    on_ready(
+        {
+            "card": service.fingerprint and asdict(service.fingerprint),
+            "formula": loaded.formula,
+            "path": loaded.description,
+        }
+    )
     service.wait()
 
 
@@ -143,5 +149,5 @@ def _load(service: Service, settings: Settings, folder: str | None, arena_fd: in
     if folder is not None:
         return load(settings, open_experts(settings, Path(folder)), arena_fd)
     found, experts = find_servable_experts(settings)
-    service.card = ModelFingerprint.read(settings.model, found, settings.load_format)
+    service.fingerprint = ModelFingerprint.read(settings.model, found, settings.load_format)
     return load(settings, experts, arena_fd)

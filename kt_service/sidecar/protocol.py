@@ -48,7 +48,7 @@ class RefusedError(ServiceError):
     """The sidecar is well, and has changed nothing."""
 
 
-class Conversation:
+class ClientChannel:
     """The requests of an attached client. Threads take turns."""
 
     def __init__(self, address: str, connection: socket.socket) -> None:
@@ -134,11 +134,11 @@ def connect(address: str) -> socket.socket:
 
 
 def ask(address: str, op: str) -> dict[str, Any]:
-    with connect(address) as lifeline, zmq.Context() as context, context.socket(zmq.REQ) as control:
+    with connect(address) as presence, zmq.Context() as context, context.socket(zmq.REQ) as control:
         control.linger = 0
         control.connect(control_endpoint(address))
         control.send(encode(op=op))
-        readable, _, failed = zmq.select([control, lifeline], [], [lifeline], ANSWER_SECONDS)
+        readable, _, failed = zmq.select([control, presence], [], [presence], ANSWER_SECONDS)
         if control not in readable:
             raise _stopped(address) if readable or failed else _silent(address, ANSWER_SECONDS)
         return _accepted(address, control.recv())

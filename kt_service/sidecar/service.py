@@ -23,12 +23,12 @@ class Service:
     """It lasts as long as its process."""
 
     def __init__(self, address: str, listeners: Listeners) -> None:
-        self.card: ModelFingerprint | None = None  # set as soon as it is known, if strangers may attach
+        self.fingerprint: ModelFingerprint | None = None  # set as soon as it is known, if strangers may attach
         self._serving: tuple[Loaded, _engine.Server] | None = None
         self._connections: dict[int, socket.socket] = {}
         self._mailboxes: dict[int, int] = {}  # both by the connection's descriptor
         # Mapping and freeing adapters takes time, which the sockets must not wait for.
-        self._chores = ThreadPoolExecutor(1)
+        self._background = ThreadPoolExecutor(1)
         self._awaiting: set[socket.socket] = set()  # the answer to a request about an adapter
         self._borrower: int | None = None  # the mailbox of the client that may write the arena
         self._door = threading.Lock()  # so that none attaches while it is being lent
@@ -68,7 +68,11 @@ class Service:
         except ValueError as error:
             return {"error": str(error)}
         if op == "model":
-            card = self.card.after_updates(self._serving[0].arena) if self.card and self._serving else self.card
+            card = (
+                self.fingerprint.after_updates(self._serving[0].arena)
+                if self.fingerprint and self._serving
+                else self.fingerprint
+            )
             return {"card": card and asdict(card), "loading": self._serving is None, "pid": os.getpid()}
         if op not in ("describe", "stats"):
             return {"error": "op must be model, describe or stats"}
@@ -101,14 +105,16 @@ class Service:
                     return self._attach(connection, message, descriptors)
             if message and mailbox is not None and connection not in self._awaiting:
                 self._awaiting.add(connection)
-                self._chores.submit(self._answer_client, connection, mailbox, message, descriptors, received.pop_all())
+                self._background.submit(
+                    self._answer_client, connection, mailbox, message, descriptors, received.pop_all()
+                )
                 return
         self._poller.unregister(connection.fileno())
         del self._connections[connection.fileno()]
         if self._serving and mailbox is not None:
-            self._chores.submit(self._take_arena_from, mailbox)
-            self._chores.submit(self._serving[1].detach, self._mailboxes.pop(connection.fileno()))
-        self._chores.submit(connection.close)  # after any answer, which must not reach the descriptor's next owner
+            self._background.submit(self._take_arena_from, mailbox)
+            self._background.submit(self._serving[1].detach, self._mailboxes.pop(connection.fileno()))
+        self._background.submit(connection.close)  # after any answer, which must not reach the descriptor's next owner
 
     def _answer_client(
         self, connection: socket.socket, mailbox: int, message: bytes, descriptors: list[int], received: ExitStack

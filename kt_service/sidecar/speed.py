@@ -22,7 +22,7 @@ from kt_service.sidecar.placement import Placement
 
 # What a measurement reads in turn, so that it comes from DRAM: several times the L3 cache that so many threads have.
 THREAD_BYTES, MIN_BYTES, MAX_BYTES = 128 << 20, 512 << 20, 8 << 30
-TIMING_SECONDS, FEWEST_CALLS, MAX_CALLS = 0.25, 3, 200
+TIMING_SECONDS, MIN_CALLS, MAX_CALLS = 0.25, 3, 200
 BUSY_ROWS = 128  # for each expert. From here on the engine's time grows in proportion to the rows
 
 
@@ -49,7 +49,7 @@ def dram_rate(placement: Placement) -> float:
 def typical_seconds(call: Callable[[], object]) -> float:
     call()
     times: list[float] = []
-    while len(times) < FEWEST_CALLS or (sum(times) < TIMING_SECONDS and len(times) < MAX_CALLS):
+    while len(times) < MIN_CALLS or (sum(times) < TIMING_SECONDS and len(times) < MAX_CALLS):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -57,7 +57,7 @@ def typical_seconds(call: Callable[[], object]) -> float:
 
 
 def time_layer(
-    config: ModelConfig, layout: _engine.Layout, placement: Placement, isa: str, most_rows: int
+    config: ModelConfig, layout: _engine.Layout, placement: Placement, isa: str, max_rows: int
 ) -> LayerTimes:
     """On some random experts of the model's size and format. Each gets as many rows as it would in the whole layer."""
     room = probe_bytes(placement.threads) // layout.expert_bytes
@@ -72,7 +72,7 @@ def time_layer(
             arena, isa=isa, cpus=placement.cpus, activation=config.activation, limit=config.activation_limit
         )
         times, rows = LayerTimes([1], [_time_rows(engine, part, placement, 1)]), 1
-        while rows * scale < most_rows and rows * config.top_k < BUSY_ROWS * experts:
+        while rows * scale < max_rows and rows * config.top_k < BUSY_ROWS * experts:
             rows *= 4
             times.rows.append(rows * scale)
             times.seconds.append(scale * _time_rows(engine, part, placement, rows))

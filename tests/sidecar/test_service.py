@@ -65,7 +65,7 @@ def test_an_impossible_mailbox_is_refused(sidecar, rows):
 def test_a_refused_request_about_an_adapter_leaves_the_client_attached(sidecar):
     connection, descriptors = protocol.attach(sidecar.address, protocol.Attach(4))
     conversation, layout = (
-        protocol.Conversation(sidecar.address, connection),
+        protocol.ClientChannel(sidecar.address, connection),
         _engine.Arena.open(descriptors.arena).layout,
     )
     wider = _engine.Layout(layers=layout.layers, experts=layout.experts, hidden=layout.hidden, width=2 * layout.width)

@@ -20,7 +20,7 @@ class Pair(NamedTuple):
     scale: float
 
 
-class Factors(NamedTuple):
+class ExpertPairs(NamedTuple):
     """Expert e's matrix gains `scales[e] * b[e] @ a[e]`. A leading 1 is shared by all experts."""
 
     a: np.ndarray  # FP32 [experts or 1, rank, in]; zeros pad the experts of lower rank
@@ -41,7 +41,7 @@ class Adapter(ABC):
     def read_dense(self, name: str) -> Pair: ...
 
     @abstractmethod
-    def read_experts(self, moe_index: int) -> dict[str, Factors]:
+    def read_experts(self, moe_index: int) -> dict[str, ExpertPairs]:
         """Those of the PARTS that it changes in this layer. Their ranks may differ; gate and up may have one `a`."""
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from kt_service.checkpoint.adapter import pairs
-from kt_service.checkpoint.adapter.folder import KT_EXPERTS, SAVE_AGAIN, Folder, Pace, require_floats
-from kt_service.checkpoint.adapter.names import BASE_LAYER, Dense, Fused, Names, Routed, parse_factor, unwrapped
+from kt_service.checkpoint.adapter.folder import KT_EXPERTS, SAVE_AGAIN, AdapterFolder, GilSharer, require_floats
+from kt_service.checkpoint.adapter.names import BASE_LAYER, Dense, Fused, Routed, TargetFinder, parse_factor, unwrapped
 from kt_service.checkpoint.adapter.options import MERGE, Options, Scaling
-from kt_service.checkpoint.adapter.pairs import Layout, StoredPair
+from kt_service.checkpoint.adapter.pairs import PairLayout, StoredPair
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.tensor_files import StoredTensor, some
 from kt_service.common.errors import StartError
@@ -20,7 +20,7 @@ ALL_SWAPPED, NONE_SWAPPED = (0, 19, 0), (0, 19, 1)  # before both, those were sw
 
 
 @dataclass(slots=True)
-class Module:
+class TrainedModule:
     name: str
     target: Dense | Routed | Fused
     of_embedding: bool
@@ -29,7 +29,7 @@ class Module:
 
 
 class Contents:
-    def __init__(self, folder: Folder, family: Family, pace: Pace) -> None:
+    def __init__(self, folder: AdapterFolder, family: Family, share_gil: GilSharer) -> None:
         self.dense: dict[str, dict[range, StoredPair]] = defaultdict(dict)  # by module, then by its rows
         # By layer and the parts that a pair holds, then by expert, where None is all of them.
         self.experts: dict[int, dict[tuple[str, ...], dict[int | None, StoredPair]]] = defaultdict(dict)
@@ -38,19 +38,19 @@ class Contents:
         self._folder, self._options, self._family = folder, folder.options, family
         self._plain = cache(pairs.plain)  # one for tens of thousands of modules
 
-        modules = self._find_modules(pace)
+        modules = self._find_modules(share_gil)
         wrappers = [(module.target, module.a) for module in modules if isinstance(module.target, Fused)]
         self._fused = FusedExperts(wrappers, self._options, family)
-        trained_names = [self._trained_name(module, pace) for module in modules]
+        trained_names = [self._trained_name(module, share_gil) for module in modules]
         for module, scaling in zip(modules, self._options.scalings(trained_names), strict=True):
-            pace()
+            share_gil()
             self._place(module, scaling)
 
-    def _find_modules(self, pace: Pace) -> list[Module]:
-        names, modules, left = Names(self._family), [], []
+    def _find_modules(self, share_gil: GilSharer) -> list[TrainedModule]:
+        names, modules, left = TargetFinder(self._family), [], []
         halves: dict[tuple[str, bool, str], StoredTensor] = {}
         for tensor in self._folder.tensors:
-            pace()
+            share_gil()
             name = unwrapped(tensor.name) if len(tensor.name) <= LONGEST_NAME else ""
             if factor := parse_factor(name):
                 key = factor.module, factor.of_embedding, factor.side
@@ -61,7 +61,7 @@ class Contents:
             else:
                 left.append(tensor.name[:LONGEST_NAME])
         for (name, of_embedding, side), tensor in halves.items():
-            pace()
+            share_gil()
             partner = halves.get((name, of_embedding, "B" if side == "A" else "A"))
             target = names.target(name)
             if target is None or (of_embedding and names.tables.get(name) != self._family.embedding):
@@ -69,22 +69,22 @@ class Contents:
             elif partner is None:
                 raise StartError(f"{tensor} lacks the other factor of its pair; {SAVE_AGAIN}")
             elif side == "A":
-                modules.append(Module(name, target, of_embedding, tensor, partner))
+                modules.append(TrainedModule(name, target, of_embedding, tensor, partner))
         if left:
             raise self._left_over(left)
         if not modules:
             raise StartError(f"{self._folder.path} holds no LoRA tensors for the language model; {SAVE_AGAIN}")
         return modules
 
-    def _trained_name(self, module: Module, pace: Pace) -> str:
+    def _trained_name(self, module: TrainedModule, share_gil: GilSharer) -> str:
         """What `rank_pattern` and `alpha_pattern` are matched against: a targeted parameter's name is its own."""
-        pace()
+        share_gil()
         if isinstance(module.target, Fused):
             return f"{module.target.module}.{self._fused.parameter(module.target)}"
         weight = f"{module.name}.weight"
         return weight if isinstance(module.target, Dense) and self._options.targets_parameter(weight) else module.name
 
-    def _place(self, module: Module, scaling: Scaling) -> None:
+    def _place(self, module: TrainedModule, scaling: Scaling) -> None:
         target = module.target
         if module.a.path.name == KT_EXPERTS:  # KTransformers' kernels know neither rsLoRA nor patterns
             scaling = Scaling(self._options.rank, self._options.alpha / self._options.rank)
@@ -99,7 +99,7 @@ class Contents:
             layout = pairs.stacked(*sizes, config.num_experts) if target.expert is None else self._plain(*sizes)
             self._place_routed(target, self._pair(module, layout, scaling))
 
-    def _place_dense(self, module: Module, target: Dense, scaling: Scaling) -> None:
+    def _place_dense(self, module: TrainedModule, target: Dense, scaling: Scaling) -> None:
         cut = (copy.shape[0] for table, copy in self.copies if table == target.name and len(copy.shape) == 2)
         rows = target.rows[: next(cut, None)]  # a trainer may have cut the table short
         if module.of_embedding:
@@ -121,7 +121,7 @@ class Contents:
                 raise _twice(next(iter(placed.values())).a, pair.a)
         self.experts[target.layer].setdefault(target.parts, {})[target.expert] = pair
 
-    def _pair(self, module: Module, layout: Layout, scaling: Scaling) -> StoredPair:
+    def _pair(self, module: TrainedModule, layout: PairLayout, scaling: Scaling) -> StoredPair:
         for tensor, shapes in ((module.a, layout.a_shapes), (module.b, layout.b_shapes)):
             require_floats(tensor)
             if tensor.shape not in shapes:
@@ -173,7 +173,7 @@ class FusedExperts:
     def parts(self, fused: Fused) -> tuple[str, ...]:
         return fused.parameters[self.parameter(fused)]
 
-    def layout(self, fused: Fused, rank: int) -> pairs.Layout:
+    def layout(self, fused: Fused, rank: int) -> pairs.PairLayout:
         experts, (rows, depth) = self._family.config.num_experts, pairs.shape_of(self._family.config, self.parts(fused))
         if self._family.flat_experts:
             if self.parts(fused) == ("down",):

@@ -27,7 +27,7 @@ LARGEST_VALUE = float(finfo(bfloat16).max)  # factors are served in BF16
 SAVE_AGAIN = "save or download the adapter again"
 
 
-class Pace:
+class GilSharer:
     """Call it all through a long stretch of Python, which then runs and sleeps in turns.
 
     A step gives up the GIL in each of its calls to torch, and would wait 5 ms every time to get it back from a thread
@@ -43,8 +43,8 @@ class Pace:
             self._turn_ends = time.monotonic() + TURN_SECONDS
 
 
-class Folder:
-    def __init__(self, path: Path, pace: Pace) -> None:
+class AdapterFolder:
+    def __init__(self, path: Path, share_gil: GilSharer) -> None:
         self.path = path = Path(os.path.expanduser(path))
         _require_folder(path)
         if not is_there(path / CONFIG):
@@ -53,7 +53,7 @@ class Folder:
             raise StartError(f"{path / CONFIG} is too large to be a config; {SAVE_AGAIN}")
         self.options = Options(path / CONFIG)
         self._stamps = {file: _stamp(file) for file in _weight_files(path)}
-        self.tensors = [t for file in self._stamps for t in read_header(file, SAVE_AGAIN, pace)[0].values()]
+        self.tensors = [t for file in self._stamps for t in read_header(file, SAVE_AGAIN, share_gil)[0].values()]
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:

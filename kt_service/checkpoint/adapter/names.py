@@ -53,7 +53,7 @@ def parse_factor(name: str) -> Factor | None:
     return None
 
 
-class Names:
+class TargetFinder:
     def __init__(self, family: Family) -> None:
         self._family, self._shapes, self._slices = family, dense_targets(family), family.trained_slices()
         self._layer_lists = {family.layers, *(f"{root}.layers" for root in family.trained_roots)}

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from kt_service.checkpoint.adapter.adapter import Adapter, Factors, Pair, dense_targets, expert_targets
+from kt_service.checkpoint.adapter.adapter import Adapter, ExpertPairs, Pair, dense_targets, expert_targets
 from kt_service.checkpoint.random_weights import weight_deviation
 from kt_service.checkpoint.weights import Checkpoint
 
@@ -25,10 +25,10 @@ class RandomAdapter(Adapter):
     def read_dense(self, name: str) -> Pair:
         return Pair(*self._factors(name, self._shapes[name]), 1.0)
 
-    def read_experts(self, moe_index: int) -> dict[str, Factors]:
+    def read_experts(self, moe_index: int) -> dict[str, ExpertPairs]:
         experts = self._config.num_experts
         return {
-            part: Factors(*self._factors(f"{moe_index}.{part}", shape, experts), np.ones(experts, np.float32))
+            part: ExpertPairs(*self._factors(f"{moe_index}.{part}", shape, experts), np.ones(experts, np.float32))
             for part, shape in expert_targets(self._config).items()
         }
 

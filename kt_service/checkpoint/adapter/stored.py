@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kt_service.checkpoint.adapter.adapter import PARTS, Adapter, Factors, Pair, dense_targets
+from kt_service.checkpoint.adapter.adapter import PARTS, Adapter, ExpertPairs, Pair, dense_targets
 from kt_service.checkpoint.adapter.contents import Contents
-from kt_service.checkpoint.adapter.folder import Folder, Pace, read_floats, require_floats
+from kt_service.checkpoint.adapter.folder import AdapterFolder, GilSharer, read_floats, require_floats
 from kt_service.checkpoint.adapter.options import MERGE
 from kt_service.checkpoint.adapter.pairs import StoredPair, shape_of
 from kt_service.checkpoint.families.family import Family
@@ -25,7 +25,7 @@ FP16_SPACING = 2.0**-24  # of its smallest values
 
 
 class StoredAdapter(Adapter):
-    def __init__(self, folder: Folder, contents: Contents, family: Family) -> None:
+    def __init__(self, folder: AdapterFolder, contents: Contents, family: Family) -> None:
         self._folder, self._family, self._shapes = folder, family, dense_targets(family)
         self._dense, self._experts = dict(contents.dense), dict(contents.experts)
         ranks = {name: sum(pair.rank for pair in slices.values()) for name, slices in self._dense.items()}
@@ -47,13 +47,13 @@ class StoredAdapter(Adapter):
                 first += pair.rank
         return Pair(a, b, scale)
 
-    def read_experts(self, moe_index: int) -> dict[str, Factors]:
+    def read_experts(self, moe_index: int) -> dict[str, ExpertPairs]:
         found = {}
         with _as_request_error(), self._folder.unchanged():
             for parts, pairs in self._experts.get(self._family.config.moe_layers[moe_index], {}).items():
                 a, b, scales = self._read_all(pairs[None]) if None in pairs else self._read_each(parts, pairs)
                 for part, rows in zip(parts, self._split(b, len(parts)), strict=True):
-                    found[part] = Factors(a, np.ascontiguousarray(rows), scales)
+                    found[part] = ExpertPairs(a, np.ascontiguousarray(rows), scales)
         return {part: found[part] for part in PARTS if part in found}
 
     def _split(self, b: np.ndarray, count: int) -> list[np.ndarray]:
@@ -63,11 +63,11 @@ class StoredAdapter(Adapter):
             else np.split(b, count, 1)
         )
 
-    def _read_all(self, pair: StoredPair) -> Factors:
+    def _read_all(self, pair: StoredPair) -> ExpertPairs:
         a, b = pair.read()
-        return Factors(np.ascontiguousarray(a), b, np.full(self._family.config.num_experts, pair.scale, np.float32))
+        return ExpertPairs(np.ascontiguousarray(a), b, np.full(self._family.config.num_experts, pair.scale, np.float32))
 
-    def _read_each(self, parts: tuple[str, ...], pairs: dict[int | None, StoredPair]) -> Factors:
+    def _read_each(self, parts: tuple[str, ...], pairs: dict[int | None, StoredPair]) -> ExpertPairs:
         """An expert without a pair keeps zeros."""
         config = self._family.config
         experts, rank = config.num_experts, max(pair.rank for pair in pairs.values())
@@ -77,16 +77,16 @@ class StoredAdapter(Adapter):
         for expert, pair in pairs.items():
             a[expert, : pair.rank], b[expert, :, : pair.rank] = pair.read()
             scales[expert] = pair.scale
-        return Factors(a, b, scales)
+        return ExpertPairs(a, b, scales)
 
 
 def open_adapter(folder: Path, checkpoint: Checkpoint) -> Adapter:
     """Checks the config and the headers, and that any saved copy of the model's own weights is one."""
     with _as_request_error():
-        pace = Pace()
-        files = Folder(folder, pace)
+        share_gil = GilSharer()
+        files = AdapterFolder(folder, share_gil)
         with files.unchanged():
-            contents = Contents(files, checkpoint.family, pace)
+            contents = Contents(files, checkpoint.family, share_gil)
             for table, copy in contents.copies:
                 check_copy(copy, table, checkpoint, files.options.whole_weights)
         return StoredAdapter(files, contents, checkpoint.family)

@@ -94,7 +94,7 @@ class DeepseekV4(Family):
         common = common_fields(file, file.count("head_dim"))
         layers, index_dim = common["num_layers"], file.count("index_head_dim")
         rope, pooled_rope = _read_ropes(file, common["head_dim"], index_dim)
-        common |= {"num_kv_heads": 1, "rope": rope, "prediction_layers": 0}
+        common |= {"num_kv_heads": 1, "rope": rope, "mtp_layers": 0}
         if file.get("swiglu_limit") is None:
             common["activation_limit"] = 10.0
         kinds = _layer_kinds(file)

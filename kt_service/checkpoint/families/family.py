@@ -167,7 +167,7 @@ class Family(ABC):
         derived_from_rope_theta = name.endswith(".rotary_emb.inv_freq")
         scales_activations = name.endswith(ACTIVATION_SCALES)
         first = self.config.num_layers
-        predicts_ahead = tuple(f"{self.layer(first + extra)}." for extra in range(self.config.prediction_layers))
+        predicts_ahead = tuple(f"{self.layer(first + extra)}." for extra in range(self.config.mtp_layers))
         return (
             copy_of_tied_embedding or derived_from_rope_theta or scales_activations or name.startswith(predicts_ahead)
         )

@@ -27,7 +27,7 @@ def common_fields(file: ConfigFile, head_dim: int | None = None, default_theta: 
         "vocab_size": file.count("vocab_size"),
         "hidden_size": hidden,
         "num_layers": layers,
-        "prediction_layers": file.count("num_nextn_predict_layers", default=0, least=0),
+        "mtp_layers": file.count("num_nextn_predict_layers", default=0, least=0),
         "max_positions": file.count("max_position_embeddings"),
         "eos_token_ids": eos_token_ids(file),
         "tied_embedding": file.flag("tie_word_embeddings"),

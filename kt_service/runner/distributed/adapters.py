@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kt_service.checkpoint.adapter.adapter import Adapter, Factors, Pair
+from kt_service.checkpoint.adapter.adapter import Adapter, ExpertPairs, Pair
 from kt_service.common.memory_file import new_memory_file
 from kt_service.runner.distributed.channel import Descriptor
 
@@ -37,5 +37,5 @@ class SentAdapter(Adapter):
         a = np.ndarray(a_shape, np.float32, self._pairs, offset)
         return Pair(a, np.ndarray(b_shape, np.float32, self._pairs, offset + a.nbytes), scale)
 
-    def read_experts(self, moe_index: int) -> dict[str, Factors]:
+    def read_experts(self, moe_index: int) -> dict[str, ExpertPairs]:
         raise TypeError("the routed experts' part is packed already")

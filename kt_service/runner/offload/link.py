@@ -162,7 +162,7 @@ class ExpertLink(ABC):
             self._close_descriptors()
 
     def _begin(self, address: str) -> None:
-        self._address, self.conversation = address, protocol.Conversation(address, self._connection)
+        self._address, self.conversation = address, protocol.ClientChannel(address, self._connection)
         self._rows = self._open_steps = 0
         self._lookout = threading.Thread(
             target=_give_up_at_hang_up, args=(self._connection, self._client), name="kt-lookout", daemon=True

@@ -9,7 +9,7 @@ from kt_service.checkpoint.weights import open_stored, published_fingerprint
 from kt_service.common.errors import StartError
 
 # No weight's meaning depends on these. The end tokens are for TokenCheck, which knows the tokenizer's too.
-FREE_SETTINGS = ("eos_token_ids", "max_positions", "prediction_layers")
+FREE_SETTINGS = ("eos_token_ids", "max_positions", "mtp_layers")
 
 
 class NewCheckpoint:

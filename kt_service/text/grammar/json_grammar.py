@@ -41,7 +41,7 @@ LONGEST_QUOTED_FAULT = 300
 
 
 @dataclass(frozen=True)
-class Member:
+class Property:
     key: str | None  # None stands for all that `text` matches
     text: str  # a terminal's expression for the key
     parts: Parts
@@ -76,17 +76,17 @@ class JsonGrammar:
         return self._either(map(self._branch, branches))
 
     def members(
-        self, shape: Branch, key_text: str, value_of: Callable[[Member], T | None]
-    ) -> Order[tuple[Member, T]] | None:
+        self, shape: Branch, key_text: str, value_of: Callable[[Property], T | None]
+    ) -> Order[tuple[Property, T]] | None:
         """Those of an object that can have a value, each with it. `key_text` is what the syntax takes as a key."""
 
-        def possible(members: Iterable[Member]) -> list[tuple[Member, T]]:
+        def possible(members: Iterable[Property]) -> list[tuple[Property, T]]:
             return [(member, value) for member in members if (value := value_of(member))]
 
         self._pass_over_unenforced(shape)
         names = _as_keys(self._schemas.branches(*shape.each("propertyNames")))
         keys = shape.declared | {key: None for branch in names for key in branch.values or ()}
-        named = possible(Member(key, _spellings(key, 1), shape.member(key)) for key in keys)
+        named = possible(Property(key, _spellings(key, 1), shape.member(key)) for key in keys)
         required = [pair for pair in named if pair[0].key in shape.required]
         optional = [pair for pair in named if pair[0].key not in shape.required]
         others = possible(self._other_members(shape, keys, names, key_text))
@@ -127,14 +127,14 @@ class JsonGrammar:
         return self._lark.once(key, write, lambda: self.settled(None, lambda: self._value(())))
 
     def _object(self, shape: Branch) -> str | None:
-        def entry(pair: tuple[Member, str]) -> str:
+        def entry(pair: tuple[Property, str]) -> str:
             key = self._lark.terminal(f'"\\"" ({pair[0].text}) "\\""')
             return self._lark.rule(f"{key} {self._colon} {pair[1]}")
 
         if not (order := self.members(shape, STRING_TEXT, lambda member: self._value(member.parts))):
             return None
         least, most = shape.bounds("Properties")
-        pairs = [pair for pair, _ in order.steps]
+        pairs = [pair for pair, _ in order.transitions]
         if pairs and all(member.key is None for member, _ in pairs):  # recursion would limit the length of a map
             return self._enclosed("{}", self._row([], self._lark.either(map(entry, pairs)), least, most))
         return self._enclosed("{}", self._in_any_order(order, entry, may_be_empty=not (shape.required or least)))
@@ -203,7 +203,7 @@ class JsonGrammar:
         self.give_up(f"`{keyword}` has a value of the wrong type")
         return None
 
-    def _other_members(self, shape: Branch, keys: Iterable[str], names: list[Branch], text: str) -> Iterator[Member]:
+    def _other_members(self, shape: Branch, keys: Iterable[str], names: list[Branch], text: str) -> Iterator[Property]:
         """The keys that the schema does not name: those of each of its patterns, and then the rest."""
         limits = [self.text_of(branch) for branch in names if not branch.values]
         if not limits:
@@ -219,14 +219,16 @@ class JsonGrammar:
                 self.give_up(fault)
             else:
                 unmatched += f" & ~{matching}"
-            yield Member(None, text if fault else f"{text} & {matching}", shape.undeclared(source))
-        yield Member(None, unmatched, shape.undeclared(None))
+            yield Property(None, text if fault else f"{text} & {matching}", shape.undeclared(source))
+        yield Property(None, unmatched, shape.undeclared(None))
 
     def _in_any_order(self, order: Order[T], write: Callable[[T], str], may_be_empty: bool) -> str:
-        if not order.steps:
+        if not order.transitions:
             return ""
         item, rest = self._lark.declare(), self._lark.declare()
-        options = [f"{write(member)} {rest}::{step.parameter} %if {step.condition}" for member, step in order.steps]
+        options = [
+            f"{write(member)} {rest}::{move.parameter} %if {move.condition}" for member, move in order.transitions
+        ]
         self._lark.define(f"{item}::_", *options)
         self._lark.define(f"{rest}::_", f"{self._comma} {item}::_ %if {order.may_go_on}", f'"" %if {order.may_end}')
         return self._lark.rule(f"{item}::0x0") + "?" * may_be_empty

@@ -115,7 +115,7 @@ class Matchers:
     def __init__(self, settings: Settings, model: str, vocab_size: int) -> None:
         """`model` is the address of a KeptModel."""
         self.source = WorkerSource(size=vocab_size, seconds=COMPILE_SECONDS, model=model)
-        self.most_working = 2 * settings.max_running_requests  # a long queue must not mean as many processes
+        self.max_working = 2 * settings.max_running_requests  # a long queue must not mean as many processes
         self.working: set[Matcher] = set()
 
     def open(self, grammar: str) -> "Matcher":
@@ -143,7 +143,7 @@ class Matcher:
         """Whether `next_mask` will hold nobody up. Starts compiling, if there is room for it, and never waits."""
         if self._is_closed or self._is_quick or self._mask:
             return True
-        if self._worker or len(self._owner.working) < self._owner.most_working:
+        if self._worker or len(self._owner.working) < self._owner.max_working:
             self._hear(seconds=0)
         return self._is_closed or self._mask is not None
 

@@ -16,14 +16,14 @@ LARGEST_COUNT = 2**COUNTER_BITS - 1
 ALWAYS = "ge(_, 0)"  # llguidance refuses a parametric rule that does not look at its parameter
 
 
-class Step(NamedTuple):
+class Transition(NamedTuple):
     parameter: str  # after the member
     condition: str  # under which it may come
 
 
 @dataclass(frozen=True)
 class Order(Generic[T]):
-    steps: list[tuple[T, Step]]
+    transitions: list[tuple[T, Transition]]
     may_end: str
     may_go_on: str
     is_exact: bool  # else there are more members, or other bounds, than one parameter can follow
@@ -52,12 +52,14 @@ def any_order(
         enough = f"bit_count_ge({chosen}, {min(least, BITS - 1)})"
         room = ALWAYS if most is None or most >= len(optional) else f"bit_count_lt({chosen}, {most})"
 
-    steps = [
-        (member, Step(f"set_bit({bit})", _both(f"bit_clear({bit})", ALWAYS if bit < musts else room)))
+    transitions = [
+        (member, Transition(f"set_bit({bit})", _both(f"bit_clear({bit})", ALWAYS if bit < musts else room)))
         for bit, member in enumerate(tracked)
     ]
-    steps += [(member, Step(f"incr({COUNTER})", f"eq({COUNTER}, {place})")) for place, member in enumerate(queued)]
-    steps += [(member, Step(f"incr({COUNTER})" if counts_others else "_", room)) for member in free]
+    transitions += [
+        (member, Transition(f"incr({COUNTER})", f"eq({COUNTER}, {place})")) for place, member in enumerate(queued)
+    ]
+    transitions += [(member, Transition(f"incr({COUNTER})" if counts_others else "_", room)) for member in free]
 
     has_required = f"is_ones([0:{musts}])" if musts else ALWAYS
     has_required = _both(has_required, f"eq({COUNTER}, {len(queued)})" if queued else ALWAYS)
@@ -65,7 +67,7 @@ def any_order(
     keeps_bounds = not is_bounded or counts_others or counts_bits
     is_exact = keeps_bounds and len(required) <= bits + len(queued)
     may_go_on = spare if ALWAYS in (has_required, spare) else f"or(not({has_required}), {spare})"
-    return Order(steps, _both(has_required, enough), may_go_on, is_exact)
+    return Order(transitions, _both(has_required, enough), may_go_on, is_exact)
 
 
 def _both(first: str, second: str) -> str:

@@ -53,33 +53,33 @@ class CompletionBuilder:
         self._cached_tokens = self._tokens = self._characters = 0
         self._weight_version: str | None = None
 
-    def add(self, update: EngineOutput) -> Completion:
-        if update.finish_reason == "error":
-            raise ServiceError(update.error)
-        self._cached_tokens = self._cached_tokens or update.cached_tokens
-        self._weight_version = update.weight_version or self._weight_version  # an abort has none
+    def add(self, output: EngineOutput) -> Completion:
+        if output.finish_reason == "error":
+            raise ServiceError(output.error)
+        self._cached_tokens = self._cached_tokens or output.cached_tokens
+        self._weight_version = output.weight_version or self._weight_version  # an abort has none
         piece = Completion(
             prompt_ids=self._prompt_ids,
-            prompt_logprobs=update.prompt_logprobs,
-            prompt_alternatives=update.prompt_alternatives,
+            prompt_logprobs=output.prompt_logprobs,
+            prompt_alternatives=output.prompt_alternatives,
             cached_tokens=self._cached_tokens,
-            finish_reason=update.finish_reason,
+            finish_reason=output.finish_reason,
             weight_version=self._weight_version,
         )
-        for count, token_id in enumerate(update.token_ids, start=1):
+        for count, token_id in enumerate(output.token_ids, start=1):
             self._tokens += 1
             piece.token_ids.append(token_id)
             piece.text_offsets.append(self._characters)
-            if update.finish_reason == "stop" and count == len(update.token_ids):
+            if output.finish_reason == "stop" and count == len(output.token_ids):
                 piece.matched_stop = token_id
             elif self._detokenizer:
                 piece.text += self._scan(self._detokenizer.add(token_id))
             if self._stops.matched:
                 break
-        if update.finish_reason and not self._stops.matched:
-            piece.text += self._rest(update.token_ids[-1] if update.finish_reason == "stop" else None)
-        piece.logprobs = update.logprobs[: len(piece.token_ids)]
-        piece.alternatives = update.alternatives[: len(piece.token_ids)]
+        if output.finish_reason and not self._stops.matched:
+            piece.text += self._rest(output.token_ids[-1] if output.finish_reason == "stop" else None)
+        piece.logprobs = output.logprobs[: len(piece.token_ids)]
+        piece.alternatives = output.alternatives[: len(piece.token_ids)]
         if self._stops.matched:
             piece.finish_reason, piece.matched_stop = "stop", self._stops.matched
         return piece

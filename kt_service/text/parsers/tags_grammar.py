@@ -7,7 +7,7 @@ ends before its required arguments goes on with them, and a key that is opened w
 
 from typing import NamedTuple
 
-from kt_service.text.grammar.json_grammar import Member
+from kt_service.text.grammar.json_grammar import Property
 from kt_service.text.grammar.lark import ANY_BYTES, ANY_TEXT, Lark, lacking, pattern, quote
 from kt_service.text.grammar.schemas import Branch
 from kt_service.text.parsers.reply import Tool
@@ -51,26 +51,26 @@ class TagsGrammar:
             return None
         end = lark.marker(self._closer) + self._maybe_tail
         starts = [] if shape.required or shape.bounds("Properties")[0] else [end]
-        if order.steps:
+        if order.transitions:
             keyed, ended = lark.declare(), lark.declare()
             options = [f"{end} {ended}::_ %if {order.may_end}"]
-            for (member, ways), step in order.steps:
+            for (member, ways), move in order.transitions:
                 name = self._name(member)
-                options.append(f"{name} {ways.to_key} {keyed}::{step.parameter} %if {step.condition}")
-                options.append(f"{name} {ways.to_end} {ended}::{step.parameter} %if {step.condition}")
+                options.append(f"{name} {ways.to_key} {keyed}::{move.parameter} %if {move.condition}")
+                options.append(f"{name} {ways.to_end} {ended}::{move.parameter} %if {move.condition}")
             lark.define(f"{keyed}::_", *options)
             resumed = f"{lark.marker(self._key, self._gap)} {keyed}::_ %if not({order.may_end})"
             lark.define(f"{ended}::_", f'"" %if {order.may_end}', resumed)
             starts.append(f"{lark.marker(self._key)} {keyed}::0x0")
         return lark.either(starts)
 
-    def _name(self, member: Member) -> str:
+    def _name(self, member: Property) -> str:
         lark, tags = self._lark, self._tags
         name = lark.until(tags.key_end, text=lark.terminal(member.text) if member.key is None else quote(member.key))
         between = [lark.marker(marker.strip(), self._gap) for marker in tags.before_value]
         return lark.rule(" ".join([name, *between]))
 
-    def _value(self, member: Member) -> Ways | None:
+    def _value(self, member: Property) -> Ways | None:
         tags, branches = self._tags, self._parameters.branches(*member.parts)
         strings = [branch for branch in branches if branch.kind == "string"]
         others = [branch for branch in branches if branch.kind != "string"]

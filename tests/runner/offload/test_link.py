@@ -169,7 +169,7 @@ def test_a_client_that_dies_takes_its_adapters_along(sidecar):
         connection, descriptors = protocol.attach(sys.argv[1], protocol.Attach(1))
         layout = _engine.Arena.open(descriptors.arena).layout
         with packed_file(RoutedAdapter(*[{}] * layout.layers), layout) as memfd:
-            print(protocol.Conversation(sys.argv[1], connection).add_adapter(memfd), flush=True)
+            print(protocol.ClientChannel(sys.argv[1], connection).add_adapter(memfd), flush=True)
         input()
     """
     command, root = [sys.executable, "-c", script, sidecar.address], Path(__file__).parents[3]

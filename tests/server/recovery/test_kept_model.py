@@ -22,7 +22,7 @@ from tests.support.adapters import PREFIX, pair_tensors, write_adapter
 from tests.support.checkpoints import change_config, read_weights, replace_weights, write_random_checkpoint
 from tests.support.loops import load, running_loop
 from tests.support.processes import wait_until
-from tests.text.test_tokenizer import only_code, with_code  # noqa: F401
+from tests.text.tokenizer.test_tokenizer import only_code, with_code  # noqa: F401
 
 HEAD = "lm_head.weight"
 

@@ -11,7 +11,7 @@ import pytest
 from kt_service.common.records import SamplingParams
 from kt_service.text.grammar.constraints import lark_rule
 from tests.text.families import tool
-from tests.text.random_schemas import KEYS, Drawer
+from tests.text.grammar.random_schemas import KEYS, Drawer
 from tests.text.replies import check, loaded
 
 # What the manual says that a string cannot hold, in each syntax that writes strings without quotes.

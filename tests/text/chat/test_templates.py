@@ -21,7 +21,7 @@ from tests.text.chats import Chat, tokenizer_with, user
 from tests.text.families import FAMILIES, assistant, tool
 from tests.text.replies import CALLS, SERVICE, TOOLS, Replies, loaded
 
-PUBLISHED = sorted((Path(__file__).parents[2].parent / "shared/published").rglob("*.jinja"))
+PUBLISHED = sorted((Path(__file__).parents[3].parent / "shared/published").rglob("*.jinja"))
 SYSTEM, ANSWER = {"role": "system", "content": "SYSTEM0"}, {"role": "assistant", "content": "ANSWER0"}
 TURNS = "{% for m in messages %}[{{ m.role }} {{ m.content }}]{% endfor %}"
 

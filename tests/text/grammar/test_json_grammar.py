@@ -16,8 +16,8 @@ from pydantic import AnyUrl, BaseModel, Field
 
 from kt_service.common.errors import RequestError
 from tests.text.families import tool
+from tests.text.grammar.test_grammar import accepts, matcher_of
 from tests.text.replies import loaded
-from tests.text.test_grammar import accepts, matcher_of
 
 STRICT = {"x-guidance": {"lenient": False}}
 INTEGERS = {key: {"type": "integer"} for key in "abc"}
