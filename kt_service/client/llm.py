@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self, overload
 
-from kt_service.checkpoint import find_model
+from kt_service.checkpoint.hub import find_model
 from kt_service.client.shared_core import SharedCore, Submission
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import Request, RunnerInfo, SamplingParams
@@ -19,10 +19,10 @@ from kt_service.sidecar.process import start_sidecar
 from kt_service.text.admission import Admission, Checked
 from kt_service.text.chat.chat_format import choose_chat_format
 from kt_service.text.chat.conversation import Conversation, admit_conversation
-from kt_service.text.defaults import sampling_defaults
 from kt_service.text.output.completion import Completion, CompletionBuilder, join
-from kt_service.text.tokenizer.served import served_tokenizer
-from kt_service.text.tokenizer.template_files import checked_adapter_template
+from kt_service.text.params import sampling_defaults
+from kt_service.text.templates.sources import checked_adapter_template
+from kt_service.text.tokenizer.tokenizer import served_tokenizer
 from kt_service.text.validation import is_list, wrong
 
 Prompt = str | Sequence[int]

@@ -6,10 +6,10 @@ from copy import copy
 import torch
 from torch import Tensor
 
-from kt_service.checkpoint import Checkpoint
 from kt_service.checkpoint.config import RopeConfig
 from kt_service.checkpoint.formats import Matrix
 from kt_service.checkpoint.shards import Shard, vocabulary_share
+from kt_service.checkpoint.weights import Checkpoint
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.basic import AddCentredNorm, AddNorm, Embedding, Linear, SharedEmbedding, SharedHead

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from kt_service._engine import Layout, PackedAdapter
-from kt_service.checkpoint import ModelConfig
-from kt_service.checkpoint.adapter import Adapter
+from kt_service.checkpoint.adapter.adapter import Adapter
+from kt_service.checkpoint.config import ModelConfig
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.torch_backend import TorchBackend

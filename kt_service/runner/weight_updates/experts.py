@@ -19,7 +19,8 @@ from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.weight_updates.names import ExpertPart, ExpertTensor, WeightNames
-from kt_service.sidecar import loading, protocol
+from kt_service.sidecar import protocol
+from kt_service.sidecar.arena import MAX_PACKERS, write_experts
 from kt_service.sidecar.fingerprint import Origin
 
 Sources = dict[ExpertPart, tuple[StoredWeight, Block]]
@@ -28,7 +29,7 @@ Sources = dict[ExpertPart, tuple[StoredWeight, Block]]
 class ExpertWeights:
     def __init__(self, link: ExpertLink) -> None:
         self._link, self._encoding = link, encoding_of(link.arena.layout)
-        self._threads = min(len(os.sched_getaffinity(0)), loading.MAX_PACKERS)
+        self._threads = min(len(os.sched_getaffinity(0)), MAX_PACKERS)
         self._borrowed: _engine.Arena | None = None
 
     @property
@@ -76,7 +77,7 @@ class ExpertWeights:
 
     def write_all(self, stored: PublishedExperts | ConvertedExperts) -> None:
         source = Packer(stored, self._encoding.format) if isinstance(stored, PublishedExperts) else stored
-        loading.write(self._arena, source, self._threads)
+        write_experts(self._arena, source, self._threads)
 
     def write(self, names: WeightNames, weights: Mapping[str, StoredWeight]) -> None:
         by_expert: dict[tuple[int, int], Sources] = defaultdict(dict)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kt_service.checkpoint.adapter import Adapter
+from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
 from kt_service.runner.layers.loader import Loader
