@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from kt_service.common.records import Request, SamplingParams
-from kt_service.runner.scheduler import Scheduler, Sequence
-from kt_service.runner.worker import Runner
+from kt_service.runner.scheduler.scheduler import Scheduler
+from kt_service.runner.scheduler.sequence import Sequence
 from kt_service.runner.worker.memory import SCORED_ROWS
+from kt_service.runner.worker.runner import Runner
 
 
 def distributions(runner: Runner, token_ids: list[int], window: int) -> Iterator[tuple[Tensor, list[int]]]:

@@ -56,7 +56,7 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
     from kt_service.bench.paths import Paths
     from kt_service.bench.replay import Replay  # these import torch, which the other benchmarks do without
     from kt_service.runner.worker.device import choose_device
-    from kt_service.runner.worker.handoff import handoff_seconds
+    from kt_service.runner.worker.meter import handoff_seconds
 
     if max(args.batch) > settings.max_running_requests:
         raise StartError(f"--batch {max(args.batch)} needs --max-running-requests {max(args.batch)}")

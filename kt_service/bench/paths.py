@@ -8,7 +8,7 @@ from kt_service.common.errors import StartError
 from kt_service.runner.offload.switch import Threshold
 
 if TYPE_CHECKING:
-    from kt_service.runner.worker import Runner
+    from kt_service.runner.worker.runner import Runner
 
 
 class Paths:

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kt_service.runner.scheduler import CoreStats
+from kt_service.common.records import CoreStats
 from kt_service.server.request_group import RequestState
 from kt_service.text.output.completion import Completion
 

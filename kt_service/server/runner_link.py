@@ -10,9 +10,8 @@ from typing import Any
 import zmq
 
 from kt_service.common.errors import ServiceError, UnavailableError
-from kt_service.common.records import EngineOutput
+from kt_service.common.records import CoreStats, EngineOutput
 from kt_service.runner import wire
-from kt_service.runner.scheduler import CoreStats
 from kt_service.server.adapter_keeper import AdapterKeeper
 from kt_service.server.metrics import Metrics
 from kt_service.server.request_group import RequestGroup, RequestState

@@ -8,25 +8,28 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from kt_service.checkpoint.adapter.startup import check_first_adapters
 from kt_service.checkpoint.kept_model import KeptModel, keep_model
 from kt_service.common.errors import QueueFullError, RequestError, ServiceError
-from kt_service.common.records import EngineOutput, Request
+from kt_service.common.records import CoreStats, EngineOutput, Request, RunnerInfo
 from kt_service.common.settings import Settings
+from kt_service.runner.core.lora_registry import AdapterSource, LoRARegistry, load_first_adapters
 from kt_service.runner.core.stepping import Stepper
 from kt_service.runner.offload.dispatch import Reroute
-from kt_service.runner.scheduler import AdapterSource, CoreStats, LoRARegistry, LoRASlotPool, Scheduler, Sequence
-from kt_service.runner.scheduler.first_adapters import check_first_adapters, load_first_adapters
-from kt_service.runner.scheduler.limits import check_prompt
+from kt_service.runner.scheduler.lora_slots import LoRASlotPool
+from kt_service.runner.scheduler.scheduler import Scheduler
+from kt_service.runner.scheduler.sequence import Sequence
 from kt_service.runner.weight_updates.updater import Updater
-from kt_service.runner.worker import start_runner
 from kt_service.runner.worker.logits_processor import LogitsProcessor
 from kt_service.runner.worker.meter import Meter
+from kt_service.runner.worker.start import start_runner
 from kt_service.text.grammar.matchers import Matchers
 
 logger = logging.getLogger(__name__)
 
 NAP_SECONDS = 0.002  # of a step that can only wait for an adapter, a grammar or new weights
 ENGINE_STATS_SECONDS = 1.0  # while requests run, the sidecar is asked for its counts this often at most
+FP32_BYTES = 4
 
 
 class EngineCore:
@@ -166,3 +169,22 @@ class EngineCore:
             logger.warning(
                 f"the scheduler has lost track of {', '.join(leaks)}; this is a bug, and a restart frees them"
             )
+
+
+def check_prompt(request: Request, info: RunnerInfo, takes_embeds: bool) -> None:
+    prompt, context, vocabulary = request.prompt_ids, info.context_length, info.vocab_size
+    if not prompt:
+        raise RequestError("prompt", "is empty; give at least one token")
+    longest = context if request.params.max_tokens == 0 else context - 1
+    if len(prompt) > longest:
+        raise RequestError(
+            "prompt", f"has {len(prompt)} tokens, and the context of {context} allows {longest}; shorten it"
+        )
+    for token in (min(prompt), max(prompt)):
+        if not 0 <= token < vocabulary:
+            raise RequestError("prompt", f"token id {token} is outside the vocabulary of 0 to {vocabulary - 1}")
+    if request.embeds is not None:
+        if not takes_embeds:
+            raise RequestError("input_embeds", "this model needs token ids in its layers; give text or token ids")
+        if len(request.embeds) != len(prompt) * info.hidden_size * FP32_BYTES:
+            raise RequestError("input_embeds", f"must have {info.hidden_size} numbers for each of {len(prompt)} tokens")

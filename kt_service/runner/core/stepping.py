@@ -5,10 +5,14 @@ from collections.abc import Collection
 
 from kt_service.common.records import EngineOutput
 from kt_service.runner.core.updates import record
-from kt_service.runner.scheduler import Chunk, Pace, Scheduler
-from kt_service.runner.worker import LongPrefill, Outputs, Runner
+from kt_service.runner.scheduler.pace import Pace
+from kt_service.runner.scheduler.scheduler import Scheduler
+from kt_service.runner.scheduler.sequence import Chunk
 from kt_service.runner.worker.inputs import stand_in
+from kt_service.runner.worker.layerwise import LongPrefill
 from kt_service.runner.worker.meter import Meter
+from kt_service.runner.worker.outputs import Outputs
+from kt_service.runner.worker.runner import Runner
 
 
 class Stepper:

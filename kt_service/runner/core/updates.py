@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from kt_service.common.records import EngineOutput
-from kt_service.runner.scheduler import Chunk
-from kt_service.runner.worker import ChunkResult
+from kt_service.runner.scheduler.sequence import Chunk
+from kt_service.runner.worker.outputs import ChunkResult
 
 
 def record(chunk: Chunk, result: ChunkResult, eos_token_ids: Collection[int]) -> EngineOutput | None:

@@ -15,7 +15,7 @@ from kt_service.runner.layers.basic import Linear
 from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.targets import Part
-from kt_service.runner.scheduler import CacheGroup
+from kt_service.runner.scheduler.groups import CacheGroup
 
 
 class Attention:

@@ -9,7 +9,7 @@ from torch import Tensor
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.torch_backend import PagedBatch
 from kt_service.runner.layers.rope import Rope
-from kt_service.runner.scheduler import CacheGroup
+from kt_service.runner.scheduler.groups import CacheGroup
 
 Caches = list[tuple[CacheGroup, Tensor]]  # the first dim of each tensor counts its group's pages
 

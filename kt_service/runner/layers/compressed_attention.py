@@ -17,7 +17,7 @@ from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.lora.targets import Part
-from kt_service.runner.scheduler import STATE, CacheGroup
+from kt_service.runner.scheduler.groups import STATE, CacheGroup
 
 POOLED = CacheGroup(page_tokens=2 * LARGEST_RATIO)  # the entries of every ratio, so that they share a page table
 

@@ -10,7 +10,7 @@ from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
 from kt_service.runner.kernels.delta_net import Decay, convolve, delta_rule, gated_norm
 from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.scheduler import STATE, CacheGroup
+from kt_service.runner.scheduler.groups import STATE, CacheGroup
 
 
 class GatedDeltaNet:

@@ -11,7 +11,7 @@ from kt_service.runner.kernels.mla import MLAHeads, MLAShape, UpPairs, cache_lat
 from kt_service.runner.layers.batch import Caches, ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.targets import Part
-from kt_service.runner.scheduler import FULL, CacheGroup
+from kt_service.runner.scheduler.groups import FULL, CacheGroup
 
 
 class MLA:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.experts import Deltas, GroupedExperts, Work
+from kt_service.runner.offload.copier import Staging
 from kt_service.runner.offload.factors import Factors
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.pulling import Pulling
 from kt_service.runner.offload.resident import ResidentExperts
-from kt_service.runner.offload.staging import Staging
 from kt_service.runner.offload.stream import upload
 
 SkipResident = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -8,8 +8,8 @@ import torch
 
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.offload.copier import Copier
+from kt_service.runner.offload.placement import Profile
 from kt_service.runner.offload.popularity import REVIEW_STEPS, Popularity, Swaps
-from kt_service.runner.offload.profile import Profile
 from kt_service.runner.offload.stream import Event, Stream
 
 SAVE_SECONDS = 30  # a server may end by being killed

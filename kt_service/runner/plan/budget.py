@@ -8,6 +8,7 @@ import torch
 
 from kt_service import _engine
 from kt_service.checkpoint.adapter.adapter import dense_targets
+from kt_service.checkpoint.adapter.startup import check_first_adapters
 from kt_service.checkpoint.random_weights import random_weights
 from kt_service.checkpoint.release import read_release
 from kt_service.checkpoint.weights import Checkpoint, open_checkpoint
@@ -18,7 +19,6 @@ from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.executors import grouped_experts
 from kt_service.runner.plan.meta_model import HOST, MetaModel, meta_model
-from kt_service.runner.scheduler.first_adapters import check_first_adapters
 from kt_service.runner.worker.costs import (
     CUDA_CONTEXT_BYTES,
     costs_of,

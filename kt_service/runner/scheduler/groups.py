@@ -1,5 +1,6 @@
-"""The kinds of cache, and how many pages each needs. Layers of one kind form a group and share page numbers."""
+"""The kinds of cache, and the pool of pages that each needs. Layers of one kind form a group and share page numbers."""
 
+import heapq
 from dataclasses import dataclass
 
 from kt_service.common.records import PAGE_TOKENS
@@ -73,3 +74,37 @@ class CacheSize:
             return pages
         # A sequence may fill only a part of its last page, and of the one in which it leaves a shared prefix.
         return pages + self.running * (1 + self.keeps_prefixes) + saved
+
+
+class PagePool:
+    """Gives the lowest free page, because on the CPU a page that was never touched takes no memory."""
+
+    def __init__(self, pages: int, scratch_pages: int) -> None:
+        self.scratch = range(SPARE_PAGE + 1, SPARE_PAGE + 1 + scratch_pages)
+        self._end = pages
+        self._first_untouched = self.scratch.stop
+        self._returned: list[int] = []
+
+    @property
+    def free(self) -> int:
+        return self._end - self._first_untouched + len(self._returned)
+
+    @property
+    def in_use(self) -> int:
+        return self._end - self.scratch.stop - self.free
+
+    @property
+    def would_grow(self) -> bool:
+        """Whether the next page is one that was never touched."""
+        return not self._returned
+
+    def take(self) -> int:
+        assert self.free, "CacheSize has made this pool too small"
+        if self._returned:
+            return heapq.heappop(self._returned)
+        self._first_untouched += 1
+        return self._first_untouched - 1
+
+    def give_back(self, page: int) -> None:
+        if page >= self.scratch.stop:
+            heapq.heappush(self._returned, page)

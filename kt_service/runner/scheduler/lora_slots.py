@@ -4,7 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kt_service.runner.scheduler.adapters import Registered
+
+@dataclass(eq=False)
+class Registered:
+    id: int  # from 1, and never given again: a name may come back with other weights
+    name: str
+    path: str
+    loaded: Any = None
+    users: int = 0  # sequences that wait, run or have a step under way
 
 
 @dataclass

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from itertools import cycle
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, CacheGroup, CacheSize
-from kt_service.runner.scheduler.pools import PagePool
+from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, CacheGroup, CacheSize, PagePool
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
 from kt_service.runner.scheduler.tree import PrefixTree
 

@@ -6,14 +6,12 @@ from collections.abc import Iterable
 from itertools import islice
 from operator import attrgetter
 
-from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.scheduler.adapters import Registered
+from kt_service.common.records import PAGE_TOKENS, CoreStats
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize, PageCopy
-from kt_service.runner.scheduler.lora_slots import LoRASlotPool
+from kt_service.runner.scheduler.lora_slots import LoRASlotPool, Registered
 from kt_service.runner.scheduler.pages import PageAllocator
 from kt_service.runner.scheduler.prefixes import Hit, PrefixCache
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
-from kt_service.runner.scheduler.stats import CoreStats
 
 BY_ARRIVAL = attrgetter("number")
 

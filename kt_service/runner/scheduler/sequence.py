@@ -9,8 +9,8 @@ from random import Random
 from typing import Any, NamedTuple
 
 from kt_service.common.records import Request, Scores
-from kt_service.runner.scheduler.adapters import Registered
 from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
+from kt_service.runner.scheduler.lora_slots import Registered
 
 
 class Sequence:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.scheduler.groups import CacheGroup
-from kt_service.runner.scheduler.pools import PagePool
+from kt_service.runner.scheduler.groups import CacheGroup, PagePool
 
 Pages = list[tuple[CacheGroup, int]]
 

@@ -14,7 +14,7 @@ from kt_service.checkpoint.tensor_files import StoredTensor, files_stamp
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import FIRST_WEIGHT_VERSION, GroupAddress, SentTensor
 from kt_service.runner.offload.link import ExpertLink
-from kt_service.runner.scheduler import Scheduler
+from kt_service.runner.scheduler.scheduler import Scheduler
 from kt_service.runner.weight_updates.background import BackgroundTasks, Task, until
 from kt_service.runner.weight_updates.broadcast import Broadcast
 from kt_service.runner.weight_updates.dense import DenseWeights, Weights

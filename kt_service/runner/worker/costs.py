@@ -12,7 +12,7 @@ from kt_service.checkpoint.config import ModelConfig
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
-from kt_service.runner.scheduler import CacheGroup
+from kt_service.runner.scheduler.groups import CacheGroup
 from kt_service.runner.worker.memory import GIB, Costs
 from kt_service.sidecar.machine import free_memory
 

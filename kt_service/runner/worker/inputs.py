@@ -1,18 +1,24 @@
 """Lays a step's chunks end to end as tensors, which reach the device in one copy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kt_service.common.progress import with_progress
+from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.torch_backend import PagedBatch
 from kt_service.runner.layers.batch import Embeds, Experts, ForwardBatch
 from kt_service.runner.offload.stream import upload
-from kt_service.runner.scheduler import SPARE_PAGE, CacheGroup, Chunk
+from kt_service.runner.scheduler.groups import SPARE_PAGE, CacheGroup
+from kt_service.runner.scheduler.sequence import Chunk, Sequence
 
 ALIGNMENT = 4  # items; Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
+WARM_UP_TOKENS = (1, 8, 32, 128, 512)  # kernels choose their tiles by the rows
+WARM_UP_STARTS = (0, 512)  # and latent attention its form by the positions before them
 
 
 def stand_in(place: int) -> int:
@@ -22,7 +28,7 @@ def stand_in(place: int) -> int:
 
 def make_step(
     chunks: list[Chunk],
-    groups: Sequence[CacheGroup],
+    groups: list[CacheGroup],
     experts: Experts,
     device: torch.device,
     sampled: Tensor | None = None,
@@ -101,3 +107,24 @@ def _upload_together(arrays: list[np.ndarray], device: torch.device) -> list[Ten
         packed[start : start + array.size] = array.ravel()
     whole = upload(packed, torch.int32, device)
     return [whole[start : start + array.size].view(array.shape) for array, start in zip(arrays, starts, strict=True)]
+
+
+def made_up_prompts(most_rows: int, groups: Iterable[CacheGroup], slot: int = 0) -> Iterator[Chunk]:
+    """Prompts for the warm-up, so that no request waits for the compiler, and too little memory shows at once.
+
+    They lie on the spare page alone, so their results mean nothing.
+    """
+    cases = [
+        *product(WARM_UP_STARTS, [rows for rows in WARM_UP_TOKENS if rows < most_rows]),
+        (WARM_UP_STARTS[-1], most_rows),
+    ]
+    for start, rows in with_progress(cases, "Compiling kernels", len(cases)):
+        yield made_up_chunk(start, rows, groups, slot)
+
+
+def made_up_chunk(start: int, rows: int, groups: Iterable[CacheGroup], slot: int = 0) -> Chunk:
+    sequence = Sequence(Request("", [0] * (start + rows), SamplingParams()), start + rows + 1)
+    sequence.cached, sequence.slot = start, slot
+    for group in groups:
+        sequence.pages[group] = [SPARE_PAGE] * group.pages_for(start + rows)
+    return sequence.next_chunk(rows)

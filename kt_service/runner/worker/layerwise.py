@@ -3,7 +3,8 @@
 That bounds attention's memory in a long prefill, and lets the prefix cache save a layer's state in a chunk's middle.
 """
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,12 +13,37 @@ import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.lora import LoRASlots
-from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
-from kt_service.runner.offload.stream import upload
-from kt_service.runner.scheduler import Chunk, PageCopy
-from kt_service.runner.worker.caches import Copies, LayerCaches
+from kt_service.runner.layers.batch import Caches, CausalLM, Experts, ForwardBatch
+from kt_service.runner.offload.stream import Stream, upload
+from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
+from kt_service.runner.scheduler.sequence import Chunk
 from kt_service.runner.worker.inputs import upload_slots
 from kt_service.runner.worker.progress import Progress
+
+Copies = dict[CacheGroup, Tensor]  # on the device, int64 [2, copies]: the pages to read, and those to write
+
+
+class LayerCaches:
+    def __init__(self, layers: list[Caches], device: torch.device) -> None:
+        self._layers, self._device = layers, device
+
+    def copy(self, copies: list[PageCopy]) -> None:
+        if copies:
+            uploaded = self.upload(copies)
+            for layer in range(len(self._layers)):
+                self.copy_in(layer, uploaded)
+
+    def upload(self, copies: Iterable[PageCopy]) -> Copies:
+        by_group = defaultdict(list)
+        for group, source, target in copies:
+            by_group[group].append((source, target))
+        return {group: upload(pages, torch.int64, self._device).T for group, pages in by_group.items()}
+
+    def copy_in(self, layer: int, copies: Copies) -> None:
+        for group, pages in self._layers[layer]:
+            if group in copies:
+                sources, targets = copies[group]
+                pages.index_copy_(0, targets, pages.index_select(0, sources))
 
 
 class Piece(NamedTuple):
@@ -117,3 +143,21 @@ def cut(chunks: list[Chunk], rows: int) -> Iterator[list[Chunk]]:
                 piece, room = [], rows
     if piece:
         yield piece
+
+
+class LongPrefill:
+    """Other steps may run between its layers, and it may be dropped there."""
+
+    def __init__(self, pieces: LayerwisePrefill, queue: Stream) -> None:
+        self.pieces, self._queue = pieces, queue
+        self.last_layer = queue.mark()
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return self.pieces.chunks
+
+    def advance(self) -> None:
+        """Queues a layer and waits for the one before: the GPU stays busy, and the host knows how far it is."""
+        self.pieces.queue_layer()
+        before, self.last_layer = self.last_layer, self._queue.mark()
+        before.synchronize()

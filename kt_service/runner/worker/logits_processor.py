@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kt_service.common.records import Request
 from kt_service.runner.offload.stream import upload
-from kt_service.runner.scheduler import Sequence
+from kt_service.runner.scheduler.sequence import Sequence
 
 # A tally's whole part counts the token in the output. This is added while the repetition penalty applies to it.
 REPEATS = 0.5

@@ -10,7 +10,7 @@ from kt_service.common.errors import StartError
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
 from kt_service.runner.offload.executors import ExpertPlan
-from kt_service.runner.scheduler import FULL, CacheGroup, CacheSize
+from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize
 
 GIB = 1 << 30
 SCORED_ROWS = 128  # a prompt's logits exist for this many rows at a time

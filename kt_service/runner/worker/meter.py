@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from kt_service.checkpoint.config import ModelConfig
 from kt_service.runner.offload.executors import Executors
-from kt_service.runner.scheduler import Chunk
+from kt_service.runner.offload.link import ExpertLink
+from kt_service.runner.scheduler.sequence import Chunk
 from kt_service.runner.worker.device import choose_device
-from kt_service.runner.worker.handoff import handoff_seconds
+from kt_service.runner.worker.graphs import Recorder
 
 FIRST_EXPERT = 3  # the tally's words are laid out in csrc/amx/tally.h
 PROBE_TRIPS, PROBE_ROUNDS = 32, 5
@@ -88,3 +90,28 @@ class Meter:
             "choices": choices.ravel().tolist(),
             "resident": np.flatnonzero(on_gpu).tolist(),
         }
+
+
+@torch.inference_mode()
+def handoff_seconds(link: ExpertLink, top_k: int, device: torch.device, trips: int = 100, rounds: int = 20) -> float:
+    """On a GPU, inside a CUDA graph."""
+    x = torch.zeros(1, link.arena.layout.hidden, dtype=torch.bfloat16, device=device)
+    ids = torch.full((1, top_k), -1, dtype=torch.int32, device=device)
+    weights = ids.float()
+
+    def hand_off() -> torch.Tensor:
+        for _ in range(trips):
+            link.submit(0, x, ids, weights)
+            sums = link.wait()
+        return sums
+
+    link.begin_step()
+    recorder = Recorder(device) if device.type == "cuda" else None
+    run, times = recorder.record(hand_off) if recorder else hand_off, []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        run().cpu()
+        times.append(time.perf_counter() - start)
+    link.end_step()
+    del run  # before its recorder's pool
+    return min(times) / trips

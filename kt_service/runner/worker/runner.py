@@ -15,16 +15,14 @@ from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.adapters import Adapters, LoadedAdapter
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.stream import Stream, upload
-from kt_service.runner.scheduler import Chunk, PageCopy
-from kt_service.runner.worker.caches import LayerCaches
+from kt_service.runner.scheduler.groups import PageCopy
+from kt_service.runner.scheduler.sequence import Chunk
 from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
-from kt_service.runner.worker.inputs import has_embeds, make_step, slots_of, upload_slots
-from kt_service.runner.worker.layerwise import LayerwisePrefill, final_copies, saves_midway
-from kt_service.runner.worker.long_prefill import LongPrefill
+from kt_service.runner.worker.inputs import has_embeds, made_up_prompts, make_step, slots_of, upload_slots
+from kt_service.runner.worker.layerwise import LayerCaches, LayerwisePrefill, LongPrefill, final_copies, saves_midway
 from kt_service.runner.worker.memory import SCORED_ROWS, MemoryPlan
 from kt_service.runner.worker.outputs import ChunkResult, Head, Outputs
 from kt_service.runner.worker.progress import Progress
-from kt_service.runner.worker.warm_up import made_up_prompts
 from kt_service.runner.worker.weights import RankWeights
 
 

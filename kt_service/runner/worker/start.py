@@ -26,12 +26,10 @@ from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.adapters import Adapters
 from kt_service.runner.models import load_model
-from kt_service.runner.offload.arena_link import ArenaLink
 from kt_service.runner.offload.dispatch import Reroute
 from kt_service.runner.offload.executors import Executors, grouped_experts
-from kt_service.runner.offload.link import ExpertLink, attach
-from kt_service.runner.offload.placement import first_rates
-from kt_service.runner.offload.profile import Profile
+from kt_service.runner.offload.link import ArenaLink, ExpertLink, attach
+from kt_service.runner.offload.placement import Profile, first_rates
 from kt_service.runner.offload.stream import open_stream
 from kt_service.runner.worker.costs import costs_of, free_bytes, kept_free, memory_cap, page_table_bytes, static_bytes
 from kt_service.runner.worker.device import choose_device, resolve_gpu_kernels, triton_flags

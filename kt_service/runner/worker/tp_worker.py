@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
@@ -16,14 +15,13 @@ from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner import distributed as ranks
-from kt_service.runner import scheduler
 from kt_service.runner.distributed.adapters import SentAdapter, exported_pairs
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.lora.adapters import LoadedAdapter
-from kt_service.runner.scheduler import CacheGroup, Chunk, PageCopy
-from kt_service.runner.scheduler.sequence import Save
+from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
+from kt_service.runner.scheduler.sequence import Chunk, Save, Sequence
 from kt_service.runner.worker.inputs import has_embeds
-from kt_service.runner.worker.long_prefill import LongPrefill
+from kt_service.runner.worker.layerwise import LongPrefill
 from kt_service.runner.worker.outputs import Head, Outputs
 from kt_service.runner.worker.runner import Runner
 
@@ -175,7 +173,7 @@ class TPWorker(Runner):
         return [_chunk_from(record, self.cache_groups) for record in records]
 
 
-def _chunk_record(chunk: Chunk, groups: Sequence[CacheGroup]) -> list[Any]:
+def _chunk_record(chunk: Chunk, groups: list[CacheGroup]) -> list[Any]:
     """What the layers need. Of the tokens and embeddings, that is only the chunk's own."""
     sequence, embeds = chunk.sequence, None
     if has_embeds(chunk):
@@ -186,10 +184,10 @@ def _chunk_record(chunk: Chunk, groups: Sequence[CacheGroup]) -> list[Any]:
     return [chunk.start, sequence.token_ids[chunk.start : chunk.end], embeds, sequence.slot, pages, saves]
 
 
-def _chunk_from(record: list[Any], groups: Sequence[CacheGroup]) -> Chunk:
+def _chunk_from(record: list[Any], groups: list[CacheGroup]) -> Chunk:
     start, token_ids, embeds, slot, pages, saves = record
     given: Any = None if embeds is None else _from_position(start, embeds).data
-    sequence = scheduler.Sequence(Request("", [], UNSAMPLED, embeds=given), 0)
+    sequence = Sequence(Request("", [], UNSAMPLED, embeds=given), 0)
     sequence.token_ids = cast(list[int], _from_position(start, np.array(token_ids)))
     sequence.prompt_length, sequence.slot = 0 if given is None else len(given), slot
     sequence.pages.update(zip(groups, pages, strict=True))
@@ -204,9 +202,9 @@ def _from_position(start: int, values: np.ndarray) -> np.ndarray:
     return whole
 
 
-def _copy_records(copies: list[PageCopy], groups: Sequence[CacheGroup]) -> list[Any]:
+def _copy_records(copies: list[PageCopy], groups: list[CacheGroup]) -> list[Any]:
     return [(groups.index(group), source, target) for group, source, target in copies]
 
 
-def _copies_from(records: list[Any], groups: Sequence[CacheGroup]) -> list[PageCopy]:
+def _copies_from(records: list[Any], groups: list[CacheGroup]) -> list[PageCopy]:
     return [(groups[group], source, target) for group, source, target in records]

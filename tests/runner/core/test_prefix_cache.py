@@ -7,7 +7,7 @@ import pytest
 
 from kt_service.checkpoint.families import read_config
 from kt_service.common.records import Request, SamplingParams
-from kt_service.runner.scheduler import FULL
+from kt_service.runner.scheduler.groups import FULL
 from tests.runner.models import test_deepseek_v2 as deepseek
 from tests.runner.models.deepseek_v4 import write_release
 from tests.runner.models.grouped_query import write_model

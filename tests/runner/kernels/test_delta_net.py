@@ -10,7 +10,7 @@ from torch.nn.functional import pad, silu, softplus
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
 from kt_service.runner.kernels import delta_net as plain
 from kt_service.runner.kernels.gpu import delta_net as gpu
-from kt_service.runner.scheduler import SPARE_PAGE
+from kt_service.runner.scheduler.groups import SPARE_PAGE
 from tests.runner.kernels.batches import batch_of
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
 

@@ -11,8 +11,7 @@ from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
-from kt_service.runner.worker.inputs import make_step, slots_of
-from kt_service.runner.worker.warm_up import made_up_chunk, made_up_prompts
+from kt_service.runner.worker.inputs import made_up_chunk, made_up_prompts, make_step, slots_of
 from tests.runner.kernels.triton_harness import variants_launched
 from tests.support.checkpoints import write_config
 

@@ -17,7 +17,7 @@ from kt_service.runner.layers.batch import ForwardBatch
 from kt_service.runner.layers.compressed_attention import POOLED, CompressedAttention
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
-from kt_service.runner.scheduler import STATE, CacheGroup
+from kt_service.runner.scheduler.groups import STATE, CacheGroup
 from tests.runner.kernels.peak_bytes import PeakBytes
 from tests.runner.models.deepseek_v4 import CONFIG, write_release
 from tests.support.checkpoints import read_weights, replace_weights, write_config

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from kt_service.common.records import Request, SamplingParams
-from kt_service.runner.scheduler import CacheGroup
+from kt_service.runner.scheduler.groups import CacheGroup
 from tests.runner.models.grouped_query import write_model
 from tests.support.loops import complete, running_loop
 from tests.support.parity_texts import TEXTS

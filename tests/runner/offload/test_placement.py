@@ -9,8 +9,7 @@ from kt_service import _engine
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
-from kt_service.runner.offload.placement import first_rates
-from kt_service.runner.offload.profile import Profile
+from kt_service.runner.offload.placement import Profile, first_rates
 from kt_service.runner.offload.resident import ResidentExperts
 from tests.engine.harness import empty_arena
 from tests.support.checkpoints import write_random_checkpoint

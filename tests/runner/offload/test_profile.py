@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kt_service.runner.offload.profile import Profile
+from kt_service.runner.offload.placement import Profile
 
 VERSION_1 = '{"version": 1, "rates": [[0.5, 0.0, 1.0], [0.25, 0.125, 0.000001]]}'
 RATES = np.array([[0.5, 0, 1], [0.25, 0.125, 1e-6]])

@@ -17,9 +17,9 @@ from kt_service.common.errors import RequestError
 from kt_service.common.records import PAGE_TOKENS, EngineOutput, Request, RunnerInfo, SamplingParams
 from kt_service.common.settings import Settings
 from kt_service.runner.core.engine_core import EngineCore
-from kt_service.runner.scheduler import FULL, SPARE_PAGE, STATE, CacheGroup, CacheSize
-from kt_service.runner.worker import ChunkResult
+from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, STATE, CacheGroup, CacheSize
 from kt_service.runner.worker.layerwise import cut, final_copies
+from kt_service.runner.worker.outputs import ChunkResult
 
 LAYERS, VOCABULARY = 2, 50
 WINDOWED, POOLED = CacheGroup(window=40), CacheGroup(page_tokens=64)
@@ -306,7 +306,7 @@ def simulation(
         patch("kt_service.runner.core.engine_core.Updater", lambda *_: FixedWeights()),
         patch("kt_service.runner.worker.meter.Meter.note", lambda *_: None),
         patch("kt_service.runner.core.engine_core.NAP_SECONDS", 0),
-        patch("kt_service.runner.scheduler.adapters.ThreadPoolExecutor", lambda *_: worker),
+        patch("kt_service.runner.core.lora_registry.ThreadPoolExecutor", lambda *_: worker),
         closing(EngineCore(Settings(model="simulated", **options), Path(), "")) as loop,
     ):
         yield Simulation(loop, worker)

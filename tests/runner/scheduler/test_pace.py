@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kt_service.runner.scheduler import Pace
+from kt_service.runner.scheduler.pace import Pace
 
 
 def run(layer, decode, layers=600, first_layer=0.0, jitter=0.0):

@@ -9,7 +9,8 @@ import pytest
 
 from kt_service.common.errors import QueueFullError, RequestError
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.scheduler import FULL, STATE, CacheGroup, Pace
+from kt_service.runner.scheduler.groups import FULL, STATE, CacheGroup
+from kt_service.runner.scheduler.pace import Pace
 from tests.runner.scheduler.simulation import KINDS, expected_tokens, hashes, origin_of, score_after, simulation, text
 
 REQUESTS = 24

@@ -2,7 +2,7 @@ import pytest
 
 from kt_service.common.errors import QueueFullError
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.scheduler import FULL, STATE, CacheGroup, CacheSize
+from kt_service.runner.scheduler.groups import FULL, STATE, CacheGroup, CacheSize
 from tests.runner.scheduler.simulation import LAYERS, simulation
 
 

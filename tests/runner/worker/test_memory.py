@@ -8,7 +8,7 @@ from kt_service.checkpoint.families import read_config
 from kt_service.common.errors import StartError
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
-from kt_service.runner.scheduler import FULL, STATE, CacheGroup
+from kt_service.runner.scheduler.groups import FULL, STATE, CacheGroup
 from kt_service.runner.worker.costs import free_bytes, kept_free, static_bytes
 from kt_service.runner.worker.memory import GIB, Costs, fit_step, plan_memory, plan_with_adapters
 from tests.support.checkpoints import write_random_checkpoint

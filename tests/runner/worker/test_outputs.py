@@ -13,11 +13,10 @@ from transformers import (
 
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.offload.stream import open_stream
-from kt_service.runner.scheduler import Sequence
+from kt_service.runner.scheduler.sequence import Sequence
 from kt_service.runner.worker.logits_processor import LogitsProcessor, process_logits
 from kt_service.runner.worker.memory import SCORED_ROWS
-from kt_service.runner.worker.outputs import Outputs
-from kt_service.runner.worker.sampling import sample
+from kt_service.runner.worker.outputs import Outputs, sample
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

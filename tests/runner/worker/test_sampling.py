@@ -5,8 +5,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kt_service.common.records import Request, SamplingParams
-from kt_service.runner.scheduler import Sequence
-from kt_service.runner.worker.sampling import sample
+from kt_service.runner.scheduler.sequence import Sequence
+from kt_service.runner.worker.outputs import sample
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

@@ -22,8 +22,9 @@ from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.link import CpuLink
 from kt_service.runner.offload.stream import Stream
 from kt_service.runner.probes import MAILBOX_WORDS, Probe
-from kt_service.runner.worker import Runner, start
+from kt_service.runner.worker import start
 from kt_service.runner.worker.progress import Progress
+from kt_service.runner.worker.runner import Runner
 from kt_service.server import supervisor
 from tests.server.recovery.rig import PROMPTS, request, scored_tokens
 from tests.server.serving import Server

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import AfterValidator, Field
 
+from kt_service.checkpoint.adapter.startup import LONGEST_NAME
 from kt_service.common.errors import RequestError
-from kt_service.runner.scheduler.adapters import LONGEST_NAME
 from kt_service.server.backend import Backend, ServedModel
 from kt_service.server.concurrency import read_in_worker
 from kt_service.server.http.bodies import error_body, json_response, parse, read_body

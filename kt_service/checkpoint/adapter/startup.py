@@ -1,4 +1,4 @@
-"""The adapters that the settings name. A bad one ends the start."""
+"""Checks adapters' names, and the adapters that the settings give. A bad one of those ends the start."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +9,22 @@ from kt_service.checkpoint.adapter.stored import open_adapter
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.settings import Settings
-from kt_service.runner.scheduler.adapters import LoRARegistry, check_name
+
+LONGEST_NAME = 256
+
+
+def check_name(name: str) -> None:
+    is_text = isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and name.isprintable()
+    if not is_text or name != name.strip() or ":" in name:  # requests say "base:NAME"
+        rule = f"1 to {LONGEST_NAME} printable characters, with no colon and no space at either end"
+        raise RequestError("lora_name", f"must be {rule}, not {name!r:.80}")
 
 
 def check_first_adapters(settings: Settings, checkpoint: Checkpoint) -> list[Adapter]:
-    """From headers, so that it can come before the model's long load."""
+    """It reads only headers, so that it can come before the model's long load."""
     adapters = []
     for name, folder in settings.adapters.items():
-        with _blamed(name):
+        with blaming_adapter(name):
             check_name(name)
             adapters.append(open_adapter(Path(folder), checkpoint))
             if (rank := adapters[-1].rank) > settings.max_lora_rank:
@@ -24,16 +32,8 @@ def check_first_adapters(settings: Settings, checkpoint: Checkpoint) -> list[Ada
     return adapters
 
 
-def load_first_adapters(settings: Settings, registry: LoRARegistry) -> None:
-    for name, folder in settings.adapters.items():
-        answer = registry.load(name, folder)
-        registry.finish_loads()
-        with _blamed(name):
-            answer.result()
-
-
 @contextmanager
-def _blamed(name: str) -> Iterator[None]:
+def blaming_adapter(name: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:

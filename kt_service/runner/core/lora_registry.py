@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from kt_service.checkpoint.adapter.adapter import Adapter
+from kt_service.checkpoint.adapter.startup import blaming_adapter, check_name
 from kt_service.common.errors import RequestError, ServiceError
-
-LONGEST_NAME = 256
+from kt_service.common.settings import Settings
+from kt_service.runner.scheduler.lora_slots import Registered
 
 AdapterSource = str | os.PathLike[str] | Adapter
 
@@ -22,15 +23,6 @@ class AdapterHost(Protocol):
     def load_adapter(self, source: Path | Adapter) -> Any: ...
 
     def unload_adapter(self, loaded: Any) -> None: ...
-
-
-@dataclass(eq=False)
-class Registered:
-    id: int  # from 1, and never given again: a name may come back with other weights
-    name: str
-    path: str
-    loaded: Any = None
-    users: int = 0  # sequences that wait, run or have a step under way
 
 
 @dataclass
@@ -143,11 +135,12 @@ class LoRARegistry:
         return f"no adapter is named {name!r:.300}; {known}"
 
 
-def check_name(name: str) -> None:
-    is_text = isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and name.isprintable()
-    if not is_text or name != name.strip() or ":" in name:  # requests say "base:NAME"
-        rule = f"1 to {LONGEST_NAME} printable characters, with no colon and no space at either end"
-        raise RequestError("lora_name", f"must be {rule}, not {name!r:.80}")
+def load_first_adapters(settings: Settings, registry: LoRARegistry) -> None:
+    for name, folder in settings.adapters.items():
+        answer = registry.load(name, folder)
+        registry.finish_loads()
+        with blaming_adapter(name):
+            answer.result()
 
 
 def _promise() -> Future[None]:
