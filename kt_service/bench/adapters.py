@@ -33,11 +33,11 @@ def lora_rank(args: Namespace) -> int:
     return args.lora_rank or LORA_RANK
 
 
-def time_load(loop: "EngineCore", name: str, adapter: Adapter) -> Load:
+def time_load(core: "EngineCore", name: str, adapter: Adapter) -> Load:
     """The stall covers the adapter's first token too, for which it is seated."""
-    stream, start = Stream(loop), time.perf_counter()
+    stream, start = Stream(core), time.perf_counter()
     try:
-        loading = loop.load_adapter(name, adapter)
+        loading = core.load_adapter(name, adapter)
         stream.decode_until(loading.done)
         loading.result()
     except RequestError as error:

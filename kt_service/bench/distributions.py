@@ -8,7 +8,7 @@ from torch import Tensor
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.scheduler.scheduler import Scheduler
 from kt_service.runner.scheduler.sequence import Sequence
-from kt_service.runner.worker.memory import SCORED_ROWS
+from kt_service.runner.worker.memory import SCORED_TOKENS
 from kt_service.runner.worker.runner import Runner
 
 
@@ -23,7 +23,9 @@ def distributions(runner: Runner, token_ids: list[int], window: int) -> Iterator
         while sequence.cached < sequence.prompt_length:
             [chunk] = scheduler.schedule()
             with runner.head_of([chunk]) as head:
-                blocks = [head(r.tolist()).log_softmax(-1).cpu() for r in torch.arange(chunk.rows).split(SCORED_ROWS)]
+                blocks = [
+                    head(r.tolist()).log_softmax(-1).cpu() for r in torch.arange(chunk.num_tokens).split(SCORED_TOKENS)
+                ]
             for logprobs in blocks:
                 following = text[sequence.cached + 1 :][: len(logprobs)]
                 sequence.cached += len(logprobs)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def trial_loop(settings: Settings, folder: Path, reroute: "Reroute | None" = None) -> Iterator["EngineCore"]:
+def trial_core(settings: Settings, folder: Path, reroute: "Reroute | None" = None) -> Iterator["EngineCore"]:
     """It neither reads nor writes the model's routing profile, and computes every prompt in full."""
     from kt_service.runner.core.engine_core import EngineCore  # imports torch, which some benchmarks do without
 
@@ -23,6 +23,6 @@ def trial_loop(settings: Settings, folder: Path, reroute: "Reroute | None" = Non
     with (
         start_sidecar(settings, folder) as sidecar,
         sidecar.blamed(),
-        closing(EngineCore(settings, folder, sidecar.address, reroute, keeps_profile=False)) as loop,
+        closing(EngineCore(settings, folder, sidecar.address, reroute, keeps_profile=False)) as core,
     ):
-        yield loop
+        yield core

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from kt_service.bench.adapters import add_adapter_arguments, lora_rank, time_load
 from kt_service.bench.limits import cpu_limits, pcie_rate, placement_for
-from kt_service.bench.loops import trial_loop
+from kt_service.bench.loops import trial_core
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.rounds import Round, check_room, time_round
 from kt_service.bench.shaped import add_shape_arguments, shaped
@@ -69,11 +69,11 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         replay = Replay(trace, choose_device(settings.device))
     limits = {DRAM: cpu_limits(placement_for(settings.kt_cpuinfer))[DRAM], PCIE: pcie_rate()} if args.limits else {}
 
-    with trial_loop(settings, folder, replay) as loop, ExitStack() as resources:
-        info, cases = loop.info, list(product(args.batch, args.prompt_tokens))
+    with trial_core(settings, folder, replay) as core, ExitStack() as resources:
+        info, cases = core.info, list(product(args.batch, args.prompt_tokens))
         check_room(info, *max(cases), args.output_tokens)
-        paths = resources.enter_context(closing(Paths(loop.runner, args.batch))) if args.each_path else None
-        expert_gb = loop.experts.arena.layout.expert_bytes / 1e9
+        paths = resources.enter_context(closing(Paths(core.runner, args.batch))) if args.each_path else None
+        expert_gb = core.experts.arena.layout.expert_bytes / 1e9
         setup: dict[str, Any] = {
             "device": info.device,
             "dense_kernels": info.dense_kernels,
@@ -82,15 +82,15 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         setup |= {"paths": "; ".join(info.paths), "routing": routing}
         if args.limits:
             limits["handoff_us"] = round(
-                1e6 * handoff_seconds(loop.experts, config.top_k, choose_device(info.device)), 1
+                1e6 * handoff_seconds(core.experts, config.top_k, choose_device(info.device)), 1
             )
         if args.adapters:
-            setup |= _load_adapters(loop, args, settings, folder)
+            setup |= _load_adapters(core, args, settings, folder)
         for batch, prompt_tokens in cases:
-            rounds = _time_case(loop, args, paths, batch, prompt_tokens)
+            rounds = _time_case(core, args, paths, batch, prompt_tokens)
             line = setup | {"batch": batch, "prompt_tokens": prompt_tokens, "output_tokens": args.output_tokens}
             line |= _rates(rounds, batch, batch * prompt_tokens, expert_gb, config.num_layers)
-            line |= _beside_a_stream(loop, prompt_tokens, args.rounds) if args.beside_stream else {}
+            line |= _beside_a_stream(core, prompt_tokens, args.rounds) if args.beside_stream else {}
             for name, limit in (("decode", limits.get(DRAM)), ("streamed", limits.get(PCIE))):
                 line |= {f"{name}_share_of_limit": round(line[f"{name}_gb_per_s"] / limit, 3)} if limit else {}
             yield line | limits
@@ -108,11 +108,11 @@ def _check_adapters(args: Namespace, settings: Settings) -> None:
         raise StartError("--adapters loads beside a running request, which needs --max-running-requests 2")
 
 
-def _load_adapters(loop: "EngineCore", args: Namespace, settings: Settings, folder: Path) -> dict[str, Any]:
-    if (slots := loop.runner.adapter_slots) < min(args.adapters, max(args.batch)):
+def _load_adapters(core: "EngineCore", args: Namespace, settings: Settings, folder: Path) -> dict[str, Any]:
+    if (slots := core.runner.adapter_slots) < min(args.adapters, max(args.batch)):
         raise StartError(f"memory allows {slots} adapters in a batch; lower --max-lora-rank or --adapters")
     checkpoint, rank = open_checkpoint(folder, settings.load_format), lora_rank(args)
-    loads = [time_load(loop, name, random_adapter(checkpoint, rank, seed)) for seed, name in enumerate(_names(args))]
+    loads = [time_load(core, name, random_adapter(checkpoint, rank, seed)) for seed, name in enumerate(_names(args))]
     return {
         "adapters": args.adapters,
         "lora_rank": rank,
@@ -126,12 +126,12 @@ def _names(args: Namespace) -> list[str]:
 
 
 def _time_case(
-    loop: "EngineCore", args: Namespace, paths: "Paths | None", batch: int, prompt_tokens: int
+    core: "EngineCore", args: Namespace, paths: "Paths | None", batch: int, prompt_tokens: int
 ) -> dict[str, list[Round]]:
     """The rounds of each way to run it. The ways take turns."""
     rounds = defaultdict[str, list[Round]](list)
     for seed in range(args.rounds):
-        timed = partial(time_round, loop, batch, prompt_tokens, seed=seed)
+        timed = partial(time_round, core, batch, prompt_tokens, seed=seed)
         rounds["usual"].append(timed(args.output_tokens))
         if args.adapters:
             rounds["adapter"].append(timed(args.output_tokens, adapters=_names(args)))
@@ -165,13 +165,13 @@ def _rates(rounds: dict[str, list[Round]], batch: int, tokens: int, expert_gb: f
     }
 
 
-def _beside_a_stream(loop: "EngineCore", prompt_tokens: int, rounds: int) -> dict[str, Any]:
+def _beside_a_stream(core: "EngineCore", prompt_tokens: int, rounds: int) -> dict[str, Any]:
     alone, beside, gaps = [], [], []
     for seed in range(rounds):
-        alone.append(time_round(loop, 1, prompt_tokens, 1, seed).prefill_seconds)
-        stream = Stream(loop)
+        alone.append(time_round(core, 1, prompt_tokens, 1, seed).prefill_seconds)
+        stream = Stream(core)
         beside.append(
-            stream.time_first_token(random.Random(seed).choices(range(loop.info.vocab_size), k=prompt_tokens))
+            stream.time_first_token(random.Random(seed).choices(range(core.info.vocab_size), k=prompt_tokens))
         )
         gaps.append(stream.stop())
     return {

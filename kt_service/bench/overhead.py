@@ -11,7 +11,7 @@ from statistics import fmean, median
 from typing import Any
 
 from kt_service.bench.launched import launched
-from kt_service.bench.loops import trial_loop
+from kt_service.bench.loops import trial_core
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.rounds import check_room, time_round
 from kt_service.bench.serve import TOKEN_IDS, Client, Stream
@@ -50,22 +50,22 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         or max(args.batch) * (PROMPT_TOKENS + args.output_tokens + SPARE_TOKENS),
         kt_num_gpu_experts=settings.kt_num_gpu_experts or 0,
     )
-    with _sharing_a_sidecar(settings) as settings, trial_loop(settings, folder) as loop:
-        check_room(loop.info, max(args.batch), PROMPT_TOKENS, args.output_tokens)
-        if pulling := loop.runner.executors.pulling:  # two starts might measure different shares
+    with _sharing_a_sidecar(settings) as settings, trial_core(settings, folder) as core:
+        check_room(core.info, max(args.batch), PROMPT_TOKENS, args.output_tokens)
+        if pulling := core.runner.executors.pulling:  # two starts might measure different shares
             settings = replace(settings, gpu_pull_share=pulling.share)
         with launched(settings) as server:
             client = Client(f"http://127.0.0.1:{server.port}", None, None)  # waits, or its start would slow a round
             for batch in args.batch:
                 embedded, served, front_end = [], [], []
                 for seed in range(args.rounds):
-                    embedded.append(time_round(loop, batch, PROMPT_TOKENS, args.output_tokens, seed).step_seconds)
+                    embedded.append(time_round(core, batch, PROMPT_TOKENS, args.output_tokens, seed).step_seconds)
                     before = sum(server.process.cpu_times()[:2])
                     served.append(step_seconds(_streams(client, batch, args.output_tokens)))
                     front_end.append(sum(server.process.cpu_times()[:2]) - before)
                 shares = [ours / theirs for ours, theirs in zip(embedded, served, strict=True)]
                 yield {
-                    "device": loop.info.device,
+                    "device": core.info.device,
                     "batch": batch,
                     "embedded_tok_s": round(batch / median(embedded), 1),
                     "http_tok_s": round(batch / median(served), 1),

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from kt_service.bench.loops import trial_loop
+from kt_service.bench.loops import trial_core
 from kt_service.bench.memory import proportional_size
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.rounds import check_room, time_round
@@ -80,15 +80,15 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
 
     device = choose_device(settings.device)
     replay = Replay(uniform_trace(read_config(folder)), device) if args.shape and settings.tp_size == 1 else None
-    with trial_loop(settings, folder, replay) as loop:
-        check_room(loop.info, 1, max(args.prompt_tokens), args.output_tokens)
+    with trial_core(settings, folder, replay) as core:
+        check_room(core.info, 1, max(args.prompt_tokens), args.output_tokens)
         figures: Figures = {}
         if device.type == "cuda":
             torch.cuda.empty_cache()  # of the start's own trials
             torch.cuda.reset_peak_memory_stats(device)
         for tokens in args.prompt_tokens:
             outputs = 1 if figures else args.output_tokens
-            rounds = [time_round(loop, 1, tokens, outputs, seed) for seed in range(args.rounds)]
+            rounds = [time_round(core, 1, tokens, outputs, seed) for seed in range(args.rounds)]
             if not figures:
                 best = min(rounds, key=lambda r: r.step_seconds)
                 figures["decode_tok_s"] = 1 / best.step_seconds
@@ -102,10 +102,10 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
             figures["gpu_beside_torch_mib"] = beside_torch >> 20
         return figures | {
             "ram_mib": proportional_size(psutil.Process()) >> 20,
-            "cache_tokens": loop.info.cache_tokens,
-            "resident_slots": loop.runner.plan.experts.resident_slots,
-            "switch_point": loop.runner.executors.switch.point,
-            "pull_share": pulling.share if (pulling := loop.runner.executors.pulling) else 0,
+            "cache_tokens": core.info.cache_tokens,
+            "resident_slots": core.runner.plan.experts.resident_slots,
+            "switch_point": core.runner.executors.switch.point,
+            "pull_share": pulling.share if (pulling := core.runner.executors.pulling) else 0,
         }
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kt_service.bench.loops import trial_loop
+from kt_service.bench.loops import trial_core
 from kt_service.bench.report import positive, report
 from kt_service.bench.texts import read_tokens
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS
@@ -50,32 +50,32 @@ def _measure(settings: Settings, folder: Path, token_ids: list[int], output_toke
         current = replace(settings, expert_format=format)
         surprise = divergence = 0.0
         count = 0
-        with trial_loop(current, folder) as loop:
-            for number, (logprobs, following) in enumerate(distributions(loop.runner, token_ids, WINDOW_TOKENS)):
+        with trial_core(current, folder) as core:
+            for number, (logprobs, following) in enumerate(distributions(core.runner, token_ids, WINDOW_TOKENS)):
                 if format == "bf16":
                     baseline.append(logprobs)
                 surprise -= logprobs[range(len(following)), following].sum().item()
                 divergence += (baseline[number].exp() * (baseline[number] - logprobs)).sum().item()
                 count += len(following)
             prompt = token_ids[:DECODE_PROMPT_TOKENS]
-            rate = max(_decode_rate(loop, prompt, output_tokens, seed) for seed in range(DECODE_ROUNDS))
+            rate = max(_decode_rate(core, prompt, output_tokens, seed) for seed in range(DECODE_ROUNDS))
         yield {
             "format": format,
             "tokens": count,
             "perplexity": round(math.exp(surprise / count), 4),
             "kl_from_bf16": round(divergence / count, 6),
             "decode_tok_s": round(rate, 1),
-            "expert_kernels": loop.info.expert_kernels,
+            "expert_kernels": core.info.expert_kernels,
         }
 
 
-def _decode_rate(loop: "EngineCore", prompt: list[int], steps: int, seed: int) -> float:
-    loop.add(Request("decode", prompt, SamplingParams(max_tokens=steps + 1, ignore_eos=True, seed=seed)))
+def _decode_rate(core: "EngineCore", prompt: list[int], steps: int, seed: int) -> float:
+    core.add(Request("decode", prompt, SamplingParams(max_tokens=steps + 1, ignore_eos=True, seed=seed)))
     times = []
-    while not loop.idle:
-        for update in loop.step():
-            if update.error:
-                raise ServiceError(update.error)
+    while not core.idle:
+        for output in core.step():
+            if output.error:
+                raise ServiceError(output.error)
             times.append(time.perf_counter())
     if len(times) <= steps:
         raise StartError("the context is too short for --output-tokens; raise --context-length")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kt_service.bench.loops import trial_loop
+from kt_service.bench.loops import trial_core
 from kt_service.bench.report import positives, report
 from kt_service.bench.rounds import check_room, time_round
 from kt_service.bench.traces import counts_of, load_trace
@@ -86,16 +86,16 @@ def _decode(settings: Settings, trace: np.ndarray, rates: np.ndarray) -> dict[bo
     from kt_service.runner.worker.device import choose_device
 
     folder, replay = find_servable_model(settings), Replay(trace, choose_device(settings.device))
-    with trial_loop(settings, folder, replay) as loop:
-        check_room(loop.info, 1, 1, len(trace))
-        if not (resident := loop.runner.executors.resident):
+    with trial_core(settings, folder, replay) as core:
+        check_room(core.info, 1, 1, len(trace))
+        if not (resident := core.runner.executors.resident):
             raise StartError("--decode needs a GPU; drop it")
         lines = {}
         for adapts in (False, True):
             with torch.inference_mode():
                 resident.reset(rates, adapts)
                 replay.rewind()
-            timed = time_round(loop, 1, 1, len(trace), seed=0)
+            timed = time_round(core, 1, 1, len(trace), seed=0)
             rate, reads = round(1 / timed.step_seconds, 1), round(timed.expert_reads, 1)
             lines[adapts] = {"decode_tok_s": rate, "cpu_experts_per_token": reads}
     return lines

@@ -32,22 +32,22 @@ def check_room(info: RunnerInfo, batch: int, prompt_tokens: int, output_tokens: 
         )
 
 
-def checked_step(loop: "EngineCore") -> list[EngineOutput]:
-    updates = loop.step()
-    if error := next((update.error for update in updates if update.error), None):
+def checked_step(core: "EngineCore") -> list[EngineOutput]:
+    outputs = core.step()
+    if error := next((output.error for output in outputs if output.error), None):
         raise ServiceError(error)
-    return updates
+    return outputs
 
 
-def drain(loop: "EngineCore", ids: Iterable[str]) -> None:
+def drain(core: "EngineCore", ids: Iterable[str]) -> None:
     for id in ids:
-        loop.abort(id)
-    while not loop.idle:
-        loop.step()
+        core.abort(id)
+    while not core.idle:
+        core.step()
 
 
 def time_round(
-    loop: "EngineCore", batch: int, prompt_tokens: int, output_tokens: int, seed: int, adapters: Sequence[str] = ()
+    core: "EngineCore", batch: int, prompt_tokens: int, output_tokens: int, seed: int, adapters: Sequence[str] = ()
 ) -> Round:
     """The requests take the adapters in turn."""
     rng = random.Random(seed)
@@ -55,29 +55,29 @@ def time_round(
     for name, adapter in zip(names, cycle(adapters or [None]), strict=False):
         # Sampled, not greedy: a repeating token would keep choosing the same experts.
         params = SamplingParams(max_tokens=None, ignore_eos=True, seed=rng.getrandbits(32))
-        loop.add(Request(name, rng.choices(range(loop.info.vocab_size), k=prompt_tokens), params, adapter))
+        core.add(Request(name, rng.choices(range(core.info.vocab_size), k=prompt_tokens), params, adapter))
 
     def step() -> set[str]:
-        updates = checked_step(loop)
-        if not updates and loop.idle:
+        outputs = checked_step(core)
+        if not outputs and core.idle:
             raise StartError("the requests ran out of context; raise --context-length")
-        return {update.id for update in updates}
+        return {output.id for output in outputs}
 
-    streamed = loop.runner.executors.streamed_experts
+    streamed = core.runner.executors.streamed_experts
     start, in_prefill = time.perf_counter(), set(names)
     while in_prefill:
         in_prefill -= step()
     prefill_seconds = time.perf_counter() - start
 
-    streamed = loop.runner.executors.streamed_experts - streamed
+    streamed = core.runner.executors.streamed_experts - streamed
     while not step():  # so that the clock starts between two decode steps, even where steps overlap
         pass
-    before, start = loop.experts.stats(), time.perf_counter()
+    before, start = core.experts.stats(), time.perf_counter()
     tokens = sum(len(step()) for _ in range(output_tokens))
-    after, step_seconds = loop.experts.stats(), (time.perf_counter() - start) / output_tokens
+    after, step_seconds = core.experts.stats(), (time.perf_counter() - start) / output_tokens
     if tokens != batch * output_tokens:
         raise StartError("the requests did not all decode together; raise --context-length and --max-total-tokens")
-    drain(loop, names)
+    drain(core, names)
 
     nanoseconds, reads = ((after[name] - before[name]) / output_tokens for name in ("nanoseconds", "expert_reads"))
     return Round(prefill_seconds, streamed, step_seconds, nanoseconds / 1e9, reads)

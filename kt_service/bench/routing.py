@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kt_service.bench.loops import trial_loop
+from kt_service.bench.loops import trial_core
 from kt_service.bench.report import positive, report
 from kt_service.bench.texts import read_tokens
 from kt_service.bench.traces import save_trace
@@ -42,12 +42,12 @@ def run(args: Namespace) -> None:
         chosen[layer].append(ids.cpu().numpy().copy())
         return ids
 
-    with trial_loop(settings, folder, note) as loop:
-        window = min(WINDOW_TOKENS, loop.info.context_length)
+    with trial_core(settings, folder, note) as core:
+        window = min(WINDOW_TOKENS, core.info.context_length)
         for first in range(0, len(token_ids), window):
-            loop.add(Request("text", token_ids[first : first + window], SamplingParams(max_tokens=0)))
-            while not loop.idle:
-                loop.step()
+            core.add(Request("text", token_ids[first : first + window], SamplingParams(max_tokens=0)))
+            while not core.idle:
+                core.step()
     trace = np.stack([np.concatenate(parts) for parts in chosen.values()], 1)
     save_trace(args.output, trace)
     report([dict(zip(("tokens", "layers", "top_k"), trace.shape, strict=True))], args.json)

@@ -16,29 +16,29 @@ USUAL_STEPS = 9
 
 
 class Stream:
-    def __init__(self, loop: "EngineCore") -> None:
-        self._loop, self._last = loop, time.perf_counter()
+    def __init__(self, core: "EngineCore") -> None:
+        self._core, self._last = core, time.perf_counter()
         self._gaps: list[float] = []
         self._ended: set[str] = set()
-        loop.add(REQUEST)
+        core.add(REQUEST)
         self.decode_until(lambda: len(self._gaps) >= USUAL_STEPS)
         self.usual_gap = statistics.median(self._gaps)
         self._gaps.clear()
 
     def decode_until(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
-            for update in checked_step(self._loop):
-                if update.id == REQUEST.id:
+            for output in checked_step(self._core):
+                if output.id == REQUEST.id:
                     before, self._last = self._last, time.perf_counter()
                     self._gaps.append(self._last - before)
-                    if update.finish_reason:
-                        self._loop.add(REQUEST)
-                elif update.finish_reason:
-                    self._ended.add(update.id)
+                    if output.finish_reason:
+                        self._core.add(REQUEST)
+                elif output.finish_reason:
+                    self._ended.add(output.id)
 
     def time_first_token(self, prompt: list[int], adapter: str | None = None) -> float:
         start = time.perf_counter()
-        self._loop.add(Request("first", prompt, SamplingParams(max_tokens=1), adapter))
+        self._core.add(Request("first", prompt, SamplingParams(max_tokens=1), adapter))
         self.decode_until(lambda: "first" in self._ended)
         return time.perf_counter() - start
 
@@ -46,5 +46,5 @@ class Stream:
         """After one more token. Gives the longest gap."""
         count = len(self._gaps)
         self.decode_until(lambda: len(self._gaps) > count)
-        drain(self._loop, [REQUEST.id])
+        drain(self._core, [REQUEST.id])
         return max(self._gaps)

@@ -88,16 +88,16 @@ def _serve(
     chosen = Settings(**settings)
     if not is_first:  # that file may be gone by now, and the saved profile has newer counts
         chosen = replace(chosen, init_expert_location=None)
-    loop = EngineCore(chosen, KeptModel.at(model), sidecar, loads_adapters=is_first)
+    core = EngineCore(chosen, KeptModel.at(model), sidecar, loads_adapters=is_first)
     gc.freeze()  # or the full collections that a large adapter's header sets off stop every stream to walk torch
-    probes = line, loop.runner.progress.has_progressed
+    probes = line, core.runner.progress.has_progressed
     threading.Thread(target=answer_probes, args=probes, name="kt-probes", daemon=True).start()
-    on_ready({"info": asdict(loop.info), "mailbox": str(shared_path(loop.experts.mailbox_fd))})
+    on_ready({"info": asdict(core.info), "mailbox": str(shared_path(core.experts.mailbox_fd))})
     # An idle loop would not notice that a rank has ended, so a signal interrupts its wait.
-    group, this_thread = loop.runner.group, threading.get_ident()
+    group, this_thread = core.runner.group, threading.get_ident()
     signal.signal(signal.SIGUSR1, lambda *_: group.check())
     group.failure.add_done_callback(lambda _: signal.pthread_kill(this_thread, signal.SIGUSR1))
     try:
-        CoreService(loop, socket, chosen.max_queued_requests).run()
+        CoreService(core, socket, chosen.max_queued_requests).run()
     finally:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)

@@ -21,41 +21,41 @@ REPORT_SECONDS = 0.1  # between reports, while steps only add tokens
 class CoreService:
     """Reports unasked, so that the front end never waits for a step to answer a question about our state."""
 
-    def __init__(self, loop: "EngineCore", socket: zmq.Socket, most_queued: int) -> None:
-        self._loop = loop
+    def __init__(self, core: "EngineCore", socket: zmq.Socket, max_queued: int) -> None:
+        self._core = core
         self._socket = socket
-        self._places = loop.stats().most_running + most_queued  # for requests that run or wait
+        self._places = core.stats().most_running + max_queued  # for requests that run or wait
         self._answers: dict[int, Future[Any]] = {}  # by ticket
         self._reported_at = 0.0
 
     def run(self) -> NoReturn:
-        self._loop.meter.time_handoff()
+        self._core.meter.time_handoff()
         self._report()
         while True:
-            if self._loop.idle or wire.has_mail(self._socket):
+            if self._core.idle or wire.has_mail(self._socket):
                 self._obey(*wire.unpack(self._socket.recv()))
                 while wire.has_mail(self._socket):
                     self._obey(*wire.unpack(self._socket.recv()))
                 self._report()
-            if not self._loop.idle:
+            if not self._core.idle:
                 self._step()
 
     def _step(self) -> None:
         try:
-            updates = self._loop.step()
+            outputs = self._core.step()
         except SidecarLostError as error:
             self._socket.send(wire.pack(wire.LOST, str(error)))
-            self._loop.drop_requests()
-            updates = []
+            self._core.drop_requests()
+            outputs = []
         if (
-            self._loop.idle
+            self._core.idle
             or time.monotonic() - self._reported_at > REPORT_SECONDS
-            or any(update.finish_reason for update in updates)
+            or any(output.finish_reason for output in outputs)
             or any(answer.done() for answer in self._answers.values())
         ):
             self._report()  # first, so that a caller who has its answer finds it counted
-        if updates:
-            for frame in wire.pack_updates(updates):
+        if outputs:
+            for frame in wire.pack_outputs(outputs):
                 self._socket.send(frame)
 
     def _report(self) -> None:
@@ -65,16 +65,16 @@ class CoreService:
                 del self._answers[ticket]
                 error = answer.exception()
                 replies.append([ticket, None, wire.pack_error(error)] if error else [ticket, answer.result(), None])
-        loop = self._loop
-        report = {"stats": loop.stats(), "adapters": list(loop.adapters), "idle": loop.idle, "replies": replies}
-        loop.runner.group.check()  # a question may have taken a rank's end for its own failure
+        core = self._core
+        report = {"stats": core.stats(), "adapters": list(core.adapters), "idle": core.idle, "replies": replies}
+        core.runner.group.check()  # a question may have taken a rank's end for its own failure
         self._socket.send(wire.pack(wire.REPORT, report))
         self._reported_at = time.monotonic()
 
     def _obey(self, kind: str, payload: Any) -> None:
         if kind == wire.ABORT:
             for request_id in payload:
-                self._loop.abort(request_id)
+                self._core.abort(request_id)
             return
         ticket, *arguments = payload
         answer: Future[Any] = Future()
@@ -84,16 +84,16 @@ class CoreService:
                     self._add(packed)
                     answer.set_result(None)
                 case wire.REATTACH, [address]:
-                    self._loop.reattach(address)
+                    self._core.reattach(address)
                     answer.set_result(None)
                 case wire.FLUSH, []:
-                    answer.set_result(self._loop.flush_cache())
+                    answer.set_result(self._core.flush_cache())
                 case wire.ROUTING, []:
-                    answer.set_result(self._loop.meter.routing())
+                    answer.set_result(self._core.meter.routing())
                 case wire.LOAD, [name, folder]:
-                    answer = self._loop.load_adapter(name, Path(folder))
+                    answer = self._core.load_adapter(name, Path(folder))
                 case wire.UNLOAD, [name]:
-                    answer = self._loop.unload_adapter(name)
+                    answer = self._core.unload_adapter(name)
                 case _:
                     answer = self._ask_about_weights(kind, arguments)
         except (RequestError, ServiceError) as error:
@@ -103,7 +103,7 @@ class CoreService:
         self._answers[ticket] = answer
 
     def _ask_about_weights(self, kind: str, arguments: list[Any]) -> Future[Any]:
-        weights = self._loop.weights
+        weights = self._core.weights
         if kind == wire.JOIN:
             return weights.join(GroupAddress(*arguments))
         if kind == wire.FROM_TRAINER:
@@ -123,10 +123,10 @@ class CoreService:
         requests = wire.unpack_requests(packed)
         try:
             for request in requests:
-                self._loop.add(request)
+                self._core.add(request)
         except (RequestError, QueueFullError) as error:
             for request in requests:
-                self._loop.abort(request.id)
+                self._core.abort(request.id)
             if isinstance(error, QueueFullError) and len(requests) > self._places:  # no use trying again
                 problem = f"asks for {len(requests)} answers, and only {self._places} can run or wait at once"
                 raise RequestError("body", f"{problem}; split it, or raise --max-queued-requests") from None

@@ -1,8 +1,8 @@
 """The messages between the front end and the runner: one msgpack `[kind, payload]` in each ZMQ frame.
 
 To the runner:   ABORT some ids, REATTACH, or a question `[ticket, *arguments]`.
-From the runner: a REPORT of its state, with the replies that are due, and UPDATES after each step.
-                 A long prompt's alternatives go ahead of their update, as SCORES in slices.
+From the runner: a REPORT of its state, with the replies that are due, and OUTPUTS after each step.
+                 A long prompt's alternatives go ahead of their output, as SCORES in slices.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ ABORT = "abort"
 ADD, LOAD, UNLOAD, FLUSH, ROUTING = "add", "load", "unload", "flush", "routing"
 FROM_DISK, FROM_TRAINER, JOIN, LEAVE = "from_disk", "from_trainer", "join", "leave"
 READ, PAUSE, RESUME = "read", "pause", "resume"
-REPORT, UPDATES, SCORES = "report", "updates", "scores"
+REPORT, OUTPUTS, SCORES = "report", "outputs", "scores"
 LOST, REATTACH = "lost", "reattach"  # the runner's news of a dead or silent sidecar, and the next one's address
 
 # With unbounded queues a send never blocks, so neither side can stall the other.
@@ -72,13 +72,13 @@ def unpack_requests(packed: Sequence[bytes]) -> list[Request]:
     return requests
 
 
-def pack_updates(updates: list[EngineOutput]) -> Iterator[bytes]:
-    for update in updates:
-        if scores := update.prompt_alternatives:
-            update.prompt_alternatives = []
+def pack_outputs(outputs: list[EngineOutput]) -> Iterator[bytes]:
+    for output in outputs:
+        if scores := output.prompt_alternatives:
+            output.prompt_alternatives = []
             for start in range(0, len(scores), POSITIONS_IN_A_SLICE):
-                yield pack(SCORES, [update.id, _encode(scores[start : start + POSITIONS_IN_A_SLICE])])
-    yield pack(UPDATES, updates)
+                yield pack(SCORES, [output.id, _encode(scores[start : start + POSITIONS_IN_A_SLICE])])
+    yield pack(OUTPUTS, outputs)
 
 
 def unpack_scores(packed: bytes) -> Any:

@@ -248,7 +248,7 @@ class RunnerLink:
         if wire.has_mail(self._socket):
             self._loop.call_soon(self._hear)
         kind, payload = wire.unpack(frame)
-        if kind == wire.UPDATES:
+        if kind == wire.OUTPUTS:
             for fields in payload:
                 self._take_output(EngineOutput(**fields))
         elif kind == wire.REPORT:

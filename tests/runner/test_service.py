@@ -16,24 +16,24 @@ class Finished(Exception):
 
 
 @pytest.fixture(scope="module")
-def loop(tiny_model):
-    with running_loop(tiny_model, max_running_requests=1, chunked_prefill_size=16, context_length=1024) as loop:
-        yield loop
+def core(tiny_model):
+    with running_loop(tiny_model, max_running_requests=1, chunked_prefill_size=16, context_length=1024) as core:
+        yield core
 
 
 @pytest.mark.parametrize("prompt_length", [1, 900], ids=["decode", "prefill"])
-def test_an_abort_during_a_step_gives_the_next_step_to_the_queue(loop, prompt_length, monkeypatch):
+def test_an_abort_during_a_step_gives_the_next_step_to_the_queue(core, prompt_length, monkeypatch):
     answered = []
 
-    def step(real_step=loop.step):
+    def step(real_step=core.step):
         if len(answered) == 3:
             front.send(wire.pack(wire.ABORT, ["running", "queued"]))
-        answered.append([update.id for update in real_step()])
+        answered.append([output.id for output in real_step()])
         if len(answered) == 5:
             raise Finished
         return []
 
-    monkeypatch.setattr(loop, "step", step)
+    monkeypatch.setattr(core, "step", step)
     requests = [Request("running", [1] * prompt_length, ENDLESS), Request("queued", [2], ENDLESS)]
     requests.append(Request("next", [3], SamplingParams(max_tokens=1)))
     with zmq.Context() as context, context.socket(zmq.PAIR) as front, context.socket(zmq.PAIR) as back:
@@ -41,6 +41,6 @@ def test_an_abort_during_a_step_gives_the_next_step_to_the_queue(loop, prompt_le
         front.connect("inproc://runner")
         front.send(wire.pack(wire.ADD, [0, wire.pack_requests(requests)]))
         with pytest.raises(Finished):
-            CoreService(loop, back, most_queued=2).run()
+            CoreService(core, back, max_queued=2).run()
     assert answered == [["running"] if prompt_length == 1 else []] * 4 + [["next"]]
-    assert (loop.idle, loop.leaks()) == (True, [])
+    assert (core.idle, core.leaks()) == (True, [])

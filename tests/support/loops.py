@@ -17,40 +17,40 @@ def running_loop(folder: Path, **options) -> Iterator[EngineCore]:
     settings = Settings(model=str(folder), **{"device": "cpu", "disable_radix_cache": True} | options)
     with start_sidecar(settings, folder) as sidecar:
         sidecar.wait_ready()
-        with closing(EngineCore(settings, folder, sidecar.address)) as loop:
-            yield loop
+        with closing(EngineCore(settings, folder, sidecar.address)) as core:
+            yield core
 
 
-def await_change(loop: EngineCore, change: Future) -> None:
+def await_change(core: EngineCore, change: Future) -> None:
     """Steps until an adapter is loaded or unloaded, and raises its error. No request may be open."""
     while not change.done():
-        assert not loop.step()
+        assert not core.step()
     change.result()
 
 
-def load(loop: EngineCore, name: str, source) -> None:
-    await_change(loop, loop.load_adapter(name, source))
+def load(core: EngineCore, name: str, source) -> None:
+    await_change(core, core.load_adapter(name, source))
 
 
-def unload(loop: EngineCore, name: str) -> None:
-    await_change(loop, loop.unload_adapter(name))
+def unload(core: EngineCore, name: str) -> None:
+    await_change(core, core.unload_adapter(name))
 
 
-def complete(loop: EngineCore, *requests: Request) -> list[EngineOutput]:
+def complete(core: EngineCore, *requests: Request) -> list[EngineOutput]:
     """Runs the requests together until the loop is idle, and joins each one's updates."""
     joined = {request.id: EngineOutput(request.id) for request in requests}
     for request in requests:
-        loop.add(request)
-    while not loop.idle:
-        for update in loop.step():
-            whole = joined[update.id]
+        core.add(request)
+    while not core.idle:
+        for output in core.step():
+            whole = joined[output.id]
             assert whole.finish_reason is None
-            whole.token_ids += update.token_ids
-            whole.logprobs += update.logprobs
-            whole.prompt_logprobs += update.prompt_logprobs
-            whole.alternatives += update.alternatives
-            whole.prompt_alternatives += update.prompt_alternatives
-            whole.cached_tokens += update.cached_tokens
-            whole.finish_reason, whole.error = update.finish_reason, update.error
-    assert not loop.leaks()
+            whole.token_ids += output.token_ids
+            whole.logprobs += output.logprobs
+            whole.prompt_logprobs += output.prompt_logprobs
+            whole.alternatives += output.alternatives
+            whole.prompt_alternatives += output.prompt_alternatives
+            whole.cached_tokens += output.cached_tokens
+            whole.finish_reason, whole.error = output.finish_reason, output.error
+    assert not core.leaks()
     return list(joined.values())

@@ -5,7 +5,7 @@ Computing happens at once. Everything else happens as late as CUDA would allow:
 - A copy into a slot fails unless its queue has followed the last computing that read the slot.
 - An adapter's factors lie at another address than on the host. They are poisoned when they are let go, and the copier
   fails at its close if the host had not by then waited for the last computing that read them.
-- A download holds garbage until a later mark is reached.
+- A download holds garbage until a later event is reached.
 - A replay runs the recorded function on the recorded inputs, and fails if it reads a value on the host.
 """
 
@@ -29,7 +29,7 @@ from kt_service.runner.offload.stream import Stream
 from tests.support.loops import running_loop
 
 POISON = 0xFF  # NaN in every float format, and -1 in integers
-every_gpu = pytest.mark.parametrize("gpu", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+every_gpu = pytest.mark.parametrize("gpu", ["simulated", pytest.param("cuda", events=pytest.mark.gpu)])
 
 
 class LateStream(Stream):
@@ -37,20 +37,20 @@ class LateStream(Stream):
         super().__init__(device)
         self.pending = deque()
         self.lock = threading.RLock()  # adapters are loaded and unloaded in other threads
-        self.marks = self.followed = self.reached = 0
+        self.events = self.followed = self.reached = 0
         self.last_read = {}  # by the address of a slot or a factor: how many marks there were when it was read
 
-    def mark(self):
+    def record_event(self):
         with self.lock:
-            self.marks += 1
-            mark = LateMark(self, self.marks)
-            self.pending.append(mark)
-        return mark
+            self.events += 1
+            event = LateEvent(self, self.events)
+            self.pending.append(event)
+        return event
 
-    def follow(self, mark):
-        if mark.queue is not self:
-            self.followed = max(self.followed, mark.number)
-            mark.synchronize()
+    def wait_event(self, event):
+        if event.stream is not self:
+            self.followed = max(self.followed, event.number)
+            event.synchronize()
 
     def download(self, tensor):
         values, host = tensor.clone(), poisoned(torch.empty_like(tensor))
@@ -58,27 +58,27 @@ class LateStream(Stream):
         return host
 
 
-class LateMark:
-    def __init__(self, queue, number):
-        self.queue, self.number, self._queries = queue, number, 0
+class LateEvent:
+    def __init__(self, stream, number):
+        self.stream, self.number, self._queries = stream, number, 0
 
     def query(self):
         self._queries += 1
         if self._queries > 2:
             self.synchronize()
-        return self.queue.reached >= self.number
+        return self.stream.reached >= self.number
 
     @torch.inference_mode()
     def synchronize(self):
-        with self.queue.lock:
-            while self.queue.reached < self.number:
-                if callable(work := self.queue.pending.popleft()):
+        with self.stream.lock:
+            while self.stream.reached < self.number:
+                if callable(work := self.stream.pending.popleft()):
                     work()
                 else:
-                    self.queue.reached = work.number
+                    self.stream.reached = work.number
 
 
-class CopyQueue(LateStream):
+class CopyStream(LateStream):
     def write(self, target, values):
         values = torch.tensor(values)
         poisoned(target)
@@ -89,7 +89,7 @@ class LateCopier(Copier):
     name = "in a simulation"
 
     def __init__(self, arena, computing):
-        super().__init__(arena, CopyQueue(computing.device))
+        super().__init__(arena, CopyStream(computing.device))
         self._computing = computing
         self.let_go = []  # kept, so that a stale address finds poison
         self._still_read = False
@@ -119,13 +119,13 @@ class LateCopier(Copier):
     def copy(self, bank, numbers, slots):
         for slot in slots:
             read = self._computing.last_read.get(bank[slot].data_ptr(), -1)
-            assert read < self.queue.followed, "a copy may overwrite a slot that is still being read"
+            assert read < self.stream.followed, "a copy may overwrite a slot that is still being read"
         super().copy(bank, numbers, slots)
 
     def _move(self, bank, runs):
         for source, target, size, count in runs.tolist():
             rows = poisoned(bank.as_strided((count, size), bank.stride(), target))
-            self.queue.pending.append(
+            self.stream.pending.append(
                 partial(rows.copy_, torch.tensor(self._weights[source:][: count * size]).view(count, size))
             )
 
@@ -133,23 +133,23 @@ class LateCopier(Copier):
 class Watched:
     """Grouped experts, and their work, that note which slots and factors they read."""
 
-    def __init__(self, inner, queue, deltas=None):
-        self._inner, self._queue, self._deltas = inner, queue, deltas
+    def __init__(self, inner, stream, deltas=None):
+        self._inner, self._stream, self._deltas = inner, stream, deltas
 
     def __getattr__(self, name):
         return getattr(self._inner, name)
 
     def start(self, x, ids, weights, deltas=None):
-        return Watched(self._inner.start(x, ids, weights, deltas), self._queue, deltas)
+        return Watched(self._inner.start(x, ids, weights, deltas), self._stream, deltas)
 
     def run(self, bank, slot_of):
         for slot in slot_of.numpy()[slot_of.numpy() >= 0]:
-            self._queue.last_read[bank[int(slot)].data_ptr()] = self._queue.marks
+            self._stream.last_read[bank[int(slot)].data_ptr()] = self._stream.events
         if self._deltas:
             slots, table = (tensor.numpy() for tensor in self._deltas)
             assert (table[..., 0] >= 0).all(), "the adapters' table is read while it is being written"
             addresses = table[np.unique(slots[slots > 0]) - 1, ..., -1]
-            self._queue.last_read.update(dict.fromkeys(addresses.ravel().tolist(), self._queue.marks))
+            self._stream.last_read.update(dict.fromkeys(addresses.ravel().tolist(), self._stream.events))
         self._inner.run(bank, slot_of)
 
 
@@ -213,11 +213,11 @@ def poisoned(tensor):
 def simulated_gpu(interpreted=False):
     from kt_service.runner.worker import start
 
-    queue, grouped_experts = LateStream(torch.device("cpu")), start.grouped_experts
+    stream, grouped_experts = LateStream(torch.device("cpu")), start.grouped_experts
     stand_ins = {
-        "worker.start.open_stream": lambda device: queue,
-        "worker.start.grouped_experts": lambda *args: Watched(grouped_experts(*args), queue),
-        "offload.executors.CudaCopier": lambda arena, device: LateCopier(arena, queue),
+        "worker.start.open_stream": lambda device: stream,
+        "worker.start.grouped_experts": lambda *args: Watched(grouped_experts(*args), stream),
+        "offload.executors.CudaCopier": lambda arena, device: LateCopier(arena, stream),
         "worker.graphs.Recorder": lambda device: Rerunner(NoHostReads if interpreted else ExitStack),
     }
     with ExitStack() as stack:
@@ -243,11 +243,11 @@ def gpu_loop(gpu, folder, interpreted=False, **options):
             defaults |= {"device": "cuda", "gpu_memory": 24}
         else:
             stack.enter_context(simulated_gpu(interpreted))
-        loop = stack.enter_context(running_loop(folder, **defaults | options))
-        if staging := loop.runner.executors.staging:
+        core = stack.enter_context(running_loop(folder, **defaults | options))
+        if staging := core.runner.executors.staging:
             with torch.inference_mode():
                 for buffer in staging.buffers:
                     poisoned(buffer.bank)
             if gpu == "cuda":
                 torch.cuda.synchronize()
-        yield loop
+        yield core

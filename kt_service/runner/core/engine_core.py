@@ -55,7 +55,7 @@ class EngineCore:
         self.experts = runner.experts
         self._eos_token_ids, self._most_queued = checkpoint.config.eos_token_ids, settings.max_queued_requests
         is_thrifty = info.device == "cpu" and settings.max_total_tokens is None
-        seats = LoRASlotPool(runner.adapter_slots, runner.seat)
+        seats = LoRASlotPool(runner.adapter_slots, runner.set_slot)
         self.scheduler = Scheduler(runner.cache_groups, runner.plan.cache, seats, is_thrifty)
         self.meter = Meter(runner.executors, checkpoint.config, info.device)
         self._stepper = Stepper(self.scheduler, runner, self._eos_token_ids, self.meter)

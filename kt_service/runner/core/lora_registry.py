@@ -12,7 +12,7 @@ from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.checkpoint.adapter.startup import blaming_adapter, check_name
 from kt_service.common.errors import RequestError, ServiceError
 from kt_service.common.settings import Settings
-from kt_service.runner.scheduler.lora_slots import Registered
+from kt_service.runner.scheduler.lora_slots import LoRARef
 
 AdapterSource = str | os.PathLike[str] | Adapter
 
@@ -29,7 +29,7 @@ class AdapterHost(Protocol):
 class Change:
     """A load or an unload."""
 
-    adapter: Registered
+    adapter: LoRARef
     answer: Future[None]
     work: Future[Any] | None = None  # on the other thread; an unload has none while the adapter has users
 
@@ -37,12 +37,12 @@ class Change:
 class LoRARegistry:
     """One thread uses it. Its futures end inside `poll`, on that thread."""
 
-    def __init__(self, host: AdapterHost, forget: Callable[[Registered], None]) -> None:
+    def __init__(self, host: AdapterHost, forget: Callable[[LoRARef], None]) -> None:
         """`forget` is told of an adapter that nobody uses, just before it is freed."""
         self._host, self._forget = host, forget
         self._ids = count(1)
         self._worker = ThreadPoolExecutor(1, "kt-adapters")
-        self._served: dict[str, Registered] = {}
+        self._served: dict[str, LoRARef] = {}
         self._loading: dict[str, Change] = {}
         self._leaving: dict[str, Change] = {}
         self._refused: list[tuple[RequestError, Future[None]]] = []
@@ -55,7 +55,7 @@ class LoRARegistry:
     def is_busy(self) -> bool:
         return bool(self._loading or self._leaving or self._refused)
 
-    def find(self, name: str) -> Registered:
+    def find(self, name: str) -> LoRARef:
         if name not in self._served:
             raise RequestError("lora_path", self._absence(name))
         return self._served[name]
@@ -65,7 +65,7 @@ class LoRARegistry:
             self._check_load(name, source)
         except RequestError as error:
             return self._refuse(error)
-        adapter = Registered(next(self._ids), name, "" if isinstance(source, Adapter) else os.fspath(source))
+        adapter = LoRARef(next(self._ids), name, "" if isinstance(source, Adapter) else os.fspath(source))
         work = self._worker.submit(self._host.load_adapter, source if isinstance(source, Adapter) else Path(source))
         self._loading[name] = Change(adapter, _promise(), work)
         return self._loading[name].answer

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from kt_service.common.records import EngineOutput
 from kt_service.runner.core.updates import record
-from kt_service.runner.scheduler.pace import Pace
+from kt_service.runner.scheduler.pace import PrefillPacer
 from kt_service.runner.scheduler.scheduler import Scheduler
 from kt_service.runner.scheduler.sequence import Chunk
 from kt_service.runner.worker.inputs import stand_in
@@ -21,7 +21,7 @@ class Stepper:
         self._scheduler, self._runner, self._eos_token_ids = scheduler, runner, eos_token_ids
         self._under_way: Outputs | None = None
         self._prefill: LongPrefill | None = None
-        self._pace = Pace()
+        self._pace = PrefillPacer()
 
     @property
     def is_busy(self) -> bool:
@@ -34,7 +34,7 @@ class Stepper:
             self._meter.interrupt()
             return self._go_on_with(self._prefill)
         point = runner.executors.switch.point
-        if point and (chunks := self._scheduler.hold_long_prefill(point, runner.plan.experts.prefill_rows)):
+        if point and (chunks := self._scheduler.hold_long_prefill(point, runner.plan.experts.prefill_tokens)):
             return self._begin_long_prefill(chunks)
         if not (chunks := self._scheduler.schedule()) and not self._under_way:
             return None
@@ -66,7 +66,7 @@ class Stepper:
         ended = self._ended(chunks)  # by an error in the step before
         self._discard(ended)
         if chunks := [chunk for chunk in chunks if chunk not in ended]:
-            self._prefill, self._pace = self._runner.start_long_prefill(chunks), Pace()
+            self._prefill, self._pace = self._runner.start_long_prefill(chunks), PrefillPacer()
         else:
             self._scheduler.end_long_prefill()
         return updates

@@ -82,7 +82,7 @@ class Adapters:
         self._executors.unload_adapter(adapter.routed)
 
     def set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
-        self._executors.seat(slot, adapter.routed if adapter else None)
+        self._executors.set_slot(slot, adapter.routed if adapter else None)
         self._targets.store.set_slot(slot, adapter.pairs if adapter else None)
 
     @contextmanager

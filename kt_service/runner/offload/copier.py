@@ -33,14 +33,14 @@ class Copier(ABC):
     name: str
     reaches_arena = True  # kernels may read it in place
 
-    def __init__(self, arena: _engine.Arena, queue: Stream) -> None:
+    def __init__(self, arena: _engine.Arena, stream: Stream) -> None:
         self.layout = arena.layout
-        self.queue = queue
+        self.stream = stream
         self._weights = np.asarray(memoryview(arena))
         self._slice_offsets, self._record_bytes = np.array(_engine.record_spans(self.layout, 0)).T
 
     def new_bank(self, slots: int) -> Tensor:
-        return torch.empty(slots, self.layout.expert_bytes, dtype=torch.uint8, device=self.queue.device)
+        return torch.empty(slots, self.layout.expert_bytes, dtype=torch.uint8, device=self.stream.device)
 
     def copy(self, bank: Tensor, numbers: np.ndarray, slots: np.ndarray) -> None:
         """Experts are numbered through all layers. Neighbours in both a layer and the bank go together."""
@@ -60,10 +60,10 @@ class Copier(ABC):
 
     def upload(self, data: np.ndarray) -> Reachable:
         """A copy on the GPU. It waits for that."""
-        with self.queue.current():  # so that the block is not one that queued steps still use
-            copy = torch.empty(len(data), dtype=torch.uint8, device=self.queue.device)
-        self.queue.write(copy, data)
-        self.queue.mark().synchronize()
+        with self.stream.current():  # so that the block is not one that queued steps still use
+            copy = torch.empty(len(data), dtype=torch.uint8, device=self.stream.device)
+        self.stream.write(copy, data)
+        self.stream.record_event().synchronize()
         return Reachable(copy.data_ptr(), copy)
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Copier(ABC):
         """A copy in host memory that CUDA allocates."""
 
     def close(self) -> None:
-        self.queue.mark().synchronize()
+        self.stream.record_event().synchronize()
         del self._weights
 
     @abstractmethod
@@ -89,7 +89,7 @@ class CudaCopier(Copier):
 
         stream = torch.cuda.Stream(device)
         super().__init__(arena, CudaStream(stream))
-        self._stream = stream.cuda_stream
+        self._stream_handle = stream.cuda_stream
         self._registrations, self._relay = [], None
         self.name = "by DMA from the arena"
         size = max(1, REGISTERED_BYTES // self.layout.layer_bytes) * self.layout.layer_bytes  # no copy spans layers
@@ -107,7 +107,7 @@ class CudaCopier(Copier):
     def pin(self, data: np.ndarray) -> Reachable:
         from kt_service import _cuda
 
-        with self.queue.current():  # this thread may be on another device
+        with self.stream.current():  # this thread may be on another device
             registration = _cuda.Registration(data.ctypes.data, len(data), read_only=not data.flags.writeable)
             return Reachable(registration.device_address, registration)
 
@@ -117,7 +117,7 @@ class CudaCopier(Copier):
         return Reachable(copy.data_ptr(), copy)  # such memory has one address for the host and the GPU
 
     def close(self) -> None:
-        self.queue.mark().synchronize()
+        self.stream.record_event().synchronize()
         del self._relay, self._registrations  # before the arena is unmapped
         super().close()
 
@@ -125,7 +125,7 @@ class CudaCopier(Copier):
         from kt_service import _cuda
 
         _cuda.copy_runs(
-            self._weights.ctypes.data, bank.data_ptr(), bank.stride(0), runs.tolist(), self._relay, self._stream
+            self._weights.ctypes.data, bank.data_ptr(), bank.stride(0), runs.tolist(), self._relay, self._stream_handle
         )
 
 
@@ -137,29 +137,29 @@ class Buffer:
 
 
 class Staging:
-    def __init__(self, queue: Stream, copier: Copier, slots: int) -> None:
-        self._queue, self._copier, self._slots = queue, copier, slots
-        tables = torch.empty(2, copier.layout.experts, dtype=torch.int32, device=queue.device)
-        self.buffers = [Buffer(copier.new_bank(slots), table, queue.mark()) for table in tables]
+    def __init__(self, stream: Stream, copier: Copier, slots: int) -> None:
+        self._stream, self._copier, self._slots = stream, copier, slots
+        tables = torch.empty(2, copier.layout.experts, dtype=torch.int32, device=stream.device)
+        self.buffers = [Buffer(copier.new_bank(slots), table, stream.record_event()) for table in tables]
         self._free = deque(self.buffers)
         self._filled: deque[Buffer] = deque()
         self._wanted: deque[np.ndarray] = deque()
         self._layer = self.experts_moved = 0
 
-    def fetch(self, layer: int, experts: np.ndarray, least_groups: int = 1) -> None:
+    def fetch(self, layer: int, experts: np.ndarray, min_groups: int = 1) -> None:
         """Starts the copies that the next `run` needs, and forgets those of an abandoned prefill."""
         self._free.extend(self._filled)
         self._filled.clear()
-        groups = np.array_split(np.sort(experts), max(least_groups, -(-len(experts) // self._slots)))
+        groups = np.array_split(np.sort(experts), max(min_groups, -(-len(experts) // self._slots)))
         self._layer, self._wanted = layer, deque(group for group in groups if len(group))
         self._fill()
 
     def run(self, work: Work) -> None:
         while self._filled:
             buffer = self._filled.popleft()
-            self._queue.follow(buffer.ready)
+            self._stream.wait_event(buffer.ready)
             work.run(buffer.bank, buffer.slot_of)
-            buffer.ready = self._queue.mark()
+            buffer.ready = self._stream.record_event()
             self._free.append(buffer)
             self._fill()
 
@@ -170,10 +170,10 @@ class Staging:
             slots = np.arange(len(experts))
             slot_of = np.full(copier.layout.experts, -1)
             slot_of[experts] = slots
-            copier.queue.follow(buffer.ready)
+            copier.stream.wait_event(buffer.ready)
             # From the other queue, this small copy could wait behind a large one, and the computing with it.
-            copier.queue.write(buffer.slot_of, slot_of)
+            copier.stream.write(buffer.slot_of, slot_of)
             copier.copy(buffer.bank, self._layer * copier.layout.experts + experts, slots)
-            buffer.ready = copier.queue.mark()
+            buffer.ready = copier.stream.record_event()
             self._filled.append(buffer)
             self.experts_moved += len(experts)

@@ -10,7 +10,7 @@ from torch import Tensor
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.experts import Deltas, GroupedExperts, Work
 from kt_service.runner.offload.copier import Staging
-from kt_service.runner.offload.factors import Factors
+from kt_service.runner.offload.factors import GpuAdapters
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.pulling import Pulling
 from kt_service.runner.offload.resident import ResidentExperts
@@ -30,7 +30,7 @@ class GpuExperts:
     skip_resident: SkipResident
     resident: ResidentExperts | None
     staging: Staging | None
-    factors: Factors | None = None
+    factors: GpuAdapters | None = None
     group: Group = field(default_factory=Group)
     pulling: Pulling | None = None
 

@@ -16,7 +16,7 @@ from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.copier import Copier, CudaCopier, Staging
 from kt_service.runner.offload.dispatch import Dispatch, GpuExperts, Reroute, SkipResident
-from kt_service.runner.offload.factors import Factors, Placed
+from kt_service.runner.offload.factors import GpuAdapters, Placed
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.placement import Profile
 from kt_service.runner.offload.pulling import Pulling, TakeShare, best_share, trial_rows
@@ -29,7 +29,7 @@ from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, 
 class ExpertPlan:
     resident_slots: int = 0  # like all of these, on each rank
     staging_slots: int = 0  # in each of two buffers; 0: nothing is streamed
-    prefill_rows: int = 0  # the most that share one pass of the streamed weights
+    prefill_tokens: int = 0  # the most that share one pass of the streamed weights
     spare_bytes: int = 0  # that nothing else needs. Adapters are kept on the GPU as far as they fit in them
 
 
@@ -59,12 +59,12 @@ def grouped_experts(
 class Executors:
     """It starts with the sidecar alone."""
 
-    def __init__(self, link: ExpertLink, queue: Stream, reroute: Reroute | None, group: Group | None = None) -> None:
+    def __init__(self, link: ExpertLink, stream: Stream, reroute: Reroute | None, group: Group | None = None) -> None:
         self._group = group or Group()
-        self.link, self._queue, self._reroute = link, queue, reroute
+        self.link, self._stream, self._reroute = link, stream, reroute
         self._copier: Copier | None = None
         self._gpu: GpuExperts | None = None
-        self._factors: Factors | None = None
+        self._factors: GpuAdapters | None = None
         self._resources = ExitStack()
         self.resident: ResidentExperts | None = None
         self.staging: Staging | None = None
@@ -74,7 +74,7 @@ class Executors:
         self._group.obey("refresh_experts", self.refresh_experts)
 
     def open_copier(self) -> None:
-        self._copier = CudaCopier(self.link.arena, self._queue.device)
+        self._copier = CudaCopier(self.link.arena, self._stream.device)
         self._resources.callback(self._copier.close)
 
     def add_gpu(
@@ -91,17 +91,17 @@ class Executors:
         layout = copier.layout
         if plan.resident_slots:
             self.resident = ResidentExperts(
-                self._queue, copier, plan.resident_slots, grouped.top_k, profile, rates, self._group
+                self._stream, copier, plan.resident_slots, grouped.top_k, profile, rates, self._group
             )
             self._resources.callback(self.resident.close)
             slots, each = self.resident.all_slots, " on each rank" * (self._group.size > 1)
             share, size = slots / (layout.layers * layout.experts), self.resident.bank.nbytes / 2**30
             self.paths.append(f"{slots:,} resident experts ({share:.0%}, {size:.1f} GiB{each})")
         if plan.staging_slots:
-            self.staging = Staging(self._queue, copier, plan.staging_slots)
+            self.staging = Staging(self._stream, copier, plan.staging_slots)
         self.paths.append(f"experts reach the GPU {copier.name}")
         if grouped.adapter_slots:
-            self._factors = Factors(self._queue, copier, grouped, plan.spare_bytes)
+            self._factors = GpuAdapters(self._stream, copier, grouped, plan.spare_bytes)
             self._resources.callback(self._factors.close)
         grouped.warm_up()
         self._gpu = GpuExperts(grouped, skip_resident, self.resident, self.staging, self._factors, self._group)
@@ -131,17 +131,17 @@ class Executors:
         how = " (measured)" if share is None else ""
         self.paths.append(f"in decode, the GPU pulls {pulling.share:.0%} of the sidecar's experts across PCIe{how}")
 
-    def set_switch(self, threshold: int | None, mailbox_rows: int, prefill_rows: int) -> None:
+    def set_switch(self, threshold: int | None, mailbox_rows: int, prefill_tokens: int) -> None:
         if self.staging is None:
             self.paths.append("no streamed prefill")
             return
         if threshold:
             self.switch = Threshold(threshold)
         else:
-            timings = measure(replace(self.dispatch(), reroute=None), self._queue, mailbox_rows)
-            self.switch = MeasuredSwitch(timings, prefill_rows)
+            timings = measure(replace(self.dispatch(), reroute=None), self._stream, mailbox_rows)
+            self.switch = MeasuredSwitch(timings, prefill_tokens)
         start = f"from {self.switch.point:,} tokens" if self.switch.point else "never beats the CPU"
-        self.paths.append(f"streamed prefill {start}{'' if threshold else ' (measured)'}, {prefill_rows:,} at once")
+        self.paths.append(f"streamed prefill {start}{'' if threshold else ' (measured)'}, {prefill_tokens:,} at once")
 
     def load_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> RoutedAdapter | None:
         """From any thread, while steps run. None if the adapter leaves the routed experts alone."""
@@ -161,11 +161,11 @@ class Executors:
                 self._factors.release(adapter.placed)
             self.link.remove_adapter(adapter.packed)
 
-    def seat(self, slot: int, adapter: RoutedAdapter | None) -> None:
+    def set_slot(self, slot: int, adapter: RoutedAdapter | None) -> None:
         """No step under way may use the slot."""
-        self.link.seat(slot, adapter.packed if adapter else None)
+        self.link.set_slot(slot, adapter.packed if adapter else None)
         if self._factors:
-            self._factors.seat(slot, adapter.placed if adapter else None)
+            self._factors.set_slot(slot, adapter.placed if adapter else None)
 
     def dispatch(
         self, streamed_share: float = 0.0, padding: Tensor | None = None, slots: Tensor | None = None
@@ -194,6 +194,6 @@ class Executors:
         return self.staging.experts_moved if self.staging else 0
 
     def close(self) -> None:
-        self._queue.mark().synchronize()
+        self._stream.record_event().synchronize()
         self._resources.close()
         self._copier = self._gpu = self._factors = self.resident = self.staging = self.pulling = None

@@ -36,13 +36,13 @@ class Placed:
             self.held.pop()  # one by one, so that other threads run in between
 
 
-class Factors:
-    def __init__(self, queue: Stream, copier: Copier, shapes: ExpertShapes, spare_bytes: int) -> None:
-        self._queue, self._copier, self._shapes = queue, copier, shapes
+class GpuAdapters:
+    def __init__(self, stream: Stream, copier: Copier, shapes: ExpertShapes, spare_bytes: int) -> None:
+        self._stream, self._copier, self._shapes = stream, copier, shapes
         self.table = shapes.new_table(shapes.layout.layers)
         self._spare_bytes = spare_bytes
         self._placed: set[Placed] = set()
-        self._seated: dict[int, Placed | None] = {}
+        self._slots: dict[int, Placed | None] = {}
         self._placing = threading.Lock()
 
     @torch.inference_mode()
@@ -55,23 +55,23 @@ class Factors:
         return placed
 
     @torch.inference_mode()
-    def seat(self, slot: int, placed: Placed | None) -> None:
+    def set_slot(self, slot: int, placed: Placed | None) -> None:
         """It takes effect in order with the steps."""
         target = self.table[:, slot - 1]
-        self._queue.write(target, placed.entries if placed else np.zeros(target.shape, np.int64))
-        self._seated[slot] = placed
+        self._stream.write(target, placed.entries if placed else np.zeros(target.shape, np.int64))
+        self._slots[slot] = placed
 
     def release(self, placed: Placed) -> None:
         """From any thread."""
-        if placed in list(self._seated.values()):
+        if placed in list(self._slots.values()):
             raise ValueError("an adapter must leave its seat before it is unloaded")
-        self._queue.mark().synchronize()  # steps that were queued while it had a seat
+        self._stream.record_event().synchronize()  # steps that were queued while it had a seat
         with self._placing:
             placed.let_go()
             self._placed.discard(placed)
 
     def close(self) -> None:
-        self._seated.clear()
+        self._slots.clear()
         for placed in list(self._placed):
             self.release(placed)
 

@@ -33,7 +33,7 @@ def has_cuda_module() -> bool:
 
 
 @dataclass
-class _Shelved:
+class _SidecarAdapter:
     number: int  # as the sidecar knows it
     file: int  # kept for the next sidecar
     holder: ExitStack
@@ -50,8 +50,8 @@ class ExpertLink(ABC):
         arena, mailbox, doorbell = self._descriptors
         self.arena = _engine.Arena.open(arena)
         self._client = _engine.Client(mailbox, doorbell, self._connection.fileno(), sleeps)
-        self._adapters: dict[_engine.PackedAdapter, _Shelved] = {}
-        self._seats: dict[int, _Shelved | None] = {}
+        self._adapters: dict[_engine.PackedAdapter, _SidecarAdapter] = {}
+        self._slots: dict[int, _SidecarAdapter | None] = {}
         self._adapters_lock = threading.Lock()
         self._begin(address)
         self.description = sidecar = protocol.ask(address, "describe")
@@ -86,10 +86,10 @@ class ExpertLink(ABC):
                 raise ServiceError(f"the sidecar at {address} has loaded the experts anew, so its clients must restart")
             self._client.reconnect(descriptors.doorbell, connection.fileno())
             self._begin(address)
-            for shelved in self._adapters.values():
-                shelved.number = self.conversation.add_adapter(shelved.file)
-            for slot, seated in self._seats.items():
-                self._client.seat(slot, seated.number if seated else 0)
+            for added in self._adapters.values():
+                added.number = self.conversation.add_adapter(added.file)
+            for slot, added in self._slots.items():
+                self._client.seat(slot, added.number if added else 0)
 
     def add_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> _engine.PackedAdapter:
         """Packs its routed part and gives that to the sidecar. Any thread may, while steps run.
@@ -104,7 +104,9 @@ class ExpertLink(ABC):
                 share(memfd)
             try:
                 with self._adapters_lock:
-                    self._adapters[packed] = _Shelved(self.conversation.add_adapter(memfd), memfd, holder.pop_all())
+                    self._adapters[packed] = _SidecarAdapter(
+                        self.conversation.add_adapter(memfd), memfd, holder.pop_all()
+                    )
             except protocol.RefusedError as error:
                 raise RequestError("lora_path", str(error)) from None
         return packed
@@ -112,14 +114,14 @@ class ExpertLink(ABC):
     def remove_adapter(self, packed: _engine.PackedAdapter) -> None:
         """No step may use it any more. Its memory goes with the last reference to `packed`."""
         with self._adapters_lock, suppress(ServiceError):  # a dead sidecar holds nothing
-            shelved = self._adapters.pop(packed)
-            shelved.holder.close()
-            self.conversation.remove_adapter(shelved.number)
+            added = self._adapters.pop(packed)
+            added.holder.close()
+            self.conversation.remove_adapter(added.number)
 
-    def seat(self, slot: int, packed: _engine.PackedAdapter | None) -> None:
+    def set_slot(self, slot: int, packed: _engine.PackedAdapter | None) -> None:
         """No step under way may use the slot. The rows of an empty one get the base model's experts."""
-        self._seats[slot] = seated = None if packed is None else self._adapters[packed]
-        self._client.seat(slot, seated.number if seated else 0)
+        self._slots[slot] = added = None if packed is None else self._adapters[packed]
+        self._client.seat(slot, added.number if added else 0)
 
     def begin_step(self) -> None:
         self._open_steps += 1
@@ -274,7 +276,7 @@ class ArenaLink(ExpertLink):
     def remove_adapter(self, packed: _engine.PackedAdapter) -> None:
         pass
 
-    def seat(self, slot: int, packed: _engine.PackedAdapter | None) -> None:
+    def set_slot(self, slot: int, packed: _engine.PackedAdapter | None) -> None:
         pass
 
     def begin_step(self) -> None:

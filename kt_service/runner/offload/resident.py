@@ -22,7 +22,7 @@ class ResidentExperts:
 
     def __init__(
         self,
-        queue: Stream,
+        stream: Stream,
         copier: Copier,
         slots: int,
         top_k: int,
@@ -32,16 +32,16 @@ class ResidentExperts:
     ) -> None:
         """`slots` are those of each rank. `rates` choose the first set in place of the profile's."""
         self._group = group = group or Group()
-        self._queue, self._copier, self._top_k, self._profile = queue, copier, top_k, profile
+        self._stream, self._copier, self._top_k, self._profile = stream, copier, top_k, profile
         layers, experts = shape = copier.layout.layers, copier.layout.experts
         self.bank = copier.new_bank(slots)
         self.all_slots = min(slots * group.size, layers * experts)
         self.is_whole = self.all_slots == layers * experts
-        self.slot_of, self.counts = torch.zeros(2, *shape, dtype=torch.int32, device=queue.device)
+        self.slot_of, self.counts = torch.zeros(2, *shape, dtype=torch.int32, device=stream.device)
         # This rank's slot in its bank, and that of an expert which another rank holds.
         self.own_slot_of, self.other_slot_of = self.slot_of, None
         if group.size > 1:
-            self.own_slot_of, self.other_slot_of = torch.zeros(2, *shape, dtype=torch.int32, device=queue.device)
+            self.own_slot_of, self.other_slot_of = torch.zeros(2, *shape, dtype=torch.int32, device=stream.device)
         self._held = np.zeros(self.all_slots, np.int64)  # the expert that was last copied to each slot
         self.hits = self.choices = self.swaps = 0  # up to the last review
         self._chosen = np.zeros(shape, np.int64)
@@ -93,9 +93,9 @@ class ResidentExperts:
     def _follow_routing(self) -> Generator[None, None, None]:
         while True:
             yield from [None] * REVIEW_STEPS
-            counts = self._queue.download(self.counts)
+            counts = self._stream.download(self.counts)
             self.counts.zero_()
-            yield from _until(self._queue.mark())
+            yield from _until(self._stream.record_event())
             self.hits += int(counts.numpy()[self._slots >= 0].sum())
             self.choices += int(counts.numpy().sum())
             self._chosen += counts.numpy()
@@ -117,28 +117,30 @@ class ResidentExperts:
         self.swaps += len(slots)
 
     def _copy_in(self, numbers: np.ndarray, slots: np.ndarray) -> Event:
-        self._copier.queue.follow(self._queue.mark())  # steps that are under way may still read these slots
+        self._copier.stream.wait_event(
+            self._stream.record_event()
+        )  # steps that are under way may still read these slots
         self._held[slots] = numbers
         places, ranks = np.divmod(slots, self._group.size)
         if (own := ranks == self._group.rank).any():
             self._copier.copy(self.bank, numbers[own], places[own])
-        self._copied = self._copier.queue.mark()
+        self._copied = self._copier.stream.record_event()
         return self._copied
 
     def _publish_once_copied(self, numbers: np.ndarray, slots: np.ndarray | int) -> None:
         """The leader has seen only its own copies end."""
-        self._queue.follow(self._copied)
+        self._stream.wait_event(self._copied)
         self._publish(numbers, slots)
 
     def _publish(self, numbers: np.ndarray, slots: np.ndarray | int) -> None:
         self._slots.flat[numbers] = slots
-        self._queue.write(self.slot_of, self._slots)
+        self._stream.write(self.slot_of, self._slots)
         if self.other_slot_of is not None:
             places, ranks = np.divmod(self._slots, self._group.size)  # -1 stays
-            self._queue.write(self.own_slot_of, np.where(ranks == self._group.rank, places, -1))
-            self._queue.write(self.other_slot_of, np.where(ranks == self._group.rank, -1, places))
+            self._stream.write(self.own_slot_of, np.where(ranks == self._group.rank, places, -1))
+            self._stream.write(self.other_slot_of, np.where(ranks == self._group.rank, -1, places))
 
 
-def _until(mark: Event) -> Iterator[None]:
-    while not mark.query():
+def _until(event: Event) -> Iterator[None]:
+    while not event.query():
         yield

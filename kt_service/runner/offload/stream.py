@@ -36,18 +36,18 @@ class Stream:
         """Inside it, torch's operations join this queue."""
         return nullcontext()
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         return Reached()
 
-    def follow(self, mark: Event) -> None:
-        """Holds later work back until another queue has reached the mark."""
+    def wait_event(self, event: Event) -> None:
+        """Holds later work back until another queue has reached the event."""
 
     def write(self, target: Tensor, values: Any) -> None:
         with self.current():
             target.copy_(_ready_for(self.device, values, target.dtype), non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """A copy on the host, which is valid once the next mark is reached."""
+        """A copy on the host, which is valid once the next event is reached."""
         with self.current():
             return tensor.to("cpu", non_blocking=True, copy=True)
 
@@ -60,20 +60,20 @@ class CudaStream(Stream):
     def current(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self.stream)
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         return self.stream.record_event()
 
-    def follow(self, mark: Any) -> None:
-        self.stream.wait_event(mark)
+    def wait_event(self, event: Any) -> None:
+        self.stream.wait_event(event)
 
 
 def open_stream(device: torch.device) -> Stream:
     return CudaStream(torch.cuda.current_stream(device)) if device.type == "cuda" else Stream(device)
 
 
-def sleep_until(mark: Event) -> None:
+def sleep_until(event: Event) -> None:
     """Holds the host back, and leaves its core to the expert threads meanwhile."""
-    while not mark.query():  # CUDA's own wait spins, and its blocking one looks like a stall to the supervisor
+    while not event.query():  # CUDA's own wait spins, and its blocking one looks like a stall to the supervisor
         time.sleep(POLL_SECONDS)
 
 

@@ -98,7 +98,7 @@ class Budget:
 
     def ram(self, tokens: int) -> Sizes:
         """Once a prompt of that length has been served. On the CPU, only the cache's pages in use take memory."""
-        outline, rows = self.outline, min(tokens, self.plan.cache.step_rows)
+        outline, rows = self.outline, min(tokens, self.plan.cache.step_tokens)
         sizes = {"routed experts": outline.new_arena_bytes} | _beside_experts(outline, self.subject)
         sizes["adapters"] = self.subject.adapter_bytes
         sizes["a step"] = rows * _sidecar_row_bytes(outline)
@@ -109,16 +109,16 @@ class Budget:
 
     def gpu(self, tokens: int) -> Sizes:
         """At the peak of a prompt of that length."""
-        plan, costs, rows = self.plan, self.costs, min(tokens, self.plan.cache.step_rows)
+        plan, costs, rows = self.plan, self.costs, min(tokens, self.plan.cache.step_tokens)
         slot_bytes = self.subject.meta.loader.targets.store.slot_bytes(self.settings.max_lora_rank)
-        prefill_rows = max(rows, min(tokens, plan.experts.prefill_rows))
+        prefill_tokens = max(rows, min(tokens, plan.experts.prefill_tokens))
         return {
             "resident experts": plan.experts.resident_slots * costs.expert_bytes,
             "other weights": self.subject.meta.weight_bytes,
             "KV cache": self.cache_bytes,
             "staging": 2 * plan.experts.staging_slots * costs.expert_bytes,
             "LoRA slots": plan.adapter_slots * slot_bytes,
-            "a step": max(rows * costs.row_bytes, costs.prefill_bytes(prefill_rows)),
+            "a step": max(rows * costs.row_bytes, costs.prefill_bytes(prefill_tokens)),
             "CUDA": CUDA_CONTEXT_BYTES + _link_bytes(self.outline, self.settings),
         }
 

@@ -39,7 +39,7 @@ class Speeds:
 
 def measure_speeds(budget: Budget) -> Speeds:
     outline, device = budget.outline, budget.subject.kernels.device
-    isa, rows = choose_isa(budget.settings.isa), budget.plan.cache.step_rows
+    isa, rows = choose_isa(budget.settings.isa), budget.plan.cache.step_tokens
     others_share = watch_others(outline.placement.all_cpus)
     layer = time_layer(outline.config, outline.layout, outline.placement, isa, rows)
     size = GPU_BYTES if budget.on_gpu else min(MAX_READ_BYTES, probe_bytes(outline.placement.threads))

@@ -48,7 +48,7 @@ class Forecast:
     def prefill_rate(self, tokens: int) -> float:
         plan = self.budget.plan
         streams = self.switch.point is not None and tokens >= self.switch.point
-        rows = min(tokens, max(plan.experts.prefill_rows * streams, plan.cache.step_rows))
+        rows = min(tokens, max(plan.experts.prefill_tokens * streams, plan.cache.step_tokens))
         passes = [min(rows, tokens - first) for first in range(0, tokens, rows)]
         return tokens / sum(self._pass_seconds(rows, tokens) for rows in passes)
 
@@ -60,7 +60,7 @@ class Forecast:
             return Threshold(None)
         if threshold:
             return Threshold(threshold)
-        return MeasuredSwitch(climb(self._layer_seconds, plan.cache.step_rows), plan.experts.prefill_rows)
+        return MeasuredSwitch(climb(self._layer_seconds, plan.cache.step_tokens), plan.experts.prefill_tokens)
 
     @cached_property
     def pull_share(self) -> float:
@@ -88,7 +88,7 @@ class Forecast:
         temporaries = len(mixers) * budget.costs.row_bytes
         dense = rows * (products / speeds.product_rate + temporaries / speeds.read_rate)
         dense += meta.token_bytes / speeds.read_rate
-        launches = -(-rows // budget.plan.cache.step_rows) * meta.tensors * TENSOR_SECONDS[budget.subject.device.type]
+        launches = -(-rows // budget.plan.cache.step_tokens) * meta.tensors * TENSOR_SECONDS[budget.subject.device.type]
         share = self.switch.streamed_share(rows)
         if share == 1 and self._chosen_share(rows) > 0.999:  # copies run on beside the next layer's attention
             return max(layers * self._copy_seconds(rows), max(dense, launches) + layers * self._gpu_seconds(rows))

@@ -32,7 +32,7 @@ class CacheSize:
 
     tokens: int
     running: int  # most sequences at once
-    step_rows: int  # most rows that a layer attends for at once
+    step_tokens: int  # most rows that a layer attends for at once
     keeps_prefixes: bool = False
 
     @property
@@ -54,7 +54,7 @@ class CacheSize:
         """A ring for the part of a chunk that is behind the window by the chunk's end."""
         if not 0 < group.window < self.tokens:
             return 0
-        return min(group.pages_for(self.step_rows + group.window) + 3, self._unwindowed_pages(group))
+        return min(group.pages_for(self.step_tokens + group.window) + 3, self._unwindowed_pages(group))
 
     def _owned_pages(self, group: CacheGroup) -> int:
         if not group.window:

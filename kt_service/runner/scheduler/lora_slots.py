@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(eq=False)
-class Registered:
+class LoRARef:
     id: int  # from 1, and never given again: a name may come back with other weights
     name: str
     path: str
@@ -17,7 +17,7 @@ class Registered:
 @dataclass
 class LoRASlot:
     slot: int
-    adapter: Registered | None = None  # it stays after its last sequence, until another needs the slot
+    adapter: LoRARef | None = None  # it stays after its last sequence, until another needs the slot
     sitters: int = 0  # sequences that run or have a step under way
     turn_ends: int = 0  # the number of the first request that came after the turn began
 
@@ -34,13 +34,13 @@ class LoRASlotPool:
     def sitters(self) -> int:
         return sum(seat.sitters for seat in self._seats)
 
-    def has_room(self, adapter: Registered, number: int, is_contested: bool) -> bool:
+    def has_room(self, adapter: LoRARef, number: int, is_contested: bool) -> bool:
         """For the request of that number. `is_contested`: an older one has found no room."""
         if (seat := self._seat_for(adapter)) is None:
             return False
         return not is_contested or (seat.adapter is adapter and number < seat.turn_ends)
 
-    def sit(self, adapter: Registered, next_number: int) -> int:
+    def sit(self, adapter: LoRARef, next_number: int) -> int:
         seat = self._seat_for(adapter)
         assert seat
         if seat.adapter is not adapter:
@@ -57,14 +57,14 @@ class LoRASlotPool:
         self._seats.remove(seat)
         self._seats.append(seat)
 
-    def forget(self, adapter: Registered) -> None:
+    def forget(self, adapter: LoRARef) -> None:
         if (seat := self._seat_for(adapter)) and seat.adapter is adapter:
             self._put(seat.slot, None)
             seat.adapter = None
             self._seats.remove(seat)
             self._seats.insert(0, seat)
 
-    def _seat_for(self, adapter: Registered) -> LoRASlot | None:
+    def _seat_for(self, adapter: LoRARef) -> LoRASlot | None:
         vacant = None
         for seat in self._seats:
             if seat.adapter is adapter:

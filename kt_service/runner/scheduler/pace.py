@@ -5,7 +5,7 @@ MARGIN = 1.08  # a turn may be slower than the one before
 PREFILL_SHARE = 0.75  # of the time. It wins where a decode step is too slow for both
 
 
-class Pace:
+class PrefillPacer:
     """One layer is always under way, so each turn of the prefill is planned from the times of the turn before."""
 
     def __init__(self) -> None:

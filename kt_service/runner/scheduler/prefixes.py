@@ -35,7 +35,7 @@ class Claim:
     """A running sequence's part in the cache."""
 
     path: list[Node]
-    marks: list[int] = field(default_factory=list)
+    snapshot_positions: list[int] = field(default_factory=list)
     passing: list[tuple[Node, Pages]] = field(default_factory=list)  # its last snapshots, which later ones replace
 
 
@@ -65,7 +65,7 @@ class PrefixCache:
             done = len(claim.path) * PAGE_TOKENS
             if done < page_edge(leader.prompt_length) and leader.number < sequence.number:
                 shared = self._shared(leader, sequence)
-                coming = claim.marks if self._needs_snapshots else [shared]
+                coming = claim.snapshot_positions if self._needs_snapshots else [shared]
                 if any(max(done + 1, hit.tokens + MIN_GAIN) <= position <= shared for position in coming):
                     return True
         return False
@@ -82,7 +82,7 @@ class PrefixCache:
                 sequence.pages[group].append(page)
         if self._needs_snapshots:
             forks = [hit.matched, *(self._shared(sequence, other) for other in next_ones)]
-            claim.marks = choose_marks(hit.tokens, sequence.prompt_length, forks)
+            claim.snapshot_positions = choose_snapshot_positions(hit.tokens, sequence.prompt_length, forks)
             if hit.path:
                 self._restore(sequence, hit.path[-1])
 
@@ -92,8 +92,8 @@ class PrefixCache:
             return chunk
         if (claim := self._claims.get(sequence := chunk.sequence)) is None:
             return chunk
-        positions = [mark for mark in claim.marks if chunk.start < mark <= chunk.end]
-        if not positions and (chunk.rows == 1 or chunk.end < len(sequence.token_ids)):
+        positions = [position for position in claim.snapshot_positions if chunk.start < position <= chunk.end]
+        if not positions and (chunk.num_tokens == 1 or chunk.end < len(sequence.token_ids)):
             positions = [last]
         room = self._size.snapshots - self._saves_under_way
         saves = tuple(self._save(sequence, position) for position in positions[max(0, len(positions) - room) :])
@@ -167,7 +167,7 @@ class PrefixCache:
             self._tree.drop_snapshot(claim.passing.pop(0)[0])
         if claim.passing:
             snapshots.move_to_end(claim.passing[0][0], last=False)
-        if position not in claim.marks and node not in snapshots:
+        if position not in claim.snapshot_positions and node not in snapshots:
             claim.passing.append((node, snapshot))
         self._tree.keep_snapshot(node, snapshot)
 
@@ -176,14 +176,14 @@ def _root(sequence: Sequence) -> Root:
     return Root(sequence.adapter.id if sequence.adapter else 0, sequence.params.cache_salt)
 
 
-def choose_marks(resumed: int, prompt_length: int, forks: Iterable[int]) -> list[int]:
+def choose_snapshot_positions(resumed: int, prompt_length: int, forks: Iterable[int]) -> list[int]:
     """The positions to save at, in order. `forks` are those where other prompts are known to part from this one."""
     guesses = [prompt_length - d for d in DISTANCES if prompt_length - d - resumed >= GAIN_PER_DISTANCE * d]
-    marks = [resumed]
+    snapshot_positions = [resumed]
     for position in sorted(map(page_edge, [*forks, *guesses])):
-        if position >= marks[-1] + MIN_GAIN:
-            marks.append(position)
-    return marks[1:]
+        if position >= snapshot_positions[-1] + MIN_GAIN:
+            snapshot_positions.append(position)
+    return snapshot_positions[1:]
 
 
 def page_edge(position: int) -> int:

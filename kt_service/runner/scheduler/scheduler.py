@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from kt_service.common.records import PAGE_TOKENS, CoreStats
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize, PageCopy
-from kt_service.runner.scheduler.lora_slots import LoRASlotPool, Registered
+from kt_service.runner.scheduler.lora_slots import LoRARef, LoRASlotPool
 from kt_service.runner.scheduler.pages import PageAllocator
 from kt_service.runner.scheduler.prefixes import Hit, PrefixCache
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
@@ -26,11 +26,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, groups: Iterable[CacheGroup], size: CacheSize, seats: LoRASlotPool | None = None, is_thrifty: bool = False
+        self,
+        groups: Iterable[CacheGroup],
+        size: CacheSize,
+        lora_slots: LoRASlotPool | None = None,
+        is_thrifty: bool = False,
     ) -> None:
         self.allocator = PageAllocator(groups, size, is_thrifty)
         self._prefixes = PrefixCache(self.allocator, size)
-        self._size, self._seats = size, seats or LoRASlotPool(0, lambda slot, loaded: None)
+        self._size, self._lora_slots = size, lora_slots or LoRASlotPool(0, lambda slot, loaded: None)
         self._sequences: dict[str, Sequence] = {}
         self._running: list[Sequence] = []  # both in order of arrival
         self._waiting: list[Sequence] = []
@@ -111,13 +115,13 @@ class Scheduler:
             return []
         if self._has_long_prefill:  # nobody is admitted or pre-empted meanwhile
             decodes = [one for one in self._unfinished() if one.is_decoding and not one.chunks_under_way]
-            return self._chunks_of([one for one in decodes if self._make_room(one)], self._size.step_rows)
+            return self._chunks_of([one for one in decodes if self._make_room(one)], self._size.step_tokens)
         self._make_room_for_running()
-        self._admit_for(self._size.step_rows, self._unfinished())
+        self._admit_for(self._size.step_tokens, self._unfinished())
         # Every decode gets its row before the prompts take the rest.
-        return self._chunks_of(sorted(self._unfinished(), key=_turn_in_step), self._size.step_rows)
+        return self._chunks_of(sorted(self._unfinished(), key=_turn_in_step), self._size.step_tokens)
 
-    def hold_long_prefill(self, fewest_rows: int, most_rows: int) -> list[Chunk]:
+    def hold_long_prefill(self, min_tokens: int, max_tokens: int) -> list[Chunk]:
         """The prompts that wait, if they have enough rows. Until `end_long_prefill`, `schedule` gives only decodes."""
 
         def prompts() -> list[Sequence]:
@@ -126,9 +130,9 @@ class Scheduler:
         if self.is_paused:
             return []
         self._make_room_for_running()
-        self._admit_for(max(fewest_rows, most_rows), prompts())
-        self._has_long_prefill = sum(sequence.uncached for sequence in prompts()) >= fewest_rows
-        return self._chunks_of(prompts(), most_rows) if self._has_long_prefill else []
+        self._admit_for(max(min_tokens, max_tokens), prompts())
+        self._has_long_prefill = sum(sequence.uncached for sequence in prompts()) >= min_tokens
+        return self._chunks_of(prompts(), max_tokens) if self._has_long_prefill else []
 
     def end_long_prefill(self) -> None:
         self._has_long_prefill = False
@@ -146,13 +150,13 @@ class Scheduler:
         if sequence.adapter and not sequence.is_running:
             self._leave_adapter(sequence)
 
-    def forget(self, adapter: Registered) -> None:
-        self._seats.forget(adapter)
+    def forget(self, adapter: LoRARef) -> None:
+        self._lora_slots.forget(adapter)
         self.allocator.tree.clear(adapter.id)
 
     def leaks(self) -> list[str]:
         """Call it when no sequence is left and every chunk is settled."""
-        return self.allocator.leaks() + [f"{self._seats.sitters} users of slots"] * bool(self._seats.sitters)
+        return self.allocator.leaks() + [f"{self._lora_slots.sitters} users of slots"] * bool(self._lora_slots.sitters)
 
     def stats(self) -> CoreStats:
         retained = len(self.allocator.tree.unused)
@@ -178,7 +182,7 @@ class Scheduler:
         for sequence in sequences:
             if budget:
                 chunks.append(sequence.next_chunk(budget))
-                budget -= chunks[-1].rows
+                budget -= chunks[-1].num_tokens
                 sequence.chunks_under_way += 1
         self.allocator.place(chunks)
         chunks = [self._prefixes.with_saves(chunk) for chunk in chunks]
@@ -201,24 +205,26 @@ class Scheduler:
         self._preemptions += 1
         return sequence
 
-    def _admit_for(self, wanted_rows: int, present: list[Sequence]) -> None:
+    def _admit_for(self, wanted_tokens: int, present: list[Sequence]) -> None:
         """Admits sequences until they and those present have that many rows to compute.
 
         One that lacks pages holds up all behind it. One that waits for its grammar, for a slot or for a prefix is
         passed over, and comes first as soon as it has that.
         """
-        rows, places = sum(sequence.uncached for sequence in present), self._size.running - len(self._running)
+        tokens, places = sum(sequence.uncached for sequence in present), self._size.running - len(self._running)
         slots_are_contested = False
         if self._has_new_prefixes:
             self._short_of_pages, self._has_new_prefixes = None, False
         for sequence in list(self._waiting):
-            if rows >= wanted_rows or not places or sequence.chunks_under_way or sequence is self._short_of_pages:
+            if tokens >= wanted_tokens or not places or sequence.chunks_under_way or sequence is self._short_of_pages:
                 return
             if sequence.number >= self._held_from:
                 return
             if not sequence.is_ready:
                 continue
-            if sequence.adapter and not self._seats.has_room(sequence.adapter, sequence.number, slots_are_contested):
+            if sequence.adapter and not self._lora_slots.has_room(
+                sequence.adapter, sequence.number, slots_are_contested
+            ):
                 slots_are_contested = True
                 continue
             places -= 1
@@ -229,14 +235,14 @@ class Scheduler:
                 self._short_of_pages = sequence
                 return
             self._start(sequence, hit)
-            rows += sequence.uncached
+            tokens += sequence.uncached
 
     def _start(self, sequence: Sequence, hit: Hit) -> None:
         self._waiting.remove(sequence)
         insort(self._running, sequence, key=BY_ARRIVAL)
         sequence.is_running = True
         if sequence.adapter:
-            sequence.slot = self._seats.sit(sequence.adapter, self._arrivals)
+            sequence.slot = self._lora_slots.sit(sequence.adapter, self._arrivals)
         self._prefixes.resume(sequence, hit, islice(self._waiting, self._size.running))
         self.allocator.reserve(sequence)
         if sequence.cached_tokens is None:
@@ -255,7 +261,7 @@ class Scheduler:
         assert sequence.adapter
         if not sequence.chunks_under_way:
             if sequence.slot:
-                self._seats.rise(sequence.slot)
+                self._lora_slots.rise(sequence.slot)
             sequence.slot = 0
             sequence.adapter.users -= not self.has(sequence)
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from kt_service.common.records import Request, Scores
 from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
-from kt_service.runner.scheduler.lora_slots import Registered
+from kt_service.runner.scheduler.lora_slots import LoRARef
 
 
 class Sequence:
-    def __init__(self, request: Request, context_length: int, adapter: Registered | None = None) -> None:
+    def __init__(self, request: Request, context_length: int, adapter: LoRARef | None = None) -> None:
         self.request, self.id, self.adapter = request, request.id, adapter
         self.number = 0  # in the order of arrival
         self.slot = 0  # of its adapter, while it runs; 0 is the base model
@@ -77,8 +77,8 @@ class Sequence:
             self.token_ids.append(token)
             self.length += 1
 
-    def next_chunk(self, most_tokens: int) -> "Chunk":
-        end = min(len(self.token_ids), self.cached + most_tokens)
+    def next_chunk(self, max_tokens: int) -> "Chunk":
+        end = min(len(self.token_ids), self.cached + max_tokens)
         scored = range(self._first_unscored, min(end + 1, self.prompt_length))
         return Chunk(self, self.cached, end, scored, samples=end == len(self.token_ids) and not self.is_full)
 
@@ -102,7 +102,7 @@ class Chunk:
     saves: tuple[Save, ...] = ()  # in order; start < position <= end
 
     @property
-    def rows(self) -> int:
+    def num_tokens(self) -> int:
         return self.end - self.start
 
     @property

@@ -9,7 +9,7 @@ from kt_service.checkpoint.spool import Spool
 from kt_service.checkpoint.tensor_files import DTYPES, StoredTensor, Tensors
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import SentTensor
-from kt_service.runner.worker.trainer_group import Message, TrainerGroup
+from kt_service.runner.worker.trainer_group import Payload, TrainerGroup
 
 BATCH_BYTES = 1 << 30  # of experts, which then go into the arena before more are received
 STORED_TYPES = {dtype.name: name for name, dtype in DTYPES.items()}
@@ -21,10 +21,10 @@ class Broadcast:
         self._group, self._spool, self._is_flattened = group, spool, is_flattened
         self._received = 0
         self.tensors: list[StoredTensor] = []
-        self.messages = [Message.of(tensor) for tensor in sent]
+        self.messages = [Payload.of(tensor) for tensor in sent]
         self._sent = [tensor._replace(dtype=message.dtype) for tensor, message in zip(sent, self.messages, strict=True)]
         if is_flattened:
-            self.messages = [Message("uint8", sum(message.size for message in self.messages))]
+            self.messages = [Payload("uint8", sum(message.size for message in self.messages))]
 
     def reserve(self) -> Tensors:
         by_name: Tensors = {}

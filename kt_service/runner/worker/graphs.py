@@ -17,7 +17,7 @@ from kt_service.runner.layers.batch import Experts, ForwardBatch
 from kt_service.runner.lora.adapters import TRIAL_SLOT
 from kt_service.runner.offload.stream import upload
 from kt_service.runner.scheduler.groups import SPARE_PAGE, CacheGroup
-from kt_service.runner.worker.inputs import make_step
+from kt_service.runner.worker.inputs import make_batch
 
 Result = TypeVar("Result")
 
@@ -73,20 +73,20 @@ class Recorder:
     def seconds(self, run: Callable[[], object]) -> float:
         """Of its quickest replay. The graph is not kept, so the pool must have another that is."""
         replay, stream = self.record(run), torch.cuda.current_stream(self._device)
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPLAYS + 1)]
-        for mark in marks:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPLAYS + 1)]
+        for event in events:
             replay()
-            mark.record(stream)
+            event.record(stream)
         stream.synchronize()
-        return min(before.elapsed_time(after) for before, after in pairwise(marks)) / 1e3
+        return min(before.elapsed_time(after) for before, after in pairwise(events)) / 1e3
 
 
-def batch_sizes(settings: Settings, most: int) -> list[int]:
+def batch_sizes(settings: Settings, max_size: int) -> list[int]:
     """Padding rows choose no experts, so they cost little, and the sizes may lie far apart."""
     if settings.cuda_graph_bs:
-        return sorted({min(size, most) for size in settings.cuda_graph_bs})
-    most = min(most, settings.cuda_graph_max_bs or most)
-    return [*(1 << power for power in range((most - 1).bit_length())), most]
+        return sorted({min(size, max_size) for size in settings.cuda_graph_bs})
+    max_size = min(max_size, settings.cuda_graph_max_bs or max_size)
+    return [*(1 << power for power in range((max_size - 1).bit_length())), max_size]
 
 
 def graph_seconds(device: torch.device, run: Callable[[], object]) -> float:
@@ -121,31 +121,31 @@ class DecodeGraphs:
         for size in with_progress(reversed(sizes), "Recording CUDA graphs", len(sizes)):  # small ones reuse blocks
             self._graphs[size, False] = self._record(size, None)
             if with_adapters:
-                lane = min(IN_ORDER, self.recorder.side_stream, key=partial(self._trial_seconds, size))
-                self._graphs[size, True] = self._record(size, self._slots(size, 0, lane))
-                if lane is not IN_ORDER:
+                lora_stream = min(IN_ORDER, self.recorder.side_stream, key=partial(self._trial_seconds, size))
+                self._graphs[size, True] = self._record(size, self._slots(size, 0, lora_stream))
+                if lora_stream is not IN_ORDER:
                     self.overlapped.insert(0, size)
         self.replays = 0
 
     def size_for(self, rows: int) -> int:
         return next(size for size in self.sizes if size >= rows)
 
-    def run(self, step: ForwardBatch, live_rows: int) -> Hidden:
+    def run(self, batch: ForwardBatch, live_tokens: int) -> Hidden:
         """The step is padded to one of the sizes."""
-        size = len(step.token_ids)
-        graph = self._graphs[size, step.lora_slots is not None]
-        graph.inputs.token_ids.copy_(step.token_ids)
-        graph.inputs.positions.copy_(step.positions)
-        for group, batch in step.paged.items():
+        size = len(batch.token_ids)
+        graph = self._graphs[size, batch.lora_slots is not None]
+        graph.inputs.token_ids.copy_(batch.token_ids)
+        graph.inputs.positions.copy_(batch.positions)
+        for group, paged in batch.paged.items():
             held = graph.inputs.paged[group]
-            held.cache_slots.copy_(batch.cache_slots)
-            held.device_spans.copy_(batch.device_spans)
-            held.page_table[:, : batch.page_table.shape[1]].copy_(batch.page_table)
-        if graph.inputs.lora_slots and step.lora_slots:
-            graph.inputs.lora_slots.on_device.copy_(step.lora_slots.on_device)
-            graph.inputs.lora_slots.on_host.copy_(step.lora_slots.on_host)
+            held.cache_slots.copy_(paged.cache_slots)
+            held.device_spans.copy_(paged.device_spans)
+            held.page_table[:, : paged.page_table.shape[1]].copy_(paged.page_table)
+        if graph.inputs.lora_slots and batch.lora_slots:
+            graph.inputs.lora_slots.on_device.copy_(batch.lora_slots.on_device)
+            graph.inputs.lora_slots.on_host.copy_(batch.lora_slots.on_host)
         if graph.padding is not None:
-            graph.padding.copy_(upload([[-(row >= live_rows)] for row in range(size)], torch.int32, self._device))
+            graph.padding.copy_(upload([[-(row >= live_tokens)] for row in range(size)], torch.int32, self._device))
         self.replays += 1
         return graph.replay()
 
@@ -156,30 +156,30 @@ class DecodeGraphs:
 
     def _record(self, size: int, slots: LoRASlots | None) -> Graph:
         padding = self._filled(-1, size, 1) if size > 1 else None
-        inputs = self._padding_step(size, self._experts(padding, slots), slots)
+        inputs = self._padding_batch(size, self._experts(padding, slots), slots)
         return Graph(inputs, padding, self.recorder.record(partial(self._forward_anew, inputs)))
 
-    def _trial_seconds(self, size: int, lane: LoRAStream) -> float:
+    def _trial_seconds(self, size: int, lora_stream: LoRAStream) -> float:
         """No row chooses an expert, since the sidecar's time varies by more than the lanes differ."""
         no_experts = self._experts(self._filled(-1, size, 1), None)
-        inputs = self._padding_step(size, no_experts, self._slots(size, TRIAL_SLOT, lane))
+        inputs = self._padding_batch(size, no_experts, self._slots(size, TRIAL_SLOT, lora_stream))
         return self.recorder.seconds(partial(self._forward_anew, inputs))
 
     def _forward_anew(self, inputs: ForwardBatch) -> Hidden:
         """A step remembers what its layers derive from its inputs, so each run gets a new one."""
         return self._forward(replace(inputs, lora_slots=inputs.lora_slots and replace(inputs.lora_slots)))
 
-    def _padding_step(self, size: int, experts: Experts, slots: LoRASlots | None) -> ForwardBatch:
+    def _padding_batch(self, size: int, experts: Experts, slots: LoRASlots | None) -> ForwardBatch:
         """With page tables for the longest context."""
-        step = make_step([], self._groups, experts, self._device, padding=size, slots=slots)
+        batch = make_batch([], self._groups, experts, self._device, padding=size, slots=slots)
         batches = {
-            group: replace(batch, page_table=self._filled(SPARE_PAGE, size, group.pages_for(self._context_length)))
-            for group, batch in step.paged.items()
+            group: replace(paged, page_table=self._filled(SPARE_PAGE, size, group.pages_for(self._context_length)))
+            for group, paged in batch.paged.items()
         }
-        return replace(step, paged=batches)
+        return replace(batch, paged=batches)
 
-    def _slots(self, size: int, slot: int, lane: LoRAStream) -> LoRASlots:
-        return LoRASlots(self._filled(slot, size), torch.full((size,), slot, dtype=torch.int32), lane)
+    def _slots(self, size: int, slot: int, lora_stream: LoRAStream) -> LoRASlots:
+        return LoRASlots(self._filled(slot, size), torch.full((size,), slot, dtype=torch.int32), lora_stream)
 
     def _filled(self, value: int, *shape: int) -> Tensor:
         return torch.full(shape, value, dtype=torch.int32, device=self._device)

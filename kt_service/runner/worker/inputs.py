@@ -26,7 +26,7 @@ def stand_in(place: int) -> int:
     return -1 - place
 
 
-def make_step(
+def make_batch(
     chunks: list[Chunk],
     groups: list[CacheGroup],
     experts: Experts,
@@ -37,7 +37,7 @@ def make_step(
 ) -> ForwardBatch:
     """`sampled` holds the tokens that stand-ins mean. A padding row is a sequence of one token on the spare page."""
     ids = np.array([token for c in chunks for token in c.sequence.token_ids[c.start : c.end]] + [0] * padding)
-    rows = np.array([chunk.rows for chunk in chunks] + [1] * padding)
+    rows = np.array([chunk.num_tokens for chunk in chunks] + [1] * padding)
     ends = np.array([chunk.end for chunk in chunks] + [1] * padding)
     spans = np.stack((rows.cumsum() - rows, rows, ends), 1)
     owners = np.repeat(np.arange(len(rows)), rows)
@@ -63,7 +63,7 @@ def make_step(
 def slots_of(chunks: list[Chunk], device: torch.device, padding: int = 0) -> LoRASlots | None:
     if not any(chunk.sequence.slot for chunk in chunks):
         return None
-    counts = [chunk.rows for chunk in chunks]
+    counts = [chunk.num_tokens for chunk in chunks]
     return upload_slots(np.repeat([chunk.sequence.slot for chunk in chunks] + [0], [*counts, padding]), device)
 
 
@@ -80,7 +80,7 @@ def _given_embeds(chunks: list[Chunk], device: torch.device) -> Embeds | None:
             prompt = np.frombuffer(chunk.sequence.request.embeds or b"", np.float32)
             values.append(prompt.reshape(chunk.sequence.prompt_length, -1)[chunk.start : chunk.end])
             rows.append(first + np.arange(len(values[-1])))
-        first += chunk.rows
+        first += chunk.num_tokens
     if not rows:
         return None
     return Embeds(
@@ -109,14 +109,14 @@ def _upload_together(arrays: list[np.ndarray], device: torch.device) -> list[Ten
     return [whole[start : start + array.size].view(array.shape) for array, start in zip(arrays, starts, strict=True)]
 
 
-def made_up_prompts(most_rows: int, groups: Iterable[CacheGroup], slot: int = 0) -> Iterator[Chunk]:
+def made_up_prompts(max_tokens: int, groups: Iterable[CacheGroup], slot: int = 0) -> Iterator[Chunk]:
     """Prompts for the warm-up, so that no request waits for the compiler, and too little memory shows at once.
 
     They lie on the spare page alone, so their results mean nothing.
     """
     cases = [
-        *product(WARM_UP_STARTS, [rows for rows in WARM_UP_TOKENS if rows < most_rows]),
-        (WARM_UP_STARTS[-1], most_rows),
+        *product(WARM_UP_STARTS, [rows for rows in WARM_UP_TOKENS if rows < max_tokens]),
+        (WARM_UP_STARTS[-1], max_tokens),
     ]
     for start, rows in with_progress(cases, "Compiling kernels", len(cases)):
         yield made_up_chunk(start, rows, groups, slot)

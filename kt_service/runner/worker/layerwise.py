@@ -46,9 +46,9 @@ class LayerCaches:
                 pages.index_copy_(0, targets, pages.index_select(0, sources))
 
 
-class Piece(NamedTuple):
+class SubBatch(NamedTuple):
     chunks: list[Chunk]
-    step: ForwardBatch
+    batch: ForwardBatch
     copies: Copies  # due in each layer, once it has mixed these rows
 
 
@@ -58,16 +58,16 @@ class LayerwisePrefill:
         chunks: list[Chunk],
         model: CausalLM,
         caches: LayerCaches,
-        step_of: Callable[[list[Chunk]], ForwardBatch],
+        batch_of: Callable[[list[Chunk]], ForwardBatch],
         experts: Callable[[LoRASlots | None], Experts],
-        piece_rows: int,
+        sub_batch_tokens: int,
         progress: Progress,
     ) -> None:
         self.chunks, self._progress = chunks, progress
-        self._layers, self._caches, self._step_of, self._experts = model.layers, caches, step_of, experts
+        self._layers, self._caches, self._batch_of, self._experts = model.layers, caches, batch_of, experts
         self._layers_done = 0
-        self._arrange([self._piece(piece) for piece in cut(chunks, piece_rows)])
-        self._residual = torch.cat([model.embed(piece.step) for piece in self._pieces])
+        self._arrange([self._sub_batch(sub_batch) for sub_batch in cut(chunks, sub_batch_tokens)])
+        self._residual = torch.cat([model.embed(sub_batch.batch) for sub_batch in self._sub_batches])
         self._delta: Tensor | None = None
 
     @property
@@ -91,31 +91,44 @@ class LayerwisePrefill:
     def drop(self, chunks: list[Chunk]) -> None:
         """The others keep their cuts, which their scratch pages depend on."""
         gone = {chunk.sequence for chunk in chunks}
-        stays = np.repeat([chunk.sequence not in gone for chunk in self.chunks], [c.rows for c in self.chunks])
+        stays = np.repeat([chunk.sequence not in gone for chunk in self.chunks], [c.num_tokens for c in self.chunks])
         rows = upload(np.flatnonzero(stays), torch.int64, self._residual.device)
         self._residual = self._residual[rows]
         self._delta = None if self._delta is None else self._delta[rows]
         self.chunks = [chunk for chunk in self.chunks if chunk.sequence not in gone]
-        left = [(piece, [chunk for chunk in piece.chunks if chunk.sequence not in gone]) for piece in self._pieces]
-        self._arrange([piece if len(kept) == len(piece.chunks) else self._piece(kept) for piece, kept in left if kept])
+        left = [
+            (sub_batch, [chunk for chunk in sub_batch.chunks if chunk.sequence not in gone])
+            for sub_batch in self._sub_batches
+        ]
+        self._arrange(
+            [
+                sub_batch if len(kept) == len(sub_batch.chunks) else self._sub_batch(kept)
+                for sub_batch, kept in left
+                if kept
+            ]
+        )
 
-    def _piece(self, chunks: list[Chunk]) -> Piece:
-        return Piece(chunks, self._step_of(chunks), self._caches.upload(final_copies(chunks)))
+    def _sub_batch(self, chunks: list[Chunk]) -> SubBatch:
+        return SubBatch(chunks, self._batch_of(chunks), self._caches.upload(final_copies(chunks)))
 
-    def _arrange(self, pieces: list[Piece]) -> None:
-        steps = [piece.step for piece in pieces]
-        self._pieces, self._rows = pieces, [len(step.token_ids) for step in steps]
-        token_ids, positions = torch.cat([s.token_ids for s in steps]), torch.cat([s.positions for s in steps])
-        row_slots = np.repeat([chunk.sequence.slot for chunk in self.chunks], [chunk.rows for chunk in self.chunks])
+    def _arrange(self, sub_batches: list[SubBatch]) -> None:
+        batches = [sub_batch.batch for sub_batch in sub_batches]
+        self._sub_batches, self._sizes = sub_batches, [len(batch.token_ids) for batch in batches]
+        token_ids, positions = torch.cat([s.token_ids for s in batches]), torch.cat([s.positions for s in batches])
+        row_slots = np.repeat(
+            [chunk.sequence.slot for chunk in self.chunks], [chunk.num_tokens for chunk in self.chunks]
+        )
         slots = upload_slots(row_slots, token_ids.device)
         self._whole = ForwardBatch(token_ids, positions, {}, self._experts(slots), slots)
 
     def _mix(self) -> Iterator[Tensor]:
         number = self._layers_done
-        deltas = [None] * len(self._pieces) if self._delta is None else self._delta.split(self._rows)
-        for residual, delta, piece in zip(self._residual.split(self._rows), deltas, self._pieces, strict=True):
-            yield self._layers[number].mix(residual, delta, piece.step)
-            self._caches.copy_in(number, piece.copies)
+        deltas = [None] * len(self._sub_batches) if self._delta is None else self._delta.split(self._sizes)
+        for residual, delta, sub_batch in zip(
+            self._residual.split(self._sizes), deltas, self._sub_batches, strict=True
+        ):
+            yield self._layers[number].mix(residual, delta, sub_batch.batch)
+            self._caches.copy_in(number, sub_batch.copies)
             self._progress.note_layer()
 
 
@@ -129,35 +142,35 @@ def final_copies(chunks: list[Chunk]) -> list[PageCopy]:
 
 def cut(chunks: list[Chunk], rows: int) -> Iterator[list[Chunk]]:
     """Into pieces of at most that many rows, in order. A save in a chunk's middle ends a piece, which keeps it."""
-    piece: list[Chunk] = []
+    sub_batch: list[Chunk] = []
     room = rows
     for chunk in chunks:
         start, midway = chunk.start, [save for save in chunk.saves if save.position < chunk.end]
         while start < chunk.end:
             end = min(midway[0].position if midway else chunk.end, start + room)
             saves = (midway.pop(0),) if midway and midway[0].position == end else ()
-            piece.append(replace(chunk, start=start, end=end, saves=saves))
+            sub_batch.append(replace(chunk, start=start, end=end, saves=saves))
             start, room = end, room - (end - start)
             if saves or not room:
-                yield piece
-                piece, room = [], rows
-    if piece:
-        yield piece
+                yield sub_batch
+                sub_batch, room = [], rows
+    if sub_batch:
+        yield sub_batch
 
 
 class LongPrefill:
     """Other steps may run between its layers, and it may be dropped there."""
 
-    def __init__(self, pieces: LayerwisePrefill, queue: Stream) -> None:
-        self.pieces, self._queue = pieces, queue
-        self.last_layer = queue.mark()
+    def __init__(self, sub_batches: LayerwisePrefill, stream: Stream) -> None:
+        self.sub_batches, self._stream = sub_batches, stream
+        self.last_layer = stream.record_event()
 
     @property
     def chunks(self) -> list[Chunk]:
-        return self.pieces.chunks
+        return self.sub_batches.chunks
 
     def advance(self) -> None:
         """Queues a layer and waits for the one before: the GPU stays busy, and the host knows how far it is."""
-        self.pieces.queue_layer()
-        before, self.last_layer = self.last_layer, self._queue.mark()
+        self.sub_batches.queue_layer()
+        before, self.last_layer = self.last_layer, self._stream.record_event()
         before.synchronize()

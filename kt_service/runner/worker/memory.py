@@ -13,7 +13,7 @@ from kt_service.runner.offload.executors import ExpertPlan
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize
 
 GIB = 1 << 30
-SCORED_ROWS = 128  # a prompt's logits exist for this many rows at a time
+SCORED_TOKENS = 128  # a prompt's logits exist for this many rows at a time
 # Of the free memory, what the plan gives out unless told: the host has other tenants, and torch's GPU pool fragments.
 USABLE_SHARE = {"cpu": 0.5, "cuda": 0.85}
 MAX_USABLE_SHARE = 0.95  # with --mem-fraction-static, which launch lines set as high as 0.99
@@ -25,11 +25,11 @@ CACHE_SHARE = 1 / 3  # tokens beyond one long context, where resident experts ca
 # Of the free memory, the most that goes to:
 STEP_SHARE = 1 / 3  # one step's activations
 ADAPTERS_SHARE = 1 / 8  # LoRA's slots, unasked. A lone slot may take twice that, and with a LoRA flag four times
-FEWEST_STEP_ROWS = 256
+MIN_STEP_TOKENS = 256
 LONG_CONTEXT = 131072
 FEW_RESIDENT = 0.03  # of the experts. Memory for fewer does more good as rows of a long prefill
 STAGING_BUFFER_BYTES = GIB  # 20 ms of PCIe 5: enough to cover the attention between two layers' experts
-MAX_PREFILL_ROWS = 32768  # where computing takes several times as long as the copies
+MAX_PREFILL_TOKENS = 32768  # where computing takes several times as long as the copies
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Costs:
     page_bytes: Mapping[CacheGroup, int]  # of all layers together
     row_bytes: int  # of a step's activations
     expert_bytes: int = 0  # 0: no routed expert can run on this device
-    prefill_bytes: Callable[[int], int] = lambda rows: 0  # to take that many rows through a layer of experts there
+    prefill_bytes: Callable[[int], int] = lambda step_tokens: (
+        0
+    )  # to take that many rows through a layer of experts there
 
     def cache_bytes(self, size: CacheSize) -> int:
         return sum(size.pages(group) * page for group, page in self.page_bytes.items())
@@ -51,22 +53,25 @@ class MemoryPlan:
     adapter_slots: int = 0
 
 
-def max_step_rows(settings: Settings, config: ModelConfig) -> int:
+def max_step_tokens(settings: Settings, config: ModelConfig) -> int:
     return min(settings.chunked_prefill_size, settings.max_running_requests * wanted_context(settings, config))
 
 
 def logits_bytes(settings: Settings, config: ModelConfig) -> int:
     """For a prompt that is scored, or for sampling in the largest batch."""
-    return max(3 * SCORED_ROWS, 12 * settings.max_running_requests) * config.vocab_size * 4
+    return max(3 * SCORED_TOKENS, 12 * settings.max_running_requests) * config.vocab_size * 4
 
 
 def fit_step(settings: Settings, config: ModelConfig, costs: Costs, free: int) -> Settings:
     """--chunked-prefill-size is an upper bound, and launch lines set it far above what a small GPU holds."""
-    rows = max_step_rows(settings, config)
-    fewest = max(FEWEST_STEP_ROWS, settings.max_running_requests)
-    while rows > fewest and rows * costs.row_bytes + costs.prefill_bytes(rows) > STEP_SHARE * free:
-        rows = max(fewest, rows // 2)
-        settings = replace(settings, chunked_prefill_size=rows)
+    step_tokens = max_step_tokens(settings, config)
+    min_tokens = max(MIN_STEP_TOKENS, settings.max_running_requests)
+    while (
+        step_tokens > min_tokens
+        and step_tokens * costs.row_bytes + costs.prefill_bytes(step_tokens) > STEP_SHARE * free
+    ):
+        step_tokens = max(min_tokens, step_tokens // 2)
+        settings = replace(settings, chunked_prefill_size=step_tokens)
     return settings
 
 
@@ -112,9 +117,11 @@ def plan_memory(
 
     What flags ask for comes first. With several ranks, this is the plan of each.
     """
-    context, rows = wanted_context(settings, config), max_step_rows(settings, config)
+    context, step_tokens = wanted_context(settings, config), max_step_tokens(settings, config)
     cure = "free some memory" if settings.gpu_memory is None or device_type == "cpu" else "raise --gpu-memory"
-    room = max(0, free - rows * costs.row_bytes - logits_bytes(settings, config) - costs.prefill_bytes(rows))
+    room = max(
+        0, free - step_tokens * costs.row_bytes - logits_bytes(settings, config) - costs.prefill_bytes(step_tokens)
+    )
     share = USABLE_SHARE[device_type]
     if static is not None:
         if static < room * MAX_USABLE_SHARE:
@@ -122,7 +129,7 @@ def plan_memory(
         free, room, share = min(free, static), max(0, min(static, int(room * MAX_USABLE_SHARE))), 1
 
     def cache_of(tokens: int, running: int) -> CacheSize:
-        return CacheSize(tokens, running, rows, keeps_prefixes=not settings.disable_radix_cache)
+        return CacheSize(tokens, running, step_tokens, keeps_prefixes=not settings.disable_radix_cache)
 
     least = cache_of(PAGE_TOKENS, 1)
     if costs.cache_bytes(least) > room * share or not room:
@@ -157,7 +164,7 @@ def plan_memory(
     streaming = ExpertPlan()
     if asked_slots != all_slots:
         streaming = _plan_streaming(settings, config, costs, max(0, usable - bytes_of(asked_tokens, running)), cure)
-    usable -= _streaming_bytes(streaming, costs, rows)
+    usable -= _streaming_bytes(streaming, costs, step_tokens)
 
     fills_with_experts = bool(costs.expert_bytes) and asked_slots is None
     tokens = tokens_in(usable, running)
@@ -166,15 +173,15 @@ def plan_memory(
     tokens = settings.max_total_tokens or max(tokens, asked_tokens)
 
     # What the streaming has so far, and what nobody has.
-    left = _streaming_bytes(streaming, costs, rows) + max(0, usable - bytes_of(tokens, running))
+    left = _streaming_bytes(streaming, costs, step_tokens) + max(0, usable - bytes_of(tokens, running))
     slots = asked_slots or 0
     if fills_with_experts and left >= all_slots * costs.expert_bytes:
         slots, streaming = all_slots, ExpertPlan(spare_bytes=left - all_slots * costs.expert_bytes)
     elif fills_with_experts:
-        slots = (left - _streaming_bytes(streaming, costs, rows)) // costs.expert_bytes
+        slots = (left - _streaming_bytes(streaming, costs, step_tokens)) // costs.expert_bytes
     if streaming.staging_slots and (not fills_with_experts or slots < FEW_RESIDENT * all_slots):
         size = left - 2 * streaming.staging_slots * costs.expert_bytes
-        streaming = replace(streaming, prefill_rows=_prefill_rows(settings, config, costs, size))
+        streaming = replace(streaming, prefill_tokens=_prefill_tokens(settings, config, costs, size))
         slots = asked_slots or 0
     return MemoryPlan(cache_of(tokens, running), min(context, tokens), replace(streaming, resident_slots=slots))
 
@@ -206,20 +213,24 @@ def _plan_streaming(settings: Settings, config: ModelConfig, costs: Costs, spare
             )
         return ExpertPlan()
     slots = int(min(STAGING_BUFFER_BYTES, STAGING_SHARE * spare / 2)) // costs.expert_bytes
-    rows = _prefill_rows(settings, config, costs, PREFILL_SHARE * spare)
-    return ExpertPlan(staging_slots=min(max(1, slots), config.num_experts), prefill_rows=rows)
+    step_tokens = _prefill_tokens(settings, config, costs, PREFILL_SHARE * spare)
+    return ExpertPlan(staging_slots=min(max(1, slots), config.num_experts), prefill_tokens=step_tokens)
 
 
-def _prefill_rows(settings: Settings, config: ModelConfig, costs: Costs, size: float) -> int:
+def _prefill_tokens(settings: Settings, config: ModelConfig, costs: Costs, size: float) -> int:
     """Whole steps' rows, in this many bytes more than one step takes."""
-    rows = max_step_rows(settings, config)
-    longest = min(MAX_PREFILL_ROWS, settings.max_running_requests * wanted_context(settings, config))
-    return rows * _most(-(-longest // rows), costs.prefill_bytes(rows) + size, lambda n: costs.prefill_bytes(n * rows))
+    step_tokens = max_step_tokens(settings, config)
+    longest = min(MAX_PREFILL_TOKENS, settings.max_running_requests * wanted_context(settings, config))
+    return step_tokens * _most(
+        -(-longest // step_tokens),
+        costs.prefill_bytes(step_tokens) + size,
+        lambda n: costs.prefill_bytes(n * step_tokens),
+    )
 
 
-def _streaming_bytes(plan: ExpertPlan, costs: Costs, step_rows: int) -> int:
+def _streaming_bytes(plan: ExpertPlan, costs: Costs, step_tokens: int) -> int:
     """Beyond what a step takes."""
-    activations = costs.prefill_bytes(max(plan.prefill_rows, step_rows)) - costs.prefill_bytes(step_rows)
+    activations = costs.prefill_bytes(max(plan.prefill_tokens, step_tokens)) - costs.prefill_bytes(step_tokens)
     return 2 * plan.staging_slots * costs.expert_bytes + activations
 
 

@@ -21,7 +21,7 @@ PROBE_TRIPS, PROBE_ROUNDS = 32, 5
 class Reading(NamedTuple):
     """At the end of a step."""
 
-    rows: int
+    tokens: int
     seconds: float
     calls: int
     engine_nanoseconds: int
@@ -39,7 +39,7 @@ class Meter:
         self, executors: Executors, config: ModelConfig, device: str, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self._executors, self._config, self._device, self._clock = executors, config, device, clock
-        self._streak: list[Reading] = []
+        self._recent: list[Reading] = []
         self._steps = self._prefilled = 0
         self._sum = Reading(0, 0.0, 0, 0, 0)
         self._trip_seconds = 0.0
@@ -51,27 +51,29 @@ class Meter:
 
     def note(self, chunks: list[Chunk]) -> None:
         """When a step's results have reached the host."""
-        prefills = [chunk.rows for chunk in chunks if chunk.rows > 1 or chunk.start < chunk.sequence.prompt_length]
+        prefills = [
+            chunk.num_tokens for chunk in chunks if chunk.num_tokens > 1 or chunk.start < chunk.sequence.prompt_length
+        ]
         if prefills:
             self._prefilled += sum(prefills)
             return self.interrupt()
-        self._streak.append(Reading(len(chunks), self._clock(), *self._executors.link.tally[:FIRST_EXPERT].tolist()))
-        if len(self._streak) == 3:
-            before, after = self._streak.pop(0), self._streak[0]
-            step = after.rows, *(end - start for start, end in zip(before[1:], after[1:], strict=True))
+        self._recent.append(Reading(len(chunks), self._clock(), *self._executors.link.tally[:FIRST_EXPERT].tolist()))
+        if len(self._recent) == 3:
+            before, after = self._recent.pop(0), self._recent[0]
+            step = after.tokens, *(end - start for start, end in zip(before[1:], after[1:], strict=True))
             self._sum = Reading._make(total + part for total, part in zip(self._sum, step, strict=True))
             self._steps += 1
 
     def interrupt(self) -> None:
         """Something other than decoding takes time now."""
-        self._streak.clear()
+        self._recent.clear()
 
     def counts(self) -> dict[str, Any]:
         """Fields of CoreStats."""
         return {
             "prefilled_tokens": self._prefilled,
             "timed_steps": self._steps,
-            "timed_tokens": self._sum.rows,
+            "timed_tokens": self._sum.tokens,
             "timed_seconds": self._sum.seconds,
             "timed_engine_seconds": self._sum.engine_nanoseconds / 1e9,
             "timed_handoff_seconds": self._sum.calls * self._trip_seconds,

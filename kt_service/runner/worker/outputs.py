@@ -12,7 +12,7 @@ from kt_service.common.records import SamplingParams, Scores
 from kt_service.runner.offload.stream import Stream, sleep_until, upload
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
 from kt_service.runner.worker.logits_processor import process_logits
-from kt_service.runner.worker.memory import SCORED_ROWS
+from kt_service.runner.worker.memory import SCORED_TOKENS
 
 Head = Callable[[list[int]], Tensor]  # the logits of some of the step's rows
 FP32 = torch.finfo(torch.float32)
@@ -33,28 +33,28 @@ class ChunkResult:
 class Outputs:
     """Those of a step that may still be under way."""
 
-    def __init__(self, chunks: list[Chunk], head: Head, queue: Stream) -> None:
+    def __init__(self, chunks: list[Chunk], head: Head, stream: Stream) -> None:
         self.chunks = chunks
         self.sampled: Tensor | None = None  # on the device, for each chunk that samples
-        ends = list(accumulate(chunk.rows for chunk in chunks))
-        self._scorings = [
-            scoring for chunk, end in zip(chunks, ends, strict=True) for scoring in _score(chunk, end, head, queue)
+        ends = list(accumulate(chunk.num_tokens for chunk in chunks))
+        self._prompt_logprobs = [
+            logprobs for chunk, end in zip(chunks, ends, strict=True) for logprobs in _score(chunk, end, head, stream)
         ]
         if sampling := [place for place, chunk in enumerate(chunks) if chunk.samples]:
             logits = head([ends[place] - 1 for place in sampling])
             sequences = [chunks[place].sequence for place in sampling]
             self.sampled = sample(process_logits(logits, sequences), sequences)
-            self._tokens = queue.download(self.sampled)
+            self._tokens = stream.download(self.sampled)
             asking = {row: s.params for row, s in enumerate(sequences) if s.params.logprobs and s.params.alternatives}
-            self._choices = Scoring(logits, self.sampled, asking, queue)
+            self._choices = PendingLogprobs(logits, self.sampled, asking, stream)
         others = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if not chunk.samples]
-        self._probes = queue.download(head(others).logsumexp(-1)) if others else None
+        self._probes = stream.download(head(others).logsumexp(-1)) if others else None
         self._errors = [c.sequence.logits_processor.error if c.sequence.logits_processor else None for c in chunks]
-        self._on_host = queue.mark()
+        self._on_host = stream.record_event()
 
     def wait(self) -> list[ChunkResult]:
         sleep_until(self._on_host)
-        scores = (score for scoring in self._scorings for score in scoring.read())
+        scores = (score for logprobs in self._prompt_logprobs for score in logprobs.read())
         choices = iter([] if self.sampled is None else zip(self._tokens.tolist(), self._choices.read(), strict=True))
         probes = iter([] if self._probes is None else self._probes.tolist())
         results = [ChunkResult(error=error) for error in self._errors]
@@ -72,12 +72,12 @@ class Outputs:
         return results
 
 
-class Scoring:
+class PendingLogprobs:
     """The log-probability of each row's token, and the alternatives of the rows in `asking`."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, asking: dict[int, SamplingParams], queue: Stream) -> None:
+    def __init__(self, logits: Tensor, tokens: Tensor, asking: dict[int, SamplingParams], stream: Stream) -> None:
         logprobs = logits.log_softmax(-1)
-        self._chosen = queue.download(logprobs.gather(1, tokens[:, None])[:, 0])
+        self._chosen = stream.download(logprobs.gather(1, tokens[:, None])[:, 0])
         self._asking = asking
         if asking:
             if len(asking) < len(logprobs):
@@ -87,7 +87,7 @@ class Scoring:
             if width := max(len(params.logprobs_of) for params in asking.values()):
                 named = [[*p.logprobs_of, *[0] * (width - len(p.logprobs_of))] for p in asking.values()]
                 ids = torch.cat((ids, upload(named, torch.int64, logits.device)), 1)
-            self._table = queue.download(ids), queue.download(logprobs.gather(1, ids))
+            self._table = stream.download(ids), stream.download(logprobs.gather(1, ids))
 
     def read(self) -> list[tuple[float, Scores | None]]:
         alternatives = {}
@@ -99,14 +99,14 @@ class Scoring:
         return [(logprob, alternatives.get(row)) for row, logprob in enumerate(self._chosen.tolist())]
 
 
-def _score(chunk: Chunk, end_row: int, head: Head, queue: Stream) -> Iterator[Scoring]:
+def _score(chunk: Chunk, end_row: int, head: Head, stream: Stream) -> Iterator[PendingLogprobs]:
     params = chunk.sequence.params
-    for done in range(0, len(chunk.scored), SCORED_ROWS):
-        positions = chunk.scored[done : done + SCORED_ROWS]
+    for done in range(0, len(chunk.scored), SCORED_TOKENS):
+        positions = chunk.scored[done : done + SCORED_TOKENS]
         logits = head([end_row - chunk.end + position - 1 for position in positions])
         tokens = upload(chunk.sequence.token_ids[positions.start : positions.stop], torch.int64, logits.device)
-        yield Scoring(
-            logits, tokens, dict.fromkeys(range(len(positions)), params) if params.alternatives else {}, queue
+        yield PendingLogprobs(
+            logits, tokens, dict.fromkeys(range(len(positions)), params) if params.alternatives else {}, stream
         )
 
 

@@ -12,7 +12,7 @@ from kt_service.runner import kernels
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.offload.stream import Event, Stream
 
-MAX_MARKS = 4096  # more than a GPU's queue holds
+MAX_EVENTS = 4096  # more than a GPU's queue holds
 # Their work on the host always ends: arithmetic, Triton's compiling, reading weights, and waiting for a sidecar to
 # start, which has a guard of its own.
 FINITE_WORK = (kernels.__name__, checkpoint.__name__, sidecar.__name__)
@@ -21,25 +21,25 @@ FINITE_WORK = (kernels.__name__, checkpoint.__name__, sidecar.__name__)
 class Progress:
     """The main thread runs the steps, and another one asks."""
 
-    def __init__(self, queue: Stream, group: Group) -> None:
-        self._queue, self._group = queue, group
-        self._layers: deque[Event] = deque(maxlen=MAX_MARKS)
-        self._tail = queue.mark()
+    def __init__(self, stream: Stream, group: Group) -> None:
+        self._stream, self._group = stream, group
+        self._layers: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self._tail = stream.record_event()
         group.obey("has_progressed", self.has_progressed)
 
     def note_layer(self) -> None:
         """After queuing a prefill's layer, or a piece of one. A decode step is slow only in the sidecar or on a CPU."""
-        self._layers.append(self._queue.mark())
+        self._layers.append(self._stream.record_event())
 
     def has_progressed(self) -> bool:
         """Since the last call, on any rank. A rank that hangs soon makes the others wait."""
         has_ended_layer = False
-        with self._queue.current():  # which also chooses this thread's GPU
+        with self._stream.current():  # which also chooses this thread's GPU
             while self._layers and self._layers[0].query():
                 self._layers.popleft()
                 has_ended_layer = True
             if device_keeps_up := self._tail.query():
-                self._tail = self._queue.mark()
+                self._tail = self._stream.record_event()
         # A launch can block behind a kernel that hangs, so the host's work counts only while the device keeps up.
         return has_ended_layer or (device_keeps_up and _host_is_working()) or any(self._group.ask("has_progressed"))
 

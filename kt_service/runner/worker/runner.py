@@ -18,9 +18,9 @@ from kt_service.runner.offload.stream import Stream, upload
 from kt_service.runner.scheduler.groups import PageCopy
 from kt_service.runner.scheduler.sequence import Chunk
 from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
-from kt_service.runner.worker.inputs import has_embeds, made_up_prompts, make_step, slots_of, upload_slots
+from kt_service.runner.worker.inputs import has_embeds, made_up_prompts, make_batch, slots_of, upload_slots
 from kt_service.runner.worker.layerwise import LayerCaches, LayerwisePrefill, LongPrefill, final_copies, saves_midway
-from kt_service.runner.worker.memory import SCORED_ROWS, MemoryPlan
+from kt_service.runner.worker.memory import SCORED_TOKENS, MemoryPlan
 from kt_service.runner.worker.outputs import ChunkResult, Head, Outputs
 from kt_service.runner.worker.progress import Progress
 from kt_service.runner.worker.weights import RankWeights
@@ -31,21 +31,21 @@ class Runner:
         self,
         model: CausalLM,
         loader: Loader,
-        queue: Stream,
+        stream: Stream,
         executors: Executors,
         adapters: Adapters,
         plan: MemoryPlan,
         overlaps: bool,
     ) -> None:
-        self.model, self.loader, self.queue, self.group = model, loader, queue, loader.group
-        self._kernels, self._device = loader.kernels, queue.device
+        self.model, self.loader, self.stream, self.group = model, loader, stream, loader.group
+        self._kernels, self._device = loader.kernels, stream.device
         self.executors, self.experts, self.plan = executors, executors.link, plan
         self._adapters, self.adapter_slots = adapters, adapters.slots
         self.overlaps = overlaps  # a step may be queued before the one before it has ended
         self.graphs: DecodeGraphs | None = None
         self.resources = ExitStack()
-        self.weights = RankWeights(loader, model, queue, executors)
-        self.progress = Progress(queue, self.group)
+        self.weights = RankWeights(loader, model, stream, executors)
+        self.progress = Progress(stream, self.group)
         mixers = [layer.mixer for layer in model.layers]
         self.cache_groups = list(dict.fromkeys(group for mixer in mixers for group in mixer.page_bytes))
         pages = {group: plan.cache.pages(group) for group in self.cache_groups}
@@ -54,14 +54,14 @@ class Runner:
 
     def warm_up(self) -> None:
         """Rows in an empty slot launch LoRA's kernels as well as all the base model's."""
-        most_rows = min(self.plan.cache.step_rows, self.plan.context_length)
+        max_tokens = min(self.plan.cache.step_tokens, self.plan.context_length)
         with self._working(), self._sidecar_awake():
-            for chunk in made_up_prompts(most_rows, self.cache_groups, min(1, self.adapter_slots)):
+            for chunk in made_up_prompts(max_tokens, self.cache_groups, min(1, self.adapter_slots)):
                 slots = slots_of([chunk], self._device)
-                no_experts = self._dispatch(0, upload([[-1]] * chunk.rows, torch.int32, self._device), slots)
-                step = make_step([chunk], self.cache_groups, no_experts, self._device, slots=slots)
-                self._logits(*self._forward(step), slots, [0] * min(chunk.rows, SCORED_ROWS))
-            self.queue.mark().synchronize()
+                no_experts = self._dispatch(0, upload([[-1]] * chunk.num_tokens, torch.int32, self._device), slots)
+                batch = make_batch([chunk], self.cache_groups, no_experts, self._device, slots=slots)
+                self._logits(*self._forward(batch), slots, [0] * min(chunk.num_tokens, SCORED_TOKENS))
+            self.stream.record_event().synchronize()
 
     def record_graphs(self, sizes: list[int]) -> DecodeGraphs:
         experts, with_adapters, context = partial(self._dispatch, 0), self.adapter_slots > 0, self.plan.context_length
@@ -69,19 +69,19 @@ class Runner:
             self.graphs = DecodeGraphs(
                 self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device
             )
-            self.queue.mark().synchronize()
+            self.stream.record_event().synchronize()
         return self.graphs
 
     def load_adapter(self, source: Path | Adapter) -> LoadedAdapter:
         """From any thread, while steps run. If it raises RequestError, nothing is left of the adapter."""
-        with self.queue.current():  # which also chooses this thread's GPU
+        with self.stream.current():  # which also chooses this thread's GPU
             return self._adapters.load(self._adapters.open(source))
 
     def unload_adapter(self, adapter: LoadedAdapter) -> None:
         """Once it has no seat. It may take long, so it too is for another thread."""
         self._adapters.unload(adapter)
 
-    def seat(self, slot: int, adapter: LoadedAdapter | None) -> None:
+    def set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
         """No step under way may use the slot, which counts from 1."""
         with self._working():
             self._adapters.set_slot(slot, adapter)
@@ -95,7 +95,7 @@ class Runner:
     def sample(self, chunks: list[Chunk], head: Head) -> Outputs:
         """Queues the rest of the step. Penalties and grammars need every earlier token by now."""
         with self._working():
-            return Outputs(chunks, head, self.queue)
+            return Outputs(chunks, head, self.stream)
 
     def collect(self, outputs: Outputs) -> list[ChunkResult]:
         """Raises if the sidecar or a rank has failed."""
@@ -112,7 +112,7 @@ class Runner:
 
     def start_long_prefill(self, chunks: list[Chunk]) -> LongPrefill:
         switch = self.executors.switch
-        share = switch.streamed_share(max(sum(chunk.rows for chunk in chunks), switch.point or 0))
+        share = switch.streamed_share(max(sum(chunk.num_tokens for chunk in chunks), switch.point or 0))
         with self._working():
             self.experts.begin_step()
             return self._begin_prefill(chunks, share)
@@ -121,14 +121,14 @@ class Runner:
         """One layer. The last one gives outputs to `collect`; a prefill that never gets there needs `abandon`."""
         with self._working():
             prefill.advance()
-            if not prefill.pieces.is_done:
+            if not prefill.sub_batches.is_done:
                 return None
-            return Outputs(prefill.chunks, self._head(*prefill.pieces.finish()), self.queue)
+            return Outputs(prefill.chunks, self._head(*prefill.sub_batches.finish()), self.stream)
 
     def drop_from(self, prefill: LongPrefill, chunks: list[Chunk]) -> None:
         """Between layers. Their pages are not touched again. At least one other chunk stays."""
         with self._working():
-            prefill.pieces.drop(chunks)
+            prefill.sub_batches.drop(chunks)
 
     def abandon(self, prefill: LongPrefill) -> None:
         prefill.last_layer.synchronize()
@@ -150,7 +150,7 @@ class Runner:
 
     def release(self) -> None:
         """Lets go of the weights, caches and graphs, which a closed runner's owner may outlive."""
-        self.queue.mark().synchronize()
+        self.stream.record_event().synchronize()
         if self.graphs:
             self.graphs.close()
         self.graphs = None
@@ -159,7 +159,7 @@ class Runner:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with torch.inference_mode(), self.queue.current(), self._kernels.step():
+        with torch.inference_mode(), self.stream.current(), self._kernels.step():
             yield
 
     @contextmanager
@@ -170,20 +170,20 @@ class Runner:
         self.group.check()
 
     def _streamed_share(self, chunks: list[Chunk]) -> float:
-        rows = sum(chunk.rows for chunk in chunks)
+        rows = sum(chunk.num_tokens for chunk in chunks)
         return 0 if rows == len(chunks) else self.executors.switch.streamed_share(rows)
 
     def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Head:
-        rows = sum(chunk.rows for chunk in chunks)
+        rows = sum(chunk.num_tokens for chunk in chunks)
         is_decode = rows == len(chunks)
         if not is_decode and any(map(saves_midway, chunks)):
-            return self._head(*self._in_pieces(chunks, streamed_share, sampled).finish())
+            return self._head(*self._layerwise(chunks, streamed_share, sampled).finish())
         graphs = self.graphs
         if graphs and (not is_decode or rows > graphs.sizes[-1] or any(map(has_embeds, chunks))):
             graphs = None
         padding = graphs.size_for(rows) - rows if graphs else 0
         slots = slots_of(chunks, self._device, padding)
-        step = make_step(
+        batch = make_batch(
             chunks,
             self.cache_groups,
             self._dispatch(streamed_share, None, slots),
@@ -192,30 +192,30 @@ class Runner:
             padding,
             slots,
         )
-        hidden = graphs.run(step, rows) if graphs else self._forward(step, notes_layers=not is_decode)
+        hidden = graphs.run(batch, rows) if graphs else self._forward(batch, notes_layers=not is_decode)
         self._caches.copy(final_copies(chunks))
         return self._head(*hidden, slots)
 
     def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LongPrefill:
-        return LongPrefill(self._in_pieces(chunks, streamed_share, None), self.queue)
+        return LongPrefill(self._layerwise(chunks, streamed_share, None), self.stream)
 
-    def _in_pieces(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> LayerwisePrefill:
+    def _layerwise(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> LayerwisePrefill:
         experts = partial(self._dispatch, streamed_share, None)
 
-        def step_of(piece: list[Chunk]) -> ForwardBatch:
-            slots = slots_of(piece, self._device)
-            return make_step(piece, self.cache_groups, experts(slots), self._device, sampled, slots=slots)
+        def batch_of(part: list[Chunk]) -> ForwardBatch:
+            slots = slots_of(part, self._device)
+            return make_batch(part, self.cache_groups, experts(slots), self._device, sampled, slots=slots)
 
-        rows = self.plan.cache.step_rows
-        return LayerwisePrefill(chunks, self.model, self._caches, step_of, experts, rows, self.progress)
+        rows = self.plan.cache.step_tokens
+        return LayerwisePrefill(chunks, self.model, self._caches, batch_of, experts, rows, self.progress)
 
     def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: LoRASlots | None) -> Experts:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)
 
-    def _forward(self, step: ForwardBatch, notes_layers: bool = False) -> Hidden:
-        residual, delta = self.model.embed(step), None
+    def _forward(self, batch: ForwardBatch, notes_layers: bool = False) -> Hidden:
+        residual, delta = self.model.embed(batch), None
         for layer in self.model.layers:
-            delta = layer.feed(residual, layer.mix(residual, delta, step), step)
+            delta = layer.feed(residual, layer.mix(residual, delta, batch), batch)
             if notes_layers:
                 self.progress.note_layer()
         assert delta is not None

@@ -34,7 +34,7 @@ from kt_service.runner.offload.stream import open_stream
 from kt_service.runner.worker.costs import costs_of, free_bytes, kept_free, memory_cap, page_table_bytes, static_bytes
 from kt_service.runner.worker.device import choose_device, resolve_gpu_kernels, triton_flags
 from kt_service.runner.worker.graphs import batch_sizes, graph_seconds
-from kt_service.runner.worker.memory import Costs, MemoryPlan, fit_step, max_step_rows, plan_with_adapters
+from kt_service.runner.worker.memory import Costs, MemoryPlan, fit_step, max_step_tokens, plan_with_adapters
 from kt_service.runner.worker.runner import Runner
 from kt_service.runner.worker.tp_worker import TPLeader, TPWorker
 
@@ -91,7 +91,7 @@ def _start_rank(
         if settings.gpu_kernels != "triton" and (flags := triton_flags(asked)):
             caution(f"without a GPU, these have no effect: {', '.join(flags)}")
         rates = first_rates(settings, config) if group.leads else None  # before the weights: it may refuse a file
-        queue = open_stream(device)
+        stream = open_stream(device)
         has_gpu_paths = settings.gpu_kernels == "triton"
         resources.enter_context(memory_cap(device, settings))
         kernels = choose_backend(device, settings)
@@ -110,9 +110,9 @@ def _start_rank(
         free = least(lambda: free_bytes(device, settings))
         settings = fit_step(settings, config, costs_of(model, config, None, device), free)
         # This waits for the sidecar, which was loading meanwhile. Only then is it known how much memory is left.
-        link = _link(group, address, device, max_step_rows(settings, config), resources)
+        link = _link(group, address, device, max_step_tokens(settings, config), resources)
 
-        executors, layout = Executors(link, queue, reroute, group), link.arena.layout
+        executors, layout = Executors(link, stream, reroute, group), link.arena.layout
         resources.callback(executors.close)
         page_tables = 0
         if has_gpu_paths and may_copy_experts(settings):
@@ -143,7 +143,7 @@ def _start_rank(
             adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings)
             paths = [*group.paths, *shortfalls(asked, settings, plan), adapters.path]
             kind = Runner if group.is_alone else TPLeader if group.leads else TPWorker
-            runner = kind(model, loader, queue, executors, adapters, plan, overlaps=has_gpu_paths)
+            runner = kind(model, loader, stream, executors, adapters, plan, overlaps=has_gpu_paths)
             resources.callback(runner.release)
             if grouped := grouped_with(plan.adapter_slots):
                 profile = Profile.of(checkpoint) if keeps_profile and settings.load_format != "dummy" else None
@@ -174,7 +174,7 @@ def _link(group: Group, address: str, device: torch.device, max_rows: int, resou
 def shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str]:
     lines = []
     if fitted.chunked_prefill_size < asked.chunked_prefill_size:
-        lines.append(f"memory allows {plan.cache.step_rows:,} tokens in a step")
+        lines.append(f"memory allows {plan.cache.step_tokens:,} tokens in a step")
     if plan.cache.running < asked.max_running_requests:
         lines.append(f"memory allows {plan.cache.running} requests at once")
     if not (plan.cache.keeps_prefixes or asked.disable_radix_cache):
@@ -201,7 +201,7 @@ def _prepare_gpu_paths(settings: Settings, runner: Runner) -> list[str]:
     executors, plan = runner.executors, runner.plan
     if not settings.skip_server_warmup:
         runner.warm_up()
-    executors.set_switch(settings.kt_gpu_prefill_token_threshold, plan.cache.step_rows, plan.experts.prefill_rows)
+    executors.set_switch(settings.kt_gpu_prefill_token_threshold, plan.cache.step_tokens, plan.experts.prefill_tokens)
     if settings.disable_cuda_graph or not runner.group.fits_in_graphs:
         graphs = ["no CUDA graphs" + ("" if settings.disable_cuda_graph else ", since gloo does not fit in them")]
     else:
@@ -211,7 +211,7 @@ def _prepare_gpu_paths(settings: Settings, runner: Runner) -> list[str]:
 
 
 def _record_graphs(settings: Settings, runner: Runner) -> list[str]:
-    largest = min(runner.plan.cache.running, runner.plan.cache.step_rows)
+    largest = min(runner.plan.cache.running, runner.plan.cache.step_tokens)
     graphs = runner.record_graphs(batch_sizes(settings, largest))
     sizes, overlapped = (", ".join(map(str, sizes)) for sizes in (graphs.sizes, graphs.overlapped))
     lines = [f"CUDA graphs for batches of {sizes}{', and none above' * (graphs.sizes[-1] < largest)}"]

@@ -43,7 +43,7 @@ class TPLeader(Runner):
                 routed.append(ranks.Descriptor(copy := os.dup(file)))
                 files.callback(os.close, copy)
 
-            with self.queue.current():
+            with self.stream.current():
                 loaded = self._adapters.load(adapter, keep)
             self._numbers[loaded] = number
             undo.callback(self.unload_adapter, loaded)
@@ -58,9 +58,9 @@ class TPLeader(Runner):
         self.group.ask("unload_adapter", self._numbers.pop(adapter))
         super().unload_adapter(adapter)
 
-    def seat(self, slot: int, adapter: LoadedAdapter | None) -> None:
-        self.group.tell("seat", slot, self._numbers[adapter] if adapter else None)
-        super().seat(slot, adapter)
+    def set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
+        self.group.tell("set_slot", slot, self._numbers[adapter] if adapter else None)
+        super().set_slot(slot, adapter)
 
     def advance(self, prefill: LongPrefill) -> Outputs | None:
         self.group.tell("advance")
@@ -111,8 +111,8 @@ class TPWorker(Runner):
 
     def serve(self) -> NoReturn:
         self._loaded: dict[int, LoadedAdapter] = {}
-        self._seated: dict[int, int | None] = {}
-        self._seats_changed = threading.Condition()
+        self._slots: dict[int, int | None] = {}
+        self._slots_changed = threading.Condition()
         for name in dir(self):
             if name.startswith("_on_"):
                 self.group.obey(name.removeprefix("_on_"), getattr(self, name))
@@ -128,16 +128,16 @@ class TPWorker(Runner):
         return None
 
     def _on_unload_adapter(self, number: int) -> None:
-        with self._seats_changed:  # this errand may have overtaken the order that empties its seat
-            self._seats_changed.wait_for(lambda: number not in self._seated.values())
+        with self._slots_changed:  # this errand may have overtaken the order that empties its seat
+            self._slots_changed.wait_for(lambda: number not in self._slots.values())
         if loaded := self._loaded.pop(number, None):
             self.unload_adapter(loaded)
 
-    def _on_seat(self, slot: int, number: int | None) -> None:
-        with self._seats_changed:
+    def _on_set_slot(self, slot: int, number: int | None) -> None:
+        with self._slots_changed:
             self._adapters.set_slot(slot, None if number is None else self._loaded[number])
-            self._seated[slot] = number
-            self._seats_changed.notify()
+            self._slots[slot] = number
+            self._slots_changed.notify()
 
     def _on_compute(self, records: list[Any], streamed_share: float, tokens: int) -> None:
         self._last_head = sampled = None
@@ -156,12 +156,12 @@ class TPWorker(Runner):
     def _on_advance(self) -> None:
         assert self._prefill
         self._prefill.advance()
-        if self._prefill.pieces.is_done:
-            self._last_head, self._prefill = self._head(*self._prefill.pieces.finish()), None
+        if self._prefill.sub_batches.is_done:
+            self._last_head, self._prefill = self._head(*self._prefill.sub_batches.finish()), None
 
     def _on_drop(self, places: list[int]) -> None:
         assert self._prefill
-        self._prefill.pieces.drop([self._prefill.chunks[place] for place in places])
+        self._prefill.sub_batches.drop([self._prefill.chunks[place] for place in places])
 
     def _on_abandon(self) -> None:
         self._prefill = None

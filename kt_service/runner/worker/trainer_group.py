@@ -18,7 +18,7 @@ CONNECT_PATIENCE = timedelta(seconds=60)
 PATIENCE = timedelta(seconds=300)  # for the other members, and for each tensor
 
 
-class Message(NamedTuple):
+class Payload(NamedTuple):
     dtype: str
     size: int  # in bytes
 
@@ -41,27 +41,27 @@ class TrainerGroup:
     def submit(self, work: Callable[..., None], *arguments: Any) -> Future[None]:
         return self._thread.submit(work, *arguments)
 
-    def receive(self, message: Message, target: np.ndarray | None = None) -> None:
+    def receive(self, payload: Payload, target: np.ndarray | None = None) -> None:
         """On the group's thread."""
         try:
             if target is None or self._device.type == "cuda":
-                buffer = torch.empty(message.size, dtype=torch.uint8, device=self._device)
+                buffer = torch.empty(payload.size, dtype=torch.uint8, device=self._device)
             else:
                 buffer = torch.from_numpy(target)
-            dtype = getattr(torch, message.dtype)
+            dtype = getattr(torch, payload.dtype)
             self._group.broadcast(buffer.view(dtype) if dtype.itemsize > 1 else buffer, 0).wait()  # gloo lacks FP8
             if target is not None and buffer.is_cuda:
                 torch.from_numpy(target).copy_(buffer)
         except torch.OutOfMemoryError:
             cure = "send smaller tensors, lower --mem-fraction-static, or use gloo"
-            raise StartError(f"the GPU has no room to receive {message.size:,} bytes; {cure}") from None
+            raise StartError(f"the GPU has no room to receive {payload.size:,} bytes; {cure}") from None
         except RuntimeError as error:
             raise StartError(f"the broadcast failed ({_cause(error)}); destroy the group and form it again") from None
 
-    def discard(self, messages: Sequence[Message]) -> None:
+    def discard(self, payloads: Sequence[Payload]) -> None:
         def receive_all() -> None:
-            for message in messages:
-                self.receive(message)
+            for payload in payloads:
+                self.receive(payload)
 
         self.submit(receive_all)
 

@@ -20,19 +20,19 @@ from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.stream import Stream
-from kt_service.runner.worker.trainer_group import Message, TrainerGroup
+from kt_service.runner.worker.trainer_group import Payload, TrainerGroup
 
 
 class RankWeights:
-    def __init__(self, loader: Loader, model: CausalLM, queue: Stream, executors: Executors) -> None:
-        self._loader, self._model, self._queue, self._executors = loader, model, queue, executors
+    def __init__(self, loader: Loader, model: CausalLM, stream: Stream, executors: Executors) -> None:
+        self._loader, self._model, self._stream, self._executors = loader, model, stream, executors
         self._ranks = group = loader.group
         self.checkpoint, self.ranks = loader.checkpoint, group.size
         self.trainers: dict[str, TrainerGroup] = {}  # by the group's name
         group.obey("rewrite", self._rewrite)
         group.obey("join", lambda fields: self.join(GroupAddress(*fields)))
         group.obey("leave", self.leave)
-        group.obey("listen", lambda name, messages: self.trainers[name].discard([Message(*one) for one in messages]))
+        group.obey("listen", lambda name, payloads: self.trainers[name].discard([Payload(*one) for one in payloads]))
 
     def rewrite(self, layer: int | None, weights: dict[str, StoredWeight]) -> None:
         """Replaces some weights of a layer, or with None, of the embedding and the head."""
@@ -43,21 +43,21 @@ class RankWeights:
 
     def refresh_experts(self) -> None:
         """After the arena has changed."""
-        with torch.inference_mode(), self._queue.current():
+        with torch.inference_mode(), self._stream.current():
             self._executors.refresh_experts()
 
     def join(self, address: GroupAddress) -> Future[None]:
         self._ranks.tell("join", list(address))
-        self.trainers[address.group_name] = TrainerGroup(address, self._ranks.rank, self._queue.device)
+        self.trainers[address.group_name] = TrainerGroup(address, self._ranks.rank, self._stream.device)
         return self.trainers[address.group_name].joined
 
     def leave(self, name: str) -> Future[None]:
         self._ranks.tell("leave", name)
         return self.trainers.pop(name).leave()
 
-    def have_followers_listen(self, name: str, messages: list[Message]) -> None:
+    def have_followers_listen(self, name: str, payloads: list[Payload]) -> None:
         """A broadcast needs every member. They drop what they get, and later read their shards from rank 0's copy."""
-        self._ranks.tell("listen", name, messages)
+        self._ranks.tell("listen", name, payloads)
 
     def close(self) -> None:
         while self.trainers:
@@ -68,9 +68,9 @@ class RankWeights:
         self.checkpoint.weights.update({name: StoredWeight.from_message(one) for name, one in described.items()})
         problem = None
         try:
-            with torch.inference_mode(), self._queue.current():
+            with torch.inference_mode(), self._stream.current():
                 rewrite(self._model, self._loader.for_rewrite(self.checkpoint), layer)
-            self._queue.mark().synchronize()
+            self._stream.record_event().synchronize()
         except Exception as error:  # on a follower it would end the group
             problem = str(error) or type(error).__name__
         return list(filter(None, self._ranks.gather(problem)))
@@ -85,7 +85,7 @@ def rewrite(model: CausalLM, load: Loader, layer: int | None) -> None:
         del fresh.layers
     else:
         served, fresh = model.layers[layer], model.load_layer(load, layer)
-    for target, source in _twins(served, fresh, set()):
+    for target, source in _tensor_pairs(served, fresh, set()):
         if isinstance(source, _engine.DenseMatrix):
             target.copy_from(source)
         elif target.shape == source.shape:
@@ -94,7 +94,7 @@ def rewrite(model: CausalLM, load: Loader, layer: int | None) -> None:
             raise ValueError(f"a tensor of shape {list(target.shape)} would become {list(source.shape)}")
 
 
-def _twins(served: Any, fresh: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
+def _tensor_pairs(served: Any, fresh: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
     """It follows the fresh object, which has no caches."""
     if fresh is None or fresh is served or id(fresh) in seen or isinstance(fresh, TorchBackend | LoRASite):
         return
@@ -106,7 +106,7 @@ def _twins(served: Any, fresh: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]
     else:
         members = _members(served)
         for key, member in _members(fresh).items():
-            yield from _twins(members[key], member, seen)
+            yield from _tensor_pairs(members[key], member, seen)
 
 
 def _members(value: Any) -> dict[Any, Any]:

@@ -32,9 +32,9 @@ def paths(folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def loop(folder, paths):
-    with running_loop(folder, lora_paths=paths, disable_radix_cache=False) as loop:
-        yield loop
+def core(folder, paths):
+    with running_loop(folder, lora_paths=paths, disable_radix_cache=False) as core:
+        yield core
 
 
 def request(adapter, id=None, **params):
@@ -48,71 +48,71 @@ def error(ours, theirs):
     return sum(abs(a - b) for a, b in pairs) / len(pairs)
 
 
-def check_one_batch(loop, monkeypatch):
+def check_one_batch(core, monkeypatch):
     requests = [request(name) for name in (None, *RANKS)]
-    alone = [complete(loop, one)[0] for one in requests]
+    alone = [complete(core, one)[0] for one in requests]
     assert all(error(one, other) > 10 * TOLERANCE for one in alone for other in alone if one is not other)
-    batches, launch = [], loop.runner.launch
+    batches, launch = [], core.runner.launch
 
     def note_and_launch(chunks, sampled):
         batches.append([chunk.sequence.id for chunk in chunks])
         return launch(chunks, sampled)
 
-    monkeypatch.setattr(loop.runner, "launch", note_and_launch)
-    assert max(map(error, complete(loop, *requests), alone)) < TOLERANCE
+    monkeypatch.setattr(core.runner, "launch", note_and_launch)
+    assert max(map(error, complete(core, *requests), alone)) < TOLERANCE
     assert batches == [["None", "a", "b", "c", "d"]] * 6 + [["e"]] * 6
 
 
-def test_the_base_and_four_adapters_share_a_batch_and_a_fifth_takes_its_turn(loop, paths, monkeypatch):
-    assert loop.adapters == paths
-    check_one_batch(loop, monkeypatch)
+def test_the_base_and_four_adapters_share_a_batch_and_a_fifth_takes_its_turn(core, paths, monkeypatch):
+    assert core.adapters == paths
+    check_one_batch(core, monkeypatch)
 
 
 @every_gpu
 @pytest.mark.long
 def test_the_same_in_graphs_with_resident_experts(gpu, folder, paths, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with gpu_loop(gpu, folder, lora_paths=paths, kt_num_gpu_experts=3) as loop:
-        check_one_batch(loop, monkeypatch)
+    with gpu_loop(gpu, folder, lora_paths=paths, kt_num_gpu_experts=3) as core:
+        check_one_batch(core, monkeypatch)
 
 
-def test_loading_and_unloading_disturb_no_stream(loop, paths, tmp_path):
+def test_loading_and_unloading_disturb_no_stream(core, paths, tmp_path):
     streams = [request(name, max_tokens=400, prompt_logprobs_from=None) for name in (None, "a")]
     scores = defaultdict(list)
 
     def step_until(answer):
         while not answer.done():
-            for update in loop.step():
-                scores[update.id] += update.logprobs
+            for output in core.step():
+                scores[output.id] += output.logprobs
         return answer.exception()
 
     for one in streams:
-        loop.add(one)
+        core.add(one)
     for source in "bc":
-        assert step_until(loop.load_adapter("guest", paths[source])) is None
-        loop.add(request("guest", id=source))
-        assert step_until(loop.unload_adapter("guest")) is None and len(scores[source]) == 6
-    assert isinstance(step_until(loop.load_adapter("guest", tmp_path)), RequestError)
+        assert step_until(core.load_adapter("guest", paths[source])) is None
+        core.add(request("guest", id=source))
+        assert step_until(core.unload_adapter("guest")) is None and len(scores[source]) == 6
+    assert isinstance(step_until(core.load_adapter("guest", tmp_path)), RequestError)
     for one in streams:
-        loop.abort(one.id)
+        core.abort(one.id)
 
-    assert loop.adapters == paths and all(len(scores[one.id]) >= 12 for one in streams)
+    assert core.adapters == paths and all(len(scores[one.id]) >= 12 for one in streams)
     for name in (None, "a", "b", "c"):
-        [calm] = complete(loop, request(name, max_tokens=len(scores[str(name)])))
+        [calm] = complete(core, request(name, max_tokens=len(scores[str(name)])))
         assert scores[str(name)] == pytest.approx(calm.logprobs, abs=5 * TOLERANCE)
 
 
-def test_a_name_that_comes_back_with_other_weights_finds_no_prefix(loop, paths):
+def test_a_name_that_comes_back_with_other_weights_finds_no_prefix(core, paths):
     for source in "bc":
-        load(loop, "guest", paths[source])
+        load(core, "guest", paths[source])
         cold, cached, twin = (
-            complete(loop, request(name, prompt_logprobs_from=35))[0] for name in ("guest", "guest", source)
+            complete(core, request(name, prompt_logprobs_from=35))[0] for name in ("guest", "guest", source)
         )
         assert (cold.cached_tokens, cached.cached_tokens) == (0, 32)
         assert error(cold, twin) < TOLERANCE and error(cached, twin) < TOLERANCE
-        unload(loop, "guest")
+        unload(core, "guest")
     with pytest.raises(RequestError, match="lora_path: no adapter is named 'guest'; the loaded ones are 'a'"):
-        loop.add(request("guest"))
+        core.add(request("guest"))
 
 
 @pytest.mark.parametrize(

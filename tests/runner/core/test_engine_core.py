@@ -29,73 +29,73 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def loop(folder):
-    with running_loop(folder, max_total_tokens=CONTEXT, chunked_prefill_size=8) as loop:
-        yield loop
+def core(folder):
+    with running_loop(folder, max_total_tokens=CONTEXT, chunked_prefill_size=8) as core:
+        yield core
 
 
 @pytest.mark.parametrize(("max_tokens", "made"), [(0, 0), (1, 1), (12, 12), (None, 82), (10**9, 82)])
-def test_output_ends_at_max_tokens_or_the_context(loop, max_tokens, made):
-    [whole] = complete(loop, request(max_tokens=max_tokens))
+def test_output_ends_at_max_tokens_or_the_context(core, max_tokens, made):
+    [whole] = complete(core, request(max_tokens=max_tokens))
     assert (len(whole.token_ids), whole.finish_reason) == (made, "length")
     assert whole.logprobs == whole.prompt_logprobs == []
 
 
-def test_a_stop_token_ends_the_output_and_is_part_of_it(loop):
-    tokens = complete(loop, request())[0].token_ids
-    [stopped] = complete(loop, request(stop_token_ids=[tokens[5]]))
+def test_a_stop_token_ends_the_output_and_is_part_of_it(core):
+    tokens = complete(core, request())[0].token_ids
+    [stopped] = complete(core, request(stop_token_ids=[tokens[5]]))
     assert (stopped.token_ids, stopped.finish_reason) == (tokens[: tokens.index(tokens[5]) + 1], "stop")
 
 
 def test_eos_ends_the_output_unless_ignored(tmp_path):
     every_token = list(range(COMMON["vocab_size"]))
-    with running_loop(write_random_checkpoint(tmp_path, "granitemoe", eos_token_id=every_token)) as loop:
-        stopped, ignored = complete(loop, request("a", ignore_eos=False), request("b"))
+    with running_loop(write_random_checkpoint(tmp_path, "granitemoe", eos_token_id=every_token)) as core:
+        stopped, ignored = complete(core, request("a", ignore_eos=False), request("b"))
     assert (len(stopped.token_ids), stopped.finish_reason) == (1, "stop")
     assert (len(ignored.token_ids), ignored.finish_reason) == (12, "length")
 
 
 @pytest.mark.parametrize("start", [1, 7, 8, 9, 17, 18, 50])
-def test_prompt_scores_start_where_asked(loop, start):
-    [everything] = complete(loop, request(prompt_logprobs_from=0))
-    [part] = complete(loop, request(prompt_logprobs_from=start))
+def test_prompt_scores_start_where_asked(core, start):
+    [everything] = complete(core, request(prompt_logprobs_from=0))
+    [part] = complete(core, request(prompt_logprobs_from=start))
     assert len(everything.prompt_logprobs) == len(PROMPT) and everything.prompt_logprobs[0] is None
     assert part.prompt_logprobs == pytest.approx(everything.prompt_logprobs[start:], abs=1e-3)
 
 
-def test_output_scores_are_taken_before_temperature(loop):
-    [made] = complete(loop, request(temperature=3, top_k=50, logprobs=True))
-    [scored] = complete(loop, request(prompt=PROMPT + made.token_ids, max_tokens=0, prompt_logprobs_from=len(PROMPT)))
+def test_output_scores_are_taken_before_temperature(core):
+    [made] = complete(core, request(temperature=3, top_k=50, logprobs=True))
+    [scored] = complete(core, request(prompt=PROMPT + made.token_ids, max_tokens=0, prompt_logprobs_from=len(PROMPT)))
     assert made.logprobs == pytest.approx(scored.prompt_logprobs, abs=0.05)
 
 
-def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(loop):
+def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(core):
     requests = [request(str(n), PROMPT[n : n + 9], max_tokens=6, seed=n, temperature=1) for n in range(4)]
-    alone = [complete(loop, one)[0].token_ids for one in requests]
-    assert [one.token_ids for one in complete(loop, *requests)] == alone
+    alone = [complete(core, one)[0].token_ids for one in requests]
+    assert [one.token_ids for one in complete(core, *requests)] == alone
 
 
-def test_the_host_programs_default_dtype_changes_nothing(folder, loop):
+def test_the_host_programs_default_dtype_changes_nothing(folder, core):
     torch.set_default_dtype(torch.bfloat16)
     try:
         with running_loop(folder) as other:
             [made] = complete(other, request(seed=1))
     finally:
         torch.set_default_dtype(torch.float32)
-    assert made.token_ids == complete(loop, request(seed=1))[0].token_ids
+    assert made.token_ids == complete(core, request(seed=1))[0].token_ids
 
 
-def test_pre_emption_changes_no_output(loop):
+def test_pre_emption_changes_no_output(core):
     # So hot that rounding cannot pick another token; the logprobs show what the model saw.
     requests = [
         request(str(n), PROMPT[n:], max_tokens=30, seed=n, temperature=1000, prompt_logprobs_from=1, logprobs=True)
         for n in range(3)
     ]
-    rows = [loop.experts.stats()["rows"]]
-    alone = [complete(loop, one)[0] for one in requests]
-    rows.append(loop.experts.stats()["rows"])
-    together = complete(loop, *requests)
-    assert loop.experts.stats()["rows"] - rows[1] > rows[1] - rows[0], "nothing was recomputed"
+    rows = [core.experts.stats()["rows"]]
+    alone = [complete(core, one)[0] for one in requests]
+    rows.append(core.experts.stats()["rows"])
+    together = complete(core, *requests)
+    assert core.experts.stats()["rows"] - rows[1] > rows[1] - rows[0], "nothing was recomputed"
     for one, expected in zip(together, alone, strict=True):
         assert one.token_ids == expected.token_ids
         assert one.logprobs == pytest.approx(expected.logprobs, abs=0.05)
@@ -103,44 +103,44 @@ def test_pre_emption_changes_no_output(loop):
 
 
 @pytest.mark.parametrize("steps", [0, 1, 5])
-def test_an_aborted_request_says_no_more_and_frees_its_pages(loop, steps):
-    loop.add(request("aborted"))
+def test_an_aborted_request_says_no_more_and_frees_its_pages(core, steps):
+    core.add(request("aborted"))
     for _ in range(steps):
-        loop.step()
-    loop.abort("aborted")
-    loop.abort("unknown")
-    assert loop.idle and loop.step() == []
-    assert complete(loop, request(prompt=[1] * CONTEXT, max_tokens=0))[0].finish_reason == "length"
+        core.step()
+    core.abort("aborted")
+    core.abort("unknown")
+    assert core.idle and core.step() == []
+    assert complete(core, request(prompt=[1] * CONTEXT, max_tokens=0))[0].finish_reason == "length"
 
 
 @pytest.mark.parametrize(
     ("prompt", "message"), [([], "empty"), ([1] * CONTEXT, "has 100 tokens"), ([1, 260], "260"), ([-1, 1], "-1")]
 )
-def test_a_prompt_that_cannot_run_is_refused(loop, prompt, message):
+def test_a_prompt_that_cannot_run_is_refused(core, prompt, message):
     with pytest.raises(RequestError, match=f"prompt: .*{message}"):
-        loop.add(request(prompt=prompt))
-    assert loop.idle
+        core.add(request(prompt=prompt))
+    assert core.idle
 
 
 def test_the_four_limits_take_effect(folder):
     limits = {"context_length": 40, "max_total_tokens": 160, "max_running_requests": 2, "max_queued_requests": 1}
-    with running_loop(folder, **limits) as loop:
+    with running_loop(folder, **limits) as core:
         with pytest.raises(RequestError, match="context of 40"):
-            loop.add(request(prompt=[1] * 40))
+            core.add(request(prompt=[1] * 40))
         for id in "abc":
-            loop.add(request(id, max_tokens=None))
+            core.add(request(id, max_tokens=None))
         with pytest.raises(QueueFullError, match="--max-queued-requests 1"):
-            loop.add(request("refused"))
-        steps = [[update.id for update in loop.step()] for _ in range(2 * (40 - len(PROMPT)))]
-        assert steps == [["a", "b"]] * 22 + [["c"]] * 22 and loop.idle
-        assert loop.stats().cache_tokens == 160
+            core.add(request("refused"))
+        steps = [[output.id for output in core.step()] for _ in range(2 * (40 - len(PROMPT)))]
+        assert steps == [["a", "b"]] * 22 + [["c"]] * 22 and core.idle
+        assert core.stats().cache_tokens == 160
 
 
-def test_an_id_in_use_is_refused(loop):
-    loop.add(request())
+def test_an_id_in_use_is_refused(core):
+    core.add(request())
     with pytest.raises(RequestError, match="in use"):
-        loop.add(request())
-    loop.abort("a")
+        core.add(request())
+    core.abort("a")
 
 
 def test_logits_that_are_not_finite_end_only_their_request(tmp_path):
@@ -149,15 +149,15 @@ def test_logits_that_are_not_finite_end_only_their_request(tmp_path):
     tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
     tensors["model.embed_tokens.weight"][poisoned] = math.nan
     save_file(tensors, shard)
-    with running_loop(folder) as loop:
-        [before] = complete(loop, request(temperature=0))
+    with running_loop(folder) as core:
+        [before] = complete(core, request(temperature=0))
         sampled, beside, scored = complete(
-            loop,
+            core,
             request("sampled", [poisoned, *PROMPT, *PROMPT]),
             request(temperature=0),
             request("scored", [poisoned, 1], max_tokens=0, prompt_logprobs_from=0),
         )
-        [on_the_same_pages] = complete(loop, request(temperature=0))
+        [on_the_same_pages] = complete(core, request(temperature=0))
     for failed in (sampled, scored):
         assert (failed.finish_reason, failed.token_ids) == ("error", []) and "not finite" in failed.error
     assert beside.token_ids == on_the_same_pages.token_ids == before.token_ids and before.finish_reason == "length"
@@ -166,15 +166,15 @@ def test_logits_that_are_not_finite_end_only_their_request(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_dummy_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch, family):
     shape = {"num_hidden_layers": 24, "num_experts_per_tok": 2}
-    with running_loop(write_random_checkpoint(tmp_path, family, **shape), load_format="dummy") as loop:
-        last_layer, submit = Counter(), loop.experts.submit
+    with running_loop(write_random_checkpoint(tmp_path, family, **shape), load_format="dummy") as core:
+        last_layer, submit = Counter(), core.experts.submit
 
         def count_and_submit(layer, x, ids, *rest):
             last_layer.update(ids.flatten().tolist() if layer == 23 else [])
             submit(layer, x, ids, *rest)
 
-        monkeypatch.setattr(loop.experts, "submit", count_and_submit)
-        [whole] = complete(loop, request(prompt=list(range(256)), max_tokens=1))
+        monkeypatch.setattr(core.experts, "submit", count_and_submit)
+        [whole] = complete(core, request(prompt=list(range(256)), max_tokens=1))
     even_share = 256 * 2 / 7
     assert whole.finish_reason == "length" and len(last_layer) == 7
     assert even_share / 2 < min(last_layer.values()) and max(last_layer.values()) < even_share * 2
@@ -190,9 +190,9 @@ def test_a_step_without_its_sidecar_raises_and_emits_nothing(folder):
     settings = Settings(model=str(folder), device="cpu")
     with start_sidecar(settings, folder) as sidecar:
         sidecar.wait_ready()
-        with closing(EngineCore(settings, folder, sidecar.address)) as loop:
-            loop.add(request())
-            assert len(loop.step()) == 1
+        with closing(EngineCore(settings, folder, sidecar.address)) as core:
+            core.add(request())
+            assert len(core.step()) == 1
             sidecar.close()
             with pytest.raises(ServiceError, match="sidecar"):
-                loop.step()
+                core.step()

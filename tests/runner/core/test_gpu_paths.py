@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from kt_service.bench.loops import trial_loop
+from kt_service.bench.loops import trial_core
 from kt_service.bench.paths import Paths
 from kt_service.bench.rounds import time_round
 from kt_service.common.errors import ServiceError, StartError
@@ -68,26 +68,26 @@ def request(id="a", prompt=PROMPT, **params):
     return Request(id, prompt, SamplingParams(**{"max_tokens": 12, "ignore_eos": True, "temperature": 0} | params))
 
 
-def pages_in_use(loop):
-    return sum(pool.in_use for pool in loop.scheduler.allocator.pools.values())
+def pages_in_use(core):
+    return sum(pool.in_use for pool in core.scheduler.allocator.pools.values())
 
 
-def assert_parity(loop, reference, modes=("prefill batched", "decode batched")):
-    ratios = {mode: reference.ratio(loop, mode) for mode in modes}
+def assert_parity(core, reference, modes=("prefill batched", "decode batched")):
+    ratios = {mode: reference.ratio(core, mode) for mode in modes}
     assert all(ratio <= RANDOM_BOUND for ratio in ratios.values()), ratios
-    assert pages_in_use(loop) == 0
+    assert pages_in_use(core) == 0
 
 
 @every_gpu
 @pytest.mark.parametrize("graphs", [True, False])
 def test_parity_with_graphs_on_and_off(gpu, folder, reference, graphs):
-    with gpu_loop(gpu, folder, disable_cuda_graph=not graphs) as loop:
-        assert_parity(loop, reference, MODES)
-        assert ("no CUDA graphs" in loop.info.paths) != graphs
+    with gpu_loop(gpu, folder, disable_cuda_graph=not graphs) as core:
+        assert_parity(core, reference, MODES)
+        assert ("no CUDA graphs" in core.info.paths) != graphs
         if graphs:
-            assert loop.runner.graphs.sizes == [1, 2, 4, 8] and loop.runner.graphs.replays > 200
+            assert core.runner.graphs.sizes == [1, 2, 4, 8] and core.runner.graphs.replays > 200
         if graphs and gpu == "cuda":
-            assert loop.runner.graphs.recorder.allocations_in_capture == 0
+            assert core.runner.graphs.recorder.allocations_in_capture == 0
 
 
 @every_gpu
@@ -96,12 +96,12 @@ def test_parity_with_graphs_on_and_off(gpu, folder, reference, graphs):
     [({"cuda_graph_max_bs": 3}, [1, 2, 3]), ({"cuda_graph_bs": [3, 2], "cuda_graph_max_bs": 8}, [2, 3])],
 )
 def test_batches_above_the_largest_graph_run_eagerly(gpu, folder, options, sizes):
-    with gpu_loop(gpu, folder, skip_server_warmup=True, **options) as loop:
-        assert f"CUDA graphs for batches of {str(sizes)[1:-1]}, and none above" in loop.info.paths
-        wholes = complete(loop, *(request(str(n), [7], max_tokens=2 * n, logprobs=True) for n in (1, 2, 3, 4)))
-        assert loop.runner.graphs.replays == 8 - 2
+    with gpu_loop(gpu, folder, skip_server_warmup=True, **options) as core:
+        assert f"CUDA graphs for batches of {str(sizes)[1:-1]}, and none above" in core.info.paths
+        wholes = complete(core, *(request(str(n), [7], max_tokens=2 * n, logprobs=True) for n in (1, 2, 3, 4)))
+        assert core.runner.graphs.replays == 8 - 2
         assert wholes[0].logprobs == pytest.approx(
-            complete(loop, request(prompt=[7], logprobs=True))[0].logprobs[:2], abs=0.05
+            complete(core, request(prompt=[7], logprobs=True))[0].logprobs[:2], abs=0.05
         )
 
 
@@ -113,13 +113,13 @@ def test_batches_above_the_largest_graph_run_eagerly(gpu, folder, options, sizes
 def test_mixed_adapters_in_graphs(gpu, folder, reference, adapted, monkeypatch, resident, overlaps):
     folders, mixed = adapted
     monkeypatch.setattr(DecodeGraphs, "_trial_seconds", lambda graphs, size, lane: (lane is IN_ORDER) == overlaps)
-    with gpu_loop(gpu, folder, kt_num_gpu_experts=resident, max_lora_rank=20, skip_server_warmup=not overlaps) as loop:
-        assert any(path.startswith("4 LoRA slots up to rank 20 (") for path in loop.info.paths)
-        load_all(loop, folders)
-        with taking(loop, TAKEN):
-            assert_parity(loop, mixed)
-        assert loop.runner.graphs.replays == max(map(len, mixed.texts)) - 1
-        assert_parity(loop, reference, ["prefill batched"])
+    with gpu_loop(gpu, folder, kt_num_gpu_experts=resident, max_lora_rank=20, skip_server_warmup=not overlaps) as core:
+        assert any(path.startswith("4 LoRA slots up to rank 20 (") for path in core.info.paths)
+        load_all(core, folders)
+        with taking(core, TAKEN):
+            assert_parity(core, mixed)
+        assert core.runner.graphs.replays == max(map(len, mixed.texts)) - 1
+        assert_parity(core, reference, ["prefill batched"])
 
 
 def test_the_first_product_overlaps_in_the_batches_where_that_is_faster(folder, adapted, monkeypatch):
@@ -131,18 +131,18 @@ def test_the_first_product_overlaps_in_the_batches_where_that_is_faster(folder, 
         return 1 if (recorder.side_stream.forks > forks) == (len(residuals[-1]) == 2) else 2
 
     monkeypatch.setattr(Rerunner, "seconds", seconds)
-    with gpu_loop("simulated", folder, cuda_graph_bs=[1, 2], skip_server_warmup=True) as loop:
-        assert "LoRA overlaps the base products in batches of 2 (measured)" in loop.info.paths
+    with gpu_loop("simulated", folder, cuda_graph_bs=[1, 2], skip_server_warmup=True) as core:
+        assert "LoRA overlaps the base products in batches of 2 (measured)" in core.info.paths
         with torch.inference_mode():
-            without, emptied = (loop.runner.graphs._graphs[1, kind].replay()[0] for kind in (False, True))
+            without, emptied = (core.runner.graphs._graphs[1, kind].replay()[0] for kind in (False, True))
         assert torch.equal(without, emptied) and not torch.allclose(residuals[-1], without, rtol=0.05)
 
-        load_all(loop, adapted[0])
-        lane, steps = loop.runner.graphs.recorder.side_stream, 3
+        load_all(core, adapted[0])
+        lane, steps = core.runner.graphs.recorder.side_stream, 3
         for taken, overlaps in ((["low"], False), ([None, None], False), ([None, "low"], True)):
             joins = lane.joins
-            with taking(loop, taken):
-                complete(loop, *(request(str(n), [7], max_tokens=steps) for n in range(len(taken))))
+            with taking(core, taken):
+                complete(core, *(request(str(n), [7], max_tokens=steps) for n in range(len(taken))))
             assert lane.joins - joins == overlaps * steps * LAYERS * 3  # qkv, the output and the router
 
 
@@ -152,12 +152,12 @@ def test_mixed_adapters_in_a_long_prefill(gpu, folder, adapted, slots):
     """With one slot they take turns, so each is seated over another."""
     folders, mixed = adapted
     options = {"kt_gpu_prefill_token_threshold": 2, "kt_num_gpu_experts": 2, "chunked_prefill_size": 40}
-    with gpu_loop(gpu, folder, max_loras_per_batch=slots, **options) as loop:
-        load_all(loop, folders)
-        calls = loop.experts.stats()["calls"]
-        with taking(loop, TAKEN):
-            assert_parity(loop, mixed, ["prefill batched"])
-        assert loop.runner.executors.streamed_experts and loop.experts.stats()["calls"] == calls
+    with gpu_loop(gpu, folder, max_loras_per_batch=slots, **options) as core:
+        load_all(core, folders)
+        calls = core.experts.stats()["calls"]
+        with taking(core, TAKEN):
+            assert_parity(core, mixed, ["prefill batched"])
+        assert core.runner.executors.streamed_experts and core.experts.stats()["calls"] == calls
 
 
 @every_gpu
@@ -165,47 +165,47 @@ def test_mixed_adapters_in_a_long_prefill(gpu, folder, adapted, slots):
 def test_a_prompt_leaves_a_long_prefill_that_others_share(gpu, folder, adapted):
     scoring = SamplingParams(max_tokens=0, prompt_logprobs_from=1)
     requests = [Request(str(n), PROMPT[n:], scoring, adapter) for n, adapter in enumerate(["low", "high", None])]
-    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=100, chunked_prefill_size=40) as loop:
-        load_all(loop, adapted[0])
-        expected = complete(loop, *requests)
+    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=100, chunked_prefill_size=40) as core:
+        load_all(core, adapted[0])
+        expected = complete(core, *requests)
         for one in requests:
-            loop.add(one)
-        assert loop.step() == loop.step() == []
-        loop.abort("0")
-        updates = [update for _ in range(LAYERS - 1) for update in loop.step()]
-        assert loop.idle and not loop.leaks()
-    for update, whole in zip(updates, expected[1:], strict=True):
-        assert update.prompt_logprobs == pytest.approx(whole.prompt_logprobs, abs=0.05)
+            core.add(one)
+        assert core.step() == core.step() == []
+        core.abort("0")
+        outputs = [output for _ in range(LAYERS - 1) for output in core.step()]
+        assert core.idle and not core.leaks()
+    for output, whole in zip(outputs, expected[1:], strict=True):
+        assert output.prompt_logprobs == pytest.approx(whole.prompt_logprobs, abs=0.05)
 
 
 @every_gpu
 def test_a_step_without_adapters_launches_nothing_for_them(gpu, folder, adapted, monkeypatch):
-    with gpu_loop(gpu, folder, disable_cuda_graph=True, skip_server_warmup=True) as loop:
-        load_all(loop, adapted[0])
-        complete(loop, replace(request(), adapter="low"))
+    with gpu_loop(gpu, folder, disable_cuda_graph=True, skip_server_warmup=True) as core:
+        load_all(core, adapted[0])
+        complete(core, replace(request(), adapter="low"))
         monkeypatch.setattr(LoRASlots, "__init__", Mock(side_effect=AssertionError))
-        assert complete(loop, request())[0].finish_reason == "length"
+        assert complete(core, request())[0].finish_reason == "length"
 
 
 @every_gpu
 def test_padding_rows_choose_no_experts(gpu, tmp_path):
     folder = write_random_checkpoint(tmp_path / "model", "qwen3_moe", num_experts_per_tok=1)
-    with gpu_loop(gpu, folder) as loop:
-        before = loop.experts.stats()
-        complete(loop, *(request(name, [7], max_tokens=20) for name in "abc"))  # alike, so they choose alike
-        rows, reads = (loop.experts.stats()[name] - before[name] for name in ("rows", "expert_reads"))
+    with gpu_loop(gpu, folder) as core:
+        before = core.experts.stats()
+        complete(core, *(request(name, [7], max_tokens=20) for name in "abc"))  # alike, so they choose alike
+        rows, reads = (core.experts.stats()[name] - before[name] for name in ("rows", "expert_reads"))
         assert (rows, reads) == (4 * 20 * LAYERS, 20 * LAYERS)
 
 
 @every_gpu
 @pytest.mark.parametrize(("threshold", "streams"), [(138, True), (139, False)])
 def test_parity_on_each_side_of_the_switch_point(gpu, folder, reference, threshold, streams):
-    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=threshold, chunked_prefill_size=40) as loop:
-        calls = loop.experts.stats()["calls"]
-        assert_parity(loop, reference, ["prefill batched"])  # 138 tokens
-        assert (loop.experts.stats()["calls"] == calls) == streams
+    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=threshold, chunked_prefill_size=40) as core:
+        calls = core.experts.stats()["calls"]
+        assert_parity(core, reference, ["prefill batched"])  # 138 tokens
+        assert (core.experts.stats()["calls"] == calls) == streams
         # Four pieces of attention, and the weights move once.
-        assert loop.runner.executors.streamed_experts == streams * LAYERS * EXPERTS
+        assert core.runner.executors.streamed_experts == streams * LAYERS * EXPERTS
 
 
 @every_gpu
@@ -214,39 +214,39 @@ def test_a_long_prompt_skips_resident_experts_and_fits_through_small_buffers(gpu
     reference = make_reference(folder, random_texts((300, 63)))
     with gpu_loop(
         gpu, folder, kt_gpu_prefill_token_threshold=16, kt_num_gpu_experts=2, chunked_prefill_size=100
-    ) as loop:
-        assert [len(buffer.bank) for buffer in loop.runner.executors.staging.buffers] == [1, 1]
-        assert_parity(loop, reference, ["prefill batched"])
-        assert loop.runner.executors.streamed_experts == LAYERS * (EXPERTS - 2)
+    ) as core:
+        assert [len(buffer.bank) for buffer in core.runner.executors.staging.buffers] == [1, 1]
+        assert_parity(core, reference, ["prefill batched"])
+        assert core.runner.executors.streamed_experts == LAYERS * (EXPERTS - 2)
 
 
 @every_gpu
 def test_a_short_prompt_moves_only_the_experts_that_it_chose(gpu, tmp_path):
     folder = write_random_checkpoint(tmp_path / "model", "qwen3_moe", num_experts_per_tok=1)
-    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=2) as loop:
-        complete(loop, request(prompt=[1, 2], max_tokens=1))
-        assert LAYERS <= loop.runner.executors.streamed_experts <= 2 * LAYERS
+    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=2) as core:
+        complete(core, request(prompt=[1, 2], max_tokens=1))
+        assert LAYERS <= core.runner.executors.streamed_experts <= 2 * LAYERS
 
 
 @every_gpu
 def test_the_switch_point_is_measured_unless_it_is_given(gpu, folder, reference):
-    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=None, chunked_prefill_size=64) as loop:
-        assert any("(measured)" in path for path in loop.info.paths)
-        timings = loop.runner.executors.switch.timings
-        assert timings[0].rows == 16 and all(min(timing) > 0 for timing in timings)
-        assert_parity(loop, reference)
+    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=None, chunked_prefill_size=64) as core:
+        assert any("(measured)" in path for path in core.info.paths)
+        timings = core.runner.executors.switch.timings
+        assert timings[0].tokens == 16 and all(min(timing) > 0 for timing in timings)
+        assert_parity(core, reference)
 
 
 @every_gpu
 def test_the_gpu_pulls_its_share_of_a_decode_step(gpu, folder, adapted):
     folders, mixed = adapted
-    with gpu_loop(gpu, folder, gpu_pull_share=0.4, max_lora_rank=20, skip_server_warmup=True) as loop:
-        before = loop.experts.stats()["expert_reads"]
-        complete(loop, request(prompt=[7], max_tokens=5))
-        assert loop.experts.stats()["expert_reads"] - before == 5 * LAYERS * (TOP_K - 2)
-        load_all(loop, folders)
-        with taking(loop, TAKEN):
-            assert_parity(loop, mixed, ["decode batched"])
+    with gpu_loop(gpu, folder, gpu_pull_share=0.4, max_lora_rank=20, skip_server_warmup=True) as core:
+        before = core.experts.stats()["expert_reads"]
+        complete(core, request(prompt=[7], max_tokens=5))
+        assert core.experts.stats()["expert_reads"] - before == 5 * LAYERS * (TOP_K - 2)
+        load_all(core, folders)
+        with taking(core, TAKEN):
+            assert_parity(core, mixed, ["decode batched"])
 
 
 @every_gpu
@@ -260,37 +260,37 @@ def test_the_pulled_share_is_measured_unless_it_is_given(gpu, folder, reference,
         return times.pop(0)
 
     monkeypatch.setattr(start, "graph_seconds", seconds)
-    with gpu_loop(gpu, folder, gpu_pull_share=None, kt_num_gpu_experts=2) as loop:
-        assert "in decode, the GPU pulls 40% of the sidecar's experts across PCIe (measured)" in loop.info.paths
-        assert_parity(loop, reference, ["decode batched"])
+    with gpu_loop(gpu, folder, gpu_pull_share=None, kt_num_gpu_experts=2) as core:
+        assert "in decode, the GPU pulls 40% of the sidecar's experts across PCIe (measured)" in core.info.paths
+        assert_parity(core, reference, ["decode batched"])
 
 
 @every_gpu
 def test_resident_experts_follow_the_routing_and_are_kept_for_the_next_start(gpu, folder, reference, profiles):
-    with gpu_loop(gpu, folder, kt_gpu_experts_ratio=0.3, kt_num_gpu_experts=7) as loop:
-        resident = loop.runner.executors.resident
+    with gpu_loop(gpu, folder, kt_gpu_experts_ratio=0.3, kt_num_gpu_experts=7) as core:
+        resident = core.runner.executors.resident
         first = resident.slot_of.tolist()
         assert len(resident.bank) == 6
-        assert_parity(loop, reference, ["decode alone", "decode batched"])
+        assert_parity(core, reference, ["decode alone", "decode batched"])
         assert resident.swaps > 0 and resident.hits > 0 and resident.slot_of.tolist() != first
     [path] = profiles.iterdir()
     rates = np.array(json.loads(path.read_text())["rates"])
-    with gpu_loop(gpu, folder, kt_num_gpu_experts=2) as loop:
-        held = (loop.runner.executors.resident.slot_of >= 0).cpu().numpy()
+    with gpu_loop(gpu, folder, kt_num_gpu_experts=2) as core:
+        held = (core.runner.executors.resident.slot_of >= 0).cpu().numpy()
         assert held.sum() == 6 and rates[held].min() >= rates[~held].max() > 0
 
 
 def test_a_benchmark_leaves_the_profile_alone(folder, profiles):
     settings = Settings(model=str(folder), device="cpu", gpu_kernels="triton", kt_num_gpu_experts=2, context_length=64)
-    with simulated_gpu(), trial_loop(replace(settings, kt_gpu_prefill_token_threshold=0), folder) as loop:
-        time_round(loop, batch=2, prompt_tokens=5, output_tokens=30, seed=0)
-        assert loop.runner.executors.resident.hits
+    with simulated_gpu(), trial_core(replace(settings, kt_gpu_prefill_token_threshold=0), folder) as core:
+        time_round(core, batch=2, prompt_tokens=5, output_tokens=30, seed=0)
+        assert core.runner.executors.resident.hits
     assert not profiles.exists()
 
 
 def test_a_benchmark_times_each_path_alone(folder):
-    with gpu_loop("simulated", folder, gpu_pull_share=0.4, kt_gpu_prefill_token_threshold=9) as loop:
-        paths, timed = Paths(loop.runner, [1]), partial(time_round, loop, 1, output_tokens=2, seed=0)
+    with gpu_loop("simulated", folder, gpu_pull_share=0.4, kt_gpu_prefill_token_threshold=9) as core:
+        paths, timed = Paths(core.runner, [1]), partial(time_round, core, 1, output_tokens=2, seed=0)
         with paths.cpu():
             on_cpu = timed(10)
         with paths.streamed():
@@ -307,9 +307,9 @@ def test_the_pulled_share_grows_while_that_is_clearly_faster(times, share):
 
 @every_gpu
 def test_experts_fill_the_memory_that_is_left(gpu, folder, reference):
-    with gpu_loop(gpu, folder, kt_num_gpu_experts=None, kt_gpu_prefill_token_threshold=None) as loop:
-        assert_parity(loop, reference)
-        assert loop.experts.stats()["calls"] == 0 and any("(100%" in path for path in loop.info.paths)
+    with gpu_loop(gpu, folder, kt_num_gpu_experts=None, kt_gpu_prefill_token_threshold=None) as core:
+        assert_parity(core, reference)
+        assert core.experts.stats()["calls"] == 0 and any("(100%" in path for path in core.info.paths)
 
 
 @every_gpu
@@ -317,23 +317,23 @@ def test_overlapped_steps_give_what_plain_ones_do(gpu, folder):
     # So hot that rounding cannot pick another token; the logprobs show what the model saw.
     draws = {"temperature": 1000, "max_tokens": 30, "logprobs": True, "prompt_logprobs_from": 1}
     requests = [request(str(n), PROMPT[n:20], seed=n, **draws) for n in range(3)] + [request("none", max_tokens=0)]
-    with gpu_loop(gpu, folder, max_total_tokens=100, chunked_prefill_size=8) as loop:  # so small that it pre-empts
-        loop.runner.overlaps = False
-        expected = [complete(loop, one)[0] for one in requests]
-        loop.runner.overlaps = True
-        for one, plain in zip(complete(loop, *requests), expected, strict=True):
+    with gpu_loop(gpu, folder, max_total_tokens=100, chunked_prefill_size=8) as core:  # so small that it pre-empts
+        core.runner.overlaps = False
+        expected = [complete(core, one)[0] for one in requests]
+        core.runner.overlaps = True
+        for one, plain in zip(complete(core, *requests), expected, strict=True):
             assert (one.token_ids, one.finish_reason) == (plain.token_ids, plain.finish_reason)
             assert one.logprobs == pytest.approx(plain.logprobs, abs=0.05)
             assert one.prompt_logprobs == pytest.approx(plain.prompt_logprobs, abs=0.05)
 
         tokens = expected[0].token_ids
-        [stopped] = complete(loop, request("0", PROMPT[:20], seed=0, stop_token_ids=[tokens[5]], **draws))
+        [stopped] = complete(core, request("0", PROMPT[:20], seed=0, stop_token_ids=[tokens[5]], **draws))
         assert (stopped.token_ids, stopped.finish_reason) == (tokens[: tokens.index(tokens[5]) + 1], "stop")
 
-        loop.add(request("0", [7, 8]))
-        assert loop.step() == []
-        loop.abort("0")  # its step is under way, and must not speak for the next request of that name
-        assert complete(loop, requests[0])[0].token_ids == tokens and pages_in_use(loop) == 0
+        core.add(request("0", [7, 8]))
+        assert core.step() == []
+        core.abort("0")  # its step is under way, and must not speak for the next request of that name
+        assert complete(core, requests[0])[0].token_ids == tokens and pages_in_use(core) == 0
 
 
 @every_gpu
@@ -342,41 +342,41 @@ def test_decodes_go_on_during_a_long_prefill(gpu, folder, monkeypatch):
     monkeypatch.setattr(pace, "PREFILL_SHARE", 0)
     # The chat's eighth token would be a near tie.
     chat, long = request("chat", PROMPT[:9], max_tokens=7), request("long", PROMPT * 6, max_tokens=3)
-    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=100, chunked_prefill_size=64) as loop:
-        alone = {one.id: complete(loop, one)[0].token_ids for one in (chat, long)}
-        loop.add(chat)
-        steps = [loop.step(), loop.step()]
-        loop.add(long)
-        while not loop.idle:
-            steps.append(loop.step())
-    updates = [update for step in steps for update in step]
-    assert [update.id for update in updates].index("long") == 2 + LAYERS - 1
-    assert {id: [t for u in updates if u.id == id for t in u.token_ids] for id in alone} == alone
+    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=100, chunked_prefill_size=64) as core:
+        alone = {one.id: complete(core, one)[0].token_ids for one in (chat, long)}
+        core.add(chat)
+        steps = [core.step(), core.step()]
+        core.add(long)
+        while not core.idle:
+            steps.append(core.step())
+    outputs = [output for step in steps for output in step]
+    assert [output.id for output in outputs].index("long") == 2 + LAYERS - 1
+    assert {id: [t for u in outputs if u.id == id for t in u.token_ids] for id in alone} == alone
 
 
 @every_gpu
 def test_a_long_prefill_is_dropped_at_a_layers_edge(gpu, folder):
-    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=100) as loop:
-        [expected] = complete(loop, request(prompt=PROMPT * 6))
-        moved = loop.runner.executors.streamed_experts
-        loop.add(request(prompt=PROMPT * 7))
-        assert loop.step() == loop.step() == []
-        loop.abort("a")
-        assert loop.step() == [] and loop.idle and pages_in_use(loop) == 0
-        assert loop.runner.executors.streamed_experts - moved == 2 * EXPERTS  # one layer, and one ahead
-        assert complete(loop, request(prompt=PROMPT * 6))[0].token_ids == expected.token_ids
+    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=100) as core:
+        [expected] = complete(core, request(prompt=PROMPT * 6))
+        moved = core.runner.executors.streamed_experts
+        core.add(request(prompt=PROMPT * 7))
+        assert core.step() == core.step() == []
+        core.abort("a")
+        assert core.step() == [] and core.idle and pages_in_use(core) == 0
+        assert core.runner.executors.streamed_experts - moved == 2 * EXPERTS  # one layer, and one ahead
+        assert complete(core, request(prompt=PROMPT * 6))[0].token_ids == expected.token_ids
 
 
 @every_gpu
 def test_nothing_is_emitted_once_the_sidecar_has_failed(gpu, folder):
-    with gpu_loop(gpu, folder) as loop:
-        loop.add(request())
-        assert loop.step() == [] and len(loop.step()) == 1
-        loop.runner.executors._reroute = lambda layer, ids: ids + 1000
-        loop.runner.graphs = None
+    with gpu_loop(gpu, folder) as core:
+        core.add(request())
+        assert core.step() == [] and len(core.step()) == 1
+        core.runner.executors._reroute = lambda layer, ids: ids + 1000
+        core.runner.graphs = None
         with pytest.raises(ServiceError, match="refused"):
-            assert len(loop.step()) == 1  # the step before, if it is collected before the failure
-            loop.step()
+            assert len(core.step()) == 1  # the step before, if it is collected before the failure
+            core.step()
 
 
 @pytest.mark.parametrize("flag", ["kt_num_gpu_experts", "kt_gpu_experts_ratio", "kt_gpu_prefill_token_threshold"])
@@ -389,9 +389,9 @@ def test_a_flag_for_gpu_experts_is_never_ignored(folder, flag):
 def test_a_launch_line_for_a_gpu_starts_without_one_and_is_told_so(folder, capsys, monkeypatch):
     monkeypatch.setattr("kt_service.runner.worker.costs.free_memory", lambda: 1 << 29)
     options = {"kt_num_gpu_experts": 2, "cuda_graph_max_bs": 4, "context_length": 2048, "max_total_tokens": 99}
-    with running_loop(folder, chunked_prefill_size=65536, **options) as loop:
-        assert f"memory allows {loop.runner.plan.cache.step_rows:,} tokens in a step" in loop.info.paths
-        assert loop.info.context_length == 99
+    with running_loop(folder, chunked_prefill_size=65536, **options) as core:
+        assert f"memory allows {core.runner.plan.cache.step_tokens:,} tokens in a step" in core.info.paths
+        assert core.info.context_length == 99
     warnings = capsys.readouterr().err
     assert warnings.count("without a GPU, these have no effect: --kt-num-gpu-experts, --cuda-graph-max-bs") == 1
     assert "--max-total-tokens 99 shortens --context-length 2048" in warnings
@@ -400,25 +400,25 @@ def test_a_launch_line_for_a_gpu_starts_without_one_and_is_told_so(folder, capsy
 def test_mem_fraction_static_sizes_the_cache(folder, monkeypatch):
     monkeypatch.setattr("kt_service.runner.worker.costs.free_memory", lambda: 1 << 30)
     token_bytes = LAYERS * 2 * 2 * 48 * 2
-    with running_loop(folder, mem_fraction_static=0.05) as loop:
-        assert loop.info.cache_tokens * token_bytes == pytest.approx(0.05 * 2**30, rel=0.01)
+    with running_loop(folder, mem_fraction_static=0.05) as core:
+        assert core.info.cache_tokens * token_bytes == pytest.approx(0.05 * 2**30, rel=0.01)
 
 
 @pytest.mark.parametrize("skips", [False, True])
 def test_the_warm_up_can_be_skipped(folder, monkeypatch, skips):
     monkeypatch.setattr(Runner, "warm_up", warm_up := Mock())
-    with gpu_loop("simulated", folder, skip_server_warmup=skips) as loop:
-        assert warm_up.called != skips and loop.runner.graphs
+    with gpu_loop("simulated", folder, skip_server_warmup=skips) as core:
+        assert warm_up.called != skips and core.runner.graphs
 
 
 @pytest.mark.gpu
 def test_a_step_never_waits_for_the_gpu(folder):
-    with gpu_loop("cuda", folder, kt_num_gpu_experts=2) as loop:
+    with gpu_loop("cuda", folder, kt_num_gpu_experts=2) as core:
         for n, params in enumerate([{}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 5}]):
-            loop.add(request(str(n), max_tokens=100, **params))
+            core.add(request(str(n), max_tokens=100, **params))
         torch.cuda.set_sync_debug_mode("error")  # it allows waiting for an event
         try:
-            while not loop.idle:
-                loop.step()
+            while not core.idle:
+                core.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")

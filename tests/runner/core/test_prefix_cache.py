@@ -45,50 +45,50 @@ def error(ours, theirs):
     return fmean(abs(a - b) for a, b in zip(ours.prompt_logprobs, theirs.prompt_logprobs, strict=True))
 
 
-def cold_run(loop, request):
-    assert loop.flush_cache()
-    [whole] = complete(loop, request)
+def cold_run(core, request):
+    assert core.flush_cache()
+    [whole] = complete(core, request)
     assert whole.cached_tokens == 0
     return whole
 
 
-def expert_rows(loop):
-    return loop.experts.stats()["rows"]
+def expert_rows(core):
+    return core.experts.stats()["rows"]
 
 
-def check_conversation(loop, folder, monkeypatch):
-    [answer] = complete(loop, Request("first", FIRST, SamplingParams(max_tokens=25, ignore_eos=True, seed=1)))
+def check_conversation(core, folder, monkeypatch):
+    [answer] = complete(core, Request("first", FIRST, SamplingParams(max_tokens=25, ignore_eos=True, seed=1)))
     next_turn = scoring("next", FIRST + answer.token_ids, SECOND)
     rendered_anew = scoring("rendered anew", FIRST[:-4], OTHER)
-    rows_before, rows_per_token = expert_rows(loop), len(read_config(folder).moe_layers)
-    cached, cached_anew, copy = complete(loop, next_turn, rendered_anew, replace(next_turn, id="copy"))
+    rows_before, rows_per_token = expert_rows(core), len(read_config(folder).moe_layers)
+    cached, cached_anew, copy = complete(core, next_turn, rendered_anew, replace(next_turn, id="copy"))
     assert [whole.cached_tokens for whole in (answer, cached, cached_anew, copy)] == [0, 432, 400, 432]
-    stats = loop.stats()
+    stats = core.stats()
     assert stats.cached_tokens == 432 + 400 + 432
     new_tokens = stats.prompt_tokens - len(FIRST) - stats.cached_tokens
-    assert expert_rows(loop) - rows_before == new_tokens * rows_per_token
+    assert expert_rows(core) - rows_before == new_tokens * rows_per_token
 
     restores = []
     with monkeypatch.context() as patch:  # a planted fault: the snapshot is not copied back
-        patch.setattr(loop.runner, "copy_pages", restores.append)
-        [faulty] = complete(loop, rendered_anew)
+        patch.setattr(core.runner, "copy_pages", restores.append)
+        [faulty] = complete(core, rendered_anew)
 
-    cold, cold_anew = (cold_run(loop, turn) for turn in (next_turn, rendered_anew))
+    cold, cold_anew = (cold_run(core, turn) for turn in (next_turn, rendered_anew))
     assert max(error(cached, cold), error(copy, cold), error(cached_anew, cold_anew)) < TOLERANCE
-    if loop.runner.cache_groups == [FULL]:
+    if core.runner.cache_groups == [FULL]:
         assert not restores
     else:
         assert error(faulty, cold_anew) > 5 * TOLERANCE
 
 
 def test_a_cached_turn_scores_as_a_cold_one(folder, monkeypatch):
-    with running_loop(folder, **OPTIONS) as loop:
-        check_conversation(loop, folder, monkeypatch)
+    with running_loop(folder, **OPTIONS) as core:
+        check_conversation(core, folder, monkeypatch)
 
 
 @every_gpu
 @pytest.mark.long
 def test_the_same_in_overlapped_steps_and_a_streamed_prefill(gpu, folder, monkeypatch):
-    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=200, disable_cuda_graph=gpu != "cuda", **OPTIONS) as loop:
-        check_conversation(loop, folder, monkeypatch)
-        assert loop.runner.executors.streamed_experts
+    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=200, disable_cuda_graph=gpu != "cuda", **OPTIONS) as core:
+        check_conversation(core, folder, monkeypatch)
+        assert core.runner.executors.streamed_experts

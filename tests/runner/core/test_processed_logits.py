@@ -52,21 +52,21 @@ def tokenizer_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def loop(folder, tokenizer_folder):
+def core(folder, tokenizer_folder):
     with running_loop(
         folder, tokenizer_path=str(tokenizer_folder), max_total_tokens=192, chunked_prefill_size=16
-    ) as loop:
-        yield loop
+    ) as core:
+        yield core
 
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
-def overlaps(request, loop, monkeypatch):
-    monkeypatch.setattr(loop.runner, "overlaps", request.param)
+def overlaps(request, core, monkeypatch):
+    monkeypatch.setattr(core.runner, "overlaps", request.param)
 
 
 @pytest.fixture(scope="module")
-def admission(loop, tokenizer_folder):
-    with closing(Admission(load_tokenizer(tokenizer_folder), loop.info)) as admission:
+def admission(core, tokenizer_folder):
+    with closing(Admission(load_tokenizer(tokenizer_folder), core.info)) as admission:
         yield admission
 
 
@@ -82,29 +82,29 @@ def text_of(admission):
     return lambda request, whole: CompletionBuilder(request, admission.tokenizer).add(whole).text
 
 
-def workers(loop):
-    process, *_ = loop._matchers.source._started
+def workers(core):
+    process, *_ = core._matchers.source._started
     return [child.pid for child in psutil.Process(process.pid).children() if not is_gone(child.pid)]
 
 
-def step_until(loop, condition):
-    updates = []
-    while not condition(updates):
-        assert not loop.idle
-        updates += loop.step()
-    return updates
+def step_until(core, condition):
+    outputs = []
+    while not condition(outputs):
+        assert not core.idle
+        outputs += core.step()
+    return outputs
 
 
 def has_ended(request):
-    return lambda updates: any(update.id == request.id and update.finish_reason for update in updates)
+    return lambda outputs: any(output.id == request.id and output.finish_reason for output in outputs)
 
 
-def test_a_mixed_batch_keeps_each_constraint_through_pre_emption(loop, overlaps, ask, text_of, monkeypatch):
+def test_a_mixed_batch_keeps_each_constraint_through_pre_emption(core, overlaps, ask, text_of, monkeypatch):
     def compiled(grammar):  # or the others could end before its request starts
-        wait_until((matcher := matchers.Matcher(loop._matchers, grammar)).is_ready)
+        wait_until((matcher := matchers.Matcher(core._matchers, grammar)).is_ready)
         return matcher
 
-    monkeypatch.setattr(loop._matchers, "open", compiled)
+    monkeypatch.setattr(core._matchers, "open", compiled)
     requests = [
         ask(max_tokens=40, ignore_eos=True, temperature=1000),
         ask(json_schema=SCHEMA),
@@ -113,78 +113,78 @@ def test_a_mixed_batch_keeps_each_constraint_through_pre_emption(loop, overlaps,
         ask(max_tokens=30, logit_bias=dict.fromkeys(range(6), 100), repetition_penalty=100),
         ask(regex="[a-z]+", min_tokens=25, logit_bias={EOS: 100}),
     ]
-    [alone] = complete(loop, requests[0])
-    preemptions = loop.stats().preemptions
-    plain, *_, penalised, _ = wholes = complete(loop, *requests)
+    [alone] = complete(core, requests[0])
+    preemptions = core.stats().preemptions
+    plain, *_, penalised, _ = wholes = complete(core, *requests)
     _, document, code, brackets, _, word = map(text_of, requests, wholes)
 
-    assert loop.stats().preemptions > preemptions
+    assert core.stats().preemptions > preemptions
     assert plain.token_ids == alone.token_ids
     jsonschema.validate(json.loads(document), SCHEMA)
     assert re.fullmatch(PATTERN, code) and re.fullmatch("[a-z]{25}", word) and brackets == "(" * 50 + "x" + ")" * 50
     assert {whole.finish_reason for whole in wholes if whole not in (plain, penalised)} == {"stop"}
     assert sorted(penalised.token_ids[:6]) == list(range(6))
-    wait_until(lambda: not workers(loop))
+    wait_until(lambda: not workers(core))
 
 
-def test_a_grammar_is_cut_off_by_max_tokens_and_prolonged_by_ignore_eos(loop, ask, text_of):
+def test_a_grammar_is_cut_off_by_max_tokens_and_prolonged_by_ignore_eos(core, ask, text_of):
     requests = [
         ask(regex="a{9}", max_tokens=4),
         ask(regex="a+", max_tokens=5, ignore_eos=True, logit_bias={EOS: 100}),
         ask(regex="aa", ignore_eos=True),
     ]
-    wholes = complete(loop, *requests)
+    wholes = complete(core, *requests)
     assert list(map(text_of, requests, wholes)) == ["aaaa", "aaaaa", "aa"]
     assert [whole.finish_reason for whole in wholes] == ["length", "length", "stop"]
 
 
-def test_a_marker_comes_only_where_a_grammar_names_it(loop, admission, ask):
+def test_a_marker_comes_only_where_a_grammar_names_it(core, admission, ask):
     marker, params = EOS + 1, SamplingParams(max_tokens=5, logit_bias={EOS + 1: 100})
     named = admission.admit_ids("prompt", admission.tokenize("hi"), params, None, f'start: <[{marker}]> "a"')
-    by_id, as_text = complete(loop, named, ask(regex=".*", max_tokens=5, logit_bias={marker: 100, 255 - 0xFF: 100}))
+    by_id, as_text = complete(core, named, ask(regex=".*", max_tokens=5, logit_bias={marker: 100, 255 - 0xFF: 100}))
     assert by_id.token_ids == [marker, 255 - ord("a"), EOS]
     assert not {marker, 255 - 0xFF} & set(as_text.token_ids)
 
 
-def test_a_slow_grammar_holds_up_nobody_and_fails_alone(loop, overlaps, ask, monkeypatch):
+def test_a_slow_grammar_holds_up_nobody_and_fails_alone(core, overlaps, ask, monkeypatch):
     slow, other = ask(ebnf=AMBIGUOUS, max_tokens=140, min_tokens=140), ask(regex="a{5}")
-    loop.add(slow)
-    step_until(loop, lambda updates: len(updates) > 1)
-    [matcher] = loop._matchers.working
-    step_until(loop, lambda updates: not matcher._is_quick)
-    [worker] = workers(loop)
+    core.add(slow)
+    step_until(core, lambda outputs: len(outputs) > 1)
+    [matcher] = core._matchers.working
+    step_until(core, lambda outputs: not matcher._is_quick)
+    [worker] = workers(core)
     os.kill(worker, signal.SIGSTOP)
     try:
-        loop.add(other)
-        assert step_until(loop, has_ended(other))[-1].finish_reason == "stop"
+        core.add(other)
+        assert step_until(core, has_ended(other))[-1].finish_reason == "stop"
         monkeypatch.setattr(matchers, "IDLE_PATIENCE", 0)
-        assert "does not answer" in step_until(loop, has_ended(slow))[-1].error
+        assert "does not answer" in step_until(core, has_ended(slow))[-1].error
     finally:
         os.kill(worker, signal.SIGKILL)
-    complete(loop)
+    complete(core)
 
 
-def test_a_grammar_that_fails_to_compile_in_the_runner_ends_only_its_request(loop, overlaps, ask):
-    broken, fine = complete(loop, replace(ask(), grammar="start: /(/"), ask(regex="ab"))
+def test_a_grammar_that_fails_to_compile_in_the_runner_ends_only_its_request(core, overlaps, ask):
+    broken, fine = complete(core, replace(ask(), grammar="start: /(/"), ask(regex="ab"))
     assert (broken.finish_reason, broken.token_ids, fine.finish_reason) == ("error", [], "stop")
     assert "unclosed group" in broken.error
 
 
-def test_an_aborted_request_ends_its_worker(loop, overlaps, ask):
-    loop.add(request := ask(regex="a{50}"))
-    step_until(loop, len)
-    assert workers(loop)
-    loop.abort(request.id)
-    complete(loop)
-    wait_until(lambda: not workers(loop))
+def test_an_aborted_request_ends_its_worker(core, overlaps, ask):
+    core.add(request := ask(regex="a{50}"))
+    step_until(core, len)
+    assert workers(core)
+    core.abort(request.id)
+    complete(core)
+    wait_until(lambda: not workers(core))
 
 
-def test_prompt_scores_match_transformers_in_float64(folder, loop, overlaps, ask):
+def test_prompt_scores_match_transformers_in_float64(folder, core, overlaps, ask):
     prompt = PROMPT * 2  # three chunks
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
     with torch.no_grad():
         table = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
-    [whole] = complete(loop, ask(prompt, max_tokens=0, prompt_logprobs_from=0, top_logprobs=3))
+    [whole] = complete(core, ask(prompt, max_tokens=0, prompt_logprobs_from=0, top_logprobs=3))
     assert (whole.token_ids, whole.prompt_logprobs[0], whole.prompt_alternatives[0]) == ([], None, None)
     assert whole.prompt_logprobs[1:] == pytest.approx(table[range(len(table)), prompt[1:]].tolist(), abs=0.1)
     for row, alternatives in zip(table, whole.prompt_alternatives[1:], strict=True):

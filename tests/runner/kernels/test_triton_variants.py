@@ -11,7 +11,7 @@ from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
-from kt_service.runner.worker.inputs import made_up_chunk, made_up_prompts, make_step, slots_of
+from kt_service.runner.worker.inputs import made_up_chunk, made_up_prompts, make_batch, slots_of
 from tests.runner.kernels.triton_harness import variants_launched
 from tests.support.checkpoints import write_config
 
@@ -49,7 +49,7 @@ def test_the_warm_up_compiles_every_kernel_of_the_layers(tmp_path, shape):
         experts = Mock(wait=lambda: experts.submit.call_args.args[1].float())
         with variants_launched() as variants:
             for chunks in steps:
-                step = make_step(chunks, groups, experts, META, slots=slots_of(chunks, META))
+                step = make_batch(chunks, groups, experts, META, slots=slots_of(chunks, META))
                 residual, delta = model.embed(step), None
                 for layer in model.layers:
                     delta = layer.feed(residual, layer.mix(residual, delta, step), step)

@@ -67,7 +67,7 @@ def test_chunked(folder, requests, scores, running, cache_is_off, monkeypatch):
         chunks, launch = [], loop.runner.launch
         monkeypatch.setattr(loop.runner, "launch", lambda step, sampled: chunks.extend(step) or launch(step, sampled))
         assert mean_error(finish(loop, requests), scores) < 0.01
-    prompts = [chunk.sequence.id for chunk in chunks if chunk.rows > 100]
+    prompts = [chunk.sequence.id for chunk in chunks if chunk.num_tokens > 100]
     assert prompts == ["english"] * 3 + ["chinese"] * 4
 
 

@@ -30,7 +30,7 @@ from tests.support.reference import (
     random_expert,
     run_experts,
 )
-from tests.support.simulated_gpu import LateCopier, LateMark, LateStream, Watched, poisoned
+from tests.support.simulated_gpu import LateCopier, LateEvent, LateStream, Watched, poisoned
 
 HIDDEN, WIDTH, TOP_K, LAYERS = 96, 160, 3, 2  # two unequal slices
 ROWS_PER_EXPERT = (1, 0, 9, 2, 3)
@@ -70,7 +70,7 @@ class EngineLink:
     def remove_adapter(self, packed):
         self.added.remove(packed)
 
-    def seat(self, slot, packed):
+    def set_slot(self, slot, packed):
         self._seats[slot - 1] = packed
 
     def submit(self, layer, x, ids, weights, slots):
@@ -95,8 +95,8 @@ class Rig:
         factors = adapter_of(self._rng, self.executors.link.arena.layout, ADAPTERS[form], form)
         return SimpleNamespace(factors=factors, routed=self.executors.load_adapter(factors))
 
-    def seat(self, slot, adapter):
-        self.executors.seat(slot, adapter and adapter.routed)
+    def set_slot(self, slot, adapter):
+        self.executors.set_slot(slot, adapter and adapter.routed)
         self._seats[slot - 1] = adapter
 
     @torch.inference_mode()
@@ -128,12 +128,12 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
         arena.layout, activation, limit if gpu_limit is None else gpu_limit, TOP_K, device, SLOTS, MAX_RANK
     )
     grouped.warm_up = lambda: None  # slow in the interpreter
-    queue = open_stream(device) if device.type == "cuda" else LateStream(device)
-    with pytest.MonkeyPatch.context() as patch, closing(Executors(link, queue, None)) as all_three:
+    stream = open_stream(device) if device.type == "cuda" else LateStream(device)
+    with pytest.MonkeyPatch.context() as patch, closing(Executors(link, stream, None)) as all_three:
         patch.setattr(dispatch, "FETCH_AHEAD_CHOICES", 0 if ahead else 1000)
         if device.type == "cpu":
-            patch.setattr(executors, "CudaCopier", lambda arena, device: LateCopier(arena, queue))
-            grouped = Watched(grouped, queue)
+            patch.setattr(executors, "CudaCopier", lambda arena, device: LateCopier(arena, stream))
+            grouped = Watched(grouped, stream)
         with torch.inference_mode():
             all_three.open_copier()
             plan = ExpertPlan(slots, staging_slots=2, spare_bytes=spare_bytes)
@@ -141,14 +141,14 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
             all_three.set_pulling(kernels.operation(take_share), 0.4 * ("pulled" in expected), None)
             for buffer in all_three.staging.buffers:
                 poisoned(buffer.bank)
-                buffer.ready = queue.mark()
+                buffer.ready = stream.record_event()
         yield Rig(all_three, layers, {"activation": activation, "limit": limit}, share, device)
 
 
 def check(kernels, encoding, activation, limit, mixture, adapted=False, **faults):
     with rig_of(kernels, encoding, activation, limit, mixture, **faults) as rig:
         for slot, form in enumerate(ADAPTERS if adapted else [], 1):
-            rig.seat(slot, rig.load(form))
+            rig.set_slot(slot, rig.load(form))
         rig.step(adapted)
         resident, staging = rig.executors.resident, rig.executors.staging
         hits = resident.counts[resident.slot_of >= 0].sum() if resident else 0
@@ -165,8 +165,8 @@ PLAIN = TorchBackend(torch.device("cpu"))
 def cases():
     """CI takes each format and each activation at least once."""
     for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
-        marks = [] if e % len(ACTIVATIONS) == a else [pytest.mark.long]
-        yield pytest.param(encoding, activation, marks=marks, id=f"{encoding}-{activation[0]}-{activation[1]}")
+        events = [] if e % len(ACTIVATIONS) == a else [pytest.mark.long]
+        yield pytest.param(encoding, activation, events=events, id=f"{encoding}-{activation[0]}-{activation[1]}")
 
 
 @pytest.mark.parametrize(("encoding", "activation"), list(cases()))
@@ -185,9 +185,9 @@ def adapted_triton_cases():
     """The interpreter is slow, so it takes each format and each activation once, and a GPU takes every pair."""
     for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
         name = f"{encoding}-{activation[0]}-{activation[1]}"
-        yield pytest.param("cuda", encoding, activation, marks=pytest.mark.gpu, id=f"cuda-{name}")
+        yield pytest.param("cuda", encoding, activation, events=pytest.mark.gpu, id=f"cuda-{name}")
         if e % len(ACTIVATIONS) == a:
-            yield pytest.param("interpreter", encoding, activation, marks=[] if e == 2 else pytest.mark.long, id=name)
+            yield pytest.param("interpreter", encoding, activation, events=[] if e == 2 else pytest.mark.long, id=name)
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,7 @@ def test_a_delta_that_is_added_after_the_clamp_fails(monkeypatch, mixture):
     assert failure.traceback[-1].name == "assert_close"
 
 
-@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["simulated", pytest.param("cuda", events=pytest.mark.gpu)])
 def kernels(request):
     return TritonBackend(torch.device("cuda", 0)) if request.param == "cuda" else PLAIN
 
@@ -252,16 +252,16 @@ def test_adapters_take_turns_and_give_their_memory_back(kernels):
         assert (first.routed.placed.place, second.routed.placed.place) == (ON_THE_GPU, IN_PLACE)
         for seats in [(first, None, second), (second, first, first), (second, None, None)]:
             for slot, adapter in enumerate(seats, 1):
-                rig.seat(slot, adapter)
+                rig.set_slot(slot, adapter)
             rig.step()
         with pytest.raises(ValueError, match="leave its seat"):
             rig.executors.unload_adapter(second.routed)
         rig.executors.unload_adapter(first.routed)
-        rig.seat(3, third := rig.load("fused"))
+        rig.set_slot(3, third := rig.load("fused"))
         assert third.routed.placed.place == ON_THE_GPU
         rig.step()
         rig.step(adapted=False)
-        rig.seat(1, None)
+        rig.set_slot(1, None)
         rig.executors.unload_adapter(second.routed)
         rig.step()
         assert rig.executors.link.added == [third.routed.packed]
@@ -272,7 +272,7 @@ def test_adapters_stay_right_while_resident_experts_are_swapped(kernels, monkeyp
     monkeypatch.setattr(popularity, "MIN_GAIN_USES", 0)
     with rig_of(kernels, BF16, "swiglu", 0.7, "resident and sidecar") as rig:
         for slot, form in enumerate(ADAPTERS, 1):
-            rig.seat(slot, rig.load(form))
+            rig.set_slot(slot, rig.load(form))
         for _ in range(16):
             rig.step()
             with torch.inference_mode():
@@ -290,7 +290,7 @@ def test_factors_that_cannot_be_registered_are_copied_or_refused(kernels, monkey
     copies = LateCopier if kernels is PLAIN else copier.CudaCopier
     with rig_of(kernels, BF16, "swiglu", 0.7, "all three") as rig:
         monkeypatch.setattr(copies, "pin", refuse)
-        rig.seat(1, adapter := rig.load("fused"))
+        rig.set_slot(1, adapter := rig.load("fused"))
         assert adapter.routed.placed.place == PINNED_COPY and "not supported" in capsys.readouterr().err
         monkeypatch.setattr(copies, "pin_copy", refuse)
         with pytest.raises(RequestError, match=r"cannot be pinned for the GPU \(not supported\); unload another"):
@@ -309,7 +309,7 @@ def test_the_simulation_notices_an_adapter_that_is_not_waited_for(monkeypatch, h
 
     def without_waiting(*args):
         with monkeypatch.context() as patch:
-            patch.setattr(LateMark, "synchronize", lambda mark: None)
+            patch.setattr(LateEvent, "synchronize", lambda event: None)
             return careful(*args)
 
     monkeypatch.setattr(owner, hasty, without_waiting)
@@ -317,27 +317,27 @@ def test_the_simulation_notices_an_adapter_that_is_not_waited_for(monkeypatch, h
         pytest.raises(AssertionError, match={"upload": "nan", "release": "let go"}[hasty]),
         rig_of(PLAIN, BF16, "swiglu", 0, "resident", spare_bytes=ROOM_FOR_ONE) as rig,
     ):
-        rig.seat(1, adapter := rig.load("fused"))
+        rig.set_slot(1, adapter := rig.load("fused"))
         rig.step()
-        rig.seat(1, None)
+        rig.set_slot(1, None)
         rig.executors.unload_adapter(adapter.routed)
 
 
 def test_the_simulation_notices_a_seat_that_is_written_beside_the_steps():
     with rig_of(PLAIN, BF16, "swiglu", 0, "resident") as rig:
-        rig.executors._factors._queue = rig.executors._copier.queue
-        rig.seat(1, rig.load("fused"))
+        rig.executors._factors._stream = rig.executors._copier.stream
+        rig.set_slot(1, rig.load("fused"))
         with pytest.raises(AssertionError, match="being written"):
             rig.step()
 
 
 @pytest.mark.parametrize("side", ["computing", "copying"])
 def test_the_simulation_notices_a_queue_that_does_not_wait(monkeypatch, side):
-    follow = LateStream.follow
-    waits = {"computing": lambda queue: type(queue) is not LateStream, "copying": lambda queue: not queue.followed}[
+    follow = LateStream.wait_event
+    waits = {"computing": lambda stream: type(stream) is not LateStream, "copying": lambda stream: not stream.followed}[
         side
     ]
-    monkeypatch.setattr(LateStream, "follow", lambda queue, mark: waits(queue) and follow(queue, mark))
+    monkeypatch.setattr(LateStream, "wait_event", lambda stream, event: waits(stream) and follow(stream, event))
     with pytest.raises(AssertionError):
         check(PLAIN, BF16, "swiglu", 0, "streamed")
 

@@ -23,7 +23,7 @@ from tests.support.checkpoints import write_random_checkpoint
 from tests.support.processes import wait_until
 from tests.support.reference import Encoding, Matrix, RoutedAdapter, assert_close, random_factors, run_experts
 
-every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", events=pytest.mark.gpu)])
 MAX_ROWS = 700
 
 
@@ -98,7 +98,7 @@ def test_rows_come_back_as_the_reference_computes_them(folder, device, pools):
 
 
 @every_device
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, events=pytest.mark.long)])
 def test_a_dead_or_stopped_sidecar_is_an_error_not_a_hang(folder, device, number):
     with linked(folder, device) as (sidecar, link):
         os.kill(sidecar.pid, number)
@@ -137,7 +137,7 @@ def test_links_that_share_a_sidecar_have_their_own_adapters_in_the_same_slots(fo
         held[second] = held[first][::-1]
         for link, adapters in held.items():
             for slot, adapter in enumerate(adapters, 1):
-                link.seat(slot, link.add_adapter(adapter))
+                link.set_slot(slot, link.add_adapter(adapter))
         for link, adapters in held.items():
             assert_close(step(link, 1, rows), expected(folder, 1, *rows, adapters))
             assert_close(step(link, 1, rows[:3]), expected(folder, 1, *rows[:3]))
@@ -147,7 +147,7 @@ def test_links_that_share_a_sidecar_have_their_own_adapters_in_the_same_slots(fo
 def test_a_failed_load_changes_nothing_and_unloading_frees_both_sides(folder, sidecar):
     with closing(attach(sidecar.address, torch.device("cpu"), 4)) as link:
         sound, spoilt, before = random_adapter(link, 4), random_adapter(link, 8), mapped_adapters(os.getpid())
-        link.seat(1, packed := link.add_adapter(sound))
+        link.set_slot(1, packed := link.add_adapter(sound))
         spoilt.layers[-1]["down"].b[-1, -1, -1] = np.nan
         with pytest.raises(RequestError, match="NaN or infinite"):
             link.add_adapter(spoilt)

@@ -27,11 +27,11 @@ def rates_for(strategy=None, path=None):
 
 def first_set(tmp_path, rates):
     """Of four slots. The saved profile favours the second layer, and must outlast a start that learns nothing."""
-    profile, queue = Profile(tmp_path / "profile.json"), LateStream(torch.device("cpu"))
+    profile, stream = Profile(tmp_path / "profile.json"), LateStream(torch.device("cpu"))
     profile.save(saved := np.array([[0.0] * 4, [0.5] * 4]))
     arena = empty_arena(_engine.Layout(layers=2, experts=4, hidden=32, width=32, format="bf16"))
-    with closing(LateCopier(arena, queue)) as copier:
-        resident = ResidentExperts(queue, copier, 4, CONFIG.top_k, profile, rates)
+    with closing(LateCopier(arena, stream)) as copier:
+        resident = ResidentExperts(stream, copier, 4, CONFIG.top_k, profile, rates)
         resident.close()
     assert (profile.load((2, 4)) == saved).all()
     return np.flatnonzero(resident.slot_of >= 0).tolist()
@@ -105,13 +105,13 @@ def test_a_start_takes_the_counts_and_reports_the_hits_of_its_set(gpu, folder, t
     torch.save({"logical_count": counts}, path := tmp_path / "counts.pt")
     monkeypatch.setattr("kt_service.runner.offload.popularity.MIN_GAIN_USES", np.inf)
     options = {"kt_num_gpu_experts": 1, "init_expert_location": path, "disable_cuda_graph": True}
-    with gpu_loop(gpu, folder, **options) as loop:
-        executors = loop.runner.executors
+    with gpu_loop(gpu, folder, **options) as core:
+        executors = core.runner.executors
         assert (executors.resident.slot_of >= 0).nonzero().tolist() == [[1, 0], [1, 4], [1, 6]]
-        assert loop.stats().expert_choices == 0
+        assert core.stats().expert_choices == 0
         executors._reroute = lambda layer, ids: torch.arange(2, 7).to(ids).repeat(len(ids), 1)
-        complete(loop, Request("a", [1, 2, 3], SamplingParams(max_tokens=24, ignore_eos=True)))
-        stats = loop.stats()
+        complete(core, Request("a", [1, 2, 3], SamplingParams(max_tokens=24, ignore_eos=True)))
+        stats = core.stats()
     assert 15 * stats.resident_hits == 2 * stats.expert_choices > 0
 
 

@@ -36,4 +36,4 @@ def test_streaming_that_never_wins_has_no_switch_point():
 
 
 def test_a_slow_sidecar_is_not_timed_on_long_prompts():
-    assert climb(machine(3e-4, 1), 2048)[-1].rows == 256
+    assert climb(machine(3e-4, 1), 2048)[-1].tokens == 256

@@ -28,10 +28,10 @@ def test_adapted_and_base_rows_share_graphs_and_a_streamed_prefill(gpu, tmp_path
     assert (merged - base)[:4].abs().mean() > 10 * TOLERANCE
 
     options = {"kt_num_gpu_experts": 1, "kt_gpu_prefill_token_threshold": 4, "max_running_requests": 2}
-    with gpu_loop(gpu, folder, interpreted=True, cuda_graph_bs=[2], **options) as loop:
-        load(loop, "tuned", lora.save(tmp_path / "adapter"))
-        add = loop.add
-        with patch.object(loop, "add", lambda request: add(replace(request, adapter={"0": "tuned"}.get(request.id)))):
+    with gpu_loop(gpu, folder, interpreted=True, cuda_graph_bs=[2], **options) as core:
+        load(core, "tuned", lora.save(tmp_path / "adapter"))
+        add = core.add
+        with patch.object(core, "add", lambda request: add(replace(request, adapter={"0": "tuned"}.get(request.id)))):
             for mode in ("prefill batched", "decode batched"):
-                assert (our_logprobs(loop, texts, mode) - expected).abs().mean() < TOLERANCE, mode
-        assert loop.runner.graphs.replays and loop.runner.executors.streamed_experts
+                assert (our_logprobs(core, texts, mode) - expected).abs().mean() < TOLERANCE, mode
+        assert core.runner.graphs.replays and core.runner.executors.streamed_experts

@@ -72,9 +72,9 @@ class SimulatedRunner:
 
     takes_embeds, weights = True, None
 
-    def __init__(self, groups, size, slots, overlaps, switch_point, prefill_rows):
+    def __init__(self, groups, size, slots, overlaps, switch_point, prefill_tokens):
         self.cache_groups, self.adapter_slots, self.overlaps = groups, slots, overlaps
-        self.plan = SimpleNamespace(cache=size, experts=SimpleNamespace(prefill_rows=prefill_rows))
+        self.plan = SimpleNamespace(cache=size, experts=SimpleNamespace(prefill_tokens=prefill_tokens))
         self.executors, self.experts = SimpleNamespace(switch=SimpleNamespace(point=switch_point)), None
         self.seats, self.loaded, self.under_way = {0: None}, [], []
         self.steps = []  # each one's chunks, as (id, start, end)
@@ -94,13 +94,13 @@ class SimulatedRunner:
         assert loaded not in self.seats.values()
         self.loaded.remove(loaded)
 
-    def seat(self, slot, loaded):
+    def set_slot(self, slot, loaded):
         assert 0 < slot <= self.adapter_slots and (loaded is None or loaded in self.loaded)
         assert not any(slot in work.slots.values() for work in self.under_way)
         self.seats[slot] = loaded
 
     def launch(self, chunks, sampled):
-        assert sum(chunk.rows for chunk in chunks) <= self.plan.cache.step_rows
+        assert sum(chunk.num_tokens for chunk in chunks) <= self.plan.cache.step_tokens
         work = self._begin(chunks, sampled)
         while work.layers_done < LAYERS:
             self._compute_layer(work)
@@ -153,7 +153,7 @@ class SimulatedRunner:
 
     def _begin(self, chunks, sampled):
         self.steps.append([(chunk.sequence.id, chunk.start, chunk.end) for chunk in chunks])
-        assert 0 < len(chunks) <= self.plan.cache.running and all(chunk.rows > 0 for chunk in chunks)
+        assert 0 < len(chunks) <= self.plan.cache.running and all(chunk.num_tokens > 0 for chunk in chunks)
         for chunk in chunks:
             sequence, weights = chunk.sequence, self.seats[chunk.sequence.slot]
             assert weights == (sequence.adapter and int(Path(sequence.adapter.path).name))
@@ -164,7 +164,7 @@ class SimulatedRunner:
                 self.failed.add(sequence)
         tables = {c.sequence: {group: list(c.sequence.pages[group]) for group in self.cache_groups} for c in chunks}
         slots = {chunk.sequence: chunk.sequence.slot for chunk in chunks}
-        self.under_way.append(Work(chunks, list(cut(chunks, self.plan.cache.step_rows)), tables, slots))
+        self.under_way.append(Work(chunks, list(cut(chunks, self.plan.cache.step_tokens)), tables, slots))
         return self.under_way[-1]
 
     def _compute_layer(self, work):
@@ -230,8 +230,8 @@ class HeldWorker:
 
 
 class Simulation:
-    def __init__(self, loop, worker):
-        self.loop, self.runner, self.scheduler, self.worker = loop, loop.runner, loop.scheduler, worker
+    def __init__(self, core, worker):
+        self.core, self.runner, self.scheduler, self.worker = core, core.runner, core.scheduler, worker
         self.wholes = {}  # each request's updates, joined
 
     def add(self, id, prompt, adapter=None, embeds=None, **params):
@@ -239,28 +239,28 @@ class Simulation:
         if isinstance(prompt, int):
             prompt = text(prompt, seed=1000 + len(self.wholes))
         request = Request(id, prompt, SamplingParams(**{"max_tokens": 1} | params), adapter, embeds=embeds)
-        self.loop.add(request)
+        self.core.add(request)
         self.wholes[id] = EngineOutput(id)
         return request
 
     def step(self):
         """The chunks that it began."""
         before = len(self.runner.steps)
-        for update in self.loop.step():
-            whole = self.wholes[update.id]
+        for output in self.core.step():
+            whole = self.wholes[output.id]
             assert whole.finish_reason is None
-            whole.token_ids += update.token_ids
-            whole.prompt_logprobs += update.prompt_logprobs
-            whole.cached_tokens += update.cached_tokens
-            whole.finish_reason = update.finish_reason
+            whole.token_ids += output.token_ids
+            whole.prompt_logprobs += output.prompt_logprobs
+            whole.cached_tokens += output.cached_tokens
+            whole.finish_reason = output.finish_reason
         return [chunk for step in self.runner.steps[before:] for chunk in step]
 
     def finish(self):
         """Returns how many rows that took."""
         rows = 0
         for _ in range(100_000):
-            if self.loop.idle:
-                assert not self.loop.leaks()
+            if self.core.idle:
+                assert not self.core.leaks()
                 return rows
             self.worker.work()
             rows += sum(end - start for _, start, end in self.step())
@@ -272,7 +272,7 @@ class Simulation:
         return self.wholes[id]
 
     def load(self, **weights):
-        answers = [self.loop.load_adapter(name, str(number)) for name, number in weights.items()]
+        answers = [self.core.load_adapter(name, str(number)) for name, number in weights.items()]
         self.finish()
         assert [answer.result() for answer in answers] == [None] * len(answers)
 
@@ -286,17 +286,17 @@ def simulation(
     groups=(FULL,),
     pages=1000,
     running=8,
-    step_rows=64,
+    step_tokens=64,
     cache=True,
     slots=2,
     overlaps=False,
     switch_point=None,
-    prefill_rows=400,
+    prefill_tokens=400,
     is_thrifty=False,
     **options,
 ):
-    size, worker = CacheSize(pages * PAGE_TOKENS, running, step_rows, cache), HeldWorker()
-    runner = SimulatedRunner(list(groups), size, slots, overlaps, switch_point, prefill_rows)
+    size, worker = CacheSize(pages * PAGE_TOKENS, running, step_tokens, cache), HeldWorker()
+    runner = SimulatedRunner(list(groups), size, slots, overlaps, switch_point, prefill_tokens)
     info = RunnerInfo(VOCABULARY, size.tokens, size.tokens, "cpu" if is_thrifty else "cuda", "", "", hidden_size=1)
     checkpoint = SimpleNamespace(config=SimpleNamespace(eos_token_ids=()))
     kept = SimpleNamespace(open=lambda: checkpoint, address="")
@@ -307,6 +307,6 @@ def simulation(
         patch("kt_service.runner.worker.meter.Meter.note", lambda *_: None),
         patch("kt_service.runner.core.engine_core.NAP_SECONDS", 0),
         patch("kt_service.runner.core.lora_registry.ThreadPoolExecutor", lambda *_: worker),
-        closing(EngineCore(Settings(model="simulated", **options), Path(), "")) as loop,
+        closing(EngineCore(Settings(model="simulated", **options), Path(), "")) as core,
     ):
-        yield Simulation(loop, worker)
+        yield Simulation(core, worker)

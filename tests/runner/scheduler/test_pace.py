@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from kt_service.runner.scheduler.pace import Pace
+from kt_service.runner.scheduler.pace import PrefillPacer
 
 
 def run(layer, decode, layers=600, first_layer=0.0, jitter=0.0):
     """The longest wait for a token, and the prefill's share of the time. The GPU is one layer behind the host."""
-    pace, now, busy_until, tokens = Pace(), 0.0, first_layer, [0.0]
+    pace, now, busy_until, tokens = PrefillPacer(), 0.0, first_layer, [0.0]
     rng = random.Random(0)
     for _ in range(layers):
         if pace.decode_is_due:

@@ -71,7 +71,7 @@ def test_prompts_that_arrive_together_compute_what_they_share_once(groups, path,
 
 
 def test_other_prompts_pass_those_that_wait_for_a_prefix():
-    with simulation(step_rows=500) as run:
+    with simulation(step_tokens=500) as run:
         for id, seed in [("a", 1), ("copy of a", 1), ("b", 2), ("copy of b", 2)]:
             run.add(id, text(100, seed))
         assert run.step() == [("a", 0, 100), ("b", 0, 100)]
@@ -85,13 +85,13 @@ def test_a_copy_goes_on_from_where_its_aborted_leader_got(groups):
         run.add("copy", text(300))
         run.step()
         run.step()
-        run.loop.abort("leader")
+        run.core.abort("leader")
         assert run.finish() == 300 - 128
 
 
 @every_kind
 def test_a_pre_empted_request_resumes_from_what_is_left(groups):
-    with simulation(groups, pages=20, step_rows=200) as run:
+    with simulation(groups, pages=20, step_tokens=200) as run:
         run.add("old", 100, max_tokens=55)
         run.add("young", 150, max_tokens=40)
         rows = run.finish()
@@ -112,7 +112,7 @@ def test_a_prefix_belongs_to_the_weights_that_computed_it():
     with simulation() as run:
         run.load(a=1, b=2)
         assert [run.complete(text(50), adapter=name).cached_tokens for name in ("a", "b", None, "a")] == [0, 0, 0, 48]
-        run.loop.unload_adapter("a")
+        run.core.unload_adapter("a")
         run.finish()
         assert run.scheduler.stats().retained_tokens == 2 * 48
         run.load(a=3)
@@ -128,7 +128,7 @@ def test_embeddings_neither_give_nor_take():
 @every_kind
 @every_path
 def test_nothing_from_a_step_that_is_not_finite_is_kept(groups, path):
-    with simulation(groups, prefill_rows=128, **path) as run:
+    with simulation(groups, prefill_tokens=128, **path) as run:
         run.runner.fails = lambda chunk: chunk.start == 128
         assert run.complete(text(400)).finish_reason == "error"
         run.runner.fails = lambda chunk: False
@@ -145,7 +145,7 @@ def test_the_least_recently_used_goes_first_and_from_its_end():
 
 @every_kind
 def test_a_full_cache_delays_nobody(groups):
-    with simulation(groups, pages=30, running=2, step_rows=500) as run:
+    with simulation(groups, pages=30, running=2, step_tokens=500) as run:
         for seed in range(30):
             run.complete(text(70, seed))
         run.add("whole", 479)
@@ -174,9 +174,9 @@ def test_the_cache_is_flushed_only_while_nothing_runs():
     with simulation(KINDS["pooled"]) as run:
         run.add("a", text(100), max_tokens=5)
         run.step()
-        assert not run.loop.flush_cache()
+        assert not run.core.flush_cache()
         run.finish()
-        assert run.scheduler.stats().retained_tokens == 96 and run.loop.flush_cache()
+        assert run.scheduler.stats().retained_tokens == 96 and run.core.flush_cache()
         assert run.complete(text(100)).cached_tokens == 0
 
 
@@ -206,7 +206,7 @@ def test_only_requests_with_the_same_salt_share_a_prefix(groups, path):
 
 @every_kind
 def test_a_request_does_not_wait_for_a_prefix_under_another_salt(groups):
-    with simulation(groups, step_rows=2000) as run:
+    with simulation(groups, step_tokens=2000) as run:
         for id, salt in enumerate("aba"):
             run.add(str(id), text(500), cache_salt=salt)
         assert len(run.step()) == 2

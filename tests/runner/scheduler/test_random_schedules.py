@@ -10,7 +10,7 @@ import pytest
 from kt_service.common.errors import QueueFullError, RequestError
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.scheduler.groups import FULL, STATE, CacheGroup
-from kt_service.runner.scheduler.pace import Pace
+from kt_service.runner.scheduler.pace import PrefillPacer
 from tests.runner.scheduler.simulation import KINDS, expected_tokens, hashes, origin_of, score_after, simulation, text
 
 REQUESTS = 24
@@ -33,27 +33,27 @@ class Traffic:
     """Clients that share prompts, continue their conversations, give up, and change adapters."""
 
     def __init__(self, run, random):
-        self.run, self.random, self.loop = run, random, run.loop
+        self.run, self.random, self.core = run, random, run.core
         self.requests, self.aborted, self.changes, self.grammars = {}, set(), [], []
         self.new_weights, self.is_interrupting, self.retractions = count(1), False, 0
         # Short prompts with long answers get in, and then outgrow the cache.
         self.longest_prompt, self.longest_answer = random.choice([(300, 40), (300, 40), (40, 90)])
 
     def act(self):
-        random, loop = self.random, self.loop
-        while len(self.requests) < REQUESTS and random.random() < (0.7 if loop.idle else 0.15):
+        random, core = self.random, self.core
+        while len(self.requests) < REQUESTS and random.random() < (0.7 if core.idle else 0.15):
             self.arrive()
-        unfinished = [id for id in self.requests if id in loop.scheduler]
+        unfinished = [id for id in self.requests if id in core.scheduler]
         if unfinished and random.random() < (0.3 if any(not w.sampled for w in self.run.runner.under_way) else 0.02):
             self.aborted.add(id := random.choice(unfinished))
-            loop.abort(id)
+            core.abort(id)
         if len(self.requests) < REQUESTS and random.random() < 0.1:
             name, folder = random.choice(NAMES), random.choice([str(next(self.new_weights))] * 5 + ["empty", "huge"])
-            self.changes.append(loop.load_adapter(name, folder) if random.random() < 0.7 else loop.unload_adapter(name))
+            self.changes.append(core.load_adapter(name, folder) if random.random() < 0.7 else core.unload_adapter(name))
         if random.random() < 0.3:
             self.run.worker.work()
-        if random.random() < 0.01 and not loop.scheduler.is_paused:
-            assert loop.flush_cache() == loop.scheduler.idle
+        if random.random() < 0.01 and not core.scheduler.is_paused:
+            assert core.flush_cache() == core.scheduler.idle
 
     def interrupt(self, scheduler):
         """As a weight update does, with a pause or without."""
@@ -61,7 +61,7 @@ class Traffic:
             if self.random.random() < 0.03:
                 self.is_interrupting, scheduler.is_paused = True, self.random.random() < 0.5
                 scheduler.hold_newcomers()
-        elif not (scheduler.has_work or self.loop._stepper.is_busy):
+        elif not (scheduler.has_work or self.core._stepper.is_busy):
             assert scheduler.is_paused or not scheduler.stats().running
             self.retractions += scheduler.stats().running
             scheduler.retract()
@@ -71,8 +71,8 @@ class Traffic:
             scheduler.admit_newcomers()
 
     def arrive(self):
-        random, context = self.random, self.loop.info.context_length
-        prompt, adapter = [], random.choice([None, None, *self.loop.adapters])
+        random, context = self.random, self.core.info.context_length
+        prompt, adapter = [], random.choice([None, None, *self.core.adapters])
         if self.requests and random.random() < 0.8:
             earlier, _ = random.choice(list(self.requests.values()))
             prompt = earlier.prompt_ids + self.run.wholes[earlier.id].token_ids
@@ -96,14 +96,14 @@ class Traffic:
                 prompt_logprobs_from=random.choice([None] * 6 + [0, 3, max(0, len(prompt) - 20)]),
             )
         except RequestError:
-            assert adapter and adapter not in self.loop.adapters
+            assert adapter and adapter not in self.core.adapters
         except QueueFullError:
-            assert self.loop.scheduler.stats().waiting >= 10
+            assert self.core.scheduler.stats().waiting >= 10
         else:
-            self.requests[id] = request, adapter and int(self.loop.adapters[adapter])
+            self.requests[id] = request, adapter and int(self.core.adapters[adapter])
             if random.random() < 0.05:
                 self.grammars.append(grammar := SlowGrammar(random.randint(1, 20)))
-                self.loop.scheduler._sequences[id].logits_processor = grammar
+                self.core.scheduler._sequences[id].logits_processor = grammar
 
     def check_results(self):
         failed = {sequence.id for sequence in self.run.runner.failed}
@@ -116,7 +116,7 @@ class Traffic:
             if whole.finish_reason == "stop":
                 assert whole.token_ids[-1] in params.stop_token_ids
             else:
-                room = self.loop.info.context_length - len(prompt)
+                room = self.core.info.context_length - len(prompt)
                 assert (whole.finish_reason, len(whole.token_ids)) == ("length", min(params.max_tokens, room))
             start = len(prompt) if params.prompt_logprobs_from is None else params.prompt_logprobs_from
             scores = [None, *map(score_after, hashes(origin_of(request, weights), prompt[:-1]))]
@@ -131,12 +131,12 @@ def random_options(random):
         "groups": random.choice([*KINDS.values(), everything, everything]),
         "pages": random.choice([1, 8, 12, 16, 25, 60, 400]),
         "running": random.randint(1, 6),
-        "step_rows": random.choice([3, 16, 37, 80, 200]),
+        "step_tokens": random.choice([3, 16, 37, 80, 200]),
         "cache": random.random() < 0.85,
         "slots": random.randint(1, 2),
         "overlaps": random.random() < 0.6,
         "switch_point": random.choice([None, 1, 30, 100]),
-        "prefill_rows": random.randint(100, 500),
+        "prefill_tokens": random.randint(100, 500),
         "is_thrifty": random.random() < 0.3,
         "max_queued_requests": 10,
     }
@@ -144,28 +144,30 @@ def random_options(random):
 
 def run_schedule(seed, is_interrupted=False):
     random = Random(seed)
-    pace = patch.object(Pace, "decode_is_due", property(lambda self: self._turn_layers and random.random() < 0.5))
+    pace = patch.object(
+        PrefillPacer, "decode_is_due", property(lambda self: self._turn_layers and random.random() < 0.5)
+    )
     with pace, simulation(**random_options(random)) as run:
-        traffic, loop = Traffic(run, random), run.loop
+        traffic, core = Traffic(run, random), run.core
         run.runner.fails = lambda chunk: random.random() < 0.005
         for _ in range(50_000):
             traffic.act()
             if is_interrupted:
-                traffic.interrupt(loop.scheduler)
+                traffic.interrupt(core.scheduler)
             run.step()
-            assert not loop.leaks()
-            if len(traffic.requests) >= REQUESTS and loop.idle:
+            assert not core.leaks()
+            if len(traffic.requests) >= REQUESTS and core.idle:
                 break
-        assert loop.idle and not run.runner.under_way
+        assert core.idle and not run.runner.under_way
         traffic.check_results()
 
-        for name in loop.adapters:
-            loop.unload_adapter(name)
+        for name in core.adapters:
+            core.unload_adapter(name)
         run.finish()
-        assert not run.runner.loaded and all(node.root == 0 for node in loop.scheduler.allocator.tree.unused)
-        assert loop.flush_cache() and not any(pool.in_use for pool in loop.scheduler.allocator.pools.values())
+        assert not run.runner.loaded and all(node.root == 0 for node in core.scheduler.allocator.tree.unused)
+        assert core.flush_cache() and not any(pool.in_use for pool in core.scheduler.allocator.pools.values())
     return Counter(
-        preemptions=loop.scheduler.stats().preemptions,
+        preemptions=core.scheduler.stats().preemptions,
         **({"retractions": traffic.retractions} if is_interrupted else {}),
         hits=sum(whole.cached_tokens > PAGE_TOKENS for whole in run.wholes.values()),
         with_adapters=sum(bool(weights) for _, weights in traffic.requests.values()),

@@ -7,7 +7,7 @@ from tests.runner.scheduler.simulation import LAYERS, simulation
 
 
 def test_a_long_prompt_is_chunked_around_running_decodes():
-    with simulation(step_rows=8) as run:
+    with simulation(step_tokens=8) as run:
         run.add("chat", 3, max_tokens=9)
         assert run.step() == [("chat", 0, 3)]
         run.add("long", 16)
@@ -41,12 +41,12 @@ def test_short_prompts_do_not_starve_a_long_one_of_pages():
 
 
 def test_freed_pages_are_reused_lowest_first():
-    with simulation(step_rows=100, cache=False) as run:
+    with simulation(step_tokens=100, cache=False) as run:
         for id in "abc":
             run.add(id, PAGE_TOKENS + 1, max_tokens=9)
         run.step()
-        run.loop.abort("b")
-        run.loop.abort("a")
+        run.core.abort("b")
+        run.core.abort("a")
         run.add("late", 4 * PAGE_TOKENS + 2)
         assert list(run.scheduler.schedule()[1].sequence.pages[FULL]) == [1, 2, 3, 4, 7]
 
@@ -59,7 +59,7 @@ def test_other_kinds_of_cache_do_not_grow_with_the_context(keeps_prefixes):
 
 
 def test_a_long_prefill_lets_only_decodes_past_and_drops_an_aborted_prompt():
-    with simulation(step_rows=8, switch_point=31, prefill_rows=100) as run:
+    with simulation(step_tokens=8, switch_point=31, prefill_tokens=100) as run:
         run.add("chat", 3, max_tokens=9)
         run.step()
         run.add("first", 30)
@@ -68,7 +68,7 @@ def test_a_long_prefill_lets_only_decodes_past_and_drops_an_aborted_prompt():
         run.add("late", 2)
         assert run.step() == []  # a layer
         before = run.scheduler.stats()
-        run.loop.abort("first")
+        run.core.abort("first")
         after = run.scheduler.stats()
         assert (before.running - after.running, before.used_tokens - after.used_tokens) == (1, 32)
         assert run.step() == [("chat", 3, 4)] and run.runner.drops == 1
@@ -83,7 +83,7 @@ def test_an_abort_lets_the_next_request_into_the_next_step(steps):
         run.add("next", 5)
         for _ in range(steps):
             run.step()
-        run.loop.abort("aborted")
+        run.core.abort("aborted")
         assert run.scheduler.stats().used_tokens == 0 and run.step() == [("next", 0, 5)]
 
 
@@ -93,7 +93,7 @@ def test_an_abort_ends_a_long_prefill_before_its_next_layer():
         run.add("next", 5)
         assert run.step() == [("aborted", 0, 300)] and run.step() == []
         [prefill] = run.runner.under_way
-        run.loop.abort("aborted")
+        run.core.abort("aborted")
         assert run.scheduler.stats().used_tokens == 0
         assert run.step() + run.step() == [("next", 0, 5)] and prefill.layers_done == 1 < LAYERS
 
@@ -132,7 +132,7 @@ def test_the_leak_check_tells_of_a_lost_page_once(capsys):
         run.scheduler.allocator.take(FULL)
         run.add("a", 20, max_tokens=3)
         run.step()
-        assert not run.loop.leaks() and not capsys.readouterr().err
+        assert not run.core.leaks() and not capsys.readouterr().err
         for _ in range(5):
             run.step()
         assert capsys.readouterr().err.count("lost track of 1 pages") == 1

@@ -30,7 +30,7 @@ def plan(config):
     def plan(free_gib, device="cpu", costs=COSTS, static=None, **options):
         result = plan_memory(Settings(model="", **options), config, costs, int(free_gib * GIB), device, static)
         slots = result.experts.resident_slots + 2 * result.experts.staging_slots
-        activations = 2048 * costs.row_bytes + costs.prefill_bytes(result.experts.prefill_rows)
+        activations = 2048 * costs.row_bytes + costs.prefill_bytes(result.experts.prefill_tokens)
         experts = slots * costs.expert_bytes + result.experts.spare_bytes
         assert costs.cache_bytes(result.cache) + experts + activations <= free_gib * GIB
         return result
@@ -78,7 +78,7 @@ def test_the_prefix_cache_gives_way_to_a_model_that_would_not_start(config):
 def test_experts_take_what_the_cache_and_the_streaming_leave(plan):
     chosen = plan(20, "cuda", WITH_EXPERTS)
     assert chosen.context_length == 2048 < chosen.cache.tokens
-    assert chosen.experts.staging_slots == 10 and chosen.experts.prefill_rows == 32768
+    assert chosen.experts.staging_slots == 10 and chosen.experts.prefill_tokens == 32768
     assert 60 < chosen.experts.resident_slots < LAYERS * EXPERTS
     assert plan(20, "cuda", WITH_EXPERTS, kt_num_gpu_experts=0).cache.tokens > 2 * chosen.cache.tokens
 
@@ -86,7 +86,7 @@ def test_experts_take_what_the_cache_and_the_streaming_leave(plan):
 def test_memory_for_very_few_experts_lengthens_the_prefill_instead(plan):
     costs = replace(WITH_EXPERTS, prefill_bytes=lambda rows: rows * 50_000)
     chosen = plan(3.6, "cuda", costs, context_length=2048).experts
-    assert chosen.resident_slots == 0 and chosen.prefill_rows >= 12288
+    assert chosen.resident_slots == 0 and chosen.prefill_tokens >= 12288
 
 
 def test_nothing_is_streamed_when_every_expert_fits_or_none_does(plan):

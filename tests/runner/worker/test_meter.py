@@ -13,7 +13,7 @@ LAYERS, EXPERTS = 3, 7
 
 
 def chunk(start, rows, prompt_length=8):
-    return SimpleNamespace(start=start, rows=rows, sequence=SimpleNamespace(prompt_length=prompt_length))
+    return SimpleNamespace(start=start, num_tokens=rows, sequence=SimpleNamespace(prompt_length=prompt_length))
 
 
 def test_only_decode_steps_between_two_others_are_timed():
@@ -38,19 +38,19 @@ def test_only_decode_steps_between_two_others_are_timed():
 
 def test_the_counts_are_those_of_the_rows_that_were_sent(tmp_path, monkeypatch):
     sent = np.zeros((LAYERS, EXPERTS), int)
-    with running_loop(write_random_checkpoint(tmp_path, "granitemoe")) as loop:
-        loop.meter.time_handoff()
+    with running_loop(write_random_checkpoint(tmp_path, "granitemoe")) as core:
+        core.meter.time_handoff()
 
-        def submit(layer, x, ids, *others, real=loop.experts.submit):
+        def submit(layer, x, ids, *others, real=core.experts.submit):
             np.add.at(sent[layer], ids.numpy(), 1)
             real(layer, x, ids, *others)
 
-        monkeypatch.setattr(loop.experts, "submit", submit)
-        complete(loop, Request("one", list(range(30)), SamplingParams(max_tokens=21, ignore_eos=True, seed=0)))
+        monkeypatch.setattr(core.experts, "submit", submit)
+        complete(core, Request("one", list(range(30)), SamplingParams(max_tokens=21, ignore_eos=True, seed=0)))
         monkeypatch.undo()
-        loop.meter.time_handoff()  # chooses no expert, and follows the count of the last layer
-        routing, stats = loop.meter.routing(), loop.stats()
-        expert_bytes = loop.experts.arena.layout.expert_bytes
+        core.meter.time_handoff()  # chooses no expert, and follows the count of the last layer
+        routing, stats = core.meter.routing(), core.stats()
+        expert_bytes = core.experts.arena.layout.expert_bytes
 
     assert sent.sum() == (30 + 20) * LAYERS * 5
     assert routing == {"layers": [0, 1, 2], "experts": EXPERTS, "choices": sent.ravel().tolist(), "resident": []}

@@ -15,10 +15,10 @@ from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.offload.stream import open_stream
 from kt_service.runner.scheduler.sequence import Sequence
 from kt_service.runner.worker.logits_processor import LogitsProcessor, process_logits
-from kt_service.runner.worker.memory import SCORED_ROWS
+from kt_service.runner.worker.memory import SCORED_TOKENS
 from kt_service.runner.worker.outputs import Outputs, sample
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", events=pytest.mark.gpu)])
 
 VOCABULARY = 37
 EOS = 36
@@ -106,7 +106,7 @@ def test_min_tokens_yields_if_every_token_is_a_stop(device):
 
 
 def test_scores_are_those_of_the_models_own_distribution(device):
-    long_prompt = [position * 7 % VOCABULARY for position in range(SCORED_ROWS + 9)]
+    long_prompt = [position * 7 % VOCABULARY for position in range(SCORED_TOKENS + 9)]
     sequences = [
         sequence(logprobs=True, top_logprobs=2, logit_bias={9: 100}, temperature=3, repetition_penalty=2),
         sequence(long_prompt, max_tokens=0, prompt_logprobs_from=0, top_logprobs=3, logprobs_of=[4]),

@@ -49,7 +49,7 @@ class HeldQueue(Stream):
 
     reached = marks = 0
 
-    def mark(self):
+    def record_event(self):
         self.marks += 1
         return SimpleNamespace(query=lambda number=self.marks: self.reached >= number)
 
