@@ -47,19 +47,15 @@ def _parse_arguments() -> Namespace:
 
 def _serve(settings: Settings, address: str, listeners: Listeners) -> NoReturn:
     """This process only holds the sockets and the arena, so that they outlive a crash of the engine."""
-    from kt_service.common.processes.child import KilledAtStartError
     from kt_service.common.processes.restart_policy import RestartPolicy
     from kt_service.sidecar.process import Public, SidecarProcess
 
-    sidecar, streak = SidecarProcess(settings, Public(address, listeners)), RestartPolicy()
+    sidecar, restarts = SidecarProcess(settings, Public(address, listeners)), RestartPolicy()
     while True:
-        try:
+        with suppress(StartError):  # `wait_failure` gives it again
             _announce(settings, address, sidecar.wait_ready())
-        except KilledAtStartError as error:
-            streak.note_failure(error)
-        else:
-            streak.note_ready()
-            streak.note_failure(sidecar.wait_failure())
+            restarts.note_ready()
+        restarts.note_failure(sidecar.wait_failure())
         sidecar.restart()
 
 

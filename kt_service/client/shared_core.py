@@ -46,6 +46,7 @@ class SharedCore:
 
     def __init__(self, core: EngineCore, sidecar: Sidecar) -> None:
         self._core, self._sidecar, self._restarts = core, sidecar, RestartPolicy()
+        self._restarts.note_ready()
         self._arrivals: deque[Submission] = deque()
         self._dropped: deque[Submission] = deque()
         self._tasks: deque[BackgroundTask] = deque()

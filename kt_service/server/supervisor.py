@@ -7,8 +7,7 @@ from typing import Any, NoReturn
 
 from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.common.errors import ServiceError, StartError
-from kt_service.common.processes.child import KilledAtStartError, KilledError
-from kt_service.common.processes.restart_policy import RestartPolicy
+from kt_service.common.processes.restart_policy import GaveUpError, RestartPolicy
 from kt_service.common.processes.watched import EXIT_SECONDS, Watched
 from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import Settings
@@ -24,10 +23,6 @@ from kt_service.sidecar.process import Sidecar
 RESTARTING = "the server is restarting, so try again when /health answers 200"
 
 LOOK_SECONDS = 0.25
-
-
-class _Final(ServiceError):
-    """No restart follows."""
 
 
 class Supervisor:
@@ -47,7 +42,7 @@ class Supervisor:
         self._watchdog_seconds, self._on_up, self._on_down = watchdog_seconds, on_up, on_down
         self._adapters = AdapterKeeper(settings.adapters)
         self._new_runner = partial(RunnerProcess, settings, kept)
-        self._restarts, self._has_served = RestartPolicy(), False
+        self._restarts = RestartPolicy()
         self._link: RunnerLink | None = None
         self._spare: RunnerProcess | None = None
         self._keeps_spare = keeps_spare(kept.config)
@@ -60,14 +55,14 @@ class Supervisor:
         """Raises when restarting is of no use. Whatever ends it, open requests get an error."""
         try:
             while True:
-                await self._see_one_runner_through()
+                await self._run_one_runner()
                 if self._sidecar.failure(within=0):
                     await self._restart_sidecar()
         finally:
             if self._spare:
                 self._spare.close()
 
-    async def _see_one_runner_through(self) -> None:
+    async def _run_one_runner(self) -> None:
         self._runner, reason = self._next_runner(), SHUTTING_DOWN
         self._runner.guard(lambda: self._link is not None and self._link.owes_tokens())
         try:
@@ -82,11 +77,11 @@ class Supervisor:
             await asyncio.to_thread(self._runner.close)  # a GPU's memory takes a while to come free
 
     def _next_runner(self) -> RunnerProcess:
-        if self._has_served and self._spare and not self._spare.failure(within=0):
+        if self._restarts.has_been_ready and self._spare and not self._spare.failure(within=0):
             runner, self._spare = self._spare, None
             runner.begin(self._sidecar.address)
         else:
-            runner = self._new_runner(self._sidecar.address, not self._has_served)
+            runner = self._new_runner(self._sidecar.address, not self._restarts.has_been_ready)
         if self._keeps_spare:  # now, so that its imports compete with no request
             if self._spare:
                 self._spare.close()
@@ -97,13 +92,11 @@ class Supervisor:
         """Returns what to tell callers until the next runner is up."""
         try:
             return await self._serve()
-        except _Final:
+        except GaveUpError:
             raise
         except (StartError, ServiceError) as error:
             # A runner that gives up may only have seen the sidecar go.
             cause = error if self._runner.was_killed else self._sidecar.failure(within=EXIT_SECONDS) or error
-        if not (self._has_served or isinstance(cause, KilledAtStartError | KilledError)):
-            raise cause
         return self._note_failure(cause)
 
     async def _serve(self) -> str:
@@ -113,7 +106,6 @@ class Supervisor:
         self._watchdog = partial(watch, link, probe, self._watchdog_seconds)
         await self._unless_one_dies(self._prepare(link))
         while True:
-            self._has_served = True
             self._restarts.note_ready()
             self._on_up(info, link)
             reason = self._note_failure(await self._loss_of_sidecar(link))
@@ -125,7 +117,7 @@ class Supervisor:
 
     async def _prepare(self, link: RunnerLink) -> None:
         await link.start()
-        await (link.restore_adapters() if self._has_served else self._adapters.secure_first())
+        await (link.restore_adapters() if self._restarts.has_been_ready else self._adapters.secure_first())
 
     async def _loss_of_sidecar(self, link: RunnerLink) -> Exception:
         """Raises if the runner fails first."""
@@ -138,16 +130,13 @@ class Supervisor:
         try:
             return await asyncio.to_thread(self._sidecar.restart)
         except (StartError, ServiceError) as error:
-            raise _Final(str(error)) from None
+            raise GaveUpError(str(error)) from None
 
     def _note_failure(self, cause: Exception) -> str:
         if self._link and self._link.answers:
             self._restarts.note_answer()
             self._link.answers = 0
-        try:
-            self._restarts.note_failure(cause)
-        except ServiceError as error:
-            raise _Final(str(error)) from None
+        self._restarts.note_failure(cause)
         return f"{cause}; {RESTARTING}"
 
     async def _unless_one_dies(self, work: Coroutine[Any, Any, None]) -> None:

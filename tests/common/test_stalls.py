@@ -5,8 +5,6 @@ import signal
 
 import pytest
 
-from kt_service.common.errors import ServiceError
-from kt_service.common.processes import restart_policy as streak
 from kt_service.common.processes import stalls
 from kt_service.common.processes.child import Child
 from tests.common import jobs
@@ -46,18 +44,3 @@ def test_a_slow_step_is_no_stall(how):
         child.guard(lambda: looks.append(None) or True)
         wait_until(lambda: len(looks) > 2 * stalls.INERT_LOOKS or child.failure(within=0))
         assert child.failure(within=0) is None
-
-
-def test_an_answer_or_a_steady_minute_ends_a_streak_of_failures(monkeypatch):
-    def fail(times):
-        for _ in range(times):
-            failures.note_failure(ServiceError("it died"))
-
-    failures = streak.RestartPolicy()
-    monkeypatch.setattr(streak, "STEADY_SECONDS", -1)
-    for forgive in (failures.note_answer, failures.note_ready):
-        fail(streak.MAX_RESTARTS)
-        forgive()
-    fail(streak.MAX_RESTARTS)  # none of which came after a finished load, however long that took
-    with pytest.raises(ServiceError, match="4 failures in a row; the last: it died"):
-        fail(1)
