@@ -165,7 +165,8 @@ class SharedCore:
             self._running[submission.request.id] = submission
 
     def _deliver(self, output: EngineOutput) -> None:
-        submission = self._running[output.id]
+        # The core has already forgotten a request that it has finished.
+        submission = self._running.pop(output.id) if output.finish_reason else self._running[output.id]
         try:
             piece = submission.builder.add(output)
         except (RequestError, ServiceError) as error:

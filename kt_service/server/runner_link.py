@@ -106,10 +106,7 @@ class RunnerLink:
             self._abort_among(group.states, tuple(aborted))
             yield
         finally:
-            for state in group.states:
-                if state.request.id in self._states:
-                    self._metrics.count_end(state, "abort")
-            self._stop(group.states)
+            self._stop(group.states, "abort")
             group.states.clear()  # breaks the cycle, so that a large prompt is freed now
             self._open_groups -= 1
             self._changed.set()
@@ -198,8 +195,7 @@ class RunnerLink:
         states = list(self._states.values())
         for state in states:
             state.group.fail(UnavailableError(reason))
-            self._metrics.count_end(state, "error")
-        self._stop(states)
+        self._stop(states, "error")
 
     async def _load(self, name: str, folder: str) -> None:
         try:
@@ -283,23 +279,26 @@ class RunnerLink:
             piece = state.add(output)
         except Exception as error:  # whatever it is, it concerns one call
             state.group.fail(error)
-            for each in state.group.states:  # now, or each of them might spend as long on the same failure
-                if each.request.id in self._states:
-                    self._metrics.count_end(each, "error")
-            self._stop(state.group.states)
+            self._stop(state.group.states, "error")  # now, or each might spend as long on the same failure
             return
         self._metrics.count_piece(state, piece)
         if piece.finish_reason:
             self.answers += piece.finish_reason != "abort"
             self._metrics.count_end(state, piece.finish_reason)
-            self._stop([state])
+            if output.finish_reason in (None, "abort"):  # a stop string or the caller ended it, unknown to the runner
+                self._send(wire.ABORT, [output.id])
+            del self._states[output.id]
+            self._changed.set()
 
     def _abort_among(self, states: Iterable[RequestState], prefixes: tuple[str, ...]) -> None:
         for state in states:
             if state.callers_id.startswith(prefixes):
                 self._take_output(EngineOutput(state.request.id, finish_reason="abort"))
 
-    def _stop(self, states: Iterable[RequestState]) -> None:
-        if ids := [state.request.id for state in states if self._states.pop(state.request.id, None)]:
-            self._send(wire.ABORT, ids)
+    def _stop(self, states: Iterable[RequestState], reason: str) -> None:
+        """Takes those that are unfinished away from the runner."""
+        if unfinished := [state for state in states if self._states.pop(state.request.id, None)]:
+            for state in unfinished:
+                self._metrics.count_end(state, reason)
+            self._send(wire.ABORT, [state.request.id for state in unfinished])
             self._changed.set()
