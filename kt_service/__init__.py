@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kt_service.common.errors import RequestError, ServiceError, StartError
+from kt_service.common.logs import log_by_default
 from kt_service.common.records import SamplingParams
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ _LAZY_MODULES = {
     "ExpertClient": "kt_service.client.expert_client",
     "load_transformers": "kt_service.client.transformers_model",
 }
+
+log_by_default()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,11 @@
 """`kt-convert`: writes a model with its experts in the engine's layout."""
 
+import logging
 import os
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -12,7 +14,10 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS, Loss
 from kt_service.checkpoint.hub import find_model
+from kt_service.cli.options import MODEL_HELP
 from kt_service.common.errors import StartError, shortage
+
+logger = logging.getLogger(__package__)  # under `python -m`, the name is "__main__"
 
 MAX_THREADS = 16  # each holds one expert
 INTERRUPTED = 130
@@ -25,14 +30,14 @@ def main() -> None:
     except StartError as error:
         sys.exit(f"kt-convert: {shortage(error) or error}")
     except KeyboardInterrupt:
-        print("kt-convert: interrupted; run the same command to resume", file=sys.stderr)
+        logger.error("kt-convert: interrupted; run the same command to resume")
         sys.exit(INTERRUPTED)
 
 
 def _parse_arguments() -> Namespace:
     description = "Writes a self-contained folder that kt-serve loads with plain reads. Run it again to resume."
     parser = ArgumentParser(prog="kt-convert", description=description, allow_abbrev=False)
-    parser.add_argument("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face hub")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--format", choices=QUANTIZER_FORMATS, help="of the routed experts (default: as published)")
     return parser.parse_args()
@@ -43,18 +48,15 @@ def _convert(model: str, out: Path, format: str) -> None:
     kept = converter.kept_bytes()
     console = Console(stderr=True)
     if kept:
-        console.print(f"Verifying {kept / 1e9:.2f} GB from an earlier run", highlight=False)
+        logger.info(f"Verifying {kept / 1e9:.2f} GB from an earlier run")
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
         bar = progress.add_task("Converting", total=converter.total_bytes)
 
-        def advance(size: int) -> None:
-            progress.advance(bar, size)
-
         def finished(name: str) -> None:
-            console.print(f"{progress.tasks[0].percentage:3.0f}% {name}", highlight=False)
+            logger.info(f"{progress.tasks[0].percentage:3.0f}% {name}")
 
-        losses = converter.run(min(len(os.sched_getaffinity(0)), MAX_THREADS), advance, finished)
+        losses = converter.run(min(len(os.sched_getaffinity(0)), MAX_THREADS), partial(progress.advance, bar), finished)
 
     packer = converter.packer
     print(f"Wrote {(converter.total_bytes - kept) / 1e9:.2f} GB to {out}")

@@ -6,9 +6,9 @@ from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
-from kt_service.cli.exiting import exit_now
+from kt_service.cli.exiting import exit_now, exit_with_error
 from kt_service.cli.options import add_settings, settings_from
-from kt_service.common.errors import ServiceError, StartError, shortage
+from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.settings import Settings
 from kt_service.sidecar.address import Listeners, listening, parse_address
 
@@ -25,13 +25,12 @@ def main() -> NoReturn:
     args = _parse_arguments()
     try:
         settings, address = settings_from(args), parse_address(args.address)
-        _serve(settings, address, sockets.enter_context(listening(address)))
+        with sockets:
+            _serve(settings, address, sockets.enter_context(listening(address)))
     except (StartError, ServiceError) as error:
-        print(f"kt-experts: {shortage(error) or error}", file=sys.stderr)
+        exit_with_error("kt-experts", error)
     except Exception as error:
-        sockets.close()
         sys.excepthook(type(error), error, error.__traceback__)
-    sockets.close()
     exit_now(1)
 
 

@@ -86,7 +86,7 @@ def apply_launch_flags(args: Namespace) -> None:
             raise StartError(f"--max-prefill-tokens must be at least 1, not {args.max_prefill_tokens}")
         args.chunked_prefill_size = min(args.chunked_prefill_size, args.max_prefill_tokens)
     if ignored := _given(args, BACK_ENDS + BACK_END_SWITCHES):
-        print(f"Ignored, since they choose among SGLang's back ends: {ignored}", flush=True)
+        logger.info(f"Ignored, since they choose among SGLang's back ends: {ignored}")
     _warn_of_what_is_off(args)
 
 

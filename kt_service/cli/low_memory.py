@@ -1,5 +1,6 @@
 """Makes a command that runs into `ulimit -v` end with one message, in whichever thread and at whichever stage."""
 
+import logging
 import os
 import sys
 import threading
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kt_service.common.errors import address_space_limit, limit_advice, shortage
+
+logger = logging.getLogger(__name__)
 
 # With less, native code may end the process without an exception: numpy's as it is imported, and a large tokenizer's.
 MIN_BYTES = 256 << 20
@@ -36,5 +39,5 @@ def _on_error(kind: Any, error: Any, traceback: Any) -> None:
 
 def _exit(message: str | None) -> NoReturn:
     command = Path(sys.argv[0]).name
-    print(f"{command if command.startswith('kt-') else 'kt-service'}: {message}", file=sys.stderr, flush=True)
+    logger.error(f"{command if command.startswith('kt-') else 'kt-service'}: {message}")
     os._exit(1)

@@ -9,11 +9,11 @@ from argparse import ArgumentParser
 from dataclasses import fields
 from typing import TYPE_CHECKING, NoReturn
 
-from kt_service.cli.exiting import exit_now
+from kt_service.cli.exiting import exit_now, exit_with_error
 from kt_service.cli.launch_lines import add_launch_flags, apply_launch_flags
 from kt_service.cli.low_memory import MIN_SERVING_BYTES, require_address_space
 from kt_service.cli.options import MODEL_HELP, add_flags, read_flags
-from kt_service.common.errors import ServiceError, StartError, shortage
+from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.settings import ServerSettings, Settings
 
 if TYPE_CHECKING:
@@ -39,8 +39,7 @@ def main() -> NoReturn:
 
         asyncio.Runner().run(serve(settings, server_settings, listener, lambda model: _announce(model, listener)))
     except (StartError, ServiceError) as error:
-        print(f"kt-serve: {shortage(error) or error}", file=sys.stderr)
-        exit_now(1)
+        exit_with_error("kt-serve", error)
     exit_now(0)
 
 

@@ -1,12 +1,14 @@
 """Shows how far a long part of the start has come."""
 
-import sys
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
+
+logger = logging.getLogger(__name__)
 
 LINE_SECONDS = 10
 
@@ -23,5 +25,5 @@ def with_progress(items: Iterable[Item], title: str, total: int) -> Iterator[Ite
     for done, item in enumerate(items, 1):
         yield item
         if (now := time.monotonic()) - said_at >= LINE_SECONDS or done == total:
-            print(f"{title}: {done / total:.0%} after {now - start:.0f} s", file=sys.stderr, flush=True)
+            logger.info(f"{title}: {done / total:.0%} after {now - start:.0f} s")
             said_at = now

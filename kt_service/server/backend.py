@@ -2,9 +2,8 @@
 
 import asyncio
 import gc
-import sys
+import logging
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +22,8 @@ from kt_service.text.admission import Admission
 from kt_service.text.chat.chat_format import ChatFormat, choose_chat_format
 from kt_service.text.params import sampling_defaults
 from kt_service.text.tokenizer.tokenizer import Tokenizer, served_tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -142,8 +143,7 @@ class Backend:
                 names[0], ends, config, defaults, flags, info, admission, chat_format, link, settings.default_adapter
             )
             if before:
-                with suppress(OSError):  # the reader of our output may be gone
-                    print("Serving again", file=sys.stderr, flush=True)
+                logger.info("Serving again")
             else:
                 gc.freeze()  # or each full collection stops every stream to walk all that was imported
                 on_ready(self._model)

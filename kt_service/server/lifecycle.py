@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 import uvicorn
@@ -21,6 +21,8 @@ from kt_service.server.http.access import Origins
 from kt_service.server.http.bodies import error_response
 from kt_service.server.http.connections import KEEP_ALIVE_SECONDS, Connection, Connections, share_open_files
 from kt_service.server.runner_link import SHUTTING_DOWN
+
+logger = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 2  # for open requests to be sent their errors
 
@@ -74,8 +76,7 @@ async def _serving_grpc(backend: Backend, host: str, max_connections: int) -> As
 
 async def _stop(signals: asyncio.Queue[int], backend: Backend) -> None:
     await signals.get()
-    with suppress(OSError):  # Ctrl-C may have ended the reader of our output
-        print("Stopping when the open requests are answered; a second signal stops now", file=sys.stderr, flush=True)
+    logger.info("Stopping when the open requests are answered; a second signal stops now")
     await first_of(signals.get(), backend.drain())
 
 

@@ -1,8 +1,8 @@
 """A sidecar that somebody else started with `kt-experts`."""
 
+import logging
 import os
 import select
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +14,8 @@ from kt_service.common.settings import Settings, flag_of
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import parse_address
 from kt_service.sidecar.fingerprint import ModelFingerprint
+
+logger = logging.getLogger(__name__)
 
 # What only the sidecar reads. It shares `isa` and `load_format` with a runner.
 SIDECAR_SETTINGS = (
@@ -105,7 +107,7 @@ class RunningSidecar(Watched):
     def _await_fingerprint(self) -> ModelFingerprint:
         answer = protocol.ask(self.address, "model")
         if answer["loading"]:
-            print(f"The sidecar at {self.address} is still loading; waiting for it", file=sys.stderr, flush=True)
+            logger.info(f"The sidecar at {self.address} is still loading; waiting for it")
         while not answer["card"]:
             if not answer["loading"]:
                 raise StartError(f"the sidecar at {self.address} is private to its server; start one with kt-experts")

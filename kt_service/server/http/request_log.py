@@ -1,10 +1,9 @@
 """`--log-requests`: a line when a request comes, and one when it ends."""
 
 import itertools
-import sys
+import logging
 import time
 from collections import Counter
-from contextlib import suppress
 from typing import Self
 
 from starlette.types import Scope
@@ -12,6 +11,8 @@ from starlette.types import Scope
 from kt_service.common.settings import ServerSettings
 from kt_service.server.http.bodies import status_of
 from kt_service.server.request_group import RequestGroup, RequestState
+
+logger = logging.getLogger(__name__)
 
 LONGEST_QUOTE = 1000  # characters
 
@@ -48,8 +49,7 @@ class LogEntry:
         return f"id {_quoted(states[0].callers_id)}, {prompt} prompt and {output} output tokens, {endings}"
 
     def _write(self, text: str) -> None:
-        with suppress(OSError):  # a full disk, or a pipe whose reader has gone, must fail no request
-            print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} request {self._number} {text}", file=sys.stderr, flush=True)
+        logger.info(f"{time.strftime('%Y-%m-%d %H:%M:%S')} request {self._number} {text}")
 
 
 def _quoted(text: str) -> str:
