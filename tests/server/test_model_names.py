@@ -21,7 +21,7 @@ FOREIGN = ["gpt-4o", "qwen3:30b", "hf.co/a/b:Q4:x"]
 def chooser(loaded=(), gone=(), default=None):
     link = SimpleNamespace(adapters=dict.fromkeys(loaded), known_adapters={*loaded, *gone})
     settings = ServerSettings(served_model_name=["tiny:v1", "alias"])
-    unused = dict.fromkeys(["eos_token_ids", "config", "sampling_defaults", "info", "admission", "dialect"])
+    unused = dict.fromkeys(["eos_token_ids", "config", "sampling_defaults", "info", "admission", "chat_format"])
     model = ServedModel(name="tiny:v1", settings=settings, link=link, default_adapter=default, **unused)
 
     def choose(*names, lora_path=None):
