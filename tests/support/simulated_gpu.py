@@ -29,7 +29,7 @@ from kt_service.runner.offload.stream import Stream
 from tests.support.loops import running_loop
 
 POISON = 0xFF  # NaN in every float format, and -1 in integers
-every_gpu = pytest.mark.parametrize("gpu", ["simulated", pytest.param("cuda", events=pytest.mark.gpu)])
+every_gpu = pytest.mark.parametrize("gpu", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 class LateStream(Stream):

@@ -185,7 +185,7 @@ def adapted_triton_cases():
     """The interpreter is slow, so it takes each format and each activation once, and a GPU takes every pair."""
     for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
         name = f"{encoding}-{activation[0]}-{activation[1]}"
-        yield pytest.param("cuda", encoding, activation, events=pytest.mark.gpu, id=f"cuda-{name}")
+        yield pytest.param("cuda", encoding, activation, marks=pytest.mark.gpu, id=f"cuda-{name}")
         if e % len(ACTIVATIONS) == a:
             yield pytest.param("interpreter", encoding, activation, events=[] if e == 2 else pytest.mark.long, id=name)
 
@@ -241,7 +241,7 @@ def test_a_delta_that_is_added_after_the_clamp_fails(monkeypatch, mixture):
     assert failure.traceback[-1].name == "assert_close"
 
 
-@pytest.fixture(params=["simulated", pytest.param("cuda", events=pytest.mark.gpu)])
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def kernels(request):
     return TritonBackend(torch.device("cuda", 0)) if request.param == "cuda" else PLAIN
 

@@ -23,7 +23,7 @@ from tests.support.checkpoints import write_random_checkpoint
 from tests.support.processes import wait_until
 from tests.support.reference import Encoding, Matrix, RoutedAdapter, assert_close, random_factors, run_experts
 
-every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", events=pytest.mark.gpu)])
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 MAX_ROWS = 700
 
 
@@ -98,7 +98,7 @@ def test_rows_come_back_as_the_reference_computes_them(folder, device, pools):
 
 
 @every_device
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, events=pytest.mark.long)])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
 def test_a_dead_or_stopped_sidecar_is_an_error_not_a_hang(folder, device, number):
     with linked(folder, device) as (sidecar, link):
         os.kill(sidecar.pid, number)

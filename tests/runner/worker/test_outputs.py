@@ -18,7 +18,7 @@ from kt_service.runner.worker.logits_processor import LogitsProcessor, process_l
 from kt_service.runner.worker.memory import SCORED_TOKENS
 from kt_service.runner.worker.outputs import Outputs, sample
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", events=pytest.mark.gpu)])
+pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 VOCABULARY = 37
 EOS = 36

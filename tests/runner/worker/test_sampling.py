@@ -8,7 +8,7 @@ from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.scheduler.sequence import Sequence
 from kt_service.runner.worker.outputs import sample
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", events=pytest.mark.gpu)])
+pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 VOCABULARY = 600
 DRAWS = 5000
