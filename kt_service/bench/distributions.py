@@ -15,7 +15,7 @@ from kt_service.runner.worker.runner import Runner
 def distributions(runner: Runner, token_ids: list[int], window: int) -> Iterator[tuple[Tensor, list[int]]]:
     """Log-probabilities [rows, vocabulary] with the token that follows each row. Each window starts afresh."""
     window = min(window, runner.plan.context_length)
-    scheduler = Scheduler(runner.cache_groups, runner.plan.cache)
+    scheduler = Scheduler(runner.cache_groups, runner.cache_size)
     for first in range(0, len(token_ids) - 1, window):
         text = token_ids[first : first + window + 1]
         sequence = Sequence(Request("text", text[:-1], SamplingParams(max_tokens=0)), window)

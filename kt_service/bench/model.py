@@ -73,7 +73,7 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         info, cases = core.info, list(product(args.batch, args.prompt_tokens))
         check_room(info, *max(cases), args.output_tokens)
         paths = resources.enter_context(closing(Paths(core.runner, args.batch))) if args.each_path else None
-        expert_gb = core.experts.arena.layout.expert_bytes / 1e9
+        expert_gb = core.experts.expert_bytes / 1e9
         setup: dict[str, Any] = {
             "device": info.device,
             "dense_kernels": info.dense_kernels,

@@ -1,12 +1,41 @@
-"""Puts a trace in the place of a model's own routing."""
+"""Puts other routing, such as a trace, in the place of a model's own."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kt_service.runner.layers.batch import Experts
+from kt_service.runner.worker.runner import Runner
+
+ChooseExperts = Callable[[int, Tensor], Tensor]  # takes a MoE layer's number and its ids, and gives the ids to use
+
+
+class Rerouted(NamedTuple):
+    experts: Experts
+    choose: ChooseExperts
+
+    def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self.experts.submit(layer, x, self.choose(layer, ids), weights)
+
+    def wait(self) -> Tensor:
+        return self.experts.wait()
+
+
+def reroute(runner: Runner, choose: ChooseExperts) -> None:
+    """Makes a started runner use those experts. Its CUDA graphs hold the routing, so they are recorded again."""
+    executors: Any = runner.executors
+    dispatch = executors.dispatch
+    executors.dispatch = lambda *arguments: Rerouted(dispatch(*arguments), choose)
+    if graphs := runner.graphs:
+        graphs.close()
+        runner.record_graphs(graphs.sizes)
+
 
 class Replay:
-    """Each step takes the next token. A step's rows lie far apart in the trace, as separate requests would.
+    """Each step takes the next token. A step's tokens lie far apart in the trace, as separate requests would.
 
     Its place is kept on the device, so that it moves on inside a CUDA graph too.
     """

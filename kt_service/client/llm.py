@@ -12,7 +12,7 @@ from kt_service.client.shared_core import SharedCore, Submission
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import Request, RunnerInfo, SamplingParams
 from kt_service.common.settings import DEFAULT_NAME, Settings
-from kt_service.runner.core.engine_core import EngineCore
+from kt_service.runner.core.engine_core import start_core
 from kt_service.runner.plan.budget import check_start
 from kt_service.sidecar.preflight import find_servable_model
 from kt_service.sidecar.process import start_sidecar
@@ -53,7 +53,7 @@ class LLM:
             self._sidecar = start_sidecar(settings, folder)
             resources.callback(self._sidecar.close)
             with self._sidecar.blamed():
-                core = EngineCore(settings, folder, self._sidecar.address)
+                core = start_core(settings, folder, self._sidecar.address)
                 self._core = SharedCore(core, self._sidecar)
                 resources.callback(self._core.close)
                 self._sidecar.wait_ready()

@@ -101,7 +101,7 @@ class SharedCore:
                 return
             self._stepping_thread = threading.get_ident()
         try:
-            if self._core.experts.is_lost:
+            if self._core.has_lost_sidecar:
                 self._replace_sidecar()
             try:
                 self._step()
@@ -143,7 +143,7 @@ class SharedCore:
     def _replace_sidecar(self) -> None:
         while True:
             cause = self._fail_running()
-            if not self._core.runner.group.is_alone:  # the ranks may be out of step
+            if not self._core.can_reattach:
                 raise ServiceError(f"{cause}; make a new LLM")
             self._restarts.note_failure(cause)
             if not self._sidecar.restart():

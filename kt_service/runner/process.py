@@ -1,4 +1,4 @@
-"""The process that owns the step loop and serves it to the front end."""
+"""The process that owns the engine core and serves it to the front end."""
 
 import gc
 import importlib
@@ -83,21 +83,21 @@ def _serve(
         socket.set(option, value)
     socket.bind(wire.endpoint(address))
 
-    from kt_service.runner.core.engine_core import EngineCore  # only the child needs torch
+    from kt_service.runner.core.engine_core import start_core  # only the child needs torch
 
     chosen = Settings(**settings)
     if not is_first:  # that file may be gone by now, and the saved profile has newer counts
         chosen = replace(chosen, init_expert_location=None)
-    core = EngineCore(chosen, KeptModel.at(model), sidecar, loads_adapters=is_first)
+    core = start_core(chosen, KeptModel.at(model), sidecar, loads_adapters=is_first)
     gc.freeze()  # or the full collections that a large adapter's header sets off stop every stream to walk torch
-    probes = line, core.runner.progress.has_progressed
-    threading.Thread(target=answer_probes, args=probes, name="kt-probes", daemon=True).start()
-    on_ready({"info": asdict(core.info), "mailbox": str(shared_path(core.experts.mailbox_fd))})
-    # An idle loop would not notice that a rank has ended, so a signal interrupts its wait.
-    group, this_thread = core.runner.group, threading.get_ident()
+    runner = core.runner
+    threading.Thread(target=answer_probes, args=(line, runner.has_progressed), name="kt-probes", daemon=True).start()
+    on_ready({"info": asdict(core.info), "mailbox": str(shared_path(runner.mailbox_fd))})
+    # An idle core would not notice that a rank has ended, so a signal interrupts its wait.
+    group, this_thread = runner.group, threading.get_ident()
     signal.signal(signal.SIGUSR1, lambda *_: group.check())
     group.failure.add_done_callback(lambda _: signal.pthread_kill(this_thread, signal.SIGUSR1))
     try:
-        CoreService(core, socket, chosen.max_queued_requests).run()
+        CoreService(core, group, socket).run()
     finally:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)

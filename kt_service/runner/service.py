@@ -14,6 +14,7 @@ from kt_service.runner import wire
 
 if TYPE_CHECKING:
     from kt_service.runner.core.engine_core import EngineCore
+    from kt_service.runner.distributed.group import Group
 
 REPORT_SECONDS = 0.1  # between reports, while steps only add tokens
 
@@ -21,15 +22,15 @@ REPORT_SECONDS = 0.1  # between reports, while steps only add tokens
 class CoreService:
     """Reports unasked, so that the front end never waits for a step to answer a question about our state."""
 
-    def __init__(self, core: "EngineCore", socket: zmq.Socket, max_queued: int) -> None:
-        self._core = core
-        self._socket = socket
-        self._places = core.stats().most_running + max_queued  # for requests that run or wait
+    def __init__(self, core: "EngineCore", group: "Group", socket: zmq.Socket) -> None:
+        self._core, self._meter, self._weights = core, core.meter, core.weights
+        self._group, self._socket = group, socket
+        self._places = core.stats().most_running + core.max_queued  # for requests that run or wait
         self._answers: dict[int, Future[Any]] = {}  # by ticket
         self._reported_at = 0.0
 
     def run(self) -> NoReturn:
-        self._core.meter.time_handoff()
+        self._meter.time_handoff()
         self._report()
         while True:
             if self._core.idle or wire.has_mail(self._socket):
@@ -67,7 +68,7 @@ class CoreService:
                 replies.append([ticket, None, wire.pack_error(error)] if error else [ticket, answer.result(), None])
         core = self._core
         report = {"stats": core.stats(), "adapters": list(core.adapters), "idle": core.idle, "replies": replies}
-        core.runner.group.check()  # a question may have taken a rank's end for its own failure
+        self._group.check()  # a question may have taken a rank's end for its own failure
         self._socket.send(wire.pack(wire.REPORT, report))
         self._reported_at = time.monotonic()
 
@@ -89,7 +90,7 @@ class CoreService:
                 case wire.FLUSH, []:
                     answer.set_result(self._core.flush_cache())
                 case wire.ROUTING, []:
-                    answer.set_result(self._core.meter.routing())
+                    answer.set_result(self._meter.routing())
                 case wire.LOAD, [name, folder]:
                     answer = self._core.load_adapter(name, Path(folder))
                 case wire.UNLOAD, [name]:
@@ -103,7 +104,7 @@ class CoreService:
         self._answers[ticket] = answer
 
     def _ask_about_weights(self, kind: str, arguments: list[Any]) -> Future[Any]:
-        weights = self._core.weights
+        weights = self._weights
         if kind == wire.JOIN:
             return weights.join(GroupAddress(*arguments))
         if kind == wire.FROM_TRAINER:
@@ -119,7 +120,7 @@ class CoreService:
         return actions[kind](*arguments)
 
     def _add(self, packed: list[bytes]) -> None:
-        """All or none."""
+        """Adds all of a call's requests, or none."""
         requests = wire.unpack_requests(packed)
         try:
             for request in requests:

@@ -233,7 +233,7 @@ def test_a_dead_sidecar_fails_the_open_calls_and_is_replaced_until_that_is_of_no
             kill_under_a_stream()
         llm.stream("a", LONG).send(None)
         os.kill(sidecar_of(llm), signal.SIGKILL)
-        wait_until(lambda: llm._core._core.experts.is_lost)
+        wait_until(lambda: llm._core._core.has_lost_sidecar)
         for _ in range(2):
             with pytest.raises(ServiceError, match=r"giving up.*killed by SIGKILL"):
                 llm.generate("a")

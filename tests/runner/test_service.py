@@ -1,11 +1,13 @@
-"""The runner's side of the socket, over a real loop, with the test in the place of the front end."""
+"""The runner's side of the socket, over a real core, with the test in the place of the front end."""
 
 import pytest
 import zmq
 
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner import wire
+from kt_service.runner.distributed.group import Group
 from kt_service.runner.service import CoreService
+from tests.support.checkpoints import write_random_checkpoint
 from tests.support.loops import running_loop
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
@@ -16,8 +18,9 @@ class Finished(Exception):
 
 
 @pytest.fixture(scope="module")
-def core(tiny_model):
-    with running_loop(tiny_model, max_running_requests=1, chunked_prefill_size=16, context_length=1024) as core:
+def core(tmp_path_factory):
+    folder = write_random_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe", max_position_embeddings=1024)
+    with running_loop(folder, max_running_requests=1, chunked_prefill_size=16, context_length=1024) as core:
         yield core
 
 
@@ -41,6 +44,6 @@ def test_an_abort_during_a_step_gives_the_next_step_to_the_queue(core, prompt_le
         front.connect("inproc://runner")
         front.send(wire.pack(wire.ADD, [0, wire.pack_requests(requests)]))
         with pytest.raises(Finished):
-            CoreService(core, back, max_queued=2).run()
+            CoreService(core, Group(), back).run()
     assert answered == [["running"] if prompt_length == 1 else []] * 4 + [["next"]]
     assert (core.idle, core.leaks()) == (True, [])

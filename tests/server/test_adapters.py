@@ -89,7 +89,7 @@ def test_the_collections_that_a_load_sets_off_pass_over_what_the_runner_started_
     model, when_ready = [[]], []
     assert is_walked()
     with (
-        patch("kt_service.runner.core.engine_core.EngineCore") as loop,
+        patch("kt_service.runner.core.engine_core.start_core") as loop,
         patch.object(runner_process, "CoreService"),
         patch.object(runner_process, "zmq"),
         patch.object(runner_process, "answer_probes"),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kt_service.common.records import EngineOutput, Request
 from kt_service.common.settings import Settings
-from kt_service.runner.core.engine_core import EngineCore
+from kt_service.runner.core.engine_core import EngineCore, start_core
 from kt_service.sidecar.process import start_sidecar
 
 
@@ -17,7 +17,7 @@ def running_loop(folder: Path, **options) -> Iterator[EngineCore]:
     settings = Settings(model=str(folder), **{"device": "cpu", "disable_radix_cache": True} | options)
     with start_sidecar(settings, folder) as sidecar:
         sidecar.wait_ready()
-        with closing(EngineCore(settings, folder, sidecar.address)) as core:
+        with closing(start_core(settings, folder, sidecar.address)) as core:
             yield core
 
 

@@ -1,1 +1,1 @@
-"""The loop that joins the scheduler and the worker: token ids in, token ids out."""
+"""The engine core, which joins the scheduler and the worker, and the function that builds it."""

@@ -1,11 +1,11 @@
-"""The step loop that joins the scheduler and the runner: token ids in, token ids out."""
+"""The engine core joins the scheduler and the runner: token ids in, token ids out."""
 
 import logging
-import math
 import time
-from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kt_service.checkpoint.adapter.startup import check_first_adapters
@@ -14,71 +14,65 @@ from kt_service.common.errors import QueueFullError, RequestError, ServiceError
 from kt_service.common.records import CoreStats, EngineOutput, Request, RunnerInfo
 from kt_service.common.settings import Settings
 from kt_service.runner.core.lora_registry import AdapterSource, LoRARegistry, load_first_adapters
-from kt_service.runner.core.stepping import Stepper
-from kt_service.runner.offload.dispatch import Reroute
-from kt_service.runner.scheduler.lora_slots import LoRASlotPool
+from kt_service.runner.offload.link import ExpertLink
+from kt_service.runner.scheduler.pace import PrefillPacer
 from kt_service.runner.scheduler.scheduler import Scheduler
-from kt_service.runner.scheduler.sequence import Sequence
+from kt_service.runner.scheduler.sequence import Chunk, Sequence
 from kt_service.runner.weight_updates.updater import Updater
+from kt_service.runner.worker.layerwise import LayerwisePrefill
 from kt_service.runner.worker.logits_processor import LogitsProcessor
 from kt_service.runner.worker.meter import Meter
+from kt_service.runner.worker.outputs import Outputs
+from kt_service.runner.worker.runner import Runner
 from kt_service.runner.worker.start import start_runner
 from kt_service.text.grammar.matchers import Matchers
 
 logger = logging.getLogger(__name__)
 
 NAP_SECONDS = 0.002  # of a step that can only wait for an adapter, a grammar or new weights
-ENGINE_STATS_SECONDS = 1.0  # while requests run, the sidecar is asked for its counts this often at most
 FP32_BYTES = 4
 
 
+@dataclass(eq=False, kw_only=True)
 class EngineCore:
-    """Loads the model and attaches to the sidecar at `address`. One thread at a time may use it."""
+    """Admits requests and takes them through steps. `start_core` builds it, and one thread at a time may use it."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        model: Path | KeptModel,
-        address: str,
-        reroute: Reroute | None = None,
-        keeps_profile: bool = True,
-        loads_adapters: bool = True,
-    ) -> None:
-        # After a restart the memory is planned as before, but the front end knows which adapters are loaded by now.
-        first = settings if loads_adapters else replace(settings, lora_paths=None, kt_expert_lora_path=None)
-        with ExitStack() as held:
-            kept = model if isinstance(model, KeptModel) else held.enter_context(keep_model(settings, model))
-            checkpoint = kept.open()
-            check_first_adapters(first, checkpoint)
-            runner, info = start_runner(settings, kept, checkpoint, address, reroute, keeps_profile)
-            self.runner, self.info, self._held = runner, info, held.pop_all()
-        self.experts = runner.experts
-        self._eos_token_ids, self._most_queued = checkpoint.config.eos_token_ids, settings.max_queued_requests
-        is_thrifty = info.device == "cpu" and settings.max_total_tokens is None
-        seats = LoRASlotPool(runner.adapter_slots, runner.set_slot)
-        self.scheduler = Scheduler(runner.cache_groups, runner.plan.cache, seats, is_thrifty)
-        self.meter = Meter(runner.executors, checkpoint.config, info.device)
-        self._stepper = Stepper(self.scheduler, runner, self._eos_token_ids, self.meter)
-        self._registry = LoRARegistry(runner, self.scheduler.forget)
-        self._engine_counts, self._engine_asked_at = {"expert_reads": 0, "nanoseconds": 0}, -math.inf
+    info: RunnerInfo
+    scheduler: Scheduler
+    runner: Runner
+    experts: ExpertLink
+    registry: LoRARegistry
+    weights: Updater
+    meter: Meter
+    matchers: Matchers
+    max_queued: int
+    resources: ExitStack  # closes the parts
+    new_pacer: Callable[[], PrefillPacer] = PrefillPacer
+    nap_seconds: float = NAP_SECONDS
+
+    def __post_init__(self) -> None:
+        self._under_way: Outputs | None = None  # the step that the device is still computing
+        self._prefill: LayerwisePrefill | None = None
         self._known_leaks: list[str] = []
-        self._matchers = Matchers(settings, kept.address, info.vocab_size)
-        self.weights = Updater(kept, runner.weights, self.experts, self.scheduler, lambda: self._stepper.is_busy)
-        try:
-            self.weights.catch_up()
-            load_first_adapters(first, self._registry)
-        except BaseException:
-            self.close()
-            raise
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not (self._stepper.is_busy or self._registry.is_busy or self.weights.is_busy)
+        is_busy = self.scheduler.is_computing or self.registry.is_busy or self.weights.is_busy
+        return self.scheduler.idle and not is_busy
 
     @property
     def adapters(self) -> dict[str, str]:
-        """The folders of those that take requests, by name."""
-        return self._registry.paths
+        """The folders of the adapters that take requests, by name."""
+        return self.registry.paths
+
+    @property
+    def has_lost_sidecar(self) -> bool:
+        return self.experts.is_lost
+
+    @property
+    def can_reattach(self) -> bool:
+        """Several ranks cannot, since they may be out of step after the sidecar's loss."""
+        return self.runner.is_alone
 
     def add(self, request: Request) -> None:
         """Queues a request. Its output ends where the context does, even if `max_tokens` allows more."""
@@ -86,21 +80,38 @@ class EngineCore:
             raise ServiceError(self.weights.fault)
         if request.id in self.scheduler:
             raise RequestError("id", f"{request.id!r} is in use by an unfinished request; choose another")
-        check_prompt(request, self.info, self.runner.takes_embeds)
-        adapter = None if request.adapter is None else self._registry.find(request.adapter)
-        if self.scheduler.queued >= self._most_queued:
-            raise QueueFullError(f"the queue is full (--max-queued-requests {self._most_queued}); try again later")
-        sequence = Sequence(request, self.info.context_length, adapter)
-        sequence.logits_processor = LogitsProcessor.of(request, self._eos_token_ids, self._matchers.open)
-        self.scheduler.add(sequence)
+        _check_prompt(request, self.info, self.runner.takes_embeds)
+        adapter = None if request.adapter is None else self.registry.find(request.adapter)
+        if self.scheduler.queued >= self.max_queued:
+            raise QueueFullError(f"the queue is full (--max-queued-requests {self.max_queued}); try again later")
+        processor = LogitsProcessor.of(request, self.scheduler.eos_token_ids, self.matchers.open)
+        self.scheduler.add(Sequence(request, self.info.context_length, adapter, processor))
 
     def abort(self, id: str) -> None:
         self.scheduler.remove(id)
         self._check_for_leaks()
 
+    def step(self) -> list[EngineOutput]:
+        """Computes one batch, or one layer of a long prefill. With a GPU, the outputs are those of the batch before."""
+        bounds, outputs = self.runner.long_prefill_bounds, []
+        if self._prefill:
+            outputs = self._continue_long_prefill(self._prefill)
+        elif bounds and (chunks := self.scheduler.schedule_long_prefill(*bounds)):
+            outputs = self._begin_long_prefill(chunks)
+        elif (chunks := self.scheduler.schedule()) or self._under_way:
+            outputs = self._run(chunks, self.runner.overlaps)
+            self.runner.poll()
+        elif not self.idle:
+            self.meter.interrupt()
+            time.sleep(self.nap_seconds)
+        self.registry.poll()
+        self.weights.poll()
+        self._check_for_leaks()
+        return outputs
+
     def drop_requests(self) -> None:
-        """After SidecarLostError. Adapters stay, and so does what sound steps have put in the prefix cache."""
-        self._stepper.close()
+        """Call it after SidecarLostError. Adapters stay, and so does what sound steps have put in the prefix cache."""
+        self._prefill = self._under_way = None
         self.scheduler.drop_all()
         self.meter.interrupt()
 
@@ -111,67 +122,147 @@ class EngineCore:
 
     def load_adapter(self, name: str, source: AdapterSource) -> Future[None]:
         """This future and `unload_adapter`'s end inside a later `step`, with a RequestError if they fail."""
-        return self._registry.load(name, source)
+        return self.registry.load(name, source)
 
     def unload_adapter(self, name: str) -> Future[None]:
-        return self._registry.unload(name)
-
-    def step(self) -> list[EngineOutput]:
-        """Computes one batch, or one layer of a long prefill. With a GPU, the updates are those of the batch before."""
-        updates = self._stepper.step()
-        for update in updates or ():
-            update.weight_version = self.weights.version
-        self._registry.poll()
-        self.weights.poll()
-        if updates is None and not self.idle:
-            self.meter.interrupt()
-            time.sleep(NAP_SECONDS)
-        self._check_for_leaks()
-        return updates or []
+        return self.registry.unload(name)
 
     def flush_cache(self) -> bool:
         return self.scheduler.flush()
 
     def stats(self) -> CoreStats:
-        if self.idle or time.monotonic() - self._engine_asked_at > ENGINE_STATS_SECONDS:
-            with suppress(ServiceError):  # the next step says so
-                self._engine_counts = self.experts.stats()
-            self._engine_asked_at = time.monotonic()
-        choices = self.runner.executors.choices
         return replace(
             self.scheduler.stats(),
             weight_version=self.weights.version,
             model_path=self.weights.model_path,
             is_paused=self.weights.is_paused,
             weights_fault=self.weights.fault,
-            expert_choices=choices.total,
-            resident_hits=choices.resident,
-            engine_bytes=self._engine_counts["expert_reads"] * self.experts.arena.layout.expert_bytes,
-            engine_seconds=self._engine_counts["nanoseconds"] / 1e9,
             **self.meter.counts(),
+            **self.meter.expert_counts(self.idle),
         )
 
     def leaks(self) -> list[str]:
-        """The pages and counts that nobody owns. It can tell only while the loop is idle."""
-        return self.scheduler.leaks() + self._registry.leaks() if self.idle else []
+        """The pages and references that nobody owns. It can tell only while the core is idle."""
+        return self.scheduler.leaks() + self.registry.leaks() if self.idle else []
 
     def close(self) -> None:
-        self._stepper.close()
-        self._registry.close()
-        self.weights.close()
-        self._matchers.close()
-        self.runner.close()
-        self._held.close()
+        self._prefill = self._under_way = None
+        self.resources.close()
+
+    def _run(self, chunks: list[Chunk], overlaps: bool) -> list[EngineOutput]:
+        """The step before is committed while this one's layers run, since sampling needs its tokens."""
+        if not chunks:
+            return self._commit()
+        self._prepare()
+        head = self.runner.launch(chunks, self._under_way.sampled if self._under_way else None)
+        outputs = self._commit()
+        self._under_way = self.runner.sample(chunks, head)
+        self.scheduler.advance(chunks)
+        return outputs if overlaps else outputs + self._commit()
+
+    def _prepare(self) -> None:
+        """Gives the requests that have just been admitted their adapters and their cached states."""
+        self.registry.fill_slots()
+        if copies := self.scheduler.take_restores():
+            self.runner.copy_pages(copies)
+
+    def _commit(self) -> list[EngineOutput]:
+        """Waits for the step under way, if there is one, and hands its results to the scheduler."""
+        step, self._under_way = self._under_way, None
+        if step is None:
+            return []
+        outputs = self.scheduler.commit(step.chunks, self.runner.collect(step))
+        for output in outputs:
+            output.weight_version = self.weights.version
+        self.meter.note(step.chunks)
+        return outputs
+
+    def _begin_long_prefill(self, chunks: list[Chunk]) -> list[EngineOutput]:
+        self._prepare()
+        outputs = self._commit()
+        ended = self.scheduler.discard_ended(chunks)  # by an error in the step before
+        if chunks := [chunk for chunk in chunks if chunk not in ended]:
+            self._prefill, self._pacer = self.runner.start_long_prefill(chunks), self.new_pacer()
+        else:
+            self.scheduler.end_long_prefill()
+        return outputs
+
+    def _continue_long_prefill(self, prefill: LayerwisePrefill) -> list[EngineOutput]:
+        """Computes its next layer, or a decode step if one is due."""
+        self.meter.interrupt()
+        ended = self.scheduler.discard_ended(prefill.chunks)
+        if len(ended) == len(prefill.chunks):
+            self.runner.abandon(prefill)
+            return self._end_long_prefill()
+        if ended:
+            prefill.synchronize()
+            self.runner.drop_from(prefill, ended)
+        start = time.perf_counter()
+        if self._pacer.decode_is_due and (decodes := self.scheduler.schedule()):
+            prefill.synchronize()
+            resumed = time.perf_counter()
+            outputs = self._run(decodes, overlaps=False)
+            self._pacer.note_decode(resumed - start, time.perf_counter() - resumed)
+            return outputs
+        self._under_way = self.runner.advance(prefill)
+        if self._under_way:
+            self.scheduler.advance(prefill.chunks)
+            return self._end_long_prefill()
+        self._pacer.note_layer(time.perf_counter() - start)
+        return []
+
+    def _end_long_prefill(self) -> list[EngineOutput]:
+        self._prefill = None
+        self.scheduler.end_long_prefill()
+        return self._commit()
 
     def _check_for_leaks(self) -> None:
         if (leaks := self.leaks()) and leaks != self._known_leaks:
             self._known_leaks = leaks
             logger.warning(
-                f"the scheduler has lost track of {', '.join(leaks)}; this is a bug, and a restart frees them"
+                "the scheduler has lost track of %s; this is a bug, and a restart frees them", ", ".join(leaks)
             )
 
 
-def check_prompt(request: Request, info: RunnerInfo, takes_embeds: bool) -> None:
+def start_core(
+    settings: Settings, model: Path | KeptModel, address: str, keeps_profile: bool = True, loads_adapters: bool = True
+) -> EngineCore:
+    """Loads the model, attaches to the sidecar at `address`, and builds the core's parts."""
+    # After a restart the memory is planned as before, but the front end knows which adapters are loaded by now.
+    first = settings if loads_adapters else replace(settings, lora_paths=None, kt_expert_lora_path=None)
+    with ExitStack() as resources:
+        kept = model if isinstance(model, KeptModel) else resources.enter_context(keep_model(settings, model))
+        checkpoint = kept.open()
+        config = checkpoint.config
+        check_first_adapters(first, checkpoint)
+        runner, info = start_runner(settings, kept, checkpoint, address, keeps_profile)
+        resources.callback(runner.close)
+        is_thrifty = info.device == "cpu" and settings.max_total_tokens is None
+        scheduler = Scheduler(
+            runner.cache_groups, runner.cache_size, runner.adapter_slots, config.eos_token_ids, is_thrifty
+        )
+        matchers = resources.enter_context(closing(Matchers(settings, kept.address, info.vocab_size)))
+        weights = resources.enter_context(closing(Updater(kept, runner.weights, runner.experts, scheduler)))
+        registry = resources.enter_context(
+            closing(LoRARegistry(runner, scheduler, ThreadPoolExecutor(1, "kt-adapters")))
+        )
+        weights.catch_up()
+        load_first_adapters(first, registry)
+        return EngineCore(
+            info=info,
+            scheduler=scheduler,
+            runner=runner,
+            experts=runner.experts,
+            registry=registry,
+            weights=weights,
+            meter=Meter(runner.experts, runner.executors, config, info.device),
+            matchers=matchers,
+            max_queued=settings.max_queued_requests,
+            resources=resources.pop_all(),
+        )
+
+
+def _check_prompt(request: Request, info: RunnerInfo, takes_embeds: bool) -> None:
     prompt, context, vocabulary = request.prompt_ids, info.context_length, info.vocab_size
     if not prompt:
         raise RequestError("prompt", "is empty; give at least one token")

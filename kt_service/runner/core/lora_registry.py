@@ -1,47 +1,39 @@
 """The adapters that are loaded: their names, who uses them, and their coming and going."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.checkpoint.adapter.startup import blaming_adapter, check_name
 from kt_service.common.errors import RequestError, ServiceError
 from kt_service.common.settings import Settings
 from kt_service.runner.scheduler.lora_slots import LoRARef
+from kt_service.runner.scheduler.scheduler import Scheduler
+from kt_service.runner.worker.runner import Runner
 
 AdapterSource = str | os.PathLike[str] | Adapter
 
 
-class AdapterHost(Protocol):
-    """The runner, which has the tensors. It loads and frees them on another thread, while steps run."""
-
-    def load_adapter(self, source: Path | Adapter) -> Any: ...
-
-    def unload_adapter(self, loaded: Any) -> None: ...
-
-
 @dataclass
 class Change:
-    """A load or an unload."""
+    """A load or an unload that has not been answered yet."""
 
     adapter: LoRARef
     answer: Future[None]
-    work: Future[Any] | None = None  # on the other thread; an unload has none while the adapter has users
+    work: Future[Any] | None = None  # on the other thread; an unload has none while requests refer to the adapter
 
 
 class LoRARegistry:
-    """One thread uses it. Its futures end inside `poll`, on that thread."""
+    """Loads and unloads adapters by name. One thread uses it, and its futures end inside `poll`, on that thread."""
 
-    def __init__(self, host: AdapterHost, forget: Callable[[LoRARef], None]) -> None:
-        """`forget` is told of an adapter that nobody uses, just before it is freed."""
-        self._host, self._forget = host, forget
+    def __init__(self, runner: Runner, scheduler: Scheduler, worker: Executor) -> None:
+        """`worker` loads and frees the adapters' tensors on another thread, while steps run."""
+        self._runner, self._scheduler, self._worker = runner, scheduler, worker
         self._ids = count(1)
-        self._worker = ThreadPoolExecutor(1, "kt-adapters")
         self._served: dict[str, LoRARef] = {}
         self._loading: dict[str, Change] = {}
         self._leaving: dict[str, Change] = {}
@@ -66,7 +58,7 @@ class LoRARegistry:
         except RequestError as error:
             return self._refuse(error)
         adapter = LoRARef(next(self._ids), name, "" if isinstance(source, Adapter) else os.fspath(source))
-        work = self._worker.submit(self._host.load_adapter, source if isinstance(source, Adapter) else Path(source))
+        work = self._worker.submit(self._runner.load_adapter, source if isinstance(source, Adapter) else Path(source))
         self._loading[name] = Change(adapter, _promise(), work)
         return self._loading[name].answer
 
@@ -76,6 +68,11 @@ class LoRARegistry:
             return self._refuse(RequestError("lora_name", self._absence(str(name))))
         self._leaving[name] = Change(self._served.pop(name), _promise())
         return self._leaving[name].answer
+
+    def fill_slots(self) -> None:
+        """Has the runner put adapters in the slots that the scheduler has chosen for them."""
+        for slot, adapter in self._scheduler.take_slot_changes().items():
+            self._runner.set_slot(slot, adapter.loaded if adapter else None)
 
     def poll(self) -> None:
         while self._refused:
@@ -88,9 +85,10 @@ class LoRARegistry:
                     change.adapter.loaded, self._served[name] = change.work.result(), change.adapter
                 _answer(change.answer, change.work.exception(), "loaded")
         for name, change in list(self._leaving.items()):
-            if not change.work and not change.adapter.users:
-                self._forget(change.adapter)
-                change.work = self._worker.submit(self._host.unload_adapter, change.adapter.loaded)
+            if not change.work and not change.adapter.references:
+                self._scheduler.forget(change.adapter)
+                self.fill_slots()
+                change.work = self._worker.submit(self._runner.unload_adapter, change.adapter.loaded)
                 change.adapter.loaded = None  # sequences that have ended may still refer to the entry
             if change.work and change.work.done():
                 del self._leaving[name]
@@ -102,10 +100,10 @@ class LoRARegistry:
 
     def leaks(self) -> list[str]:
         """Call it when no sequence is left."""
-        return [f"{one.users} users of adapter {name!r}" for name, one in self._served.items() if one.users]
+        return [f"{one.references} users of adapter {name!r}" for name, one in self._served.items() if one.references]
 
     def close(self) -> None:
-        """Waits for a load that has begun, since that uses the host."""
+        """Waits for a load that has begun, since that uses the runner."""
         self._worker.shutdown(cancel_futures=True)
         changes = [*self._loading.values(), *self._leaving.values()]
         answers = [change.answer for change in changes] + [answer for _, answer in self._refused]
@@ -144,7 +142,7 @@ def load_first_adapters(settings: Settings, registry: LoRARegistry) -> None:
 
 
 def _promise() -> Future[None]:
-    """It cannot be cancelled: the work goes on, whoever waits for it."""
+    """A future that cannot be cancelled: the work goes on, whoever waits for it."""
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
     return future

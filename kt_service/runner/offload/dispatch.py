@@ -17,7 +17,6 @@ from kt_service.runner.offload.resident import ResidentExperts
 from kt_service.runner.offload.stream import upload
 
 SkipResident = Callable[[Tensor, Tensor, Tensor], Tensor]
-Reroute = Callable[[int, Tensor], Tensor]  # a layer's ids in, those to use out
 
 # From this many choices for each expert, so few go unchosen that waiting for the routing costs more than they do.
 FETCH_AHEAD_CHOICES = 128
@@ -71,13 +70,10 @@ class Dispatch:
     streamed_share: float = 0.0  # of the chosen experts that are not resident; the sidecar takes the others
     padding: Tensor | None = None  # int32 [rows, 1]: -1 for a padding row, else 0
     slots: Tensor | None = None  # int32 [rows]: each row's adapter, or 0
-    reroute: Reroute | None = None  # for benchmarks
     may_fetch_ahead: bool = True
     _fetched_ahead: bool = field(default=False, init=False)
 
     def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
-        if self.reroute:
-            ids = self.reroute(layer, ids)
         if self.padding is not None:
             ids = ids | self.padding
         self._gpu_sums: Tensor | None = None

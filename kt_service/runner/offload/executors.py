@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +14,7 @@ from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.copier import Copier, CudaCopier, Staging
-from kt_service.runner.offload.dispatch import Dispatch, GpuExperts, Reroute, SkipResident
+from kt_service.runner.offload.dispatch import Dispatch, GpuExperts, SkipResident
 from kt_service.runner.offload.factors import GpuAdapters, Placed
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.placement import Profile
@@ -41,13 +40,6 @@ class RoutedAdapter:
     placed: Placed | None  # None: no routed expert runs on the GPU
 
 
-class Choices(NamedTuple):
-    """Of experts, by tokens."""
-
-    resident: int
-    total: int
-
-
 def grouped_experts(
     kernels: TorchBackend, layout: Layout, config: ModelConfig, adapter_slots: int = 0, max_rank: int = 0
 ) -> GroupedExperts:
@@ -59,9 +51,9 @@ def grouped_experts(
 class Executors:
     """It starts with the sidecar alone."""
 
-    def __init__(self, link: ExpertLink, stream: Stream, reroute: Reroute | None, group: Group | None = None) -> None:
+    def __init__(self, link: ExpertLink, stream: Stream, group: Group | None = None) -> None:
         self._group = group or Group()
-        self.link, self._stream, self._reroute = link, stream, reroute
+        self.link, self._stream = link, stream
         self._copier: Copier | None = None
         self._gpu: GpuExperts | None = None
         self._factors: GpuAdapters | None = None
@@ -138,7 +130,7 @@ class Executors:
         if threshold:
             self.switch = Threshold(threshold)
         else:
-            timings = measure(replace(self.dispatch(), reroute=None), self._stream, mailbox_rows)
+            timings = measure(self.dispatch(), self._stream, mailbox_rows)
             self.switch = MeasuredSwitch(timings, prefill_tokens)
         start = f"from {self.switch.point:,} tokens" if self.switch.point else "never beats the CPU"
         self.paths.append(f"streamed prefill {start}{'' if threshold else ' (measured)'}, {prefill_tokens:,} at once")
@@ -170,7 +162,7 @@ class Executors:
     def dispatch(
         self, streamed_share: float = 0.0, padding: Tensor | None = None, slots: Tensor | None = None
     ) -> Dispatch:
-        return Dispatch(self.link, self._gpu, streamed_share, padding, slots, self._reroute)
+        return Dispatch(self.link, self._gpu, streamed_share, padding, slots)
 
     def refresh_experts(self) -> None:
         """On the leader, once the arena has changed. Every rank copies its resident experts in again."""
@@ -185,9 +177,11 @@ class Executors:
             self.resident.counts.zero_()
 
     @property
-    def choices(self) -> Choices:
-        """Since the start, but for the last few steps. Without resident experts nothing is counted."""
-        return Choices(self.resident.hits, self.resident.choices) if self.resident else Choices(0, 0)
+    def switch_point(self) -> int | None:
+        return self.switch.point
+
+    def streamed_share(self, tokens: int) -> float:
+        return self.switch.streamed_share(tokens)
 
     @property
     def streamed_experts(self) -> int:

@@ -58,6 +58,14 @@ class ExpertLink(ABC):
         self.name = f"{sidecar['format']}, {sidecar['kernels']}, {' + '.join(map(str, sidecar['threads']))} threads"
 
     @property
+    def layout(self) -> _engine.Layout:
+        return self.arena.layout
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.layout.expert_bytes
+
+    @property
     def arena_fd(self) -> int:
         """Read-only."""
         return self._descriptors.arena
@@ -96,10 +104,9 @@ class ExpertLink(ABC):
 
         `share` is lent the descriptor.
         """
-        layout = self.arena.layout
         with ExitStack() as holder:
-            memfd = holder.enter_context(packed_file(adapter, layout))
-            packed = _engine.PackedAdapter(memfd, layout)
+            memfd = holder.enter_context(packed_file(adapter, self.layout))
+            packed = _engine.PackedAdapter(memfd, self.layout)
             if share:
                 share(memfd)
             try:
@@ -271,7 +278,7 @@ class ArenaLink(ExpertLink):
 
     def add_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> _engine.PackedAdapter:
         assert isinstance(adapter, SentAdapter) and adapter.routed_file is not None
-        return _engine.PackedAdapter(adapter.routed_file, self.arena.layout)
+        return _engine.PackedAdapter(adapter.routed_file, self.layout)
 
     def remove_adapter(self, packed: _engine.PackedAdapter) -> None:
         pass

@@ -29,8 +29,17 @@ class PageAllocator:
 
     @property
     def free(self) -> int:
-        """Pages of FULL."""
-        return self.pools[FULL].free + len(self.tree.unused)
+        """The number of FULL's pages that can be had."""
+        return self.pools[FULL].free + self.retained
+
+    @property
+    def retained(self) -> int:
+        """The number of FULL's pages that only the prefix cache keeps."""
+        return len(self.tree.unused)
+
+    @property
+    def used(self) -> int:
+        return self.pools[FULL].in_use - self.retained
 
     def take(self, group: CacheGroup) -> int:
         pool, tree = self.pools[group], self.tree

@@ -48,7 +48,7 @@ class PrefixCache:
         self._needs_snapshots = any(g.page_tokens != PAGE_TOKENS or g not in self._whole for g in allocator.pools)
         self._claims: dict[Sequence, Claim] = {}
         self._saves_under_way = 0
-        self.restores: list[PageCopy] = []  # due before the next step
+        self._restores: list[PageCopy] = []  # due before the next step
 
     def look_up(self, sequence: Sequence) -> Hit:
         if not self._shares(sequence):
@@ -119,6 +119,13 @@ class PrefixCache:
         self._allocator.release(sequence, len(path) * PAGE_TOKENS)
         self._tree.let_go(path)
 
+    def take_restores(self) -> list[PageCopy]:
+        restores, self._restores = self._restores, []
+        return restores
+
+    def clear(self, adapter: int | None = None) -> None:
+        self._tree.clear(adapter)
+
     def _shares(self, sequence: Sequence) -> bool:
         return self._size.keeps_prefixes and sequence.request.embeds is None
 
@@ -147,7 +154,7 @@ class PrefixCache:
         snapshot = self._tree.snapshots.pop(node)  # so that it is not evicted to make room for its own copy
         for group, page in snapshot:
             sequence.pages[group].append(target := self._allocator.take(group))
-            self.restores.append((group, page, target))
+            self._restores.append((group, page, target))
         self._tree.snapshots[node] = list(snapshot)  # no longer its maker's to replace
 
     def _share_next_page(self, sequence: Sequence, path: list[Node]) -> None:

@@ -2,25 +2,25 @@
 
 import math
 from bisect import insort
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 from operator import attrgetter
 
-from kt_service.common.records import PAGE_TOKENS, CoreStats
+from kt_service.common.records import PAGE_TOKENS, CoreStats, EngineOutput
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize, PageCopy
 from kt_service.runner.scheduler.lora_slots import LoRARef, LoRASlotPool
 from kt_service.runner.scheduler.pages import PageAllocator
 from kt_service.runner.scheduler.prefixes import Hit, PrefixCache
-from kt_service.runner.scheduler.sequence import Chunk, Sequence
+from kt_service.runner.scheduler.sequence import Chunk, ChunkResult, Sequence
 
 BY_ARRIVAL = attrgetter("number")
 
 
 class Scheduler:
-    """A sequence holds pages for the tokens that it has, not for those it may yet produce.
+    """Owns the state of every request. A step goes through `schedule`, `advance` and `commit`.
 
-    When pages run out, the youngest gives its own up and goes on later from what is still cached. So the oldest always
-    advances, as long as each sequence fits in the cache alone.
+    A sequence holds pages only for the tokens that it has so far. When pages run out, the youngest gives its own up and
+    goes on later from what is still cached. So the oldest always advances, as long as each fits in the cache alone.
 
     A page may be freed under a step that uses it, since later steps run after that one. An adapter may not.
     """
@@ -29,12 +29,13 @@ class Scheduler:
         self,
         groups: Iterable[CacheGroup],
         size: CacheSize,
-        lora_slots: LoRASlotPool | None = None,
+        lora_slots: int = 0,
+        eos_token_ids: Collection[int] = (),
         is_thrifty: bool = False,
     ) -> None:
         self.allocator = PageAllocator(groups, size, is_thrifty)
         self._prefixes = PrefixCache(self.allocator, size)
-        self._size, self._lora_slots = size, lora_slots or LoRASlotPool(0, lambda slot, loaded: None)
+        self._size, self._lora_slots, self.eos_token_ids = size, LoRASlotPool(lora_slots), eos_token_ids
         self._sequences: dict[str, Sequence] = {}
         self._running: list[Sequence] = []  # both in order of arrival
         self._waiting: list[Sequence] = []
@@ -51,29 +52,30 @@ class Scheduler:
         return not self._sequences
 
     @property
+    def is_computing(self) -> bool:
+        """Whether any chunk is scheduled and not yet committed."""
+        return bool(self._unsettled)
+
+    @property
     def has_work(self) -> bool:
         """Whether any sequence may be scheduled."""
         return not self.is_paused and any(one.number < self._held_from for one in (*self._running, *self._waiting[:1]))
 
     @property
     def queued(self) -> int:
-        """The sequences that wait for more than the next step."""
+        """The number of sequences that wait for more than the next step."""
         places = 0 if self._short_of_pages else self._size.running - len(self._running)
         return len(self._waiting) - places
 
     def __contains__(self, id: str) -> bool:
         return id in self._sequences
 
-    def has(self, sequence: Sequence) -> bool:
-        """A later request may have taken the id of one that has ended."""
-        return self._sequences.get(sequence.id) is sequence
-
     def add(self, sequence: Sequence) -> None:
         sequence.number, self._arrivals = self._arrivals, self._arrivals + 1
         self._sequences[sequence.id] = sequence
         self._waiting.append(sequence)
         if sequence.adapter:
-            sequence.adapter.users += 1
+            sequence.adapter.references += 1
 
     def remove(self, id: str) -> None:
         """Forgets a finished or aborted sequence, if it is here. A long prefill must drop it before its next layer."""
@@ -88,7 +90,7 @@ class Scheduler:
         for id in list(self._sequences):
             self.remove(id)
         for chunk in list(self._unsettled.values()):
-            self.settle(chunk, is_sound=False)
+            self._settle(chunk, is_sound=False)
         self.end_long_prefill()
 
     def hold_newcomers(self) -> None:
@@ -105,12 +107,14 @@ class Scheduler:
     def flush(self) -> bool:
         """Empties the prefix cache, unless sequences run or are about to."""
         if is_still := self.idle or (self.is_paused and not self._running):
-            self.allocator.tree.clear()
+            self.clear_prefixes()
         return is_still
 
+    def clear_prefixes(self) -> None:
+        self._prefixes.clear()
+
     def schedule(self) -> list[Chunk]:
-        """The next step's work, due after `take_restores`. The caller advances each sequence over its chunk before the
-        next call, and settles each chunk in the end."""
+        """The next step's work. What `take_slot_changes` and `take_restores` then give is due before it."""
         if self.is_paused:
             return []
         if self._has_long_prefill:  # nobody is admitted or pre-empted meanwhile
@@ -118,11 +122,11 @@ class Scheduler:
             return self._chunks_of([one for one in decodes if self._make_room(one)], self._size.step_tokens)
         self._make_room_for_running()
         self._admit_for(self._size.step_tokens, self._unfinished())
-        # Every decode gets its row before the prompts take the rest.
+        # Every decode gets its token before the prompts take the rest.
         return self._chunks_of(sorted(self._unfinished(), key=_turn_in_step), self._size.step_tokens)
 
-    def hold_long_prefill(self, min_tokens: int, max_tokens: int) -> list[Chunk]:
-        """The prompts that wait, if they have enough rows. Until `end_long_prefill`, `schedule` gives only decodes."""
+    def schedule_long_prefill(self, min_tokens: int, max_tokens: int) -> list[Chunk]:
+        """The waiting prompts, if they have enough tokens. Until `end_long_prefill`, `schedule` gives only decodes."""
 
         def prompts() -> list[Sequence]:
             return sorted((one for one in self._unfinished() if not one.is_decoding), key=_turn_in_step)
@@ -138,28 +142,53 @@ class Scheduler:
         self._has_long_prefill = False
 
     def take_restores(self) -> list[PageCopy]:
-        restores, self._prefixes.restores = self._prefixes.restores, []
-        return restores
+        return self._prefixes.take_restores()
 
-    def settle(self, chunk: Chunk, is_sound: bool) -> None:
-        """The device is done with the chunk, and its tokens are known. Only what is sound enters the prefix cache."""
-        sequence = self._unsettled.pop(id(chunk)).sequence
-        self._prefixes.settle(chunk, is_sound)
-        sequence.chunks_under_way -= 1
-        self._has_new_prefixes |= chunk.start < sequence.prompt_length
-        if sequence.adapter and not sequence.is_running:
-            self._leave_adapter(sequence)
+    def take_slot_changes(self) -> dict[int, LoRARef | None]:
+        return self._lora_slots.take_changes()
+
+    def advance(self, chunks: list[Chunk]) -> None:
+        """Counts chunks as computed once they are launched, so that the next step can be scheduled meanwhile.
+
+        Until `commit`, the ids -1, -2 and so on stand in for the tokens that they sample.
+        """
+        stand_in = -1
+        for chunk in chunks:
+            chunk.sequence.advance(chunk, stand_in)
+            stand_in -= chunk.samples
+
+    def commit(self, chunks: list[Chunk], results: list[ChunkResult]) -> list[EngineOutput]:
+        """Takes in a step's results, and forgets the sequences that they finish."""
+        outputs = []
+        for chunk, result in zip(chunks, results, strict=True):
+            sequence = chunk.sequence
+            if result.token is not None:
+                sequence.token_ids[chunk.end] = result.token
+            output = sequence.commit(chunk, result, self.eos_token_ids) if self._has(sequence) else None
+            self._settle(chunk, is_sound=not (output and output.finish_reason == "error"))
+            if output:
+                outputs.append(output)
+                if output.finish_reason:
+                    self.remove(sequence.id)
+        return outputs
+
+    def discard_ended(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Gives up those of a long prefill's chunks whose sequences have ended, and returns them."""
+        ended = [chunk for chunk in chunks if not self._has(chunk.sequence)]
+        for chunk in ended:
+            self._settle(chunk, is_sound=False)
+        return ended
 
     def forget(self, adapter: LoRARef) -> None:
+        """Empties the slot of an adapter that nobody uses, and drops its prefixes."""
         self._lora_slots.forget(adapter)
-        self.allocator.tree.clear(adapter.id)
+        self._prefixes.clear(adapter.id)
 
     def leaks(self) -> list[str]:
         """Call it when no sequence is left and every chunk is settled."""
-        return self.allocator.leaks() + [f"{self._lora_slots.sitters} users of slots"] * bool(self._lora_slots.sitters)
+        return self.allocator.leaks() + self._lora_slots.leaks()
 
     def stats(self) -> CoreStats:
-        retained = len(self.allocator.tree.unused)
         return CoreStats(
             running=len(self._running),
             waiting=len(self._waiting),
@@ -167,12 +196,25 @@ class Scheduler:
             running_tokens=sum(sequence.length for sequence in self._running),
             waiting_tokens=sum(sequence.length for sequence in self._waiting),
             cache_tokens=FULL.pages_for(self._size.tokens) * PAGE_TOKENS,
-            used_tokens=(self.allocator.pools[FULL].in_use - retained) * PAGE_TOKENS,
-            retained_tokens=retained * PAGE_TOKENS,
+            used_tokens=self.allocator.used * PAGE_TOKENS,
+            retained_tokens=self.allocator.retained * PAGE_TOKENS,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
             preemptions=self._preemptions,
         )
+
+    def _has(self, sequence: Sequence) -> bool:
+        """A later request may have taken the id of one that has ended."""
+        return self._sequences.get(sequence.id) is sequence
+
+    def _settle(self, chunk: Chunk, is_sound: bool) -> None:
+        """Lets go of what a chunk held while it was under way. Only what is sound enters the prefix cache."""
+        sequence = self._unsettled.pop(id(chunk)).sequence
+        self._prefixes.settle(chunk, is_sound)
+        sequence.chunks_under_way -= 1
+        self._has_new_prefixes |= chunk.start < sequence.prompt_length
+        if sequence.adapter and not sequence.is_running:
+            self._leave_adapter(sequence)
 
     def _unfinished(self) -> list[Sequence]:
         return [sequence for sequence in self._running if not sequence.has_last_chunk and sequence.is_ready]
@@ -206,7 +248,7 @@ class Scheduler:
         return sequence
 
     def _admit_for(self, wanted_tokens: int, present: list[Sequence]) -> None:
-        """Admits sequences until they and those present have that many rows to compute.
+        """Admits sequences until they and those present have that many tokens to compute.
 
         One that lacks pages holds up all behind it. One that waits for its grammar, for a slot or for a prefix is
         passed over, and comes first as soon as it has that.
@@ -242,7 +284,7 @@ class Scheduler:
         insort(self._running, sequence, key=BY_ARRIVAL)
         sequence.is_running = True
         if sequence.adapter:
-            sequence.slot = self._lora_slots.sit(sequence.adapter, self._arrivals)
+            sequence.slot = self._lora_slots.acquire(sequence.adapter, self._arrivals)
         self._prefixes.resume(sequence, hit, islice(self._waiting, self._size.running))
         self.allocator.reserve(sequence)
         if sequence.cached_tokens is None:
@@ -257,13 +299,13 @@ class Scheduler:
             self._leave_adapter(sequence)
 
     def _leave_adapter(self, sequence: Sequence) -> None:
-        """For one that does not run. Once no step has it, it gives up its slot, and its adapter if it has ended."""
+        """Once no step has a stopped sequence, it gives up its slot, and its adapter too if it has ended."""
         assert sequence.adapter
         if not sequence.chunks_under_way:
             if sequence.slot:
-                self._lora_slots.rise(sequence.slot)
+                self._lora_slots.release(sequence.slot)
             sequence.slot = 0
-            sequence.adapter.users -= not self.has(sequence)
+            sequence.adapter.references -= not self._has(sequence)
 
 
 def _turn_in_step(sequence: Sequence) -> bool:

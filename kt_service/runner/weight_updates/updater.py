@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
@@ -38,15 +38,8 @@ class Updater:
     model is owed: named by a call that failed among others, or after it had begun to write.
     """
 
-    def __init__(
-        self,
-        kept: KeptModel,
-        ranks: RankWeights,
-        link: ExpertLink,
-        scheduler: Scheduler,
-        is_computing: Callable[[], bool],
-    ) -> None:
-        self._ranks, self._scheduler, self._is_computing = ranks, scheduler, is_computing
+    def __init__(self, kept: KeptModel, ranks: RankWeights, link: ExpertLink, scheduler: Scheduler) -> None:
+        self._ranks, self._scheduler = ranks, scheduler
         self._kept, self._tokens = kept, TokenCheck(kept)
         self._tasks, self._spool = BackgroundTasks(), Spool()
         self._dense, self._experts = DenseWeights(ranks.checkpoint, self._spool), ExpertWeights(link)
@@ -208,7 +201,7 @@ class Updater:
         """The requests that have come by now end first, and later ones wait, so the wait is bounded."""
         self._experts.borrow()
         self._scheduler.hold_newcomers()
-        while self._is_computing() or self._scheduler.has_work:
+        while self._scheduler.is_computing or self._scheduler.has_work:
             yield
 
     def _begin(self, parts: set[WeightPart]) -> None:
@@ -217,7 +210,7 @@ class Updater:
         self._is_dirty = self._is_writing = True
         self._owed |= parts
         self._scheduler.retract()
-        self._scheduler.allocator.tree.clear()
+        self._scheduler.clear_prefixes()
 
     def _end(self, parts: set[WeightPart], origin: Origin) -> None:
         self._owed -= parts
@@ -263,7 +256,7 @@ class Updater:
 
     def _pause(self, retracts: bool) -> Task[None]:
         self.is_paused = self._scheduler.is_paused = True
-        while self._is_computing():
+        while self._scheduler.is_computing:
             yield
         if retracts:
             self._scheduler.retract()

@@ -21,11 +21,6 @@ WARM_UP_TOKENS = (1, 8, 32, 128, 512)  # kernels choose their tiles by the rows
 WARM_UP_STARTS = (0, 512)  # and latent attention its form by the positions before them
 
 
-def stand_in(place: int) -> int:
-    """The id that stands for the token which the step under way samples at that place."""
-    return -1 - place
-
-
 def make_batch(
     chunks: list[Chunk],
     groups: list[CacheGroup],

@@ -53,6 +53,8 @@ class SubBatch(NamedTuple):
 
 
 class LayerwisePrefill:
+    """In a long prefill, other steps may run between its layers, and chunks may be dropped there."""
+
     def __init__(
         self,
         chunks: list[Chunk],
@@ -61,29 +63,35 @@ class LayerwisePrefill:
         batch_of: Callable[[list[Chunk]], ForwardBatch],
         experts: Callable[[LoRASlots | None], Experts],
         sub_batch_tokens: int,
+        stream: Stream,
         progress: Progress,
     ) -> None:
-        self.chunks, self._progress = chunks, progress
+        self.chunks, self._stream, self._progress = chunks, stream, progress
         self._layers, self._caches, self._batch_of, self._experts = model.layers, caches, batch_of, experts
         self._layers_done = 0
         self._arrange([self._sub_batch(sub_batch) for sub_batch in cut(chunks, sub_batch_tokens)])
         self._residual = torch.cat([model.embed(sub_batch.batch) for sub_batch in self._sub_batches])
         self._delta: Tensor | None = None
+        self._last_layer = stream.record_event()
 
     @property
     def is_done(self) -> bool:
         return self._layers_done == len(self._layers)
 
-    def queue_layer(self) -> None:
-        layer = self._layers[self._layers_done]
-        self._delta = torch.cat(list(self._mix()))
-        self._delta = layer.feed(self._residual, self._delta, self._whole)
-        self._layers_done += 1
+    def advance(self) -> None:
+        """Queues a layer and waits for the one before: the GPU stays busy, and the host knows how far it is."""
+        self._queue_layer()
+        before, self._last_layer = self._last_layer, self._stream.record_event()
+        before.synchronize()
+
+    def synchronize(self) -> None:
+        """Waits for the layer that `advance` queued last."""
+        self._last_layer.synchronize()
 
     def finish(self) -> tuple[Tensor, Tensor, LoRASlots | None]:
         """Queues all that is left. Gives the last residual and delta, and their rows' slots."""
         while not self.is_done:
-            self.queue_layer()
+            self._queue_layer()
         self._caches.copy(final_copies(self.chunks))
         assert self._delta is not None
         return self._residual, self._delta, self._whole.lora_slots
@@ -107,6 +115,12 @@ class LayerwisePrefill:
                 if kept
             ]
         )
+
+    def _queue_layer(self) -> None:
+        layer = self._layers[self._layers_done]
+        self._delta = torch.cat(list(self._mix()))
+        self._delta = layer.feed(self._residual, self._delta, self._whole)
+        self._layers_done += 1
 
     def _sub_batch(self, chunks: list[Chunk]) -> SubBatch:
         return SubBatch(chunks, self._batch_of(chunks), self._caches.upload(final_copies(chunks)))
@@ -156,21 +170,3 @@ def cut(chunks: list[Chunk], rows: int) -> Iterator[list[Chunk]]:
                 sub_batch, room = [], rows
     if sub_batch:
         yield sub_batch
-
-
-class LongPrefill:
-    """Other steps may run between its layers, and it may be dropped there."""
-
-    def __init__(self, sub_batches: LayerwisePrefill, stream: Stream) -> None:
-        self.sub_batches, self._stream = sub_batches, stream
-        self.last_layer = stream.record_event()
-
-    @property
-    def chunks(self) -> list[Chunk]:
-        return self.sub_batches.chunks
-
-    def advance(self) -> None:
-        """Queues a layer and waits for the one before: the GPU stays busy, and the host knows how far it is."""
-        self.sub_batches.queue_layer()
-        before, self.last_layer = self.last_layer, self._stream.record_event()
-        before.synchronize()

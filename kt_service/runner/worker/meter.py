@@ -1,13 +1,16 @@
 """Where a decode step's time goes, and which experts are chosen. It reads counts between steps, never within one."""
 
+import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from kt_service.checkpoint.config import ModelConfig
+from kt_service.common.errors import ServiceError
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.scheduler.sequence import Chunk
@@ -16,6 +19,7 @@ from kt_service.runner.worker.graphs import Recorder
 
 FIRST_EXPERT = 3  # the tally's words are laid out in csrc/amx/tally.h
 PROBE_TRIPS, PROBE_ROUNDS = 32, 5
+SIDECAR_STATS_SECONDS = 1.0  # while requests run, the sidecar is asked for its counts this often at most
 
 
 class Reading(NamedTuple):
@@ -36,18 +40,24 @@ class Meter:
     """
 
     def __init__(
-        self, executors: Executors, config: ModelConfig, device: str, clock: Callable[[], float] = time.perf_counter
+        self,
+        link: ExpertLink,
+        executors: Executors,
+        config: ModelConfig,
+        device: str,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._executors, self._config, self._device, self._clock = executors, config, device, clock
+        self._link, self._executors, self._config, self._device, self._clock = link, executors, config, device, clock
         self._recent: list[Reading] = []
         self._steps = self._prefilled = 0
         self._sum = Reading(0, 0.0, 0, 0, 0)
         self._trip_seconds = 0.0
+        self._sidecar_counts, self._sidecar_asked_at = {"expert_reads": 0, "nanoseconds": 0}, -math.inf
 
     def time_handoff(self) -> None:
         """While no step is under way. A step's hand-offs are then counted at this price."""
-        link, device = self._executors.link, choose_device(self._device)
-        self._trip_seconds = handoff_seconds(link, self._config.top_k, device, PROBE_TRIPS, PROBE_ROUNDS)
+        device = choose_device(self._device)
+        self._trip_seconds = handoff_seconds(self._link, self._config.top_k, device, PROBE_TRIPS, PROBE_ROUNDS)
 
     def note(self, chunks: list[Chunk]) -> None:
         """When a step's results have reached the host."""
@@ -57,7 +67,7 @@ class Meter:
         if prefills:
             self._prefilled += sum(prefills)
             return self.interrupt()
-        self._recent.append(Reading(len(chunks), self._clock(), *self._executors.link.tally[:FIRST_EXPERT].tolist()))
+        self._recent.append(Reading(len(chunks), self._clock(), *self._link.tally[:FIRST_EXPERT].tolist()))
         if len(self._recent) == 3:
             before, after = self._recent.pop(0), self._recent[0]
             step = after.tokens, *(end - start for start, end in zip(before[1:], after[1:], strict=True))
@@ -77,7 +87,21 @@ class Meter:
             "timed_seconds": self._sum.seconds,
             "timed_engine_seconds": self._sum.engine_nanoseconds / 1e9,
             "timed_handoff_seconds": self._sum.calls * self._trip_seconds,
-            "timed_engine_bytes": self._sum.expert_reads * self._executors.link.arena.layout.expert_bytes,
+            "timed_engine_bytes": self._sum.expert_reads * self._link.expert_bytes,
+        }
+
+    def expert_counts(self, is_idle: bool) -> dict[str, Any]:
+        """The fields of CoreStats that say how much the sidecar and the resident experts have done."""
+        if is_idle or time.monotonic() - self._sidecar_asked_at > SIDECAR_STATS_SECONDS:
+            with suppress(ServiceError):  # the next step says so
+                self._sidecar_counts = self._link.stats()
+            self._sidecar_asked_at = time.monotonic()
+        resident = self._executors.resident
+        return {
+            "expert_choices": resident.choices if resident else 0,
+            "resident_hits": resident.hits if resident else 0,
+            "engine_bytes": self._sidecar_counts["expert_reads"] * self._link.expert_bytes,
+            "engine_seconds": self._sidecar_counts["nanoseconds"] / 1e9,
         }
 
     def routing(self) -> dict[str, Any]:
@@ -85,7 +109,7 @@ class Meter:
         if resident := self._executors.resident:
             choices, on_gpu = resident.census()
         else:
-            choices, on_gpu = self._executors.link.tally[FIRST_EXPERT:], np.zeros(0, bool)
+            choices, on_gpu = self._link.tally[FIRST_EXPERT:], np.zeros(0, bool)
         return {
             "layers": list(self._config.moe_layers),
             "experts": self._config.num_experts,
@@ -97,7 +121,7 @@ class Meter:
 @torch.inference_mode()
 def handoff_seconds(link: ExpertLink, top_k: int, device: torch.device, trips: int = 100, rounds: int = 20) -> float:
     """On a GPU, inside a CUDA graph."""
-    x = torch.zeros(1, link.arena.layout.hidden, dtype=torch.bfloat16, device=device)
+    x = torch.zeros(1, link.layout.hidden, dtype=torch.bfloat16, device=device)
     ids = torch.full((1, top_k), -1, dtype=torch.int32, device=device)
     weights = ids.float()
 

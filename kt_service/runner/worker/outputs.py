@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from itertools import accumulate, islice
 
 import torch
@@ -10,24 +9,13 @@ from torch import Tensor
 
 from kt_service.common.records import SamplingParams, Scores
 from kt_service.runner.offload.stream import Stream, sleep_until, upload
-from kt_service.runner.scheduler.sequence import Chunk, Sequence
+from kt_service.runner.scheduler.sequence import Chunk, ChunkResult, Sequence
 from kt_service.runner.worker.logits_processor import process_logits
 from kt_service.runner.worker.memory import SCORED_TOKENS
 
 Head = Callable[[list[int]], Tensor]  # the logits of some of the step's rows
 FP32 = torch.finfo(torch.float32)
 LIKELY_NUCLEUS = 256  # on the CPU, top-p sorts the vocabulary only if this many tokens fall short
-
-
-@dataclass
-class ChunkResult:
-    prompt_logprobs: list[float] = field(default_factory=list)  # of the chunk's scored positions
-    token: int | None = None
-    logprob: float = 0.0
-    prompt_alternatives: list[Scores] = field(default_factory=list)  # these two only if asked for
-    alternatives: Scores | None = None
-    error: str | None = None  # of its grammar; the token then means nothing
-    is_finite: bool = True  # the logits of its last row, and of those that it scored
 
 
 class Outputs:
@@ -65,8 +53,6 @@ class Outputs:
                     result.prompt_alternatives.append(alternatives)
             if chunk.samples:
                 result.token, (result.logprob, result.alternatives) = next(choices)
-                if chunk.sequence.logits_processor:
-                    chunk.sequence.logits_processor.take(result.token)
             last = result.logprob if chunk.samples else next(probes)
             result.is_finite = all(map(math.isfinite, (last, *result.prompt_logprobs)))
         return results

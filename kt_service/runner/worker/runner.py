@@ -16,12 +16,12 @@ from kt_service.runner.lora.adapters import Adapters, LoadedAdapter
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.stream import Stream, upload
 from kt_service.runner.scheduler.groups import PageCopy
-from kt_service.runner.scheduler.sequence import Chunk
+from kt_service.runner.scheduler.sequence import Chunk, ChunkResult
 from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
 from kt_service.runner.worker.inputs import has_embeds, made_up_prompts, make_batch, slots_of, upload_slots
-from kt_service.runner.worker.layerwise import LayerCaches, LayerwisePrefill, LongPrefill, final_copies, saves_midway
+from kt_service.runner.worker.layerwise import LayerCaches, LayerwisePrefill, final_copies, saves_midway
 from kt_service.runner.worker.memory import SCORED_TOKENS, MemoryPlan
-from kt_service.runner.worker.outputs import ChunkResult, Head, Outputs
+from kt_service.runner.worker.outputs import Head, Outputs
 from kt_service.runner.worker.progress import Progress
 from kt_service.runner.worker.weights import RankWeights
 
@@ -40,7 +40,7 @@ class Runner:
         self.model, self.loader, self.stream, self.group = model, loader, stream, loader.group
         self._kernels, self._device = loader.kernels, stream.device
         self.executors, self.experts, self.plan = executors, executors.link, plan
-        self._adapters, self.adapter_slots = adapters, adapters.slots
+        self._adapters, self.adapter_slots, self.cache_size = adapters, adapters.slots, plan.cache
         self.overlaps = overlaps  # a step may be queued before the one before it has ended
         self.graphs: DecodeGraphs | None = None
         self.resources = ExitStack()
@@ -50,11 +50,25 @@ class Runner:
         self.cache_groups = list(dict.fromkeys(group for mixer in mixers for group in mixer.page_bytes))
         pages = {group: plan.cache.pages(group) for group in self.cache_groups}
         self._caches = LayerCaches([mixer.allocate(pages) for mixer in mixers], self._device)
-        self.takes_embeds = model.takes_embeds
+        self.takes_embeds, self.is_alone = model.takes_embeds, self.group.is_alone
+
+    @property
+    def long_prefill_bounds(self) -> tuple[int, int] | None:
+        """The fewest tokens that are worth a long prefill and the most that fit in one, or None if none ever is."""
+        point = self.executors.switch_point
+        return (point, self.plan.experts.prefill_tokens) if point else None
+
+    @property
+    def mailbox_fd(self) -> int:
+        return self.experts.mailbox_fd
+
+    def has_progressed(self) -> bool:
+        """From any thread: whether a step has moved on since the last call."""
+        return self.progress.has_progressed()
 
     def warm_up(self) -> None:
         """Rows in an empty slot launch LoRA's kernels as well as all the base model's."""
-        max_tokens = min(self.plan.cache.step_tokens, self.plan.context_length)
+        max_tokens = min(self.cache_size.step_tokens, self.plan.context_length)
         with self._working(), self._sidecar_awake():
             for chunk in made_up_prompts(max_tokens, self.cache_groups, min(1, self.adapter_slots)):
                 slots = slots_of([chunk], self._device)
@@ -70,6 +84,7 @@ class Runner:
                 self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device
             )
             self.stream.record_event().synchronize()
+            self.executors.forget_counts()
         return self.graphs
 
     def load_adapter(self, source: Path | Adapter) -> LoadedAdapter:
@@ -110,28 +125,27 @@ class Runner:
         with self._working(), self._sidecar_awake():
             yield self._compute(chunks, self._streamed_share(chunks), None)
 
-    def start_long_prefill(self, chunks: list[Chunk]) -> LongPrefill:
-        switch = self.executors.switch
-        share = switch.streamed_share(max(sum(chunk.num_tokens for chunk in chunks), switch.point or 0))
+    def start_long_prefill(self, chunks: list[Chunk]) -> LayerwisePrefill:
+        tokens = max(sum(chunk.num_tokens for chunk in chunks), self.executors.switch_point or 0)
         with self._working():
             self.experts.begin_step()
-            return self._begin_prefill(chunks, share)
+            return self._begin_prefill(chunks, self.executors.streamed_share(tokens))
 
-    def advance(self, prefill: LongPrefill) -> Outputs | None:
+    def advance(self, prefill: LayerwisePrefill) -> Outputs | None:
         """One layer. The last one gives outputs to `collect`; a prefill that never gets there needs `abandon`."""
         with self._working():
             prefill.advance()
-            if not prefill.sub_batches.is_done:
+            if not prefill.is_done:
                 return None
-            return Outputs(prefill.chunks, self._head(*prefill.sub_batches.finish()), self.stream)
+            return Outputs(prefill.chunks, self._head(*prefill.finish()), self.stream)
 
-    def drop_from(self, prefill: LongPrefill, chunks: list[Chunk]) -> None:
+    def drop_from(self, prefill: LayerwisePrefill, chunks: list[Chunk]) -> None:
         """Between layers. Their pages are not touched again. At least one other chunk stays."""
         with self._working():
-            prefill.sub_batches.drop(chunks)
+            prefill.drop(chunks)
 
-    def abandon(self, prefill: LongPrefill) -> None:
-        prefill.last_layer.synchronize()
+    def abandon(self, prefill: LayerwisePrefill) -> None:
+        prefill.synchronize()
         self.experts.end_step()
 
     def copy_pages(self, copies: list[PageCopy]) -> None:
@@ -171,7 +185,7 @@ class Runner:
 
     def _streamed_share(self, chunks: list[Chunk]) -> float:
         rows = sum(chunk.num_tokens for chunk in chunks)
-        return 0 if rows == len(chunks) else self.executors.switch.streamed_share(rows)
+        return 0 if rows == len(chunks) else self.executors.streamed_share(rows)
 
     def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Head:
         rows = sum(chunk.num_tokens for chunk in chunks)
@@ -196,8 +210,8 @@ class Runner:
         self._caches.copy(final_copies(chunks))
         return self._head(*hidden, slots)
 
-    def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LongPrefill:
-        return LongPrefill(self._layerwise(chunks, streamed_share, None), self.stream)
+    def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LayerwisePrefill:
+        return self._layerwise(chunks, streamed_share, None)
 
     def _layerwise(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> LayerwisePrefill:
         experts = partial(self._dispatch, streamed_share, None)
@@ -206,8 +220,8 @@ class Runner:
             slots = slots_of(part, self._device)
             return make_batch(part, self.cache_groups, experts(slots), self._device, sampled, slots=slots)
 
-        rows = self.plan.cache.step_tokens
-        return LayerwisePrefill(chunks, self.model, self._caches, batch_of, experts, rows, self.progress)
+        rows = self.cache_size.step_tokens
+        return LayerwisePrefill(chunks, self.model, self._caches, batch_of, experts, rows, self.stream, self.progress)
 
     def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: LoRASlots | None) -> Experts:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)

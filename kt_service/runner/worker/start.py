@@ -26,7 +26,6 @@ from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.adapters import Adapters
 from kt_service.runner.models import load_model
-from kt_service.runner.offload.dispatch import Reroute
 from kt_service.runner.offload.executors import Executors, grouped_experts
 from kt_service.runner.offload.link import ArenaLink, ExpertLink, attach
 from kt_service.runner.offload.placement import Profile, first_rates
@@ -42,21 +41,14 @@ logger = logging.getLogger(__name__)
 
 
 def start_runner(
-    settings: Settings,
-    kept: KeptModel,
-    checkpoint: Checkpoint,
-    address: str,
-    reroute: Reroute | None,
-    keeps_profile: bool,
+    settings: Settings, kept: KeptModel, checkpoint: Checkpoint, address: str, keeps_profile: bool
 ) -> tuple[Runner, RunnerInfo]:
     """With several ranks, this is rank 0, and it starts the others."""
     device = choose_device(settings.device)
-    if settings.tp_size > 1 and reroute:
-        raise StartError("made-up routing works on one rank only; drop --tp-size")
     if settings.tp_size > 1:
         Shard(checkpoint, 0, settings.tp_size)  # it may refuse the size
     group = open_group(settings, kept, device)
-    return _start_rank(settings, checkpoint, device, group, address, reroute, keeps_profile)
+    return _start_rank(settings, checkpoint, device, group, address, keeps_profile)
 
 
 def open_group(settings: Settings, kept: KeptModel, device: torch.device) -> Group:
@@ -80,7 +72,6 @@ def _start_rank(
     device: torch.device,
     group: Group,
     address: str = "",
-    reroute: Reroute | None = None,
     keeps_profile: bool = False,
 ) -> tuple[Runner, RunnerInfo]:
     """All ranks go through this together, and make the same plan from the same figures."""
@@ -112,7 +103,7 @@ def _start_rank(
         # This waits for the sidecar, which was loading meanwhile. Only then is it known how much memory is left.
         link = _link(group, address, device, max_step_tokens(settings, config), resources)
 
-        executors, layout = Executors(link, stream, reroute, group), link.arena.layout
+        executors, layout = Executors(link, stream, group), link.layout
         resources.callback(executors.close)
         page_tables = 0
         if has_gpu_paths and may_copy_experts(settings):

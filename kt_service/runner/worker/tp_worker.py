@@ -21,7 +21,7 @@ from kt_service.runner.lora.adapters import LoadedAdapter
 from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
 from kt_service.runner.scheduler.sequence import Chunk, Save, Sequence
 from kt_service.runner.worker.inputs import has_embeds
-from kt_service.runner.worker.layerwise import LongPrefill
+from kt_service.runner.worker.layerwise import LayerwisePrefill
 from kt_service.runner.worker.outputs import Head, Outputs
 from kt_service.runner.worker.runner import Runner
 
@@ -62,15 +62,15 @@ class TPLeader(Runner):
         self.group.tell("set_slot", slot, self._numbers[adapter] if adapter else None)
         super().set_slot(slot, adapter)
 
-    def advance(self, prefill: LongPrefill) -> Outputs | None:
+    def advance(self, prefill: LayerwisePrefill) -> Outputs | None:
         self.group.tell("advance")
         return super().advance(prefill)
 
-    def drop_from(self, prefill: LongPrefill, chunks: list[Chunk]) -> None:
+    def drop_from(self, prefill: LayerwisePrefill, chunks: list[Chunk]) -> None:
         self.group.tell("drop", [prefill.chunks.index(chunk) for chunk in chunks])
         super().drop_from(prefill, chunks)
 
-    def abandon(self, prefill: LongPrefill) -> None:
+    def abandon(self, prefill: LayerwisePrefill) -> None:
         self.group.tell("abandon")
         super().abandon(prefill)
 
@@ -88,7 +88,7 @@ class TPLeader(Runner):
             self.group.broadcast(sampled.long())  # the host does not know them yet
         return super()._compute(chunks, streamed_share, sampled)
 
-    def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LongPrefill:
+    def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LayerwisePrefill:
         self.group.tell("begin_prefill", self._records(chunks), streamed_share)
         return super()._begin_prefill(chunks, streamed_share)
 
@@ -107,7 +107,7 @@ class TPLeader(Runner):
 
 class TPWorker(Runner):
     _last_head: Head | None = None  # the leader asks for the logits of no earlier step
-    _prefill: LongPrefill | None = None
+    _prefill: LayerwisePrefill | None = None
 
     def serve(self) -> NoReturn:
         self._loaded: dict[int, LoadedAdapter] = {}
@@ -156,12 +156,12 @@ class TPWorker(Runner):
     def _on_advance(self) -> None:
         assert self._prefill
         self._prefill.advance()
-        if self._prefill.sub_batches.is_done:
-            self._last_head, self._prefill = self._head(*self._prefill.sub_batches.finish()), None
+        if self._prefill.is_done:
+            self._last_head, self._prefill = self._head(*self._prefill.finish()), None
 
     def _on_drop(self, places: list[int]) -> None:
         assert self._prefill
-        self._prefill.sub_batches.drop([self._prefill.chunks[place] for place in places])
+        self._prefill.drop([self._prefill.chunks[place] for place in places])
 
     def _on_abandon(self) -> None:
         self._prefill = None

@@ -7,7 +7,7 @@ import pytest
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
-from kt_service.runner.core.engine_core import EngineCore
+from kt_service.runner.core.engine_core import start_core
 from tests.support.adapters import write_random_adapter
 from tests.support.checkpoints import write_random_checkpoint
 from tests.support.loops import complete, load, running_loop, unload
@@ -125,4 +125,4 @@ def test_a_bad_adapter_ends_the_start_before_the_model_loads(folder, paths, monk
     )
     settings = Settings(model=str(folder), lora_paths={name: paths.get(source, source)}, max_lora_rank=8)
     with pytest.raises(StartError, match=message):
-        EngineCore(settings, folder, "no sidecar")
+        start_core(settings, folder, "no sidecar")

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from kt_service.common.errors import QueueFullError, RequestError, ServiceError, StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
-from kt_service.runner.core.engine_core import EngineCore
+from kt_service.runner.core.engine_core import start_core
 from kt_service.sidecar.process import start_sidecar
 from tests.support.checkpoints import COMMON, FAMILIES, write_random_checkpoint
 from tests.support.loops import complete, running_loop
@@ -190,7 +190,7 @@ def test_a_step_without_its_sidecar_raises_and_emits_nothing(folder):
     settings = Settings(model=str(folder), device="cpu")
     with start_sidecar(settings, folder) as sidecar:
         sidecar.wait_ready()
-        with closing(EngineCore(settings, folder, sidecar.address)) as core:
+        with closing(start_core(settings, folder, sidecar.address)) as core:
             core.add(request())
             assert len(core.step()) == 1
             sidecar.close()

@@ -11,6 +11,7 @@ import torch
 
 from kt_service.bench.loops import trial_core
 from kt_service.bench.paths import Paths
+from kt_service.bench.replay import Replay, reroute
 from kt_service.bench.rounds import time_round
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.records import Request, SamplingParams
@@ -368,12 +369,27 @@ def test_a_long_prefill_is_dropped_at_a_layers_edge(gpu, folder):
 
 
 @every_gpu
+def test_a_benchmarks_trace_is_replayed_inside_graphs(gpu, folder):
+    """Each token of the trace leaves out one more expert, as -1, so the sidecar's reads show how far it has got."""
+    trace = np.full((TOP_K, LAYERS, TOP_K), -1, np.int32)
+    for token in range(TOP_K):
+        trace[token, :, token:] = np.arange(token, TOP_K)
+    with gpu_loop(gpu, folder) as core:
+        reroute(core.runner, replay := Replay(trace, core.runner.stream.device))
+        replay.rewind()
+        before = core.experts.stats()["expert_reads"]
+        complete(core, request(prompt=[1], max_tokens=3))
+        assert core.runner.graphs.replays == 3
+        assert core.experts.stats()["expert_reads"] - before == LAYERS * (3 * TOP_K - 1 - 2)
+
+
+@every_gpu
 def test_nothing_is_emitted_once_the_sidecar_has_failed(gpu, folder):
     with gpu_loop(gpu, folder) as core:
         core.add(request())
         assert core.step() == [] and len(core.step()) == 1
-        core.runner.executors._reroute = lambda layer, ids: ids + 1000
         core.runner.graphs = None
+        reroute(core.runner, lambda layer, ids: ids + 1000)
         with pytest.raises(ServiceError, match="refused"):
             assert len(core.step()) == 1  # the step before, if it is collected before the failure
             core.step()

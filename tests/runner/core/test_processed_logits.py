@@ -83,7 +83,7 @@ def text_of(admission):
 
 
 def workers(core):
-    process, *_ = core._matchers.source._started
+    process, *_ = core.matchers.source._started
     return [child.pid for child in psutil.Process(process.pid).children() if not is_gone(child.pid)]
 
 
@@ -101,10 +101,10 @@ def has_ended(request):
 
 def test_a_mixed_batch_keeps_each_constraint_through_pre_emption(core, overlaps, ask, text_of, monkeypatch):
     def compiled(grammar):  # or the others could end before its request starts
-        wait_until((matcher := matchers.Matcher(core._matchers, grammar)).is_ready)
+        wait_until((matcher := matchers.Matcher(core.matchers, grammar)).is_ready)
         return matcher
 
-    monkeypatch.setattr(core._matchers, "open", compiled)
+    monkeypatch.setattr(core.matchers, "open", compiled)
     requests = [
         ask(max_tokens=40, ignore_eos=True, temperature=1000),
         ask(json_schema=SCHEMA),
@@ -150,7 +150,7 @@ def test_a_slow_grammar_holds_up_nobody_and_fails_alone(core, overlaps, ask, mon
     slow, other = ask(ebnf=AMBIGUOUS, max_tokens=140, min_tokens=140), ask(regex="a{5}")
     core.add(slow)
     step_until(core, lambda outputs: len(outputs) > 1)
-    [matcher] = core._matchers.working
+    [matcher] = core.matchers.working
     step_until(core, lambda outputs: not matcher._is_quick)
     [worker] = workers(core)
     os.kill(worker, signal.SIGSTOP)

@@ -129,7 +129,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
     )
     grouped.warm_up = lambda: None  # slow in the interpreter
     stream = open_stream(device) if device.type == "cuda" else LateStream(device)
-    with pytest.MonkeyPatch.context() as patch, closing(Executors(link, stream, None)) as all_three:
+    with pytest.MonkeyPatch.context() as patch, closing(Executors(link, stream)) as all_three:
         patch.setattr(dispatch, "FETCH_AHEAD_CHOICES", 0 if ahead else 1000)
         if device.type == "cpu":
             patch.setattr(executors, "CudaCopier", lambda arena, device: LateCopier(arena, stream))
@@ -165,8 +165,8 @@ PLAIN = TorchBackend(torch.device("cpu"))
 def cases():
     """CI takes each format and each activation at least once."""
     for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
-        events = [] if e % len(ACTIVATIONS) == a else [pytest.mark.long]
-        yield pytest.param(encoding, activation, events=events, id=f"{encoding}-{activation[0]}-{activation[1]}")
+        marks = [] if e % len(ACTIVATIONS) == a else [pytest.mark.long]
+        yield pytest.param(encoding, activation, marks=marks, id=f"{encoding}-{activation[0]}-{activation[1]}")
 
 
 @pytest.mark.parametrize(("encoding", "activation"), list(cases()))
@@ -187,7 +187,7 @@ def adapted_triton_cases():
         name = f"{encoding}-{activation[0]}-{activation[1]}"
         yield pytest.param("cuda", encoding, activation, marks=pytest.mark.gpu, id=f"cuda-{name}")
         if e % len(ACTIVATIONS) == a:
-            yield pytest.param("interpreter", encoding, activation, events=[] if e == 2 else pytest.mark.long, id=name)
+            yield pytest.param("interpreter", encoding, activation, marks=[] if e == 2 else pytest.mark.long, id=name)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kt_service import _engine
+from kt_service.bench.replay import reroute
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
@@ -109,7 +110,7 @@ def test_a_start_takes_the_counts_and_reports_the_hits_of_its_set(gpu, folder, t
         executors = core.runner.executors
         assert (executors.resident.slot_of >= 0).nonzero().tolist() == [[1, 0], [1, 4], [1, 6]]
         assert core.stats().expert_choices == 0
-        executors._reroute = lambda layer, ids: torch.arange(2, 7).to(ids).repeat(len(ids), 1)
+        reroute(core.runner, lambda layer, ids: torch.arange(2, 7).to(ids).repeat(len(ids), 1))
         complete(core, Request("a", [1, 2, 3], SamplingParams(max_tokens=24, ignore_eos=True)))
         stats = core.stats()
     assert 15 * stats.resident_hits == 2 * stats.expert_choices > 0

@@ -1,4 +1,4 @@
-"""The real step loop over a runner without tensors.
+"""The real engine core over a runner without tensors.
 
 Each place in its caches holds a hash of the adapter and of all tokens up to that position. A row checks what it reads,
 so a wrong hit, a page that two sequences write to and a slot that changed too early all fail where they happen.
@@ -6,20 +6,22 @@ so a wrong hit, a page that two sequences write to and a slot that changed too e
 
 from collections import defaultdict
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from math import nan
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import PAGE_TOKENS, EngineOutput, Request, RunnerInfo, SamplingParams
 from kt_service.common.settings import Settings
 from kt_service.runner.core.engine_core import EngineCore
+from kt_service.runner.core.lora_registry import LoRARegistry
 from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, STATE, CacheGroup, CacheSize
+from kt_service.runner.scheduler.pace import PrefillPacer
+from kt_service.runner.scheduler.scheduler import Scheduler
+from kt_service.runner.scheduler.sequence import ChunkResult
 from kt_service.runner.worker.layerwise import cut, final_copies
-from kt_service.runner.worker.outputs import ChunkResult
 
 LAYERS, VOCABULARY = 2, 50
 WINDOWED, POOLED = CacheGroup(window=40), CacheGroup(page_tokens=64)
@@ -59,24 +61,25 @@ class Work:
     """A step or a long prefill. It has its own copy of the page tables, as the device does."""
 
     chunks: list
-    pieces: list
+    sub_batches: list
     tables: dict
     slots: dict
     layers_done: int = 0
     sampled: list | None = None
-    last_layer = SimpleNamespace(synchronize=lambda: None)
+
+    def synchronize(self):
+        pass
 
 
 class SimulatedRunner:
     """An adapter's folder is a number, which stands for its weights."""
 
-    takes_embeds, weights = True, None
+    takes_embeds = True
 
     def __init__(self, groups, size, slots, overlaps, switch_point, prefill_tokens):
         self.cache_groups, self.adapter_slots, self.overlaps = groups, slots, overlaps
-        self.plan = SimpleNamespace(cache=size, experts=SimpleNamespace(prefill_tokens=prefill_tokens))
-        self.executors, self.experts = SimpleNamespace(switch=SimpleNamespace(point=switch_point)), None
-        self.seats, self.loaded, self.under_way = {0: None}, [], []
+        self.cache_size, self.long_prefill_bounds = size, switch_point and (switch_point, prefill_tokens)
+        self.slots, self.loaded, self.under_way = {0: None}, [], []
         self.steps = []  # each one's chunks, as (id, start, end)
         self.fails = lambda chunk: False  # whether its results are not finite, nor any later ones of its sequence
         self.failed = set()
@@ -91,16 +94,16 @@ class SimulatedRunner:
         return int(source.name)
 
     def unload_adapter(self, loaded):
-        assert loaded not in self.seats.values()
+        assert loaded not in self.slots.values()
         self.loaded.remove(loaded)
 
     def set_slot(self, slot, loaded):
         assert 0 < slot <= self.adapter_slots and (loaded is None or loaded in self.loaded)
         assert not any(slot in work.slots.values() for work in self.under_way)
-        self.seats[slot] = loaded
+        self.slots[slot] = loaded
 
     def launch(self, chunks, sampled):
-        assert sum(chunk.num_tokens for chunk in chunks) <= self.plan.cache.step_tokens
+        assert sum(chunk.num_tokens for chunk in chunks) <= self.cache_size.step_tokens
         work = self._begin(chunks, sampled)
         while work.layers_done < LAYERS:
             self._compute_layer(work)
@@ -136,7 +139,9 @@ class SimulatedRunner:
         for gone in (chunk.sequence for chunk in chunks):
             del work.slots[gone]
         work.chunks = [chunk for chunk in work.chunks if chunk.sequence in work.slots]
-        work.pieces = [[chunk for chunk in piece if chunk.sequence in work.slots] for piece in work.pieces]
+        work.sub_batches = [
+            [chunk for chunk in sub_batch if chunk.sequence in work.slots] for sub_batch in work.sub_batches
+        ]
 
     def abandon(self, work):
         self.under_way = [other for other in self.under_way if other is not work]
@@ -149,13 +154,11 @@ class SimulatedRunner:
     def poll(self):
         pass
 
-    close = poll
-
     def _begin(self, chunks, sampled):
         self.steps.append([(chunk.sequence.id, chunk.start, chunk.end) for chunk in chunks])
-        assert 0 < len(chunks) <= self.plan.cache.running and all(chunk.num_tokens > 0 for chunk in chunks)
+        assert 0 < len(chunks) <= self.cache_size.running and all(chunk.num_tokens > 0 for chunk in chunks)
         for chunk in chunks:
-            sequence, weights = chunk.sequence, self.seats[chunk.sequence.slot]
+            sequence, weights = chunk.sequence, self.slots[chunk.sequence.slot]
             assert weights == (sequence.adapter and int(Path(sequence.adapter.path).name))
             tokens = [token if token >= 0 else sampled[-1 - token] for token in sequence.token_ids[: chunk.end]]
             origin = origin_of(sequence.request, weights)
@@ -164,22 +167,24 @@ class SimulatedRunner:
                 self.failed.add(sequence)
         tables = {c.sequence: {group: list(c.sequence.pages[group]) for group in self.cache_groups} for c in chunks}
         slots = {chunk.sequence: chunk.sequence.slot for chunk in chunks}
-        self.under_way.append(Work(chunks, list(cut(chunks, self.plan.cache.step_tokens)), tables, slots))
+        self.under_way.append(Work(chunks, list(cut(chunks, self.cache_size.step_tokens)), tables, slots))
         return self.under_way[-1]
 
     def _compute_layer(self, work):
         pages = self._pages[work.layers_done]
-        for piece in work.pieces:
+        for sub_batch in work.sub_batches:
             for group in self.cache_groups:
-                self._compute_piece(pages, group, [(chunk, work.tables[chunk.sequence][group]) for chunk in piece])
-            self._copy(pages, final_copies(piece))
+                self._compute_sub_batch(
+                    pages, group, [(chunk, work.tables[chunk.sequence][group]) for chunk in sub_batch]
+                )
+            self._copy(pages, final_copies(sub_batch))
         work.layers_done += 1
         for pages in self._pages if work.layers_done == LAYERS else ():
             self._copy(pages, final_copies(work.chunks))
 
-    def _compute_piece(self, pages, group, parts):
+    def _compute_sub_batch(self, pages, group, parts):
         """A state is read and then written. Other pages are all written before any is read."""
-        size, count = group.page_tokens, self.plan.cache.pages(group)
+        size, count = group.page_tokens, self.cache_size.pages(group)
 
         def page(table, position):
             number = table[position // size if size else 0]
@@ -202,9 +207,8 @@ class SimulatedRunner:
         pages.update({(group, target): dict(pages[group, source]) for group, source, target in copies})
 
 
-class FixedWeights:
-    is_busy, version, fault = False, "default", ""
-    catch_up = poll = close = lambda *_: None
+def nothing(*_):
+    pass
 
 
 class HeldWorker:
@@ -232,7 +236,7 @@ class HeldWorker:
 class Simulation:
     def __init__(self, core, worker):
         self.core, self.runner, self.scheduler, self.worker = core, core.runner, core.scheduler, worker
-        self.wholes = {}  # each request's updates, joined
+        self.wholes = {}  # each request's outputs, joined
 
     def add(self, id, prompt, adapter=None, embeds=None, **params):
         """A number stands for a prompt of that length which shares no page with another."""
@@ -264,7 +268,7 @@ class Simulation:
                 return rows
             self.worker.work()
             rows += sum(end - start for _, start, end in self.step())
-        raise AssertionError("the loop makes no progress")
+        raise AssertionError("the core makes no progress")
 
     def complete(self, prompt, **options):
         self.add(id := f"request {len(self.wholes)}", prompt, **options)
@@ -293,20 +297,28 @@ def simulation(
     switch_point=None,
     prefill_tokens=400,
     is_thrifty=False,
-    **options,
+    max_queued_requests=Settings.max_queued_requests,
+    new_pacer=PrefillPacer,
 ):
     size, worker = CacheSize(pages * PAGE_TOKENS, running, step_tokens, cache), HeldWorker()
     runner = SimulatedRunner(list(groups), size, slots, overlaps, switch_point, prefill_tokens)
     info = RunnerInfo(VOCABULARY, size.tokens, size.tokens, "cpu" if is_thrifty else "cuda", "", "", hidden_size=1)
-    checkpoint = SimpleNamespace(config=SimpleNamespace(eos_token_ids=()))
-    kept = SimpleNamespace(open=lambda: checkpoint, address="")
-    with (
-        patch("kt_service.runner.core.engine_core.keep_model", lambda *_: nullcontext(kept)),
-        patch("kt_service.runner.core.engine_core.start_runner", lambda *_: (runner, info)),
-        patch("kt_service.runner.core.engine_core.Updater", lambda *_: FixedWeights()),
-        patch("kt_service.runner.worker.meter.Meter.note", lambda *_: None),
-        patch("kt_service.runner.core.engine_core.NAP_SECONDS", 0),
-        patch("kt_service.runner.core.lora_registry.ThreadPoolExecutor", lambda *_: worker),
-        closing(EngineCore(Settings(model="simulated", **options), Path(), "")) as core,
-    ):
+    scheduler = Scheduler(groups, size, slots, is_thrifty=is_thrifty)
+    registry, resources = LoRARegistry(runner, scheduler, worker), ExitStack()
+    resources.callback(registry.close)
+    core = EngineCore(
+        info=info,
+        scheduler=scheduler,
+        runner=runner,
+        experts=None,
+        registry=registry,
+        weights=SimpleNamespace(is_busy=False, version="default", fault="", poll=nothing),
+        meter=SimpleNamespace(note=nothing, interrupt=nothing),
+        matchers=SimpleNamespace(open=None),
+        max_queued=max_queued_requests,
+        resources=resources,
+        new_pacer=new_pacer,
+        nap_seconds=0,
+    )
+    with closing(core):
         yield Simulation(core, worker)

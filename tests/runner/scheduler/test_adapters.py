@@ -78,9 +78,9 @@ def test_an_aborted_requests_adapter_outlasts_its_step(run):
     run.step()
     run.core.abort("aborted")
     answer = run.core.unload_adapter("a")
-    assert run.runner.under_way and run.runner.seats[1] == 1
+    assert run.runner.under_way and run.runner.slots[1] == 1
     run.finish()
-    assert answer.result() is None and run.runner.seats[1] is None
+    assert answer.result() is None and run.runner.slots[1] is None
 
 
 def test_busy_adapters_starve_no_other_and_the_base_model_never_waits(run):

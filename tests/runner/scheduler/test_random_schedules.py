@@ -1,9 +1,9 @@
-"""Seeded mixtures of all that can happen to a step loop."""
+"""Seeded mixtures of all that can happen to an engine core."""
 
 from collections import Counter
+from functools import partial
 from itertools import count
 from random import Random
-from unittest.mock import patch
 
 import pytest
 
@@ -25,8 +25,21 @@ class SlowGrammar:
         self.polls -= 1
         return self.polls < 0
 
+    def take(self, token):
+        assert not self.closes
+
     def close(self):
         self.closes += 1
+
+
+class RandomPacer(PrefillPacer):
+    def __init__(self, random):
+        super().__init__()
+        self.random = random
+
+    @property
+    def decode_is_due(self):
+        return self._turn_layers and self.random.random() < 0.5
 
 
 class Traffic:
@@ -61,11 +74,11 @@ class Traffic:
             if self.random.random() < 0.03:
                 self.is_interrupting, scheduler.is_paused = True, self.random.random() < 0.5
                 scheduler.hold_newcomers()
-        elif not (scheduler.has_work or self.core._stepper.is_busy):
+        elif not (scheduler.has_work or self.core.scheduler.is_computing):
             assert scheduler.is_paused or not scheduler.stats().running
             self.retractions += scheduler.stats().running
             scheduler.retract()
-            scheduler.allocator.tree.clear()
+            scheduler.clear_prefixes()
             assert not any(pool.in_use for pool in scheduler.allocator.pools.values())
             self.is_interrupting = scheduler.is_paused = False
             scheduler.admit_newcomers()
@@ -144,10 +157,7 @@ def random_options(random):
 
 def run_schedule(seed, is_interrupted=False):
     random = Random(seed)
-    pace = patch.object(
-        PrefillPacer, "decode_is_due", property(lambda self: self._turn_layers and random.random() < 0.5)
-    )
-    with pace, simulation(**random_options(random)) as run:
+    with simulation(**random_options(random), new_pacer=partial(RandomPacer, random)) as run:
         traffic, core = Traffic(run, random), run.core
         run.runner.fails = lambda chunk: random.random() < 0.005
         for _ in range(50_000):

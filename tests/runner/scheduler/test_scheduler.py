@@ -112,7 +112,7 @@ def test_the_queue_takes_what_can_run_and_so_many_more():
 
 
 def test_the_stats_give_the_batch_size_that_memory_allows():
-    with simulation(running=2, max_running_requests=64) as run:
+    with simulation(running=2) as run:
         assert run.scheduler.stats().most_running == 2
 
 

@@ -13,7 +13,7 @@ from kt_service.checkpoint.kept_model import keep_model
 from kt_service.common.errors import RequestError, ServiceError, StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
-from kt_service.runner.core.engine_core import EngineCore
+from kt_service.runner.core.engine_core import start_core
 from kt_service.runner.offload.link import attach
 from kt_service.runner.weight_updates import broadcast
 from kt_service.runner.weight_updates.experts import ExpertWeights
@@ -270,7 +270,7 @@ def test_a_restarted_runner_catches_up_with_the_arena_or_serves_nothing(models, 
     with start_sidecar(settings, old.folder) as sidecar:
 
         def runner(model=old.folder):
-            return closing(EngineCore(settings, model, sidecar.address))
+            return closing(start_core(settings, model, sidecar.address))
 
         with keep_model(settings, old.folder) as kept, runner(replace(kept, stamp="another")) as loop:
             assert serves_nothing(loop) and "have changed since the start" in loop.stats().weights_fault
@@ -295,7 +295,7 @@ def test_a_restarted_runner_catches_up_with_the_arena_or_serves_nothing(models, 
 def test_a_shared_sidecar_refuses_while_others_are_attached_and_then_names_its_new_model(models):
     old, new = models
     settings = Settings(model=str(old.folder), device="cpu")
-    with Experts(old.folder) as experts, closing(EngineCore(settings, old.folder, experts.ready().address)) as loop:
+    with Experts(old.folder) as experts, closing(start_core(settings, old.folder, experts.ready().address)) as loop:
         with closing(attach(experts.address, torch.device("cpu"), 1)):
             with pytest.raises(RequestError, match="while other clients use them"):
                 from_disk(loop, new.folder)
@@ -315,7 +315,7 @@ def test_a_client_that_attaches_to_a_restarted_sidecar_stops_the_calls_of_a_paus
     settings = Settings(model=str(old.folder), device="cpu")
     with (
         start_sidecar(settings, old.folder) as sidecar,
-        closing(EngineCore(settings, old.folder, sidecar.address)) as loop,
+        closing(start_core(settings, old.folder, sidecar.address)) as loop,
     ):
         await_change(loop, loop.weights.pause())
         from_disk(loop, old.folder)

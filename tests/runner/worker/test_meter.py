@@ -17,8 +17,8 @@ def chunk(start, rows, prompt_length=8):
 
 
 def test_only_decode_steps_between_two_others_are_timed():
-    link = SimpleNamespace(tally=np.zeros(3, np.uint64), arena=SimpleNamespace(layout=SimpleNamespace(expert_bytes=10)))
-    meter = Meter(SimpleNamespace(link=link), None, "cpu", (2.0**step for step in count()).__next__)
+    link = SimpleNamespace(tally=np.zeros(3, np.uint64), expert_bytes=10)
+    meter = Meter(link, None, None, "cpu", (2.0**step for step in count()).__next__)
     decode, last_of_a_prompt, recomputed = chunk(8, 1), chunk(7, 1), chunk(8, 4)
     steps = [[chunk(0, 7)], [last_of_a_prompt], [decode], [decode] * 2, [decode] * 3, [decode], [decode, recomputed]]
     steps += [[decode], [decode], None, [decode], [decode]]
@@ -50,7 +50,7 @@ def test_the_counts_are_those_of_the_rows_that_were_sent(tmp_path, monkeypatch):
         monkeypatch.undo()
         core.meter.time_handoff()  # chooses no expert, and follows the count of the last layer
         routing, stats = core.meter.routing(), core.stats()
-        expert_bytes = core.experts.arena.layout.expert_bytes
+        expert_bytes = core.experts.expert_bytes
 
     assert sent.sum() == (30 + 20) * LAYERS * 5
     assert routing == {"layers": [0, 1, 2], "experts": EXPERTS, "choices": sent.ravel().tolist(), "resident": []}
