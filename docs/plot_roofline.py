@@ -1,27 +1,25 @@
-"""Draws roofline.png from the AMX table in performance.md. Needs matplotlib."""
+"""Draws roofline.png from roofline.csv, the AMX measurements that performance.md sums up. Needs matplotlib."""
 
-import re
+import csv
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent
-CELL = re.compile(r"^\| ([\w-]+) \| (\w+) \| \d+ \| ([\d,]+) \| ([\d.]+) \| ([\d.]+) \| [^|]+ \| ([\d,]+) \|", re.M)
-LIMITS = re.compile(r"counts: ([\d.]+) GB/s from DRAM.*?([\d.]+) TFLOPS")
+DRAM_GB_PER_S, AMX_TFLOPS = 155.0, 33.45  # the limits that were read in the same run
 
 
 def main() -> None:
-    text = (DOCS / "performance.md").read_text()
-    dram, amx = map(float, LIMITS.findall(text)[0])
     curves: dict[str, dict[str, list[tuple[float, float, float]]]] = {}
-    for shape, format, ours, bandwidth, rate, peer in CELL.findall(text):
-        slowdown = float(peer.replace(",", "")) / float(ours.replace(",", ""))
-        point = 1e3 * float(rate) / float(bandwidth), float(rate), float(rate) / slowdown
-        curves.setdefault(shape, {}).setdefault(format, []).append(point)
+    for row in csv.DictReader((DOCS / "roofline.csv").read_text().splitlines()):
+        rate, slowdown = float(row["tflops"]), float(row["peer_us"]) / float(row["us"])
+        point = 1e3 * rate / float(row["gb_per_s"]), rate, rate / slowdown
+        curves.setdefault(row["shape"], {}).setdefault(row["format"], []).append(point)
 
+    roofline = [0.8, 1e3 * AMX_TFLOPS / DRAM_GB_PER_S, 3000], [0.8e-3 * DRAM_GB_PER_S, AMX_TFLOPS, AMX_TFLOPS]
     figure, panels = plt.subplots(1, len(curves), figsize=(11, 4.5), sharey=True, layout="constrained")
     for panel, (shape, formats) in zip(panels, curves.items(), strict=True):
-        panel.loglog([0.8, 1e3 * amx / dram, 3000], [0.8e-3 * dram, amx, amx], "k", label="roofline")
+        panel.loglog(*roofline, "k", label="roofline")
         for format, points in formats.items():
             intensity, ours, peer = zip(*points, strict=True)
             [line] = panel.plot(intensity, ours, "o-", label=format)
