@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t kt-service .
-# This image has not been built or run. See docs/deployment.md.
+# This image has not been built or run. See docs/operations.md.
 
 ARG CUDA=12.8.1
 

@@ -1,7 +1,7 @@
 // The packed layout: the one description of sizes and offsets that the packer, the kernels and the GPU share.
 //
 // A matrix is cut into panels of 16 output rows. A panel is a run of 64-byte lines along the depth (the input
-// dimension), and a line holds one 32-bit word of each row. docs/engine.md has the picture.
+// dimension), and a line holds one 32-bit word of each row. docs/architecture.md has the picture.
 #pragma once
 
 #include <cstddef>

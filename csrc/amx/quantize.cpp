@@ -14,7 +14,9 @@ namespace kt {
 namespace {
 
 constexpr int kStep = 32, kVectors = 4;
-constexpr int kFp8Candidates = 4;  // docs/formats.md gives what searching gains, and why INT8 does without
+// Searching scales takes the RMS error on Granite's experts from 2.63% to 2.55% in FP8, and from 11.6% to 11.3% in
+// MXFP4. INT8 does without: 16 candidates would take it from 0.89% to 0.88%.
+constexpr int kFp8Candidates = 4;
 using Floats = float __attribute__((vector_size(32)));
 using Words = uint32_t __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));

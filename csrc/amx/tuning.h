@@ -1,5 +1,8 @@
 // Every threshold of the engine. `kt-microbench --set NAME=A,B` times the alternatives side by side.
 // On AMX, tiles lose at one row. Time others on one thread too: on many, a shared host's noise hides gains of 10%.
+// There a step of four tile products takes 40 ns on an undisturbed core, but mostly 150 ns with four threads or more.
+// On one thread, the tiles' spans and sums below gain 3% to 12% over smaller ones. Fetching in bursts or into L1 is up
+// to 22% slower, and stores through the cache up to 9%.
 #pragma once
 
 #include <utility>

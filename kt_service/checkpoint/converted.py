@@ -1,4 +1,4 @@
-"""The folder that kt-convert writes: what it holds, and how it is checked and read. See docs/formats.md."""
+"""The folder that kt-convert writes: what it holds, and how it is checked and read. See docs/models.md."""
 
 import json
 from dataclasses import dataclass

@@ -40,7 +40,7 @@ def write_with_transformers(folder, model_type, **config):
 
 def run_documented(heading, folder, address):
     """The first Python block under a heading of the sidecar's page, with our model and address."""
-    page = (ROOT / "docs/sidecar.md").read_text()
+    page = (ROOT / "docs/python.md").read_text()
     code = re.search(f"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
     names = {}
     exec(re.sub('"ibm-granite/.*?"', repr(str(folder)), code).replace("~/experts.sock", address), names)

@@ -18,7 +18,7 @@ from tests.support.processes import wait_until
 
 pytest.importorskip("sglang_router")
 
-# As in docs/replicas.md.
+# As in docs/operations.md.
 RECIPE = """--policy cache_aware --balance-abs-threshold 4 --health-check-interval-secs 2 --health-failure-threshold 2
 --disable-circuit-breaker --retry-max-retries 8 --retry-initial-backoff-ms 500"""
 EXPERTS, WIDTH = 512, 384
