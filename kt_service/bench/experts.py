@@ -15,15 +15,15 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from kt_service import _engine
-from kt_service.bench.adapters import add_adapter_arguments, lora_rank
-from kt_service.bench.expert_adapter import ExpertAdapter
 from kt_service.bench.limits import cpu_limits, placement_for
 from kt_service.bench.report import positive, positive_number, positives, report
-from kt_service.checkpoint.adapter.adapter import Pair
+from kt_service.bench.trials import add_adapter_arguments, lora_rank
+from kt_service.checkpoint.adapter.adapter import Adapter, ExpertPairs, Pair, expert_targets
+from kt_service.checkpoint.adapter.random_adapter import GAIN
 from kt_service.checkpoint.config import ModelConfig
 from kt_service.checkpoint.formats import exact_values
 from kt_service.checkpoint.packer import Packer
-from kt_service.checkpoint.random_weights import RandomExperts
+from kt_service.checkpoint.random_weights import RandomExperts, weight_deviation
 from kt_service.common.errors import RequestError, ServiceError, StartError
 from kt_service.common.memory_file import new_memory_file
 from kt_service.sidecar.adapters import packed_file
@@ -48,6 +48,34 @@ SHAPES = {  # the two large ones hold 64 of their 256 experts, to fit in RAM
 BYTES_PER_WEIGHT = {"bf16": 2, "fp8": 1, "int8": 1, "mxfp4": 17 / 32, "nvfp4": 9 / 16, "int4": 9 / 16}
 ROUTES = 61  # a prime, so that every layer meets every route
 WRONG = 0.004
+
+
+class ExpertAdapter(Adapter):
+    """Its values are exact in BF16, and the same in every layer and expert. Packed, each has its own copy."""
+
+    def __init__(self, config: ModelConfig, rank: int, seed: int) -> None:
+        super().__init__({}, rank)
+        rng = np.random.default_rng(seed)
+
+        def factor(rows: int, depth: int) -> np.ndarray:
+            return rng.standard_normal((rows, depth), np.float32).astype(bfloat16).astype(np.float32)
+
+        scale = GAIN * weight_deviation(config) / rank**0.5
+        self._experts = config.num_experts
+        self.pairs = {
+            part: Pair(factor(rank, depth), factor(rows, rank), scale)
+            for part, (rows, depth) in expert_targets(config).items()
+        }
+
+    def read_dense(self, name: str) -> Pair:
+        raise KeyError(name)
+
+    def read_experts(self, moe_index: int) -> dict[str, ExpertPairs]:
+        stack = (self._experts, 1, 1)
+        return {
+            part: ExpertPairs(np.tile(a, stack), np.tile(b, stack), np.full(self._experts, scale, np.float32))
+            for part, (a, b, scale) in self.pairs.items()
+        }
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -10,14 +10,20 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kt_service.bench.adapters import add_adapter_arguments, lora_rank, time_load
+from kt_service.bench.inputs import load_trace, uniform_trace
 from kt_service.bench.limits import cpu_limits, pcie_rate, placement_for
-from kt_service.bench.loops import trial_core
 from kt_service.bench.report import positive, positives, report
-from kt_service.bench.rounds import Round, check_room, time_round
 from kt_service.bench.shaped import add_shape_arguments, shaped
-from kt_service.bench.stream import Stream
-from kt_service.bench.traces import load_trace, uniform_trace
+from kt_service.bench.trials import (
+    Round,
+    Stream,
+    add_adapter_arguments,
+    check_room,
+    lora_rank,
+    time_load,
+    time_round,
+    trial_core,
+)
 from kt_service.checkpoint.adapter.random_adapter import random_adapter
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.weights import open_checkpoint
@@ -26,7 +32,7 @@ from kt_service.common.settings import Settings
 from kt_service.sidecar.preflight import find_servable_model
 
 if TYPE_CHECKING:
-    from kt_service.bench.paths import Paths
+    from kt_service.bench.hooks import Paths
     from kt_service.runner.core.engine_core import EngineCore
 
 DRAM, PCIE = "dram_gb_per_s", "pcie_gb_per_s"
@@ -53,8 +59,10 @@ def run(args: Namespace) -> None:
 
 
 def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
-    from kt_service.bench.paths import Paths
-    from kt_service.bench.replay import Replay  # these import torch, which the other benchmarks do without
+    from kt_service.bench.hooks import (
+        Paths,
+        Replay,  # these import torch, which the other benchmarks do without
+    )
     from kt_service.runner.worker.device import choose_device
     from kt_service.runner.worker.meter import handoff_seconds
 

@@ -11,11 +11,10 @@ from statistics import fmean, median
 from typing import Any
 
 from kt_service.bench.launched import launched
-from kt_service.bench.loops import trial_core
 from kt_service.bench.report import positive, positives, report
-from kt_service.bench.rounds import check_room, time_round
 from kt_service.bench.serve import TOKEN_IDS, Client, Stream
 from kt_service.bench.shaped import add_shape_arguments, shaped
+from kt_service.bench.trials import check_room, time_round, trial_core
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.sidecar.address import listening, private_address

@@ -9,12 +9,11 @@ from typing import Any
 
 import psutil
 
-from kt_service.bench.loops import trial_core
+from kt_service.bench.inputs import uniform_trace
 from kt_service.bench.memory import proportional_size
 from kt_service.bench.report import positive, positives, report
-from kt_service.bench.rounds import check_room, time_round
 from kt_service.bench.shaped import add_shape_arguments, shaped
-from kt_service.bench.traces import uniform_trace
+from kt_service.bench.trials import check_room, time_round, trial_core
 from kt_service.checkpoint.families import read_config
 from kt_service.common.processes.child import Child
 from kt_service.common.settings import Settings
@@ -75,7 +74,7 @@ def _predict(on_ready: Callable[[Figures], None], settings: dict[str, Any], prom
 def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
     import torch
 
-    from kt_service.bench.replay import Replay
+    from kt_service.bench.hooks import Replay
     from kt_service.runner.worker.device import choose_device
 
     device = choose_device(settings.device)

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kt_service.bench.loops import trial_core
+from kt_service.bench.inputs import read_tokens
 from kt_service.bench.report import positive, report
-from kt_service.bench.texts import read_tokens
+from kt_service.bench.trials import trial_core
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.records import Request, SamplingParams
@@ -43,7 +43,7 @@ def run(args: Namespace) -> None:
 
 
 def _measure(settings: Settings, folder: Path, token_ids: list[int], output_tokens: int) -> Iterator[dict[str, Any]]:
-    from kt_service.bench.distributions import distributions
+    from kt_service.bench.hooks import distributions
 
     baseline: list[Tensor] = []  # BF16 comes first, and fills it
     for format in QUANTIZER_FORMATS:

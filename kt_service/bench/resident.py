@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from kt_service.bench.loops import trial_core
+from kt_service.bench.inputs import counts_of, load_trace
 from kt_service.bench.report import positives, report
-from kt_service.bench.rounds import check_room, time_round
-from kt_service.bench.traces import counts_of, load_trace
+from kt_service.bench.trials import check_room, time_round, trial_core
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.hub import find_model
 from kt_service.common.errors import StartError
@@ -82,7 +81,7 @@ def _decode(settings: Settings, trace: np.ndarray, rates: np.ndarray) -> dict[bo
     """By whether the set adapts."""
     import torch
 
-    from kt_service.bench.replay import Replay
+    from kt_service.bench.hooks import Replay
     from kt_service.runner.worker.device import choose_device
 
     folder, replay = find_servable_model(settings), Replay(trace, choose_device(settings.device))

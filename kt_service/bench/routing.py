@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kt_service.bench.loops import trial_core
+from kt_service.bench.inputs import read_tokens, save_trace
 from kt_service.bench.report import positive, report
-from kt_service.bench.texts import read_tokens
-from kt_service.bench.traces import save_trace
+from kt_service.bench.trials import trial_core
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings

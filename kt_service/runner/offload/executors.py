@@ -14,11 +14,18 @@ from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.copier import Copier, CudaCopier, Staging
-from kt_service.runner.offload.dispatch import Dispatch, GpuExperts, SkipResident
+from kt_service.runner.offload.dispatch import (
+    Dispatch,
+    GpuExperts,
+    Pulling,
+    SkipResident,
+    TakeShare,
+    best_share,
+    trial_rows,
+)
 from kt_service.runner.offload.factors import GpuAdapters, Placed
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.placement import Profile
-from kt_service.runner.offload.pulling import Pulling, TakeShare, best_share, trial_rows
 from kt_service.runner.offload.resident import ResidentExperts
 from kt_service.runner.offload.stream import Stream
 from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, measure

@@ -19,16 +19,16 @@ from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.executors import grouped_experts
 from kt_service.runner.plan.meta_model import HOST, MetaModel, meta_model
-from kt_service.runner.worker.costs import (
+from kt_service.runner.worker.device import (
     CUDA_CONTEXT_BYTES,
-    costs_of,
+    choose_device,
     free_bytes,
     kept_free,
     page_table_bytes,
+    resolve_gpu_kernels,
     static_bytes,
 )
-from kt_service.runner.worker.device import choose_device, resolve_gpu_kernels
-from kt_service.runner.worker.memory import Costs, MemoryPlan, fit_step, logits_bytes, plan_with_adapters
+from kt_service.runner.worker.memory import Costs, MemoryPlan, costs_of, fit_step, logits_bytes, plan_with_adapters
 from kt_service.runner.worker.start import may_copy_experts, shortfalls
 from kt_service.sidecar.machine import free_memory
 from kt_service.sidecar.outline import Outline, keeps_spare

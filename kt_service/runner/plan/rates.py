@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.offload.pulling import best_share
+from kt_service.runner.offload.dispatch import best_share
 from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, climb
 from kt_service.runner.plan.budget import Budget
 from kt_service.runner.plan.probes import Speeds

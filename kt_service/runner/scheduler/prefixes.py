@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, CacheGroup, CacheSize, PageCopy
-from kt_service.runner.scheduler.pages import PageAllocator
+from kt_service.runner.scheduler.pages import Node, PageAllocator, Pages, Root
 from kt_service.runner.scheduler.sequence import Chunk, Save, Sequence
-from kt_service.runner.scheduler.tree import Node, Pages, Root
 
 MIN_GAIN = 2 * PAGE_TOKENS  # fewer tokens are worth neither a snapshot nor a wait
 # From the prompt's end. A chat's next turn often lacks the last few tokens, which open the answer. Another chat with

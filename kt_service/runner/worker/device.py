@@ -1,6 +1,8 @@
-"""Chooses where the runner computes, and with which kernels."""
+"""Chooses where the runner computes and with which kernels, and finds how much memory it has there."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +11,16 @@ import torch
 from kt_service.common.errors import StartError, limit_advice
 from kt_service.common.settings import Settings, flag_of
 from kt_service.runner.offload.link import has_cuda_module
-from kt_service.sidecar.machine import read_machine
+from kt_service.runner.worker.memory import GIB
+from kt_service.sidecar.machine import free_memory, read_machine
 
 logger = logging.getLogger(__name__)
 
 OLDEST_GPU = (8, 0)  # the first with BF16 tensor cores, without which torch too refuses our products
 EXPERT_FLAGS = ("kt_num_gpu_experts", "kt_gpu_experts_ratio", "kt_gpu_prefill_token_threshold", "gpu_pull_share")
 GRAPH_FLAGS = ("cuda_graph_bs", "cuda_graph_max_bs")
+# An allowance for what torch cannot see: the driver's share of the process, compiled kernels and graphs.
+CUDA_CONTEXT_BYTES = 768 << 20
 
 
 def choose_device(name: str) -> torch.device:
@@ -56,3 +61,57 @@ def triton_flags(settings: Settings) -> list[str]:
     """Those given that ask for what only the Triton back end has."""
     names = EXPERT_FLAGS + (() if settings.disable_cuda_graph else GRAPH_FLAGS)
     return [flag_of(name) for name in names if getattr(settings, name)]
+
+
+def page_table_bytes(arena_bytes: int) -> int:
+    """What mapping the arena takes on the GPU, which torch cannot see either: 8 bytes for each page of 4 KiB."""
+    return arena_bytes // 512
+
+
+def kept_free(device: torch.device, settings: Settings) -> int:
+    """What --mem-fraction-static leaves alone. As in SGLang, it is a share of what is free before the weights."""
+    if device.type == "cpu" or settings.mem_fraction_static is None:
+        return 0
+    return int((1 - settings.mem_fraction_static) * _free_on_gpu(device))
+
+
+def static_bytes(device: torch.device, settings: Settings, kept: int, pending: int = 0) -> int | None:
+    """What --mem-fraction-static allows once the weights are loaded, of which `pending` bytes are not yet."""
+    if settings.mem_fraction_static is None:
+        return None
+    if device.type == "cpu":
+        return int(settings.mem_fraction_static * (free_memory() - pending))
+    return _free_on_gpu(device) - kept - pending
+
+
+def free_bytes(device: torch.device, settings: Settings, page_tables: int = 0) -> int:
+    if device.type == "cpu":
+        return free_memory()
+    free = _free_on_gpu(device)
+    if settings.gpu_memory is None:
+        return free
+    return min(free, _torch_bytes(settings.gpu_memory, page_tables) - torch.cuda.memory_reserved(device))
+
+
+@contextmanager
+def memory_cap(device: torch.device, settings: Settings, page_tables: int = 0) -> Iterator[None]:
+    """The plan bounds the memory in use. This also makes torch give idle blocks back before it would pass the cap."""
+    if device.type == "cpu" or settings.gpu_memory is None:
+        yield
+        return
+    before, (_, total) = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)
+    share = _torch_bytes(settings.gpu_memory, page_tables) / total
+    torch.cuda.set_per_process_memory_fraction(min(before, share), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+def _free_on_gpu(device: torch.device) -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _torch_bytes(gpu_memory: float, page_tables: int) -> int:
+    return max(0, int(gpu_memory * GIB) - CUDA_CONTEXT_BYTES - page_tables)

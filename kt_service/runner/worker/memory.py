@@ -1,14 +1,20 @@
 """The memory plan: what the caches, the streamed prefill and the resident experts get."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
 
 from kt_service.checkpoint.config import ModelConfig, wanted_context
 from kt_service.common.errors import StartError
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
+from kt_service.runner.kernels.experts import GroupedExperts
+from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
 from kt_service.runner.offload.executors import ExpertPlan
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize
 
@@ -51,6 +57,25 @@ class MemoryPlan:
     context_length: int
     experts: ExpertPlan
     adapter_slots: int = 0
+
+
+def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | None, device: torch.device) -> Costs:
+    """Generous, since they cover temporary copies too."""
+    page_bytes: Counter[CacheGroup] = Counter()
+    for layer in model.layers:
+        page_bytes.update(layer.mixer.page_bytes)
+    zero = torch.zeros(1, dtype=torch.int32, device=device)
+    residual = model.embed(ForwardBatch(zero, zero, {}, cast(Experts, None))).nbytes
+    carried = 2 * residual + 12 * config.hidden_size + 16 * config.num_experts  # by every row, through a whole layer
+    mlp = 16 * max(config.dense_width, config.shared_width)
+    costs = Costs(page_bytes, carried + max(mlp, *(layer.mixer.row_bytes for layer in model.layers)))
+    if grouped is None:
+        return costs
+    return replace(
+        costs,
+        expert_bytes=grouped.layout.expert_bytes,
+        prefill_bytes=lambda rows: rows * carried + grouped.scratch_bytes(rows),
+    )
 
 
 def max_step_tokens(settings: Settings, config: ModelConfig) -> int:

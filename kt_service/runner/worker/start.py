@@ -30,10 +30,18 @@ from kt_service.runner.offload.executors import Executors, grouped_experts
 from kt_service.runner.offload.link import ArenaLink, ExpertLink, attach
 from kt_service.runner.offload.placement import Profile, first_rates
 from kt_service.runner.offload.stream import open_stream
-from kt_service.runner.worker.costs import costs_of, free_bytes, kept_free, memory_cap, page_table_bytes, static_bytes
-from kt_service.runner.worker.device import choose_device, resolve_gpu_kernels, triton_flags
+from kt_service.runner.worker.device import (
+    choose_device,
+    free_bytes,
+    kept_free,
+    memory_cap,
+    page_table_bytes,
+    resolve_gpu_kernels,
+    static_bytes,
+    triton_flags,
+)
 from kt_service.runner.worker.graphs import batch_sizes, graph_seconds
-from kt_service.runner.worker.memory import Costs, MemoryPlan, fit_step, max_step_tokens, plan_with_adapters
+from kt_service.runner.worker.memory import Costs, MemoryPlan, costs_of, fit_step, max_step_tokens, plan_with_adapters
 from kt_service.runner.worker.runner import Runner
 from kt_service.runner.worker.tp_worker import TPLeader, TPWorker
 

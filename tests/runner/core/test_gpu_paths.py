@@ -9,15 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from kt_service.bench.loops import trial_core
-from kt_service.bench.paths import Paths
-from kt_service.bench.replay import Replay, reroute
-from kt_service.bench.rounds import time_round
+from kt_service.bench.hooks import Paths, Replay, reroute
+from kt_service.bench.trials import time_round, trial_core
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.lora import IN_ORDER, LoRASlots
-from kt_service.runner.offload.pulling import best_share
+from kt_service.runner.offload.dispatch import best_share
 from kt_service.runner.scheduler import pace
 from kt_service.runner.worker import memory, start
 from kt_service.runner.worker.graphs import DecodeGraphs
@@ -403,7 +401,7 @@ def test_a_flag_for_gpu_experts_is_never_ignored(folder, flag):
 
 
 def test_a_launch_line_for_a_gpu_starts_without_one_and_is_told_so(folder, capsys, monkeypatch):
-    monkeypatch.setattr("kt_service.runner.worker.costs.free_memory", lambda: 1 << 29)
+    monkeypatch.setattr("kt_service.runner.worker.device.free_memory", lambda: 1 << 29)
     options = {"kt_num_gpu_experts": 2, "cuda_graph_max_bs": 4, "context_length": 2048, "max_total_tokens": 99}
     with running_loop(folder, chunked_prefill_size=65536, **options) as core:
         assert f"memory allows {core.runner.plan.cache.step_tokens:,} tokens in a step" in core.info.paths
@@ -414,7 +412,7 @@ def test_a_launch_line_for_a_gpu_starts_without_one_and_is_told_so(folder, capsy
 
 
 def test_mem_fraction_static_sizes_the_cache(folder, monkeypatch):
-    monkeypatch.setattr("kt_service.runner.worker.costs.free_memory", lambda: 1 << 30)
+    monkeypatch.setattr("kt_service.runner.worker.device.free_memory", lambda: 1 << 30)
     token_bytes = LAYERS * 2 * 2 * 48 * 2
     with running_loop(folder, mem_fraction_static=0.05) as core:
         assert core.info.cache_tokens * token_bytes == pytest.approx(0.05 * 2**30, rel=0.01)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kt_service import _engine
-from kt_service.bench.replay import reroute
+from kt_service.bench.hooks import reroute
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from kt_service.bench.inputs import counts_of
 from kt_service.bench.resident import simulate
-from kt_service.bench.traces import counts_of
 from kt_service.runner.offload.popularity import Popularity
 
 LAYERS, EXPERTS, TOP_K, SLOTS = 4, 32, 4, 32

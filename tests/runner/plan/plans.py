@@ -11,5 +11,5 @@ def budget(folder, **options):
 
 
 def pretend_ram(monkeypatch, size):
-    for module in ("runner.plan.budget", "runner.worker.costs", "sidecar.preflight"):
+    for module in ("runner.plan.budget", "runner.worker.device", "sidecar.preflight"):
         monkeypatch.setattr(f"kt_service.{module}.free_memory", lambda: int(size))

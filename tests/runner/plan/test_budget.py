@@ -20,7 +20,7 @@ from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from kt_service.runner.plan.meta_model import HOST, meta_model
-from kt_service.runner.worker.costs import costs_of
+from kt_service.runner.worker.memory import costs_of
 from kt_service.sidecar.adapters import packed_file
 from tests.checkpoint.fake_hub import FakeHub
 from tests.runner.models import deepseek_v4, test_deepseek_v2, test_qwen3_5_moe

@@ -9,7 +9,7 @@ from kt_service.common.errors import StartError
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
 from kt_service.runner.scheduler.groups import FULL, STATE, CacheGroup
-from kt_service.runner.worker.costs import free_bytes, kept_free, static_bytes
+from kt_service.runner.worker.device import free_bytes, kept_free, static_bytes
 from kt_service.runner.worker.memory import GIB, Costs, fit_step, plan_memory, plan_with_adapters
 from tests.support.checkpoints import write_random_checkpoint
 
@@ -138,7 +138,7 @@ def test_mem_fraction_static_counts_the_weights_on_a_gpu_and_free_memory_on_the_
     kept = kept_free(gpu, settings)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (14 * GIB, 24 * GIB))  # after 6 GiB of weights
     assert static_bytes(gpu, settings, kept) == (15 - 6) * GIB
-    monkeypatch.setattr("kt_service.runner.worker.costs.free_memory", lambda: 8 * GIB)
+    monkeypatch.setattr("kt_service.runner.worker.device.free_memory", lambda: 8 * GIB)
     assert static_bytes(cpu, settings, kept_free(cpu, settings)) == 6 * GIB
     assert static_bytes(gpu, Settings(model=""), 0) is None
 

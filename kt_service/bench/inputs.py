@@ -1,6 +1,7 @@
-"""A trace is the experts that each token chose in each layer: int32 [tokens, layers, top_k]."""
+"""The benchmarks' inputs: a text, or a trace of the experts that each token chose, int32 [tokens, layers, top_k]."""
 
 from pathlib import Path
+from pydoc_data.topics import topics
 from zipfile import BadZipFile
 
 import numpy as np
@@ -10,6 +11,7 @@ from kt_service.common.errors import StartError
 
 VERSION = 1
 UNIFORM_TOKENS = 4099  # a prime, so that no batch size walks in step with it
+DEFAULT_TOPICS = ("execmodel", "objects", "exceptions", "compound")  # of the Python reference manual
 
 
 def save_trace(path: Path, ids: np.ndarray) -> None:
@@ -47,3 +49,18 @@ def uniform_trace(config: ModelConfig) -> np.ndarray:
 def counts_of(trace: np.ndarray, experts: int) -> np.ndarray:
     """[layers, experts]"""
     return np.stack([np.bincount(ids.ravel(), minlength=experts) for ids in trace.swapaxes(0, 1)])
+
+
+def read_tokens(folder: Path, path: Path | None, most: int, trust_remote_code: bool) -> list[int]:
+    from kt_service.text.tokenizer.tokenizer import load_tokenizer  # slow to import
+
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path else "\n".join(topics[name] for name in DEFAULT_TOPICS)
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"cannot read --text {path} ({error}); give a UTF-8 text file") from None
+    if (tokenizer := load_tokenizer(folder, trust_remote_code)) is None:
+        raise StartError(f"{folder} has no tokenizer; give a model that has one")
+    token_ids = tokenizer.encode(text, add_special_tokens=False)[:most]
+    if len(token_ids) < 2:
+        raise StartError("the text must have at least 2 tokens; give a longer --text or more --tokens")
+    return token_ids
