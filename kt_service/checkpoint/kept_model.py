@@ -6,16 +6,16 @@ that. Their folder is held open, which follows a move, and a stamp shows whether
 
 import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from xxhash import xxh3_64
 
 from kt_service.checkpoint.config import ModelConfig, reading
 from kt_service.checkpoint.families import read_config
+from kt_service.checkpoint.folders import files_in
 from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER, find_tokenizer
 from kt_service.checkpoint.release import Release, read_release
 from kt_service.checkpoint.tensor_files import files_stamp
@@ -90,20 +90,6 @@ def keep_model(settings: Settings, folder: Path) -> Iterator[KeptModel]:
             )
         address.write_bytes(pickle.dumps(kept))
         yield kept
-
-
-@contextmanager
-def linked_folder(files: Mapping[str, Path]) -> Iterator[Path]:
-    """A temporary folder of links, for readers that take a folder."""
-    with TemporaryDirectory(prefix="kt-links-") as folder:
-        for name, target in files.items():
-            Path(folder, name).parent.mkdir(exist_ok=True)
-            Path(folder, name).symlink_to(target)
-        yield Path(folder)
-
-
-def files_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
 def tokenizer_digest(folder: Path) -> str:

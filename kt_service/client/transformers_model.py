@@ -14,11 +14,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from kt_service.checkpoint.converted import is_converted
+from kt_service.checkpoint.folders import utf8_folder
 from kt_service.checkpoint.generic import NEEDS_FAMILY, lacks_family, read_any_config
 from kt_service.checkpoint.hub import find_model
 from kt_service.checkpoint.layouts import FLOATS
 from kt_service.checkpoint.tensor_files import read_headers, weight_files
-from kt_service.checkpoint.utf8_folder import utf8_folder
 from kt_service.client.expert_client import ExpertClient
 from kt_service.common.errors import StartError
 from kt_service.runner.kernels.torch_backend import activate

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from kt_service.checkpoint.adapter.folder import CONFIG, KT_EXPERTS, WEIGHTS
-from kt_service.checkpoint.kept_model import linked_folder
+from kt_service.checkpoint.folders import linked_folder
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.memory_file import shared_path
 from kt_service.text.templates.sources import checked_adapter_template

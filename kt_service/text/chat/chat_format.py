@@ -15,8 +15,7 @@ from kt_service.text.chat.escaping import ControlTokens, Escaper, ReplyMarkup
 from kt_service.text.chat.messages import Message
 from kt_service.text.grammar.lark import Check, Lark
 from kt_service.text.parsers import harmony
-from kt_service.text.parsers.marked import MarkedParser
-from kt_service.text.parsers.marked_grammar import marked_grammar
+from kt_service.text.parsers.marked import MarkedParser, marked_grammar
 from kt_service.text.parsers.reply import ReplyParser, Start, Tool, Turn
 from kt_service.text.parsers.syntaxes import CALL_SYNTAXES, HARMONY, REASONING_SYNTAXES
 from kt_service.text.templates.sources import template_fault

@@ -64,7 +64,8 @@ def token_table(tokens: Sequence[bytes], size: int) -> LLTokenizer:
 
 def _kept_tokens(model: str, size: int) -> list[bytes]:
     # The front end's checks need no tokenizer, and transformers takes seconds to import.
-    from kt_service.checkpoint.kept_model import KeptModel, linked_folder
+    from kt_service.checkpoint.folders import linked_folder
+    from kt_service.checkpoint.kept_model import KeptModel
     from kt_service.text.tokenizer.tokenizer import load_tokenizer
     from kt_service.text.tokenizer.vocabulary import Vocabulary
 

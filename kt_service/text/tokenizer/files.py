@@ -10,7 +10,7 @@ import transformers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from kt_service.checkpoint.config import read_json, read_text, refuse_lfs_pointer
-from kt_service.checkpoint.utf8_folder import utf8_folder
+from kt_service.checkpoint.folders import utf8_folder
 from kt_service.common.errors import StartError
 
 TEXT_FILES = (  # those that `transformers` reads for a tokenizer

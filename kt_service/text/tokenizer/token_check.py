@@ -3,14 +3,8 @@
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from kt_service.checkpoint.kept_model import (
-    TOKENIZER_FILES,
-    VOCABULARY_FILES,
-    KeptModel,
-    files_in,
-    linked_folder,
-    tokenizer_digest,
-)
+from kt_service.checkpoint.folders import files_in, linked_folder
+from kt_service.checkpoint.kept_model import TOKENIZER_FILES, VOCABULARY_FILES, KeptModel, tokenizer_digest
 from kt_service.common.errors import StartError
 from kt_service.common.processes.child import Child
 
