@@ -25,7 +25,7 @@ class Yarn:
 
 @dataclass(frozen=True)
 class RopeConfig:
-    dims: int  # of each head, how many turn
+    dims: int  # of each head, how many RoPE rotates
     theta: float
     yarn: Yarn | None = None
 
@@ -48,7 +48,7 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     num_layers: int
-    mtp_layers: int = 0  # stored after those, to guess further tokens; never run
+    mtp_layers: int = 0  # for multi-token prediction: stored after the others, and never run
     max_positions: int
     eos_token_ids: tuple[int, ...]
     tied_embedding: bool
@@ -214,7 +214,7 @@ class ConfigFile:
         return value
 
     def of_each_layer(self, key: str, allowed: Sequence[Any]) -> list[Any]:
-        """A published list may go on through the prediction layers."""
+        """A published list may go on through the MTP layers."""
         values, layers = self.get(key), self.count("num_hidden_layers")
         if not isinstance(values, list) or len(values) < layers or any(v not in allowed for v in values[:layers]):
             raise self.error(f"{key} must give {' or '.join(map(str, allowed))} for each of the {layers} layers")

@@ -169,7 +169,7 @@ def open_generic(folder: Path) -> PublishedExperts:
 
 
 def _find_experts(folder: Path, tensors: Tensors, num_layers: int) -> tuple[Place, dict[int, StoredTensor]]:
-    """Also gives each MoE layer's first tensor. Layers that only guess further tokens are left out."""
+    """Also gives each MoE layer's first tensor. MTP layers are left out."""
     found: dict[Place, dict[int, StoredTensor]] = {}
     for convention in CONVENTIONS:
         for match in filter(None, map(convention.first_tensor.fullmatch, tensors)):

@@ -48,10 +48,6 @@ class Identity:
     samples: dict[str, Sample]
 
     @classmethod
-    def of(cls, config: ModelConfig, **samples: Sample) -> Self:
-        return cls(shape_of(config), samples)
-
-    @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         samples = {name: Sample(base64.b64decode(s["bf16"]), s["tolerance"]) for name, s in fields["samples"].items()}
         return cls(dict(fields["shape"]), samples)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kt_service.checkpoint.families.family import Block, Family
 from kt_service.checkpoint.formats import BF16, Expert, Matrix
-from kt_service.checkpoint.identity import Identity, Sample
+from kt_service.checkpoint.identity import Identity, Sample, shape_of
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import StoredTensor
 from kt_service.common.errors import StartError
@@ -49,11 +49,9 @@ class PublishedExperts:
     def identity(self) -> Identity:
         layers, weights = self.config.moe_layers, self._weights
         downs = [self._family.expert_blocks(layer, layer % self.config.num_experts)[2] for layer in layers]
-        return Identity.of(
-            self.config,
-            routers=Sample.of([(weights[self._family.router_tensor(layer)], 0) for layer in layers]),
-            experts=Sample.of([(weights[down.tensor], down.place) for down in downs]),
-        )
+        routers = Sample.of([(weights[self._family.router_tensor(layer)], 0) for layer in layers])
+        experts = Sample.of([(weights[down.tensor], down.place) for down in downs])
+        return Identity(shape_of(self.config), {"routers": routers, "experts": experts})
 
     def _read_block(self, block: Block) -> Matrix:
         matrix = read_block(self._weights[block.tensor], block)

@@ -23,6 +23,10 @@ class StoredWeight:
     transposed: bool = False
 
     @property
+    def format(self) -> str:
+        return self.encoding.format
+
+    @property
     def tensors(self) -> list[StoredTensor]:
         return [tensor for tensor in (self.codes, self.scales, self.factors) if tensor]
 

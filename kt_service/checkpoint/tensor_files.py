@@ -67,8 +67,12 @@ class StoredTensor:
     def read_bf16(self, first: int, count: int) -> np.ndarray:
         if self.dtype == "BF16":
             return self.read(first, count)
-        dtype, out, done = DTYPES[self.dtype], _new_array(count, DTYPES["BF16"]), 0
-        for piece in self.pieces(first * dtype.itemsize, count * dtype.itemsize):
+        return self.read_cast(_new_array(count, DTYPES["BF16"]), first)
+
+    def read_cast(self, out: np.ndarray, first: int) -> np.ndarray:
+        """Fills `out` with the elements from `first` on. It goes piece by piece, since a cast may hold the GIL."""
+        dtype, done = DTYPES[self.dtype], 0
+        for piece in self.pieces(first * dtype.itemsize, len(out) * dtype.itemsize):
             stored = np.frombuffer(piece, dtype)
             out[done : done + len(stored)] = stored.astype(np.float32, copy=False)
             done += len(stored)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from kt_service import _engine
 from kt_service.checkpoint.adapter.adapter import Adapter
@@ -17,17 +17,16 @@ SPARE_BYTES = 256 << 20
 @contextmanager
 def packed_file(adapter: Adapter, layout: _engine.Layout) -> Iterator[int]:
     """A descriptor. The memory lasts for as long as any process has it mapped."""
-    with _as_request_error():
-        memfd = new_memory_file("kt-adapter")
-    try:
-        with _as_request_error():
+    with ExitStack() as held:
+        try:
+            held.callback(os.close, memfd := new_memory_file("kt-adapter"))
             writer = _engine.AdapterWriter(memfd, layout)
             for layer in range(layout.layers):
                 _add_layer(writer, adapter, layer, layout)
             writer.finish()
+        except OSError as error:
+            raise RequestError("lora_path", f"cannot make room for the adapter's routed experts: {error}") from None
         yield memfd
-    finally:
-        os.close(memfd)
 
 
 def _add_layer(writer: _engine.AdapterWriter, adapter: Adapter, layer: int, layout: _engine.Layout) -> None:
@@ -47,11 +46,3 @@ def _add_layer(writer: _engine.AdapterWriter, adapter: Adapter, layer: int, layo
 
 def _padded_bytes(values: int, rank: int) -> int:
     return 2 * values // max(rank, 1) * (rank + -rank % _engine.PANEL_ROWS)
-
-
-@contextmanager
-def _as_request_error() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RequestError("lora_path", f"cannot make room for the adapter's routed experts: {error}") from None

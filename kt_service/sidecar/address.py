@@ -75,16 +75,13 @@ def listening_privately() -> Iterator[tuple[str, int]]:
         yield address, _listen(address, socket.SOCK_STREAM, resources)
 
 
-def _turn_to_bind(address: str) -> socket.socket:
+@contextmanager
+def _turn_to_bind(address: str) -> Iterator[None]:
     """A lock that leaves no file. A socket that is bound and does not listen yet would look stale to a rival."""
     digest = xxh3_64(os.fsencode(os.path.realpath(address))).hexdigest()
-    lock = socket.socket(socket.AF_UNIX)
-    try:
+    with socket.socket(socket.AF_UNIX) as lock:
         lock.bind(f"\0kt-binding-{digest}")
-    except OSError:
-        lock.close()
-        raise
-    return lock
+        yield
 
 
 def _listen(address: str, kind: socket.SocketKind, resources: ExitStack) -> int:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
-from kt_service.checkpoint.config import ModelConfig, wanted_context
+from kt_service.checkpoint.config import wanted_context
 from kt_service.checkpoint.converted import ConvertedExperts
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import Encoding
 from kt_service.checkpoint.generic import lacks_family, open_generic, read_any_config
 from kt_service.checkpoint.hub import find_model
-from kt_service.checkpoint.packer import Packer, layout_of
+from kt_service.checkpoint.packer import Packer
 from kt_service.checkpoint.selection import open_experts
 from kt_service.checkpoint.shards import Shard
 from kt_service.checkpoint.weights import open_checkpoint
@@ -76,7 +77,7 @@ def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> No
     is_limited = free_in_cgroup() <= free_memory()
     cures = ["raise the memory limit of this container or service" if is_limited else "free some memory"]
     for format in SMALLER_FORMATS.get(outline.layout.storage.code_bits, ()) if experts else ():
-        if (size := _arena_bytes(outline.config, format)) + beside <= free:
+        if (size := replace(outline, encoding=Encoding(format)).arena_bytes) + beside <= free:
             cures.insert(-1, f"quantise the experts to {gib(size)} with --expert-format {format}")
     raise StartError(
         f"{', '.join(needs)}, and {gib(free)} is free{' within the cgroup limit' * is_limited}; "
@@ -86,10 +87,6 @@ def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> No
 
 def gib(size: float) -> str:
     return f"{size / 2**30:,.{1 if size >= 10 << 30 else 2}f} GiB"
-
-
-def _arena_bytes(config: ModelConfig, format: str) -> int:
-    return len(config.moe_layers) * layout_of(config, Encoding(format)).layer_bytes
 
 
 def _downloaded(outline: Outline) -> Path:

@@ -68,12 +68,10 @@ class Service:
         except ValueError as error:
             return {"error": str(error)}
         if op == "model":
-            card = (
-                self.fingerprint.after_updates(self._serving[0].arena)
-                if self.fingerprint and self._serving
-                else self.fingerprint
-            )
-            return {"card": card and asdict(card), "loading": self._serving is None, "pid": os.getpid()}
+            model = self.fingerprint
+            if model and self._serving:
+                model = model.after_updates(self._serving[0].arena)
+            return {"card": model and asdict(model), "loading": self._serving is None, "pid": os.getpid()}
         if op not in ("describe", "stats"):
             return {"error": "op must be model, describe or stats"}
         if self._serving is None:
@@ -132,12 +130,21 @@ class Service:
             os.close(descriptor)
 
     def _obey(self, mailbox: int, request: dict[str, Any], descriptors: list[int], lent: list[int]) -> dict[str, Any]:
-        if request.get("op") == "borrow_arena":
-            lent.append(self._lend_arena(mailbox))
-        elif request.get("op") == "return_arena":
-            self._take_arena_from(mailbox)
-        else:
-            return self._change_adapters(mailbox, request, descriptors)
+        assert self._serving
+        _, server = self._serving
+        match request.get("op"):
+            case "add_adapter":
+                if not descriptors:
+                    raise ValueError("the adapter's descriptor did not arrive; raise the sidecar's `ulimit -n`")
+                return {"adapter": server.add_adapter(mailbox, descriptors[0])}
+            case "remove_adapter":
+                server.remove_adapter(mailbox, request.get("adapter", 0))
+            case "borrow_arena":
+                lent.append(self._lend_arena(mailbox))
+            case "return_arena":
+                self._take_arena_from(mailbox)
+            case _:
+                raise ValueError("op must be add_adapter, remove_adapter, borrow_arena or return_arena")
         return {}
 
     def _lend_arena(self, mailbox: int) -> int:
@@ -152,18 +159,6 @@ class Service:
     def _take_arena_from(self, mailbox: int) -> None:
         if self._borrower == mailbox:
             self._borrower = None
-
-    def _change_adapters(self, mailbox: int, request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
-        assert self._serving
-        _, server = self._serving
-        if request.get("op") == "remove_adapter":
-            server.remove_adapter(mailbox, request.get("adapter", 0))
-            return {}
-        if request.get("op") != "add_adapter":
-            raise ValueError("op must be add_adapter, remove_adapter, borrow_arena or return_arena")
-        if not descriptors:
-            raise ValueError("the adapter's descriptor did not arrive; raise the sidecar's `ulimit -n`")
-        return {"adapter": server.add_adapter(mailbox, descriptors[0])}
 
     def _attach(self, connection: socket.socket, message: bytes, kept_mailbox: list[int]) -> None:
         if self._serving is None or self._borrower is not None:

@@ -148,11 +148,6 @@ def checked_params(given: Any, vocab_size: int, encode: Callable[[str], list[int
     return SamplingParams(**values)
 
 
-def checked_shape(name: str, value: Any) -> float:
-    """`name` is one of SHAPE."""
-    return getattr(SamplingFields.read({name: value}), name)
-
-
 def fitted(params: SamplingParams, prompt_length: int, context: int, vocab_size: int) -> SamplingParams:
     """Checked params as they apply to one prompt. The large members stay shared with the other prompts."""
     room = context - prompt_length
@@ -199,7 +194,7 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
     for name in SHAPE:
         try:
             if (value := values.get(name)) is not None:
-                defaults[name] = checked_shape(name, value)
+                defaults[name] = getattr(SamplingFields.read({name: value}), name)
         except RequestError as error:
             logger.warning(f"{path}: {name} {error.problem}; it is ignored")
     if values.get("do_sample") is False:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from kt_service.checkpoint.adapter.adapter import dense_targets, expert_targets
-from kt_service.checkpoint.adapter.random_adapter import random_adapter
+from kt_service.checkpoint.adapter.random_adapter import RandomAdapter
 from kt_service.checkpoint.adapter.stored import open_adapter
 from kt_service.checkpoint.weights import open_checkpoint, open_stored
 from kt_service.common.errors import RequestError
@@ -334,7 +334,7 @@ def test_reading_holds_about_one_layer(tmp_path):
 
 def test_a_random_adapter_is_seeded_and_on_every_target(folder_of):
     checkpoint = open_checkpoint(folder_of("qwen3_5"), "dummy")
-    one, same, other = (random_adapter(checkpoint, 5, seed) for seed in (1, 1, 2))
+    one, same, other = (RandomAdapter(checkpoint, 5, seed) for seed in (1, 1, 2))
     assert (one.rank, one.expert_rank) == (5, 5) and one.dense.keys() == random_lora(folder_of("qwen3_5")).dense.keys()
     for name, shape in dense_targets(checkpoint.family).items():
         a, b, _ = one.read_dense(name)

@@ -11,7 +11,7 @@ import sys
 
 def first_matches(patterns: list[str], names: list[str]) -> list[int | None]:
     """A pattern matches a whole name, or what follows one of its dots."""
-    endings = {name: _endings(name) for name in names}
+    endings = {name: endings_of(name) for name in names}
     known = {ending for of_name in endings.values() for ending in of_name}
     # Some trainers list every module, too many to try one by one.
     spelled = {pattern: place for place, pattern in enumerate(patterns) if pattern in known}
@@ -24,7 +24,7 @@ def first_matches(patterns: list[str], names: list[str]) -> list[int | None]:
     return [first(name) for name in names]
 
 
-def _endings(name: str) -> list[str]:
+def endings_of(name: str) -> list[str]:
     parts = name.split(".")
     return [".".join(parts[first:]) for first in range(len(parts))]
 

@@ -14,7 +14,7 @@ from ml_dtypes import bfloat16, finfo
 from kt_service.checkpoint.adapter.options import Options
 from kt_service.checkpoint.config import refuse_dead_link
 from kt_service.checkpoint.layouts import FLOATS
-from kt_service.checkpoint.tensor_files import DTYPES, StoredTensor, read_header
+from kt_service.checkpoint.tensor_files import StoredTensor, read_header
 from kt_service.common.errors import StartError
 
 TURN_SECONDS = 0.001
@@ -72,14 +72,8 @@ def require_floats(tensor: StoredTensor) -> None:
 
 
 def read_floats(tensor: StoredTensor, rows: range | None = None) -> np.ndarray:
-    """Piece by piece, since a cast from BF16 holds the GIL."""
-    rows, dtype = rows or range(tensor.shape[0]), DTYPES[tensor.dtype]
-    width = math.prod(tensor.shape[1:])
-    values, done = np.empty(len(rows) * width, np.float32), 0
-    for piece in tensor.pieces(rows.start * width * dtype.itemsize, values.size * dtype.itemsize):
-        stored = np.frombuffer(piece, dtype)
-        values[done : done + len(stored)] = stored
-        done += len(stored)
+    rows, width = rows or range(tensor.shape[0]), math.prod(tensor.shape[1:])
+    values = tensor.read_cast(np.empty(len(rows) * width, np.float32), rows.start * width)
     if not -LARGEST_VALUE <= values.min() <= values.max() <= LARGEST_VALUE:
         raise StartError(f"{tensor} has a NaN or infinite value; use a checkpoint from before the training diverged")
     return values.reshape(len(rows), *tensor.shape[1:])

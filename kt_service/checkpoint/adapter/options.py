@@ -70,8 +70,7 @@ class Options:
         return str(self._values.get("peft_version") or "")
 
     def targets_parameter(self, name: str) -> bool:
-        parts = name.split(".")
-        return any(".".join(parts[first:]) in self._parameters for first in range(len(parts)))
+        return not self._parameters.isdisjoint(first_match.endings_of(name))
 
     def scalings(self, names: list[str]) -> list[Scaling]:
         """`names` are those that the trainer had for the modules or parameters."""

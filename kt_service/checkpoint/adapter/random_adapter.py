@@ -16,7 +16,7 @@ GAIN = 0.3  # the deviation of a delta, as a share of a random weight's
 class RandomAdapter(Adapter):
     """Each factor is a window into one pool of random numbers, at a place that its name picks."""
 
-    def __init__(self, checkpoint: Checkpoint, rank: int, seed: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, rank: int, seed: int = 0) -> None:
         self._config, self._shapes = checkpoint.config, dense_targets(checkpoint.family)
         super().__init__(dict.fromkeys(self._shapes, rank), rank)
         deviation = math.sqrt(GAIN * weight_deviation(self._config) / math.sqrt(rank))
@@ -38,7 +38,3 @@ class RandomAdapter(Adapter):
 
     def _window(self, name: str, *shape: int) -> np.ndarray:
         return np.resize(np.roll(self._pool, zlib.crc32(name.encode()) % POOL_SIZE), shape)
-
-
-def random_adapter(checkpoint: Checkpoint, rank: int, seed: int = 0) -> Adapter:
-    return RandomAdapter(checkpoint, rank, seed)

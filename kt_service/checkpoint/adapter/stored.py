@@ -1,4 +1,4 @@
-"""Reads an adapter from its folder, in every layout that docs/lora.md lists."""
+"""Opens an adapter's folder, and reads its pairs when they are asked for."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,11 +57,9 @@ class StoredAdapter(Adapter):
         return {part: found[part] for part in PARTS if part in found}
 
     def _split(self, b: np.ndarray, count: int) -> list[np.ndarray]:
-        return (
-            [b[:, first::count] for first in range(count)]
-            if self._family.interleaved_experts
-            else np.split(b, count, 1)
-        )
+        if self._family.interleaved_experts:
+            return [b[:, first::count] for first in range(count)]
+        return np.split(b, count, 1)
 
     def _read_all(self, pair: StoredPair) -> ExpertPairs:
         a, b = pair.read()

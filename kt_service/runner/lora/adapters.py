@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kt_service.checkpoint.adapter.adapter import Adapter
-from kt_service.checkpoint.adapter.random_adapter import random_adapter
+from kt_service.checkpoint.adapter.random_adapter import RandomAdapter
 from kt_service.checkpoint.adapter.stored import open_adapter
 from kt_service.checkpoint.tensor_files import some
 from kt_service.checkpoint.weights import Checkpoint
@@ -88,7 +88,7 @@ class Adapters:
     @contextmanager
     def on_trial(self) -> Iterator[None]:
         """For timing at the start: inside, TRIAL_SLOT holds a random adapter, but for the routed experts' part."""
-        pairs = self._targets.pack(random_adapter(self._checkpoint, min(TRIAL_RANK, self._max_rank)))
+        pairs = self._targets.pack(RandomAdapter(self._checkpoint, min(TRIAL_RANK, self._max_rank)))
         self._targets.store.set_slot(TRIAL_SLOT, pairs)
         yield
         self._targets.store.set_slot(TRIAL_SLOT, None)

@@ -12,7 +12,7 @@ from typing import Any
 
 from kt_service.common.errors import RequestError
 from kt_service.text.chat.messages import Message
-from kt_service.text.parsers.reply import NAME_CHARACTERS
+from kt_service.text.parsers.reply import NAME_CHARACTERS, any_of
 from kt_service.text.parsers.syntaxes import CallSyntax, ReasoningSyntax
 from kt_service.text.tokenizer.tokenizer import GUARD
 
@@ -28,9 +28,9 @@ class ControlTokens:
     def __init__(self, tokens: Collection[str]) -> None:
         tokens = sorted(token for token in tokens if len(token) > 1)
         self._longest = max(map(len, tokens), default=0)
-        self._whole = re.compile(_any_of(tokens, ""))
+        self._whole = re.compile(_trie(tokens, ""))
         # The first character of a token, or of a token's beginning that ends the text and that other text may complete.
-        firsts = (re.escape(first) + "(?=" + _any_of(rests, r"|\s*\Z") + ")" for first, rests in _by_first(tokens))
+        firsts = (re.escape(first) + "(?=" + _trie(rests, r"|\s*\Z") + ")" for first, rests in _by_first(tokens))
         self._first = re.compile("|".join(firsts) or "(?!)")
         # What a template may write around a caller's text, such as `</` and `>`.
         self._brackets = {(t[:n], t[-1]) for t in tokens for n in (1, 2) if not t[n - 1].isalnum()}
@@ -68,9 +68,9 @@ def _by_first(words: Iterable[str]) -> Iterable[tuple[str, list[str]]]:
     return ((first, [word[1:] for word in group]) for first, group in groupby(words, lambda word: word[:1]))
 
 
-def _any_of(words: list[str], or_else: str) -> str:
+def _trie(words: list[str], or_else: str) -> str:
     """A pattern for any of the sorted words, as a trie: a vocabulary may reserve a thousand that begin alike."""
-    branches = [re.escape(first) + _any_of(rests, or_else) if first else "" for first, rests in _by_first(words)]
+    branches = [re.escape(first) + _trie(rests, or_else) if first else "" for first, rests in _by_first(words)]
     return f"(?:{'|'.join(reversed(branches))}{or_else})" if branches else "(?!)"
 
 
@@ -89,7 +89,7 @@ class ReplyMarkup:
             return None
         markers = (*self.calls.after_opener, *self.calls.before_name)
         follower = rf"\s*{re.escape(markers[0].strip())}" if markers else NAME_CHARACTERS
-        found = re.search(rf"(?:{'|'.join(map(re.escape, self.calls.openers))})(?:{follower}|\s*\Z)", content)
+        found = re.search(rf"(?:{any_of(*self.calls.openers)})(?:{follower}|\s*\Z)", content)
         return found.start() if found else None
 
 
@@ -121,7 +121,7 @@ class Escaper:
             thought, answer = self._split_reasoning(answer, self._markup.reasoning)
         if message.get("tool_calls") or (start := self._markup.first_call(answer)) is None:
             return thought + self.value(answer)
-        tokens = "|".join(map(re.escape, self._markup.call_tokens))
+        tokens = any_of(*self._markup.call_tokens)
         parts = re.split(f"({tokens})", answer[start:], maxsplit=MAX_GUARDS)
         parts[::2] = map(self.value, parts[::2])
         return "".join([thought, self.value(answer[:start]), *parts])

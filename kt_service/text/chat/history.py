@@ -74,9 +74,8 @@ def fit_calls(messages: list[Message], capabilities: TemplateCapabilities, synta
                 if message["content"] and not capabilities.shows_text_with_calls:
                     fitted.append({"role": "assistant", "content": message["content"]})
                     message = message | {"content": ""}
-                message = message | {
-                    "tool_calls": [_fit_call(*pair, capabilities) for pair in zip(calls, own, strict=True)]
-                }
+                shown = [_fit_call(*pair, capabilities) for pair in zip(calls, own, strict=True)]
+                message = message | {"tool_calls": shown}
             else:
                 message = _with_calls_in_content(message, syntax, count)
             count += len(calls)

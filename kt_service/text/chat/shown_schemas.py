@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kt_service.text.grammar.schemas import Schema, Schemas
+from kt_service.text.grammar.schemas import Schema, Schemas, value_of
 
 UNIONS = ("anyOf", "oneOf")
 SIMPLE_TYPES = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
@@ -74,7 +74,7 @@ def _typescript(schema: Schema) -> str:
 def _alternatives(schema: Schema) -> list[str]:
     if len(parts := _parts(schema, "allOf")) == 1:
         return _alternatives(parts[0] | _without(schema, "allOf"))
-    if "const" in schema or (isinstance(schema.get("enum"), list) and schema["enum"]):
+    if "const" in schema or value_of(schema, "enum", list):
         written = [json.dumps(value, ensure_ascii=False) for value in schema.get("enum") or [schema["const"]]]
     elif "properties" in schema or any("properties" in part for part in parts):
         written = [_object(_merged(schema))]
@@ -82,9 +82,9 @@ def _alternatives(schema: Schema) -> list[str]:
         inherited = {"type": schema["type"]} if isinstance(schema.get("type"), str) else {}
         written = [text for option in options for text in _alternatives(inherited | option)]
     else:
-        kinds = schema["type"] if isinstance(schema.get("type"), list) and schema["type"] else [schema.get("type")]
+        kinds = value_of(schema, "type", list) or [schema.get("type")]
         written = [_of_kind(kind, schema) for kind in dict.fromkeys(map(str, kinds))]
-    if schema.get("nullable") is True or (isinstance(schema.get("type"), list) and "null" in schema["type"]):
+    if schema.get("nullable") is True or "null" in value_of(schema, "type", list):
         written.append("null")
     return list(dict.fromkeys(written))
 
@@ -112,15 +112,15 @@ def _object(schema: Schema) -> str:
 
 
 def _properties(schema: Schema) -> dict[str, Schema]:
-    return {key: _schema(value) for key, value in _schema(schema.get("properties")).items() if value is not False}
+    return {key: _schema(value) for key, value in value_of(schema, "properties", dict).items() if value is not False}
 
 
 def _required(schema: Schema) -> list[str]:
-    return [key for key in keys if isinstance(key, str)] if isinstance(keys := schema.get("required"), list) else []
+    return [key for key in value_of(schema, "required", list) if isinstance(key, str)]
 
 
 def _parts(schema: Schema, word: str) -> list[Schema]:
-    return list(map(_schema, parts)) if isinstance(parts := schema.get(word), list) else []
+    return list(map(_schema, value_of(schema, word, list)))
 
 
 def _schema(value: Any) -> Schema:

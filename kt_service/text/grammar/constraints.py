@@ -30,12 +30,12 @@ def lark_rule(params: SamplingParams, check: Check) -> str | None:
         case "json_schema":
             return f"%lark {{\n{_schema_grammar('json_schema', params.json_schema, check)}}}"
         case "regex":
-            source = _source("regex", params.regex, LONGEST_GRAMMAR)
+            source = _source("regex", params.regex or "", LONGEST_GRAMMAR)
             if (len(source) - len(source.rstrip("\\"))) % 2:
                 raise RequestError("regex", "ends in a lone backslash; double it")
             return pattern(source, "d")  # who asks for digits does not mean those of every script
         case "ebnf":
-            return f"%lark {{\n{gbnf_to_lark(_source('ebnf', params.ebnf, LONGEST_EBNF))}\n}}"
+            return f"%lark {{\n{gbnf_to_lark(_source('ebnf', params.ebnf or '', LONGEST_EBNF))}\n}}"
     return None
 
 
@@ -66,9 +66,7 @@ def _read_schema(field: str, given: Any) -> Schema:
         raise RequestError(field, f"is not valid JSON: {error}") from None
 
 
-def _source(field: str, value: Any, longest: int) -> str:
-    if not isinstance(value, str):
-        raise wrong(field, "a string", value)
-    if not 0 < len(text := value.removeprefix("\ufeff")) <= longest:
+def _source(field: str, given: str, longest: int) -> str:
+    if not 0 < len(text := given.removeprefix("\ufeff")) <= longest:
         raise RequestError(field, f"has {len(text)} characters; give 1 to {longest}")
-    return well_formed(text)
+    return text

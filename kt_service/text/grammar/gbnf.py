@@ -1,9 +1,9 @@
 """Turns GBNF, the EBNF of llama.cpp and SGLang, into Lark.
 
-llguidance's parser reads it. Its printer is not used: it garbles some escapes, and confuses names that differ in case.
+llguidance's parser reads it, but its own `gbnf_to_lark` would give other languages. That garbles `\\u` escapes, reads
+classes and `.` as Rust does, confuses names that differ in case, and makes terminals that swallow what follows them.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
@@ -11,23 +11,29 @@ from graphlib import CycleError, TopologicalSorter
 from llguidance import gbnf_to_lark as gbnf
 
 from kt_service.common.errors import RequestError
+from kt_service.text.grammar.lark import quote
 
 ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|([abfnrtv0e\W_]))")
 CONTROLS = dict(zip("abfnrtv0e", "\a\b\f\n\r\t\v\0\x1b", strict=True))
 
 
-def lark_literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
 def gbnf_to_lark(text: str) -> str:
+    """A grammar without recursion becomes one terminal, which llguidance matches far faster.
+
+    In any other, each terminal is one character. Its lexer never gives text back, so a longer one, such as `[ \\n]*`
+    before a newline, could leave the output with no way to end.
+    """
     try:
         rules = {name: rule.alternatives.simplify() for name, rule in _Parser().parse(text).items()}
-        return _Printer(rules).grammar()
+        recursive = _has_recursion(rules)
+        names = {name: f"{'r' if recursive else 'T'}{number}" for number, name in enumerate(rules)}
+        lines = [f"{names[name]}: {_expression(body, names, recursive)}" for name, body in rules.items()]
+        return "\n".join([f"start: {names['root']}", *lines])
     except RecursionError:
         raise RequestError("ebnf", "is nested too deeply; flatten it") from None
-    except (gbnf.GbnfToLarkError, ValueError) as error:
-        raise RequestError("ebnf", f"is not a valid GBNF grammar: {str(error)[:300]}") from None
+    except (gbnf.GbnfToLarkError, ValueError, KeyError) as error:
+        fault = f"there is no rule {error}" if isinstance(error, KeyError) else str(error)
+        raise RequestError("ebnf", f"is not a valid GBNF grammar: {fault:.300}") from None
 
 
 class _Parser(gbnf.GrammarParser):
@@ -70,42 +76,20 @@ class _Parser(gbnf.GrammarParser):
         return characters, pos.advance()
 
 
-class _Printer:
-    """A grammar without recursion becomes one terminal, which llguidance matches far faster.
-
-    In any other, each terminal is one character. Its lexer never gives text back, so a longer one, such as `[ \\n]*`
-    before a newline, could leave the output with no way to end.
-    """
-
-    def __init__(self, rules: dict[str, gbnf.ASTNode]) -> None:
-        self._rules = rules
-        self._numbers = {name: number for number, name in enumerate(rules)}
-        self._prefix = "r" if _has_recursion(rules) else "T"
-
-    def grammar(self) -> str:
-        lines = [f"{self._name(name)}: {self._body(body)}" for name, body in self._rules.items()]
-        return "\n".join([f"start: {self._name('root')}", *lines])
-
-    def _name(self, name: str) -> str:
-        if name not in self._numbers:
-            raise ValueError(f"there is no rule {name!r}")
-        return f"{self._prefix}{self._numbers[name]}"
-
-    def _body(self, node: gbnf.ASTNode) -> str:
-        match node:
-            case gbnf.LiteralNode(value):
-                return " ".join(map(lark_literal, value)) if value and self._prefix == "r" else lark_literal(value)
-            case gbnf.RegexNode(pattern):
-                return "/(?s:.)/" if pattern == "." else f"/{pattern}/"
-            case gbnf.RuleRefNode(name):
-                return self._name(name)
-            case gbnf.RepetitionNode(_, 0, 0):
-                return '""'
-            case gbnf.RepetitionNode(inner, least, most):
-                return f"({self._body(inner)}){{{least},{'' if most is None else most}}}"
-            case gbnf.SequenceNode(parts):
-                return " ".join(map(self._body, parts)) or '""'
-        return f"({' | '.join(map(self._body, node.children()))})"
+def _expression(node: gbnf.ASTNode, names: dict[str, str], by_character: bool) -> str:
+    match node:
+        case gbnf.LiteralNode(value):
+            return " ".join(map(quote, value)) if value and by_character else quote(value)
+        case gbnf.RegexNode(pattern):
+            return "/(?s:.)/" if pattern == "." else f"/{pattern}/"
+        case gbnf.RuleRefNode(name):
+            return names[name]
+        case gbnf.RepetitionNode(_, 0, 0):
+            return '""'
+        case gbnf.RepetitionNode(inner, least, most):
+            return f"({_expression(inner, names, by_character)}){{{least},{'' if most is None else most}}}"
+    parts = [_expression(child, names, by_character) for child in node.children()]
+    return (" ".join(parts) or '""') if isinstance(node, gbnf.SequenceNode) else f"({' | '.join(parts)})"
 
 
 def _has_recursion(rules: dict[str, gbnf.ASTNode]) -> bool:

@@ -77,19 +77,19 @@ class Branch:
     def member(self, key: str) -> Parts:
         """What an object's value under this key must fit."""
         pairs = zip(self.parts, self._for_unnamed, strict=True)
-        return tuple(_entry(part, "properties", dict).get(key, other) for part, other in pairs)
+        return tuple(value_of(part, "properties", dict).get(key, other) for part, other in pairs)
 
     @cached_property
     def _for_unnamed(self) -> list[Any]:
         """For each part, what a key that it does not name may have. A caller's patterns are too slow to try here."""
         rules = [
-            (_entry(part, "patternProperties", dict), part.get("additionalProperties", True)) for part in self.parts
+            (value_of(part, "patternProperties", dict), part.get("additionalProperties", True)) for part in self.parts
         ]
         return [{"anyOf": [*matched.values(), other]} if matched else other for matched, other in rules]
 
     def undeclared(self, pattern: str | None) -> Parts:
         """The same for any other key that matches this one of `patternProperties`, or none of them."""
-        patterns = (_entry(part, "patternProperties", dict) for part in self.parts)
+        patterns = (value_of(part, "patternProperties", dict) for part in self.parts)
         pairs = zip(self.parts, patterns, strict=True)
         return tuple(rules.get(pattern, part.get("additionalProperties", True)) for part, rules in pairs)
 
@@ -172,11 +172,11 @@ class Schemas:
             return []
         own = _Meet(self._kinds(schema), (schema,) if schema.keys() & LIMITING else (), _listed(schema))
         unions = [[own] if own else []] if own != _Meet() else []
-        unions += map(self._union, _entry(schema, "allOf", list))
+        unions += map(self._union, value_of(schema, "allOf", list))
         if isinstance(reference := schema.get("$ref"), str):
             unions.append(self._union(self.find(reference)))
         for word in ("anyOf", "oneOf"):
-            if options := _entry(schema, word, list):
+            if options := value_of(schema, word, list):
                 unions.append(list({id(meet): meet for option in options for meet in self._union(option)}.values()))
         meets = self._all_of(unions)
         return [*meets, _Meet(frozenset(["null"]))] if schema.get("nullable") is True else meets  # as OpenAPI says it
@@ -196,7 +196,7 @@ class Schemas:
     def _kinds(self, schema: Schema) -> frozenset[str]:
         if "type" not in schema:
             return KINDS
-        named = _entry(schema, "type", list) or [schema["type"]]
+        named = value_of(schema, "type", list) or [schema["type"]]
         if not all(isinstance(name, str) and name in KINDS for name in named):
             self.faults.append(f"{json.dumps(schema['type']):.40} is not a type of JSON")
             named = [FOREIGN_TYPES.get(name, name) for name in map(str.lower, map(str, named))]
@@ -259,7 +259,8 @@ class Parameters(Schemas):
         return closed
 
 
-def _entry(schema: Schema, keyword: str, kind: type) -> Any:
+def value_of(schema: Schema, keyword: str, kind: type) -> Any:
+    """Gives an empty value where the keyword is absent, or has another type."""
     return value if isinstance(value := schema.get(keyword), kind) else kind()
 
 
@@ -279,4 +280,4 @@ def _array_layout(schema: Schema) -> tuple[list[Any], Any]:
     """The schemas of the first items, and that of the rest."""
     if isinstance(schema.get("items"), list):  # as before draft 2020
         return schema["items"], schema.get("additionalItems", True)
-    return _entry(schema, "prefixItems", list), schema.get("items", True)
+    return value_of(schema, "prefixItems", list), schema.get("items", True)

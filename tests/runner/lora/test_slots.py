@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kt_service.checkpoint.adapter.adapter import dense_targets
-from kt_service.checkpoint.adapter.random_adapter import random_adapter
+from kt_service.checkpoint.adapter.random_adapter import RandomAdapter
 from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import RequestError
 from kt_service.runner.kernels.torch_backend import TorchBackend
@@ -61,11 +61,11 @@ def test_the_start_says_what_lora_has(loop, folder):
 
 def test_a_rank_above_the_slots_is_refused_with_the_cure(loop, folder):
     with pytest.raises(RequestError, match="rank 9, and the slots take 8; start with --max-lora-rank 9"):
-        loop.runner.load_adapter(random_adapter(open_checkpoint(folder, "auto"), 9))
+        loop.runner.load_adapter(RandomAdapter(open_checkpoint(folder, "auto"), 9))
 
 
 def test_the_sidecar_gets_nothing_of_an_adapter_whose_other_half_fails(loop, folder):
-    adapter = random_adapter(open_checkpoint(folder, "auto"), 4)
+    adapter = RandomAdapter(open_checkpoint(folder, "auto"), 4)
     broken = patch.object(adapter, "read_dense", side_effect=RequestError("lora_path", "is damaged"))
     with broken, patch.object(loop.experts, "add_adapter") as add, pytest.raises(RequestError, match="damaged"):
         loop.runner.load_adapter(adapter)

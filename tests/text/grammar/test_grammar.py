@@ -136,6 +136,8 @@ def is_balanced(text):
         ),
         (r'root ::= [^a-b\]-] "\x41\u4e2d"? .', "a-]A中\n", re.compile(r"(?s)[A中\n](A中)?.").fullmatch),
         (r'root ::= ("\"" | "\\" | [/^] | ) "\n"', '"\\/^\n', re.compile(r'["\\/^]?\n').fullmatch),
+        ('root ::= a A\na ::= "\\u00e9"\nA ::= "b"', "éb", re.compile("éb").fullmatch),
+        ("root ::= ([a&&b]{2})*", "ab&", re.compile("(..)*").fullmatch),
     ],
 )
 def test_a_gbnf_grammar_allows_its_language_and_no_more(grammar, alphabet, is_member):
