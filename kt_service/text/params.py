@@ -29,9 +29,9 @@ MAX_PROMPT_ALTERNATIVES = 1 << 20  # in all; they come in one message
 logger = logging.getLogger(__name__)
 
 
-def _means(sent: Any, meant: Any) -> BeforeValidator:
+def _means(sent: Any, meant: Any, **options: Any) -> BeforeValidator:
     """For a value that clients send to switch an option off."""
-    return BeforeValidator(lambda value: meant if is_same(value, sent) else value)
+    return BeforeValidator(lambda value: meant if is_same(value, sent) else value, **options)
 
 
 def _stop_list(value: Any) -> Any:
@@ -61,13 +61,13 @@ def _schema(value: Any) -> Any:
         raise ValueError("must be nested less deeply") from None
 
 
-# llama.cpp writes -1 and -2 for "until the context is full".
-Cap = Annotated[Annotated[Whole, Field(ge=0)] | None, _means(-1, None), _means(-2, None)]
 Count = Annotated[Whole, Field(ge=0)]
+# llama.cpp writes -1 and -2 for "until the context is full".
+Cap = Annotated[Count | None, _means(-1, None), _means(-2, None, json_schema_input_type=Annotated[int, Field(ge=-2)] | None)]
 Seed = Annotated[Annotated[Whole, Field(ge=-(2**63), lt=2**64)] | None, _means(-1, None)]
-Penalty = Annotated[float, Field(ge=0.01, le=100), _means(0, 1.0)]
+Penalty = Annotated[float, Field(ge=0.01, le=100), _means(0, 1.0, json_schema_input_type=Annotated[float, Field(ge=0, le=100)])]
 Stops = Annotated[
-    Items[Annotated[Text, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), BeforeValidator(_stop_list)
+    Items[Annotated[Text, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), BeforeValidator(_stop_list, json_schema_input_type=str | list[str])
 ]
 Bias = Annotated[
     float,
@@ -75,6 +75,7 @@ Bias = Annotated[
     BeforeValidator(lambda bias: -LARGEST_BIAS if bias is False else bias),
 ]
 BiasPair = Annotated[tuple[Annotated[int | str, PlainValidator(_id_or_text)], Bias], Strict(False)]
+Biases = Annotated[Items[BiasPair], BeforeValidator(_bias_pairs, json_schema_input_type=dict[str, float] | list[tuple[int | str, float | bool]])]
 Constraint = Annotated[Text | None, _means("", None)]
 TopLogprobs = Annotated[Whole, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 ScoredTokens = Annotated[Items[Whole], Field(max_length=MAX_LOGPROBS_OF)]
@@ -93,7 +94,7 @@ class SamplingFields(Fields):
     presence_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: Penalty = 1
     repeat_last_n: Whole = Field(-1, ge=-1, lt=2**63)
-    logit_bias: Annotated[Items[BiasPair], BeforeValidator(_bias_pairs)] = Field([])
+    logit_bias: Biases = Field([])
     seed: Seed = None
     stop: Stops = Field([])
     stop_regex: Stops = Field([])
@@ -102,8 +103,10 @@ class SamplingFields(Fields):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     json_schema: Annotated[Any, AfterValidator(_schema), _means("", None)] = None
-    regex: Constraint = None
-    ebnf: Constraint = None
+    regex: Biases = Annotated[Items[BiasPair], BeforeValidator(_bias_pairs, json_schema_input_type=dict[str, float] | list[tuple[int | str, float | bool]])]
+Constraint = None
+    ebnf: Biases = Annotated[Items[BiasPair], BeforeValidator(_bias_pairs, json_schema_input_type=dict[str, float] | list[tuple[int | str, float | bool]])]
+Constraint = None
 
     @field_validator("logit_bias", "stop", "stop_regex", "stop_token_ids", mode="before")
     @classmethod

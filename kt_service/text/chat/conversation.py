@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, ValidationInfo, WithJsonSchema, field_validator
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
@@ -27,13 +27,14 @@ def _known_effort(effort: str | None) -> str | None:
 
 
 Effort = Annotated[str | None, AfterValidator(_known_effort)]
+Objects = Annotated[Any, WithJsonSchema({"type": "array", "items": {"type": "object"}})]  # checked when they are read
 
 
 class Conversation(Fields):
     """What a caller shows the model and lets it do, in the terms of OpenAI's chat."""
 
-    messages: Any = None
-    tools: Any = ()
+    messages: Objects = None
+    tools: Objects = ()
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     enable_thinking: bool | None = None
