@@ -63,11 +63,17 @@ def _schema(value: Any) -> Any:
 
 Count = Annotated[Whole, Field(ge=0)]
 # llama.cpp writes -1 and -2 for "until the context is full".
-Cap = Annotated[Count | None, _means(-1, None), _means(-2, None, json_schema_input_type=Annotated[int, Field(ge=-2)] | None)]
+Cap = Annotated[
+    Count | None, _means(-1, None), _means(-2, None, json_schema_input_type=Annotated[int, Field(ge=-2)] | None)
+]
 Seed = Annotated[Annotated[Whole, Field(ge=-(2**63), lt=2**64)] | None, _means(-1, None)]
-Penalty = Annotated[float, Field(ge=0.01, le=100), _means(0, 1.0, json_schema_input_type=Annotated[float, Field(ge=0, le=100)])]
+Penalty = Annotated[
+    float, Field(ge=0.01, le=100), _means(0, 1.0, json_schema_input_type=Annotated[float, Field(ge=0, le=100)])
+]
 Stops = Annotated[
-    Items[Annotated[Text, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), BeforeValidator(_stop_list, json_schema_input_type=str | list[str])
+    Items[Annotated[Text, Field(max_length=LONGEST_STOP)]],
+    Field(max_length=MAX_STOPS),
+    BeforeValidator(_stop_list, json_schema_input_type=str | list[str]),
 ]
 Bias = Annotated[
     float,
@@ -75,7 +81,10 @@ Bias = Annotated[
     BeforeValidator(lambda bias: -LARGEST_BIAS if bias is False else bias),
 ]
 BiasPair = Annotated[tuple[Annotated[int | str, PlainValidator(_id_or_text)], Bias], Strict(False)]
-Biases = Annotated[Items[BiasPair], BeforeValidator(_bias_pairs, json_schema_input_type=dict[str, float] | list[tuple[int | str, float | bool]])]
+Biases = Annotated[
+    Items[BiasPair],
+    BeforeValidator(_bias_pairs, json_schema_input_type=dict[str, float] | list[tuple[int | str, float | bool]]),
+]
 Constraint = Annotated[Text | None, _means("", None)]
 TopLogprobs = Annotated[Whole, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 ScoredTokens = Annotated[Items[Whole], Field(max_length=MAX_LOGPROBS_OF)]
@@ -103,10 +112,8 @@ class SamplingFields(Fields):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     json_schema: Annotated[Any, AfterValidator(_schema), _means("", None)] = None
-    regex: Biases = Annotated[Items[BiasPair], BeforeValidator(_bias_pairs, json_schema_input_type=dict[str, float] | list[tuple[int | str, float | bool]])]
-Constraint = None
-    ebnf: Biases = Annotated[Items[BiasPair], BeforeValidator(_bias_pairs, json_schema_input_type=dict[str, float] | list[tuple[int | str, float | bool]])]
-Constraint = None
+    regex: Constraint = None
+    ebnf: Constraint = None
 
     @field_validator("logit_bias", "stop", "stop_regex", "stop_token_ids", mode="before")
     @classmethod
