@@ -42,7 +42,7 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """A family with more to say adds fields in a subclass."""
+    """A model's sizes and options. A family with more to say adds fields in a subclass."""
 
     model_type: str
     vocab_size: int
@@ -147,7 +147,7 @@ def read_json(path: Path, cure: str = "download it again") -> dict[str, Any]:
 
 
 class ConfigFile:
-    """Each getter takes all spellings of a key, and treats null as absent."""
+    """A model's config.json. Each getter takes all spellings of a key, and treats null as absent."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -159,13 +159,13 @@ class ConfigFile:
         self._spellings: dict[str, str] = {}
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """For a family whose code assumes other values than most do."""
+        """Gives a copy for a family whose code assumes other values than most do."""
         other = copy(self)
         other._values = self._values | {key: value for key, value in defaults.items() if self.get(key) is None}
         return other
 
     def with_spellings(self, **spellings: str) -> Self:
-        """For a family with its own names for the usual keys. Its own comes first."""
+        """Gives a copy for a family with its own names for the usual keys, which come first."""
         other = copy(self)
         other._spellings = self._spellings | spellings
         return other
@@ -181,7 +181,7 @@ class ConfigFile:
         return value
 
     def is_null(self, section: str, key: str) -> bool:
-        """For the rare key whose null means something other than its absence."""
+        """Tests the rare key whose null means something other than its absence."""
         values = self.get(section)
         return isinstance(values, dict) and key in values and values[key] is None
 
@@ -204,7 +204,7 @@ class ConfigFile:
         return value
 
     def limit(self, key: str) -> float:
-        """0 if there is none."""
+        """Reads a positive limit, or 0 if there is none."""
         return self.number(key) if self.get(key) else 0.0
 
     def counts(self, key: str) -> list[int]:

@@ -76,7 +76,7 @@ class Manifest:
 
 
 class ConvertedExperts:
-    """Opening checks every header. `chunks`, end to end, are the arena's bytes."""
+    """The experts of a converted folder. Opening checks every header. `chunks`, end to end, are the arena's bytes."""
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self.config, self.manifest = config, Manifest.read(folder)

@@ -67,7 +67,7 @@ def is_hub_name(model: str) -> bool:
 
 
 def needs_download(model: str, folder: Path) -> bool:
-    """`folder` is where `find_model` has put its config."""
+    """Whether a model's weights are still on the hub. `folder` is where `find_model` has put its config."""
     return is_hub_name(model) and not _has_weights(folder)
 
 
@@ -116,7 +116,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 @contextmanager
-def hollow_copy(name: str, folder: Path) -> Iterator[Path]:
+def headers_only_copy(name: str, folder: Path) -> Iterator[Path]:
     """A temporary folder with the small files of `folder`, and weight files that are holes behind their headers."""
     from huggingface_hub import get_safetensors_metadata
     from huggingface_hub.errors import NotASafetensorsRepoError
@@ -137,14 +137,14 @@ def hollow_copy(name: str, folder: Path) -> Iterator[Path]:
                 if ".safetensors" not in path.name:
                     (copy / path.name).symlink_to(path)
             for shard, file in zip(shards, files.values(), strict=True):
-                _write_hollow(copy / shard, file.tensors)
+                _write_header(copy / shard, file.tensors)
             (copy / INDEX).write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
         except OSError as error:
             raise StartError(f"cannot write to {copy} ({error.strerror}); set TMPDIR to another folder") from None
         yield copy
 
 
-def _write_hollow(path: Path, tensors: dict[str, Any]) -> None:
+def _write_header(path: Path, tensors: dict[str, Any]) -> None:
     keys = "dtype", "shape", "data_offsets"
     header = json.dumps({name: {key: getattr(t, key) for key in keys} for name, t in tensors.items()}).encode()
     with path.open("wb") as file:

@@ -30,7 +30,7 @@ TOKENIZER_FILES = (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_m
 
 @dataclass(frozen=True)
 class KeptModel:
-    """Its paths lead to descriptors of the process that keeps it. Another process gets it with `KeptModel.at`."""
+    """A model whose paths lead to descriptors of the process that keeps it. Others get it with `KeptModel.at`."""
 
     address: str
     name: Path  # where the folder was at the start
@@ -93,7 +93,7 @@ def keep_model(settings: Settings, folder: Path) -> Iterator[KeptModel]:
 
 
 def tokenizer_digest(folder: Path) -> str:
-    """Of the files that decide the token ids."""
+    """Hashes the files that decide the token ids."""
     digest = xxh3_64()
     for path in files_in(folder, TOKENIZER_FILES):
         digest.update(os.fsencode(path.name) + path.read_bytes())

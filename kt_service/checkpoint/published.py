@@ -43,7 +43,7 @@ class PublishedExperts:
 
     @property
     def tensors(self) -> list[StoredTensor]:
-        """Of the whole checkpoint."""
+        """The tensors of the whole checkpoint, not only the experts'."""
         return [tensor for weight in self._weights.values() for tensor in weight.tensors]
 
     def identity(self) -> Identity:
@@ -59,7 +59,7 @@ class PublishedExperts:
 
 
 def read_block(weight: StoredWeight, block: Block) -> Matrix:
-    """Without its bias."""
+    """Reads one of an expert's matrices, without its bias."""
     matrix = weight.read(block.place, block.rows)
     return Matrix(BF16, np.ascontiguousarray(matrix.codes.T)) if block.transposed else matrix
 

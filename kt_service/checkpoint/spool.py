@@ -23,7 +23,7 @@ class SpooledTensor(StoredTensor):
 
 
 class Spool:
-    """The user's other processes can read its tensors too."""
+    """The file that holds the tensors of weight updates. The user's other processes can read it too."""
 
     def __init__(self) -> None:
         self._file = new_memory_file("kt-weights")
@@ -57,7 +57,7 @@ class Spool:
                 raise StartError(f"{tensor} holds a NaN or an infinity; check whether the training has diverged")
 
     def keep_only(self, tensors: Iterable[StoredTensor]) -> None:
-        """Frees all others."""
+        """Frees every tensor but these."""
         kept = {tensor.start for tensor in tensors if tensor.path == self.path}
         self.free([tensor for start, tensor in self._tensors.items() if start not in kept])
 

@@ -31,7 +31,7 @@ class StoredWeight:
         return [tensor for tensor in (self.codes, self.scales, self.factors) if tensor]
 
     def to_message(self) -> list[Any]:
-        """Plain values, for another process."""
+        """Gives the weight's description as plain values, for another process."""
         three = self.codes, self.scales, self.factors
         tensors = [t and (t.name, str(t.path), t.dtype, t.shape, t.start, t.end, t.checksum) for t in three]
         return [self.shape, self.encoding, tensors, self.factors_divide, self.transposed]

@@ -84,7 +84,7 @@ class StoredTensor:
         self._verify(xxh3_64(target))
 
     def pieces(self, offset: int, size: int) -> Iterator[memoryview]:
-        """Each is valid until the next."""
+        """Yields these bytes of the tensor in one buffer, so each piece is valid until the next."""
         buffer, digest = memoryview(bytearray(min(size, PIECE_BYTES))), xxh3_64()
         for done in range(0, size, PIECE_BYTES):
             piece = buffer[: size - done]

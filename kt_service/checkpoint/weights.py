@@ -23,7 +23,7 @@ from kt_service.common.errors import StartError
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All but the routed experts. Each read gives new C-contiguous arrays, and may come from any thread."""
+    """All weights but the routed experts. Each read gives new C-contiguous arrays, and may come from any thread."""
 
     family: Family
     weights: dict[str, StoredWeight | RandomWeight]  # a weight update changes it
@@ -35,19 +35,19 @@ class Checkpoint:
         return self.family.config
 
     def read(self, name: str) -> np.ndarray:
-        """In BF16."""
+        """Reads a weight in BF16."""
         return self.weights[name].read_bf16()
 
     def read_exact(self, name: str) -> np.ndarray:
-        """In FP32, or int32 for a table of ids."""
+        """Reads a weight in FP32, or in int32 if it is a table of ids."""
         return self.weights[name].read_exact()
 
     def read_matrix(self, name: str) -> Matrix:
-        """In FP8 if it is stored so, and otherwise in BF16."""
+        """Reads a matrix in FP8 if it is stored so, and otherwise in BF16."""
         return self.weights[name].read_matrix()
 
     def require_unchanged(self, names: Iterable[str]) -> None:
-        """Before a read that comes after the start. Weights that an update has brought are no longer in the folder."""
+        """Call it before a read that comes after the start. Weights that an update has brought need no folder."""
         for name in names:
             if isinstance(weight := self.weights[name], StoredWeight) and weight.codes.path.is_relative_to(self.folder):
                 if files_stamp(self.folder) == self.stamp:
@@ -106,7 +106,7 @@ def open_stored(folder: Path, config: ModelConfig | None = None) -> StoredModel:
 
 
 def published_fingerprint(experts: PublishedExperts | ConvertedExperts) -> str:
-    """Of the whole checkpoint, in whichever format it is stored."""
+    """Fingerprints the whole checkpoint as published, in whichever format it is stored."""
     return experts.manifest.source if isinstance(experts, ConvertedExperts) else fingerprint(experts.tensors)
 
 

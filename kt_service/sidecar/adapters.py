@@ -16,7 +16,7 @@ SPARE_BYTES = 256 << 20
 
 @contextmanager
 def packed_file(adapter: Adapter, layout: _engine.Layout) -> Iterator[int]:
-    """A descriptor. The memory lasts for as long as any process has it mapped."""
+    """Yields a descriptor of the packed adapter. The memory lasts for as long as any process has it mapped."""
     with ExitStack() as held:
         try:
             held.callback(os.close, memfd := new_memory_file("kt-adapter"))

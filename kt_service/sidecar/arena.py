@@ -53,7 +53,7 @@ class HugePages:
         self._stretches = [self._pool.submit(arena.populate_huge_pages, start, STRETCH_BYTES) for start in starts]
 
     def wait_for(self, start: int, end: int) -> None:
-        """Until these bytes of the layers may be written."""
+        """Waits until these bytes of the layers may be written."""
         first, last = ((self._header_bytes + offset) // STRETCH_BYTES for offset in (start, end))
         for stretch in self._stretches[first : last + 1]:
             stretch.result()

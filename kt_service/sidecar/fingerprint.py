@@ -25,7 +25,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, arena: _engine.Arena) -> Self | None:
-        """None if no update has touched the arena."""
+        """Reads the arena's note. There is none if no update has touched it."""
         if not arena.whole:
             return cls()
         return cls(*msgpack.unpackb(arena.note)) if arena.note else None

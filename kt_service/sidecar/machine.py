@@ -41,7 +41,7 @@ def free_memory() -> int:
 
 
 def free_on_node(node: int, nodes: Path = Path("/sys/devices/system/node")) -> float:
-    """With the cached files that the kernel would drop; infinite if it does not say."""
+    """Counts the cached files that the kernel would drop as free. It is infinite if the kernel does not say."""
     sizes = re.findall(r" (?:MemFree|Active\(file\)|Inactive\(file\)): +(\d+) kB", _read(nodes / f"node{node}/meminfo"))
     return sum(map(int, sizes)) << 10 if sizes else math.inf
 
@@ -78,7 +78,7 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """Ours and those above it, in versions 1 and 2."""
+    """Yields this process's cgroup and those above it, in versions 1 and 2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

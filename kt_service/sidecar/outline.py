@@ -10,7 +10,7 @@ from kt_service import _engine
 from kt_service.checkpoint.config import ModelConfig
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import Encoding
-from kt_service.checkpoint.hub import find_model, hollow_copy, is_hub_name, needs_download
+from kt_service.checkpoint.hub import find_model, headers_only_copy, is_hub_name, needs_download
 from kt_service.checkpoint.packer import Packer, layout_of
 from kt_service.checkpoint.selection import open_experts, refuse_foreign
 from kt_service.common.settings import Settings
@@ -57,7 +57,7 @@ class Outline:
 
     @property
     def loads_slowly(self) -> bool:
-        """Otherwise the runner objects to a start just as soon as a plan would."""
+        """Whether a plan is worth making first. Otherwise the runner objects to a start just as soon."""
         return self.is_large or self.download_bytes > 0
 
 
@@ -69,25 +69,25 @@ def keeps_spare(config: ModelConfig) -> bool:
 
 @contextmanager
 def outlined(settings: Settings, folder: Path) -> Iterator[Outline]:
-    """`folder` has the model's config. No weights are downloaded."""
+    """Outlines a start without downloading weights. `folder` has the model's config."""
     with ExitStack() as stack:
-        hollow = list[Path]()
+        copies = list[Path]()
 
         def headers_of(model: str, folder: Path) -> Path:
             if settings.load_format != "dummy" and needs_download(model, folder):
-                hollow.append(folder := stack.enter_context(hollow_copy(model, folder)))
+                copies.append(folder := stack.enter_context(headers_only_copy(model, folder)))
             return folder
 
         folder = source = headers_of(settings.model, folder)
         other = settings.kt_weight_path
-        if other is not None and other != settings.model and (hollow or is_hub_name(other)):
+        if other is not None and other != settings.model and (copies or is_hub_name(other)):
             refuse_foreign(other, settings.model)
             source = headers_of(other, find_model(other, "dummy"))
-        if hollow:  # whether two folders hold the same model shows only in their weights
+        if copies:  # whether two folders hold the same model shows only in their weights
             experts = open_experts(replace(settings, kt_weight_path=None), source)
         else:
             experts = open_experts(settings, folder)
-        download_bytes = sum(path.stat().st_size for copy in hollow for path in copy.glob("*.safetensors"))
+        download_bytes = sum(path.stat().st_size for copy in copies for path in copy.glob("*.safetensors"))
         quantizes = isinstance(experts, Packer) and experts.quantizes
         outline = Outline(settings, folder, read_config(folder), experts.encoding, quantizes, download_bytes)
         del experts  # its description of every tensor is large

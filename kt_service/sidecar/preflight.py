@@ -49,7 +49,7 @@ def outline_of(settings: Settings) -> AbstractContextManager[Outline]:
 
 
 def find_servable_experts(settings: Settings) -> tuple[Path, Packer | ConvertedExperts]:
-    """The same for a sidecar alone, which also takes a model that has no family here."""
+    """Checks and opens the experts for a sidecar alone, which also takes a model that has no family here."""
     choose_isa(settings.isa)
     if not lacks_family(find_model(settings.model, "dummy", read_any_config)):
         folder = find_servable_model(settings)
@@ -64,7 +64,7 @@ def find_servable_experts(settings: Settings) -> tuple[Path, Packer | ConvertedE
 
 
 def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> None:
-    """That RAM holds the experts, and so many bytes beside them."""
+    """Checks that RAM holds the experts, and so many bytes beside them."""
     settings, experts, free = outline.settings, outline.new_arena_bytes, free_memory() if free is None else free
     if settings.experts is None:
         place(settings, read_machine(), outline.layout.slice_count)

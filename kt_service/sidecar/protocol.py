@@ -37,7 +37,7 @@ class Attach(NamedTuple):
 
 
 class Attachment(NamedTuple):
-    """Descriptors; the receiver closes them."""
+    """The descriptors that an attached client gets, and must close."""
 
     arena: int
     mailbox: int
@@ -159,7 +159,7 @@ def attach(address: str, request: Attach, mailbox: int | None = None) -> tuple[s
 
 
 def _request_descriptors(address: str, connection: socket.socket, request: Attach, mailbox: int | None) -> list[int]:
-    """None at all while the sidecar loads."""
+    """Asks once to attach. No descriptors come while the sidecar loads."""
     try:
         socket.send_fds(connection, [encode(**request._asdict())], [] if mailbox is None else [mailbox])
         answer, descriptors, _, _ = socket.recv_fds(connection, MAX_MESSAGE_BYTES, len(Attachment._fields))

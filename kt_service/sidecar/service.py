@@ -20,7 +20,7 @@ from kt_service.sidecar.startup import Loaded
 
 
 class Service:
-    """It lasts as long as its process."""
+    """The thread that answers the sidecar's sockets. It lasts as long as its process."""
 
     def __init__(self, address: str, listeners: Listeners) -> None:
         self.fingerprint: ModelFingerprint | None = None  # set as soon as it is known, if strangers may attach

@@ -28,7 +28,7 @@ BUSY_ROWS = 128  # for each expert. From here on the engine's time grows in prop
 
 @dataclass(frozen=True)
 class LayerTimes:
-    """Of the engine on one whole layer, with uniform routing."""
+    """How long the engine takes for one whole layer, with uniform routing."""
 
     rows: list[float]
     seconds: list[float]
@@ -42,7 +42,7 @@ def probe_bytes(threads: int) -> int:
 
 
 def dram_rate(placement: Placement) -> float:
-    """In bytes a second."""
+    """Measures how fast these threads read DRAM, in bytes a second."""
     return _engine.dram_read_rate(placement.all_cpus, probe_bytes(placement.threads))
 
 
@@ -59,7 +59,7 @@ def typical_seconds(call: Callable[[], object]) -> float:
 def time_layer(
     config: ModelConfig, layout: _engine.Layout, placement: Placement, isa: str, max_rows: int
 ) -> LayerTimes:
-    """On some random experts of the model's size and format. Each gets as many rows as it would in the whole layer."""
+    """Times some random experts of the model's size and format. Each gets as many rows as in the whole layer."""
     room = probe_bytes(placement.threads) // layout.expert_bytes
     experts = min(max(config.top_k, room // 2), config.num_experts)
     layers = min(max(2, room // experts), layout.layers)

@@ -49,7 +49,7 @@ def load(settings: Settings, experts: Packer | ConvertedExperts, arena_fd: int) 
 
 
 def resume(settings: Settings, formula: Formula, arena_fd: int) -> Loaded:
-    """On the arena that a dead sidecar had filled. It reads no file."""
+    """Starts the engine on the arena that a dead sidecar had filled. It reads no file."""
     arena = _engine.Arena.open(arena_fd)
     placement = place(settings, read_machine(), arena.layout.slice_count)
     return _start_engine(settings, choose_isa(settings.isa), placement, arena, arena_fd, formula)

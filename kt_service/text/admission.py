@@ -53,7 +53,7 @@ class Admission:
         return Vocabulary(self.require_tokenizer("logprobs"))
 
     def check(self, given: SamplingParams, grammar: str | None = None) -> Checked:
-        """`grammar` is Lark, and must hold the constraint of `given`, if any."""
+        """Checks params once for many prompts. `grammar` is Lark, and must hold the constraint of `given`, if any."""
         params = checked_params(given, self._info.vocab_size, self._biased_tokens)
         for name in ("stop", "stop_regex"):
             if getattr(params, name):
@@ -75,7 +75,7 @@ class Admission:
         return self.admit_ids("prompt", prompt, params, adapter)
 
     def tokenize(self, prompt: str) -> list[int]:
-        """As `admit` would, for a caller whose params depend on the prompt's length."""
+        """Tokenizes as `admit` would, for a caller whose params depend on the prompt's length."""
         if not prompt:
             return []
         self.refuse_hopeless("prompt", prompt := well_formed(prompt))
@@ -107,7 +107,7 @@ class Admission:
         return Request(uuid.uuid4().hex, prompt_ids, params, adapter or None, checked.grammar)
 
     def copies(self, request: Request, n: int) -> list[Request]:
-        """The request itself and n - 1 others, which draw differently even if it has a seed."""
+        """Gives the request itself and n - 1 others, which draw differently even if it has a seed."""
         params = request.params
         source = Random(f"copies of {params.seed}")
         seeds = [None if params.seed is None else source.getrandbits(63) for _ in range(n - 1)]
@@ -151,7 +151,7 @@ class Admission:
         return None
 
     def _too_long(self, field: str, count: str) -> RequestError:
-        """In OpenAI's words: agents look for them, and then shorten their conversation instead of giving up."""
+        """It uses OpenAI's words: agents look for them, and then shorten their conversation instead of giving up."""
         limit = f"this model's maximum context length is {self._info.context_length} tokens"
         return RequestError(field, f"{count} tokens leave no room for output, as {limit}; send fewer")
 
@@ -166,7 +166,7 @@ def _whole_numbers(field: str, items: Sequence[Any]) -> list[int]:
 
 
 def _float32_rows(rows: Sequence[Any], width: int) -> bytes:
-    """Row by row, so that other threads get their turns."""
+    """Converts row by row, so that other threads get their turns."""
     packed = np.empty((len(rows), width), np.float32)
     for position, row in enumerate(rows):
         if not is_list(row) or len(row) != width:

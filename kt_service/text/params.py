@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 def _means(sent: Any, meant: Any, **options: Any) -> BeforeValidator:
-    """For a value that clients send to switch an option off."""
+    """Reads `sent` as `meant`, for a value that clients send to switch an option off."""
     return BeforeValidator(lambda value: meant if is_same(value, sent) else value, **options)
 
 
@@ -40,7 +40,7 @@ def _stop_list(value: Any) -> Any:
 
 
 def _bias_pairs(value: Any) -> Any:
-    """OpenAI's map, whose keys are strings in JSON, as llama.cpp's list of pairs."""
+    """Turns OpenAI's map, whose keys are strings in JSON, into llama.cpp's list of pairs."""
     if not isinstance(value, Mapping):
         return value
     if any(isinstance(key, str) and not (len(key) < 20 and key.isdecimal()) for key in value):
@@ -144,7 +144,7 @@ class _AllFields(SamplingFields):
 
 
 def checked_params(given: Any, vocab_size: int, encode: Callable[[str], list[int]]) -> SamplingParams:
-    """In plain types that travel between processes. `encode` tokenises the texts in `logit_bias`."""
+    """Gives the params in plain types that travel between processes. `encode` tokenises the texts in `logit_bias`."""
     if not isinstance(given, SamplingParams):
         raise wrong("params", "a SamplingParams", given)
     read = _AllFields.read(given)
@@ -159,7 +159,7 @@ def checked_params(given: Any, vocab_size: int, encode: Callable[[str], list[int
 
 
 def fitted(params: SamplingParams, prompt_length: int, context: int, vocab_size: int) -> SamplingParams:
-    """Checked params as they apply to one prompt. The large members stay shared with the other prompts."""
+    """Fits checked params to one prompt. The large members stay shared with the other prompts."""
     room = context - prompt_length
     most = room if params.max_tokens is None else min(params.max_tokens, room)
     if params.top_logprobs > vocab_size:

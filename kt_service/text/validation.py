@@ -96,7 +96,7 @@ class ClosedFields(Fields):
     @classmethod
     @cache
     def spellings(cls) -> frozenset[str]:
-        """Its fields, as the caller spells them."""
+        """Names the model's fields as the caller spells them."""
         return frozenset(field.alias or name for name, field in cls.model_fields.items())
 
     @classmethod
@@ -121,7 +121,7 @@ class ClosedFields(Fields):
 
 
 def request_error(error: ValidationError, field: str = "") -> RequestError:
-    """The first of pydantic's findings, under the caller's name for the field."""
+    """Words the first of pydantic's findings, under the caller's name for the field."""
     first = error.errors(include_url=False)[0]
     kind, path, context = first["type"], [field, *first["loc"]], first.get("ctx", {})
     if isinstance(inner := context.get("error"), RequestError):

@@ -78,11 +78,11 @@ def test_what_is_not_a_routed_expert_is_passed_over(tmp_path):
 
 
 def test_a_fine_tune_of_anything_is_another_model(tmp_path):
-    cards = []
+    fingerprints = []
     for number, scale in enumerate((1, 1, 1.01)):
         opened(tmp_path / str(number), random_tensors(fused) | {"model.norm.weight": torch.ones(64) * scale})
-        cards.append(ModelFingerprint.read("m", tmp_path / str(number)))
-    assert [bool(cards[0].difference_from(card)) for card in cards] == [False, False, True]
+        fingerprints.append(ModelFingerprint.read("m", tmp_path / str(number)))
+    assert [bool(fingerprints[0].difference_from(other)) for other in fingerprints] == [False, False, True]
 
 
 @pytest.mark.parametrize(

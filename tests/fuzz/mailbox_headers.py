@@ -26,7 +26,7 @@ def words_of(client):
 
 class Target:
     def __init__(self, folder):
-        self._lasting = ExitStack()  # holds the bystander's lifeline, which it looks at whenever a reply is late
+        self._lasting = ExitStack()  # holds the bystander's connection, which it looks at whenever a reply is late
         self._service = Service(self._lasting, (1, 1))
         self._batch = random_batch(np.random.default_rng(0), [4, 9, 1, 6], HIDDEN)
         self._bystander, _, self._lifeline = self._service.connect(True)

@@ -29,7 +29,7 @@ class ExpertPairs(NamedTuple):
 
 
 class Adapter(ABC):
-    """Reads may come from any thread. They give C-contiguous arrays of finite values, or raise RequestError."""
+    """A LoRA adapter. Reads, from any thread, give C-contiguous arrays of finite values or raise RequestError."""
 
     def __init__(self, dense: Mapping[str, int], expert_rank: int, skipped: Sequence[str] = ()) -> None:
         self.dense = dense  # the rank of each of the `dense_targets` that it changes
@@ -42,7 +42,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def read_experts(self, moe_index: int) -> dict[str, ExpertPairs]:
-        """Those of the PARTS that it changes in this layer. Their ranks may differ; gate and up may have one `a`."""
+        """Reads the PARTS that it changes in this layer. Their ranks may differ; gate and up may have one `a`."""
 
 
 def dense_targets(family: Family) -> dict[str, tuple[int, int]]:

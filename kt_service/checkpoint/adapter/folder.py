@@ -28,7 +28,7 @@ SAVE_AGAIN = "save or download the adapter again"
 
 
 class GilSharer:
-    """Call it all through a long stretch of Python, which then runs and sleeps in turns.
+    """Shares the GIL with the serving thread. Call it all through a long stretch of Python, which then naps in turns.
 
     A step gives up the GIL in each of its calls to torch, and would wait 5 ms every time to get it back from a thread
     that never sleeps.
@@ -57,7 +57,7 @@ class AdapterFolder:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Around reads: a trainer may save its next checkpoint over this one."""
+        """Raises if the files change meanwhile: a trainer may save its next checkpoint over this one."""
         try:
             yield
         finally:

@@ -84,7 +84,7 @@ class TargetFinder:
         return self._dense(f"{family.layer(layer)}.{stored}", rows)
 
     def never_runs(self, module: str) -> bool:
-        """Such as a vision tower, which `all-linear` takes in."""
+        """Whether the server skips the module, as it does a vision tower, which `all-linear` takes in."""
         return module not in self.tables and self._family.skips(f"{module}.weight")
 
     def _dense(self, name: str, rows: range | None = None) -> Dense | None:

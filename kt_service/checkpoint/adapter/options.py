@@ -66,7 +66,7 @@ class Options:
 
     @property
     def peft_version(self) -> str:
-        """Releases before 0.18 do not say."""
+        """It is empty for releases before 0.18, which do not record it."""
         return str(self._values.get("peft_version") or "")
 
     def targets_parameter(self, name: str) -> bool:

@@ -23,7 +23,7 @@ class PairLayout:
     arrange: Callable[[np.ndarray, np.ndarray], Arrays] = lambda a, b: (a, b)
 
     def transposed(self) -> "PairLayout":
-        """For factors whose product is the transpose of the delta."""
+        """Gives the layout of factors whose product is the transpose of the delta."""
 
         def arrange(a: np.ndarray, b: np.ndarray) -> Arrays:
             a, b = self.arrange(a, b)
@@ -33,7 +33,7 @@ class PairLayout:
 
 
 def shape_of(config: ModelConfig, parts: tuple[str, ...]) -> tuple[int, int]:
-    """Of one expert's matrix that holds these parts."""
+    """Gives the (out, in) of one expert's matrix that holds these parts."""
     rows, depth = expert_targets(config)[parts[0]]
     return len(parts) * rows, depth
 

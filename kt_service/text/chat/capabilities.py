@@ -66,7 +66,7 @@ class TemplateCapabilities:
 
 
 def nearest_effort(effort: str, offered: tuple[str, ...]) -> str:
-    """The higher of two that are as near."""
+    """Picks the offered effort nearest to `effort`, and the higher of two that are as near."""
     return min(reversed(offered), key=lambda other: abs(EFFORTS.index(other) - EFFORTS.index(effort)))
 
 

@@ -1,4 +1,4 @@
-"""How one model converses: its template's habits, and its syntax for reasoning and for calls."""
+"""How one model converses: its template's capabilities, and its syntax for reasoning and for calls."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -62,7 +62,7 @@ SHORTEST_MARKUP_TOKEN = 4
 
 
 class ChatFormat:
-    """Safe to share between threads."""
+    """Writes one model's prompts, and makes its replies' grammars and parsers. Safe to share between threads."""
 
     def __init__(self, tokenizer: Tokenizer | None, model_type: str, tool_parser: str, reasoning_parser: str) -> None:
         """Each parser is a name, "auto" or "none"."""
@@ -87,13 +87,13 @@ class ChatFormat:
             self._markup = ReplyMarkup(self._reasoning, opens, self._calls, call_tokens.keys())
 
     def with_template(self, source: str | None) -> "ChatFormat":
-        """The dialect of an adapter's own template, or this one if the adapter has none."""
+        """Gives the format of an adapter's own template, or this one if the adapter has none."""
         return self._others(source) if source and self._tokenizer else self
 
     def prompt(
         self, messages: list[Message], tools: Mapping[str, Tool], variables: Mapping[str, Any]
     ) -> tuple[list[str], Start]:
-        """For `Tokenizer.encode_pieces`, with where it leaves off. Its only control tokens are the model's own."""
+        """Gives the prompt for `Tokenizer.encode_pieces`, and where the reply starts. Callers' text stays text."""
         if self._harmony:
             messages = [history.parsed_harmony(message, tools) for message in messages]
         escaper = Escaper(self._control, self._markup)
@@ -119,7 +119,7 @@ class ChatFormat:
         return self._tokenizer.render_chat(messages, self._fit_effort(variables) | {"tools": definitions or None})
 
     def start_after(self, prompt: str, continued: str | None) -> Start:
-        """`continued` is the content of the last message, if the reply goes on from it."""
+        """Tells where the reply starts. `continued` is the last message's content, if the reply goes on from it."""
         if syntax := self._reasoning:
             ending = prompt.rstrip()
             if ending.endswith(syntax.opener) or (continued or "").rpartition(syntax.closer)[2].count(syntax.opener):
@@ -129,7 +129,7 @@ class ChatFormat:
         return "undecided" if continued is None else "continued"
 
     def grammar(self, turn: Turn, check: Check) -> str | None:
-        """None if the reply may be anything."""
+        """Writes the Lark that the reply must follow, or None if it may be anything."""
         if not (turn.tools or turn.barred or turn.answer_rule):
             return None
         if self._harmony and turn.start == "continued" and turn.call_required:

@@ -54,7 +54,7 @@ class Conversation(Fields):
 def admit_conversation(
     conversation: Conversation, params: SamplingParams, adapter: Any, chat_format: ChatFormat, admission: Admission
 ) -> tuple[Request, Turn]:
-    """With what its reply may be, for `ChatFormat.parser`. `dialect` is that of the adapter's template."""
+    """Also gives what the reply may be, for `ChatFormat.parser`. `chat_format` is that of the adapter's template."""
     tokenizer = admission.require_tokenizer("messages")
     if not isinstance(params, SamplingParams):
         raise wrong("params", "a SamplingParams", params)
@@ -85,7 +85,7 @@ def admit_conversation(
 
 
 def _variables(conversation: Conversation, last_role: str) -> dict[str, Any]:
-    """For the template. What `chat_template_kwargs` says of reasoning wins over the other fields."""
+    """Gives the template's variables. What `chat_template_kwargs` says of reasoning wins over the other fields."""
     variables = template_variables(conversation.chat_template_kwargs)
     if "tools" in variables:
         raise RequestError("chat_template_kwargs", "holds tools; send them in the field `tools`")

@@ -23,7 +23,7 @@ MAX_GUARDS = 1 << 18  # in one conversation; each is several times as long as a 
 
 
 class ControlTokens:
-    """Safe to share between threads."""
+    """Puts guards into the control tokens that a text spells, and cuts at them. Safe to share between threads."""
 
     def __init__(self, tokens: Collection[str]) -> None:
         tokens = sorted(token for token in tokens if len(token) > 1)
@@ -84,7 +84,7 @@ class ReplyMarkup:
     call_tokens: Collection[str]
 
     def first_call(self, content: str) -> int | None:
-        """Where a call begins. An opener in prose begins none."""
+        """Finds where the first call begins. An opener in prose begins none."""
         if not (self.calls and self.call_tokens):
             return None
         markers = (*self.calls.after_opener, *self.calls.before_name)
@@ -102,7 +102,7 @@ class Escaper:
         self._guards = 0
 
     def value(self, value: Any) -> Any:
-        """Any JSON value, with its keys."""
+        """Guards every string in a JSON value, keys included."""
         if isinstance(value, str):
             return self._joined(self._control.guard(value))
         if isinstance(value, Mapping):
@@ -127,7 +127,7 @@ class Escaper:
         return "".join([thought, self.value(answer[:start]), *parts])
 
     def _split_reasoning(self, content: str, syntax: ReasoningSyntax) -> tuple[str, str]:
-        """The reasoning, escaped between its markers, and the answer as it is."""
+        """Gives the reasoning, escaped between its markers, and the answer as it is."""
         thought, closer, answer = content.partition(syntax.closer)
         if thought.lstrip().startswith(syntax.opener):
             blanks, opener, thought = thought.partition(syntax.opener)

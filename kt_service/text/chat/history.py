@@ -34,7 +34,7 @@ def fit_user(messages: list[Message], capabilities: TemplateCapabilities) -> lis
 
 
 def fit_turns(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    """For a template that wants the user and the assistant to alternate. Calls and results are nobody's turn."""
+    """Makes user and assistant alternate, for a template that wants it. Calls and results are nobody's turn."""
     if capabilities.takes_repeats:
         return messages
     fitted: list[Message] = []
@@ -86,7 +86,7 @@ def fit_calls(messages: list[Message], capabilities: TemplateCapabilities, synta
 
 
 def describe_tools(messages: list[Message], definitions: list[Message], syntax: CallSyntax) -> list[Message]:
-    """For a template that leaves this to its caller, as DeepSeek-V3's do."""
+    """Lists the tools in the system message, for a template that leaves this to its caller, as DeepSeek-V3's do."""
     sections = ["## Tools\nThese tools are at your disposal:"]
     for function in (definition["function"] for definition in definitions):
         parameters = json.dumps(function["parameters"], ensure_ascii=False)
@@ -108,7 +108,7 @@ def parsed_harmony(message: Message, tools: Mapping[str, Tool]) -> Message:
 
 
 def fit_harmony(messages: list[Message]) -> list[Message]:
-    """Its template shows one call a message, names a result after the last call, and has one text before a call."""
+    """gpt-oss's template shows one call a message, names a result after the last call, and has one text before it."""
     fitted: list[Message] = []
     waiting: list[Message] = []
     for message in messages:

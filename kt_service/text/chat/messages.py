@@ -73,12 +73,12 @@ def _is_data(content: Any) -> bool:
 
 
 def _is_media(kind: str, part: Mapping[str, Any]) -> bool:
-    """By its payload too, since a directory's listing also has entries of the type "file"."""
+    """Looks at the payload too, since a directory's listing also has entries of the type "file"."""
     return kind in MEDIA_PARTS and not part.keys().isdisjoint((*MEDIA_PARTS, "source", "data", "file_data", "file_id"))
 
 
 def _read_content(field: str, content: Any) -> tuple[str, str]:
-    """Its text and its reasoning."""
+    """Gives the content's text and its reasoning."""
     if not is_list(content) and not isinstance(content, Mapping):
         return _text(field, content), ""
     texts, thoughts = [], []
@@ -91,7 +91,7 @@ def _read_content(field: str, content: Any) -> tuple[str, str]:
 
 
 def _read_thoughts(field: str, part: Mapping[str, Any]) -> list[str]:
-    """None if another service has encrypted them."""
+    """Gives the texts of a reasoning part. There are none if another service has encrypted them."""
     name = next((name for name in REASONING_MEMBERS if part.get(name)), None)
     given = [] if name is None else part[name] if is_list(part[name]) else [part[name]]
     return [_text(f"{field}.{name}", item.get("text") if isinstance(item, Mapping) else item) for item in given]

@@ -11,7 +11,7 @@ MAX_GROWTH = 8  # references can multiply a schema without end, so only this man
 
 
 def flattened(root: Schema) -> Schema:
-    """With every argument in `properties`, and each reference replaced by what it means."""
+    """Moves every argument into `properties`, and replaces each reference by what it means."""
     schemas, room = Schemas(root, "tools"), MAX_GROWTH * len(json.dumps(root))
 
     def inlined(value: Any, followed: frozenset[str]) -> Any:
@@ -48,7 +48,7 @@ def for_harmony(root: Schema) -> Schema:
 
 
 def _merged(schema: Schema) -> Schema:
-    """An object's branches as one: an argument that several of them have takes any of its forms."""
+    """Merges an object's branches: an argument that several of them have takes any of its forms."""
     if not any(_parts(schema, word) for word in (*UNIONS, "allOf")):
         return schema
     own = _without(schema, *UNIONS, "allOf")

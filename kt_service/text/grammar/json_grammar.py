@@ -48,7 +48,7 @@ class Property:
 
 
 class JsonGrammar:
-    """Methods give None where no value fits."""
+    """Writes the Lark rules for one schema. Its methods give None where no value fits."""
 
     def __init__(self, lark: Lark, schemas: Schemas, leniency: Leniency, whitespace: str = WHITESPACE) -> None:
         self._lark, self._schemas, self._leniency = lark, schemas, leniency
@@ -78,7 +78,7 @@ class JsonGrammar:
     def members(
         self, shape: Branch, key_text: str, value_of: Callable[[Property], T | None]
     ) -> Order[tuple[Property, T]] | None:
-        """Those of an object that can have a value, each with it. `key_text` is what the syntax takes as a key."""
+        """Pairs an object's possible properties with their values. `key_text` is what the syntax takes as a key."""
 
         def possible(members: Iterable[Property]) -> list[tuple[Property, T]]:
             return [(member, value) for member in members if (value := value_of(member))]
@@ -266,7 +266,7 @@ def _as_meant(keyword: str, value: Any) -> tuple[str, Any]:
 
 
 def _as_keys(names: list[Branch]) -> list[Branch]:
-    """The strings among them. Where a map's keys are numbers, pydantic and zod give the schema of the numbers."""
+    """Keeps the string branches. Where a map's keys are numbers, pydantic and zod give the schema of the numbers."""
     if strings := [branch for branch in names if branch.kind == "string"]:
         return strings
     return [

@@ -19,7 +19,7 @@ PATIENCE = 60.0  # seconds, for all the checks of one grammar
 
 
 class Lark:
-    """Each method gives an expression, and keeps the rules that it needs.
+    """A grammar being written. Each method gives an expression, and keeps the rules that it needs.
 
     llguidance's lexer takes the longest lexeme that it can and never steps back. So whatever competes with free
     text, such as a marker with the white space before it, is written as one lexeme.

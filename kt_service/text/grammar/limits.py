@@ -48,12 +48,12 @@ WIDER_FORMATS = {
 
 
 def decimals(bounds: Bounds) -> str:
-    """A terminal's body for those without an exponent."""
+    """Gives a terminal's body for the numbers within the bounds that have no exponent."""
     return " & ".join(pattern(_within(*bound)) for bound in bounds)
 
 
 def scientific(bounds: Bounds) -> list[str]:
-    """Expressions for those with an exponent, in each decade that fits whole."""
+    """Gives expressions for the numbers with an exponent, in each decade that lies whole within the bounds."""
 
     def fits(number: float, is_reached: bool) -> bool:
         return all(COMPARISONS[word](number, bound) or (number == bound and not is_reached) for word, bound in bounds)
@@ -104,7 +104,7 @@ def has_lookaround(source: str) -> bool:
 
 
 def alternatives(source: str) -> list[str]:
-    """Those of a pattern's top level, without their lookarounds. llguidance has none, and they only narrow a match."""
+    """Splits a pattern at its top level, and drops lookarounds: llguidance has none, and they only narrow a match."""
     found: list[list[str]] = [[]]
     groups: list[str] = []
     skipping = 0  # of those groups, the ones that are lookarounds

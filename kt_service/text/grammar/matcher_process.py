@@ -102,7 +102,7 @@ def _work(table: LLTokenizer, file: int, client: socket.socket, seconds: float) 
 
 @contextmanager
 def _dying_with(client: socket.socket) -> Iterator[None]:
-    """The client says nothing before the first mask, so until then its socket serves as a lifeline."""
+    """The client says nothing before the first mask, so until then its socket serves as a parent-death pipe."""
     tie(client.fileno(), os.getpid())
     if is_cut(client.fileno()):
         raise ConnectionError
@@ -111,7 +111,7 @@ def _dying_with(client: socket.socket) -> Iterator[None]:
 
 
 def _plainly(error: str) -> str:
-    """Without the lines and positions of our Lark, which the user never saw."""
+    """Strips an error of the lines and positions of our Lark, which the user never saw."""
     if error.startswith("NoExtension"):
         return "it allows no text here"
     reason = re.split(r"\n *\d+ \| |\n<non-verbose", error)[0]

@@ -24,7 +24,7 @@ TOO_MUCH = "it takes too much time or memory, or is nested too deeply"
 
 
 class WorkerSource:
-    """Safe to share between threads. If its process dies, the next grammar starts another."""
+    """Gets a worker process for each grammar, from any thread. If their parent dies, the next grammar starts one."""
 
     def __init__(self, **arguments: Any) -> None:
         self._arguments = arguments
@@ -110,7 +110,7 @@ class Checker:
 
 
 class Matchers:
-    """Those of one step loop, and for its thread alone."""
+    """The matchers of one engine core, for its thread alone."""
 
     def __init__(self, settings: Settings, model: str, vocab_size: int) -> None:
         """`model` is the address of a KeptModel."""
@@ -155,7 +155,7 @@ class Matcher:
         return mask
 
     def take(self, token: int) -> None:
-        """Once after each mask. The worker computes the next one meanwhile."""
+        """Passes on the sampled token, once after each mask. The worker computes the next mask meanwhile."""
         if self._worker:
             self._asked_at = time.monotonic()
             with suppress(OSError):  # the reply will be missed too

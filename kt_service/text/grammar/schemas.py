@@ -62,12 +62,12 @@ class Branch:
         return [part[keyword] for part in self.parts if keyword in part and isinstance(part[keyword], kind)]
 
     def bounds(self, counted: str) -> tuple[int, int | None]:
-        """Of the `Length`, the `Items` or the `Properties`."""
+        """Gives the least and the most of the `Length`, the `Items` or the `Properties`."""
         return max([0, *self.each(f"min{counted}", int)]), min(self.each(f"max{counted}", int), default=None)
 
     @cached_property
     def required(self) -> dict[str, None]:
-        """In the schema's order."""
+        """The required keys, in the schema's order."""
         return dict.fromkeys(key for keys in self.each("required", list) for key in keys if isinstance(key, str))
 
     @cached_property
@@ -88,7 +88,7 @@ class Branch:
         return [{"anyOf": [*matched.values(), other]} if matched else other for matched, other in rules]
 
     def undeclared(self, pattern: str | None) -> Parts:
-        """The same for any other key that matches this one of `patternProperties`, or none of them."""
+        """What the value must fit under any other key that matches this one of `patternProperties`, or none of them."""
         patterns = (value_of(part, "patternProperties", dict) for part in self.parts)
         pairs = zip(self.parts, patterns, strict=True)
         return tuple(rules.get(pattern, part.get("additionalProperties", True)) for part, rules in pairs)
@@ -105,7 +105,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class _Meet:
-    """Where several schemas hold at once."""
+    """The intersection of several schemas."""
 
     kinds: frozenset[str] = KINDS
     parts: tuple[Schema, ...] = ()
@@ -151,7 +151,7 @@ class Schemas:
         self._branches: dict[frozenset[int], list[Branch]] = {}
 
     def branches(self, *parts: Any) -> list[Branch]:
-        """Of the values that fit all these parts. Raises RequestError if unions multiply them beyond all use."""
+        """Gives the alternatives that fit all these parts. Raises RequestError if unions make far too many."""
         unions = {id(union): union for union in (self._union(part) for part in parts if part is not True)}
         if (key := frozenset(unions)) not in self._branches:
             self._branches[key] = [branch for meet in self._all_of(unions.values()) for branch in meet.branches()]

@@ -85,7 +85,7 @@ class CompletionBuilder:
         return piece
 
     def _scan(self, text: str, last: bool = False) -> str:
-        """What is now known to come before any stop. Only the answer is searched, not reasoning or its markup."""
+        """Gives the text known to come before any stop. Only the answer is searched, not reasoning or its markup."""
         self._characters += len(text)
         may_stop, passed = self._tokens > self._params.min_tokens, ""
         for run, in_answer in self._split(text, last) if self._split else [(text, True)]:

@@ -55,13 +55,13 @@ class _Group:
 
     @property
     def opening(self) -> str:
-        """With every flag, since `regex` lets no group inherit the flag a."""
+        """Opens the group with every flag, since `regex` lets no group inherit the flag a."""
         on, off = "".join(sorted(self.flags & set("aims"))), "".join(sorted(set("ims") - self.flags))
         return f"(?{on}{'u' * ('a' not in on)}{off and '-'}{off}:"
 
 
 def spelled(patterns: Sequence[str]) -> list[str]:
-    """The parts of one pattern that matches what any of them does. Raises what `re.compile` does."""
+    """Gives the parts of one pattern that matches what any of them does. Raises what `re.compile` does."""
     parts, size = [], 0
     for pattern in patterns:
         flags = re.compile(pattern).flags
@@ -76,7 +76,7 @@ def spelled(patterns: Sequence[str]) -> list[str]:
 
 
 def _parts(pattern: str, whole: _Group) -> Iterator[str]:
-    """Of a valid pattern. Its size is added to `whole`."""
+    """Spells a valid pattern part by part, and adds its size to `whole`."""
     groups, position = [whole], 0
     while token := _next_token(pattern, position, groups[-1]):
         text, position, group = token[0], token.end(), groups[-1]
@@ -112,7 +112,7 @@ def _atom(token: re.Match[str], group: _Group) -> str:
 
 
 class Match(NamedTuple):
-    """Ordered so that the least is the one to stop at."""
+    """Matches are ordered so that the least is the one to stop at."""
 
     known_at: int  # its end, or one more if it hangs on the next character
     end: int
@@ -129,7 +129,7 @@ class _Ending:
 
 
 class Patterns:
-    """Compiled once, and shared by all requests that have them."""
+    """A set of stop patterns, compiled once and shared by all requests that have them."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
         parts = spelled(patterns)
@@ -172,7 +172,7 @@ class RegexSearch:
         self.earliest_start = 0  # no match that may yet come starts before it
 
     def add(self, piece: str, may_stop: bool) -> Match | None:
-        """The first match that the piece decides."""
+        """Gives the first match that this piece of text decides."""
         known = len(self._text)
         self._text += piece
         certain, hanging = self._patterns.certain, self._patterns.hanging

@@ -88,7 +88,7 @@ def _begins_plain_header(text: str) -> bool:
 
 
 def harmony_grammar(lark: Lark, turn: Turn) -> str:
-    """The start rule's body. A call ends the reply, so there is never more than one."""
+    """Gives the start rule's body. A call ends the reply, so there is never more than one."""
     # A parser would take a spelled-out end and header for real ones.
     text = lark.terminal(f"{ANY_TEXT} & {lacking(pattern(f'(?:{any_of(*ENDS)})(?:{HEADER_START})'))}")
     answer = lark.rule(turn.answer_rule) if turn.answer_rule else text

@@ -96,7 +96,7 @@ class MarkedParser(ReplyParser):
             more = yield from scanner.accept(syntax.separator, *syntax.before_name)
 
     def _read_call(self, syntax: CallSyntax) -> Reading[bool]:
-        """From its name on."""
+        """Reads a call from its name on, and tells whether it is whole."""
         if not (tool := (yield from self._read_name(syntax))):
             return False
         self._begin_call(tool.name)
@@ -134,7 +134,7 @@ class MarkedParser(ReplyParser):
 
 
 def marked_grammar(lark: Lark, turn: Turn, reasoning: ReasoningSyntax | None, calls: CallSyntax | None) -> str:
-    """The start rule's body."""
+    """Gives the start rule's body."""
     constrained = turn.answer_rule and lark.rule(turn.answer_rule)
     sections = _Sections(lark, turn, calls) if calls and turn.tools else None
     if sections:
@@ -209,7 +209,7 @@ class _Sections:
         return self._lark.either([f"{self._section_after(prose)} {self._rest}", prose.to_end()])
 
     def reasoning(self, closer: str, answer: str) -> str:
-        """To the end of the reply. A call ends reasoning too, but only one that has its opener."""
+        """Gives the rule from the reasoning to the reply's end. A call with its opener ends reasoning too."""
         prose = _Prose(self._lark, {opener: self._signs[opener] for opener in self._syntax.openers})
         return self._lark.either([f"{prose.to_marker(closer)} {answer}", f"{self._section_after(prose)} {self._rest}"])
 
@@ -230,7 +230,7 @@ class _Sections:
         return self._lark.rule(f"{self._section_after(prose)}* {prose.to_end()}")
 
     def _section(self, named: str) -> str:
-        """From after the opener."""
+        """Gives the rule for a section of calls, from after its opener."""
         syntax = self._syntax
         call = self._lark.rule(f"{self._spaced(*syntax.before_name)} {named}")
         more = f"({self._spaced(syntax.separator)} {call})*" if self._turn.parallel and syntax.closer else ""

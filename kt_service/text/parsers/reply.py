@@ -232,7 +232,7 @@ class Scanner:
         return found
 
     def name(self, end: str) -> Reading[str | None]:
-        """The markup before `end`."""
+        """Reads past `end`, and gives the markup before it."""
         first = len(self._tentative)
         return "".join(self._tentative[first:-1]) if (yield from self.until(None, end)) else None
 
@@ -264,7 +264,7 @@ class Scanner:
 
 
 def any_of(*markers: str) -> str:
-    """A pattern."""
+    """Gives a pattern that matches any of the markers."""
     return "|".join(map(re.escape, markers)) or "(?!)"
 
 

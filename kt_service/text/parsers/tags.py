@@ -42,7 +42,7 @@ class TagsReader:
         self._separator = ""
 
     def read(self) -> Reading[bool]:
-        """Whether the call is whole."""
+        """Reads to the call's end, and tells whether it is whole."""
         scanner, markers = self._scanner, (self._tags.before_key, *self._syntax.after_arguments)
         key_opener, closer, *tail = (GAP + re.escape(marker.strip()) for marker in markers)
         self._sink("{")
@@ -110,7 +110,7 @@ class TagsReader:
         return is_whole
 
     def _read_text(self, branches: list[Branch], sink: Sink) -> Reading[bool]:
-        """An unquoted value, and its closing tag."""
+        """Reads an unquoted value, and its closing tag."""
         tag, listed = self._tags.value_end, (value for branch in branches for value in branch.values or ())
         may_hold_tag = takes_any_text(branches) or any(tag in str(value) for value in listed)
         end = self._syntax.string_end if may_hold_tag else any_of(self._tags.padding + tag, tag)
@@ -132,7 +132,7 @@ def quoted(text: str) -> str:
 
 
 def spellings(branch: Branch, pythonic: bool) -> list[str]:
-    """Of a branch's values, if they can be listed."""
+    """Lists the ways to write a branch's values, if they can be listed."""
     words = [json.dumps(value) for value in branch.values or ALL_VALUES.get(branch.kind) or ()]
     return words + [python for python, word in PYTHON_WORDS.items() if pythonic and word in words]
 
@@ -193,7 +193,7 @@ def _refuse(word: str) -> NoReturn:
 
 
 class Ways(NamedTuple):
-    """A value, with each marker that can follow it."""
+    """The two rules for a value: one that goes on to the next key, and one that ends the call."""
 
     to_key: str
     to_end: str
@@ -208,7 +208,7 @@ class TagsGrammar:
         self._maybe_tail = "".join(f" ({lark.marker(marker, self._gap)})?" for marker in self._tail)
 
     def arguments(self) -> str:
-        """From after the gap that follows the name, to the end of the call."""
+        """Gives the rule from after the gap that follows the name, to the end of the call."""
         shapes = [rule for shape in self._parameters.shapes if (rule := self._shape(shape))]
         return self._json.settled(self._lark.either(shapes) if shapes else None, lambda: self._shape(Branch("object")))
 

@@ -59,7 +59,7 @@ CHAT_TEMPLATE = """
 
 
 def chat_template(folder: Path) -> str:
-    """With the words in which the release itself presents tools and asks for each effort."""
+    """Writes the template with the words in which the release itself presents tools and asks for each effort."""
     path = next((path for path in (folder / ENCODER, folder / Path(ENCODER).name) if path.is_file()), None)
     texts = _constants(path) if path else {}
     if not (about_tools := texts.get("TOOLS_TEMPLATE", "")):
@@ -80,7 +80,7 @@ def chat_template(folder: Path) -> str:
 
 
 def _constants(path: Path) -> dict[str, Any]:
-    """The file is read, never run."""
+    """Gives the constants of a Python file, which is parsed and never run."""
     try:
         statements = ast.parse(path.read_bytes()).body
     except (OSError, SyntaxError, ValueError) as error:

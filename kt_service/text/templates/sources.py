@@ -66,14 +66,14 @@ def read_template(path: str) -> str:
 
 
 def checked_adapter_template(folder: str | os.PathLike[str]) -> str | None:
-    """None if the adapter has none."""
+    """Gives the adapter's own template, or None if it has none, and refuses one that does not compile."""
     if (source := adapter_template(folder)) and (fault := template_fault(source)):
         raise StartError(f"the chat template in {folder} {fault}; correct it or delete it")
     return source
 
 
 def adapter_template(folder: str | os.PathLike[str]) -> str | None:
-    """None if there is none. As in transformers, a file of its own wins over an entry in a JSON file."""
+    """Reads the adapter's template, if any. As in transformers, a file of its own wins over an entry in a JSON file."""
     with reading(folder := Path(os.path.expanduser(folder))):
         named = {name: read_text(folder / file) for name, file in NAMED_FILES.items() if is_there(folder / file)}
         for file in OLDER_FILES:

@@ -36,7 +36,7 @@ class TokenCheck:
 def _compare(
     on_ready: Callable[[str | None], None], model: str, folder: str | None, ends: list[int], names_all: bool
 ) -> None:
-    """By what the files mean, since a tokenizer that is saved again has other bytes."""
+    """Compares what the files mean, since a tokenizer that is saved again has other bytes."""
     from kt_service.text.tokenizer.tokenizer import load_tokenizer  # only the child needs transformers
 
     kept = KeptModel.at(model)

@@ -40,7 +40,7 @@ BARRED = re.compile(r"<[|｜]\S+[|｜]>")  # no ordinary text is spelled like `<
 
 
 class Tokenizer(ABC):
-    """Safe to share between threads."""
+    """Turns text into tokens and back, and renders the chat template. Safe to share between threads."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
@@ -56,7 +56,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
-        """As their joined text, except that no control token reaches from one piece into the next."""
+        """Encodes the joined pieces, except that no control token reaches from one piece into the next."""
 
     @abstractmethod
     def decode(self, token_ids: Sequence[int]) -> str: ...
@@ -73,7 +73,7 @@ class Tokenizer(ABC):
         return self._wrapper.convert_ids_to_tokens(token_id) if self._knows(token_id) else None
 
     def control_tokens(self, markup: str) -> set[str]:
-        """Many are not flagged as special. Those count if a template holds them, or `markup` does."""
+        """Many control tokens are not flagged as special. Those count if a template holds them, or `markup` does."""
         markup += self.template_source + str(self._wrapper.chat_template)
         return {
             token
@@ -120,7 +120,7 @@ def template_variables(given: Any) -> dict[str, Any]:
 
 
 class NativeTokenizer(Tokenizer):
-    """On the tokenizers library."""
+    """A tokenizer that runs on the `tokenizers` library."""
 
     def __init__(self, wrapper: TokenizersBackend) -> None:
         super().__init__(wrapper)
@@ -161,7 +161,7 @@ class NativeTokenizer(Tokenizer):
 
 
 def _found_first(token: AddedToken) -> AddedToken:
-    """Before the text is normalised."""
+    """Gives the token in a form that is found before the text is normalised."""
     edges = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
     return AddedToken(token.content, normalized=False, special=token.special, **edges)
 

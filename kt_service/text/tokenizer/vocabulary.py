@@ -20,7 +20,7 @@ class Vocabulary:
         self._skipped = len(tokenizer.decode(self._before))
 
     def bytes_of(self, token_id: int) -> bytes:
-        """Empty for an id that only pads the model's vocabulary."""
+        """The bytes are empty for an id that only pads the model's vocabulary."""
         text = self._tokenizer.decode([*self._before, token_id])[self._skipped :]
         if UNFINISHED not in text or token_id in self._tokenizer.added:
             return text.encode()

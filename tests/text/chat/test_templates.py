@@ -1,4 +1,4 @@
-"""Whatever a chat template's habits, the model sees the whole conversation."""
+"""Whatever a chat template's capabilities, the model sees the whole conversation."""
 
 import json
 import re
