@@ -24,7 +24,7 @@ from kt_service.bench.trials import (
     time_round,
     trial_core,
 )
-from kt_service.checkpoint.adapter.random_adapter import random_adapter
+from kt_service.checkpoint.adapter.random_adapter import RandomAdapter
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
@@ -120,7 +120,7 @@ def _load_adapters(core: "EngineCore", args: Namespace, settings: Settings, fold
     if (slots := core.runner.adapter_slots) < min(args.adapters, max(args.batch)):
         raise StartError(f"memory allows {slots} adapters in a batch; lower --max-lora-rank or --adapters")
     checkpoint, rank = open_checkpoint(folder, settings.load_format), lora_rank(args)
-    loads = [time_load(core, name, random_adapter(checkpoint, rank, seed)) for seed, name in enumerate(_names(args))]
+    loads = [time_load(core, name, RandomAdapter(checkpoint, rank, seed)) for seed, name in enumerate(_names(args))]
     return {
         "adapters": args.adapters,
         "lora_rank": rank,
