@@ -102,7 +102,8 @@ def test_the_command_reports_a_refusal_in_one_line(original):
 
 def test_a_killed_conversion_is_not_served_and_resumes(original, pristine, tmp_path):
     kill_in_layer_1 = (
-        "import os, sys; from kt_service.checkpoint import Packer; from kt_service.cli.convert import main\n"
+        "import os, sys; from kt_service.checkpoint.packer import Packer; "
+        "from kt_service.cli.convert import main\n"
         "pack = Packer.pack\n"
         "Packer.pack = lambda self, *a: os.kill(os.getpid(), 9) if a[:2] == (1, 4) else pack(self, *a)\n"
         "main()"
