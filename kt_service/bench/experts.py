@@ -32,7 +32,7 @@ from kt_service.sidecar.machine import free_memory
 from kt_service.sidecar.placement import Placement, choose_isa
 
 
-class Shape(NamedTuple):
+class LayerShape(NamedTuple):
     hidden: int
     width: int
     experts: int
@@ -40,10 +40,10 @@ class Shape(NamedTuple):
 
 
 SHAPES = {  # the two large ones hold 64 of their 256 experts, to fit in RAM
-    "granite-1b": Shape(1024, 512, 32, 8),
-    "qwen3-30b": Shape(2048, 768, 128, 8),
-    "deepseek-v4-flash": Shape(4096, 2048, 64, 6),
-    "deepseek-v3": Shape(7168, 2048, 64, 8),
+    "granite-1b": LayerShape(1024, 512, 32, 8),
+    "qwen3-30b": LayerShape(2048, 768, 128, 8),
+    "deepseek-v4-flash": LayerShape(4096, 2048, 64, 6),
+    "deepseek-v3": LayerShape(7168, 2048, 64, 8),
 }
 BYTES_PER_WEIGHT = {"bf16": 2, "fp8": 1, "int8": 1, "mxfp4": 17 / 32, "nvfp4": 9 / 16, "int4": 9 / 16}
 ROUTES = 61  # a prime, so that every layer meets every route
@@ -51,7 +51,7 @@ WRONG = 0.004
 
 
 class ExpertAdapter(Adapter):
-    """Its values are exact in BF16, and the same in every layer and expert. Packed, each has its own copy."""
+    """A random adapter on the routed experts alone. Its values are exact in BF16, and alike in every expert."""
 
     def __init__(self, config: ModelConfig, rank: int, seed: int) -> None:
         super().__init__({}, rank)
@@ -115,13 +115,13 @@ def _formats(text: str) -> list[str]:
 
 
 def _share(cell: dict[str, Any], limits: dict[str, Any]) -> str:
-    """Of the roofline: whichever of DRAM and AMX the cell comes closer to."""
+    """The cell's share of the roofline: of DRAM or of AMX, whichever it comes closer to."""
     of_dram = cell["gb_per_s"] / limits["dram_gb_per_s"]
     of_tiles = cell["tflops"] / (limits["amx_bf16_tflops"] or math.inf)
     return f"{of_dram:.0%} of DRAM" if of_dram >= of_tiles else f"{of_tiles:.0%} of AMX"
 
 
-def _config_of(shape: Shape, layers: int) -> ModelConfig:
+def _config_of(shape: LayerShape, layers: int) -> ModelConfig:
     """A model of experts alone."""
     unused: dict[str, Any] = {field.name: None for field in fields(ModelConfig) if field.default is MISSING}
     sizes: dict[str, Any] = {

@@ -41,7 +41,7 @@ SAMPLE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     prompt_tokens: int = 64
     output_tokens: int = 64
     streams: int = 1
@@ -56,12 +56,12 @@ class Job:
         return self.streams * (LAYERS * layer + self.output_tokens * VOCABULARY * HIDDEN)
 
 
-# What grows: its usual size, and the job of a size.
-AXES: dict[str, tuple[int, Callable[[int], Job]]] = {
-    "prompt": (2048, lambda size: Job(prompt_tokens=size, output_tokens=1)),
-    "output": (512, lambda size: Job(output_tokens=size)),
-    "streams": (16, lambda size: Job(streams=size)),
-    "adapters": (8, lambda size: Job(streams=size, adapters=size, output_tokens=16)),
+# What grows: its usual size, and the workload of a size.
+AXES: dict[str, tuple[int, Callable[[int], Workload]]] = {
+    "prompt": (2048, lambda size: Workload(prompt_tokens=size, output_tokens=1)),
+    "output": (512, lambda size: Workload(output_tokens=size)),
+    "streams": (16, lambda size: Workload(streams=size)),
+    "adapters": (8, lambda size: Workload(streams=size, adapters=size, output_tokens=16)),
 }
 
 
@@ -85,9 +85,11 @@ def run(args: Namespace) -> None:
 
 def _rows(settings: Settings, args: Namespace) -> Iterator[dict[str, Any]]:
     for axis in [args.only] if args.only else AXES:
-        usual, job_of = AXES[axis]
-        small, large = job_of(usual), job_of(args.factor * usual)
-        (seconds, size), (more_seconds, more_size) = (_cost(settings, job, args.rounds) for job in (small, large))
+        usual, workload_of = AXES[axis]
+        small, large = workload_of(usual), workload_of(args.factor * usual)
+        (seconds, size), (more_seconds, more_size) = (
+            _cost(settings, workload, args.rounds) for workload in (small, large)
+        )
         yield {
             "grows": axis,
             "sizes": [usual, args.factor * usual],
@@ -99,15 +101,15 @@ def _rows(settings: Settings, args: Namespace) -> Iterator[dict[str, Any]]:
         }
 
 
-def _cost(settings: Settings, job: Job, rounds: int) -> tuple[float, int]:
-    """Of all of a new server's processes: CPU seconds, and the most memory that the job's first round added."""
-    with launched(replace(settings, max_running_requests=job.streams)) as server, ThreadPoolExecutor(1) as client:
-        _do(server, Job(adapters=min(1, job.adapters)), settings.model, seed=-1)
+def _cost(settings: Settings, workload: Workload, rounds: int) -> tuple[float, int]:
+    """Gives the CPU seconds of a new server's processes, and the most memory that the first round added to them."""
+    with launched(replace(settings, max_running_requests=workload.streams)) as server, ThreadPoolExecutor(1) as client:
+        _do(server, Workload(adapters=min(1, workload.adapters)), settings.model, seed=-1)
         peak = idle = proportional_size(server.process)
         seconds = []
         for seed in range(rounds):
             server.post("/flush_cache", {})
-            before, done = server.cpu_seconds(), client.submit(_do, server, job, settings.model, seed)
+            before, done = server.cpu_seconds(), client.submit(_do, server, workload, settings.model, seed)
             while wait([done], SAMPLE_SECONDS).not_done:
                 peak = max(peak, proportional_size(server.process)) if seed == 0 else peak
             done.result()
@@ -115,26 +117,26 @@ def _cost(settings: Settings, job: Job, rounds: int) -> tuple[float, int]:
         return min(seconds), peak - idle
 
 
-def _do(server: Launched, job: Job, adapter_folder: str, seed: int) -> None:
-    names = [f"adapter {number}" for number in range(job.adapters)]
+def _do(server: Launched, workload: Workload, adapter_folder: str, seed: int) -> None:
+    names = [f"adapter {number}" for number in range(workload.adapters)]
 
     def stream(number: int) -> None:
-        prompt = random.Random(f"{seed} {number}").choices(range(VOCABULARY), k=job.prompt_tokens)
-        body = {"model": names[number] if names else "default", "prompt": prompt, "max_tokens": job.output_tokens}
+        prompt = random.Random(f"{seed} {number}").choices(range(VOCABULARY), k=workload.prompt_tokens)
+        body = {"model": names[number] if names else "default", "prompt": prompt, "max_tokens": workload.output_tokens}
         body |= {"seed": number, "ignore_eos": True, "stream": True}
         if b'"finish_reason":"length"' not in (events := server.post("/v1/completions", body)):
             raise ServiceError(f"a stream ended early: {events[-300:]!r}")
 
     for name in names:
         server.post("/load_lora_adapter", {"lora_name": name, "lora_path": adapter_folder})
-    with ThreadPoolExecutor(job.streams) as clients:
-        list(clients.map(stream, range(job.streams)))
+    with ThreadPoolExecutor(workload.streams) as clients:
+        list(clients.map(stream, range(workload.streams)))
     for name in names:
         server.post("/unload_lora_adapter", {"lora_name": name})
 
 
 def _write_adapter(folder: Path) -> None:
-    """On every module, beside the model's config."""
+    """Writes an adapter on every module, beside the model's config."""
     family, rng = open_checkpoint(folder, "dummy").family, np.random.default_rng(0)
     experts = {name: shape for layer in range(LAYERS) for name, shape in family.expert_shapes(layer).items()}
     entries = {

@@ -66,6 +66,8 @@ class Replay:
 
 
 class Paths:
+    """Makes the runner take one path for its routed experts, so that the paths can be timed in turns."""
+
     def __init__(self, runner: Runner, batches: list[int]) -> None:
         if not runner.executors.staging:
             raise StartError("--each-path needs streamed prefill, and so a GPU; drop it")
@@ -107,7 +109,7 @@ class Paths:
 
 
 def distributions(runner: Runner, token_ids: list[int], window: int) -> Iterator[tuple[Tensor, list[int]]]:
-    """Log-probabilities [rows, vocabulary] with the token that follows each row. Each window starts afresh."""
+    """Gives log-probabilities [tokens, vocabulary] with the tokens that follow. Each window starts afresh."""
     window = min(window, runner.plan.context_length)
     scheduler = Scheduler(runner.cache_groups, runner.cache_size)
     for first in range(0, len(token_ids) - 1, window):

@@ -47,7 +47,7 @@ def uniform_trace(config: ModelConfig) -> np.ndarray:
 
 
 def counts_of(trace: np.ndarray, experts: int) -> np.ndarray:
-    """[layers, experts]"""
+    """How often each of [layers, experts] is chosen."""
     return np.stack([np.bincount(ids.ravel(), minlength=experts) for ids in trace.swapaxes(0, 1)])
 
 

@@ -39,7 +39,7 @@ def cpu_limits(placement: Placement) -> dict[str, float | None]:
 
 
 def pcie_rate() -> float | None:
-    """From pinned memory to the GPU, if there is one."""
+    """The rate in GB/s from pinned memory to the GPU, if there is one."""
     import torch
 
     from kt_service.runner.plan.probes import copy_rate

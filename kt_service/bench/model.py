@@ -16,7 +16,7 @@ from kt_service.bench.report import positive, positives, report
 from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.bench.trials import (
     Round,
-    Stream,
+    RunningRequest,
     add_adapter_arguments,
     check_room,
     lora_rank,
@@ -177,7 +177,7 @@ def _beside_a_stream(core: "EngineCore", prompt_tokens: int, rounds: int) -> dic
     alone, beside, gaps = [], [], []
     for seed in range(rounds):
         alone.append(time_round(core, 1, prompt_tokens, 1, seed).prefill_seconds)
-        stream = Stream(core)
+        stream = RunningRequest(core)
         beside.append(
             stream.time_first_token(random.Random(seed).choices(range(core.info.vocab_size), k=prompt_tokens))
         )

@@ -12,7 +12,7 @@ from typing import Any
 
 from kt_service.bench.launched import launched
 from kt_service.bench.report import positive, positives, report
-from kt_service.bench.serve import TOKEN_IDS, Client, Stream
+from kt_service.bench.serve import TOKEN_IDS, Client, TimedStream
 from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.bench.trials import check_room, time_round, trial_core
 from kt_service.common.errors import StartError
@@ -77,7 +77,7 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def _sharing_a_sidecar(settings: Settings) -> Iterator[Settings]:
-    """Settings that attach to it."""
+    """Starts a sidecar unless the settings name one, and gives settings that attach to it."""
     if settings.experts is not None:
         yield settings
         return
@@ -87,13 +87,13 @@ def _sharing_a_sidecar(settings: Settings) -> Iterator[Settings]:
         yield replace(settings, experts=address, **{name: getattr(defaults, name) for name in SIDECAR_SETTINGS})
 
 
-def _streams(client: Client, count: int, output_tokens: int) -> list[Stream]:
+def _streams(client: Client, count: int, output_tokens: int) -> list[TimedStream]:
     prompts = [random.choices(TOKEN_IDS, k=PROMPT_TOKENS) for _ in range(count)]
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(partial(client.stream, output_tokens=output_tokens), prompts))
 
 
-def step_seconds(streams: list[Stream]) -> float:
+def step_seconds(streams: list[TimedStream]) -> float:
     """The mean time between tokens while every stream decodes."""
     start, end = max(s.arrivals[0] for s in streams), min(s.arrivals[-1] for s in streams)
     windows = [[moment for moment in stream.arrivals if start <= moment <= end] for stream in streams]

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from kt_service.bench.inputs import read_tokens
 from kt_service.bench.report import positive, report
-from kt_service.bench.trials import trial_core
+from kt_service.bench.trials import checked_step, trial_core
 from kt_service.checkpoint.formats import QUANTIZER_FORMATS
-from kt_service.common.errors import ServiceError, StartError
+from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
 from kt_service.sidecar.preflight import find_servable_model
@@ -73,10 +73,7 @@ def _decode_rate(core: "EngineCore", prompt: list[int], steps: int, seed: int) -
     core.add(Request("decode", prompt, SamplingParams(max_tokens=steps + 1, ignore_eos=True, seed=seed)))
     times = []
     while not core.idle:
-        for output in core.step():
-            if output.error:
-                raise ServiceError(output.error)
-            times.append(time.perf_counter())
+        times += [time.perf_counter() for _ in checked_step(core)]
     if len(times) <= steps:
         raise StartError("the context is too short for --output-tokens; raise --context-length")
     return steps / (times[-1] - times[0])

@@ -78,7 +78,7 @@ def simulate(trace: np.ndarray, rates: np.ndarray, slots: int, adapts: bool) -> 
 
 
 def _decode(settings: Settings, trace: np.ndarray, rates: np.ndarray) -> dict[bool, dict[str, Any]]:
-    """By whether the set adapts."""
+    """Gives the decode figures, by whether the resident set adapts."""
     import torch
 
     from kt_service.bench.hooks import Replay

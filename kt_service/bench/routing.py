@@ -29,7 +29,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-
     settings: Settings = replace(args.settings, disable_cuda_graph=True)
     if not args.output.parent.is_dir():
         raise StartError(f"{args.output.parent} is not a folder; give another --output")

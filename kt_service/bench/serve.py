@@ -23,7 +23,7 @@ SILENCE_SECONDS = 600
 
 
 @dataclass
-class Stream:
+class TimedStream:
     sent: float
     arrivals: list[float] = field(default_factory=list)  # one for each token
     cached_tokens: int = 0
@@ -59,11 +59,11 @@ class Client:
         with self._open("/v1/models") as response:
             self._model = model or json.load(response)["data"][0]["id"]
 
-    def stream(self, prompt: list[int], output_tokens: int) -> Stream:
+    def stream(self, prompt: list[int], output_tokens: int) -> TimedStream:
         body = {"model": self._model, "prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "stream": True}
         # The counts tell tokens from text, which a token need not complete.
         body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-        stream = Stream(time.perf_counter())
+        stream = TimedStream(time.perf_counter())
         with self._open("/v1/completions", body) as response:
             for line in response:
                 if line.startswith(b"data: {"):
@@ -79,7 +79,7 @@ class Client:
         return self._opener.open(request, timeout=SILENCE_SECONDS)
 
 
-def _note(stream: Stream, event: dict[str, Any]) -> None:
+def _note(stream: TimedStream, event: dict[str, Any]) -> None:
     if "error" in event:
         raise ServiceError(f"a stream failed: {event['error']!r}")
     if usage := event.get("usage"):
@@ -91,7 +91,7 @@ def _measure(args: Namespace) -> Iterator[dict[str, Any]]:
     client = Client(args.url, args.api_key, args.model)
     prefix = random.choices(TOKEN_IDS, k=args.prefix_tokens)  # unseeded, or the cache would know an earlier run's
 
-    def stream(_: object = None) -> Stream:
+    def stream(_: object = None) -> TimedStream:
         return client.stream(prefix + random.choices(TOKEN_IDS, k=args.prompt_tokens), args.output_tokens)
 
     cold = stream()
@@ -105,13 +105,13 @@ def _measure(args: Namespace) -> Iterator[dict[str, Any]]:
         yield line | ({"cold_first_token_ms": round(1e3 * (cold.arrivals[0] - cold.sent), 1)} if prefix else {})
 
 
-def summarize(streams: list[Stream]) -> dict[str, Any]:
-    first_tokens = [stream.arrivals[0] - stream.sent for stream in streams]
+def summarize(streams: list[TimedStream]) -> dict[str, Any]:
+    ttfts = [stream.arrivals[0] - stream.sent for stream in streams]
     gaps = np.concatenate([np.diff(stream.arrivals) for stream in streams])
     seconds = max(stream.arrivals[-1] for stream in streams) - min(stream.sent for stream in streams)
     return {
         "requests": len(streams),
-        **_percentiles("first_token", first_tokens),
+        **_percentiles("first_token", ttfts),
         **_percentiles("per_token", gaps),
         "output_tok_s": round(sum(len(stream.arrivals) for stream in streams) / seconds, 1),
         "cached_tokens": round(sum(stream.cached_tokens for stream in streams) / len(streams)),

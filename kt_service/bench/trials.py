@@ -114,7 +114,9 @@ def time_round(
     return Round(prefill_seconds, streamed, step_seconds, nanoseconds / 1e9, reads)
 
 
-class Stream:
+class RunningRequest:
+    """Keeps decoding while something else is timed, and notes how long it waits for each token."""
+
     def __init__(self, core: "EngineCore") -> None:
         self._core, self._last = core, time.perf_counter()
         self._gaps: list[float] = []
@@ -142,7 +144,7 @@ class Stream:
         return time.perf_counter() - start
 
     def stop(self) -> float:
-        """After one more token. Gives the longest gap."""
+        """Ends after one more token, and gives the longest gap."""
         count = len(self._gaps)
         self.decode_until(lambda: len(self._gaps) > count)
         drain(self._core, [REQUEST.id])
@@ -150,7 +152,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadTimes:
     seconds: float
     stall_seconds: float  # the stream's longest wait for a token, beyond its usual one
 
@@ -166,9 +168,9 @@ def lora_rank(args: Namespace) -> int:
     return args.lora_rank or LORA_RANK
 
 
-def time_load(core: "EngineCore", name: str, adapter: Adapter) -> Load:
-    """The stall covers the adapter's first token too, for which it is seated."""
-    stream, start = Stream(core), time.perf_counter()
+def time_load(core: "EngineCore", name: str, adapter: Adapter) -> LoadTimes:
+    """The stall covers the adapter's first token too, for which it gets a slot."""
+    stream, start = RunningRequest(core), time.perf_counter()
     try:
         loading = core.load_adapter(name, adapter)
         stream.decode_until(loading.done)
@@ -177,4 +179,4 @@ def time_load(core: "EngineCore", name: str, adapter: Adapter) -> Load:
         raise StartError(f"--adapters: {error.problem}") from None
     seconds = time.perf_counter() - start
     stream.time_first_token([0], name)
-    return Load(seconds, max(0.0, stream.stop() - stream.usual_gap))
+    return LoadTimes(seconds, max(0.0, stream.stop() - stream.usual_gap))

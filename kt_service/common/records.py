@@ -47,7 +47,7 @@ class SamplingParams:
 
     @property
     def alternatives(self) -> int:
-        """How many come with each score."""
+        """How many other tokens' scores come with each score."""
         return self.top_logprobs + len(self.logprobs_of)
 
 
@@ -75,7 +75,7 @@ class EngineOutput:
     # For each of those scores, if asked for: the `top_logprobs` likeliest tokens in order, then `logprobs_of`.
     alternatives: list[Scores] = field(default_factory=list)
     prompt_alternatives: list[Scores | None] = field(default_factory=list)
-    cached_tokens: int = 0  # of the prompt, taken from the prefix cache; in the first update
+    cached_tokens: int = 0  # of the prompt, taken from the prefix cache; in the first output
     finish_reason: FinishReason | None = None
     error: str | None = None
     weight_version: str | None = None  # of the weights that computed it
@@ -107,7 +107,7 @@ class GroupAddress(NamedTuple):
 
 
 class SentTensor(NamedTuple):
-    """One that a trainer broadcasts."""
+    """A tensor that a trainer broadcasts."""
 
     name: str
     dtype: str  # as torch names it
@@ -116,6 +116,8 @@ class SentTensor(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CoreStats:
+    """What the engine core reports about its state."""
+
     running: int = 0  # requests
     waiting: int = 0
     most_running: int = 0  # --max-running-requests, or fewer if memory allows no more

@@ -20,18 +20,18 @@ class Probe:
         self._seen: tuple[int, ...] = ()
 
     def has_progressed(self) -> bool:
-        """Since the last call."""
+        """Whether the runner has moved on since the last call."""
         return self._mailbox_has_moved() | self._runner_says_so()
 
     def _mailbox_has_moved(self) -> bool:
-        """It does in every layer that the sidecar has a part in, inside CUDA graphs too."""
+        """It moves in every layer that the sidecar has a part in, inside CUDA graphs too."""
         request, reply, heartbeat = MAILBOX_WORDS.unpack(os.pread(self._mailbox, MAILBOX_WORDS.size, 0))
         # The heart beats for the work of other clients too, which counts only while ours waits behind it.
         before, self._seen = self._seen, (request, reply, heartbeat if request != reply else 0)
         return self._seen != before
 
     def _runner_says_so(self) -> bool:
-        """This is the answer to the question before."""
+        """Reads the answer to the question before, and asks again."""
         answer = b""
         with suppress(OSError):
             answer = self._asking.recv(4096, socket.MSG_DONTWAIT)
@@ -41,7 +41,7 @@ class Probe:
 
 
 def answer_probes(descriptor: int, has_progressed: Callable[[], bool]) -> None:
-    """A thread of the runner. It ends in silence when a rank does, which the main thread reports."""
+    """Runs on a thread of the runner. It ends in silence when a rank does, which the main thread reports."""
     with socket.socket(fileno=descriptor) as asking, suppress(OSError, ServiceError):
         while asking.recv(4096):
             if has_progressed():

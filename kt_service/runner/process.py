@@ -27,7 +27,7 @@ from kt_service.sidecar.address import listening_privately
 
 
 class RunnerProcess(Child):
-    """When ready, it answers at `address`.
+    """The runner's process, which answers at `address` when it is ready.
 
     Without a sidecar's address it is a spare: it imports torch, and then waits for `begin`.
     """

@@ -28,6 +28,21 @@ class CoreService:
         self._places = core.stats().most_running + core.max_queued  # for requests that run or wait
         self._answers: dict[int, Future[Any]] = {}  # by ticket
         self._reported_at = 0.0
+        self._handlers: dict[str, Callable[..., Any]] = {  # each gives its answer, or a future of it
+            wire.ADD: self._add,
+            wire.REATTACH: core.reattach,
+            wire.FLUSH: core.flush_cache,
+            wire.ROUTING: self._meter.routing,
+            wire.LOAD: lambda name, folder: core.load_adapter(name, Path(folder)),
+            wire.UNLOAD: core.unload_adapter,
+            wire.FROM_DISK: self._weights.from_disk,
+            wire.FROM_TRAINER: self._from_trainer,
+            wire.JOIN: lambda *fields: self._weights.join(GroupAddress(*fields)),
+            wire.LEAVE: self._weights.leave,
+            wire.READ: self._weights.read,
+            wire.PAUSE: self._weights.pause,
+            wire.RESUME: self._weights.resume,
+        }
 
     def run(self) -> NoReturn:
         self._meter.time_handoff()
@@ -80,44 +95,18 @@ class CoreService:
         ticket, *arguments = payload
         answer: Future[Any] = Future()
         try:
-            match kind, arguments:
-                case wire.ADD, [packed]:
-                    self._add(packed)
-                    answer.set_result(None)
-                case wire.REATTACH, [address]:
-                    self._core.reattach(address)
-                    answer.set_result(None)
-                case wire.FLUSH, []:
-                    answer.set_result(self._core.flush_cache())
-                case wire.ROUTING, []:
-                    answer.set_result(self._meter.routing())
-                case wire.LOAD, [name, folder]:
-                    answer = self._core.load_adapter(name, Path(folder))
-                case wire.UNLOAD, [name]:
-                    answer = self._core.unload_adapter(name)
-                case _:
-                    answer = self._ask_about_weights(kind, arguments)
+            if isinstance(result := self._handlers[kind](*arguments), Future):
+                answer = result
+            else:
+                answer.set_result(result)
         except (RequestError, ServiceError) as error:
             if kind == wire.REATTACH:  # only a restart helps
                 raise
             answer.set_exception(error)
         self._answers[ticket] = answer
 
-    def _ask_about_weights(self, kind: str, arguments: list[Any]) -> Future[Any]:
-        weights = self._weights
-        if kind == wire.JOIN:
-            return weights.join(GroupAddress(*arguments))
-        if kind == wire.FROM_TRAINER:
-            group, tensors, *options = arguments
-            return weights.from_trainer(group, [SentTensor(*fields) for fields in tensors], *options)
-        actions: dict[str, Callable[..., Future[Any]]] = {
-            wire.FROM_DISK: weights.from_disk,
-            wire.LEAVE: weights.leave,
-            wire.READ: weights.read,
-            wire.PAUSE: weights.pause,
-            wire.RESUME: weights.resume,
-        }
-        return actions[kind](*arguments)
+    def _from_trainer(self, group: str, tensors: list[Any], *options: Any) -> Future[None]:
+        return self._weights.from_trainer(group, [SentTensor(*fields) for fields in tensors], *options)
 
     def _add(self, packed: list[bytes]) -> None:
         """Adds all of a call's requests, or none."""

@@ -1,12 +1,12 @@
 import pytest
 
-from kt_service.bench.growth import Job
+from kt_service.bench.growth import Workload
 from tests.bench.test_commands import lines
 
 
 def test_a_longer_prompt_is_more_than_proportionally_more_work():
-    assert Job(streams=10).products == 10 * Job().products
-    assert 10 < Job(20_000, 0).products / Job(2_000, 0).products < 100
+    assert Workload(streams=10).products == 10 * Workload().products
+    assert 10 < Workload(20_000, 0).products / Workload(2_000, 0).products < 100
 
 
 @pytest.mark.long

@@ -2,19 +2,19 @@ import pytest
 
 from kt_service import StartError
 from kt_service.bench.overhead import step_seconds
-from kt_service.bench.serve import Stream
+from kt_service.bench.serve import TimedStream
 from tests.bench.test_commands import lines
 from tests.support.checkpoints import write_random_checkpoint
 
 
 def test_only_the_steps_that_all_streams_share_count():
-    early, late = Stream(0, [1, 1.1, 3.0, 5.0, 7.0, 9.0]), Stream(0, [2.99, 4.99, 6.99, 8.99, 9.1, 9.2])
+    early, late = TimedStream(0, [1, 1.1, 3.0, 5.0, 7.0, 9.0]), TimedStream(0, [2.99, 4.99, 6.99, 8.99, 9.1, 9.2])
     assert step_seconds([early, late]) == pytest.approx(2)
 
 
 def test_streams_that_ran_in_turn_give_no_figure():
     with pytest.raises(StartError, match="raise --output-tokens"):
-        step_seconds([Stream(0, [1, 2]), Stream(0, [3, 4])])
+        step_seconds([TimedStream(0, [1, 2]), TimedStream(0, [3, 4])])
 
 
 @pytest.mark.long

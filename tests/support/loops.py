@@ -1,4 +1,4 @@
-"""A step loop with its own sidecar."""
+"""An engine core with its own sidecar."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -37,7 +37,7 @@ def unload(core: EngineCore, name: str) -> None:
 
 
 def complete(core: EngineCore, *requests: Request) -> list[EngineOutput]:
-    """Runs the requests together until the loop is idle, and joins each one's updates."""
+    """Runs the requests together until the core is idle, and joins each one's outputs."""
     joined = {request.id: EngineOutput(request.id) for request in requests}
     for request in requests:
         core.add(request)

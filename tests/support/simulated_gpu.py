@@ -1,8 +1,8 @@
-"""Stands in for a GPU's queues and graphs, so that the code around them runs on the CPU and its races show.
+"""Stands in for a GPU's streams and graphs, so that the code around them runs on the CPU and its races show.
 
 Computing happens at once. Everything else happens as late as CUDA would allow:
 - A copy poisons its target when it is queued, and fills it only when somebody waits for it.
-- A copy into a slot fails unless its queue has followed the last computing that read the slot.
+- A copy into a slot fails unless its stream has waited for the last computing that read the slot.
 - An adapter's factors lie at another address than on the host. They are poisoned when they are let go, and the copier
   fails at its close if the host had not by then waited for the last computing that read them.
 - A download holds garbage until a later event is reached.
@@ -38,7 +38,7 @@ class LateStream(Stream):
         self.pending = deque()
         self.lock = threading.RLock()  # adapters are loaded and unloaded in other threads
         self.events = self.followed = self.reached = 0
-        self.last_read = {}  # by the address of a slot or a factor: how many marks there were when it was read
+        self.last_read = {}  # by the address of a slot or a factor: how many events there were when it was read
 
     def record_event(self):
         with self.lock:
@@ -179,7 +179,7 @@ class SimulatedSideStream(LoRAStream):
 
 
 class Rerunner:
-    """In place of the graphs' recorder. Whatever it times last is quickest, which is the side lane."""
+    """In place of the graphs' recorder. Whatever it times last is quickest, which is the side stream."""
 
     def __init__(self, guard):
         self._guard, self._seconds, self.side_stream = guard, 1.0, SimulatedSideStream()

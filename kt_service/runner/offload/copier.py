@@ -53,29 +53,29 @@ class Copier(ABC):
         self._move(bank, np.stack(np.broadcast_arrays(sources, targets, sizes, counts), -1).reshape(-1, 4))
 
     def layer_in_place(self, layer: int) -> Tensor:
-        """Its bytes in the arena. They are read-only, which torch cannot express."""
+        """The layer's bytes in the arena. They are read-only, which torch cannot express."""
         size = self.layout.layer_bytes
         stored = (ctypes.c_uint8 * size).from_address(self._weights[layer * size :].ctypes.data)
         return torch.frombuffer(stored, dtype=torch.uint8)
 
     def upload(self, data: np.ndarray) -> Reachable:
-        """A copy on the GPU. It waits for that."""
+        """Copies the bytes to the GPU, and waits for that."""
         with self.stream.current():  # so that the block is not one that queued steps still use
             copy = torch.empty(len(data), dtype=torch.uint8, device=self.stream.device)
         self.stream.write(copy, data)
-        self.stream.record_event().synchronize()
+        self.stream.synchronize()
         return Reachable(copy.data_ptr(), copy)
 
     @abstractmethod
     def pin(self, data: np.ndarray) -> Reachable:
-        """The bytes where they lie, which must stay mapped. Raises RuntimeError if CUDA refuses."""
+        """Pins the bytes where they lie, which must stay mapped. Raises RuntimeError if CUDA refuses."""
 
     @abstractmethod
     def pin_copy(self, data: np.ndarray) -> Reachable:
-        """A copy in host memory that CUDA allocates."""
+        """Copies the bytes to pinned host memory that CUDA allocates."""
 
     def close(self) -> None:
-        self.stream.record_event().synchronize()
+        self.stream.synchronize()
         del self._weights
 
     @abstractmethod
@@ -117,7 +117,7 @@ class CudaCopier(Copier):
         return Reachable(copy.data_ptr(), copy)  # such memory has one address for the host and the GPU
 
     def close(self) -> None:
-        self.stream.record_event().synchronize()
+        self.stream.synchronize()
         del self._relay, self._registrations  # before the arena is unmapped
         super().close()
 
@@ -137,6 +137,8 @@ class Buffer:
 
 
 class Staging:
+    """Streams experts through two buffers on the GPU: one is filled while the other is computed on."""
+
     def __init__(self, stream: Stream, copier: Copier, slots: int) -> None:
         self._stream, self._copier, self._slots = stream, copier, slots
         tables = torch.empty(2, copier.layout.experts, dtype=torch.int32, device=stream.device)
@@ -171,7 +173,7 @@ class Staging:
             slot_of = np.full(copier.layout.experts, -1)
             slot_of[experts] = slots
             copier.stream.wait_event(buffer.ready)
-            # From the other queue, this small copy could wait behind a large one, and the computing with it.
+            # From the other stream, this small copy could wait behind a large one, and the computing with it.
             copier.stream.write(buffer.slot_of, slot_of)
             copier.copy(buffer.bank, self._layer * copier.layout.experts + experts, slots)
             buffer.ready = copier.stream.record_event()

@@ -18,7 +18,7 @@ from kt_service.runner.offload.stream import upload
 
 TakeShare = Callable[[Tensor, int, float], tuple[Tensor, Tensor]]
 
-MAX_CHOICES = 8  # for each expert, on average. With many more, an expert's rows take two tiles, and it crosses twice
+MAX_CHOICES = 8  # for each expert, on average. With many more, an expert needs two tiles, and crosses twice
 TRIAL_BYTES = 2 << 30  # of experts in one trial: several times the largest L3 cache
 MAX_TRIAL_LAYERS = 64
 MIN_GAIN = 0.03  # less may be noise
@@ -31,6 +31,11 @@ MIN_GROUPS = 4  # without another layer's copies to hide behind, a layer's compu
 
 @dataclass
 class Pulling:
+    """Lets the GPU compute a share of a small step's experts across PCIe, while the sidecar computes the others.
+
+    That pays where the CPU's cores cannot use all of DRAM's rate. So the share is measured, and may be none.
+    """
+
     copier: Copier
     take_share: TakeShare
     share: float = 0.0
@@ -46,8 +51,8 @@ class Pulling:
         work.run_in_arena(self.copier.layer_in_place(layer), slot_of)
 
 
-def trial_rows(grouped: GroupedExperts) -> list[tuple[int, Tensor, Tensor, Tensor]]:
-    """Layers with one random row each, and its ids and weights."""
+def trial_inputs(grouped: GroupedExperts) -> list[tuple[int, Tensor, Tensor, Tensor]]:
+    """Gives layers with one random token each, and its ids and weights."""
     layout, generator = grouped.layout, torch.Generator(grouped.device).manual_seed(0)
     count = min(MAX_TRIAL_LAYERS, math.ceil(TRIAL_BYTES / (grouped.top_k * layout.expert_bytes)))
     x, scores = (
@@ -60,7 +65,7 @@ def trial_rows(grouped: GroupedExperts) -> list[tuple[int, Tensor, Tensor, Tenso
 
 
 def best_share(seconds: Callable[[float], float], top_k: int) -> float:
-    """Adds one of a row's experts at a time, for as long as that is clearly faster."""
+    """Adds one of a token's experts at a time, for as long as that is clearly faster."""
     best = seconds(0)
     for pulled in range(1, top_k):
         before, best = best, seconds(pulled / top_k)
@@ -87,11 +92,11 @@ class GpuExperts:
         return self.grouped.layout.experts
 
     def absent(self, layer: int) -> np.ndarray:
-        """This rank's share of those that are resident on none."""
+        """This rank's share of the experts that are resident on no rank."""
         return self.group.share_of(self.resident.absent(layer) if self.resident else np.arange(self.experts))
 
     def without_others(self, layer: int, ids: Tensor) -> Tensor:
-        """With -1 for the experts that are resident on another rank."""
+        """Gives the ids with -1 for the experts that are resident on another rank."""
         if not self.resident or self.resident.other_slot_of is None:
             return ids
         return self.skip_resident(ids, self.resident.other_slot_of[layer], self._uncounted)
@@ -114,8 +119,8 @@ class Dispatch:
     link: ExpertLink
     gpu: GpuExperts | None = None
     streamed_share: float = 0.0  # of the chosen experts that are not resident; the sidecar takes the others
-    padding: Tensor | None = None  # int32 [rows, 1]: -1 for a padding row, else 0
-    slots: Tensor | None = None  # int32 [rows]: each row's adapter, or 0
+    padding: Tensor | None = None  # int32 [tokens, 1]: -1 for a padding token, else 0
+    slots: Tensor | None = None  # int32 [tokens]: each token's LoRA slot, or 0
     may_fetch_ahead: bool = True
     _fetched_ahead: bool = field(default=False, init=False)
 
@@ -169,9 +174,9 @@ class Dispatch:
     def _stream_chosen(self, gpu: GpuExperts, layer: int, work: Work, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         assert gpu.staging
         chosen = ids.cpu().numpy()
-        rows_of = np.bincount(chosen[chosen >= 0], minlength=gpu.experts)
-        # A copy takes as long for any expert, and the CPU longer for one with many rows.
-        streamed = np.argsort(-rows_of, kind="stable")[: round(self.streamed_share * np.count_nonzero(rows_of))]
+        tokens_of = np.bincount(chosen[chosen >= 0], minlength=gpu.experts)
+        # A copy takes as long for any expert, and the CPU longer for one with many tokens.
+        streamed = np.argsort(-tokens_of, kind="stable")[: round(self.streamed_share * np.count_nonzero(tokens_of))]
         streamed = gpu.group.agree(streamed)  # or a near tie in one rank's routing could shift every share
         if self.streamed_share < 1:
             self._post(

@@ -21,7 +21,7 @@ from kt_service.runner.offload.dispatch import (
     SkipResident,
     TakeShare,
     best_share,
-    trial_rows,
+    trial_inputs,
 )
 from kt_service.runner.offload.factors import GpuAdapters, Placed
 from kt_service.runner.offload.link import ExpertLink
@@ -56,7 +56,7 @@ def grouped_experts(
 
 
 class Executors:
-    """It starts with the sidecar alone."""
+    """Starts with the sidecar as the only executor, and gains the GPU's in `add_gpu`."""
 
     def __init__(self, link: ExpertLink, stream: Stream, group: Group | None = None) -> None:
         self._group = group or Group()
@@ -113,11 +113,11 @@ class Executors:
             self.paths.append("no experts are pulled in decode")
             return
         self.pulling = gpu.pulling = pulling = Pulling(copier, take_share)
-        experts, rows = Dispatch(self.link, replace(gpu, resident=None)), trial_rows(gpu.grouped)
+        experts, inputs = Dispatch(self.link, replace(gpu, resident=None)), trial_inputs(gpu.grouped)
 
         def trial() -> None:
-            for row in rows:
-                experts.submit(*row)
+            for arguments in inputs:
+                experts.submit(*arguments)
                 experts.wait()
 
         def seconds(share: float) -> float:
@@ -130,20 +130,20 @@ class Executors:
         how = " (measured)" if share is None else ""
         self.paths.append(f"in decode, the GPU pulls {pulling.share:.0%} of the sidecar's experts across PCIe{how}")
 
-    def set_switch(self, threshold: int | None, mailbox_rows: int, prefill_tokens: int) -> None:
+    def set_switch(self, threshold: int | None, step_tokens: int, prefill_tokens: int) -> None:
         if self.staging is None:
             self.paths.append("no streamed prefill")
             return
         if threshold:
             self.switch = Threshold(threshold)
         else:
-            timings = measure(self.dispatch(), self._stream, mailbox_rows)
+            timings = measure(self.dispatch(), self._stream, step_tokens)
             self.switch = MeasuredSwitch(timings, prefill_tokens)
         start = f"from {self.switch.point:,} tokens" if self.switch.point else "never beats the CPU"
         self.paths.append(f"streamed prefill {start}{'' if threshold else ' (measured)'}, {prefill_tokens:,} at once")
 
     def load_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> RoutedAdapter | None:
-        """From any thread, while steps run. None if the adapter leaves the routed experts alone."""
+        """Any thread may call it while steps run. It gives None if the adapter leaves the routed experts alone."""
         if not adapter.expert_rank:
             return None
         packed = self.link.add_adapter(adapter, share)
@@ -154,7 +154,7 @@ class Executors:
             raise
 
     def unload_adapter(self, adapter: RoutedAdapter | None) -> None:
-        """From any thread, once it has no seat. It waits for the steps under way."""
+        """Any thread may call it once the adapter is in no slot. It waits for the steps under way."""
         if adapter:
             if self._factors and adapter.placed:
                 self._factors.release(adapter.placed)
@@ -172,14 +172,14 @@ class Executors:
         return Dispatch(self.link, self._gpu, streamed_share, padding, slots)
 
     def refresh_experts(self) -> None:
-        """On the leader, once the arena has changed. Every rank copies its resident experts in again."""
+        """Has every rank copy its resident experts in again. Call it on rank 0 once the arena has changed."""
         self._group.tell("refresh_experts")
         if self.resident:
             self.resident.refresh()
         self._group.gather(None)
 
     def forget_counts(self) -> None:
-        """After made-up rows, whose routing says nothing."""
+        """Call it after made-up tokens, whose routing says nothing."""
         if self.resident:
             self.resident.counts.zero_()
 
@@ -195,6 +195,6 @@ class Executors:
         return self.staging.experts_moved if self.staging else 0
 
     def close(self) -> None:
-        self._stream.record_event().synchronize()
+        self._stream.synchronize()
         self._resources.close()
         self._copier = self._gpu = self._factors = self.resident = self.staging = self.pulling = None

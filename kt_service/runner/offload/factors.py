@@ -47,7 +47,7 @@ class GpuAdapters:
 
     @torch.inference_mode()
     def place(self, packed: PackedAdapter) -> Placed:
-        """From any thread. It goes layer by layer, since the driver may hold up steps while it pins memory."""
+        """Any thread may call it. It goes layer by layer, since the driver may hold up steps while it pins memory."""
         if packed.rank > (most := self._shapes.max_rank):
             raise RequestError("lora_path", f"its experts have rank {packed.rank}, over {most}; raise --max-lora-rank")
         with self._placing:
@@ -56,16 +56,16 @@ class GpuAdapters:
 
     @torch.inference_mode()
     def set_slot(self, slot: int, placed: Placed | None) -> None:
-        """It takes effect in order with the steps."""
+        """The change takes effect in order with the steps."""
         target = self.table[:, slot - 1]
         self._stream.write(target, placed.entries if placed else np.zeros(target.shape, np.int64))
         self._slots[slot] = placed
 
     def release(self, placed: Placed) -> None:
-        """From any thread."""
+        """Any thread may call it. It waits for the steps that may still read the factors."""
         if placed in list(self._slots.values()):
-            raise ValueError("an adapter must leave its seat before it is unloaded")
-        self._stream.record_event().synchronize()  # steps that were queued while it had a seat
+            raise ValueError("an adapter must leave its slot before it is unloaded")
+        self._stream.synchronize()  # steps that were queued while it was in a slot
         with self._placing:
             placed.let_go()
             self._placed.discard(placed)
@@ -104,7 +104,7 @@ class GpuAdapters:
 
 
 def entries_of(layer: AdapterLayer, stored: np.ndarray, address: int, experts: int) -> np.ndarray:
-    """For a layer whose bytes, `stored`, the kernels will find at that address."""
+    """The table's entries for a layer whose bytes, `stored`, the kernels will find at that address."""
     records = address + layer.common_bytes + layer.expert_bytes * np.arange(experts)
 
     def entry(part: AdapterPart) -> tuple[int | np.ndarray, ...]:

@@ -1,4 +1,4 @@
-"""A runner's connection to the sidecar: rows go into the mailbox, and the experts' weighted sums come back."""
+"""A runner's connection to the sidecar: tokens go into the mailbox, and the experts' weighted sums come back."""
 
 import importlib.util
 import os
@@ -67,12 +67,12 @@ class ExpertLink(ABC):
 
     @property
     def arena_fd(self) -> int:
-        """Read-only."""
+        """A read-only descriptor of the arena."""
         return self._descriptors.arena
 
     @property
     def mailbox_fd(self) -> int:
-        """It changes with the sidecar, but the memory behind it stays."""
+        """The descriptor changes with the sidecar, but the memory behind it stays."""
         return self._descriptors.mailbox
 
     @property
@@ -126,7 +126,7 @@ class ExpertLink(ABC):
             self.conversation.remove_adapter(added.number)
 
     def set_slot(self, slot: int, packed: _engine.PackedAdapter | None) -> None:
-        """No step under way may use the slot. The rows of an empty one get the base model's experts."""
+        """No step under way may use the slot. The tokens of an empty one get the base model's experts."""
         self._slots[slot] = added = None if packed is None else self._adapters[packed]
         self._client.seat(slot, added.number if added else 0)
 
@@ -136,14 +136,14 @@ class ExpertLink(ABC):
 
     @abstractmethod
     def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None) -> None:
-        """`layer` counts MoE layers. x is BF16 [rows, hidden]; ids (int32) and weights (FP32) are [rows, top_k].
+        """`layer` counts MoE layers. x is BF16 [tokens, hidden]; ids (int32) and weights (FP32) are [tokens, top_k].
 
-        `slots` is int32 [rows], with 0 for the base model.
+        `slots` is int32 [tokens], with 0 for the base model.
         """
 
     @abstractmethod
     def wait(self) -> Tensor:
-        """FP32 [rows, hidden], valid until the next `submit`."""
+        """Gives FP32 [tokens, hidden], valid until the next `submit`."""
 
     def end_step(self) -> None:
         """Call it once the step's results are on the host. If it raises, they must not be used."""
@@ -269,7 +269,7 @@ def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
 
 
 class ArenaLink(ExpertLink):
-    """It maps the leader's arena and adapters for this rank's GPU, and computes nothing."""
+    """A TP worker's link. Only rank 0 has a mailbox, so this just maps its arena and adapters for another GPU."""
 
     name = "on rank 0"
 

@@ -23,7 +23,7 @@ PROFILE_VERSION = 1
 
 
 def first_rates(settings: Settings, config: ModelConfig) -> np.ndarray | None:
-    """[MoE layers, experts], or None if the flags leave it to the saved profile."""
+    """How often each of [MoE layers, experts] is chosen, or None if the flags leave that to the saved profile."""
     strategy, shape = settings.kt_expert_placement_strategy, (len(config.moe_layers), config.num_experts)
     if (path := settings.init_expert_location) not in (None, "trivial"):  # SGLang's word for none
         if strategy in (None, "frequency"):
@@ -63,7 +63,7 @@ def _read_counts(path: str, config: ModelConfig) -> np.ndarray:
 
 
 class Profile:
-    """A profile only saves time, so no trouble with it stops a start or a step."""
+    """A model's expert popularity, kept for its next start. It only saves time, so no trouble with it is fatal."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -71,7 +71,7 @@ class Profile:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Profile":
-        """Named by the last router's weights, so that it follows a model to other folders and expert formats."""
+        """The file is named by the last router's weights, so it follows a model to other folders and formats."""
         config = checkpoint.config
         router = checkpoint.read(checkpoint.family.router_tensor(config.moe_layers[-1]))
         cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))

@@ -25,7 +25,7 @@ class Popularity:
         self._top_k = top_k
 
     def best(self, count: int) -> np.ndarray:
-        """In ascending order. Ties go to each layer in turn."""
+        """The most chosen experts' numbers, in ascending order. Ties go to each layer in turn."""
         layers, experts = self.rates.shape
         expert, layer = np.divmod(np.argsort(-self.rates.T, axis=None, kind="stable")[:count], layers)
         return np.sort(layer * experts + expert)

@@ -11,14 +11,14 @@ POLL_SECONDS = 1e-4
 
 
 class Event(Protocol):
-    """A point in a queue."""
+    """A point in a stream's work, which the device reaches in time."""
 
     def query(self) -> bool: ...
 
     def synchronize(self) -> None: ...
 
 
-class Reached:
+class ReachedEvent:
     def query(self) -> bool:
         return True
 
@@ -27,20 +27,23 @@ class Reached:
 
 
 class Stream:
-    """The CPU's, on which work is done by the time that its call returns."""
+    """The CPU's stream, whose work is done by the time that each call returns."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def current(self) -> AbstractContextManager[Any]:
-        """Inside it, torch's operations join this queue."""
+        """Inside it, torch's operations join this stream."""
         return nullcontext()
 
     def record_event(self) -> Event:
-        return Reached()
+        return ReachedEvent()
+
+    def synchronize(self) -> None:
+        self.record_event().synchronize()
 
     def wait_event(self, event: Event) -> None:
-        """Holds later work back until another queue has reached the event."""
+        """Holds later work back until another stream has reached the event."""
 
     def write(self, target: Tensor, values: Any) -> None:
         with self.current():

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,24 +16,16 @@ CLEAR_LEAD = 4  # once streaming is this many times as fast, the sidecar is time
 MIN_GAIN = 0.03  # of sharing; less may be noise
 
 
-class Switch(Protocol):
-    @property
-    def point(self) -> int | None:
-        """The fewest rows from which streaming beats the sidecar, if it ever does."""
-
-    def streamed_share(self, tokens: int) -> float: ...
-
-
 @dataclass(frozen=True)
 class Threshold:
-    point: int | None
+    point: int | None  # the fewest tokens from which streaming beats the sidecar, if it ever does
 
     def streamed_share(self, tokens: int) -> float:
         return float(self.point is not None and tokens >= self.point)
 
 
 class Timing(NamedTuple):
-    """Seconds for one layer."""
+    """The seconds that one layer takes for so many tokens on each path."""
 
     tokens: int
     sidecar: float
@@ -43,7 +35,7 @@ class Timing(NamedTuple):
 
 class MeasuredSwitch:
     def __init__(self, timings: list[Timing], max_tokens: int) -> None:
-        """Past the last timing, the sidecar's time grows with the rows, and the copies take as long as before."""
+        """Past the last timing, the sidecar's time grows with the tokens, and the copies take as long as before."""
         self.timings = timings
         tokens, last = np.arange(max_tokens + 1), timings[-1]
         timed_tokens, *columns = zip(*timings, strict=True)
@@ -61,8 +53,11 @@ class MeasuredSwitch:
         return float(self._shares[tokens])
 
 
-def measure(dispatch: Dispatch, stream: Stream, mailbox_rows: int) -> list[Timing]:
-    """On random rows and uniform routing. Every path meets the same layers, whose resident shares may differ.
+Switch = Threshold | MeasuredSwitch
+
+
+def measure(dispatch: Dispatch, stream: Stream, step_tokens: int) -> list[Timing]:
+    """Times each path on random tokens with uniform routing, in the same layers, since resident shares may differ.
 
     All ranks stream at once, as they will, and the slowest counts.
     """
@@ -79,16 +74,16 @@ def measure(dispatch: Dispatch, stream: Stream, mailbox_rows: int) -> list[Timin
         experts = replace(dispatch, streamed_share=share, may_fetch_ahead=False)
         weights, ids = random(tokens, layout.experts).topk(grouped.top_k)
         inputs = random(tokens, layout.hidden).bfloat16(), ids.int(), weights
-        stream.record_event().synchronize()
+        stream.synchronize()
         start = time.perf_counter()
         dispatch.link.begin_step()
         experts.submit(layer, *inputs)
         experts.wait()
-        stream.record_event().synchronize()
+        stream.synchronize()
         dispatch.link.end_step()
         return float(max(group.gather(time.perf_counter() - start)))
 
-    return climb(lambda tokens, share: min(seconds(layer, tokens, share) for layer in layers), mailbox_rows)
+    return climb(lambda tokens, share: min(seconds(layer, tokens, share) for layer in layers), step_tokens)
 
 
 def climb(seconds: Callable[[int, float], float], max_tokens: int) -> list[Timing]:

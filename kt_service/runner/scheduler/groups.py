@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from kt_service.common.records import PAGE_TOKENS
 
-SPARE_PAGE = 0  # of each group: padding rows write to it, and tables name it where they hold nothing
+SPARE_PAGE = 0  # of each group: padding tokens write to it, and tables name it where they hold nothing
 
 
 @dataclass(frozen=True)
 class CacheGroup:
     page_tokens: int = PAGE_TOKENS  # the positions that a page stands for; 0: one page for the whole sequence
-    window: int = 0  # a row reads this many last positions, its own included; 0: all of them
+    window: int = 0  # a token reads this many last positions, its own included; 0: all of them
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens) if self.page_tokens else 1
@@ -20,7 +20,7 @@ class CacheGroup:
         return max(0, position + 1 - self.window) // self.page_tokens if self.window else 0
 
 
-FULL = CacheGroup()  # keys and values, or latents, of every position
+FULL = CacheGroup()  # keys and values, or MLA's latents, of every position
 STATE = CacheGroup(page_tokens=0)  # a recurrent layer's
 
 PageCopy = tuple[CacheGroup, int, int]  # from one page to another
@@ -32,12 +32,12 @@ class CacheSize:
 
     tokens: int
     running: int  # most sequences at once
-    step_tokens: int  # most rows that a layer attends for at once
+    step_tokens: int  # most tokens that a layer attends for at once
     keeps_prefixes: bool = False
 
     @property
     def snapshots(self) -> int:
-        """How many the prefix cache has room for while the most sequences run. It also uses what they leave."""
+        """The snapshots that fit while the most sequences run. The prefix cache also uses what those leave free."""
         return 8 + self.running // 4 if self.keeps_prefixes else 0
 
     def is_whole(self, group: CacheGroup) -> bool:
@@ -47,11 +47,11 @@ class CacheSize:
         return self.keeps_prefixes and self._owned_pages(group) == self._unwindowed_pages(group)
 
     def pages(self, group: CacheGroup) -> int:
-        """The spare page and the scratch pages included."""
+        """The size of the group's pool, with the spare page and the scratch pages."""
         return 1 + self.scratch_pages(group) + self._owned_pages(group)
 
     def scratch_pages(self, group: CacheGroup) -> int:
-        """A ring for the part of a chunk that is behind the window by the chunk's end."""
+        """The size of a ring of pages for the part of a chunk that is behind the window by the chunk's end."""
         if not 0 < group.window < self.tokens:
             return 0
         return min(group.pages_for(self.step_tokens + group.window) + 3, self._unwindowed_pages(group))

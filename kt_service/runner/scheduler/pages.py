@@ -17,7 +17,7 @@ THRIFTY_SHARE = 1 / 4  # of the cache's tokens
 
 
 class Root(NamedTuple):
-    """Sequences share pages only under the same one."""
+    """Sequences share pages only under the same root."""
 
     adapter: int  # the id of the one that computed them; 0 for the base model
     salt: str | None
@@ -32,8 +32,8 @@ class Node:
 
 
 class PrefixTree:
-    """A sequence holds a whole path from the root, and lets go of it tip first. So the node that has been unused for
-    longest is always a leaf, and every unused node can be evicted.
+    """Each edge is one page of tokens. A sequence holds a whole path from the root, and lets go of it tip first. So the
+    node that has been unused for longest is always a leaf, and every unused node can be evicted.
 
     A node may have a snapshot: copies of the pages that a sequence would go on writing to, or drop, after that point.
     """
@@ -89,7 +89,7 @@ class PrefixTree:
         self._free(self.snapshots.pop(node, []))
 
     def evict_node(self) -> None:
-        """Without an unused one, a snapshot: it may hold a part of a page that is wider than a node."""
+        """Without an unused node it evicts a snapshot, which may hold a part of a page that is wider than a node."""
         if self.unused:
             self._drop(next(iter(self.unused)))
         else:
@@ -198,7 +198,7 @@ class PageAllocator:
                 table[place] = SPARE_PAGE
 
     def release(self, sequence: Sequence, shared_tokens: int = 0) -> None:
-        """The whole pages of that many leading tokens are the tree's."""
+        """Frees the sequence's pages, but for those of its first `shared_tokens`, which are the tree's."""
         for group, table in sequence.pages.items():
             give_back = self.pools[group].give_back
             for page in table[shared_tokens // group.page_tokens if group in self.whole_groups else 0 :]:

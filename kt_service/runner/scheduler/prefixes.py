@@ -25,7 +25,7 @@ class Hit(NamedTuple):
         return len(self.path) * PAGE_TOKENS
 
     def pages_wanted(self, sequence: Sequence) -> int:
-        """Of those that count as free."""
+        """How many of the pages that count as free the sequence would take."""
         return FULL.pages_for(len(sequence.token_ids)) - sum(node.users > 0 for node in self.path)
 
 
@@ -86,7 +86,7 @@ class PrefixCache:
                 self._restore(sequence, hit.path[-1])
 
     def with_saves(self, chunk: Chunk) -> Chunk:
-        """Adds the snapshots that are due in a placed chunk: the marks, or else one to go on from after an end."""
+        """Adds the snapshots that are due in a placed chunk: the planned ones, or else one at its last page."""
         if not self._needs_snapshots or (last := page_edge(chunk.end)) <= chunk.start:
             return chunk
         if (claim := self._claims.get(sequence := chunk.sequence)) is None:
@@ -134,7 +134,7 @@ class PrefixCache:
         return shared_length(leader.token_ids, follower.token_ids, min(leader.prompt_length, follower.reusable))
 
     def _unshared_places(self, group: CacheGroup, position: int) -> range:
-        """Those in a table that a snapshot copies."""
+        """The places in a page table that a snapshot copies."""
         first = position // group.page_tokens if group in self._whole else group.first_page_read(position)
         return range(first, group.pages_for(position))
 
@@ -166,7 +166,7 @@ class PrefixCache:
                 sequence.pages[group][end // group.page_tokens - 1] = page
 
     def _keep(self, claim: Claim, position: int, snapshot: Pages) -> None:
-        """The one before stays while there is room, as a next turn may lack the answer's end: a stop string, say."""
+        """Keeps a snapshot. The one before stays while there is room, as a next turn may lack the answer's end."""
         node, snapshots = claim.path[position // PAGE_TOKENS - 1], self._tree.snapshots
         claim.passing = [(earlier, pages) for earlier, pages in claim.passing if snapshots.get(earlier) is pages]
         if len(claim.passing) > 1:
@@ -183,13 +183,16 @@ def _root(sequence: Sequence) -> Root:
 
 
 def choose_snapshot_positions(resumed: int, prompt_length: int, forks: Iterable[int]) -> list[int]:
-    """The positions to save at, in order. `forks` are those where other prompts are known to part from this one."""
+    """Guesses where later prompts will part from this one, since a state or a window can be saved only in passing.
+
+    `forks` are the positions where other prompts are known to part from it.
+    """
     guesses = [prompt_length - d for d in DISTANCES if prompt_length - d - resumed >= GAIN_PER_DISTANCE * d]
-    snapshot_positions = [resumed]
+    positions = [resumed]
     for position in sorted(map(page_edge, [*forks, *guesses])):
-        if position >= snapshot_positions[-1] + MIN_GAIN:
-            snapshot_positions.append(position)
-    return snapshot_positions[1:]
+        if position >= positions[-1] + MIN_GAIN:
+            positions.append(position)
+    return positions[1:]
 
 
 def page_edge(position: int) -> int:
@@ -197,7 +200,7 @@ def page_edge(position: int) -> int:
 
 
 def shared_length(ours: list[int], theirs: list[int], most: int) -> int:
-    """In whole pages. Its time grows with the result, not with the lists."""
+    """The common prefix's length, in whole pages. The time grows with the result, not with the lists."""
     end, shared, stride = min(len(ours), len(theirs), most), 0, PAGE_TOKENS
     while stride >= PAGE_TOKENS:
         if shared + stride <= end and ours[shared : shared + stride] == theirs[shared : shared + stride]:

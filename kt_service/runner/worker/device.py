@@ -58,7 +58,7 @@ def resolve_gpu_kernels(settings: Settings, device: torch.device) -> Settings:
 
 
 def triton_flags(settings: Settings) -> list[str]:
-    """Those given that ask for what only the Triton back end has."""
+    """The given flags that ask for what only the Triton back end has."""
     names = EXPERT_FLAGS + (() if settings.disable_cuda_graph else GRAPH_FLAGS)
     return [flag_of(name) for name in names if getattr(settings, name)]
 

@@ -27,7 +27,7 @@ Replay = Callable[[], Hidden]
 
 
 class SideStream(LoRAStream):
-    """What it reads or allocates needs no `record_stream`: each fork follows all earlier work, and is joined."""
+    """Runs LoRA beside the base products. Each fork follows all earlier work and is joined, so no `record_stream`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -42,7 +42,7 @@ class SideStream(LoRAStream):
 
 
 class Recorder:
-    """Its graphs share one pool of memory, so one's results are valid until the next one runs."""
+    """Captures CUDA graphs. They share one pool of memory, so one's results are valid until the next one runs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -71,7 +71,7 @@ class Recorder:
         return replay
 
     def seconds(self, run: Callable[[], object]) -> float:
-        """Of its quickest replay. The graph is not kept, so the pool must have another that is."""
+        """Times the quickest replay. The graph is not kept, so the pool must have another that is."""
         replay, stream = self.record(run), torch.cuda.current_stream(self._device)
         events = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPLAYS + 1)]
         for event in events:
@@ -82,7 +82,7 @@ class Recorder:
 
 
 def batch_sizes(settings: Settings, max_size: int) -> list[int]:
-    """Padding rows choose no experts, so they cost little, and the sizes may lie far apart."""
+    """Padding tokens choose no experts, so they cost little, and the sizes may lie far apart."""
     if settings.cuda_graph_bs:
         return sorted({min(size, max_size) for size in settings.cuda_graph_bs})
     max_size = min(max_size, settings.cuda_graph_max_bs or max_size)
@@ -111,7 +111,7 @@ class DecodeGraphs:
         context_length: int,
         device: torch.device,
     ) -> None:
-        """`experts` takes the mask of the padding rows, and the slots. With adapters, TRIAL_SLOT must hold one."""
+        """`experts` takes the mask of the padding tokens, and the slots. With adapters, TRIAL_SLOT must hold one."""
         self._forward, self._experts, self._groups, self._device = forward, experts, groups, device
         self._context_length = context_length
         self.sizes = sizes
@@ -131,7 +131,7 @@ class DecodeGraphs:
         return next(size for size in self.sizes if size >= rows)
 
     def run(self, batch: ForwardBatch, live_tokens: int) -> Hidden:
-        """The step is padded to one of the sizes."""
+        """The batch must be padded to one of the sizes."""
         size = len(batch.token_ids)
         graph = self._graphs[size, batch.lora_slots is not None]
         graph.inputs.token_ids.copy_(batch.token_ids)
@@ -160,17 +160,17 @@ class DecodeGraphs:
         return Graph(inputs, padding, self.recorder.record(partial(self._forward_anew, inputs)))
 
     def _trial_seconds(self, size: int, lora_stream: LoRAStream) -> float:
-        """No row chooses an expert, since the sidecar's time varies by more than the lanes differ."""
+        """Times a graph in which no expert is chosen, since the sidecar's time varies more than the streams'."""
         no_experts = self._experts(self._filled(-1, size, 1), None)
         inputs = self._padding_batch(size, no_experts, self._slots(size, TRIAL_SLOT, lora_stream))
         return self.recorder.seconds(partial(self._forward_anew, inputs))
 
     def _forward_anew(self, inputs: ForwardBatch) -> Hidden:
-        """A step remembers what its layers derive from its inputs, so each run gets a new one."""
+        """A batch remembers what its layers derive from its inputs, so each run gets a new one."""
         return self._forward(replace(inputs, lora_slots=inputs.lora_slots and replace(inputs.lora_slots)))
 
     def _padding_batch(self, size: int, experts: Experts, slots: LoRASlots | None) -> ForwardBatch:
-        """With page tables for the longest context."""
+        """Makes a batch of padding alone, with page tables for the longest context."""
         batch = make_batch([], self._groups, experts, self._device, padding=size, slots=slots)
         batches = {
             group: replace(paged, page_table=self._filled(SPARE_PAGE, size, group.pages_for(self._context_length)))

@@ -1,6 +1,6 @@
 """Lays a step's chunks end to end as tensors, which reach the device in one copy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -17,8 +17,8 @@ from kt_service.runner.scheduler.groups import SPARE_PAGE, CacheGroup
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
 
 ALIGNMENT = 4  # items; Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
-WARM_UP_TOKENS = (1, 8, 32, 128, 512)  # kernels choose their tiles by the rows
-WARM_UP_STARTS = (0, 512)  # and latent attention its form by the positions before them
+WARM_UP_TOKENS = (1, 8, 32, 128, 512)  # kernels choose their tiles by the number of tokens
+WARM_UP_STARTS = (0, 512)  # and MLA its form by the positions before them
 
 
 def make_batch(
@@ -30,13 +30,13 @@ def make_batch(
     padding: int = 0,
     slots: LoRASlots | None = None,
 ) -> ForwardBatch:
-    """`sampled` holds the tokens that stand-ins mean. A padding row is a sequence of one token on the spare page."""
+    """Negative ids stand in for the tokens in `sampled`. Each padding token is a sequence on the spare page."""
     ids = np.array([token for c in chunks for token in c.sequence.token_ids[c.start : c.end]] + [0] * padding)
-    rows = np.array([chunk.num_tokens for chunk in chunks] + [1] * padding)
+    lengths = np.array([chunk.num_tokens for chunk in chunks] + [1] * padding)
     ends = np.array([chunk.end for chunk in chunks] + [1] * padding)
-    spans = np.stack((rows.cumsum() - rows, rows, ends), 1)
-    owners = np.repeat(np.arange(len(rows)), rows)
-    positions = np.arange(len(ids)) + (ends - rows.cumsum())[owners]
+    spans = np.stack((lengths.cumsum() - lengths, lengths, ends), 1)
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    positions = np.arange(len(ids)) + (ends - lengths.cumsum())[owners]
 
     arrays = [ids, positions, spans]
     for group in groups:
@@ -72,8 +72,7 @@ def _given_embeds(chunks: list[Chunk], device: torch.device) -> Embeds | None:
     rows, values, first = [], [], 0
     for chunk in chunks:
         if has_embeds(chunk):
-            prompt = np.frombuffer(chunk.sequence.request.embeds or b"", np.float32)
-            values.append(prompt.reshape(chunk.sequence.prompt_length, -1)[chunk.start : chunk.end])
+            values.append(embeds_of(chunk))
             rows.append(first + np.arange(len(values[-1])))
         first += chunk.num_tokens
     if not rows:
@@ -81,6 +80,11 @@ def _given_embeds(chunks: list[Chunk], device: torch.device) -> Embeds | None:
     return Embeds(
         upload(np.concatenate(rows), torch.int64, device), upload(np.concatenate(values), torch.float32, device)
     )
+
+
+def embeds_of(chunk: Chunk) -> np.ndarray:
+    prompt = np.frombuffer(chunk.sequence.request.embeds or b"", np.float32)
+    return prompt.reshape(chunk.sequence.prompt_length, -1)[chunk.start : chunk.end]
 
 
 def has_embeds(chunk: Chunk) -> bool:
@@ -104,7 +108,7 @@ def _upload_together(arrays: list[np.ndarray], device: torch.device) -> list[Ten
     return [whole[start : start + array.size].view(array.shape) for array, start in zip(arrays, starts, strict=True)]
 
 
-def made_up_prompts(max_tokens: int, groups: Iterable[CacheGroup], slot: int = 0) -> Iterator[Chunk]:
+def made_up_prompts(max_tokens: int, groups: list[CacheGroup], slot: int = 0) -> Iterator[Chunk]:
     """Prompts for the warm-up, so that no request waits for the compiler, and too little memory shows at once.
 
     They lie on the spare page alone, so their results mean nothing.
@@ -117,7 +121,7 @@ def made_up_prompts(max_tokens: int, groups: Iterable[CacheGroup], slot: int = 0
         yield made_up_chunk(start, rows, groups, slot)
 
 
-def made_up_chunk(start: int, rows: int, groups: Iterable[CacheGroup], slot: int = 0) -> Chunk:
+def made_up_chunk(start: int, rows: int, groups: list[CacheGroup], slot: int = 0) -> Chunk:
     sequence = Sequence(Request("", [0] * (start + rows), SamplingParams()), start + rows + 1)
     sequence.cached, sequence.slot = start, slot
     for group in groups:

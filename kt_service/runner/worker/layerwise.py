@@ -1,6 +1,7 @@
-"""Chunks whose mixers take the rows piece by piece, while each MLP or MoE block takes them all at once.
+"""A prefill that goes layer by layer: mixers take its tokens in sub-batches, and each MLP or MoE block all at once.
 
-That bounds attention's memory in a long prefill, and lets the prefix cache save a layer's state in a chunk's middle.
+So the experts' weights cross PCIe once for a long prefill, attention's memory is bounded, and the prefix cache can save
+a layer's state in a chunk's middle.
 """
 
 from collections import defaultdict
@@ -17,7 +18,7 @@ from kt_service.runner.layers.batch import Caches, CausalLM, Experts, ForwardBat
 from kt_service.runner.offload.stream import Stream, upload
 from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
 from kt_service.runner.scheduler.sequence import Chunk
-from kt_service.runner.worker.inputs import upload_slots
+from kt_service.runner.worker.inputs import slots_of
 from kt_service.runner.worker.progress import Progress
 
 Copies = dict[CacheGroup, Tensor]  # on the device, int64 [2, copies]: the pages to read, and those to write
@@ -49,7 +50,7 @@ class LayerCaches:
 class SubBatch(NamedTuple):
     chunks: list[Chunk]
     batch: ForwardBatch
-    copies: Copies  # due in each layer, once it has mixed these rows
+    copies: Copies  # due in each layer, once it has mixed these tokens
 
 
 class LayerwisePrefill:
@@ -89,7 +90,7 @@ class LayerwisePrefill:
         self._last_layer.synchronize()
 
     def finish(self) -> tuple[Tensor, Tensor, LoRASlots | None]:
-        """Queues all that is left. Gives the last residual and delta, and their rows' slots."""
+        """Queues all that is left. Gives the last residual and delta, and their tokens' LoRA slots."""
         while not self.is_done:
             self._queue_layer()
         self._caches.copy(final_copies(self.chunks))
@@ -97,24 +98,15 @@ class LayerwisePrefill:
         return self._residual, self._delta, self._whole.lora_slots
 
     def drop(self, chunks: list[Chunk]) -> None:
-        """The others keep their cuts, which their scratch pages depend on."""
+        """Leaves those chunks out from now on. The others keep their cuts, which their scratch pages depend on."""
         gone = {chunk.sequence for chunk in chunks}
         stays = np.repeat([chunk.sequence not in gone for chunk in self.chunks], [c.num_tokens for c in self.chunks])
         rows = upload(np.flatnonzero(stays), torch.int64, self._residual.device)
         self._residual = self._residual[rows]
         self._delta = None if self._delta is None else self._delta[rows]
         self.chunks = [chunk for chunk in self.chunks if chunk.sequence not in gone]
-        left = [
-            (sub_batch, [chunk for chunk in sub_batch.chunks if chunk.sequence not in gone])
-            for sub_batch in self._sub_batches
-        ]
-        self._arrange(
-            [
-                sub_batch if len(kept) == len(sub_batch.chunks) else self._sub_batch(kept)
-                for sub_batch, kept in left
-                if kept
-            ]
-        )
+        left = [(old, [chunk for chunk in old.chunks if chunk.sequence not in gone]) for old in self._sub_batches]
+        self._arrange([old if len(kept) == len(old.chunks) else self._sub_batch(kept) for old, kept in left if kept])
 
     def _queue_layer(self) -> None:
         layer = self._layers[self._layers_done]
@@ -129,18 +121,14 @@ class LayerwisePrefill:
         batches = [sub_batch.batch for sub_batch in sub_batches]
         self._sub_batches, self._sizes = sub_batches, [len(batch.token_ids) for batch in batches]
         token_ids, positions = torch.cat([s.token_ids for s in batches]), torch.cat([s.positions for s in batches])
-        row_slots = np.repeat(
-            [chunk.sequence.slot for chunk in self.chunks], [chunk.num_tokens for chunk in self.chunks]
-        )
-        slots = upload_slots(row_slots, token_ids.device)
+        slots = slots_of(self.chunks, token_ids.device)
         self._whole = ForwardBatch(token_ids, positions, {}, self._experts(slots), slots)
 
     def _mix(self) -> Iterator[Tensor]:
         number = self._layers_done
         deltas = [None] * len(self._sub_batches) if self._delta is None else self._delta.split(self._sizes)
-        for residual, delta, sub_batch in zip(
-            self._residual.split(self._sizes), deltas, self._sub_batches, strict=True
-        ):
+        residuals = self._residual.split(self._sizes)
+        for residual, delta, sub_batch in zip(residuals, deltas, self._sub_batches, strict=True):
             yield self._layers[number].mix(residual, delta, sub_batch.batch)
             self._caches.copy_in(number, sub_batch.copies)
             self._progress.note_layer()
@@ -154,10 +142,10 @@ def final_copies(chunks: list[Chunk]) -> list[PageCopy]:
     return [copy for chunk in chunks for save in chunk.saves if save.position == chunk.end for copy in save.copies]
 
 
-def cut(chunks: list[Chunk], rows: int) -> Iterator[list[Chunk]]:
-    """Into pieces of at most that many rows, in order. A save in a chunk's middle ends a piece, which keeps it."""
+def cut(chunks: list[Chunk], max_tokens: int) -> Iterator[list[Chunk]]:
+    """Cuts chunks into sub-batches, in order. A save in a chunk's middle ends a sub-batch, which keeps it."""
     sub_batch: list[Chunk] = []
-    room = rows
+    room = max_tokens
     for chunk in chunks:
         start, midway = chunk.start, [save for save in chunk.saves if save.position < chunk.end]
         while start < chunk.end:
@@ -167,6 +155,6 @@ def cut(chunks: list[Chunk], rows: int) -> Iterator[list[Chunk]]:
             start, room = end, room - (end - start)
             if saves or not room:
                 yield sub_batch
-                sub_batch, room = [], rows
+                sub_batch, room = [], max_tokens
     if sub_batch:
         yield sub_batch

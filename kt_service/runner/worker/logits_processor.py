@@ -6,7 +6,7 @@ A request's state lasts from step to step, pre-empted or not, so a step's work d
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Self
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -16,21 +16,10 @@ from torch import Tensor
 from kt_service.common.records import Request
 from kt_service.runner.offload.stream import upload
 from kt_service.runner.scheduler.sequence import Sequence
+from kt_service.text.grammar.matchers import Matcher
 
 # A tally's whole part counts the token in the output. This is added while the repetition penalty applies to it.
 REPEATS = 0.5
-
-
-class Matcher(Protocol):
-    error: str | None
-
-    def is_ready(self) -> bool: ...
-
-    def next_mask(self) -> bytes | None: ...
-
-    def take(self, token: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class Bias:
@@ -55,7 +44,7 @@ class Bias:
 
 
 class LogitsProcessor:
-    """What one request needs to remember from step to step."""
+    """Keeps one request's bias, penalty counts and grammar from step to step."""
 
     def __init__(self, request: Request, eos_token_ids: Collection[int], matcher: Matcher | None) -> None:
         self._request, self._matcher = request, matcher
@@ -74,14 +63,9 @@ class LogitsProcessor:
     def of(
         cls, request: Request, eos_token_ids: Collection[int], open_matcher: Callable[[str], Matcher]
     ) -> Self | None:
-        """None for a request that needs none."""
-        logits_processor = cls(request, eos_token_ids, open_matcher(request.grammar) if request.grammar else None)
-        params = request.params
-        return (
-            logits_processor
-            if request.grammar or params.logit_bias or params.min_tokens or logits_processor._penalises
-            else None
-        )
+        """Gives None for a request that needs no processor."""
+        processor = cls(request, eos_token_ids, open_matcher(request.grammar) if request.grammar else None)
+        return processor if processor.is_active else None
 
     @property
     def error(self) -> str | None:
@@ -105,7 +89,7 @@ class LogitsProcessor:
         return self._matcher is None or self._matcher.is_ready()
 
     def take(self, token: int) -> None:
-        """Each token, as soon as the host knows it, so that the grammar's work overlaps the next step's layers."""
+        """Call it as soon as the host knows a token, so that the grammar's work overlaps the next step's layers."""
         if self._matcher:
             self._matcher.take(token)
 
@@ -157,35 +141,26 @@ class LogitsProcessor:
 
 
 def process_logits(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    """FP32 [sequences, vocabulary], changed in a copy and in the order in which transformers would."""
-    rows = [
-        row
+    """Changes a copy of FP32 [sequences, vocabulary] logits, in the order in which transformers would."""
+    processors: dict[int, LogitsProcessor] = {
+        row: processor
         for row, sequence in enumerate(sequences)
-        if sequence.logits_processor and sequence.logits_processor.is_active
-    ]
-    if not rows:
+        if (processor := sequence.logits_processor) and processor.is_active
+    }
+    if not processors:
         return logits
     logits, size, device = logits.clone(), logits.shape[1], logits.device
-    processors: dict[int, LogitsProcessor] = {row: sequences[row].logits_processor for row in rows}
-    for row, logits_processor in processors.items():
-        logits_processor.follow(sequences[row].token_ids, size, device)
-        if logits_processor.bias:
-            logits_processor.bias.add_to(logits[row])
+    for row, processor in processors.items():
+        processor.follow(sequences[row].token_ids, size, device)
+        if processor.bias:
+            processor.bias.add_to(logits[row])
 
-    if tallies := {
-        row: logits_processor.tally
-        for row, logits_processor in processors.items()
-        if logits_processor.tally is not None
-    }:
+    if tallies := {row: processor.tally for row, processor in processors.items() if processor.tally is not None}:
         index = upload(list(tallies), torch.int64, device)
         penalties = upload([processors[row].penalties for row in tallies], torch.float32, device)
         logits[index] = _penalised(logits[index], torch.stack(list(tallies.values())), penalties)
 
-    if masks := {
-        row: mask
-        for row, logits_processor in processors.items()
-        if (mask := logits_processor.allowed(size)) is not None
-    }:
+    if masks := {row: mask for row, processor in processors.items() if (mask := processor.allowed(size)) is not None}:
         index = upload(list(masks), torch.int64, device)
         logits[index] = logits[index].masked_fill_(_banned(list(masks.values()), device), -torch.inf)
     return logits
@@ -200,7 +175,7 @@ def _penalised(logits: Tensor, tallies: Tensor, penalties: Tensor) -> Tensor:
 
 
 def _banned(masks: list[np.ndarray], device: torch.device) -> Tensor:
-    """They travel as bits."""
+    """Gives the tokens that the masks forbid. The masks cross to the device as bits."""
     packed = upload(np.stack([np.packbits(mask, bitorder="little") for mask in masks]), torch.uint8, device)
     bits = upload([1 << bit for bit in range(8)], torch.uint8, device)
     return (packed[:, :, None] & bits).flatten(1)[:, : len(masks[0])] == 0

@@ -19,7 +19,7 @@ from kt_service.runner.offload.executors import ExpertPlan
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize
 
 GIB = 1 << 30
-SCORED_TOKENS = 128  # a prompt's logits exist for this many rows at a time
+SCORED_TOKENS = 128  # a prompt's logits exist for this many tokens at a time
 # Of the free memory, what the plan gives out unless told: the host has other tenants, and torch's GPU pool fragments.
 USABLE_SHARE = {"cpu": 0.5, "cuda": 0.85}
 MAX_USABLE_SHARE = 0.95  # with --mem-fraction-static, which launch lines set as high as 0.99
@@ -33,7 +33,7 @@ STEP_SHARE = 1 / 3  # one step's activations
 ADAPTERS_SHARE = 1 / 8  # LoRA's slots, unasked. A lone slot may take twice that, and with a LoRA flag four times
 MIN_STEP_TOKENS = 256
 LONG_CONTEXT = 131072
-FEW_RESIDENT = 0.03  # of the experts. Memory for fewer does more good as rows of a long prefill
+FEW_RESIDENT = 0.03  # of the experts. Memory for fewer does more good as tokens of a long prefill
 STAGING_BUFFER_BYTES = GIB  # 20 ms of PCIe 5: enough to cover the attention between two layers' experts
 MAX_PREFILL_TOKENS = 32768  # where computing takes several times as long as the copies
 
@@ -41,11 +41,9 @@ MAX_PREFILL_TOKENS = 32768  # where computing takes several times as long as the
 @dataclass(frozen=True)
 class Costs:
     page_bytes: Mapping[CacheGroup, int]  # of all layers together
-    row_bytes: int  # of a step's activations
+    row_bytes: int  # of a step's activations, for each token
     expert_bytes: int = 0  # 0: no routed expert can run on this device
-    prefill_bytes: Callable[[int], int] = lambda step_tokens: (
-        0
-    )  # to take that many rows through a layer of experts there
+    prefill_bytes: Callable[[int], int] = lambda tokens: 0  # to take that many through a layer of experts there
 
     def cache_bytes(self, size: CacheSize) -> int:
         return sum(size.pages(group) * page for group, page in self.page_bytes.items())
@@ -60,13 +58,13 @@ class MemoryPlan:
 
 
 def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | None, device: torch.device) -> Costs:
-    """Generous, since they cover temporary copies too."""
+    """The estimates are generous, since they cover temporary copies too."""
     page_bytes: Counter[CacheGroup] = Counter()
     for layer in model.layers:
         page_bytes.update(layer.mixer.page_bytes)
     zero = torch.zeros(1, dtype=torch.int32, device=device)
     residual = model.embed(ForwardBatch(zero, zero, {}, cast(Experts, None))).nbytes
-    carried = 2 * residual + 12 * config.hidden_size + 16 * config.num_experts  # by every row, through a whole layer
+    carried = 2 * residual + 12 * config.hidden_size + 16 * config.num_experts  # by every token, through a whole layer
     mlp = 16 * max(config.dense_width, config.shared_width)
     costs = Costs(page_bytes, carried + max(mlp, *(layer.mixer.row_bytes for layer in model.layers)))
     if grouped is None:
@@ -74,7 +72,7 @@ def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | Non
     return replace(
         costs,
         expert_bytes=grouped.layout.expert_bytes,
-        prefill_bytes=lambda rows: rows * carried + grouped.scratch_bytes(rows),
+        prefill_bytes=lambda tokens: tokens * carried + grouped.scratch_bytes(tokens),
     )
 
 
@@ -83,7 +81,7 @@ def max_step_tokens(settings: Settings, config: ModelConfig) -> int:
 
 
 def logits_bytes(settings: Settings, config: ModelConfig) -> int:
-    """For a prompt that is scored, or for sampling in the largest batch."""
+    """What the logits take while a prompt is scored, or while the largest batch is sampled."""
     return max(3 * SCORED_TOKENS, 12 * settings.max_running_requests) * config.vocab_size * 4
 
 
@@ -243,7 +241,7 @@ def _plan_streaming(settings: Settings, config: ModelConfig, costs: Costs, spare
 
 
 def _prefill_tokens(settings: Settings, config: ModelConfig, costs: Costs, size: float) -> int:
-    """Whole steps' rows, in this many bytes more than one step takes."""
+    """The most tokens, in whole steps, that fit in `size` bytes more than one step takes."""
     step_tokens = max_step_tokens(settings, config)
     longest = min(MAX_PREFILL_TOKENS, settings.max_running_requests * wanted_context(settings, config))
     return step_tokens * _most(
@@ -254,7 +252,7 @@ def _prefill_tokens(settings: Settings, config: ModelConfig, costs: Costs, size:
 
 
 def _streaming_bytes(plan: ExpertPlan, costs: Costs, step_tokens: int) -> int:
-    """Beyond what a step takes."""
+    """What streaming takes beyond the memory of an ordinary step."""
     activations = costs.prefill_bytes(max(plan.prefill_tokens, step_tokens)) - costs.prefill_bytes(step_tokens)
     return 2 * plan.staging_slots * costs.expert_bytes + activations
 

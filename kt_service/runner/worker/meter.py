@@ -23,7 +23,7 @@ SIDECAR_STATS_SECONDS = 1.0  # while requests run, the sidecar is asked for its 
 
 
 class Reading(NamedTuple):
-    """At the end of a step."""
+    """The clock and the sidecar's counts at the end of a step."""
 
     tokens: int
     seconds: float
@@ -55,12 +55,12 @@ class Meter:
         self._sidecar_counts, self._sidecar_asked_at = {"expert_reads": 0, "nanoseconds": 0}, -math.inf
 
     def time_handoff(self) -> None:
-        """While no step is under way. A step's hand-offs are then counted at this price."""
+        """Measures the price at which a step's hand-offs are counted. No step may be under way."""
         device = choose_device(self._device)
         self._trip_seconds = handoff_seconds(self._link, self._config.top_k, device, PROBE_TRIPS, PROBE_ROUNDS)
 
     def note(self, chunks: list[Chunk]) -> None:
-        """When a step's results have reached the host."""
+        """Call it when a step's results have reached the host."""
         prefills = [
             chunk.num_tokens for chunk in chunks if chunk.num_tokens > 1 or chunk.start < chunk.sequence.prompt_length
         ]
@@ -75,11 +75,11 @@ class Meter:
             self._steps += 1
 
     def interrupt(self) -> None:
-        """Something other than decoding takes time now."""
+        """Call it when something other than decoding takes time."""
         self._recent.clear()
 
     def counts(self) -> dict[str, Any]:
-        """Fields of CoreStats."""
+        """The fields of CoreStats that say where the steps' time has gone."""
         return {
             "prefilled_tokens": self._prefilled,
             "timed_steps": self._steps,
@@ -120,7 +120,7 @@ class Meter:
 
 @torch.inference_mode()
 def handoff_seconds(link: ExpertLink, top_k: int, device: torch.device, trips: int = 100, rounds: int = 20) -> float:
-    """On a GPU, inside a CUDA graph."""
+    """Times one trip to the sidecar and back for a token that chooses no expert; on a GPU, inside a CUDA graph."""
     x = torch.zeros(1, link.layout.hidden, dtype=torch.bfloat16, device=device)
     ids = torch.full((1, top_k), -1, dtype=torch.int32, device=device)
     weights = ids.float()

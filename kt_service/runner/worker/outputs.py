@@ -1,4 +1,7 @@
-"""Turns a step's last hidden states into tokens and scores. The head runs only on the rows that need it."""
+"""Samples tokens and scores them from a step's last hidden states, for only the positions that need it.
+
+A sequence's token depends on no other. On a GPU this only queues work, so that the next step is prepared meanwhile.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,13 +16,13 @@ from kt_service.runner.scheduler.sequence import Chunk, ChunkResult, Sequence
 from kt_service.runner.worker.logits_processor import process_logits
 from kt_service.runner.worker.memory import SCORED_TOKENS
 
-Head = Callable[[list[int]], Tensor]  # the logits of some of the step's rows
+Head = Callable[[list[int]], Tensor]  # the logits of the step's tokens at some indices
 FP32 = torch.finfo(torch.float32)
 LIKELY_NUCLEUS = 256  # on the CPU, top-p sorts the vocabulary only if this many tokens fall short
 
 
 class Outputs:
-    """Those of a step that may still be under way."""
+    """A step's sampled tokens and scores, which the device may still be computing."""
 
     def __init__(self, chunks: list[Chunk], head: Head, stream: Stream) -> None:
         self.chunks = chunks
@@ -59,7 +62,7 @@ class Outputs:
 
 
 class PendingLogprobs:
-    """The log-probability of each row's token, and the alternatives of the rows in `asking`."""
+    """Brings to the host the log-probability of each row's token, and the alternatives of the rows in `asking`."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, asking: dict[int, SamplingParams], stream: Stream) -> None:
         logprobs = logits.log_softmax(-1)

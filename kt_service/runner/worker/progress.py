@@ -12,7 +12,7 @@ from kt_service.runner import kernels
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.offload.stream import Event, Stream
 
-MAX_EVENTS = 4096  # more than a GPU's queue holds
+MAX_EVENTS = 4096  # more than a GPU can have queued
 # Their work on the host always ends: arithmetic, Triton's compiling, reading weights, and waiting for a sidecar to
 # start, which has a guard of its own.
 FINITE_WORK = (kernels.__name__, checkpoint.__name__, sidecar.__name__)
@@ -28,11 +28,11 @@ class Progress:
         group.obey("has_progressed", self.has_progressed)
 
     def note_layer(self) -> None:
-        """After queuing a prefill's layer, or a piece of one. A decode step is slow only in the sidecar or on a CPU."""
+        """Call it after queuing a prefill's layer or sub-batch. A decode is slow only in the sidecar or on a CPU."""
         self._layers.append(self._stream.record_event())
 
     def has_progressed(self) -> bool:
-        """Since the last call, on any rank. A rank that hangs soon makes the others wait."""
+        """Whether any rank has moved on since the last call. A rank that hangs soon makes the others wait."""
         has_ended_layer = False
         with self._stream.current():  # which also chooses this thread's GPU
             while self._layers and self._layers[0].query():

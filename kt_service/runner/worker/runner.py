@@ -37,7 +37,7 @@ class Runner:
         plan: MemoryPlan,
         overlaps: bool,
     ) -> None:
-        self.model, self.loader, self.stream, self.group = model, loader, stream, loader.group
+        self.model, self.stream, self.group = model, stream, loader.group
         self._kernels, self._device = loader.kernels, stream.device
         self.executors, self.experts, self.plan = executors, executors.link, plan
         self._adapters, self.adapter_slots, self.cache_size = adapters, adapters.slots, plan.cache
@@ -63,11 +63,11 @@ class Runner:
         return self.experts.mailbox_fd
 
     def has_progressed(self) -> bool:
-        """From any thread: whether a step has moved on since the last call."""
+        """Whether a step has moved on since the last call. Any thread may ask."""
         return self.progress.has_progressed()
 
     def warm_up(self) -> None:
-        """Rows in an empty slot launch LoRA's kernels as well as all the base model's."""
+        """Compiles the kernels. Tokens in an empty LoRA slot launch LoRA's as well as all the base model's."""
         max_tokens = min(self.cache_size.step_tokens, self.plan.context_length)
         with self._working(), self._sidecar_awake():
             for chunk in made_up_prompts(max_tokens, self.cache_groups, min(1, self.adapter_slots)):
@@ -75,7 +75,7 @@ class Runner:
                 no_experts = self._dispatch(0, upload([[-1]] * chunk.num_tokens, torch.int32, self._device), slots)
                 batch = make_batch([chunk], self.cache_groups, no_experts, self._device, slots=slots)
                 self._logits(*self._forward(batch), slots, [0] * min(chunk.num_tokens, SCORED_TOKENS))
-            self.stream.record_event().synchronize()
+            self.stream.synchronize()
 
     def record_graphs(self, sizes: list[int]) -> DecodeGraphs:
         experts, with_adapters, context = partial(self._dispatch, 0), self.adapter_slots > 0, self.plan.context_length
@@ -83,17 +83,17 @@ class Runner:
             self.graphs = DecodeGraphs(
                 self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device
             )
-            self.stream.record_event().synchronize()
+            self.stream.synchronize()
             self.executors.forget_counts()
         return self.graphs
 
     def load_adapter(self, source: Path | Adapter) -> LoadedAdapter:
-        """From any thread, while steps run. If it raises RequestError, nothing is left of the adapter."""
+        """Any thread may call it while steps run. If it raises RequestError, nothing is left of the adapter."""
         with self.stream.current():  # which also chooses this thread's GPU
             return self._adapters.load(self._adapters.open(source))
 
     def unload_adapter(self, adapter: LoadedAdapter) -> None:
-        """Once it has no seat. It may take long, so it too is for another thread."""
+        """The adapter must be in no slot. This may take long, so it too is for another thread."""
         self._adapters.unload(adapter)
 
     def set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
@@ -121,7 +121,7 @@ class Runner:
 
     @contextmanager
     def head_of(self, chunks: list[Chunk]) -> Iterator[Head]:
-        """A step whose logits the caller reads. It brings them to the host inside."""
+        """Runs a step whose logits the caller reads. The caller must bring them to the host inside the block."""
         with self._working(), self._sidecar_awake():
             yield self._compute(chunks, self._streamed_share(chunks), None)
 
@@ -132,7 +132,7 @@ class Runner:
             return self._begin_prefill(chunks, self.executors.streamed_share(tokens))
 
     def advance(self, prefill: LayerwisePrefill) -> Outputs | None:
-        """One layer. The last one gives outputs to `collect`; a prefill that never gets there needs `abandon`."""
+        """Computes a layer. The last gives outputs to `collect`; a prefill that never gets there needs `abandon`."""
         with self._working():
             prefill.advance()
             if not prefill.is_done:
@@ -140,7 +140,7 @@ class Runner:
             return Outputs(prefill.chunks, self._head(*prefill.finish()), self.stream)
 
     def drop_from(self, prefill: LayerwisePrefill, chunks: list[Chunk]) -> None:
-        """Between layers. Their pages are not touched again. At least one other chunk stays."""
+        """Drops some but not all chunks between two layers. Their pages are not touched again."""
         with self._working():
             prefill.drop(chunks)
 
@@ -149,7 +149,7 @@ class Runner:
         self.experts.end_step()
 
     def copy_pages(self, copies: list[PageCopy]) -> None:
-        """In every layer, and in order with the steps. No page is written twice."""
+        """Copies pages in every layer, in order with the steps. No page may be written twice."""
         with self._working():
             self._caches.copy(copies)
 
@@ -164,12 +164,12 @@ class Runner:
 
     def release(self) -> None:
         """Lets go of the weights, caches and graphs, which a closed runner's owner may outlive."""
-        self.stream.record_event().synchronize()
+        self.stream.synchronize()
         if self.graphs:
             self.graphs.close()
         self.graphs = None
         self.weights.close()
-        del self.model, self.loader, self._caches, self._adapters
+        del self.model, self._caches, self._adapters
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -184,29 +184,22 @@ class Runner:
         self.group.check()
 
     def _streamed_share(self, chunks: list[Chunk]) -> float:
-        rows = sum(chunk.num_tokens for chunk in chunks)
-        return 0 if rows == len(chunks) else self.executors.streamed_share(rows)
+        tokens = sum(chunk.num_tokens for chunk in chunks)
+        return 0 if tokens == len(chunks) else self.executors.streamed_share(tokens)
 
     def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Head:
-        rows = sum(chunk.num_tokens for chunk in chunks)
-        is_decode = rows == len(chunks)
+        tokens = sum(chunk.num_tokens for chunk in chunks)
+        is_decode = tokens == len(chunks)
         if not is_decode and any(map(saves_midway, chunks)):
             return self._head(*self._layerwise(chunks, streamed_share, sampled).finish())
         graphs = self.graphs
-        if graphs and (not is_decode or rows > graphs.sizes[-1] or any(map(has_embeds, chunks))):
+        if graphs and (not is_decode or tokens > graphs.sizes[-1] or any(map(has_embeds, chunks))):
             graphs = None
-        padding = graphs.size_for(rows) - rows if graphs else 0
+        padding = graphs.size_for(tokens) - tokens if graphs else 0
         slots = slots_of(chunks, self._device, padding)
-        batch = make_batch(
-            chunks,
-            self.cache_groups,
-            self._dispatch(streamed_share, None, slots),
-            self._device,
-            sampled,
-            padding,
-            slots,
-        )
-        hidden = graphs.run(batch, rows) if graphs else self._forward(batch, notes_layers=not is_decode)
+        experts = self._dispatch(streamed_share, None, slots)
+        batch = make_batch(chunks, self.cache_groups, experts, self._device, sampled, padding, slots)
+        hidden = graphs.run(batch, tokens) if graphs else self._forward(batch, notes_layers=not is_decode)
         self._caches.copy(final_copies(chunks))
         return self._head(*hidden, slots)
 
@@ -220,8 +213,8 @@ class Runner:
             slots = slots_of(part, self._device)
             return make_batch(part, self.cache_groups, experts(slots), self._device, sampled, slots=slots)
 
-        rows = self.cache_size.step_tokens
-        return LayerwisePrefill(chunks, self.model, self._caches, batch_of, experts, rows, self.stream, self.progress)
+        tokens = self.cache_size.step_tokens
+        return LayerwisePrefill(chunks, self.model, self._caches, batch_of, experts, tokens, self.stream, self.progress)
 
     def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: LoRASlots | None) -> Experts:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)

@@ -66,7 +66,7 @@ def open_group(settings: Settings, kept: KeptModel, device: torch.device) -> Gro
 
 
 def follow(on_ready: Callable[[], None], place: dict[str, Any], settings: dict[str, Any], model: str) -> None:
-    """The life of a follower's process."""
+    """The entry point of a TP worker's process."""
     group, chosen = Follower(**place), Settings(**settings)
     runner, _ = _start_rank(chosen, KeptModel.at(model).open(), group.device, group)
     on_ready()
@@ -99,7 +99,7 @@ def _start_rank(
             kernels.keep_to_share(group.rank, group.size)
 
         def least(measure: Callable[[], Any]) -> Any:
-            """What every rank can count on. None is no bound."""
+            """Gives the size that every rank can count on. None is no bound."""
             group.gather(None)  # no rank is still taking memory
             sizes = group.gather(measure())
             return sizes[0] and min(sizes) // ranks_per_device(device, group.size)
@@ -156,7 +156,7 @@ def _start_rank(
             raise StartError(
                 "the GPU ran out of memory at the start; free it, or lower --chunked-prefill-size"
             ) from None
-        group.gather(None)  # a follower that cannot start says so now
+        group.gather(None)  # a TP worker that cannot start says so now
         runner.resources = resources.pop_all()
     sizes = config.vocab_size, plan.context_length, plan.cache.tokens
     return runner, RunnerInfo(*sizes, device.type, kernels.name, link.name, tuple(paths), config.hidden_size)

@@ -1,4 +1,4 @@
-"""Runners that compute each step together. The leader repeats its calls to the followers as plain records."""
+"""Tensor parallelism: rank 0 repeats its runner's calls to the TP workers as plain records."""
 
 import os
 import threading
@@ -20,7 +20,7 @@ from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.lora.adapters import LoadedAdapter
 from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
 from kt_service.runner.scheduler.sequence import Chunk, Save, Sequence
-from kt_service.runner.worker.inputs import has_embeds
+from kt_service.runner.worker.inputs import embeds_of, has_embeds
 from kt_service.runner.worker.layerwise import LayerwisePrefill
 from kt_service.runner.worker.outputs import Head, Outputs
 from kt_service.runner.worker.runner import Runner
@@ -31,7 +31,7 @@ UNSAMPLED = SamplingParams(seed=0)
 class TPLeader(Runner):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._numbers: dict[LoadedAdapter, int] = {}  # as the followers know them
+        self._numbers: dict[LoadedAdapter, int] = {}  # as the TP workers know them
         self._next_numbers = count()
 
     def load_adapter(self, source: Path | Adapter) -> LoadedAdapter:
@@ -128,7 +128,7 @@ class TPWorker(Runner):
         return None
 
     def _on_unload_adapter(self, number: int) -> None:
-        with self._slots_changed:  # this errand may have overtaken the order that empties its seat
+        with self._slots_changed:  # this request may have overtaken the order that empties its slot
             self._slots_changed.wait_for(lambda: number not in self._slots.values())
         if loaded := self._loaded.pop(number, None):
             self.unload_adapter(loaded)
@@ -174,11 +174,8 @@ class TPWorker(Runner):
 
 
 def _chunk_record(chunk: Chunk, groups: list[CacheGroup]) -> list[Any]:
-    """What the layers need. Of the tokens and embeddings, that is only the chunk's own."""
-    sequence, embeds = chunk.sequence, None
-    if has_embeds(chunk):
-        prompt = np.frombuffer(sequence.request.embeds or b"", np.float32).reshape(sequence.prompt_length, -1)
-        embeds = prompt[chunk.start : chunk.end]
+    """Describes a chunk for a TP worker. Of the tokens and embeddings, it holds only the chunk's own."""
+    sequence, embeds = chunk.sequence, embeds_of(chunk) if has_embeds(chunk) else None
     pages = [np.array(sequence.pages[group][: group.pages_for(chunk.end)], np.int32) for group in groups]
     saves = [(save.position, _copy_records(save.copies, groups)) for save in chunk.saves]
     return [chunk.start, sequence.token_ids[chunk.start : chunk.end], embeds, sequence.slot, pages, saves]

@@ -42,7 +42,7 @@ class TrainerGroup:
         return self._thread.submit(work, *arguments)
 
     def receive(self, payload: Payload, target: np.ndarray | None = None) -> None:
-        """On the group's thread."""
+        """Receives one broadcast, into `target` if there is one. Call it on the group's thread."""
         try:
             if target is None or self._device.type == "cuda":
                 buffer = torch.empty(payload.size, dtype=torch.uint8, device=self._device)

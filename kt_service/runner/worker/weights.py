@@ -42,7 +42,7 @@ class RankWeights:
             raise StartError(f"{next(iter(weights))} could not be replaced ({problems[0]}); check its format")
 
     def refresh_experts(self) -> None:
-        """After the arena has changed."""
+        """Copies the resident experts in again, after the arena has changed."""
         with torch.inference_mode(), self._stream.current():
             self._executors.refresh_experts()
 
@@ -70,14 +70,18 @@ class RankWeights:
         try:
             with torch.inference_mode(), self._stream.current():
                 rewrite(self._model, self._loader.for_rewrite(self.checkpoint), layer)
-            self._stream.record_event().synchronize()
+            self._stream.synchronize()
         except Exception as error:  # on a follower it would end the group
             problem = str(error) or type(error).__name__
         return list(filter(None, self._ranks.gather(problem)))
 
 
 def rewrite(model: CausalLM, load: Loader, layer: int | None) -> None:
-    """`load` builds on the host. No layer means the embedding and the head."""
+    """Gives a layer new weights in place, so that graphs keep their addresses. None means the embedding and the head.
+
+    `load` builds the layer afresh on the host, and each tensor is copied over the served one. So whatever a layer
+    derives from its weights, by stacking, sharding or arithmetic, follows them.
+    """
     if layer is None:
         load.config = replace(load.config, num_layers=0)
         served: Any = model
@@ -95,7 +99,7 @@ def rewrite(model: CausalLM, load: Loader, layer: int | None) -> None:
 
 
 def _tensor_pairs(served: Any, fresh: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
-    """It follows the fresh object, which has no caches."""
+    """Pairs each served tensor with its fresh one. It walks the fresh object, which has no caches."""
     if fresh is None or fresh is served or id(fresh) in seen or isinstance(fresh, TorchBackend | LoRASite):
         return
     if type(served) is not type(fresh):

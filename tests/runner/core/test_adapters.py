@@ -1,4 +1,4 @@
-"""Adapters in a running loop, on a small model."""
+"""Adapters in a running core, on a small model."""
 
 from collections import defaultdict
 

@@ -111,7 +111,7 @@ def test_batches_above_the_largest_graph_run_eagerly(gpu, folder, options, sizes
 )
 def test_mixed_adapters_in_graphs(gpu, folder, reference, adapted, monkeypatch, resident, overlaps):
     folders, mixed = adapted
-    monkeypatch.setattr(DecodeGraphs, "_trial_seconds", lambda graphs, size, lane: (lane is IN_ORDER) == overlaps)
+    monkeypatch.setattr(DecodeGraphs, "_trial_seconds", lambda graphs, size, side: (side is IN_ORDER) == overlaps)
     with gpu_loop(gpu, folder, kt_num_gpu_experts=resident, max_lora_rank=20, skip_server_warmup=not overlaps) as core:
         assert any(path.startswith("4 LoRA slots up to rank 20 (") for path in core.info.paths)
         load_all(core, folders)
@@ -137,18 +137,18 @@ def test_the_first_product_overlaps_in_the_batches_where_that_is_faster(folder, 
         assert torch.equal(without, emptied) and not torch.allclose(residuals[-1], without, rtol=0.05)
 
         load_all(core, adapted[0])
-        lane, steps = core.runner.graphs.recorder.side_stream, 3
+        side, steps = core.runner.graphs.recorder.side_stream, 3
         for taken, overlaps in ((["low"], False), ([None, None], False), ([None, "low"], True)):
-            joins = lane.joins
+            joins = side.joins
             with taking(core, taken):
                 complete(core, *(request(str(n), [7], max_tokens=steps) for n in range(len(taken))))
-            assert lane.joins - joins == overlaps * steps * LAYERS * 3  # qkv, the output and the router
+            assert side.joins - joins == overlaps * steps * LAYERS * 3  # qkv, the output and the router
 
 
 @every_gpu
 @pytest.mark.parametrize("slots", [3, pytest.param(1, marks=pytest.mark.long)])
 def test_mixed_adapters_in_a_long_prefill(gpu, folder, adapted, slots):
-    """With one slot they take turns, so each is seated over another."""
+    """With one slot they take turns, so each replaces another."""
     folders, mixed = adapted
     options = {"kt_gpu_prefill_token_threshold": 2, "kt_num_gpu_experts": 2, "chunked_prefill_size": 40}
     with gpu_loop(gpu, folder, max_loras_per_batch=slots, **options) as core:
@@ -203,7 +203,7 @@ def test_parity_on_each_side_of_the_switch_point(gpu, folder, reference, thresho
         calls = core.experts.stats()["calls"]
         assert_parity(core, reference, ["prefill batched"])  # 138 tokens
         assert (core.experts.stats()["calls"] == calls) == streams
-        # Four pieces of attention, and the weights move once.
+        # Four sub-batches of attention, and the weights move once.
         assert core.runner.executors.streamed_experts == streams * LAYERS * EXPERTS
 
 

@@ -1,4 +1,4 @@
-"""Grammars, penalties and scores from admission through the step loop, on random weights."""
+"""Grammars, penalties and scores from admission through the engine core, on random weights."""
 
 import json
 import os

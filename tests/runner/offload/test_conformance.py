@@ -60,7 +60,7 @@ class EngineLink:
 
     def __init__(self, arena, gpu_arena, activation, limit):
         self._harness = Harness(arena, "auto", (1,), activation=activation, limit=limit)
-        self.arena, self.choices, self.added, self._seats = gpu_arena, 0, [], [None] * SLOTS
+        self.arena, self.choices, self.added, self._slots = gpu_arena, 0, [], [None] * SLOTS
         self.begin_step = self.end_step = lambda: None
 
     def add_adapter(self, adapter, share):
@@ -71,12 +71,12 @@ class EngineLink:
         self.added.remove(packed)
 
     def set_slot(self, slot, packed):
-        self._seats[slot - 1] = packed
+        self._slots[slot - 1] = packed
 
     def submit(self, layer, x, ids, weights, slots):
         self.choices += int((ids >= 0).sum())
         rows = x.cpu().view(torch.int16).numpy(), ids.cpu().numpy(), weights.cpu().numpy()
-        sums = self._harness.run(*rows, layer, None if slots is None else slots.cpu().numpy(), self._seats)
+        sums = self._harness.run(*rows, layer, None if slots is None else slots.cpu().numpy(), self._slots)
         self._sums = torch.from_numpy(sums).to(x.device)
 
     def wait(self):
@@ -89,7 +89,7 @@ class Rig:
     def __init__(self, executors, layers, activation, share, device):
         self.executors, self._layers, self._activation, self._share = executors, layers, activation, share
         self.choices = 0
-        self._device, self._rng, self._seats = device, np.random.default_rng(1), [None] * SLOTS
+        self._device, self._rng, self._slots = device, np.random.default_rng(1), [None] * SLOTS
 
     def load(self, form):
         factors = adapter_of(self._rng, self.executors.link.arena.layout, ADAPTERS[form], form)
@@ -97,7 +97,7 @@ class Rig:
 
     def set_slot(self, slot, adapter):
         self.executors.set_slot(slot, adapter and adapter.routed)
-        self._seats[slot - 1] = adapter
+        self._slots[slot - 1] = adapter
 
     @torch.inference_mode()
     def step(self, adapted=True):
@@ -105,8 +105,8 @@ class Rig:
         slots = np.arange(1, len(batches[0][0]) + 1, dtype=np.int32) % (SLOTS + 1) * adapted
         experts = self.executors.dispatch(self._share, slots=torch.tensor(slots).to(self._device) if adapted else None)
         for layer, (weights, (x, ids, routing)) in enumerate(zip(self._layers, batches, strict=True)):
-            seats = [adapter and adapter.factors.layers[layer] for adapter in self._seats]
-            expected = run_experts(weights, x, ids, routing, slots, seats, **self._activation)
+            in_slots = [adapter and adapter.factors.layers[layer] for adapter in self._slots]
+            expected = run_experts(weights, x, ids, routing, slots, in_slots, **self._activation)
             self.choices += (ids >= 0).sum()
             x[-1] = np.nan  # the row that chooses nothing
             experts.submit(layer, *to_device(x, ids, routing, self._device))
@@ -250,11 +250,11 @@ def test_adapters_take_turns_and_give_their_memory_back(kernels):
     with rig_of(kernels, BF16, "swiglu", 0.7, "all three", spare_bytes=ROOM_FOR_ONE) as rig:
         first, second = rig.load("fused"), rig.load("shared outer")
         assert (first.routed.placed.place, second.routed.placed.place) == (ON_THE_GPU, IN_PLACE)
-        for seats in [(first, None, second), (second, first, first), (second, None, None)]:
-            for slot, adapter in enumerate(seats, 1):
+        for in_slots in [(first, None, second), (second, first, first), (second, None, None)]:
+            for slot, adapter in enumerate(in_slots, 1):
                 rig.set_slot(slot, adapter)
             rig.step()
-        with pytest.raises(ValueError, match="leave its seat"):
+        with pytest.raises(ValueError, match="leave its slot"):
             rig.executors.unload_adapter(second.routed)
         rig.executors.unload_adapter(first.routed)
         rig.set_slot(3, third := rig.load("fused"))
@@ -323,7 +323,7 @@ def test_the_simulation_notices_an_adapter_that_is_not_waited_for(monkeypatch, h
         rig.executors.unload_adapter(adapter.routed)
 
 
-def test_the_simulation_notices_a_seat_that_is_written_beside_the_steps():
+def test_the_simulation_notices_a_slot_that_is_written_beside_the_steps():
     with rig_of(PLAIN, BF16, "swiglu", 0, "resident") as rig:
         rig.executors._factors._stream = rig.executors._copier.stream
         rig.set_slot(1, rig.load("fused"))
@@ -332,7 +332,7 @@ def test_the_simulation_notices_a_seat_that_is_written_beside_the_steps():
 
 
 @pytest.mark.parametrize("side", ["computing", "copying"])
-def test_the_simulation_notices_a_queue_that_does_not_wait(monkeypatch, side):
+def test_the_simulation_notices_a_stream_that_does_not_wait(monkeypatch, side):
     follow = LateStream.wait_event
     waits = {"computing": lambda stream: type(stream) is not LateStream, "copying": lambda stream: not stream.followed}[
         side
