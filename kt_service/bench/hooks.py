@@ -108,6 +108,13 @@ class Paths:
         executors.switch = chosen
 
 
+def expert_paths(runner: Runner) -> dict[str, float | None]:
+    """What the runner's start has chosen for the routed experts."""
+    executors, plan = runner.executors, runner.plan.experts
+    share = executors.pulling.share if executors.pulling else 0
+    return {"resident_slots": plan.resident_slots, "switch_point": executors.switch_point, "pull_share": share}
+
+
 def distributions(runner: Runner, token_ids: list[int], window: int) -> Iterator[tuple[Tensor, list[int]]]:
     """Gives log-probabilities [tokens, vocabulary] with the tokens that follow. Each window starts afresh."""
     window = min(window, runner.plan.context_length)

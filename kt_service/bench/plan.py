@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from kt_service.bench.inputs import uniform_trace
-from kt_service.bench.memory import proportional_size
+from kt_service.bench.launched import proportional_size
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.shaped import add_shape_arguments, shaped
 from kt_service.bench.trials import check_room, time_round, trial_core
@@ -74,7 +74,7 @@ def _predict(on_ready: Callable[[Figures], None], settings: dict[str, Any], prom
 def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
     import torch
 
-    from kt_service.bench.hooks import Replay
+    from kt_service.bench.hooks import Replay, expert_paths
     from kt_service.runner.worker.device import choose_device
 
     device = choose_device(settings.device)
@@ -102,9 +102,7 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
         return figures | {
             "ram_mib": proportional_size(psutil.Process()) >> 20,
             "cache_tokens": core.info.cache_tokens,
-            "resident_slots": core.runner.plan.experts.resident_slots,
-            "switch_point": core.runner.executors.switch.point,
-            "pull_share": pulling.share if (pulling := core.runner.executors.pulling) else 0,
+            **expert_paths(core.runner),
         }
 
 

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -233,19 +233,18 @@ def start_core(
     with ExitStack() as resources:
         kept = model if isinstance(model, KeptModel) else resources.enter_context(keep_model(settings, model))
         checkpoint = kept.open()
-        config = checkpoint.config
         check_first_adapters(first, checkpoint)
         runner, info = start_runner(settings, kept, checkpoint, address, keeps_profile)
         resources.callback(runner.close)
         is_thrifty = info.device == "cpu" and settings.max_total_tokens is None
-        scheduler = Scheduler(
-            runner.cache_groups, runner.cache_size, runner.adapter_slots, config.eos_token_ids, is_thrifty
-        )
-        matchers = resources.enter_context(closing(Matchers(settings, kept.address, info.vocab_size)))
-        weights = resources.enter_context(closing(Updater(kept, runner.weights, runner.experts, scheduler)))
-        registry = resources.enter_context(
-            closing(LoRARegistry(runner, scheduler, ThreadPoolExecutor(1, "kt-adapters")))
-        )
+        eos = checkpoint.config.eos_token_ids
+        scheduler = Scheduler(runner.cache_groups, runner.cache_size, runner.adapter_slots, eos, is_thrifty)
+        matchers = Matchers(settings, kept.address, info.vocab_size)
+        resources.callback(matchers.close)
+        weights = Updater(kept, runner.weights, runner.experts, scheduler)
+        resources.callback(weights.close)
+        registry = LoRARegistry(runner, scheduler, ThreadPoolExecutor(1, "kt-adapters"))
+        resources.callback(registry.close)
         weights.catch_up()
         load_first_adapters(first, registry)
         return EngineCore(
@@ -255,7 +254,7 @@ def start_core(
             experts=runner.experts,
             registry=registry,
             weights=weights,
-            meter=Meter(runner.experts, runner.executors, config, info.device),
+            meter=Meter(runner.experts, runner.executors, checkpoint.config, info.device),
             matchers=matchers,
             max_queued=settings.max_queued_requests,
             resources=resources.pop_all(),

@@ -57,7 +57,7 @@ class LoRARegistry:
             self._check_load(name, source)
         except RequestError as error:
             return self._refuse(error)
-        adapter = LoRARef(next(self._ids), name, "" if isinstance(source, Adapter) else os.fspath(source))
+        adapter = LoRARef(next(self._ids), "" if isinstance(source, Adapter) else os.fspath(source))
         work = self._worker.submit(self._runner.load_adapter, source if isinstance(source, Adapter) else Path(source))
         self._loading[name] = Change(adapter, _promise(), work)
         return self._loading[name].answer

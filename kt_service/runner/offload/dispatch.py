@@ -179,8 +179,7 @@ class Dispatch:
         streamed = np.argsort(-tokens_of, kind="stable")[: round(self.streamed_share * np.count_nonzero(tokens_of))]
         streamed = gpu.group.agree(streamed)  # or a near tie in one rank's routing could shift every share
         if self.streamed_share < 1:
-            self._post(
-                layer, x, upload(np.where(np.isin(chosen, streamed), -1, chosen), torch.int32, x.device), weights
-            )
+            rest = np.where(np.isin(chosen, streamed), -1, chosen)
+            self._post(layer, x, upload(rest, torch.int32, x.device), weights)
         gpu.staging.fetch(layer, gpu.group.share_of(np.sort(streamed)), MIN_GROUPS)
         gpu.staging.run(work)

@@ -95,7 +95,7 @@ class ExpertLink(ABC):
             self._client.reconnect(descriptors.doorbell, connection.fileno())
             self._begin(address)
             for added in self._adapters.values():
-                added.number = self.conversation.add_adapter(added.file)
+                added.number = self._channel.add_adapter(added.file)
             for slot, added in self._slots.items():
                 self._client.seat(slot, added.number if added else 0)
 
@@ -111,9 +111,8 @@ class ExpertLink(ABC):
                 share(memfd)
             try:
                 with self._adapters_lock:
-                    self._adapters[packed] = _SidecarAdapter(
-                        self.conversation.add_adapter(memfd), memfd, holder.pop_all()
-                    )
+                    number = self._channel.add_adapter(memfd)
+                    self._adapters[packed] = _SidecarAdapter(number, memfd, holder.pop_all())
             except protocol.RefusedError as error:
                 raise RequestError("lora_path", str(error)) from None
         return packed
@@ -123,7 +122,7 @@ class ExpertLink(ABC):
         with self._adapters_lock, suppress(ServiceError):  # a dead sidecar holds nothing
             added = self._adapters.pop(packed)
             added.holder.close()
-            self.conversation.remove_adapter(added.number)
+            self._channel.remove_adapter(added.number)
 
     def set_slot(self, slot: int, packed: _engine.PackedAdapter | None) -> None:
         """No step under way may use the slot. The tokens of an empty one get the base model's experts."""
@@ -160,6 +159,13 @@ class ExpertLink(ABC):
         """What the sidecar has done for this client, as it goes on counting."""
         return self._client.tally
 
+    def borrow_arena(self) -> int:
+        """Gives a writable descriptor of the arena, which the caller closes."""
+        return self._channel.borrow_arena()
+
+    def return_arena(self) -> None:
+        self._channel.return_arena()
+
     def stats(self) -> dict[str, Any]:
         return protocol.ask(self._address, "stats")
 
@@ -172,7 +178,7 @@ class ExpertLink(ABC):
             self._close_descriptors()
 
     def _begin(self, address: str) -> None:
-        self._address, self.conversation = address, protocol.ClientChannel(address, self._connection)
+        self._address, self._channel = address, protocol.ClientChannel(address, self._connection)
         self._rows = self._open_steps = 0
         self._lookout = threading.Thread(
             target=_give_up_at_hang_up, args=(self._connection, self._client), name="kt-lookout", daemon=True

@@ -117,9 +117,8 @@ class ResidentExperts:
         self.swaps += len(slots)
 
     def _copy_in(self, numbers: np.ndarray, slots: np.ndarray) -> Event:
-        self._copier.stream.wait_event(
-            self._stream.record_event()
-        )  # steps that are under way may still read these slots
+        # Steps that are under way may still read these slots.
+        self._copier.stream.wait_event(self._stream.record_event())
         self._held[slots] = numbers
         places, ranks = np.divmod(slots, self._group.size)
         if (own := ranks == self._group.rank).any():

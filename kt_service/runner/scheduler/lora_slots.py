@@ -9,7 +9,6 @@ class LoRARef:
     """A loaded adapter, as requests refer to it."""
 
     id: int  # from 1, and never given again: a name may come back with other weights
-    name: str
     path: str
     loaded: Any = None  # the runner's tensors
     references: int = 0  # sequences that wait, run or have a step under way

@@ -254,7 +254,7 @@ class Scheduler:
         passed over, and comes first as soon as it has that.
         """
         tokens, places = sum(sequence.uncached for sequence in present), self._size.running - len(self._running)
-        slots_are_contested = False
+        is_contested = False
         if self._has_new_prefixes:
             self._short_of_pages, self._has_new_prefixes = None, False
         for sequence in list(self._waiting):
@@ -264,10 +264,8 @@ class Scheduler:
                 return
             if not sequence.is_ready:
                 continue
-            if sequence.adapter and not self._lora_slots.has_room(
-                sequence.adapter, sequence.number, slots_are_contested
-            ):
-                slots_are_contested = True
+            if sequence.adapter and not self._lora_slots.has_room(sequence.adapter, sequence.number, is_contested):
+                is_contested = True
                 continue
             places -= 1
             if self._prefixes.will_have_more(sequence, hit := self._prefixes.look_up(sequence)):

@@ -28,7 +28,7 @@ Sources = dict[ExpertPart, tuple[StoredWeight, Block]]
 
 class ExpertWeights:
     def __init__(self, link: ExpertLink) -> None:
-        self._link, self._encoding = link, encoding_of(link.arena.layout)
+        self._link, self._encoding = link, encoding_of(link.layout)
         self._threads = min(len(os.sched_getaffinity(0)), MAX_PACKERS)
         self._borrowed: _engine.Arena | None = None
 
@@ -54,7 +54,7 @@ class ExpertWeights:
     def borrow(self) -> None:
         """Gets the arena for writing. No other client may have it, and none can attach until it is given back."""
         try:
-            descriptor = self._link.conversation.borrow_arena()  # each time: a restarted sidecar knows of no loan
+            descriptor = self._link.borrow_arena()  # each time: a restarted sidecar knows of no loan
         except protocol.RefusedError as error:
             raise StartError(str(error)) from None
         try:
@@ -67,7 +67,7 @@ class ExpertWeights:
         if self._borrowed is not None:
             self._borrowed = None
             with suppress(ServiceError):  # the next step says so
-                self._link.conversation.return_arena()
+                self._link.return_arena()
 
     def mark_dirty(self) -> None:
         self._arena.begin_update()

@@ -45,6 +45,9 @@ class Costs:
     expert_bytes: int = 0  # 0: no routed expert can run on this device
     prefill_bytes: Callable[[int], int] = lambda tokens: 0  # to take that many through a layer of experts there
 
+    def step_bytes(self, tokens: int) -> int:
+        return tokens * self.row_bytes + self.prefill_bytes(tokens)
+
     def cache_bytes(self, size: CacheSize) -> int:
         return sum(size.pages(group) * page for group, page in self.page_bytes.items())
 
@@ -89,10 +92,7 @@ def fit_step(settings: Settings, config: ModelConfig, costs: Costs, free: int) -
     """--chunked-prefill-size is an upper bound, and launch lines set it far above what a small GPU holds."""
     step_tokens = max_step_tokens(settings, config)
     min_tokens = max(MIN_STEP_TOKENS, settings.max_running_requests)
-    while (
-        step_tokens > min_tokens
-        and step_tokens * costs.row_bytes + costs.prefill_bytes(step_tokens) > STEP_SHARE * free
-    ):
+    while step_tokens > min_tokens and costs.step_bytes(step_tokens) > STEP_SHARE * free:
         step_tokens = max(min_tokens, step_tokens // 2)
         settings = replace(settings, chunked_prefill_size=step_tokens)
     return settings
@@ -142,9 +142,7 @@ def plan_memory(
     """
     context, step_tokens = wanted_context(settings, config), max_step_tokens(settings, config)
     cure = "free some memory" if settings.gpu_memory is None or device_type == "cpu" else "raise --gpu-memory"
-    room = max(
-        0, free - step_tokens * costs.row_bytes - logits_bytes(settings, config) - costs.prefill_bytes(step_tokens)
-    )
+    room = max(0, free - costs.step_bytes(step_tokens) - logits_bytes(settings, config))
     share = USABLE_SHARE[device_type]
     if static is not None:
         if static < room * MAX_USABLE_SHARE:
@@ -165,10 +163,8 @@ def plan_memory(
     usable = int(room * share)
 
     def tokens_in(size: float, running: int) -> int:
-        pages = _most(
-            settings.max_running_requests * FULL.pages_for(context), size, lambda n: bytes_of(n * PAGE_TOKENS, running)
-        )
-        return pages * PAGE_TOKENS
+        max_pages = settings.max_running_requests * FULL.pages_for(context)
+        return PAGE_TOKENS * _most(max_pages, size, lambda pages: bytes_of(pages * PAGE_TOKENS, running))
 
     def bytes_of(tokens: int, running: int) -> int:
         return costs.cache_bytes(cache_of(tokens, running))
@@ -244,11 +240,8 @@ def _prefill_tokens(settings: Settings, config: ModelConfig, costs: Costs, size:
     """The most tokens, in whole steps, that fit in `size` bytes more than one step takes."""
     step_tokens = max_step_tokens(settings, config)
     longest = min(MAX_PREFILL_TOKENS, settings.max_running_requests * wanted_context(settings, config))
-    return step_tokens * _most(
-        -(-longest // step_tokens),
-        costs.prefill_bytes(step_tokens) + size,
-        lambda n: costs.prefill_bytes(n * step_tokens),
-    )
+    max_steps, allowed = -(-longest // step_tokens), costs.prefill_bytes(step_tokens) + size
+    return step_tokens * _most(max_steps, allowed, lambda steps: costs.prefill_bytes(steps * step_tokens))
 
 
 def _streaming_bytes(plan: ExpertPlan, costs: Costs, step_tokens: int) -> int:

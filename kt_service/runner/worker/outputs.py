@@ -94,9 +94,8 @@ def _score(chunk: Chunk, end_row: int, head: Head, stream: Stream) -> Iterator[P
         positions = chunk.scored[done : done + SCORED_TOKENS]
         logits = head([end_row - chunk.end + position - 1 for position in positions])
         tokens = upload(chunk.sequence.token_ids[positions.start : positions.stop], torch.int64, logits.device)
-        yield PendingLogprobs(
-            logits, tokens, dict.fromkeys(range(len(positions)), params) if params.alternatives else {}, stream
-        )
+        asking = dict.fromkeys(range(len(positions)), params) if params.alternatives else {}
+        yield PendingLogprobs(logits, tokens, asking, stream)
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:

@@ -210,7 +210,7 @@ def _prepare_gpu_paths(settings: Settings, runner: Runner) -> list[str]:
 
 
 def _record_graphs(settings: Settings, runner: Runner) -> list[str]:
-    largest = min(runner.plan.cache.running, runner.plan.cache.step_tokens)
+    largest = min(runner.cache_size.running, runner.cache_size.step_tokens)
     graphs = runner.record_graphs(batch_sizes(settings, largest))
     sizes, overlapped = (", ".join(map(str, sizes)) for sizes in (graphs.sizes, graphs.overlapped))
     lines = [f"CUDA graphs for batches of {sizes}{', and none above' * (graphs.sizes[-1] < largest)}"]
