@@ -96,8 +96,8 @@ class ExpertLink(ABC):
             self._begin(address)
             for added in self._adapters.values():
                 added.number = self._channel.add_adapter(added.file)
-            for slot, added in self._slots.items():
-                self._client.seat(slot, added.number if added else 0)
+            for slot, held in self._slots.items():
+                self._client.seat(slot, held.number if held else 0)
 
     def add_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> _engine.PackedAdapter:
         """Packs its routed part and gives that to the sidecar. Any thread may, while steps run.

@@ -14,8 +14,9 @@ from torch import Tensor
 from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
-from kt_service.runner import distributed as ranks
 from kt_service.runner.distributed.adapters import SentAdapter, exported_pairs
+from kt_service.runner.distributed.channel import Descriptor
+from kt_service.runner.distributed.members import Follower
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.lora.adapters import LoadedAdapter
 from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
@@ -37,10 +38,10 @@ class TPLeader(Runner):
     def load_adapter(self, source: Path | Adapter) -> LoadedAdapter:
         adapter, number = self._adapters.open(source), next(self._next_numbers)
         with ExitStack() as files, ExitStack() as undo:
-            routed: list[ranks.Descriptor] = []
+            routed: list[Descriptor] = []
 
             def keep(file: int) -> None:
-                routed.append(ranks.Descriptor(copy := os.dup(file)))
+                routed.append(Descriptor(copy := os.dup(file)))
                 files.callback(os.close, copy)
 
             with self.stream.current():
@@ -116,7 +117,7 @@ class TPWorker(Runner):
         for name in dir(self):
             if name.startswith("_on_"):
                 self.group.obey(name.removeprefix("_on_"), getattr(self, name))
-        cast(ranks.Follower, self.group).serve(around=self._working)
+        cast(Follower, self.group).serve(around=self._working)
 
     def _on_load_adapter(self, number: int, sent: list[Any]) -> str | None:
         try:
