@@ -1,40 +1,52 @@
 """The table of routes."""
 
+from functools import partial
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
 from kt_service.common.errors import RequestError, ServiceError
-from kt_service.server.api.admin.control import control_routes
+from kt_service.server.api.admin.control import CONTROL_COMMANDS, cache_routes
 from kt_service.server.api.admin.status import status_routes
-from kt_service.server.api.admin.weights import weight_routes
+from kt_service.server.api.admin.weights import WEIGHT_COMMANDS
+from kt_service.server.api.call import HttpCall
 from kt_service.server.api.generation import GenerationRoute
 from kt_service.server.api.openai.chat import ChatCall
 from kt_service.server.api.openai.completions import TextCall
+from kt_service.server.api.openapi import describe_routes
 from kt_service.server.api.sglang.generate import GenerateCall
 from kt_service.server.backend import Backend
-from kt_service.server.http.access import Access
-from kt_service.server.http.bodies import error_response, status_of
+from kt_service.server.http.access import AccessRules, Gate
+from kt_service.server.http.bodies import error_response, json_response, status_of
 from kt_service.server.page.routes import page_routes
 
+CALLS: dict[str, type[HttpCall]] = {
+    "/v1/chat/completions": ChatCall,
+    "/v1/completions": TextCall,
+    "/generate": GenerateCall,
+}
+COMMANDS = CONTROL_COMMANDS | WEIGHT_COMMANDS
 NOT_SERVED = {"/v1/embeddings": "embeddings", "/encode": "embeddings", "/v1/images/{action}": "images"}
 
 
 def create_app(backend: Backend, host: str) -> FastAPI:
     """`host` is the address that the server listens on."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Access, backend.server_settings, host, backend.metrics)
+    app.add_middleware(Gate, AccessRules(backend.server_settings, host).refusal, backend.metrics)
     app.router.routes += [
-        Route("/v1/chat/completions", GenerationRoute(backend, ChatCall), methods=["POST"]),
-        Route("/v1/completions", GenerationRoute(backend, TextCall), methods=["POST"]),
-        Route("/generate", GenerationRoute(backend, GenerateCall), methods=["POST", "PUT"]),
+        *(Route(path, GenerationRoute(backend, call), methods=call.methods) for path, call in CALLS.items()),
+        *(Route(path, partial(kind.answer, backend), methods=kind.methods) for path, kind in COMMANDS.items()),
         *(_refusal(path, what) for path, what in NOT_SERVED.items()),
     ]
-    app.include_router(status_routes(backend))
-    app.include_router(control_routes(backend))
-    app.include_router(page_routes(backend))
-    app.include_router(weight_routes(backend))
+    for routes in (status_routes, cache_routes, page_routes):
+        app.include_router(routes(backend))
+
+    @app.get("/openapi.json")
+    def openapi() -> Response:  # not async, so that it runs in a thread and holds up no stream
+        shapes = {path: call.shape for path, call in CALLS.items()}
+        return json_response(describe_routes(app.routes, {**shapes, **COMMANDS}))
 
     async def report(_: Request, error: Exception) -> Response:
         backend.metrics.count_error(status_of(error))

@@ -17,7 +17,7 @@ from kt_service.common.settings import ServerSettings, Settings
 from kt_service.server.app import create_app
 from kt_service.server.backend import Backend, ServedModel
 from kt_service.server.concurrency import SWITCH_SECONDS, first_of
-from kt_service.server.http.access import Origins
+from kt_service.server.http.access import Gate, Origins
 from kt_service.server.http.bodies import error_response
 from kt_service.server.http.connections import KEEP_ALIVE_SECONDS, Connection, Connections, share_open_files
 from kt_service.server.runner_link import SHUTTING_DOWN
@@ -44,8 +44,8 @@ async def serve(
     shares = share_open_files(has_grpc=server_settings.grpc_port is not None)
     backend = Backend(settings, server_settings)
     host = listener.getsockname()[0]
-    connections = Connections(shares.http, backend.metrics)
-    app = connections.leaving_room(_with_farewell(create_app(backend, host)))
+    connections = Connections(shares.http)
+    app = Gate(_with_farewell(create_app(backend, host)), connections.refusal, backend.metrics)
     app = Origins(app, server_settings, host, backend.metrics)  # outermost, so that every error has CORS's headers
     http = HttpServer(app, listener, connections, server_settings.log_level)
     serving = asyncio.create_task(http.serve(sockets=[]))

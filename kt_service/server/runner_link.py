@@ -117,21 +117,12 @@ class RunnerLink:
             prefixes.add(prefix)
         self._abort_among(list(self._states.values()), (prefix,))
 
-    async def flush_cache(self) -> bool:
-        return await self.ask(wire.FLUSH)
-
-    async def routing(self) -> dict[str, Any]:
-        return await self.ask(wire.ROUTING)
-
     async def load_adapter(self, name: str, folder: str) -> None:
         await self._keeper.load(name, folder, self._load)
 
     async def restore_adapters(self) -> None:
         """Those that an earlier runner had."""
         await self._keeper.restore(self._load)
-
-    async def unload_adapter(self, name: str) -> None:
-        await self.ask(wire.UNLOAD, name)
 
     async def start(self) -> None:
         """Listens from now on. Returns at the first report, which names the adapters."""
@@ -184,6 +175,7 @@ class RunnerLink:
         self._socket.close()
 
     async def ask(self, kind: str, *arguments: Any) -> Any:
+        """Puts one of `wire`'s questions to the runner, and returns its answer or raises its error."""
         self._require_reachable()
         return await self._put_question(kind, *arguments)
 

@@ -17,13 +17,14 @@ from starlette.routing import Route
 
 from kt_service.common.settings import ServerSettings, Settings
 from kt_service.server.backend import Backend
+from kt_service.server.http.access import Gate
 from kt_service.server.http.connections import KEEP_ALIVE_SECONDS, OPENING_SECONDS, UPLOAD_SECONDS, Connections, Phase
 from kt_service.server.lifecycle import HttpServer
 from kt_service.server.metrics import Metrics
 from tests.server.serving import API_KEY, Server
 from tests.support.processes import wait_until
 
-MOST = 16
+LIMIT = 16
 HEALTH, LONG = (b"GET /%b HTTP/1.1\r\nHost: localhost\r\n\r\n" % route for route in (b"health", b"long"))
 UPLOAD = b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 8\r\n\r\n"
 REFUSED = UPLOAD.replace(b"generate", b"absent")
@@ -32,13 +33,13 @@ STALLS = {"silent": b"", "half of the headers": HEALTH[:25], "upload": UPLOAD + 
 
 class Rig:
     def __init__(self, listener):
-        self.connections, self.finish = Connections(MOST, Metrics()), asyncio.Event()
+        self.connections, self.finish = Connections(LIMIT), asyncio.Event()
         self._address, self._loop, self._now, self.callers = listener.getsockname(), asyncio.get_running_loop(), 0, []
         self._loop.time = lambda: self._now
         routes = [Route(f"/{name}", self._answer, methods=["GET", "POST"]) for name in ("health", "long", "generate")]
         routes.append(Route("/large", lambda _: Response(bytes(32 << 20))))
         self.server = HttpServer(
-            self.connections.leaving_room(Starlette(routes=routes)), listener, self.connections, "info"
+            Gate(Starlette(routes=routes), self.connections.refusal, Metrics()), listener, self.connections, "info"
         )
 
     async def _answer(self, request):
@@ -147,8 +148,8 @@ def test_a_flood_displaces_only_itself(run, stall):
         idle, long, slow = [await rig.call(data) for data in (HEALTH, LONG, UPLOAD)]
         assert await rig.status(idle) == 200
         await rig.send(slow, b"1234")
-        flood = [await rig.call(STALLS[stall]) for _ in range(3 * MOST)]
-        assert [await rig.is_closed(caller) for caller in flood] == [True] * (2 * MOST + 3) + [False] * (MOST - 3)
+        flood = [await rig.call(STALLS[stall]) for _ in range(3 * LIMIT)]
+        assert [await rig.is_closed(caller) for caller in flood] == [True] * (2 * LIMIT + 3) + [False] * (LIMIT - 3)
         await rig.send(idle, HEALTH)
         await rig.send(slow, b"5678")
         assert [await rig.status(caller) for caller in (idle, slow, await rig.call(HEALTH))] == [200] * 3
@@ -161,10 +162,10 @@ def test_a_flood_displaces_only_itself(run, stall):
 
 def test_requests_under_way_leave_room_for_health(run):
     async def scenario(rig):
-        callers = [await rig.call(LONG) for _ in range(2 * MOST)]
+        callers = [await rig.call(LONG) for _ in range(2 * LIMIT)]
         assert (await rig.status(callers[-1]), await rig.status(await rig.call(HEALTH))) == (503, 200)
         rig.finish.set()
-        assert {await rig.status(caller) for caller in callers[: MOST * 7 // 8]} == {200}
+        assert {await rig.status(caller) for caller in callers[: LIMIT * 7 // 8]} == {200}
 
     run(scenario)
 
@@ -217,7 +218,7 @@ def test_grpc_closes_silent_connections_and_ends_a_call_without_a_message(monkey
 
     async def scenario():
         backend = Backend(Settings(model="not started"), ServerSettings())
-        server, address = await listener.listen(backend, "127.0.0.1", 0, MOST)
+        server, address = await listener.listen(backend, "127.0.0.1", 0, LIMIT)
         try:
             reader, writer = await asyncio.open_connection(*address.split(":"))
             await reader.read()  # until it is closed

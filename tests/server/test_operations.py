@@ -8,8 +8,10 @@ import httpx
 import pytest
 from fastapi import Response
 
-from kt_service.common.settings import ServerSettings
-from kt_service.server.http.access import LOADING, Access
+from kt_service.common.settings import ServerSettings, Settings
+from kt_service.server.app import create_app
+from kt_service.server.backend import Backend
+from kt_service.server.http.access import LOADING, AccessRules, Gate
 from kt_service.server.http.request_log import LogEntry
 from kt_service.server.metrics import Metrics
 from tests.server.serving import ADMIN_KEY, API_KEY, ENDLESS, bearer
@@ -63,7 +65,7 @@ def test_the_plain_key_does_not_administer(managed):
 )
 def test_who_may_load_files(host, keys, headers, status):
     async def statuses():
-        in_process = httpx.ASGITransport(Access(Response(), ServerSettings(**keys), host, Metrics()))
+        in_process = httpx.ASGITransport(Gate(Response(), AccessRules(ServerSettings(**keys), host).refusal, Metrics()))
         async with httpx.AsyncClient(transport=in_process, base_url="http://localhost", headers=headers) as client:
             return {(await client.post(route)).status_code for route in LOADING}
 
@@ -72,7 +74,9 @@ def test_who_may_load_files(host, keys, headers, status):
 
 def test_a_line_feed_does_not_take_a_route_past_its_key():
     async def status():
-        in_process = httpx.ASGITransport(Access(Response(), ServerSettings(admin_api_key="b"), "::1", Metrics()))
+        in_process = httpx.ASGITransport(
+            create_app(Backend(Settings(model="m"), ServerSettings(admin_api_key="b")), "::1")
+        )
         async with httpx.AsyncClient(transport=in_process, base_url="http://localhost") as client:
             return (await client.post("/load_lora_adapter%0A")).status_code
 

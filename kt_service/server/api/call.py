@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from hashlib import blake2b
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import Field
 
@@ -95,6 +95,10 @@ class Call(ABC):
 
 
 class HttpCall(Call):
+    """A call that came over HTTP, and is answered with JSON or with server-sent events."""
+
+    shape: type[Fields]  # of the body
+    methods: ClassVar = ["POST"]
     # Seconds of silence after which a stream sends a comment. SGLang's own clients would take one for JSON.
     longest_silence: float | None = None
 

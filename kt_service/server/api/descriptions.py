@@ -45,7 +45,7 @@ def describe_server(backend: Backend) -> dict[str, Any]:
         "loaded_adapters": model.link.adapters,
         "pids": backend.pids,
         "internal_states": [asdict(model.link.stats)],
-        "version": _version(),
+        "version": version(),
     }
 
 
@@ -59,7 +59,7 @@ def describe_load(backend: Backend) -> dict[str, int]:
 
 
 @cache
-def _version() -> str | None:
+def version() -> str | None:
     with suppress(metadata.PackageNotFoundError):  # run from a source folder
         return metadata.version("kt-service")
     return None

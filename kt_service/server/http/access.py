@@ -2,7 +2,7 @@
 
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from hmac import compare_digest
 from ipaddress import ip_address
@@ -37,21 +37,20 @@ OWN_PAGE_HEADER = "x-kt-page"
 LONGEST_QUOTE = 200
 
 
-class Access:
-    """Refuses a request before its body is read."""
+class Gate:
+    """Middleware that refuses a request by its path and headers, before its body is read."""
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings, host: str, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
-        self._rules = AccessRules(settings, host)
+    def __init__(self, app: ASGIApp, refusal: Callable[[str, Headers], HTTPException | None], metrics: Metrics) -> None:
+        self._app, self._refusal, self._metrics = app, refusal, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if refusal := self._rules.refusal(scope["path"], Headers(scope=scope)):
+        if refusal := self._refusal(scope["path"], Headers(scope=scope)):
             self._metrics.count_error(refusal.status_code)
         await (error_response(refusal) if refusal else self._app)(scope, receive, send)
 
 
 class AccessRules:
-    """`host` is the address that the server listens on."""
+    """Says which key a route needs, over HTTP or gRPC. `host` is the address that the server listens on."""
 
     def __init__(self, settings: ServerSettings, host: str) -> None:
         self._api_key, self._admin_key = settings.api_key, settings.admin_api_key
@@ -80,7 +79,7 @@ class AccessRules:
 
 
 def is_page_file(path: str) -> bool:
-    """Those hold no data: the status page asks for a key."""
+    """The status page's files hold no data, so they need no key."""
     return path == "/" or path.startswith("/page/")
 
 
@@ -96,11 +95,14 @@ def _unauthorized(flag: str) -> HTTPException:
     return HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
 
 
-class Origins:
-    """Refuses foreign pages and names, and gives CORS to the pages that are allowed. `host` is the address served."""
+class Origins(Gate):
+    """Refuses foreign pages and host names, and gives CORS to the pages that are allowed.
+
+    Any page that the machine's user visits can make the browser send requests. `host` is the address served.
+    """
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, host: str, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
+        self._settings = settings
         named = map(_origin_pattern, settings.allowed_origins or ())
         self._cors = CORSMiddleware(
             app,
@@ -110,18 +112,14 @@ class Origins:
             allow_private_network=True,
             expose_headers=["Retry-After"],
         )
+        super().__init__(self._cors, self.refusal, metrics)
         # A site can point its own name at our address, and is then no foreign origin. Only `Host` shows that.
         # Starlette's TrustedHostMiddleware knows nothing of keys, and its refusal could not name the flag.
         self._checks_host = not settings.api_key and (ip_address(host).is_loopback or bool(settings.allowed_hosts))
         names = [*LOCAL_NAMES, socket.gethostname(), settings.host, *map(_checked_host, settings.allowed_hosts or ())]
         self._names = re.compile("|".join(_with_wildcards(_name_in(name)) for name in names))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if refusal := self._refusal(scope["path"], Headers(scope=scope)):
-            self._metrics.count_error(refusal.status_code)
-        await (error_response(refusal) if refusal else self._cors)(scope, receive, send)
-
-    def _refusal(self, path: str, headers: Headers) -> HTTPException | None:
+    def refusal(self, path: str, headers: Headers) -> HTTPException | None:
         if bears(headers, self._settings.api_key) or bears(headers, self._settings.admin_api_key):
             return None
         if self._checks_host and not self._is_ours(name := _name_in(headers.get("host", "localhost"))):
@@ -156,7 +154,7 @@ def _is_same_origin(origin: str, headers: Headers) -> bool:
 
 
 def _name_in(host: str) -> str:
-    """Without the port, an IPv6 address's brackets or a final dot."""
+    """Drops the port, an IPv6 address's brackets or a final dot."""
     parts = re.fullmatch(r"\[(.*)\](?::\d*)?|([^:]*?)\.?(?::\d*)?", host := host.lower())
     return (parts[1] or parts[2] or "") if parts else host
 

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import h11
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kt_service.server.http.bodies import error_response
-from kt_service.server.metrics import Metrics
 
 OPEN_FILES = 65536  # a connection takes one, and the usual limit of 1024 is less than the queue holds
 BACKLOG = 2048
@@ -26,7 +24,7 @@ NEVER_REFUSED = ("/health", "/metrics", "/abort_request")
 
 
 class Shares(NamedTuple):
-    """The most connections of each port."""
+    """How many connections each port may hold."""
 
     http: int
     grpc: int
@@ -52,14 +50,14 @@ class Phase(Enum):
 
 
 class Connections:
-    """Those of the HTTP port. Beyond `limit`, each new one takes the place of one that waits for its caller."""
+    """Holds the HTTP port's connections. Beyond `limit`, each new one displaces one that waits for its caller."""
 
-    def __init__(self, limit: int, metrics: Metrics) -> None:
-        self._limit, self._metrics = limit, metrics
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self.by_phase: dict[Phase, dict[Connection, None]] = {phase: {} for phase in Phase}  # each the oldest first
 
     async def accept(self, listener: socket.socket, new_connection: Callable[[], "Connection"]) -> NoReturn:
-        """One at a time. asyncio's own server accepts a whole backlog before any of it could be counted."""
+        """Accepts one at a time. asyncio's own server accepts a whole backlog before any of it could be counted."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         listener.listen(BACKLOG)
@@ -71,17 +69,11 @@ class Connections:
             except OSError:  # the caller has left, or the whole machine is short of files
                 await asyncio.sleep(RETRY_SECONDS)
 
-    def leaving_room(self, app: ASGIApp) -> ASGIApp:
+    def refusal(self, path: str, _: object) -> HTTPException | None:
         """Refuses requests before those under way hold every connection, so that /health can still come in."""
-
-        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-            if len(self.by_phase[Phase.ANSWERING]) <= self._limit * 7 // 8 or scope["path"] in NEVER_REFUSED:
-                return await app(scope, receive, send)
-            self._metrics.count_error(503)
-            problem = "the server has too many open requests; try again, or raise its `ulimit -n`"
-            await error_response(HTTPException(503, problem))(scope, receive, send)
-
-        return answer
+        if len(self.by_phase[Phase.ANSWERING]) <= self._limit * 7 // 8 or path in NEVER_REFUSED:
+            return None
+        return HTTPException(503, "the server has too many open requests; try again, or raise its `ulimit -n`")
 
     async def _make_room(self) -> None:
         while sum(map(len, self.by_phase.values())) >= self._limit:
@@ -93,7 +85,7 @@ class Connections:
 
 
 class Connection(H11Protocol):
-    """Adds deadlines to uvicorn's, which has one only between requests, and forgets that at the first byte."""
+    """Adds deadlines to uvicorn's connection, which has one only between requests and drops it at the first byte."""
 
     def __init__(self, connections: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)

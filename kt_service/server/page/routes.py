@@ -11,6 +11,7 @@ from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
 from kt_service.common.errors import UnavailableError
+from kt_service.runner import wire
 from kt_service.server.backend import Backend
 from kt_service.server.http.bodies import encode, json_response
 
@@ -29,11 +30,11 @@ def page_routes(backend: Backend) -> APIRouter:
     router, routing = APIRouter(), _SharedRouting(backend)
     files = {path.name: path.read_bytes() for path in FOLDER.iterdir() if path.suffix in MEDIA_TYPES}
 
-    @router.get("/")
+    @router.get("/", include_in_schema=False)
     async def page() -> Response:
         return await file("index.html")
 
-    @router.get("/page/{name}")
+    @router.get("/page/{name}", include_in_schema=False)
     async def file(name: str) -> Response:
         if name not in files:
             raise HTTPException(404)
@@ -79,6 +80,6 @@ class _SharedRouting:
     async def latest(self) -> str:
         async with self._turn:
             if time.monotonic() - self._answered_at > ROUTING_SECONDS:
-                self._encoded = encode(await self._backend.model().link.routing())
+                self._encoded = encode(await self._backend.model().link.ask(wire.ROUTING))
                 self._answered_at = time.monotonic()
             return self._encoded

@@ -1,7 +1,7 @@
-"""The routes that change the server: adapters, the cache and other requests."""
+"""The routes that change the server: their common base, and those for adapters, the cache and other requests."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -9,6 +9,8 @@ from pydantic import AfterValidator, Field
 
 from kt_service.checkpoint.adapter.startup import LONGEST_NAME
 from kt_service.common.errors import RequestError
+from kt_service.runner import wire
+from kt_service.server.api.call import Json
 from kt_service.server.backend import Backend, ServedModel
 from kt_service.server.concurrency import read_in_worker
 from kt_service.server.http.bodies import error_body, json_response, parse, read_body
@@ -30,79 +32,87 @@ Word = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 class Command(ClosedFields):
     """A route's body, and what the route does with it."""
 
+    methods: ClassVar = ["POST"]
+    needs_body: ClassVar = True
+
     @abstractmethod
-    async def carry_out(self, model: ServedModel) -> Any: ...
+    async def carry_out(self, model: ServedModel) -> Response: ...
+
+    @classmethod
+    def failure(cls, error: RequestError, model: ServedModel) -> Json:
+        """The members that SGLang's clients look for beside the error. Without any, it is an error like all others."""
+        raise error
+
+    @classmethod
+    async def answer(cls, backend: Backend, request: Request) -> Response:
+        body = await read_body(request) or (b"" if cls.needs_body else b"{}")
+        try:
+            with LogEntry(backend.server_settings, request.scope, body):
+                model = backend.model()
+                command = await read_in_worker(body, lambda: cls.read(parse(body)))
+                return await command.carry_out(model)
+        except RequestError as error:
+            return json_response(cls.failure(error, model) | error_body(error), 400)
 
 
-class LoadAdapter(Command):
+class AdapterCommand(Command):
+    lora_name: Word = Field(max_length=LONGEST_NAME)
+
+    def success(self, model: ServedModel) -> Response:
+        return json_response({"success": True, "error_message": "", "loaded_adapters": model.link.adapters})
+
+    @classmethod
+    def failure(cls, error: RequestError, model: ServedModel) -> Json:
+        return {"success": False, "error_message": str(error), "loaded_adapters": model.link.adapters}
+
+
+class LoadAdapter(AdapterCommand):
     unsupported: ClassVar = {"load_inplace": [False]}
 
-    lora_name: Word = Field(max_length=LONGEST_NAME)
     lora_path: Word = Field(max_length=LONGEST_PATH)
     pinned: bool = False  # to SGLang, never to be evicted; here no adapter is
 
-    async def carry_out(self, model: ServedModel) -> None:
+    async def carry_out(self, model: ServedModel) -> Response:
         if model.is_base(self.lora_name):
             raise RequestError("lora_name", f"{self.lora_name!r} means the base model; choose another name")
         await model.link.load_adapter(self.lora_name, self.lora_path)
+        return self.success(model)
 
 
-class UnloadAdapter(Command):
+class UnloadAdapter(AdapterCommand):
     ignored = ("lora_path",)  # some callers send what they loaded it with
 
-    lora_name: Word = Field(max_length=LONGEST_NAME)
-
-    async def carry_out(self, model: ServedModel) -> None:
-        await model.link.unload_adapter(self.lora_name)
+    async def carry_out(self, model: ServedModel) -> Response:
+        await model.link.ask(wire.UNLOAD, self.lora_name)
+        return self.success(model)
 
 
 class Abort(Command):
     rid: str = ""
     abort_all: bool = False
 
-    async def carry_out(self, model: ServedModel) -> None:
+    async def carry_out(self, model: ServedModel) -> Response:
         if self.rid or self.abort_all:
             model.link.abort("" if self.abort_all else self.rid)
-
-
-async def obey(backend: Backend, request: Request, kind: type[Command], if_empty: bytes = b"") -> Any:
-    body = await read_body(request) or if_empty
-    with LogEntry(backend.server_settings, request.scope, body):
-        model = backend.model()
-        command = await read_in_worker(body, lambda: kind.read(parse(body)))
-        return await command.carry_out(model)
-
-
-def control_routes(backend: Backend) -> APIRouter:
-    router = APIRouter()
-
-    async def change_adapters(request: Request, kind: type[Command]) -> Response:
-        link = backend.model().link
-        try:
-            await obey(backend, request, kind)
-            outcome, status = {"success": True, "error_message": ""}, 200
-        except RequestError as error:
-            outcome, status = {"success": False, "error_message": str(error)} | error_body(error), 400
-        return json_response(outcome | {"loaded_adapters": link.adapters}, status)
-
-    @router.post("/load_lora_adapter")
-    @router.post("/v1/load_lora_adapter")
-    async def load_adapter(request: Request) -> Response:
-        return await change_adapters(request, LoadAdapter)
-
-    @router.post("/unload_lora_adapter")
-    @router.post("/v1/unload_lora_adapter")
-    async def unload_adapter(request: Request) -> Response:
-        return await change_adapters(request, UnloadAdapter)
-
-    @router.post("/abort_request")
-    async def abort(request: Request) -> Response:
-        await obey(backend, request, Abort)
         return Response()
 
-    @router.api_route("/flush_cache", methods=["GET", "POST"])
+
+CONTROL_COMMANDS: dict[str, type[Command]] = {
+    "/load_lora_adapter": LoadAdapter,
+    "/v1/load_lora_adapter": LoadAdapter,
+    "/unload_lora_adapter": UnloadAdapter,
+    "/v1/unload_lora_adapter": UnloadAdapter,
+    "/abort_request": Abort,
+}
+
+
+def cache_routes(backend: Backend) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/flush_cache")
+    @router.post("/flush_cache")
     async def flush_cache() -> Response:
-        if await backend.model().link.flush_cache():
+        if await backend.model().link.ask(wire.FLUSH):
             return PlainTextResponse("Cache flushed.\n")
         return PlainTextResponse("The cache was not flushed, since requests run or wait.\n", 400)
 

@@ -4,15 +4,16 @@ import asyncio
 import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from pydantic import AfterValidator, Field, model_validator
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import GroupAddress, SentTensor
 from kt_service.runner import wire
-from kt_service.server.api.admin.control import Command, Word, obey
-from kt_service.server.backend import Backend, ServedModel
-from kt_service.server.http.bodies import encode_large, error_body, json_response
+from kt_service.server.api.admin.control import Command, Word
+from kt_service.server.api.call import Json
+from kt_service.server.backend import ServedModel
+from kt_service.server.http.bodies import encode_large, json_response
 from kt_service.sidecar.fingerprint import LONGEST_PATH, LONGEST_VERSION
 from kt_service.text.validation import Items, Whole, wrong
 
@@ -21,7 +22,7 @@ MAX_RANKS = 1 << 16
 MAX_DIMS, MAX_ITEMS = 8, 1 << 38  # of one tensor
 DEFAULT_GROUP = "weight_update_group"
 # The cache is always dropped, no graph needs capturing again, and the memory plan counts on torch's cache.
-NO_MATTER = ("flush_cache", "torch_empty_cache", "recapture_cuda_graph")
+IRRELEVANT = ("flush_cache", "torch_empty_cache", "recapture_cuda_graph")
 
 
 def _printable(max_bytes: int) -> AfterValidator:
@@ -44,7 +45,19 @@ Size = Annotated[Whole, Field(ge=1, le=MAX_ITEMS)]
 Shape = Annotated[Items[Size], Field(max_length=MAX_DIMS), AfterValidator(_plausible)]
 
 
-class NewWeights(Command):
+class WeightCommand(Command):
+    needs_body = False
+    constants: ClassVar[Json] = {}  # members that SGLang's answer always has
+
+    def success(self, message: str) -> Response:
+        return json_response({"success": True, "message": message} | self.constants)
+
+    @classmethod
+    def failure(cls, error: RequestError, model: ServedModel) -> Json:
+        return {"success": False, "message": str(error)} | cls.constants
+
+
+class NewWeights(WeightCommand):
     weight_version: Annotated[Word, _printable(LONGEST_VERSION)] | None = None
     abort_all_requests: bool = False
 
@@ -57,18 +70,19 @@ class NewWeights(Command):
 
 
 class FromDisk(NewWeights):
-    ignored = (*NO_MATTER, "is_async", "keep_pause", "token_step")  # the last is a trainer's own count
+    ignored = (*IRRELEVANT, "is_async", "keep_pause", "token_step")  # the last is a trainer's own count
     unsupported: ClassVar = {"load_format": ["auto", "safetensors"]}
+    constants: ClassVar = {"num_paused_requests": 0}
 
     model_path: Annotated[Word, _printable(LONGEST_PATH)]
 
-    async def carry_out(self, model: ServedModel) -> str:
+    async def carry_out(self, model: ServedModel) -> Response:
         version = await self.update(model, wire.FROM_DISK, self.model_path)
-        return f"The weights are those of {self.model_path}, as version {version}."
+        return self.success(f"The weights are those of {self.model_path}, as version {version}.")
 
 
 class FromTrainer(NewWeights):
-    ignored = NO_MATTER
+    ignored = IRRELEVANT
 
     names: Items[Name] = Field(min_length=1)
     dtypes: Items[Name]
@@ -83,15 +97,15 @@ class FromTrainer(NewWeights):
                 raise wrong(field, f"a list with an item for each of the {len(self.names)} names", values)
         return self
 
-    async def carry_out(self, model: ServedModel) -> str:
+    async def carry_out(self, model: ServedModel) -> Response:
         dtypes = (dtype.removeprefix("torch.") for dtype in self.dtypes)
         tensors = await asyncio.to_thread(list, map(SentTensor, self.names, dtypes, self.shapes))
         is_flattened = self.load_format == "flattened_bucket"
         version = await self.update(model, wire.FROM_TRAINER, self.group_name, tensors, is_flattened)
-        return f"Took {len(tensors)} tensors, as version {version}."
+        return self.success(f"Took {len(tensors)} tensors, as version {version}.")
 
 
-class Join(Command):
+class Join(WeightCommand):
     master_address: Annotated[Name, AfterValidator(lambda address: address.strip("[]"))]
     master_port: Whole = Field(ge=1, le=65535)
     rank_offset: Whole = Field(ge=1, le=MAX_RANKS)
@@ -99,73 +113,57 @@ class Join(Command):
     group_name: Name = DEFAULT_GROUP
     backend: Literal["nccl", "gloo"] = "nccl"
 
-    async def carry_out(self, model: ServedModel) -> str:
+    async def carry_out(self, model: ServedModel) -> Response:
         await model.link.ask(wire.JOIN, *GroupAddress(**dict(self)))
-        return f"Joined the group {self.group_name}."
+        return self.success(f"Joined the group {self.group_name}.")
 
 
-class Leave(Command):
+class Leave(WeightCommand):
     group_name: Name = DEFAULT_GROUP
 
-    async def carry_out(self, model: ServedModel) -> str:
+    async def carry_out(self, model: ServedModel) -> Response:
         await model.link.ask(wire.LEAVE, self.group_name)
-        return f"Left the group {self.group_name}."
+        return self.success(f"Left the group {self.group_name}.")
 
 
 class Read(Command):
+    methods: ClassVar = ["GET", "POST"]
+
     name: Name
     truncate_size: Size = 100
 
-    async def carry_out(self, model: ServedModel) -> Any:
-        return await model.link.ask(wire.READ, self.name, self.truncate_size)
+    async def carry_out(self, model: ServedModel) -> Response:
+        values = await model.link.ask(wire.READ, self.name, self.truncate_size)
+        return Response(await asyncio.to_thread(encode_large, values), media_type="application/json")
 
 
 class Pause(Command):
+    needs_body = False
+
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
-    async def carry_out(self, model: ServedModel) -> None:
+    async def carry_out(self, model: ServedModel) -> Response:
         if self.mode == "abort":
             model.link.abort("")
         await model.link.ask(wire.PAUSE, self.mode != "in_place")
+        return json_response({"message": "Generation paused successfully.", "status": "ok"})
 
 
 class Resume(Command):
-    ignored = NO_MATTER
+    needs_body = False
+    ignored = IRRELEVANT
 
-    async def carry_out(self, model: ServedModel) -> None:
+    async def carry_out(self, model: ServedModel) -> Response:
         await model.link.ask(wire.RESUME)
-
-
-def weight_routes(backend: Backend) -> APIRouter:
-    router = APIRouter()
-
-    def add(path: str, kind: type[Command], **more: Any) -> None:
-        async def answer(request: Request) -> Response:
-            try:
-                return json_response({"success": True, "message": await obey(backend, request, kind, b"{}"), **more})
-            except RequestError as error:
-                return json_response({"success": False, "message": str(error), **more} | error_body(error), 400)
-
-        router.add_api_route(path, answer, methods=["POST"])
-
-    add("/update_weights_from_disk", FromDisk, num_paused_requests=0)
-    add("/init_weights_update_group", Join)
-    add("/update_weights_from_distributed", FromTrainer)
-    add("/destroy_weights_update_group", Leave)
-
-    @router.api_route("/get_weights_by_name", methods=["GET", "POST"])
-    async def read(request: Request) -> Response:
-        values = await obey(backend, request, Read)
-        return Response(await asyncio.to_thread(encode_large, values), media_type="application/json")
-
-    @router.post("/pause_generation")
-    async def pause(request: Request) -> Response:
-        await obey(backend, request, Pause, b"{}")
-        return json_response({"message": "Generation paused successfully.", "status": "ok"})
-
-    @router.post("/continue_generation")
-    async def resume(request: Request) -> Response:
-        await obey(backend, request, Resume, b"{}")
         return json_response({"message": "Generation continued successfully.", "status": "ok"})
 
-    return router
+
+WEIGHT_COMMANDS: dict[str, type[Command]] = {
+    "/update_weights_from_disk": FromDisk,
+    "/init_weights_update_group": Join,
+    "/update_weights_from_distributed": FromTrainer,
+    "/destroy_weights_update_group": Leave,
+    "/get_weights_by_name": Read,
+    "/pause_generation": Pause,
+    "/continue_generation": Resume,
+}

@@ -12,6 +12,7 @@ from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as proto
 
 from kt_service.common.errors import RequestError, UnavailableError
+from kt_service.runner import wire
 from kt_service.server.api.call import under_way
 from kt_service.server.api.descriptions import describe_load, describe_server
 from kt_service.server.api.grpc.generate import GrpcCall, as_body
@@ -114,7 +115,7 @@ async def _loads(backend: Backend, exchange: Exchange) -> None:
 async def _flush_cache(backend: Backend, exchange: Exchange) -> None:
     if (await exchange.read(common.FlushCacheRequest)).timeout_s:
         raise RequestError("timeout_s", "is not supported; send 0, and try again if requests run")
-    flushed = await backend.model().link.flush_cache()
+    flushed = await backend.model().link.ask(wire.FLUSH)
     await exchange.reply(common.FlushCacheResponse(success=flushed, message="" if flushed else "requests run or wait"))
 
 

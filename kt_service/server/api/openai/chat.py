@@ -35,7 +35,7 @@ class ChatFields(OpenAIFields, Conversation):
         effort = self.reasoning_effort or self.reasoning.effort
         return self.model_copy(update={"enable_thinking": switch, "reasoning_effort": effort})
 
-    @field_validator("thinking", mode="before")
+    @field_validator("thinking", mode="before", json_schema_input_type=bool | dict[str, Any])
     @classmethod
     def _as_switch(cls, value: Any) -> Any:
         return value.get("type") != "disabled" if isinstance(value, dict) else value

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, SkipValidation, field_validator
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
@@ -24,17 +24,17 @@ class Prompt:
     offsets: Sequence[int] = ()  # of its tokens
 
 
-def _flag_as_count(value: Any) -> Any:
-    """Some clients send `logprobs` as chat has it."""
-    return 0 if value is True else None if value is False else value
-
-
 class TextFields(OpenAIFields):
-    prompt: Any = None  # admission checks it, once it knows that it fits
+    # Admission checks it, once it knows that it fits.
+    prompt: SkipValidation[str | list[int] | list[str | list[int]] | None] = None
     echo: bool = False
-    logprobs: Annotated[Annotated[Whole, Field(ge=0, le=MAX_ALTERNATIVES)] | None, BeforeValidator(_flag_as_count)] = (
-        None
-    )
+    logprobs: Whole | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _flag_as_count(cls, value: Any) -> Any:
+        """Some clients send `logprobs` as chat has it."""
+        return 0 if value is True else None if value is False else value
 
 
 class TextCall(OpenAICall[TextFields]):
@@ -43,7 +43,8 @@ class TextCall(OpenAICall[TextFields]):
     response_object = chunk_object = "text_completion"
 
     def admit(self, body: TextFields, sampling: dict[str, Any]) -> list[Request]:
-        admission, given, self._echo = self.model.admission, body.prompt, body.echo
+        admission, self._echo = self.model.admission, body.echo
+        given: Any = body.prompt
         prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
         if len(prompts) * self.n > MAX_REQUESTS:
             raise RequestError(

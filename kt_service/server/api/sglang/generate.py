@@ -2,17 +2,20 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from kt_service.common.records import Request, Scores
 from kt_service.server.api.call import HttpCall
-from kt_service.server.api.sglang.request import Item, SglangCall
+from kt_service.server.api.sglang.request import GenerateFields, Item, SglangCall
 from kt_service.server.http.bodies import encode, encode_large
 from kt_service.text.output.completion import Completion
 from kt_service.text.tokenizer.tokenizer import Tokenizer
 
 
 class GenerateCall(SglangCall, HttpCall):
+    shape = GenerateFields
+    methods: ClassVar = ["POST", "PUT"]
+
     def read(self, body: Any) -> list[Request]:
         started, namer = time.monotonic(), None
         requests = super().read(body)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams, Scores
@@ -69,6 +69,23 @@ class CallFields(ClosedFields):
     model: Name | None = None
     stream: bool = False
     return_text_in_logprobs: bool = False
+
+
+def _allow_batches(schema: dict[str, Any]) -> None:
+    for name in (*PROMPT_FIELDS, *ItemFields.model_fields):
+        one = schema["properties"][name]
+        schema["properties"][name] = {"anyOf": [one, {"type": "array", "items": one}]}
+
+
+# Only /openapi.json uses it. A request is read in parts, so that an error can name its prompt.
+class GenerateFields(ItemFields, CallFields):
+    """Give exactly one of text, input_ids and input_embeds. A list of them is a batch."""
+
+    model_config = ConfigDict(json_schema_extra=_allow_batches)
+
+    text: str | None = None
+    input_ids: list[int] | None = None
+    input_embeds: list[list[float]] | None = None
 
 
 SPELLING = {name: f"sampling_params.{field.alias or name}" for name, field in SglangSampling.model_fields.items()} | {
