@@ -63,7 +63,7 @@ async def _serving_grpc(backend: Backend, host: str, max_connections: int) -> As
         yield
         return
     try:
-        from kt_service.server.api.grpc.listener import listen
+        from kt_service.server.api.grpc.service import listen
     except ImportError as error:
         raise StartError(f"--grpc-port needs an extra: {error}; run pip install '.[grpc]' in the clone") from None
     server, address = await listen(backend, host, port, max_connections)

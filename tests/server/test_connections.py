@@ -211,9 +211,9 @@ def test_more_stalled_callers_than_open_files_stop_neither_health_nor_a_restart(
 def test_grpc_closes_silent_connections_and_ends_a_call_without_a_message(monkeypatch):
     import grpc
 
-    from kt_service.server.api.grpc import listener
+    from kt_service.server.api.grpc import service
 
-    monkeypatch.setattr(listener, "MESSAGE_SECONDS", 0)
+    monkeypatch.setattr(service, "MESSAGE_SECONDS", 0)
     monkeypatch.setitem(listener.OPTIONS, "grpc.server_handshake_timeout_ms", 1000)
 
     async def scenario():

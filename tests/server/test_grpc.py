@@ -257,7 +257,7 @@ def test_a_busy_port_or_a_missing_extra_ends_the_start(monkeypatch):
     taken = socket.create_server(("127.0.0.1", 0), reuse_port=True)
     with taken, pytest.raises(StartError, match="choose another --grpc-port"):
         asyncio.run(serving_grpc(taken.getsockname()[1]).__aenter__())
-    monkeypatch.setitem(sys.modules, "kt_service.server.api.grpc.listener", None)
+    monkeypatch.setitem(sys.modules, "kt_service.server.api.grpc.service", None)
     with pytest.raises(StartError, match=r"pip install '.\[grpc\]'"):
         asyncio.run(serving_grpc(0).__aenter__())
 

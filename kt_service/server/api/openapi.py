@@ -8,8 +8,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 from starlette.routing import BaseRoute, Route
 
+from kt_service.server.api.admin.status import version
 from kt_service.server.api.call import Json
-from kt_service.server.api.descriptions import version
 from kt_service.text.validation import Fields
 
 RESPONSES = {"200": {"description": "Success"}, "default": {"description": "An error, in OpenAI's shape"}}
