@@ -2,48 +2,23 @@
 
 import sys
 from argparse import ArgumentParser
+from importlib import import_module
 
-from kt_service.bench import (
-    experts,
-    growth,
-    limits,
-    load,
-    memory,
-    model,
-    overhead,
-    plan,
-    quality,
-    recovery,
-    resident,
-    routing,
-    serve,
-)
-from kt_service.cli.options import add_settings, settings_from
+from kt_service.cli.options import add_settings, read_flags
 from kt_service.common.errors import RequestError, ServiceError, StartError, shortage
+from kt_service.common.settings import Settings
 
-BENCHMARKS = {
-    "model": model,
-    "serve": serve,
-    "overhead": overhead,
-    "memory": memory,
-    "growth": growth,
-    "plan": plan,
-    "recovery": recovery,
-    "quality": quality,
-    "routing": routing,
-    "resident": resident,
-    "experts": experts,
-    "limits": limits,
-    "load": load,
-}
+# Each benchmark is a module of `bench/`, with `add_arguments` and `run`.
 TAKE_SHAPES = ("model", "overhead", "plan", "recovery")
 TAKE_SETTINGS = (*TAKE_SHAPES, "memory", "quality", "routing", "resident")
+BENCHMARKS = (*TAKE_SETTINGS, "serve", "growth", "experts", "limits", "load")
 
 
 def main() -> None:
     parser = ArgumentParser(prog="kt-bench", description="Measures the machine, the expert engine and whole models.")
     commands = parser.add_subparsers(dest="benchmark", required=True)
-    for name, benchmark in BENCHMARKS.items():
+    benchmarks = {name: import_module(f"kt_service.bench.{name}") for name in BENCHMARKS}
+    for name, benchmark in benchmarks.items():
         command = commands.add_parser(name, help=benchmark.__doc__, description=benchmark.__doc__, allow_abbrev=False)
         command.add_argument("--json", action="store_true", help="print JSON lines instead of a table")
         benchmark.add_arguments(command)
@@ -52,8 +27,8 @@ def main() -> None:
     args = parser.parse_args()
     try:
         if args.benchmark in TAKE_SETTINGS:
-            args.settings = settings_from(args)
-        BENCHMARKS[args.benchmark].run(args)
+            args.settings = read_flags(Settings, args)
+        benchmarks[args.benchmark].run(args)
     except (StartError, ServiceError, RequestError) as error:
         sys.exit(f"kt-bench: {shortage(error) or error}")
     except KeyboardInterrupt:

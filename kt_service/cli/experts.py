@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 from kt_service.cli.exiting import exit_now, exit_with_error
-from kt_service.cli.options import add_settings, settings_from
+from kt_service.cli.options import add_settings, read_flags
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.settings import Settings
 from kt_service.sidecar.address import Listeners, listening, parse_address
@@ -24,7 +24,7 @@ def main() -> NoReturn:
         signal.signal(number, stop)
     args = _parse_arguments()
     try:
-        settings, address = settings_from(args), parse_address(args.address)
+        settings, address = read_flags(Settings, args), parse_address(args.address)
         with sockets:
             _serve(settings, address, sockets.enter_context(listening(address)))
     except (StartError, ServiceError) as error:

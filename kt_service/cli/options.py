@@ -43,12 +43,8 @@ def add_flags(group: _ArgumentGroup, options: Iterable[Field[Any]]) -> None:
         )
 
 
-def settings_from(args: Namespace) -> Settings:
-    return read_flags(Settings, args)
-
-
 def read_flags(kind: type[AnySettings], args: Namespace) -> AnySettings:
-    """Raises StartError for a value out of range."""
+    """Makes settings of the parsed flags. Raises StartError for a value out of range."""
     return kind(**{option.name: getattr(args, option.name) for option in fields(kind) if option.name in args})
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kt_service.cli.options import add_settings, settings_from
+from kt_service.cli.options import add_settings, read_flags
 from kt_service.cli.serve import _announce
 from kt_service.common.records import RunnerInfo
 from kt_service.common.settings import Settings
@@ -16,7 +16,7 @@ def parsed(*arguments):
     parser = ArgumentParser()
     add_settings(parser)
     assert "--gpu-memory" in parser.format_help()
-    return settings_from(parser.parse_args(arguments))
+    return read_flags(Settings, parser.parse_args(arguments))
 
 
 def failure_of(model, *flags):
