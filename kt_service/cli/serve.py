@@ -63,7 +63,7 @@ def read_command_line(words: list[str]) -> tuple[Settings, ServerSettings]:
 
 
 def _require_key(settings: ServerSettings) -> None:
-    """The Docker image sets the variable. Its user did not choose to listen everywhere, and may not know."""
+    """The Docker image sets KT_REQUIRE_KEY, since its user did not choose to listen everywhere, and may not know."""
     if os.environ.get("KT_REQUIRE_KEY") and not (settings.api_key or settings.allow_no_key):
         raise StartError(
             "without a key, anyone who reaches this container could use it; "

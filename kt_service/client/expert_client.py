@@ -86,7 +86,7 @@ class ExpertClient:
         return torch.from_numpy(call.sums).to(call.device)
 
     def close(self) -> None:
-        """Leaves the sidecar running. Also happens on garbage collection."""
+        """Detaches, and leaves the sidecar running. Also happens on garbage collection."""
         if os.getpid() == self._process:
             with self._mailbox_lock:
                 self._release()

@@ -114,7 +114,7 @@ class LLM:
         return self._stream(self._admission.admit(prompt, self._checked(params), adapter=self._adapter(lora_path)))
 
     def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str]) -> None:
-        """Other threads' requests go on meanwhile. If it raises, nothing has changed."""
+        """Loads an adapter while other threads' requests go on. If it raises, nothing has changed."""
         if lora_name == DEFAULT_NAME:
             raise RequestError("lora_name", f"{DEFAULT_NAME!r} means the base model; choose another name")
         try:
@@ -125,7 +125,7 @@ class LLM:
         self._templates[lora_name] = template
 
     def unload_lora_adapter(self, lora_name: str) -> None:
-        """Returns once the requests that use it have ended."""
+        """Unloads an adapter, once the requests that use it have ended."""
         if isinstance(lora_name, str):  # the core refuses any other
             self._templates.pop(lora_name, None)  # first, as another thread may load the name again at once
         self._core.carry_out(lambda core: core.unload_adapter(lora_name))

@@ -19,6 +19,8 @@ from kt_service.text.output.completion import Completion, CompletionBuilder
 
 @dataclass
 class Submission:
+    """A request, with the pieces of its answer that its caller has yet to take."""
+
     request: Request
     builder: CompletionBuilder
     inbox: deque[Completion | RequestError | ServiceError] = field(default_factory=deque)
@@ -133,7 +135,7 @@ class SharedCore:
             self._core.step()
 
     def _fail_running(self) -> Exception:
-        """Returns the cause."""
+        """Fails the running requests after the sidecar's loss, and returns the cause."""
         cause = self._sidecar.failure(within=EXIT_SECONDS) or ServiceError("the sidecar has stopped answering")
         self._core.drop_requests()
         while self._running:

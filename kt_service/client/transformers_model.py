@@ -117,7 +117,7 @@ def _empty_model(folder: os.PathLike[str], trust: dict[str, Any]) -> PreTrainedM
 
 
 def _without_idle_quantiser(folder: Path, trust: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """Where only the experts are quantised, it has nothing to do, but would still demand its packages and kernels."""
+    """Drops the quantiser if only the experts are quantised. It would do nothing, yet demand its packages."""
     if "config" in options or not getattr(AutoConfig.from_pretrained(folder, **trust), "quantization_config", None):
         return options
     others = (t for t in read_headers(weight_files(folder)).values() if not re.search(EXPERT_TENSORS, t.name))
@@ -132,7 +132,7 @@ def _without_idle_quantiser(folder: Path, trust: dict[str, Any], options: dict[s
 
 
 def _check_equations(module: Any, activation: str | None) -> None:
-    """The files do not show all that a model's code does. `activation` is given if only its config vouches for it."""
+    """Refuses experts that compute what the sidecar does not. `activation` is given if only the config names it."""
     name = type(module).__name__
     if module.state_dict().keys() - EXPERT_WEIGHTS - EXPERT_BIASES or getattr(module, "has_post_expert_norm", False):
         raise StartError(f"{name} computes more than gate, up and down; {NEEDS_FAMILY}")

@@ -11,13 +11,13 @@ NO_ADDRESS_SPACE = re.compile(
 
 
 def address_space_limit() -> int | None:
-    """That of `ulimit -v`, in bytes."""
+    """The limit of `ulimit -v` in bytes, or None if there is none."""
     soft, _ = resource.getrlimit(resource.RLIMIT_AS)
     return None if soft == resource.RLIM_INFINITY else soft
 
 
 def limit_advice() -> str | None:
-    """None if there is no limit."""
+    """Tells the user how to lift `ulimit -v`, if that sets a limit."""
     if (limit := address_space_limit()) is None:
         return None
     return (

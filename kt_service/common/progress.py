@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 
 def with_progress(items: Iterable[Item], title: str, total: int) -> Iterator[Item]:
-    """A bar on a terminal. A log, where a bar would show only once it is full, gets a line now and then."""
+    """Shows a bar on a terminal. A log, where a bar would show only once it is full, gets a line now and then."""
     console = Console(stderr=True)
     if console.is_terminal:
         yield from track(items, title, total, console=console)

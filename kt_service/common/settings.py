@@ -145,7 +145,7 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """Those of `kt-serve` alone."""
+    """The settings that only `kt-serve` has."""
 
     plan: bool = _option(False, bool, "print the memory and the rates to expect, and exit; no weights are read")
     host: str = _option("127.0.0.1", str, "address to listen on")

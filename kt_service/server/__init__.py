@@ -1,1 +1,1 @@
-"""The HTTP front end, and the runner process behind it. Only the runner imports torch."""
+"""The front end's process: routes, and supervision of the runner and the sidecar. It imports no torch."""

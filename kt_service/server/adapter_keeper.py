@@ -24,7 +24,7 @@ SPARE_BYTES = 1 << 30  # that copies leave free on their disk
 
 
 class AdapterKeeper:
-    """`first` has the folders, by name, of those that the first runner loads by itself."""
+    """Carries adapters from one runner to the next. The first runner itself loads `first`: folders, by name."""
 
     def __init__(self, first: dict[str, str]) -> None:
         self.known_names = set(first)  # also of those that are gone, are still loading, or could not be loaded
@@ -36,7 +36,7 @@ class AdapterKeeper:
             await asyncio.to_thread(adapter.secure)
 
     async def load(self, name: str, folder: str, loader: Loader) -> None:
-        """Like unloading, this runs to its end even if the caller stops waiting."""
+        """Loads an adapter and keeps it. This runs to its end even if the caller stops waiting."""
         self.known_names.add(name)
         self._loads.add(load := asyncio.create_task(self._load_and_keep(name, folder, loader)))
         load.add_done_callback(self._loads.remove)
@@ -53,12 +53,12 @@ class AdapterKeeper:
                 logger.warning(f"adapter {name!r} is no longer loaded ({error}); load it again")
 
     def follow(self, before: Collection[str], now: Collection[str]) -> None:
-        """Takes the names in two reports of one runner."""
+        """Forgets the adapters that a runner has unloaded between two of its reports."""
         for name in set(before).difference(now):
             self._kept.pop(name, None)
 
     def folders(self, names: Iterable[str]) -> dict[str, str]:
-        """Those that they first came from. One whose load is just ending is left out until it is kept."""
+        """The folders that these adapters came from. One whose load is just ending is left out until it is kept."""
         return {name: adapter.folder for name in names if (adapter := self._kept.get(name))}
 
     def template_of(self, name: str) -> str | None:
@@ -76,7 +76,7 @@ class AdapterKeeper:
 
 
 class KeptAdapter:
-    """Make it before the load, and call `secure` after. Its files have no names, so they go with this process."""
+    """Holds an adapter's files in nameless copies. Make it before the load, and call `secure` after."""
 
     def __init__(self, folder: str) -> None:
         self.folder, self.template = folder, checked_adapter_template(folder)

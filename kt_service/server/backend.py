@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ServedModel:
+    """The model as the routes see it, once it is ready."""
+
     name: str  # in the API
     eos_token_ids: Collection[int]
     config: dict[str, Any]  # its config.json
@@ -69,7 +71,7 @@ class ServedModel:
         return name in (*self.names, DEFAULT_NAME, "")
 
     def _adapter_in(self, model_field: str) -> str | None:
-        """None if it names only a model. A model's name may have colons, and an adapter's has none."""
+        """The adapter that a request's `model` names, if any. A model's name may have colons; an adapter's may not."""
         if self.is_base(model_field):
             return None
         model, _, adapter = model_field.rpartition(":")
@@ -104,7 +106,7 @@ class Backend:
 
     @property
     def pids(self) -> dict[str, int]:
-        """Of the runner and the sidecar, while there is a model."""
+        """The process ids of the runner and the sidecar. Ask only while there is a model."""
         return self._supervisor.pids
 
     async def run(self, on_ready: Callable[[ServedModel], None]) -> None:
@@ -157,7 +159,7 @@ class Backend:
         self._model, self._absence = None, reason
 
     def _load_text(self) -> tuple[Tokenizer | None, ChatFormat]:
-        """Needs no weights, so that a fault here ends the start before they are downloaded."""
+        """Loads the tokenizer and the chat format. A fault here ends the start before any weights are downloaded."""
         flags, folder = self.server_settings, find_model(self.settings.model, "dummy")
         tokenizer = served_tokenizer(self.settings, folder)
         return tokenizer, choose_chat_format(tokenizer, folder, flags.tool_call_parser, flags.reasoning_parser)

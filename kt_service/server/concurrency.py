@@ -21,7 +21,7 @@ _large = ThreadPoolExecutor(2, "large-body")
 
 
 async def read_in_worker(body: bytes, work: Callable[[], T], *, constrained: bool = False) -> T:
-    """Runs `work`, which reads `body`. One that is not JSON must be declared `constrained` if it has a grammar."""
+    """Runs `work`, which reads `body`. Set `constrained` for a body that has a grammar and is not JSON."""
     if len(body) > LARGE_BODY:
         pool = _large
     else:
@@ -30,7 +30,7 @@ async def read_in_worker(body: bytes, work: Callable[[], T], *, constrained: boo
 
 
 async def write_in_worker(weight: int, work: Callable[[], T]) -> T:
-    """Runs `work` on an answer of `weight` numbers."""
+    """Runs `work`, which writes an answer of `weight` numbers. A light one is not worth a thread."""
     return await asyncio.get_running_loop().run_in_executor(_ordinary, work) if weight > HEAVY_ANSWER else work()
 
 

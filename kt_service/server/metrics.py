@@ -46,7 +46,7 @@ class Metrics(Collector):
         self.generated_tokens = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self._first_token = self._histogram("time_to_first_token", "From a request's arrival to its first token")
+        self._ttft = self._histogram("time_to_first_token", "From a request's arrival to its first token")
         self._next_token = self._histogram("time_per_output_token", "Between a request's tokens")
         self._duration = self._histogram("request_duration", "From a request's arrival to its end")
         self._ended = Counter("kt_requests", "Requests that have ended", ["finish_reason"], registry=self._registry)
@@ -56,20 +56,20 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def count_piece(self, state: RequestState, piece: Completion) -> None:
-        if state.group.arrived is None or not (tokens := len(piece.token_ids)):
+        if state.arrived is None or not (tokens := len(piece.token_ids)):
             return
         now = time.monotonic()
         if state.last_token_at is None:
-            self._first_token.observe(now - state.group.arrived)
+            self._ttft.observe(now - state.arrived)
         else:
             self._next_token.observe((now - state.last_token_at) / tokens)
         state.last_token_at = now
         self.generated_tokens += tokens
 
     def count_end(self, state: RequestState, reason: str) -> None:
-        if state.group.arrived is not None:
+        if state.arrived is not None:
             self._ended.labels(reason).inc()
-            self._duration.observe(time.monotonic() - state.group.arrived)
+            self._duration.observe(time.monotonic() - state.arrived)
 
     def count_error(self, status: int) -> None:
         self._errors.labels(status).inc()

@@ -21,7 +21,7 @@ class Planned(NamedTuple):
 
 
 def show_plan(settings: Settings) -> None:
-    """Each line comes as soon as it is known. Raises StartError where a start would."""
+    """Prints the whole plan, each line as soon as it is known. Raises StartError where a start would."""
     with outline_of(settings) as outline:
         show(host_lines(outline))
         check_room(outline)

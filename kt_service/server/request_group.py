@@ -1,4 +1,4 @@
-"""The requests of one call while the runner works on them: their pieces wait here for the caller."""
+"""Holds one call's requests while the runner works on them. Their output waits here for the caller."""
 
 import asyncio
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ Pieces = dict[int, list[Completion]]  # by the request's place in its call
 
 
 class RequestState:
-    """One request."""
+    """Turns one request's outputs from the runner into pieces of text, and keeps its counts."""
 
     def __init__(
         self, group: "RequestGroup", index: int, request: Request, callers_id: str, tokenizer: Tokenizer | None
     ) -> None:
         self.group, self.index, self.request, self.callers_id = group, index, request, callers_id
-        self.generated = 0
+        self.arrived, self.generated = group.arrived, 0
         self.last_token_at: float | None = None
         self.finish_reason: str | None = None
         self.early_scores: list[Any] = []
@@ -39,7 +39,7 @@ class RequestState:
 
 
 class RequestGroup:
-    """Made on a worker thread, since its cost grows with the call. Used on the event loop."""
+    """One call's requests. It is made on a worker thread, as its cost grows with the call, and used on the loop."""
 
     def __init__(
         self,
@@ -50,13 +50,11 @@ class RequestGroup:
         streamed: bool,
         arrived: float | None,  # None keeps it out of the metrics
     ) -> None:
+        self.arrived = arrived
         pairs = enumerate(zip(requests, callers_ids, strict=True))
-        self.states = [
-            RequestState(self, index, request, callers_id, tokenizer) for index, (request, callers_id) in pairs
-        ]
+        self.states = [RequestState(self, index, *pair, tokenizer) for index, pair in pairs]
         self.packed = wire.pack_requests(requests)
         self.prompt_tokens = sum(len(request.prompt_ids) for request in requests)
-        self.arrived = arrived
         self._streamed = streamed
         self._unfinished = len(requests)
         self._pieces: Pieces = {}
@@ -79,7 +77,7 @@ class RequestGroup:
         self._news.set()
 
     async def take(self) -> tuple[Pieces, int]:
-        """What has come since the last time, and about how many numbers it holds; nothing after the end.
+        """Waits for new pieces, and returns them with about how many numbers they hold. After the end there are none.
 
         A slow reader gets more at once. A call that is not streamed gets everything.
         """

@@ -23,7 +23,7 @@ DELIVERY_SECONDS = 30  # at a shutdown, for callers to read answers that are com
 
 
 class RunnerLink:
-    """It lasts as long as one runner. `stats` and `adapters` are as that last reported them, so no read waits."""
+    """A link lasts as long as one runner. `stats` and `adapters` hold its last report, so no read waits."""
 
     def __init__(self, address: str, metrics: Metrics, keeper: AdapterKeeper) -> None:
         self.answers = 0  # requests that the runner has taken to their end
@@ -56,7 +56,7 @@ class RunnerLink:
 
     @property
     def adapters(self) -> dict[str, str]:
-        """Their folders, by name."""
+        """The folders of the loaded adapters, by name."""
         return self._keeper.folders(self._adapter_names)
 
     def template_of(self, adapter: str) -> str | None:
@@ -72,9 +72,9 @@ class RunnerLink:
         return None if self._owed_since is None else time.monotonic() - self._owed_since
 
     def owes_tokens(self) -> bool:
-        """Whether the runner is silent though it has requests, and no errand that could make it wait for others."""
-        has_errands = len(self._questions) > len(self.unconfirmed)
-        return bool(self._states) and not has_errands and (self.silence or 0) > QUIET_SECONDS
+        """Whether the runner is silent though it has requests, and no other task that could make it wait for others."""
+        has_other_tasks = len(self._questions) > len(self.unconfirmed)
+        return bool(self._states) and not has_other_tasks and (self.silence or 0) > QUIET_SECONDS
 
     def require_open(self) -> None:
         self._require_reachable()
@@ -88,7 +88,7 @@ class RunnerLink:
 
     @contextmanager
     def noting_aborts(self) -> Iterator[set[str]]:
-        """Gathers their prefixes for `submit`, while a call's own ids are not known yet."""
+        """Gathers the prefixes that are aborted while a call's own ids are not known yet, for `submit`."""
         self._early_aborts[key := object()] = set()
         try:
             yield self._early_aborts[key]
@@ -121,7 +121,7 @@ class RunnerLink:
         await self._keeper.load(name, folder, self._load)
 
     async def restore_adapters(self) -> None:
-        """Those that an earlier runner had."""
+        """Loads the adapters that an earlier runner had."""
         await self._keeper.restore(self._load)
 
     async def start(self) -> None:
@@ -135,7 +135,7 @@ class RunnerLink:
             await self._next_change()
 
     async def loss_of_sidecar(self) -> ServiceError:
-        """Returns when the runner has given up on it."""
+        """Returns when the runner has given up on the sidecar."""
         await self._sidecar_is_lost.wait()
         return ServiceError("the sidecar has stopped answering")
 
@@ -145,7 +145,7 @@ class RunnerLink:
         self._fail_requests(reason)
 
     async def resume(self, sidecar: str) -> None:
-        """With the new sidecar at that address."""
+        """Attaches the runner to the new sidecar at that address, and takes work again."""
         await self._put_question(wire.REATTACH, sidecar)
         self._sidecar_is_lost.clear()
         self._suspended_because = None

@@ -120,7 +120,7 @@ class Supervisor:
         await (link.restore_adapters() if self._restarts.has_been_ready else self._adapters.secure_first())
 
     async def _loss_of_sidecar(self, link: RunnerLink) -> Exception:
-        """Raises if the runner fails first."""
+        """Waits until the sidecar is lost, and returns the cause. Raises if the runner fails first."""
         cause = await first_of(
             _watch(self._runner), _failure_of(self._sidecar), link.loss_of_sidecar(), self._watchdog()
         )
@@ -163,7 +163,10 @@ async def _news_from(process: Watched) -> None:
 
 
 async def watch(link: RunnerLink, probe: Probe, patience: float) -> NoReturn:
-    """Keeps `link.stalled_seconds`, and raises when they reach the patience, unless that is 0."""
+    """The watchdog: counts `link.stalled_seconds`, and raises when they reach `patience`, unless that is 0.
+
+    It looks only at a runner that has fallen silent, so ordinary steps cost it nothing.
+    """
     while not 0 < patience <= link.stalled_seconds:
         await link.until_busy()
         await asyncio.sleep(LOOK_SECONDS)

@@ -30,7 +30,7 @@ class Public(NamedTuple):
 
 
 class SidecarProcess(Watched):
-    """`source` is the model's folder. A public sidecar finds that itself, while its clients wait."""
+    """Our own sidecar. `source` is the model's folder; a public sidecar finds that itself, while its clients wait."""
 
     def __init__(self, settings: Settings, source: Path | Public) -> None:
         self._settings, self._source = settings, source
@@ -101,7 +101,7 @@ Sidecar = SidecarProcess | RunningSidecar
 
 
 def start_sidecar(settings: Settings, folder: Path) -> Sidecar:
-    """Does not wait for the experts to load. A runner that connects does."""
+    """Starts or finds the sidecar, without waiting for the experts to load. A runner that connects does wait."""
     if settings.experts is None:
         return SidecarProcess(settings, folder)
     sidecar = RunningSidecar(settings.experts)

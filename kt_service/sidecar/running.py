@@ -30,7 +30,7 @@ SIDECAR_SETTINGS = (
 
 
 def check_attachable(settings: Settings) -> None:
-    """What can be checked before the model is looked at."""
+    """Checks `--experts` as far as it can before the model is looked at."""
     defaults = Settings(model=settings.model)
     if given := [flag_of(name) for name in SIDECAR_SETTINGS if getattr(settings, name) != getattr(defaults, name)]:
         raise StartError(f"{', '.join(given)} cannot change the running sidecar of --experts; pass that to kt-experts")
@@ -78,7 +78,7 @@ class RunningSidecar(Watched):
         return ServiceError(f"the sidecar at {self.address} has ended")
 
     def restart(self) -> bool:
-        """That is for `kt-experts` to do, so this finds the successor. Says whether there is one to reattach to."""
+        """Finds the successor that `kt-experts` has started. Says whether there is one to reattach to."""
         if not (ending := self.failure(within=0)):
             return False
         self.close()

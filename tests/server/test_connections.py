@@ -214,17 +214,17 @@ def test_grpc_closes_silent_connections_and_ends_a_call_without_a_message(monkey
     from kt_service.server.api.grpc import service
 
     monkeypatch.setattr(service, "MESSAGE_SECONDS", 0)
-    monkeypatch.setitem(listener.OPTIONS, "grpc.server_handshake_timeout_ms", 1000)
+    monkeypatch.setitem(service.OPTIONS, "grpc.server_handshake_timeout_ms", 1000)
 
     async def scenario():
         backend = Backend(Settings(model="not started"), ServerSettings())
-        server, address = await listener.listen(backend, "127.0.0.1", 0, LIMIT)
+        server, address = await service.listen(backend, "127.0.0.1", 0, LIMIT)
         try:
             reader, writer = await asyncio.open_connection(*address.split(":"))
             await reader.read()  # until it is closed
             writer.close()
             async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-                call = channel.stream_stream(f"/{listener.SERVICE.full_name}/Generate")(wait_for_ready=True)
+                call = channel.stream_stream(f"/{service.SERVICE.full_name}/Generate")(wait_for_ready=True)
                 return await call.code()
         finally:
             await server.stop(0)

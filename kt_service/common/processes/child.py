@@ -19,11 +19,11 @@ from kt_service.common.processes.watched import Watched
 
 
 class KilledAtStartError(StartError):
-    """Unlike a child's own refusal, it may not happen again."""
+    """A child was killed while it started. Unlike its own refusal, that may not happen again."""
 
 
 class KilledError(ServiceError):
-    """The same, of a child that had become ready."""
+    """A child was killed after it had become ready."""
 
 
 class Child(Watched):
@@ -83,7 +83,7 @@ class Child(Watched):
         threading.Thread(target=kill_at_a_stall, name="kt-guard", daemon=True).start()
 
     def fileno(self) -> int:
-        """Becomes readable when the child is ready, and again when it ends."""
+        """This descriptor becomes readable when the child is ready, and again when it ends."""
         return self._reports.fileno()
 
     def wait_ready(self) -> Any:

@@ -21,7 +21,7 @@ class Activity(NamedTuple):
 
 
 def await_stall(pid: int, owes_answer: Callable[[], bool], ended: threading.Event) -> str | None:
-    """What is wrong with the process, once something is. None if it or the watch ends first."""
+    """Waits until the process stalls, and describes how. Returns None if it or the watch ends first."""
     stopped = inert = 0
     before: Activity | None = None
     with suppress(psutil.NoSuchProcess):

@@ -13,11 +13,11 @@ EXIT_SECONDS = 0.5  # from a failing process's closing its sockets to the news o
 class Watched(ABC):
     @abstractmethod
     def fileno(self) -> int:
-        """Becomes readable when there is news."""
+        """This descriptor becomes readable when there is news of the process."""
 
     @abstractmethod
     def failure(self, within: float) -> StartError | ServiceError | None:
-        """Why it ended, or None if we closed it or it still runs after `within` seconds."""
+        """Says why the process ended, unless we closed it or it still runs after `within` seconds."""
 
     @abstractmethod
     def close(self) -> None: ...

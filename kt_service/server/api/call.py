@@ -45,7 +45,7 @@ class CacheFields(Fields):
 
     @property
     def salt(self) -> str | None:
-        """A different one for each pair, and short, since each request carries it."""
+        """A hash of both fields. It is short, since each request carries it."""
         pair = self.cache_salt, self.extra_key
         return blake2b(repr(pair).encode(), digest_size=16).hexdigest() if any(pair) else None
 
@@ -67,6 +67,7 @@ class Call(ABC):
 
     @contextmanager
     def in_callers_terms(self) -> Iterator[None]:
+        """Makes an error name its field as the caller spelled it."""
         try:
             yield
         except RequestError as error:
@@ -87,7 +88,7 @@ class Call(ABC):
 
     @abstractmethod
     def read(self, body: Any) -> list[Request]:
-        """`body` is a JSON value. This sets `streamed`."""
+        """Admits the requests that `body`, a JSON value, asks for. It also sets `streamed`."""
 
     @abstractmethod
     def callers_id(self, index: int) -> str:
@@ -104,7 +105,7 @@ class HttpCall(Call):
 
     @abstractmethod
     def response(self, wholes: list[Completion]) -> Json | str:
-        """Here and in events, a string is JSON that is already encoded."""
+        """The answer to a call that is not streamed. Here and in events, a string is JSON that is already encoded."""
 
     @abstractmethod
     def events(self, index: int, piece: Completion) -> Iterable[Json | str]:
@@ -139,9 +140,8 @@ async def under_way(
     def admit() -> tuple[AnyCall, RequestGroup]:
         call = api(parse(), model, left.is_set)
         ids = [call.callers_id(index) for index in range(len(call.requests))]
-        return call, RequestGroup(
-            call.requests, ids, model.admission.tokenizer, streamed=call.streamed, arrived=arrived
-        )
+        tokenizer = model.admission.tokenizer
+        return call, RequestGroup(call.requests, ids, tokenizer, streamed=call.streamed, arrived=arrived)
 
     model.link.require_open()
     with model.link.noting_aborts() as aborted:

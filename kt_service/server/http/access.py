@@ -141,7 +141,7 @@ class Origins(Gate):
 
 
 def _origin_of(path: str, headers: Headers) -> str | None:
-    """None if no page is behind the request. A link or an image brings no Origin, and counts as an unknown one."""
+    """The calling page's origin, if a page calls. A link or an image brings none, and counts as an unknown one."""
     is_linked = headers.get("sec-fetch-site") in ("cross-site", "same-site") or "referer" in headers
     return headers.get("origin", "null" if is_linked and path in ACTING else None)
 

@@ -76,7 +76,7 @@ def _depth(value: Any) -> int:
 
 
 def encode_large(value: Any) -> str:
-    """As `encode`, which holds the GIL from start to end, but in parts."""
+    """Encodes in parts, since `encode` would hold the GIL from start to end."""
     return "".join(_parts(value))
 
 
@@ -98,7 +98,7 @@ def error_response(error: Exception) -> Response:
 
 
 def error_body(error: Exception) -> dict[str, Any]:
-    """OpenAI's shape, which SGLang's clients read too."""
+    """Gives an error OpenAI's shape, which SGLang's clients read too."""
     status = status_of(error)
     return {
         "error": {

@@ -31,7 +31,7 @@ class Shares(NamedTuple):
 
 
 def share_open_files(has_grpc: bool) -> Shares:
-    """Raises the limit as far as it may. A quarter stays ours, for grammars, adapters and a restart's pipes."""
+    """Raises the limit on open files and divides it. We keep a quarter for grammars, adapters and restarts."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = max(soft, min(hard, OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
@@ -40,7 +40,7 @@ def share_open_files(has_grpc: bool) -> Shares:
 
 
 class Phase(Enum):
-    """In all but the last, a connection waits for its caller."""
+    """What a connection is doing. In all phases but the last, it waits for its caller."""
 
     OPENING = auto()
     UPLOADING = auto()

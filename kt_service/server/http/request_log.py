@@ -53,5 +53,5 @@ class LogEntry:
 
 
 def _quoted(text: str) -> str:
-    """Printable ASCII, so that a caller can neither forge a line nor steer a terminal."""
+    """Quotes in printable ASCII, so that a caller can neither forge a line nor steer a terminal."""
     return ascii(text[:LONGEST_QUOTE]) + ("..." if len(text) > LONGEST_QUOTE else "")

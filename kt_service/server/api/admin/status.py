@@ -112,7 +112,7 @@ def describe_model(backend: Backend) -> dict[str, Any]:
 
 
 def describe_server(backend: Backend) -> dict[str, Any]:
-    """The flags, and over them what was chosen at the start."""
+    """Gives the flags, overridden by what was chosen at the start."""
     model = backend.model()
     flags = asdict(backend.settings) | asdict(backend.server_settings)
     return {

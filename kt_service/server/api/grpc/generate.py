@@ -81,7 +81,7 @@ class _Answer:
         self._chunk = proto.GenerateStreamChunk()
 
     def add(self, piece: Completion) -> Iterator[dict[str, Any]]:
-        """The members of each message that is now due."""
+        """Takes a piece, and yields the members of each message that is now due."""
         whole, chunk = self._whole, self._chunk
         chunk.token_ids.extend(piece.token_ids)
         whole.output_ids.extend(piece.token_ids)

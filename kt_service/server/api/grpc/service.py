@@ -50,7 +50,7 @@ AnyMessage = TypeVar("AnyMessage", bound=Message)
 
 @dataclass(frozen=True)
 class Exchange:
-    """One call of a method."""
+    """One call of a method: its request's bytes, and the way to send replies."""
 
     method: str
     body: bytes
@@ -70,7 +70,7 @@ Method = Callable[[Backend, Exchange], Awaitable[None]]
 
 
 async def listen(backend: Backend, host: str, port: int, max_connections: int) -> tuple[grpc.aio.Server, str]:
-    """The started server, and its address."""
+    """Starts the gRPC server, and returns it with its address."""
     rules = AccessRules(backend.server_settings, host)
     # Declared as streams, which look the same on the wire, so that a message is read only after its key is checked.
     handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -206,7 +206,7 @@ async def _adapters(backend: Backend, exchange: Exchange) -> None:
 
 
 def _filled(kind: type[Message], values: dict[str, Any]) -> Message:
-    """With those of the values for which it has a field."""
+    """Makes a message from those of the values for which it has a field."""
     return kind(**{name: value for name, value in values.items() if name in kind.DESCRIPTOR.fields_by_name})
 
 

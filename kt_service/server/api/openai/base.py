@@ -165,7 +165,7 @@ class OpenAIFields(SamplingFields, CacheFields, ClosedFields):
 
 
 class Choice(ABC):
-    """Follows one request. A plain response is what it makes of the whole, so a stream cannot differ from that."""
+    """Writes one request's output. A plain response is one large piece, so a stream cannot differ from it."""
 
     @abstractmethod
     def add(self, piece: Completion) -> Json:
@@ -202,7 +202,7 @@ class OpenAICall(HttpCall, Generic[Body]):
 
     @abstractmethod
     def admit(self, body: Body, sampling: dict[str, Any]) -> list[Request]:
-        """One request for each prompt."""
+        """Admits one request for each prompt."""
 
     @abstractmethod
     def new_choice(self, index: int) -> Choice: ...
@@ -234,7 +234,7 @@ class OpenAICall(HttpCall, Generic[Body]):
             yield self._envelope(self.chunk_object, []) | {"usage": self._total_usage()}
 
     def _count(self, index: int, piece: Completion) -> Json:
-        """Also gives the members that every choice has."""
+        """Counts a piece's tokens for the usage, and gives the members that every choice has."""
         self._generated[index] += len(piece.token_ids)
         self._cached[index] = piece.cached_tokens
         return {"index": index, "matched_stop": piece.matched_stop}

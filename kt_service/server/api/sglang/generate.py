@@ -38,7 +38,7 @@ class GenerateCall(SglangCall, HttpCall):
 
 
 class Answer:
-    """Each event of a stream repeats all that came before, so that is kept encoded, and only copied."""
+    """Writes one answer. Each event of a stream repeats all before it, so that part is kept encoded."""
 
     def __init__(self, item: Item, namer: Tokenizer | None, started: float, weight_version: str) -> None:
         self._item = item

@@ -45,7 +45,7 @@ class SglangSampling(SamplingFields, ClosedFields):
     @model_validator(mode="before")
     @classmethod
     def _null_is_no_cap(cls, value: Any) -> Any:
-        """To SGLang it is not the default, as it is in other fields."""
+        """To SGLang a null `max_new_tokens` means no cap, though in other fields null means the default."""
         is_null = isinstance(value, dict) and value.get("max_new_tokens", 0) is None
         return value | {"max_new_tokens": -1} if is_null else value
 
@@ -132,7 +132,7 @@ class SglangCall(Call):
         return self.items[index].id
 
     def _read_batch(self, field: str, body: dict[str, Any]) -> None:
-        """What the prompts share is read and checked once."""
+        """Admits each prompt of a batch. What they share is read and checked once."""
         if (count := len(prompts := body[field])) > MAX_REQUESTS:
             raise RequestError(field, f"has {count} prompts, over {MAX_REQUESTS}; split the batch")
         columns = [name for name in ItemFields.model_fields if _is_column(name, body.get(name), count)]
@@ -174,7 +174,7 @@ class SglangCall(Call):
             self.items.append(Item(copy, identity, listed_from, item.sampling_params.stream_interval))
 
     def _positions(self, field: str, prompt: Any) -> list[Any]:
-        """A token id or an embedding for each, still unchecked."""
+        """Gives the prompt as a token id or an embedding for each position, still unchecked."""
         if not isinstance(prompt, str if field == "text" else list):
             raise wrong(field, "a string" if field == "text" else "a list", prompt)
         return self.model.admission.tokenize(prompt) if isinstance(prompt, str) else prompt
