@@ -57,8 +57,6 @@ class AccessRules:
         self._on_loopback = ip_address(host).is_loopback
 
     def refusal(self, path: str, headers: Mapping[str, str]) -> HTTPException | None:
-        if not path.isprintable():  # older versions of Starlette route "/a%0A" to "/a"
-            return HTTPException(404)
         if path in OPEN or is_page_file(path) or bears(headers, self._admin_key):
             return None
         if self._admin_key and (path in LOADING or path in STEERING):
