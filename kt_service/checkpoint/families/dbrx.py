@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, Routing
+from kt_service.checkpoint.cuts import MixerCuts, Rank, stacked_rows
 from kt_service.checkpoint.families.family import Block, Family, Parts, Shapes, under
 from kt_service.checkpoint.families.keys import common_fields, read_activation
 
@@ -51,6 +52,12 @@ class Dbrx(Family):
         config = self.config
         hidden, rows = config.hidden_size, (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
         return under(self.attention, {"Wqkv.weight": (rows, hidden), "out_proj.weight": (hidden, hidden)})
+
+    def mixer_cuts(self, layer: int, rank: Rank) -> MixerCuts:
+        config, (cuts, counts) = self.config, super().mixer_cuts(layer, rank)
+        kv = config.num_kv_heads, self.kv_heads_of(rank), config.head_dim
+        qkv = stacked_rows((config.num_heads, rank.heads, config.head_dim), kv, kv)
+        return cuts | {f"{self.attention}.Wqkv.weight": qkv}, counts
 
     def expert_shapes(self, layer: int) -> Shapes:
         shape = (self.config.num_experts * self.config.expert_width, self.config.hidden_size)

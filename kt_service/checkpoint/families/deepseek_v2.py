@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, Routing, Yarn
+from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of
 from kt_service.checkpoint.families.family import Family, Shapes, under
 from kt_service.checkpoint.families.keys import (
     common_fields,
@@ -81,6 +82,14 @@ class DeepseekV2(Family):
         else:
             shapes["q_proj.weight"] = (heads * config.head_dim, hidden)
         return under(self.attention, shapes)
+
+    def mixer_cuts(self, layer: int, rank: Rank) -> MixerCuts:
+        """Every rank makes and caches the latents."""
+        config = self.config
+        cuts = dict.fromkeys(("q_proj.weight", "q_b_proj.weight"), rows_of(rank.heads, config.head_dim))
+        cuts["kv_b_proj.weight"] = rows_of(rank.heads, config.head_dim - config.rope.dims + config.value_dim)
+        cuts["o_proj.weight"] = columns_of(rank.heads, config.value_dim)
+        return under(self.attention, cuts), {}
 
 
 class DeepseekV3(DeepseekV2):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, RopeConfig, Routing
+from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of
 from kt_service.checkpoint.families.family import Family, Shapes, under
 from kt_service.checkpoint.families.keys import common_fields, read_yarn, rope_section
 
@@ -157,6 +158,17 @@ class DeepseekV4(Family):
             shapes["indexer.wq_b.weight"] = (config.index_heads * config.index_dim, config.query_rank)
             shapes["indexer.weights_proj.weight"] = (config.index_heads, hidden)
         return under(self.attention, shapes)
+
+    def mixer_cuts(self, layer: int, rank: Rank) -> MixerCuts:
+        """Every rank makes, caches and chooses the entries."""
+        config, groups = self.config, rank.share(self.config.out_groups, "groups of heads")
+        cuts = {
+            "wq_b.weight": rows_of(rank.heads, config.head_dim),
+            "attn_sink": rows_of(rank.heads, 1),
+            "wo_a.weight": rows_of(groups, config.out_rank),
+            "wo_b.weight": columns_of(groups, config.out_rank),
+        }
+        return under(self.attention, cuts), {"out_groups": len(groups)}
 
     def skips(self, name: str) -> bool:
         return name.startswith(("mtp.", "model.mtp.")) or super().skips(name)

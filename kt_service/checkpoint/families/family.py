@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
+from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of
 
+Value = TypeVar("Value")
 Shapes = dict[str, tuple[int, ...]]
 Parts = Mapping[str, tuple[str, ...]]  # by name, which of an expert's gate, up and down a matrix holds
 
@@ -28,8 +30,8 @@ class Block(NamedTuple):
     transposed: bool = False  # the rows are the expert's columns
 
 
-def under(module: str, shapes: Shapes) -> Shapes:
-    return {f"{module}.{name}": shape for name, shape in shapes.items()}
+def under(module: str, by_name: Mapping[str, Value]) -> dict[str, Value]:
+    return {f"{module}.{name}": value for name, value in by_name.items()}
 
 
 def stacked_shapes(config: ModelConfig, gate_up: str, down: str) -> Shapes:
@@ -139,6 +141,20 @@ class Family(ABC):
         if config.attention_sinks:
             shapes["sinks"] = (config.num_heads,)
         return under(self.attention, shapes)
+
+    def mixer_cuts(self, layer: int, rank: Rank) -> MixerCuts:
+        """A rank's part of the tensors in `mixer_shapes`. These are GQA's; cuts of absent tensors are ignored."""
+        config, kv_heads = self.config, self.kv_heads_of(rank)
+        q, kv = rows_of(rank.heads, config.head_dim), rows_of(kv_heads, config.head_dim)
+        parts = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        cuts = {f"{part}.{kind}": cut for part, cut in parts.items() for kind in ("weight", "bias")}
+        cuts |= {f"{self.out_part}.weight": columns_of(rank.heads, config.head_dim), "sinks": rows_of(rank.heads, 1)}
+        if config.qk_norm == "whole":
+            cuts |= {"q_norm.weight": q, "k_norm.weight": kv}
+        return under(self.attention, cuts), {"num_kv_heads": len(kv_heads)}
+
+    def kv_heads_of(self, rank: Rank) -> range:
+        return rank.share(self.config.num_kv_heads, "KV heads", may_repeat=True)
 
     def feed_shapes(self, layer: int) -> Shapes:
         config = self.config

@@ -1,9 +1,10 @@
 """Qwen3.5-MoE's language model: most layers are recurrent, and attention and the shared expert have gates."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
+from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of, stacked_rows
 from kt_service.checkpoint.families.family import Block, Family, Shapes, stacked_blocks, stacked_shapes, under
 from kt_service.checkpoint.families.keys import common_fields
 from kt_service.checkpoint.formats import PANEL_ROWS
@@ -96,6 +97,22 @@ class Qwen35Moe(Family):
             "out_proj.weight": (hidden, net.value_width),
         }
         return under(self.delta_net, shapes)
+
+    def mixer_cuts(self, layer: int, rank: Rank) -> MixerCuts:
+        config, net = self.config, self.config.delta_net
+        if layer not in config.recurrent_layers:
+            cuts, counts = super().mixer_cuts(layer, rank)
+            return cuts | {f"{self.attention}.q_proj.weight": rows_of(rank.heads, 2 * config.head_dim)}, counts
+        values = rank.share(net.value_heads, "GatedDeltaNet value heads")
+        keys = rank.share(net.key_heads, "GatedDeltaNet key heads", may_repeat=True)
+        channels = stacked_rows(*[(net.key_heads, keys, net.key_dim)] * 2, (net.value_heads, values, net.value_dim))
+        cuts = dict.fromkeys(("in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias"), rows_of(values, 1)) | {
+            "in_proj_qkv.weight": channels,
+            "conv1d.weight": channels,
+            "in_proj_z.weight": rows_of(values, net.value_dim),
+            "out_proj.weight": columns_of(values, net.value_dim),
+        }
+        return under(self.delta_net, cuts), {"delta_net": replace(net, key_heads=len(keys), value_heads=len(values))}
 
     def expert_shapes(self, layer: int) -> Shapes:
         if self._split_experts:

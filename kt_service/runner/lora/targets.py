@@ -6,8 +6,9 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from kt_service.checkpoint.adapter.adapter import Adapter, dense_targets
+from kt_service.checkpoint.cuts import Cut
 from kt_service.checkpoint.families.family import Family
-from kt_service.checkpoint.shards import Cut, Shard
+from kt_service.checkpoint.shards import Shard
 from kt_service.common.errors import RequestError
 from kt_service.runner.kernels.lora import LoRASite, PairStore
 from kt_service.runner.kernels.torch_backend import TorchBackend

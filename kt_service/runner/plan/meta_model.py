@@ -12,7 +12,6 @@ from torch import Tensor
 
 from kt_service.checkpoint.formats import BF16, FP8_BLOCK, PANEL_ROWS, Encoding, Matrix
 from kt_service.checkpoint.layouts import ID_TABLES
-from kt_service.checkpoint.random_weights import RandomWeight
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.settings import Settings
 from kt_service.runner.distributed.group import Group
@@ -64,14 +63,13 @@ class _MetaCheckpoint(Checkpoint):
 
     def read_matrix(self, name: str) -> Matrix:
         weight = self.weights[name]
-        format = weight.format if isinstance(weight, RandomWeight) else weight.encoding.format
-        if format not in ("fp8", "fp8_block"):
+        if weight.format not in ("fp8", "fp8_block"):
             return Matrix(BF16, self.read(name))
         (rows, depth), codes = weight.shape, _nothing(weight.shape, np.uint8)
-        if format == "fp8":
-            return Matrix(Encoding(format), codes, factors=_nothing((rows,), np.float32))
+        if weight.format == "fp8":
+            return Matrix(Encoding(weight.format), codes, factors=_nothing((rows,), np.float32))
         grid = math.ceil(rows / PANEL_ROWS), math.ceil(depth / FP8_BLOCK)
-        return Matrix(Encoding(format), codes, _nothing(grid, np.float32))
+        return Matrix(Encoding(weight.format), codes, _nothing(grid, np.float32))
 
 
 class _MetaLoader(Loader):

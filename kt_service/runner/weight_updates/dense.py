@@ -68,5 +68,4 @@ class DenseWeights:
 
 def _held_as(weight: StoredWeight | RandomWeight) -> str:
     """A runner may keep FP8 as it is, and expands everything else to BF16."""
-    format = weight.format if isinstance(weight, RandomWeight) else weight.encoding.format
-    return format if format in ("fp8", "fp8_block") else "bf16"
+    return weight.format if weight.format in ("fp8", "fp8_block") else "bf16"

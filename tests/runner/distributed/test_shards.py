@@ -6,8 +6,9 @@ from importlib.resources import files
 import numpy as np
 import pytest
 
+from kt_service.checkpoint.cuts import WHOLE
 from kt_service.checkpoint.formats import exact_values
-from kt_service.checkpoint.shards import WHOLE, Shard
+from kt_service.checkpoint.shards import Shard
 from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
 from tests.support.checkpoints import change_config, write_random_checkpoint
