@@ -80,7 +80,7 @@ def check_family(folder: Path, reference: Reference, runner: dict, **options) ->
 
 @contextmanager
 def interpreted_kernels():
-    """A CPU runner that starts and runs inside it uses the Triton back end. Each launch takes milliseconds."""
+    """A CPU runner that starts and runs inside it uses the Triton backend. Each launch takes milliseconds."""
     from kt_service.runner.kernels.gpu.backend import TritonBackend
     from tests.runner.kernels.triton_harness import interpreted
 

@@ -1,4 +1,4 @@
-"""The first DeepSeek-MoE: plain attention, dense first layers and shared experts."""
+"""The first DeepSeek-MoE: ordinary attention, dense first layers and shared experts."""
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, Routing
 from kt_service.checkpoint.families.family import Family

@@ -1,4 +1,4 @@
-"""DeepSeek-V2, and V3 and Kimi, which differ from it in routing: latent attention, and dense first layers."""
+"""DeepSeek-V2, and V3 and Kimi, which differ from it in routing: MLA, and dense first layers."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from kt_service.checkpoint.families.keys import (
 
 @dataclass(frozen=True, kw_only=True)
 class MLAConfig(ModelConfig):
-    """`head_dim` is that of queries and keys. Its last `rope.dims` turn, and in keys all heads share those."""
+    """`head_dim` is that of queries and keys. RoPE rotates its last `rope.dims`, which all heads' keys share."""
 
     query_rank: int  # 0: queries come straight from the hidden state
     latent_rank: int
@@ -39,11 +39,11 @@ class DeepseekV2(Family):
         file.require("partial_rotary_factor", 1)
         file.require("rope_parameters.partial_rotary_factor", 1)
         file.require("num_key_value_heads", file.count("num_attention_heads"))
-        turning = file.count("qk_rope_head_dim")
-        if turning % 2:
-            raise file.error(f"qk_rope_head_dim must be even, not {turning}")
-        common = common_fields(file, head_dim=turning)
-        head_dim = file.count("qk_nope_head_dim") + turning
+        rope_dims = file.count("qk_rope_head_dim")
+        if rope_dims % 2:
+            raise file.error(f"qk_rope_head_dim must be even, not {rope_dims}")
+        common = common_fields(file, head_dim=rope_dims)
+        head_dim = file.count("qk_nope_head_dim") + rope_dims
         common |= {
             "head_dim": head_dim,
             "attention_scale": head_dim**-0.5 * _yarn_score_gain(file, common["rope"].yarn) ** 2,
@@ -102,7 +102,7 @@ class DeepseekV3(DeepseekV2):
 
 
 class KimiK25(DeepseekV3):
-    """The text model alone."""
+    """Kimi-K2.5's text model, without the vision tower."""
 
     model_types = ("kimi_k25",)
     embedding = "language_model.model.embed_tokens"
@@ -122,13 +122,13 @@ class KimiK25(DeepseekV3):
 
 
 def _yarn_score_gain(file: ConfigFile, yarn: Yarn | None) -> float:
-    """YaRN lengthens whole queries and keys by this, not only the parts that turn."""
+    """YaRN lengthens whole queries and keys by this, not only the parts that RoPE rotates."""
     if yarn is None:
         return 1.0
-    turned, whole = (f"{rope_section(file)}.{key}" for key in ("mscale", "mscale_all_dim"))
+    rotated, whole = (f"{rope_section(file)}.{key}" for key in ("mscale", "mscale_all_dim"))
     # DeepSeek's code and transformers disagree on what one of the two means without the other.
     if not file.get(whole):
-        file.require(turned, 1)
+        file.require(rotated, 1)
         return 1.0
-    file.number(turned)
+    file.number(rotated)
     return yarn_gain(yarn.factor, file.number(whole))

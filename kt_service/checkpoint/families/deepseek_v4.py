@@ -1,4 +1,4 @@
-"""DeepSeek-V4: four residual streams, attention over a window and pooled entries, and experts chosen by token id."""
+"""DeepSeek-V4: hyper-connections, compressed attention, and experts chosen by token id."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -8,13 +8,13 @@ from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of
 from kt_service.checkpoint.families.family import Family, Shapes, under
 from kt_service.checkpoint.families.keys import common_fields, read_yarn, rope_section
 
-STREAMS = 4
-MIXES = STREAMS * (2 + STREAMS)  # of a block: its input's weights, its output's, and a matrix among the streams
+HC_MULT = 4  # the residual streams
+MIXES = HC_MULT * (2 + HC_MULT)  # of a block: its input's weights, its output's, and a matrix among the streams
 LARGEST_RATIO = 128
-WINDOWED, INDEXED, POOLED = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
-PUBLISHED_RATIOS = {WINDOWED: 0, INDEXED: 4, POOLED: 128}
+WINDOWED, INDEXED, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+PUBLISHED_RATIOS = {WINDOWED: 0, INDEXED: 4, HEAVY: 128}
 FIXED_OPTIONS = {
-    "hc_mult": STREAMS,
+    "hc_mult": HC_MULT,
     "num_key_value_heads": 1,
     "n_shared_experts": 1,
     "n_group": 1,
@@ -31,15 +31,15 @@ class DeepseekV4Config(ModelConfig):
     query_rank: int
     out_groups: int  # of heads; each has a matrix of its own, with `out_rank` outputs
     out_rank: int
-    ratios: tuple[int, ...]  # of each layer, the positions in a pooled block; 0: it has only the window
-    pooled_rope: RopeConfig  # replaces `rope` in the layers that pool
-    indexed_layers: tuple[int, ...]  # their entries pool two blocks each, and a row reads the best `index_top_k`
+    ratios: tuple[int, ...]  # of each layer, the positions in a compressed block; 0: it has only the window
+    compress_rope: RopeConfig  # replaces `rope` in the layers that compress
+    indexed_layers: tuple[int, ...]  # their entries cover two blocks each, and a token reads the best `index_top_k`
     index_heads: int
     index_dim: int
     index_top_k: int
     hash_layers: tuple[int, ...]
     sinkhorn_rounds: int
-    stream_eps: float
+    hc_eps: float
 
 
 class DeepseekV4(Family):
@@ -94,7 +94,7 @@ class DeepseekV4(Family):
             file.require(key, supported)
         common = common_fields(file, file.count("head_dim"))
         layers, index_dim = common["num_layers"], file.count("index_head_dim")
-        rope, pooled_rope = _read_ropes(file, common["head_dim"], index_dim)
+        rope, compress_rope = _read_ropes(file, common["head_dim"], index_dim)
         common |= {"num_kv_heads": 1, "rope": rope, "mtp_layers": 0}
         if file.get("swiglu_limit") is None:
             common["activation_limit"] = 10.0
@@ -108,14 +108,14 @@ class DeepseekV4(Family):
             out_groups=file.count("o_groups"),
             out_rank=file.count("o_lora_rank"),
             ratios=tuple(_ratio(file, kind) for kind in kinds),
-            pooled_rope=pooled_rope,
+            compress_rope=compress_rope,
             indexed_layers=tuple(layer for layer, kind in enumerate(kinds) if kind == INDEXED),
             index_heads=file.count("index_n_heads"),
             index_dim=index_dim,
             index_top_k=file.count("index_topk"),
             hash_layers=_hash_layers(file, layers),
             sinkhorn_rounds=file.count("hc_sinkhorn_iters", default=20),
-            stream_eps=file.number("hc_eps", default=1e-6),
+            hc_eps=file.number("hc_eps", default=1e-6),
         )
         if config.num_heads % config.out_groups:
             raise file.error(f"o_groups must divide the {config.num_heads} attention heads")
@@ -130,7 +130,7 @@ class DeepseekV4(Family):
 
     def dense_shapes(self) -> Shapes:
         config = self.config
-        shapes = super().dense_shapes() | self._mix_shapes(self.head_mix, STREAMS, scales=1)
+        shapes = super().dense_shapes() | self._mix_shapes(self.head_mix, HC_MULT, scales=1)
         for layer in range(config.num_layers):
             for mix in self.layer_mixes:
                 shapes |= self._mix_shapes(f"{self.layer(layer)}.{mix}", MIXES, scales=3)
@@ -174,7 +174,7 @@ class DeepseekV4(Family):
         return name.startswith(("mtp.", "model.mtp.")) or super().skips(name)
 
     def _mix_shapes(self, name: str, mixes: int, scales: int) -> Shapes:
-        fn = (mixes, STREAMS * self.config.hidden_size)
+        fn = (mixes, HC_MULT * self.config.hidden_size)
         return {f"{name}_fn": fn, f"{name}_base": (mixes,), f"{name}_scale": (scales,)}
 
     def _compressor_shapes(self, layer: int, dim: int) -> Shapes:
@@ -184,7 +184,7 @@ class DeepseekV4(Family):
 
 
 def _read_ropes(file: ConfigFile, head_dim: int, index_dim: int) -> tuple[RopeConfig, RopeConfig]:
-    """That of the layers with only a window, and that of those that pool."""
+    """The RoPE of the layers with only a window, and that of the layers that compress."""
 
     def dims(section: str) -> int:
         share = file.count("qk_rope_head_dim", default=head_dim // 8) / head_dim
@@ -195,11 +195,11 @@ def _read_ropes(file: ConfigFile, head_dim: int, index_dim: int) -> tuple[RopeCo
         return count
 
     if file.get("rope_parameters.compress"):
-        main, pooled = (
+        main, compressed = (
             RopeConfig(dims(section), file.number(f"{section}.rope_theta"), read_yarn(file, section))
             for section in ("rope_parameters.main", "rope_parameters.compress")
         )
-        return main, pooled
+        return main, compressed
     section = rope_section(file)
     yarn = read_yarn(file, section)
     if yarn:  # it stretches the frequencies only

@@ -35,13 +35,13 @@ def under(module: str, by_name: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def stacked_shapes(config: ModelConfig, gate_up: str, down: str) -> Shapes:
-    """Of a layer whose experts are stacked in two tensors."""
+    """The shapes of a layer's experts, if they are stacked in two tensors."""
     experts, width, hidden = config.num_experts, config.expert_width, config.hidden_size
     return {gate_up: (experts, 2 * width, hidden), down: (experts, hidden, width)}
 
 
 def stacked_blocks(stacks: Shapes, expert: int) -> tuple[Block, Block, Block]:
-    """Within `stacked_shapes`, if each expert's gate lies above its up."""
+    """Where an expert is within `stacked_shapes`, if its gate lies above its up."""
     gate_up, down = stacks
     width = stacks[down][-1]
     return Block(gate_up, expert, slice(width)), Block(gate_up, expert, slice(width, None)), Block(down, expert)
@@ -49,7 +49,7 @@ def stacked_blocks(stacks: Shapes, expert: int) -> tuple[Block, Block, Block]:
 
 class Family(ABC):
     model_types: tuple[str, ...]
-    model = "decoder:Decoder"  # the file and class of its equations, in kt_service/models
+    model = "decoder:Decoder"  # the file and class of its equations, in runner/models
 
     embedding = "model.embed_tokens"
     layers = "model.layers"
@@ -113,7 +113,7 @@ class Family(ABC):
         return shapes
 
     def dense_shapes(self) -> Shapes:
-        """Every other tensor that the model reads."""
+        """The tensors that the model reads beside the routed experts."""
         config = self.config
         table = (config.vocab_size, config.hidden_size)
         shapes: Shapes = {f"{self.embedding}.weight": table, self.norm_tensor(self.head_norm): (config.hidden_size,)}
@@ -183,7 +183,5 @@ class Family(ABC):
         derived_from_rope_theta = name.endswith(".rotary_emb.inv_freq")
         scales_activations = name.endswith(ACTIVATION_SCALES)
         first = self.config.num_layers
-        predicts_ahead = tuple(f"{self.layer(first + extra)}." for extra in range(self.config.mtp_layers))
-        return (
-            copy_of_tied_embedding or derived_from_rope_theta or scales_activations or name.startswith(predicts_ahead)
-        )
+        mtp_layers = tuple(f"{self.layer(first + extra)}." for extra in range(self.config.mtp_layers))
+        return copy_of_tied_embedding or derived_from_rope_theta or scales_activations or name.startswith(mtp_layers)

@@ -1,4 +1,4 @@
-"""GLM-4.5 to 4.7: DeepSeek-V3's experts and routing, after grouped-query attention with partial RoPE."""
+"""GLM-4.5 to 4.7: DeepSeek-V3's experts and routing, after GQA with partial RoPE."""
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
 from kt_service.checkpoint.families.family import Family

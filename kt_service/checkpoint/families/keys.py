@@ -19,9 +19,9 @@ def common_fields(file: ConfigFile, head_dim: int | None = None, default_theta: 
     """Fields of `ModelConfig`, for a family to add to or replace."""
     hidden, heads, layers = map(file.count, ("hidden_size", "num_attention_heads", "num_hidden_layers"))
     head_dim = head_dim or file.count("head_dim", default=hidden // heads)
-    turned = file.number("rope_parameters.partial_rotary_factor", "partial_rotary_factor", default=1)
-    if turned > 1:
-        raise file.error(f"partial_rotary_factor must be at most 1, not {turned}")
+    rotated = file.number("rope_parameters.partial_rotary_factor", "partial_rotary_factor", default=1)
+    if rotated > 1:
+        raise file.error(f"partial_rotary_factor must be at most 1, not {rotated}")
     return {
         "model_type": file.get("model_type"),
         "vocab_size": file.count("vocab_size"),
@@ -35,7 +35,7 @@ def common_fields(file: ConfigFile, head_dim: int | None = None, default_theta: 
         "num_heads": heads,
         "num_kv_heads": file.count("num_key_value_heads", default=heads),
         "head_dim": head_dim,
-        "rope": read_rope(file, int(head_dim * turned), default_theta),
+        "rope": read_rope(file, int(head_dim * rotated), default_theta),
         "attention_scale": head_dim**-0.5,
         "moe_layers": tuple(range(layers)),
         "num_experts": file.count("num_experts", "num_local_experts", "n_routed_experts"),
@@ -77,7 +77,7 @@ def read_groups(file: ConfigFile, best: int) -> tuple[int, int, int]:
 
 
 def sigmoid_routing(file: ConfigFile) -> Routing:
-    """DeepSeek-V3's, which GLM took over."""
+    """DeepSeek-V3's routing, which GLM took over."""
     file.require("scoring_func", "sigmoid")
     file.require("topk_method", "noaux_tc")
     renormalize = file.flag("norm_topk_prob", default=True)
@@ -86,7 +86,7 @@ def sigmoid_routing(file: ConfigFile) -> Routing:
 
 def read_rope(file: ConfigFile, dims: int, default_theta: float = 1e4) -> RopeConfig:
     if dims < 2 or dims % 2:
-        raise file.error(f"RoPE would turn {dims} dimensions of each head, not an even number; check head_dim")
+        raise file.error(f"RoPE would rotate {dims} dimensions of each head, not an even number; check head_dim")
     theta = file.number("rope_scaling.rope_theta", "rope_parameters.rope_theta", "rope_theta", default=default_theta)
     return RopeConfig(dims, theta, read_yarn(file, rope_section(file)))
 
@@ -106,8 +106,8 @@ def read_yarn(file: ConfigFile, section: str) -> Yarn | None:
     factor = file.number(f"{section}.factor")
     magnitude = yarn_gain(factor)
     if file.get(f"{section}.mscale") and file.get(f"{section}.mscale_all_dim"):
-        turned, everywhere = (yarn_gain(factor, file.number(f"{section}.{k}")) for k in ("mscale", "mscale_all_dim"))
-        magnitude = turned / everywhere
+        rotated, everywhere = (yarn_gain(factor, file.number(f"{section}.{k}")) for k in ("mscale", "mscale_all_dim"))
+        magnitude = rotated / everywhere
     return Yarn(
         factor=factor,
         original_positions=file.count(f"{section}.original_max_position_embeddings", "max_position_embeddings"),

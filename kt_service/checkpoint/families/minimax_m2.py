@@ -23,8 +23,8 @@ class MiniMaxM2(Mixtral):
             raise file.error("attn_type_list with linear attention is not supported; use a model in which all are 1")
         file = file.with_defaults(head_dim=128).with_spellings(num_nextn_predict_layers="num_mtp_modules")
         common = common_fields(file, default_theta=THETA)
-        turned, head_dim = file.count("rotary_dim", default=common["rope"].dims), common["head_dim"]
-        if turned > head_dim or common["rope"].dims not in (turned, head_dim):
-            raise file.error(f"rotary_dim must agree with head_dim and partial_rotary_factor, and is {turned}")
-        common["rope"] = read_rope(file, turned, THETA)
+        rope_dims, head_dim = file.count("rotary_dim", default=common["rope"].dims), common["head_dim"]
+        if rope_dims > head_dim or common["rope"].dims not in (rope_dims, head_dim):
+            raise file.error(f"rotary_dim must agree with head_dim and partial_rotary_factor, and is {rope_dims}")
+        common["rope"] = read_rope(file, rope_dims, THETA)
         return ModelConfig(**common, qk_norm="whole", routing=Routing(scores="sigmoid"))

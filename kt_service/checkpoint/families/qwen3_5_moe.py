@@ -29,7 +29,7 @@ class DeltaNetConfig:
 
     @property
     def channels(self) -> int:
-        """Of q, k and v together."""
+        """The width of q, k and v together."""
         return 2 * self.key_heads * self.key_dim + self.value_width
 
 
@@ -54,7 +54,7 @@ class Qwen35Moe(Family):
         super().__init__(config, stored)
         root = next((root for root in ROOTS if f"{root}.layers.0.input_layernorm.weight" in stored), ROOTS[0])
         self.embedding, self.layers, self.head_norm = (f"{root}.{name}" for name in ("embed_tokens", "layers", "norm"))
-        # Only these layers count: the prediction layer's experts may be stored the other way.
+        # Only these layers count: the MTP layer's experts may be stored the other way.
         self._split_experts = any(name.startswith(self.layers) and ".experts.0." in name for name in stored)
 
     @staticmethod

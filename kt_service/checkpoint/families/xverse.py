@@ -1,4 +1,4 @@
-"""XVERSE-MoE: plain attention, and shared experts in every layer."""
+"""XVERSE-MoE: ordinary attention, and shared experts in every layer."""
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, Routing
 from kt_service.checkpoint.families.family import Family

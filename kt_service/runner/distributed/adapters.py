@@ -14,7 +14,7 @@ from kt_service.runner.distributed.channel import Descriptor
 
 @contextmanager
 def exported_pairs(adapter: Adapter) -> Iterator[tuple[Descriptor, dict[str, Any]]]:
-    """All but the routed experts' pairs in one memory file, and where each lies."""
+    """Writes all but the routed experts' pairs into one memory file. Gives it, and where each pair lies."""
     places = {}
     with open(new_memory_file("kt-pairs"), "wb") as file:
         for name in adapter.dense:

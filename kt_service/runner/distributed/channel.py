@@ -23,7 +23,7 @@ class Descriptor:
 
 
 class EncodedMessage:
-    """Of msgpack's values, numpy arrays and descriptors. It is encoded once, however many get it."""
+    """A message of msgpack's values, numpy arrays and descriptors. It is encoded once, however many get it."""
 
     def __init__(self, value: Any) -> None:
         self.descriptors: list[int] = []
@@ -42,7 +42,7 @@ class EncodedMessage:
 
 
 class Channel:
-    """Both directions raise OSError once the other side is gone."""
+    """One end of the socket pair. Both directions raise OSError once the other side is gone."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)  # whatever default timeout the embedding program has set

@@ -28,7 +28,7 @@ NCCL_DEFAULTS = {
 
 
 def device_of(rank: int, first: torch.device) -> torch.device:
-    """With more ranks than GPUs, they go round."""
+    """The device of a rank. With more ranks than GPUs, the GPUs are dealt round."""
     return first if first.type == "cpu" else torch.device("cuda", (first.index + rank) % torch.cuda.device_count())
 
 
@@ -53,7 +53,7 @@ def connect(file: int, group_name: str, rank: int, size: int, device: torch.devi
 
 
 class Collectives:
-    """Tensors are contiguous and on the rank's device. A failure is a RuntimeError."""
+    """Operations on contiguous tensors on the rank's device. A failure is a RuntimeError."""
 
     name: str
     fits_in_graphs = False
@@ -63,19 +63,19 @@ class Collectives:
         self._run(self._backend.allreduce, c10d.AllreduceOptions(), [tensor])
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From rank 0."""
+        """Copies rank 0's tensor to the others."""
         options = c10d.BroadcastOptions()
         options.rootRank = options.rootTensor = 0
         self._run(self._backend.broadcast, options, [tensor])
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """[ranks, ...]."""
+        """Gives every rank's tensor, as [ranks, ...]."""
         whole = tensor.new_empty(self._backend.size(), *tensor.shape)
         self._run(self._backend._allgather_base, c10d.AllgatherOptions(), whole.flatten(0, 1), tensor)
         return whole
 
     def abort(self) -> None:
-        """From any thread, once the other ranks are dead: nothing waits for them any longer."""
+        """Ends every wait for the other ranks, once they are dead. Any thread may call it."""
 
     @staticmethod
     def _run(operation: Any, options: Any, *tensors: Any) -> None:

@@ -11,7 +11,7 @@ from kt_service.common.errors import ServiceError, StartError
 
 
 class Group:
-    """This one has nobody to talk to, and launches no kernel. With a `size`, it stands for rank 0 in a memory plan.
+    """The group of a lone rank, which launches no kernel. With a `size`, it stands for rank 0 in a memory plan.
 
     But for `ask`, one thread at a time may use a group. Every rank makes the same calls in the same order, from
     `agree` on. Each raises the group's failure, if there is one.
@@ -39,22 +39,22 @@ class Group:
         return []
 
     def agree(self, value: Any) -> Any:
-        """The leader's value."""
+        """Gives every rank the leader's value."""
         return value
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value."""
+        """Gives every rank the values of all."""
         return [value]
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over the ranks, perhaps in place."""
+        """Sums the tensor over the ranks, perhaps in place."""
         return tensor
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrites the followers' tensors with the leader's."""
 
     def stack(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, as [ranks, ...]."""
+        """Gives every rank's tensor, as [ranks, ...]."""
         return tensor[None]
 
     def check(self) -> None:

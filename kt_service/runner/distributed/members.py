@@ -28,6 +28,8 @@ BLAME_SECONDS = 2  # from a rank's sockets' closing to the news of its end
 
 
 class ConnectedGroup(Group, ABC):
+    """What the leader and the followers share: the collectives, and how a failure of one is reported."""
+
     is_alone = False
     _collectives: Collectives | None = None
 
@@ -152,7 +154,7 @@ class Leader(ConnectedGroup):
             self.failure.set_result(error)
 
     def _watch(self) -> None:
-        """Until a follower ends or the alarm rings. Then it frees this rank from every wait for the others."""
+        """Waits until a follower ends or the alarm rings, and then frees this rank from every wait for the others."""
         news = select.poll()
         for source in (self._alarm, *(follower.fileno() for follower in self._followers)):
             news.register(source, select.POLLIN)
@@ -167,7 +169,7 @@ class Leader(ConnectedGroup):
 
 
 class Follower(ConnectedGroup):
-    """It lasts as long as its process."""
+    """A rank other than 0, which lasts as long as its process."""
 
     def __init__(self, rank: int, size: int, device: str, orders: int, errands: int, file: int) -> None:
         super().__init__(rank, size)
@@ -182,7 +184,7 @@ class Follower(ConnectedGroup):
         self._handlers[order] = handler
 
     def agree(self, value: Any) -> Any:
-        """A descriptor in it is the caller's to close."""
+        """Gives the leader's value. A descriptor in it is the caller's to close."""
         with self._blaming():
             return self._orders.receive()[0]
 
@@ -192,7 +194,7 @@ class Follower(ConnectedGroup):
         return list(self.agree(None))
 
     def serve(self, around: Callable[[], AbstractContextManager[None]]) -> NoReturn:
-        """`around` surrounds each order that is told."""
+        """Carries out the leader's orders for good. `around` surrounds each one that is told."""
         threading.Thread(target=self._run_errands, daemon=True).start()
         while True:
             self._carry_out(self._orders, around)

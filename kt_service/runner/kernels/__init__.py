@@ -1,4 +1,4 @@
-"""The runner's operations. `plain` defines each in torch; other back ends override them with faster twins."""
+"""The runner's operations. `TorchBackend` defines each in torch, and other backends have faster versions."""
 
 import torch
 

@@ -1,6 +1,6 @@
-"""Pools blocks of positions into entries: each channel is a mean of values, weighted by the softmax of their gates.
+"""Compresses blocks of positions into entries: each channel is a mean, weighted by the softmax of gates.
 
-An entry pools its own block and the `parts - 1` before it, and a position has a value and a gate for each part that it
+An entry covers its own block and the `parts - 1` before it, and a position has a value and a gate for each part that it
 plays. Between steps, the positions so far of an unfinished entry are kept as one position that weighs as they do:
 its value is their mean, and its gate the log of their summed weights.
 """
@@ -10,19 +10,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, turn_pairs
+from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, rotate_pairs
 
 
 @dataclass(frozen=True)
 class Entries:
-    """Entry n stands for the n-th block of `ratio` positions, and is visible from that block's last position on."""
+    """Cached vectors that are both key and value.
+
+    Entry n stands for the n-th block of `ratio` positions, and is visible from that block's last position on.
+    """
 
     pages: Tensor  # BF16 [pages, entries in a page, dim]
     ratio: int
     batch: PagedBatch
 
-    def slots(self, sequences: Tensor | int, numbers: Tensor) -> Tensor:
-        """Rows of `vectors`."""
+    def cache_slots(self, sequences: Tensor | int, numbers: Tensor) -> Tensor:
+        """Which rows of `vectors` hold those entries of those sequences."""
         size = self.pages.shape[1]
         return self.batch.page_table[sequences, numbers // size].long() * size + numbers % size
 
@@ -37,38 +40,40 @@ class Norm:
     eps: float
 
 
-def turn_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
-    """Normalises and turns FP32 [rows, heads, dim], and rounds it to BF16."""
-    return turn_pairs(rms_norm(x, norm.weight, norm.eps) if norm else x, cos_sin).bfloat16()
+def rope_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
+    """Normalises FP32 [tokens, heads, dim], applies RoPE, and rounds the result to BF16."""
+    return rotate_pairs(rms_norm(x, norm.weight, norm.eps) if norm else x, cos_sin).bfloat16()
 
 
-def cache_rows(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
-    """Normalises and turns FP32 [rows, dim], and makes each row the entry of its position."""
-    recent.vectors[recent.batch.cache_slots] = turn_heads(x[:, None], norm, cos_sin)[:, 0]
+def cache_tokens(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
+    """Normalises FP32 [tokens, dim], applies RoPE, and stores each vector as the entry of its position."""
+    recent.vectors[recent.batch.cache_slots] = rope_heads(x[:, None], norm, cos_sin)[:, 0]
 
 
 @dataclass(frozen=True)
 class Unfinished:
     pages: Tensor  # FP32 [pages, parts, 2, dim]: the value and gate of entry n are at n % parts
-    slots: Tensor  # int32 [rows]: the page of each row's sequence
+    cache_slots: Tensor  # int32 [tokens]: the page of each token's sequence
 
 
-def pool(x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: Unfinished, entries: Entries) -> None:
-    """Writes the entries that a step's rows finish, normalised and turned, and keeps what they add to the others.
+def compress(
+    x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: Unfinished, entries: Entries
+) -> None:
+    """Writes the entries that a batch finishes, normalised and rotated, and keeps what it adds to the others.
 
-    x is FP32 [rows, 2 * parts * dim], values first, and gate_bias is FP32 [ratio, parts, dim]. cos_sin has the angles
-    of the first position in each row's block.
+    x is FP32 [tokens, 2 * parts * dim], values first, and gate_bias is FP32 [ratio, parts, dim]. cos_sin has the angles
+    of the first position in each token's block.
     """
     ratio, parts, dim = gate_bias.shape
     x = x.unflatten(1, (2, parts, dim))
     places = torch.arange(parts * ratio, device=x.device)
     biases = gate_bias.transpose(0, 1).flatten(0, 1)
-    for sequence, (first, rows, end) in enumerate(entries.batch.spans.tolist()):
-        start, page = end - rows, unfinished.slots[first : first + 1]
+    for sequence, (first, tokens, end) in enumerate(entries.batch.spans.tolist()):
+        start, page = end - tokens, unfinished.cache_slots[first : first + 1]
         numbers = torch.arange(start // ratio, (end - 1) // ratio + parts, device=x.device)
-        offsets = (numbers[:, None] + 1 - parts) * ratio + places - start  # [entries, places]: rows of the sequence
-        values, gates = x[first + offsets.clamp(0, rows - 1), :, places // ratio].unbind(2)
-        gates = (gates + biases).masked_fill_(((offsets < 0) | (offsets >= rows))[..., None], -torch.inf)
+        offsets = (numbers[:, None] + 1 - parts) * ratio + places - start  # [entries, places]: tokens of the sequence
+        values, gates = x[first + offsets.clamp(0, tokens - 1), :, places // ratio].unbind(2)
+        gates = (gates + biases).masked_fill_(((offsets < 0) | (offsets >= tokens))[..., None], -torch.inf)
 
         kept = unfinished.pages[page, numbers % parts]
         is_new = (offsets[:, :1, None] >= 0) | (start == 0)
@@ -79,5 +84,5 @@ def pool(x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: 
         done = end // ratio - start // ratio
         unfinished.pages[page, numbers[done:] % parts] = torch.stack((means[done:], gates[done:].logsumexp(1)), 1)
         if done:
-            finished = turn_heads(means[:done, None], norm, cos_sin[first + offsets[:done, -1]])
-            entries.vectors[entries.slots(sequence, numbers[:done])] = finished[:, 0]
+            finished = rope_heads(means[:done, None], norm, cos_sin[first + offsets[:done, -1]])
+            entries.vectors[entries.cache_slots(sequence, numbers[:done])] = finished[:, 0]

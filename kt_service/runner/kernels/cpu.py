@@ -1,7 +1,7 @@
 """The runner's operations on the engine's kernels, for `--device cpu`.
 
-Two stay in torch on purpose: `activate`, and `route` for all but a plain softmax. Each passes over one short row a
-token, beside matrix products that read thousands of times as much.
+Two stay in torch on purpose: `activate`, and `route` for all but a plain softmax. Each passes over one short row for
+each token, beside matrix products that read thousands of times as much.
 """
 
 import os
@@ -41,7 +41,7 @@ class CpuBackend(TorchBackend):
         self._run_on(place(replace(settings, device="cpu"), read_machine()).all_cpus)
 
     def keep_to_share(self, rank: int, ranks: int) -> None:
-        """Of the cores. With too few, ranks share one."""
+        """Keeps to this rank's share of the cores. With too few, ranks share one."""
         first, end = (number * len(self._cpus) // ranks for number in (rank, rank + 1))
         self._run_on(self._cpus[first : max(end, first + 1)])
 
@@ -68,9 +68,9 @@ class CpuBackend(TorchBackend):
     def close(self) -> None:
         vars(self).pop("_dense", None)
 
-    def operation(self, operation: Operation) -> Operation:
+    def operation(self, reference: Operation) -> Operation:
         own: dict[Any, Any] = {LoRASite: CpuLoRASite, PairStore: CpuPairStore}
-        return own.get(operation, operation)
+        return own.get(reference, reference)
 
     def load_matrix(self, parts: Sequence[Matrix]) -> _engine.DenseMatrix:
         return _engine.DenseMatrix(_bits(stack_bf16(parts)))
@@ -82,7 +82,7 @@ class CpuBackend(TorchBackend):
         return torch.from_numpy(self.product(_bits(x), matrix))
 
     def product(self, bits: np.ndarray, matrix: _engine.DenseMatrix) -> np.ndarray:
-        """`linear` without torch. BF16 is given as int16."""
+        """Does what `linear` does, without torch. BF16 is given as int16."""
         return self._dense.linear(bits, matrix)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> Tensor:
@@ -161,10 +161,10 @@ class CpuPairStore(PairStore):
         return {site.first: self._pack_site(site, matrices) for site, matrices in sites}
 
     def set_slot(self, slot: int, packed: dict[int, Any] | None) -> None:
-        self._seated[slot] = packed or {}
+        self._held[slot] = packed or {}
 
     def held(self, slot: int, site: LoRASite) -> Any:
-        return self._seated.get(slot, {}).get(site.first)
+        return self._held.get(slot, {}).get(site.first)
 
     def pair(self, slot: int, site: LoRASite, part: int) -> Tensor | None:
         pairs = self.held(slot, site)

@@ -1,4 +1,7 @@
-"""GatedDeltaNet's operations, all in FP32. A sequence has one page, which is never read when it is at position 0."""
+"""GatedDeltaNet's operations, and the output gate of the attention layers that alternate with it.
+
+The recurrence is all in FP32. A sequence has one page, which is never read when it is at position 0.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +12,7 @@ from torch.nn.functional import silu, softplus
 
 from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm
 
-CHUNK_ROWS = 64
+CHUNK_TOKENS = 64
 UNIT_EPS = 1e-6  # under the root of q's and k's lengths
 # A state that has decayed by e^-30 is lost in FP32's rounding. Going further would make slow subnormal numbers.
 MIN_LOG_DECAY = -30.0
@@ -17,20 +20,20 @@ MIN_LOG_DECAY = -30.0
 
 @dataclass(frozen=True)
 class Decay:
-    """A row multiplies each head's state by exp(-rate * softplus(a + bias)). Both are [value_heads]."""
+    """A token multiplies each head's state by exp(-rate * softplus(a + bias)). Both are [value_heads]."""
 
     rate: Tensor
     bias: Tensor
 
 
 def convolve(x: Tensor, taps: Tensor, batch: PagedBatch, tails: Tensor) -> Tensor:
-    """The SiLU of a causal convolution of each channel of x, [rows, channels].
+    """The SiLU of a causal convolution of each channel of x, [tokens, channels].
 
-    taps is [count, channels], the oldest row's first. tails, [pages, count - 1, channels], keeps the last rows of x.
+    taps is [count, channels], the oldest token's first. tails, [pages, count - 1, channels], keeps the end of x.
     """
     out = x * taps[-1]
-    for rows, tail in _sequences(batch, tails):
-        joined, sums = torch.cat((tail, x[rows])), out[rows]
+    for tokens, tail in _sequences(batch, tails):
+        joined, sums = torch.cat((tail, x[tokens])), out[tokens]
         for first, tap in enumerate(taps[:-1]):
             sums.addcmul_(joined[first : first + len(sums)], tap)
         tail.copy_(joined[len(sums) :])
@@ -38,10 +41,10 @@ def convolve(x: Tensor, taps: Tensor, batch: PagedBatch, tails: Tensor) -> Tenso
 
 
 def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states: Tensor) -> Tensor:
-    """Moves the states, [pages, value_heads, key_dim, value_dim], over the rows. Gives [rows, value_heads, value_dim].
+    """Advances the states, [pages, value_heads, key_dim, value_dim]. Gives [tokens, value_heads, value_dim].
 
     A row of qkv holds every head's q, then k, then v; neighbouring value heads share a q and a k. A row of ab holds
-    every value head's a, then b. With k of length 1 and q of length key_dim^-0.5, a row decays the state S, adds
+    every value head's a, then b. With k of length 1 and q of length key_dim^-0.5, a token decays the state S, adds
     k * sigmoid(b) * (v - k S) to it, and gives q S.
     """
     _, heads, key_dim, value_dim = states.shape
@@ -55,31 +58,31 @@ def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states:
 
     out = v.new_empty(v.shape)
     qk, v, log_decay, strength, results = (x.movedim(-2, 0) for x in (qk, v, log_decay, strength, out))  # heads first
-    for rows, state in _sequences(batch, states):
-        for first in range(rows.start, rows.stop, CHUNK_ROWS):
-            chunk = slice(first, min(first + CHUNK_ROWS, rows.stop))
+    for tokens, state in _sequences(batch, states):
+        for first in range(tokens.start, tokens.stop, CHUNK_TOKENS):
+            chunk = slice(first, min(first + CHUNK_TOKENS, tokens.stop))
             q, k = qk[:, chunk].repeat_interleave(heads // len(qk), 0).unbind(2)
-            advance = _advance_row if q.shape[1] == 1 else _advance_chunk
+            advance = _advance_token if q.shape[1] == 1 else _advance_chunk
             results[:, chunk] = advance(state, q, k, v[:, chunk], log_decay[:, chunk], strength[:, chunk])
     return out
 
 
 def _sequences(batch: PagedBatch, pages: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each sequence's rows and its page, zeroed if the sequence starts here."""
-    for page, (first, rows, length) in zip(batch.page_table[:, 0].tolist(), batch.spans.tolist(), strict=True):
-        yield slice(first, first + rows), pages[page].zero_() if rows == length else pages[page]
+    """Each sequence's tokens and its page, zeroed if the sequence starts here."""
+    for page, (first, tokens, length) in zip(batch.page_table[:, 0].tolist(), batch.spans.tolist(), strict=True):
+        yield slice(first, first + tokens), pages[page].zero_() if tokens == length else pages[page]
 
 
-def _advance_row(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
-    """All but the state are [heads, 1, width]."""
+def _advance_token(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
+    """Advances the state by one token. The other arguments are [heads, 1, width]."""
     state.mul_(log_decay.exp())
     return q @ state.addcmul_(k.mT, strength * (v - k @ state))
 
 
 def _advance_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
-    """The same for [heads, rows, width], all rows at once.
+    """Advances the state by all the tokens at once. The other arguments are [heads, tokens, width].
 
-    What a row writes is linear in what the rows before it wrote, so one triangular system gives every write.
+    What a token writes is linear in what the tokens before it wrote, so one triangular system gives every write.
     """
 
     def decayed(logs: Tensor) -> Tensor:
@@ -95,10 +98,10 @@ def _advance_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Te
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """x is BF16 and gate FP32, both [rows, width]."""
+    """x is BF16 and gate FP32, both [tokens, width]."""
     return gate.sigmoid().mul_(x).bfloat16()
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The RMS norm of each head of x, [rows, heads, dim], times the SiLU of gate, [rows, heads * dim]. All are FP32."""
+    """The RMS norm of each head of x, [tokens, heads, dim], times the SiLU of gate, [tokens, heads * dim]."""
     return silu(gate).mul_(rms_norm(x, weight, eps).flatten(1)).bfloat16()

@@ -1,7 +1,7 @@
-"""Routed experts on the runner's device, read straight from the engine's packed layout.
+"""Routed experts on the runner's device, read straight from the engine's packed layout, and the choice of them.
 
-A bank is a uint8 tensor [slots, layout.expert_bytes]. A row holds one expert's records end to end, in slice order.
-The roundings are the engine's: the inputs of down and of an adapter's B are BF16, sums are FP32, and
+A bank is a uint8 tensor [slots, layout.expert_bytes]. A bank slot holds one expert's records end to end, in slice
+order. The roundings are the engine's: the inputs of down and of an adapter's B are BF16, sums are FP32, and
 weights are exact.
 """
 
@@ -30,10 +30,10 @@ class FactorEntry(NamedTuple):
 
 
 class Deltas(NamedTuple):
-    """The adapters of one layer. Triton kernels read factors wherever the GPU can, and these twins on the host."""
+    """The adapters of one layer. Triton kernels read factors wherever the GPU can, and torch on the host."""
 
-    slots: Tensor  # int32 [rows], contiguous; 0 is the base model
-    table: Tensor  # int64 [slots from 1 on, experts, PARTS, a FactorEntry]
+    lora_slots: Tensor  # int32 [rows], contiguous; 0 is the base model
+    table: Tensor  # int64 [LoRA slots from 1 on, experts, PARTS, a FactorEntry]
 
 
 def scale_dtype(layout: Layout) -> torch.dtype | None:
@@ -46,7 +46,7 @@ def scale_dtype(layout: Layout) -> torch.dtype | None:
 
 
 class ExpertShapes:
-    """What both twins are built from."""
+    """The sizes from which every backend builds its `GroupedExperts`."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class GroupedExperts(ExpertShapes):
         return Work(self, x, ids, weights, deltas)
 
     def warm_up(self) -> None:
-        """Compiles the kernels for any number of rows. These have none."""
+        """Compiles the kernels for any number of rows. In torch there is nothing to compile."""
 
     def scratch_bytes(self, rows: int) -> int:
         """A bound on what the work on this many rows allocates, its result and the adapters' table included."""
@@ -115,13 +115,13 @@ class Work:
                 self._add_expert(expert, bank[slot], choices)
 
     def run_in_arena(self, layer: Tensor, slot_of: Tensor) -> None:
-        """As `run`, on the bytes of one layer of the arena. There, an expert's slot is its own number."""
+        """Does what `run` does, on one layer of the arena. There, an expert's bank slot is its own number."""
         for expert in (slot_of >= 0).nonzero().flatten().tolist():
             records = [layer[start : start + size] for start, size in record_spans(self._grouped.layout, expert)]
             self._add_expert(expert, torch.cat(records).to(self._x.device), self._choices[expert])
 
     def finish(self) -> Tensor:
-        """FP32 [rows, hidden]. Experts that no `run` computed add nothing."""
+        """Gives the sums, as FP32 [rows, hidden]. Experts that no `run` computed add nothing."""
         return self._sums
 
     def _add_expert(self, expert: int, records: Tensor, choices: Tensor) -> None:
@@ -152,7 +152,7 @@ class Work:
 
     def _delta(self, expert: int, part: int, rows: Tensor, x: Tensor) -> Tensor:
         assert self._deltas
-        layout, slots = self._grouped.layout, self._deltas.slots[rows]
+        layout, slots = self._grouped.layout, self._deltas.lora_slots[rows]
         delta = torch.zeros(len(x), layout.hidden if part == DOWN else layout.width, device=x.device)
         for slot in slots[slots > 0].unique().tolist():
             entries = [FactorEntry(*fields) for fields in self._deltas.table[slot - 1, expert].tolist()]
@@ -195,7 +195,7 @@ def _unpack(layout: Layout, matrix: MatrixLayout, data: Tensor) -> tuple[Tensor,
 
 
 def skip_resident(ids: Tensor, slot_of: Tensor, counts: Tensor) -> Tensor:
-    """The ids, with -1 for experts that have a slot. Adds every choice to `counts`. All are int32; id -1 stays."""
+    """The ids, with -1 for experts with a bank slot. Adds every choice to `counts`. All are int32; id -1 stays."""
     experts = ids.clamp(min=0)
     counts.index_add_(0, experts.flatten(), (ids >= 0).flatten().int())
     return torch.where(slot_of[experts] >= 0, -1, ids)

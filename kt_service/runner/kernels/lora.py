@@ -1,4 +1,4 @@
-"""LoRA on all but the routed experts, in plain torch.
+"""LoRA on all but the routed experts, in torch.
 
 A pair is one BF16 matrix with a row for each unit of rank: A's row, then B's column times the scale. So a pair takes
 the bytes of its own rank, and it can be applied in either direction, or head by head, by naming other columns.
@@ -25,7 +25,7 @@ Matrices = list[np.ndarray | None]  # a site's pairs in one adapter
 
 
 class LoRAStream:
-    """Where a product with A is queued. This one keeps it in order with all other work."""
+    """The CUDA stream on which a product with A is queued. This one keeps it in order with all other work."""
 
     def fork(self) -> AbstractContextManager[Any]:
         """Work inside follows all that came before, and may run beside what comes until `join`."""
@@ -40,7 +40,7 @@ IN_ORDER = LoRAStream()
 
 @dataclass(frozen=True)
 class LoRASlots:
-    """The slot of each row's adapter, as int32. 0 is the base model, and so is an empty slot."""
+    """The LoRA slot of each token, as int32. 0 is the base model, and so is an empty slot."""
 
     on_device: Tensor
     on_host: Tensor  # A replayed CUDA graph sees no new values in this one
@@ -66,7 +66,7 @@ class LoRASlots:
 
 
 class Columns(NamedTuple):
-    """Of a pair's matrix. Head h meets those from `first + h * step` on."""
+    """Some columns of a pair's matrix. Head h meets those from `first + h * step` on."""
 
     first: int
     step: int = 0
@@ -74,7 +74,7 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LoRASite:
-    """Where pairs may be: one for each part of a stacked matrix. They share the input, and write side by side."""
+    """A stacked matrix that adapters may change, with a pair for each part. Parts share the input."""
 
     store: "PairStore"
     first: int  # the number of its first pair in the model
@@ -91,7 +91,7 @@ class LoRASite:
         return [-(-(self.inputs + width) // ALIGNMENT) * ALIGNMENT for width in self.widths]
 
     def shrink(self, x: Tensor, slots: LoRASlots) -> Any:
-        """x is [rows, inputs]. The result is for `expand` alone."""
+        """Multiplies x, [rows, inputs], by each A. The result is for `expand` alone."""
         return [
             (rows, part, pair, _rounded(x[rows].float() @ pair[:, : self.inputs].T))
             for slot, rows in slots.groups
@@ -100,7 +100,7 @@ class LoRASite:
         ]
 
     def expand(self, low: Any, out: Tensor, slots: LoRASlots) -> None:
-        """Adds to out, [rows, all the widths]."""
+        """Multiplies by each B, and adds the products to out, [rows, all the widths]."""
         for rows, part, pair, values in low:
             out[rows, self.edges[part] : self.edges[part + 1]] += values @ pair[:, self.inputs :]
 
@@ -126,12 +126,12 @@ class PackedPairs(NamedTuple):
 
 
 class PairStore:
-    """The slots. Their addresses never change, so a captured graph reads whichever adapters are seated."""
+    """The LoRA slots' memory. Its addresses never change, so a captured graph reads whichever adapters it holds."""
 
     def __init__(self, kernels: TorchBackend) -> None:
         self.kernels = kernels
         self.max_rank = self._pairs = self._rank_values = 0
-        self._seated: dict[int, Any] = {}
+        self._held: dict[int, Any] = {}
 
     def add_site(self, inputs: int, widths: tuple[int, ...], by_rows: bool) -> LoRASite:
         site = self.kernels.operation(LoRASite)(self, self._pairs, inputs, widths, by_rows)
@@ -140,7 +140,7 @@ class PairStore:
         return site
 
     def slot_bytes(self, max_rank: int) -> int:
-        """What the memory plan must reserve."""
+        """What the memory plan must reserve for each slot."""
         return max_rank * self._rank_values * torch.bfloat16.itemsize
 
     def allocate(self, slots: int, max_rank: int) -> None:
@@ -150,7 +150,7 @@ class PairStore:
         self.places = torch.zeros(slots, self._pairs, 4, dtype=torch.int32, device=device)
 
     def pack(self, sites: Iterable[tuple[LoRASite, Matrices]]) -> Any:
-        """From any thread. It copies with numpy, which neither holds the GIL meanwhile nor wakes torch's threads."""
+        """Packs an adapter, on any thread. Numpy's copies neither hold the GIL nor wake torch's threads."""
         places, held, size = np.zeros((self._pairs, 4), np.int32), [], 0
         for site, matrices in sites:
             for part, matrix in enumerate(matrices):
@@ -167,18 +167,18 @@ class PairStore:
         return PackedPairs(values.view(torch.bfloat16), table.pin_memory() if pinned else table)
 
     def set_slot(self, slot: int, packed: Any | None) -> None:
-        """Queues two copies, and waits for neither."""
+        """Fills or empties a slot. It queues two copies, and waits for neither."""
         if packed is None:
-            self._seated.pop(slot, None)
+            self._held.pop(slot, None)
             self.places[slot - 1].zero_()
             return
-        self._seated[slot] = packed.places.numpy()
+        self._held[slot] = packed.places.numpy()
         self.values[slot - 1, : len(packed.values)].copy_(packed.values, non_blocking=True)
         self.places[slot - 1].copy_(packed.places, non_blocking=True)
 
     def pair(self, slot: int, site: LoRASite, part: int) -> Tensor | None:
-        """In FP32."""
-        start, rank = self._seated[slot][site.first + part, :2].tolist() if slot in self._seated else (0, 0)
+        """One pair's matrix in FP32, or None if the slot's adapter lacks it."""
+        start, rank = self._held[slot][site.first + part, :2].tolist() if slot in self._held else (0, 0)
         if not rank:
             return None
         rows = self.values[slot - 1].narrow(0, start * ALIGNMENT, rank * site.strides[part]).view(rank, -1)

@@ -1,6 +1,6 @@
-"""Multi-head latent attention in plain torch.
+"""Multi-head latent attention (MLA) in torch.
 
-A cache is BF16 [pages, PAGE_TOKENS, entry]: each position's latent, then its turned key. A matrix, `up`, makes each
+A cache is BF16 [pages, PAGE_TOKENS, entry]: each position's latent, then its rotated key. A matrix, `up`, makes each
 head's value and the rest of its key from the latent. Attention has two forms, which differ only in rounding and cost:
 
 - Absorbed: `up` is applied to queries and outputs instead, so that the heads attend to the cache as it is.
@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 from kt_service.checkpoint.formats import Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.lora import Columns, LoRASite, LoRASlots
-from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, stack_bf16, turn_pairs
+from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, rotate_pairs, stack_bf16
 
 Share = tuple[Tensor, Tensor]  # FP32: the attention to some positions, and the logarithm of its softmax's divisor
 
@@ -38,65 +38,71 @@ FLASH_ATTENTION = {
 class MLAShape:
     heads: int
     rank: int  # of the latent
-    still: int  # of a query or key, the first dims, which do not turn
-    turning: int
+    nope: int  # of a query or key, the first dims, which RoPE leaves alone
+    rope: int
     value: int
 
     @property
     def entry(self) -> int:
-        return self.rank + self.turning
+        return self.rank + self.rope
 
-    def expands(self, rows: int, length: int) -> bool:
-        """Whether that takes fewer multiplications. Absorbing a row takes as many as expanding a position."""
-        earlier = length - rows
-        saved_by_pair = 2 * self.rank - self.still - self.value
-        return rows > 1 and rows * (earlier + rows / 2) * saved_by_pair > earlier * self.rank * (
-            self.still + self.value
+    def expands(self, tokens: int, length: int) -> bool:
+        """Whether the expanded form is cheaper. Absorbing a token multiplies as much as expanding a position."""
+        earlier = length - tokens
+        saved_by_pair = 2 * self.rank - self.nope - self.value
+        return tokens > 1 and tokens * (earlier + tokens / 2) * saved_by_pair > earlier * self.rank * (
+            self.nope + self.value
         )
 
 
 @dataclass(frozen=True)
 class UpPairs:
-    """What the rows' adapters add to `up`, in each of its uses. Tensors are [rows, heads, dims]."""
+    """What the tokens' adapters add to `up`, in each of its uses. Tensors are [tokens, heads, dims]."""
 
     shape: MLAShape
     site: LoRASite
-    slots: LoRASlots
+    lora_slots: LoRASlots
 
-    def __getitem__(self, rows: slice) -> "UpPairs":
-        return replace(self, slots=self.slots[rows])
+    def __getitem__(self, tokens: slice) -> "UpPairs":
+        return replace(self, lora_slots=self.lora_slots[tokens])
 
-    def absorb(self, q_still: Tensor, absorbed: Tensor) -> None:
-        self.site.add_by_head(q_still, self._of_heads(0), Columns(0), absorbed, self.slots)
+    def absorb(self, q_nope: Tensor, absorbed: Tensor) -> None:
+        self.site.add_by_head(q_nope, self._of_heads(0), Columns(0), absorbed, self.lora_slots)
 
     def add_values(self, latents: Tensor, values: Tensor) -> None:
-        self.site.add_by_head(latents, Columns(0), self._of_heads(self.shape.still), values, self.slots)
+        self.site.add_by_head(latents, Columns(0), self._of_heads(self.shape.nope), values, self.lora_slots)
 
     def expand(self, latents: Tensor, made: Tensor) -> None:
-        """For one sequence's positions, without a dim for the heads."""
-        slots = self.slots.first_repeated(len(latents))
+        """Adds to the keys and values that were made for one sequence's positions, which have no dim for heads."""
+        slots = self.lora_slots.first_repeated(len(latents))
         self.site.expand(self.site.shrink(latents, slots), made, slots)
 
     def _of_heads(self, first_row: int) -> Columns:
-        return Columns(self.shape.rank + first_row, step=self.shape.still + self.shape.value)
+        return Columns(self.shape.rank + first_row, step=self.shape.nope + self.shape.value)
 
 
 def cache_latents(
-    x: Tensor, query_norm: Tensor | None, latent_norm: Tensor, eps: float, cos_sin: Tensor, slots: Tensor, cache: Tensor
+    x: Tensor,
+    query_norm: Tensor | None,
+    latent_norm: Tensor,
+    eps: float,
+    cos_sin: Tensor,
+    cache_slots: Tensor,
+    cache: Tensor,
 ) -> Tensor:
-    """Each row of x, FP32, is a query, a latent and a key. Caches the latent normalised and the key turned.
+    """Each row of x, FP32, is a query, a latent and a key. Caches the latent normalised and the key rotated.
 
     Returns the query: normalised and in BF16 if it has a norm, and otherwise as it is.
     """
     entry, rank = cache.shape[2], len(latent_norm)
     q, latent, key = x.split((x.shape[1] - entry, rank, entry - rank), 1)
-    key = turn_pairs(key[:, None], cos_sin)[:, 0]
-    cache.view(-1, entry)[slots] = torch.cat((rms_norm(latent, latent_norm, eps), key), 1).bfloat16()
+    key = rotate_pairs(key[:, None], cos_sin)[:, 0]
+    cache.view(-1, entry)[cache_slots] = torch.cat((rms_norm(latent, latent_norm, eps), key), 1).bfloat16()
     return q if query_norm is None else rms_norm(q, query_norm, eps).bfloat16()
 
 
 def blocks_from_last(cache: Tensor, pages: Tensor, length: int, size: int) -> Iterator[Tensor]:
-    """A sequence's entries, `size` at a time. If that is at least its rows, only the first block needs a mask."""
+    """A sequence's entries, `size` at a time. If that is at least its tokens, only the first block needs a mask."""
     for end in range(length, 0, -size):
         start = max(0, end - size)
         used = pages[start // PAGE_TOKENS : -(-end // PAGE_TOKENS)]
@@ -104,7 +110,7 @@ def blocks_from_last(cache: Tensor, pages: Tensor, length: int, size: int) -> It
 
 
 class MLAHeads:
-    """`up` is [heads * (still + value), rank]: for each head, the key's rows and then the value's."""
+    """MLA's attention. `up` is [heads * (nope + value), rank]: for each head, the key's rows and then the value's."""
 
     def __init__(self, shape: MLAShape, up: Matrix, scale: float, device: torch.device) -> None:
         self._shape, self._scale = shape, scale
@@ -113,60 +119,60 @@ class MLAHeads:
 
     @property
     def row_bytes(self) -> int:
-        """Bounds the temporaries at any context length, but for under 100 MB that does not grow with the rows."""
+        """Bounds the temporaries at any context length, but for under 100 MB that does not grow with the tokens."""
         return self._shape.heads * self._padded_dims * (8 + 6 * self._dtype.itemsize)
 
     @property
     def _padded_dims(self) -> int:
         """Flash attention wants one size for keys and values, and a multiple of 8."""
-        return -(-max(self._shape.still + self._shape.turning, self._shape.value) // 8) * 8
+        return -(-max(self._shape.nope + self._shape.rope, self._shape.value) // 8) * 8
 
     def __call__(
         self, q: Tensor, cos_sin: Tensor, batch: PagedBatch, cache: Tensor, pairs: UpPairs | None = None
     ) -> Tensor:
-        """q is FP32 [rows, heads * (still + turning)], not yet turned. Gives BF16 [rows, heads * value]."""
+        """q is FP32 [tokens, heads * (nope + rope)], not yet rotated. Gives BF16 [tokens, heads * value]."""
         shape = self._shape
-        q = turn_pairs(q.unflatten(1, (shape.heads, -1)), cos_sin).to(self._dtype)
+        q = rotate_pairs(q.unflatten(1, (shape.heads, -1)), cos_sin).to(self._dtype)
         out = q.new_empty(len(q), shape.heads, shape.value, dtype=torch.bfloat16)
-        for pages, (first, rows, length) in zip(batch.page_table, batch.spans.tolist(), strict=True):
-            attend, most = self._absorbed, max(1, ABSORBED_QUERIES // shape.heads)
-            if shape.expands(rows, length):
-                attend, most = self._expanded, rows
-            for start in range(0, rows, most):
-                end = min(start + most, rows)
+        for pages, (first, tokens, length) in zip(batch.page_table, batch.spans.tolist(), strict=True):
+            attend, limit = self._absorbed, max(1, ABSORBED_QUERIES // shape.heads)
+            if shape.expands(tokens, length):
+                attend, limit = self._expanded, tokens
+            for start in range(0, tokens, limit):
+                end = min(start + limit, tokens)
                 piece = slice(first + start, first + end)
-                mixed = attend(q[piece].transpose(0, 1), cache, pages, length - rows + end, pairs and pairs[piece])
+                mixed = attend(q[piece].transpose(0, 1), cache, pages, length - tokens + end, pairs and pairs[piece])
                 out[piece] = mixed.transpose(0, 1)
         return out.flatten(1)
 
     def _absorbed(self, q: Tensor, cache: Tensor, pages: Tensor, length: int, pairs: UpPairs | None) -> Tensor:
-        """Both forms take and give [heads, rows, dims]. The last row is at the last of `length` positions."""
-        shape, (heads, rows, _) = self._shape, q.shape
-        key_up, value_up = self._up.unflatten(0, (heads, -1)).split((shape.still, shape.value), 1)
-        absorbed = q[..., : shape.still] @ key_up
+        """Both forms take and give [heads, tokens, dims]. The last token is at the last of `length` positions."""
+        shape, (heads, tokens, _) = self._shape, q.shape
+        key_up, value_up = self._up.unflatten(0, (heads, -1)).split((shape.nope, shape.value), 1)
+        absorbed = q[..., : shape.nope] @ key_up
         if pairs:
-            pairs.absorb(q[..., : shape.still].transpose(0, 1), absorbed.transpose(0, 1))
-        q = torch.cat((absorbed, q[..., shape.still :]), 2).flatten(0, 1)
+            pairs.absorb(q[..., : shape.nope].transpose(0, 1), absorbed.transpose(0, 1))
+        q = torch.cat((absorbed, q[..., shape.nope :]), 2).flatten(0, 1)
         del absorbed
 
         def attend(entries: Tensor, is_last: bool) -> Share:
             scores = _product(q, entries.T).mul_(self._scale)
-            if is_last and rows > 1:
-                ahead = torch.ones(rows, rows, dtype=torch.bool, device=q.device).triu_(1)
-                scores.view(heads, rows, -1)[..., -rows:].masked_fill_(ahead, -torch.inf)
+            if is_last and tokens > 1:
+                ahead = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).triu_(1)
+                scores.view(heads, tokens, -1)[..., -tokens:].masked_fill_(ahead, -torch.inf)
             log_total = scores.logsumexp(1, keepdim=True)
             return _product(scores.sub_(log_total).exp_().to(q.dtype), entries[:, : shape.rank]), log_total
 
-        size = max(rows, min(ABSORBED_POSITIONS, ABSORBED_SCORES // len(q)))
+        size = max(tokens, min(ABSORBED_POSITIONS, ABSORBED_SCORES // len(q)))
         mixed = self._over_blocks(attend, blocks_from_last(cache, pages, length, size))
-        latents = mixed.to(q.dtype).unflatten(0, (heads, rows))
+        latents = mixed.to(q.dtype).unflatten(0, (heads, tokens))
         values = latents @ value_up.mT
         if pairs:
             pairs.add_values(latents.transpose(0, 1), values.transpose(0, 1))
         return values
 
     def _expanded(self, q: Tensor, cache: Tensor, pages: Tensor, length: int, pairs: UpPairs | None) -> Tensor:
-        shape, (heads, rows, _) = self._shape, q.shape
+        shape, (heads, tokens, _) = self._shape, q.shape
 
         def padded(x: Tensor) -> Tensor:
             return (pad(x, (0, self._padded_dims - x.shape[2])) if x.shape[2] < self._padded_dims else x)[None]
@@ -176,13 +182,13 @@ class MLAHeads:
             if pairs:
                 pairs.expand(entries[:, : shape.rank], made)
             made = made.unflatten(1, (heads, -1)).transpose(0, 1)
-            keys = torch.cat((made[..., : shape.still], entries[:, shape.rank :].expand(heads, -1, -1)), 2)
+            keys = torch.cat((made[..., : shape.nope], entries[:, shape.rank :].expand(heads, -1, -1)), 2)
             mixed, log_total, *_ = FLASH_ATTENTION[q.device.type](
-                padded(q), padded(keys), padded(made[..., shape.still :]), is_causal=is_last, scale=self._scale
+                padded(q), padded(keys), padded(made[..., shape.nope :]), is_causal=is_last, scale=self._scale
             )
             return mixed[0, ..., : shape.value].float(), log_total[0, ..., None]
 
-        return self._over_blocks(attend, blocks_from_last(cache, pages, length, rows))
+        return self._over_blocks(attend, blocks_from_last(cache, pages, length, tokens))
 
     def _over_blocks(self, attend: Callable[[Tensor, bool], Share], blocks: Iterator[Tensor]) -> Tensor:
         mixed, log_total = attend(next(blocks).to(self._dtype), True)

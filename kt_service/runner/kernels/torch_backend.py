@@ -1,4 +1,4 @@
-"""Every operation of the runner in plain torch: the definition that faster kernels are tested against.
+"""Every operation of the runner in torch: the reference that faster kernels are tested against.
 
 The residual stream is FP32. Inputs of matrix products and the KV cache are BF16; products come out in FP32.
 """
@@ -32,7 +32,7 @@ class KVPages:
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """Where a step's tokens stand in one group of the cache. All tensors are int32, with contiguous rows.
+    """Where a batch's tokens stand in one group of the cache. All tensors are int32, with contiguous rows.
 
     Pages hold anything, NaN included, until they are written; so do those that a window has left behind.
     """
@@ -40,19 +40,21 @@ class PagedBatch:
     positions: Tensor  # [tokens]
     cache_slots: Tensor  # [tokens]: page * the group's page_tokens + offset; for a recurrent state, its page
     page_table: Tensor  # [sequences, at least the most pages]
-    spans: Tensor  # [sequences, 3] on the host: first row, rows, context length with those rows
+    spans: Tensor  # [sequences, 3] on the host: first token, tokens, context length with those tokens
     device_spans: Tensor  # the same on the device. A replayed CUDA graph sees new values only in this one
 
     @property
     def is_decode(self) -> bool:
-        """Each sequence has one row."""
+        """Whether each sequence has one token."""
         return len(self.positions) == len(self.spans)
 
 
 @dataclass(frozen=True)
 class AttentionScoring:
+    """How attention turns the products of queries and keys into weights."""
+
     scale: float
-    window: int = 0  # a row sees this many last positions, its own included; 0: all
+    window: int = 0  # a token sees this many last positions, its own included; 0: all
     cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
     sinks: Tensor | None = None  # FP32 [heads]: one more logit in the softmax, which carries no value
 
@@ -62,7 +64,7 @@ class AttentionScoring:
 
 
 def stack_bf16(parts: Sequence[Matrix]) -> Tensor:
-    """On the host."""
+    """Stacks the matrices on the host, expanding those that are quantised."""
     values = [expand(part)[0] for part in parts]
     return torch.from_numpy((values[0] if len(values) == 1 else np.concatenate(values)).view(np.int16)).view(
         torch.bfloat16
@@ -73,14 +75,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def turn_pairs(x: Tensor, cos_sin: Tensor, backwards: bool = False) -> Tensor:
-    """Of the last dims of x [rows, heads, dim], 2i and 2i + 1 turn together. cos_sin is [rows, dims], cosines first."""
+def rotate_pairs(x: Tensor, cos_sin: Tensor, backwards: bool = False) -> Tensor:
+    """Applies RoPE to the last dims of x [tokens, heads, dim], pairing 2i with 2i + 1. cos_sin has cosines first."""
     cos, sin = cos_sin[:, None].chunk(2, -1)
     sin = -sin if backwards else sin
     kept = x.shape[2] - cos_sin.shape[1]
     even, odd = x[..., kept::2], x[..., kept + 1 :: 2]
-    turned = torch.stack((even * cos - odd * sin, odd * cos + even * sin), -1)
-    return torch.cat((x[..., :kept], turned.flatten(2)), -1)
+    rotated = torch.stack((even * cos - odd * sin, odd * cos + even * sin), -1)
+    return torch.cat((x[..., :kept], rotated.flatten(2)), -1)
 
 
 def activate(gate: Tensor, up: Tensor, activation: str, limit: float) -> Tensor:
@@ -121,11 +123,11 @@ class TorchBackend:
         """Says that the sidecar works next and needs the cores."""
 
     def close(self) -> None:
-        """Ends the back end's threads."""
+        """Ends the backend's threads."""
 
-    def operation(self, operation: Operation) -> Operation:
-        """This back end's version of a plain function or class from another file of this package."""
-        return operation
+    def operation(self, reference: Operation) -> Operation:
+        """This backend's version of a torch function or class from another file of this package."""
+        return reference
 
     def load_matrix(self, parts: Sequence[Matrix]) -> Any:
         """Stacks [out, in] matrices from the host into the form that `linear` and `embed` read."""
@@ -158,7 +160,7 @@ class TorchBackend:
         """Normalises and rotates q and k, caches k and v, and returns q as FP32 [tokens, heads, head_dim].
 
         qkv is FP32 [tokens, (heads + 2 * kv_heads) * head_dim]. cos_sin is FP32 [tokens, dims], cosines first; of each
-        head's first dims, i and i + dims / 2 turn together. head_norms is FP32 [2, head_dim]: q's weight, then k's.
+        head's first dims, i and i + dims / 2 are a pair. head_norms is FP32 [2, head_dim]: q's weight, then k's.
         """
         _, kv_heads, head_dim, _ = cache.keys.shape
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
@@ -177,17 +179,17 @@ class TorchBackend:
         return rotate(q)
 
     def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
-        """Causal grouped-query attention over the cache, as BF16 [tokens, heads * head_dim]."""
+        """Causal GQA over the cache, as BF16 [tokens, heads * head_dim]."""
         attend = _fused_attention if scoring.is_plain else _scored_attention
         out = torch.empty(q.shape, dtype=torch.bfloat16, device=q.device)
-        for pages, (first, rows, length) in zip(batch.page_table, batch.spans.tolist(), strict=True):
-            oldest = max(0, length - rows + 1 - scoring.window) if scoring.window else 0
+        for pages, (first, tokens, length) in zip(batch.page_table, batch.spans.tolist(), strict=True):
+            oldest = max(0, length - tokens + 1 - scoring.window) if scoring.window else 0
             used = pages[oldest // PAGE_TOKENS : -(-length // PAGE_TOKENS)]
             seen = slice(oldest % PAGE_TOKENS, oldest % PAGE_TOKENS + length - oldest)
             keys = cache.keys[used].permute(1, 0, 3, 2).flatten(1, 2)[:, seen]
             values = cache.values[used].transpose(0, 1).flatten(1, 2)[:, seen]
-            mixed = attend(q[first : first + rows].transpose(0, 1), keys, values, scoring)
-            out[first : first + rows] = mixed.transpose(0, 1)
+            mixed = attend(q[first : first + tokens].transpose(0, 1), keys, values, scoring)
+            out[first : first + tokens] = mixed.transpose(0, 1)
         return out.flatten(1)
 
     def route(self, logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -204,10 +206,10 @@ class TorchBackend:
 
 
 def _fused_attention(q: Tensor, keys: Tensor, values: Tensor, scoring: AttentionScoring) -> Tensor:
-    """All are [heads, positions, head_dim]; the last query stands at the last key."""
+    """q, keys and values are [heads, positions, head_dim]; the last query stands at the last key."""
     from torch.nn.attention.bias import causal_lower_right  # loads the compiler, which the CPU runner does without
 
-    # Unlike a mask, this allows the flash kernel. Given its sizes at once, it would allocate rows x length.
+    # Unlike a mask, this allows the flash kernel. Given its sizes at once, it would allocate tokens x length.
     visible = causal_lower_right(1, 1)
     visible.seq_len_q, visible.seq_len_kv = q.shape[1], keys.shape[1]
     q, keys, values = (x[None].to(torch.bfloat16 if q.is_cuda else torch.float32) for x in (q, keys, values))

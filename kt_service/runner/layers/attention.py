@@ -42,21 +42,21 @@ class Attention:
         )
         return [(self._group, self._cache.keys), (self._group, self._cache.values)]
 
-    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        return self._out(self._attend(self._qkv(x, step.lora_slots), step), step.lora_slots)
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._out(self._attend(self._qkv(x, batch.lora_slots), batch), batch.lora_slots)
 
     def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
         qkv = load.linear(*(f"{name}.{part}" for part in load.family.qkv_parts), bias=load.config.qkv_bias)
         return qkv, load.linear(f"{name}.{load.family.out_part}", bias=load.config.out_bias)
 
-    def _attend(self, qkv: Tensor, step: ForwardBatch) -> Tensor:
-        kernels, config, batch = self._kernels, self._config, step.paged[self._group]
+    def _attend(self, qkv: Tensor, batch: ForwardBatch) -> Tensor:
+        kernels, config, paged = self._kernels, self._config, batch.paged[self._group]
         if self._whole_norms:
             self._norm_across_heads(qkv)
         if config.qkv_limit:
             qkv.clamp_(-config.qkv_limit, config.qkv_limit)
-        q = kernels.rope_and_cache(qkv, step.angles(self._rope), self._head_norms, config.norm_eps, batch, self._cache)
-        return kernels.attention(q, self._scoring, batch, self._cache)
+        q = kernels.rope_and_cache(qkv, batch.angles(self._rope), self._head_norms, config.norm_eps, paged, self._cache)
+        return kernels.attention(q, self._scoring, paged, self._cache)
 
     def _norm_across_heads(self, qkv: Tensor) -> None:
         ranks, eps, (q_weight, k_weight) = self._ranks, self._config.norm_eps, self._whole_norms
@@ -80,9 +80,9 @@ class GatedAttention(Attention):
         self._gate_width = load.config.num_heads * load.config.head_dim
         self.row_bytes += 12 * self._gate_width
 
-    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        qkv, gate = self._qkv(x, step.lora_slots).tensor_split([-self._gate_width], 1)
-        return self._out(self._gate(self._attend(qkv, step), gate), step.lora_slots)
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        qkv, gate = self._qkv(x, batch.lora_slots).tensor_split([-self._gate_width], 1)
+        return self._out(self._gate(self._attend(qkv, batch), gate), batch.lora_slots)
 
     def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
         """The gates' rows move to the end, so that q, k and v lie as in any attention."""

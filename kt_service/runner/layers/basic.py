@@ -21,16 +21,16 @@ class Linear:
     site: LoRASite
     bias: Tensor | None = None
 
-    def __call__(self, x: Tensor, slots: LoRASlots | None) -> Tensor:
+    def __call__(self, x: Tensor, lora_slots: LoRASlots | None) -> Tensor:
         """BF16 [tokens, in] to FP32 [tokens, out]."""
-        if slots is None:
+        if lora_slots is None:
             out = self.kernels.linear(x, self.matrix)
         else:
-            with slots.stream.fork():
-                low = self.site.shrink(x, slots)
+            with lora_slots.stream.fork():
+                low = self.site.shrink(x, lora_slots)
             out = self.kernels.linear(x, self.matrix)
-            slots.stream.join()
-            self.site.expand(low, out, slots)
+            lora_slots.stream.join()
+            self.site.expand(low, out, lora_slots)
         return out if self.bias is None else out.add_(self.bias)
 
 
@@ -40,14 +40,14 @@ class Embedding:
     table: Any
     site: LoRASite
 
-    def __call__(self, step: ForwardBatch) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         """FP32 [tokens, hidden]."""
-        return step.with_embeds(self.look_up(step.token_ids, step.lora_slots))
+        return batch.with_embeds(self.look_up(batch.token_ids, batch.lora_slots))
 
-    def look_up(self, ids: Tensor, slots: LoRASlots | None) -> Tensor:
+    def look_up(self, ids: Tensor, lora_slots: LoRASlots | None) -> Tensor:
         rows = self.kernels.embed(ids, self.table)
-        if slots:
-            self.site.add_looked_up(ids, rows, slots)
+        if lora_slots:
+            self.site.add_looked_up(ids, rows, lora_slots)
         return rows
 
 
@@ -82,11 +82,11 @@ class SharedEmbedding:
     tokens: range  # that this rank holds
     group: Group
 
-    def __call__(self, step: ForwardBatch) -> Tensor:
-        ids = step.token_ids - self.tokens.start
+    def __call__(self, batch: ForwardBatch) -> Tensor:
+        ids = batch.token_ids - self.tokens.start
         held = ids.clamp(0, len(self.tokens) - 1)
-        rows = self.own.look_up(held, step.lora_slots).masked_fill_((held != ids)[:, None], 0)
-        return step.with_embeds(self.group.sum(rows))
+        rows = self.own.look_up(held, batch.lora_slots).masked_fill_((held != ids)[:, None], 0)
+        return batch.with_embeds(self.group.sum(rows))
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class SharedHead:
     vocabulary: int
     group: Group
 
-    def __call__(self, x: Tensor, slots: LoRASlots | None) -> Tensor:
+    def __call__(self, x: Tensor, lora_slots: LoRASlots | None) -> Tensor:
         """The logits of the whole vocabulary."""
-        logits = self.own(x, slots)
+        logits = self.own(x, lora_slots)
         shares = self.group.stack(pad(logits, (0, self.share - logits.shape[1])))
         return shares.transpose(0, 1).flatten(1)[:, : self.vocabulary].contiguous()

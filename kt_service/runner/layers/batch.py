@@ -1,4 +1,4 @@
-"""What the layers know of the step that they compute, and what the runner asks of a model."""
+"""What the layers know of the batch that they compute, and what the runner asks of a model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,33 +18,36 @@ class Experts(Protocol):
     """The routed experts, wherever they run. Work queued between `submit` and `wait` overlaps theirs."""
 
     def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
-        """`layer` counts MoE layers. x is BF16 [rows, hidden]; ids (int32) and weights (FP32) are [rows, top_k]."""
+        """`layer` counts MoE layers. x is BF16 [tokens, hidden]; ids (int32) and weights (FP32) are [tokens, top_k]."""
 
     def wait(self) -> Tensor:
-        """FP32 [rows, hidden], which the caller may change. It is valid until the next `submit`."""
+        """FP32 [tokens, hidden], which the caller may change. It is valid until the next `submit`."""
 
 
 class Embeds(NamedTuple):
-    """The rows whose request gave their embeddings."""
+    """The tokens whose request gave their embeddings."""
 
-    rows: Tensor  # int64
-    values: Tensor  # FP32 [rows, hidden]
+    rows: Tensor  # int64: their places in the batch
+    values: Tensor  # FP32 [tokens, hidden]
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """A CUDA graph replays a step with other values in these tensors, so layers never bring one to the host."""
+    """The tokens of one forward pass, end to end.
 
-    token_ids: Tensor  # int32 [rows]
-    positions: Tensor  # int32 [rows]
+    A CUDA graph replays it with other values in these tensors, so layers never bring one to the host.
+    """
+
+    token_ids: Tensor  # int32 [tokens]
+    positions: Tensor  # int32 [tokens]
     paged: Mapping[CacheGroup, PagedBatch]
     experts: Experts
-    lora_slots: LoRASlots | None = None  # None: no row has an adapter
+    lora_slots: LoRASlots | None = None  # None: no token has an adapter
     embeds: Embeds | None = None
     _angles: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
     def angles(self, rope: Rope) -> Tensor:
-        """Computed once for all the layers that share `rope`."""
+        """RoPE's cosines and sines, computed once for all the layers that share `rope`."""
         if rope not in self._angles:
             self._angles[rope] = rope(self.positions)
         return self._angles[rope]
@@ -58,28 +61,28 @@ class Mixer(Protocol):
     """The part of a layer that looks at earlier positions, with the cache that it keeps of them."""
 
     page_bytes: dict[CacheGroup, int]
-    row_bytes: int  # a generous bound on its temporaries, for each row of a step
+    row_bytes: int  # a generous bound on its temporaries, for each token of a batch
 
     def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
         """Leaves the cache unwritten, so that on the CPU only the pages in use take memory."""
 
-    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        """BF16 [rows, hidden] to FP32 [rows, hidden], which the layer sums over the ranks."""
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """BF16 [tokens, hidden] to FP32 [tokens, hidden], which the layer sums over the ranks."""
 
 
 class Layer(Protocol):
     """Each half adds `delta`, the half before's output, to the residual in place, and returns its own output.
 
-    Both are FP32 with a row for each token. In a long prefill, `mix` gets the rows piece by piece, and then `feed`
-    gets all of them at once, in a step without batches.
+    Both are FP32 with a token for each token. In a long prefill, `mix` gets the tokens piece by piece, and then `feed`
+    gets all of them at once, in a batch whose `paged` is empty.
     """
 
     @property
     def mixer(self) -> Mixer: ...
 
-    def mix(self, residual: Tensor, delta: Tensor | None, step: ForwardBatch) -> Tensor: ...
+    def mix(self, residual: Tensor, delta: Tensor | None, batch: ForwardBatch) -> Tensor: ...
 
-    def feed(self, residual: Tensor, delta: Tensor, step: ForwardBatch) -> Tensor: ...
+    def feed(self, residual: Tensor, delta: Tensor, batch: ForwardBatch) -> Tensor: ...
 
 
 class CausalLM(Protocol):
@@ -88,11 +91,11 @@ class CausalLM(Protocol):
     @property
     def layers(self) -> Sequence[Layer]: ...
 
-    def embed(self, step: ForwardBatch) -> Tensor:
-        """The first residual."""
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        """Gives the residual that enters the first layer."""
 
-    def head(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None) -> Tensor:
-        """FP32 logits [rows, vocabulary]."""
+    def head(self, residual: Tensor, delta: Tensor, lora_slots: LoRASlots | None) -> Tensor:
+        """FP32 logits [tokens, vocabulary]."""
 
     def load_layer(self, load: Any, number: int) -> Layer:
-        """`load` is a Loader."""
+        """Builds one layer. `load` is a Loader, which this module cannot import."""

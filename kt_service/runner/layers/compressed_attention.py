@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention: a window of positions, and entries that each pool a block of them."""
+"""DeepSeek-V4's compressed attention: a window of positions, and entries that each stand for a block of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from kt_service.checkpoint.families.deepseek_v4 import LARGEST_RATIO, DeepseekV4, DeepseekV4Config
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.compressed_attention import GroupedLinear, attend, choose_entries
-from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished, cache_rows, pool, turn_heads
+from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished, cache_tokens, compress, rope_heads
 from kt_service.runner.kernels.lora import Columns
 from kt_service.runner.kernels.torch_backend import AttentionScoring
 from kt_service.runner.layers.batch import Caches, ForwardBatch
@@ -19,12 +19,12 @@ from kt_service.runner.layers.rope import Rope
 from kt_service.runner.lora.targets import Part
 from kt_service.runner.scheduler.groups import STATE, CacheGroup
 
-POOLED = CacheGroup(page_tokens=2 * LARGEST_RATIO)  # the entries of every ratio, so that they share a page table
+COMPRESSED = CacheGroup(page_tokens=2 * LARGEST_RATIO)  # the entries of every ratio, so that they share a page table
 
 
 @dataclass(frozen=True)
 class BlockRope(Rope):
-    """The angles of the first position in each row's block. Equal ones share a step's angles."""
+    """The angles of the first position in each token's block. Equal ones share a batch's angles."""
 
     rope: Rope
     ratio: int
@@ -37,26 +37,26 @@ class Compressor:
     """Keeps the entries of one kind. Its two matrices are for the caller to stack with others."""
 
     def __init__(self, load: Loader, name: str, rope: Rope) -> None:
-        self._device, self._pool = load.kernels.device, load.kernels.operation(pool)
+        self._device, self._compress = load.kernels.device, load.kernels.operation(compress)
         self._norm = Norm(load.norm_weight(f"{name}.norm"), load.config.norm_eps)
         self._gate_bias = load.tensor(f"{name}.ape").unflatten(1, (-1, len(self._norm.weight)))
         self._ratio, self._parts, self._dim = ratio, parts, dim = self._gate_bias.shape
         self._rope = BlockRope(rope, ratio)
         self.matrices, self.width = (f"{name}.wkv", f"{name}.wgate"), 2 * parts * dim
-        self.page_bytes = {POOLED: POOLED.page_tokens // ratio * dim * 2, STATE: self.width * 4}
+        self.page_bytes = {COMPRESSED: COMPRESSED.page_tokens // ratio * dim * 2, STATE: self.width * 4}
 
     def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
-        shape = pages[POOLED], POOLED.page_tokens // self._ratio, self._dim
+        shape = pages[COMPRESSED], COMPRESSED.page_tokens // self._ratio, self._dim
         self._entries = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
         self._unfinished = torch.empty(
             pages[STATE], self._parts, 2, self._dim, dtype=torch.float32, device=self._device
         )
-        return [(POOLED, self._entries), (STATE, self._unfinished)]
+        return [(COMPRESSED, self._entries), (STATE, self._unfinished)]
 
-    def __call__(self, projected: Tensor, step: ForwardBatch) -> Entries:
-        entries = Entries(self._entries, self._ratio, step.paged[POOLED])
-        unfinished = Unfinished(self._unfinished, step.paged[STATE].cache_slots)
-        self._pool(projected, self._gate_bias, self._norm, step.angles(self._rope), unfinished, entries)
+    def __call__(self, projected: Tensor, batch: ForwardBatch) -> Entries:
+        entries = Entries(self._entries, self._ratio, batch.paged[COMPRESSED])
+        unfinished = Unfinished(self._unfinished, batch.paged[STATE].cache_slots)
+        self._compress(projected, self._gate_bias, self._norm, batch.angles(self._rope), unfinished, entries)
         return entries
 
 
@@ -66,17 +66,17 @@ class CompressedAttention:
         self._config = config = cast(DeepseekV4Config, load.config)
         family = cast(DeepseekV4, load.family)
         name = f"{family.layer(layer)}.{family.attention}"
-        self._turn_heads, self._cache_rows = kernels.operation(turn_heads), kernels.operation(cache_rows)
+        self._rope_heads, self._cache_tokens = kernels.operation(rope_heads), kernels.operation(cache_tokens)
         self._choose_entries, self._attend = kernels.operation(choose_entries), kernels.operation(attend)
 
-        pools, indexes = config.ratios[layer] > 0, layer in config.indexed_layers
-        self._rope = load.rope(config.pooled_rope if pools else config.rope)
-        self._compressor = Compressor(load, f"{name}.compressor", self._rope) if pools else None
+        compresses, indexes = config.ratios[layer] > 0, layer in config.indexed_layers
+        self._rope = load.rope(config.compress_rope if compresses else config.rope)
+        self._compressor = Compressor(load, f"{name}.compressor", self._rope) if compresses else None
         self._indexer = Compressor(load, f"{name}.indexer.compressor", self._rope) if indexes else None
         self._compressors = [compressor for compressor in (self._compressor, self._indexer) if compressor]
-        if pools:  # apart from wq_a and wkv, since those are published in FP8 and these in BF16
+        if compresses:  # apart from wq_a and wkv, since those are published in FP8 and these in BF16
             matrices = [matrix for compressor in self._compressors for matrix in compressor.matrices]
-            self._pooling_inputs = load.linear(*matrices, *[f"{name}.indexer.weights_proj"] * indexes)
+            self._compressor_inputs = load.linear(*matrices, *[f"{name}.indexer.weights_proj"] * indexes)
 
         self._latent_and_kv = load.linear(f"{name}.wq_a", f"{name}.wkv")
         self._latent_norm = load.add_norm(f"{name}.q_norm")
@@ -92,7 +92,7 @@ class CompressedAttention:
 
         self._window = CacheGroup(window=self._scoring.window)
         self.page_bytes = {self._window: PAGE_TOKENS * config.head_dim * 2}
-        for group in (POOLED, STATE) if pools else ():
+        for group in (COMPRESSED, STATE) if compresses else ():
             self.page_bytes[group] = sum(compressor.page_bytes[group] for compressor in self._compressors)
         queries = config.num_heads * config.head_dim + config.index_heads * config.index_dim
         self.row_bytes = 20 * (queries + sum(compressor.width for compressor in self._compressors))
@@ -100,38 +100,40 @@ class CompressedAttention:
     def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
         shape = pages[self._window], PAGE_TOKENS, self._config.head_dim
         self._recent = torch.empty(shape, dtype=torch.bfloat16, device=self._kernels.device)
-        pooled = [cache for compressor in self._compressors for cache in compressor.allocate(pages)]
-        return [(self._window, self._recent), *pooled]
+        compressed = [cache for compressor in self._compressors for cache in compressor.allocate(pages)]
+        return [(self._window, self._recent), *compressed]
 
-    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        config, angles = self._config, step.angles(self._rope)
-        latent, kv = self._latent_and_kv(x, step.lora_slots).split((config.query_rank, config.head_dim), 1)
-        recent = Entries(self._recent, 1, step.paged[self._window])
-        self._cache_rows(kv, self._kv_norm, angles, recent)
-        queries = self._queries(self._latent_norm(latent.contiguous(), None), step.lora_slots)
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        config, angles = self._config, batch.angles(self._rope)
+        latent, kv = self._latent_and_kv(x, batch.lora_slots).split((config.query_rank, config.head_dim), 1)
+        recent = Entries(self._recent, 1, batch.paged[self._window])
+        self._cache_tokens(kv, self._kv_norm, angles, recent)
+        queries = self._queries(self._latent_norm(latent.contiguous(), None), batch.lora_slots)
         q, index_q = queries.tensor_split([config.num_heads * config.head_dim], 1)
-        q = self._turn_heads(q.unflatten(1, (config.num_heads, -1)), self._head_norm, angles)
-        out = self._attend(q, self._scoring, angles, recent, *self._pool_and_choose(x, index_q, step))
-        return self._out(self._project_groups(out.flatten(1), step), step.lora_slots)
+        q = self._rope_heads(q.unflatten(1, (config.num_heads, -1)), self._head_norm, angles)
+        out = self._attend(q, self._scoring, angles, recent, *self._compress_and_choose(x, index_q, batch))
+        return self._out(self._project_groups(out.flatten(1), batch), batch.lora_slots)
 
-    def _project_groups(self, x: Tensor, step: ForwardBatch) -> Tensor:
+    def _project_groups(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """Each group's input meets all of an adapter's A, and the group's own rows of B."""
         out = self._group_out(x)
-        if step.lora_slots:
+        if batch.lora_slots:
             inputs, outputs = (rows.unflatten(1, (self._config.out_groups, -1)) for rows in (x, out))
             up = Columns(inputs.shape[2], step=outputs.shape[2])
-            self._group_site.add_by_head(inputs, Columns(0), up, outputs, step.lora_slots)
+            self._group_site.add_by_head(inputs, Columns(0), up, outputs, batch.lora_slots)
         return out
 
-    def _pool_and_choose(self, x: Tensor, index_q: Tensor, step: ForwardBatch) -> tuple[Entries | None, Tensor | None]:
+    def _compress_and_choose(
+        self, x: Tensor, index_q: Tensor, batch: ForwardBatch
+    ) -> tuple[Entries | None, Tensor | None]:
         if self._compressor is None:
             return None, None
-        projected = self._pooling_inputs(x, step.lora_slots)
+        projected = self._compressor_inputs(x, batch.lora_slots)
         if self._indexer is None:
-            return self._compressor(projected, step), None
+            return self._compressor(projected, batch), None
         heads = self._config.index_heads
         values, keys, weights = projected.split((self._compressor.width, self._indexer.width, heads), 1)
-        q = self._turn_heads(index_q.unflatten(1, (heads, -1)), None, step.angles(self._rope))
+        q = self._rope_heads(index_q.unflatten(1, (heads, -1)), None, batch.angles(self._rope))
         # The model scales the scores by a positive constant, which cannot change the choice.
-        chosen = self._choose_entries(q, weights, self._indexer(keys, step), self._config.index_top_k)
-        return self._compressor(values, step), chosen
+        chosen = self._choose_entries(q, weights, self._indexer(keys, batch), self._config.index_top_k)
+        return self._compressor(values, batch), chosen

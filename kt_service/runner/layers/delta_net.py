@@ -37,9 +37,9 @@ class GatedDeltaNet:
         )
         return [(STATE, self._tails), (STATE, self._states)]
 
-    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        batch = step.paged[STATE]
-        qkv, z = self._qkvz(x, step.lora_slots).tensor_split([self._channels], 1)
-        qkv = self._convolve(qkv, self._taps, batch, self._tails)
-        mixed = self._delta_rule(qkv, self._ab(x, step.lora_slots), self._decay, batch, self._states)
-        return self._out(self._gated_norm(mixed, z, self._norm, self._eps), step.lora_slots)
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        paged = batch.paged[STATE]
+        qkv, z = self._qkvz(x, batch.lora_slots).tensor_split([self._channels], 1)
+        qkv = self._convolve(qkv, self._taps, paged, self._tails)
+        mixed = self._delta_rule(qkv, self._ab(x, batch.lora_slots), self._decay, paged, self._states)
+        return self._out(self._gated_norm(mixed, z, self._norm, self._eps), batch.lora_slots)

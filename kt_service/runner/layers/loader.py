@@ -18,7 +18,7 @@ from kt_service.runner.lora.targets import Part, Targets
 
 
 class Loader:
-    """Names are those of modules, without `.weight`, except in `tensor`.
+    """Reads tensors by their modules' names, without `.weight`; only `tensor` takes a whole name.
 
     It gives this rank's part of each, and its config counts this rank's heads.
     """
@@ -52,7 +52,7 @@ class Loader:
         return Linear(self.kernels, self.kernels.load_matrix(matrices), self.targets.add(*parts), bias)
 
     def embedding_and_head(self) -> tuple[Embedding | SharedEmbedding, Linear | SharedHead]:
-        """Where they are one matrix, an adapter still has a pair for each."""
+        """Builds both. Where they are one matrix, an adapter still has a pair for each."""
         family, group = self.family, self.group
         table = self.kernels.load_matrix([self.matrix(family.embedding)])
         embedding = Embedding(self.kernels, table, self.targets.add(Part(family.embedding), by_rows=False))
@@ -70,7 +70,7 @@ class Loader:
         return self.shard.cut(f"{name}.weight").of_matrix(self.checkpoint.read_matrix(f"{name}.weight"))
 
     def tensor(self, name: str) -> Tensor:
-        """Unrounded, on the device: FP32, or int32 for a table of ids."""
+        """Reads a tensor onto the device without rounding: FP32, or int32 for a table of ids."""
         return torch.from_numpy(self.shard.cut(name).of(self.checkpoint.read_exact(name))).to(self.kernels.device)
 
     def norm_weight(self, name: str) -> Tensor:
@@ -82,7 +82,7 @@ class Loader:
         return kind(self.kernels, weight, self.config.residual_scale, self.config.norm_eps)
 
     def rope(self, config: RopeConfig) -> Rope:
-        """Layers with the same settings get the same one, and so share a step's angles."""
+        """Layers with the same settings get the same one, and so share a batch's angles."""
         if config not in self._ropes:
             self._ropes[config] = Rope(config, self.kernels.device)
         return self._ropes[config]

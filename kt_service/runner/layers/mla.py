@@ -1,4 +1,4 @@
-"""Multi-head latent attention. For each position, the cache holds one latent and one turned key for all heads."""
+"""Multi-head latent attention (MLA). For each position, the cache holds one latent and one RoPE key for all heads."""
 
 from collections.abc import Mapping
 
@@ -43,17 +43,17 @@ class MLA:
         self._cache = torch.empty(size, dtype=torch.bfloat16, device=self._device)
         return [(FULL, self._cache)]
 
-    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
-        batch, cos_sin, slots = step.paged[FULL], step.angles(self._rope), step.lora_slots
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        paged, cos_sin, lora_slots = batch.paged[FULL], batch.angles(self._rope), batch.lora_slots
         q = self._cache_latents(
-            self._down(x, slots),
+            self._down(x, lora_slots),
             self._query_norm,
             self._latent_norm,
             self._eps,
             cos_sin,
-            batch.cache_slots,
+            paged.cache_slots,
             self._cache,
         )
-        q = self._query_up(q, slots) if self._query_up else q
-        pairs = UpPairs(self._shape, self._up_site, slots) if slots else None
-        return self._out(self._heads(q, cos_sin, batch, self._cache, pairs), slots)
+        q = self._query_up(q, lora_slots) if self._query_up else q
+        pairs = UpPairs(self._shape, self._up_site, lora_slots) if lora_slots else None
+        return self._out(self._heads(q, cos_sin, paged, self._cache, pairs), lora_slots)

@@ -1,4 +1,4 @@
-"""Rotary position angles, computed for each step's positions: a table for a whole context would be large."""
+"""Rotary position angles, computed for each batch's positions: a table for a whole context would be large."""
 
 import math
 
@@ -24,12 +24,12 @@ class Rope:
 
 
 def _stretched_share(config: RopeConfig, yarn: Yarn) -> Tensor:
-    """0 for the pairs that turn often within the original context, 1 for those that hardly do, and a ramp between."""
+    """0 for the pairs that rotate often within the original context, 1 for those that hardly do, and a ramp between."""
 
-    def pair_that_turns(times: float) -> float:
+    def pair_that_rotates(times: float) -> float:
         return config.dims * math.log(yarn.original_positions / (2 * math.pi * times)) / (2 * math.log(config.theta))
 
-    first, last = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    first, last = pair_that_rotates(yarn.beta_fast), pair_that_rotates(yarn.beta_slow)
     if yarn.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, config.dims - 1)

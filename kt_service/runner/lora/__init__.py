@@ -1,1 +1,1 @@
-"""The runner's side of LoRA: which modules take adapters, and loading and seating both halves of one."""
+"""The runner's side of LoRA: which modules take adapters, and putting both halves of one into a slot."""

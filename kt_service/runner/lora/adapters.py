@@ -44,7 +44,7 @@ class Adapters:
 
     @property
     def path(self) -> str:
-        """A line for the start."""
+        """Describes the LoRA slots, for the log at the start."""
         if not self.slots:
             return f"no LoRA: {self._obstacle}"
         size = self.slots * self._targets.store.slot_bytes(self._max_rank) / 2**20
@@ -66,12 +66,12 @@ class Adapters:
         if skipped := [repr(name) for name in adapter.skipped]:
             logger.warning(
                 f"the adapter in {str(source)!r} has {len(skipped)} tensors for parts of the model that never run "
-                f"here, such as a vision tower or a prediction layer, and they are not loaded: {some(skipped)}"
+                f"here, such as a vision tower or an MTP layer, and they are not loaded: {some(skipped)}"
             )
         return adapter
 
     def load(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> LoadedAdapter:
-        """`share` is shown the file of the routed experts' part, if there is one."""
+        """Packs both halves. `share` is called with the file of the routed experts' part, if there is one."""
         try:
             pairs = self._targets.pack(adapter)  # first, since a failure later has only to drop it
             return LoadedAdapter(pairs, self._executors.load_adapter(adapter, share))

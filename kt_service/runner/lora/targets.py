@@ -15,7 +15,7 @@ from kt_service.runner.kernels.torch_backend import TorchBackend
 
 
 class Part(NamedTuple):
-    """Of a stacked matrix."""
+    """One module's rows within a stacked matrix."""
 
     module: str
     rows: np.ndarray | None = None  # of this rank's part of the module's matrix; None: all
@@ -40,7 +40,7 @@ class Targets:
         return site
 
     def pack(self, adapter: Adapter) -> Any:
-        """For the store's `seat`."""
+        """Packs an adapter's pairs for the store's `set_slot`."""
         if left := sorted(adapter.dense.keys() - self.modules):
             raise RequestError("lora_path", f"changes {', '.join(left)}, which take no adapter; train without them")
         return self.store.pack(

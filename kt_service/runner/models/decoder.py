@@ -17,12 +17,12 @@ class DecoderLayer:
         self._mlp_norm = load.add_norm(f"{name}.{mlp_norm}")
         self._mlp = Moe(load, number) if number in load.config.moe_layers else Mlp(load, f"{name}.mlp")
 
-    def mix(self, residual: Tensor, delta: Tensor | None, step: ForwardBatch) -> Tensor:
-        return self._ranks.sum(self.mixer(self._mixer_norm(residual, delta), step))
+    def mix(self, residual: Tensor, delta: Tensor | None, batch: ForwardBatch) -> Tensor:
+        return self._ranks.sum(self.mixer(self._mixer_norm(residual, delta), batch))
 
-    def feed(self, residual: Tensor, delta: Tensor, step: ForwardBatch) -> Tensor:
+    def feed(self, residual: Tensor, delta: Tensor, batch: ForwardBatch) -> Tensor:
         x = self._mlp_norm(residual, delta)
-        return self._ranks.sum(self._mlp(x, step) if isinstance(self._mlp, Moe) else self._mlp(x, step.lora_slots))
+        return self._ranks.sum(self._mlp(x, batch) if isinstance(self._mlp, Moe) else self._mlp(x, batch.lora_slots))
 
 
 class Decoder:
@@ -36,12 +36,12 @@ class Decoder:
         self._head_norm = load.add_norm(family.head_norm, config.logit_scale)  # saves a pass over the logits
         self.layers = [self.load_layer(load, number) for number in range(config.num_layers)]
 
-    def embed(self, step: ForwardBatch) -> Tensor:
-        rows = self._embedding(step)
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        rows = self._embedding(batch)
         return rows if self._embedding_scale == 1 else rows.mul_(self._embedding_scale)
 
-    def head(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None) -> Tensor:
-        return self._head(self._head_norm(residual, delta), slots)
+    def head(self, residual: Tensor, delta: Tensor, lora_slots: LoRASlots | None) -> Tensor:
+        return self._head(self._head_norm(residual, delta), lora_slots)
 
     def load_layer(self, load: Loader, number: int) -> Layer:
         return DecoderLayer(load, number, Attention(load, number))

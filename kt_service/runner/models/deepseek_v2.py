@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and its successors up to V3.1 and Kimi-K2.5: the common decoder, with latent attention."""
+"""DeepSeek-V2 and its successors up to V3.1 and Kimi-K2.5: the common decoder, with MLA."""
 
 from kt_service.runner.layers.batch import Layer
 from kt_service.runner.layers.loader import Loader

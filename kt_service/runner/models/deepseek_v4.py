@@ -1,4 +1,4 @@
-"""DeepSeek-V4: each block reads and writes four residual streams, and the first layers route by token id."""
+"""DeepSeek-V4: hyper-connections join the blocks, and the first layers route by token id."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kt_service.checkpoint.families import deepseek_v4 as names
-from kt_service.checkpoint.families.deepseek_v4 import MIXES, STREAMS, DeepseekV4Config
+from kt_service.checkpoint.families.deepseek_v4 import HC_MULT, MIXES, DeepseekV4Config
 from kt_service.common.errors import StartError
-from kt_service.runner.kernels.hyper_connections import StreamMix, mix_streams, start_streams
+from kt_service.runner.kernels.hyper_connections import HyperConnection, expand_residual, hyper_connect
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.torch_backend import expert_scores, routing_weights
 from kt_service.runner.layers.batch import ForwardBatch
@@ -30,59 +30,59 @@ class HashMoe(Moe):
         if self._table.min() < 0 or self._table.max() >= load.config.num_experts:
             raise StartError(f"{name} names experts beyond the model's {load.config.num_experts}; download it again")
 
-    def _route(self, logits: Tensor, step: ForwardBatch) -> tuple[Tensor, Tensor]:
-        ids, routing = self._table.index_select(0, step.token_ids), self._config.routing
+    def _route(self, logits: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        ids, routing = self._table.index_select(0, batch.token_ids), self._config.routing
         return ids, routing_weights(expert_scores(logits, routing), ids, routing)
 
 
-class StreamLayer:
+class HyperConnectedLayer:
     def __init__(self, load: Loader, number: int) -> None:
         family = cast(names.DeepseekV4, load.family)
         self._into_mixer, self._into_moe = (
-            _load_mix(load, f"{family.layer(number)}.{mix}", f"{family.layer(number)}.{norm}")
+            _load_hyper_connection(load, f"{family.layer(number)}.{mix}", f"{family.layer(number)}.{norm}")
             for mix, norm in zip(family.layer_mixes, family.layer_norms, strict=True)
         )
         self.mixer, self._ranks = CompressedAttention(load, number), load.group
         self._moe = (HashMoe if number in family.config.hash_layers else Moe)(load, number)
 
-    def mix(self, residual: Tensor, delta: Tensor | None, step: ForwardBatch) -> Tensor:
-        return self._ranks.sum(self.mixer(self._into_mixer(residual, delta), step))
+    def mix(self, residual: Tensor, delta: Tensor | None, batch: ForwardBatch) -> Tensor:
+        return self._ranks.sum(self.mixer(self._into_mixer(residual, delta), batch))
 
-    def feed(self, residual: Tensor, delta: Tensor, step: ForwardBatch) -> Tensor:
-        return self._ranks.sum(self._moe(self._into_moe(residual, delta), step))
+    def feed(self, residual: Tensor, delta: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._ranks.sum(self._moe(self._into_moe(residual, delta), batch))
 
 
 class DeepseekV4:
     def __init__(self, load: Loader) -> None:
         family = cast(names.DeepseekV4, load.family)
         self._embedding, self._head = load.embedding_and_head()
-        self._into_head = _load_mix(load, family.head_mix, family.head_norm)
+        self._into_head = _load_hyper_connection(load, family.head_mix, family.head_norm)
         self.layers = [self.load_layer(load, number) for number in range(load.config.num_layers)]
         self.takes_embeds = not family.config.hash_layers
 
-    def embed(self, step: ForwardBatch) -> Tensor:
-        return start_streams(self._embedding(step))
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        return expand_residual(self._embedding(batch))
 
-    def head(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None) -> Tensor:
-        return self._head(self._into_head(residual, delta), slots)
+    def head(self, residual: Tensor, delta: Tensor, lora_slots: LoRASlots | None) -> Tensor:
+        return self._head(self._into_head(residual, delta), lora_slots)
 
-    def load_layer(self, load: Loader, number: int) -> StreamLayer:
-        return StreamLayer(load, number)
+    def load_layer(self, load: Loader, number: int) -> HyperConnectedLayer:
+        return HyperConnectedLayer(load, number)
 
 
-def _load_mix(load: Loader, name: str, norm: str) -> Callable[[Tensor, Tensor | None], Tensor]:
+def _load_hyper_connection(load: Loader, name: str, norm: str) -> Callable[[Tensor, Tensor | None], Tensor]:
     """The head has only the mixes of its input. Zeros stand in for the others, whose results nothing reads."""
     config = cast(DeepseekV4Config, load.config)
     projection, biases, scales = (load.tensor(f"{name}_{part}") for part in ("fn", "base", "scale"))
-    scales = torch.cat([s.expand(n) for s, n in zip(scales, (STREAMS, STREAMS, STREAMS * STREAMS), strict=False)])
+    scales = torch.cat([s.expand(n) for s, n in zip(scales, (HC_MULT, HC_MULT, HC_MULT * HC_MULT), strict=False)])
     lacking = MIXES - len(biases)
-    mix = StreamMix(
+    mix = HyperConnection(
         projection=pad(projection, (0, 0, 0, lacking)),
         scales=pad(scales, (0, lacking)),
         biases=pad(biases, (0, lacking)),
         norm=load.norm_weight(norm),
         norm_eps=config.norm_eps,
         rounds=config.sinkhorn_rounds,
-        eps=config.stream_eps,
+        eps=config.hc_eps,
     )
-    return partial(load.kernels.operation(mix_streams), mix=mix)
+    return partial(load.kernels.operation(hyper_connect), mix=mix)

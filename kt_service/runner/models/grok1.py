@@ -16,17 +16,17 @@ class Grok1Layer(DecoderLayer):
         self._after_mlp = load.norm_weight(f"{load.family.layer(number)}.post_moe_norm")
         self._eps = load.config.norm_eps
 
-    def mix(self, residual: Tensor, delta: Tensor | None, step: ForwardBatch) -> Tensor:
-        return rms_norm(super().mix(residual, delta, step), self._after_mixer.shape, self._after_mixer, self._eps)
+    def mix(self, residual: Tensor, delta: Tensor | None, batch: ForwardBatch) -> Tensor:
+        return rms_norm(super().mix(residual, delta, batch), self._after_mixer.shape, self._after_mixer, self._eps)
 
-    def feed(self, residual: Tensor, delta: Tensor, step: ForwardBatch) -> Tensor:
-        return rms_norm(super().feed(residual, delta, step), self._after_mlp.shape, self._after_mlp, self._eps)
+    def feed(self, residual: Tensor, delta: Tensor, batch: ForwardBatch) -> Tensor:
+        return rms_norm(super().feed(residual, delta, batch), self._after_mlp.shape, self._after_mlp, self._eps)
 
 
 class Grok1Decoder(Decoder):
-    def embed(self, step: ForwardBatch) -> Tensor:
+    def embed(self, batch: ForwardBatch) -> Tensor:
         """Unlike Granite, it takes given embeddings as scaled already."""
-        return step.with_embeds(super().embed(step))
+        return batch.with_embeds(super().embed(batch))
 
     def load_layer(self, load: Loader, number: int) -> Layer:
         return Grok1Layer(load, number)

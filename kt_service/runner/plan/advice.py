@@ -31,7 +31,7 @@ LIMITING_FLAGS = (
 
 
 def advice(forecast: Forecast, context: int, prompt_tokens: int) -> list[str]:
-    """For decoding at that context, and for a prompt of that length."""
+    """What would speed up decoding at that context, or a prompt of that length. Each flag's gain is planned anew."""
     lines = []
     for change, outline in _changes(forecast.budget):
         with suppress(StartError):

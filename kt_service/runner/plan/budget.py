@@ -48,7 +48,7 @@ Sizes = dict[str, int]  # bytes, by what they hold
 
 @dataclass(frozen=True)
 class Subject:
-    """What stays the same whichever way the memory is given out."""
+    """The model and the machine that a plan is about, which stay the same however the memory is given out."""
 
     device: torch.device
     kernels: TorchBackend  # closed
@@ -60,7 +60,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Budget:
-    """What is on a GPU, and in `plan` and `costs`, is that of each rank."""
+    """One way to give out the memory. What is on a GPU, and in `plan` and `costs`, is that of each rank."""
 
     outline: Outline
     subject: Subject
@@ -75,7 +75,7 @@ class Budget:
 
     @property
     def resident_experts(self) -> int:
-        """On all ranks together."""
+        """How many experts are resident, on all ranks together."""
         layout = self.outline.layout
         return min(self.plan.experts.resident_slots * self.settings.tp_size, layout.layers * layout.experts)
 
@@ -92,12 +92,12 @@ class Budget:
         return self.costs.cache_bytes(self.plan.cache)
 
     def sequence_bytes(self, tokens: int) -> int:
-        """Of the caches, what one request of that length holds."""
+        """The bytes of the caches that one request of that length holds."""
         pages = self.costs.page_bytes.items()
         return sum(size * group.pages_for(min(tokens, group.window or tokens)) for group, size in pages)
 
     def ram(self, tokens: int) -> Sizes:
-        """Once a prompt of that length has been served. On the CPU, only the cache's pages in use take memory."""
+        """What RAM holds after a prompt of that length. On the CPU, only the cache's pages in use take memory."""
         outline, rows = self.outline, min(tokens, self.plan.cache.step_tokens)
         sizes = {"routed experts": outline.new_arena_bytes} | _beside_experts(outline, self.subject)
         sizes["adapters"] = self.subject.adapter_bytes
@@ -108,7 +108,7 @@ class Budget:
         return sizes
 
     def gpu(self, tokens: int) -> Sizes:
-        """At the peak of a prompt of that length."""
+        """What the GPU holds at the peak of a prompt of that length."""
         plan, costs, rows = self.plan, self.costs, min(tokens, self.plan.cache.step_tokens)
         slot_bytes = self.subject.meta.loader.targets.store.slot_bytes(self.settings.max_lora_rank)
         prefill_tokens = max(rows, min(tokens, plan.experts.prefill_tokens))
@@ -124,7 +124,7 @@ class Budget:
 
 
 def check_start(outline: Outline) -> Budget | None:
-    """Raises what the runner would. For a model that loads quickly, that is left to the runner."""
+    """Raises what the runner would at its start. For a model that loads quickly, that is left to the runner."""
     return budget_of(outline, subject_of(outline)) if outline.loads_slowly else None
 
 
@@ -178,7 +178,7 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
 
 
 def _adapter_bytes(outline: Outline, checkpoint: Checkpoint) -> int:
-    """Refuses a bad one. Whether a copy of the model's weights in it is true is left to the runner, which has them."""
+    """The RAM of the first adapters. It refuses a bad one, but only the runner can compare copies of weights."""
     family, layout, size = checkpoint.family, outline.layout, 0
     valueless = replace(checkpoint, weights=dict(random_weights(family, read_release(outline.folder))))
     shapes = dense_targets(family)
@@ -200,7 +200,7 @@ def _too_small_a_gpu(settings: Settings, meta: MetaModel, free: int) -> StartErr
 
 
 def _beside_experts(outline: Outline, subject: Subject) -> Sizes:
-    """In RAM, before any request."""
+    """What RAM holds beside the routed experts, before any request."""
     settings, workspaces = outline.settings, outline.placement.threads * _engine.WORKSPACE_BYTES
     return {
         "other weights": settings.tp_size * subject.meta.weight_bytes * (subject.device.type == "cpu"),
@@ -212,13 +212,13 @@ def _beside_experts(outline: Outline, subject: Subject) -> Sizes:
 
 
 def _sidecar_row_bytes(outline: Outline) -> int:
-    """A row in the mailbox, its sums, and what each of its experts makes of it."""
+    """The bytes of a token in the mailbox, of its sums, and of what each of its experts makes of it."""
     config, pools = outline.config, len(outline.placement.nodes)
     return (2 + 4 * pools) * config.hidden_size + config.top_k * (2 * config.expert_width + 4 * config.hidden_size)
 
 
 def _link_bytes(outline: Outline, settings: Settings) -> int:
-    """On the GPU: the sidecar's sums, and the arena's mapping."""
+    """The GPU memory of the sidecar's sums and of the arena's mapping."""
     is_mapped = settings.gpu_kernels == "triton" and may_copy_experts(settings)
     sums = 4 * settings.chunked_prefill_size * outline.config.hidden_size
     return sums + page_table_bytes(outline.arena_bytes) * is_mapped

@@ -37,12 +37,12 @@ class MetaModel:
 
 
 def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings) -> MetaModel:
-    """`kernels` are those that would run."""
-    scales = _Scales(kernels, keeps_fp8=settings.gpu_kernels == "triton")
-    loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), scales, Group(size=settings.tp_size))
+    """Builds and weighs the model for `kernels`, the backend that a start would choose."""
+    backend = _MetaBackend(kernels, keeps_fp8=settings.gpu_kernels == "triton")
+    loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), backend, Group(size=settings.tp_size))
     model = load_model(loader)
     count = 1 if checkpoint.config.tied_embedding else 2
-    tables, layers = scales.matrices[:count], scales.matrices[count:]
+    tables, layers = backend.matrices[:count], backend.matrices[count:]
     layer_bytes = sum(size for _, size in layers) + sum(loader.tensor_bytes)
     return MetaModel(
         model,
@@ -83,7 +83,7 @@ class _MetaLoader(Loader):
         return tensor
 
 
-class _Scales(TorchBackend):
+class _MetaBackend(TorchBackend):
     """Weighs the matrices that it is given, and keeps none."""
 
     def __init__(self, real: TorchBackend, keeps_fp8: bool) -> None:
@@ -92,7 +92,7 @@ class _Scales(TorchBackend):
         self.matrices: list[tuple[int, int]] = []  # weights and bytes; the embedding and the head come first
 
     def operation(self, operation: Any) -> Any:
-        return self._latent_heads if operation is MLAHeads else self._real.operation(operation)
+        return self._mla_heads if operation is MLAHeads else self._real.operation(operation)
 
     def load_matrix(self, parts: Sequence[Matrix], expanded_bytes: int = 2) -> list[int]:
         def size(part: Matrix) -> int:
@@ -106,8 +106,8 @@ class _Scales(TorchBackend):
     def embed(self, ids: Tensor, matrix: list[int]) -> Tensor:
         return torch.zeros(len(ids), *matrix)
 
-    def _latent_heads(self, shape: MLAShape, up: Matrix, scale: float, _: torch.device) -> MLAHeads:
-        """They keep their matrix themselves, and on the CPU in FP32."""
+    def _mla_heads(self, shape: MLAShape, up: Matrix, scale: float, _: torch.device) -> MLAHeads:
+        """MLA's heads keep their matrix themselves, and on the CPU in FP32."""
         self.load_matrix([up], 4 if self._real.device == HOST and not self._keeps_fp8 else 2)
         return self._real.operation(MLAHeads)(shape, Matrix(BF16, np.zeros((1, 1), bfloat16)), scale, self._real.device)
 

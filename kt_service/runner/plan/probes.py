@@ -66,7 +66,7 @@ def watch_others(cpus: Sequence[int]) -> Callable[[], float]:
 
 
 def copy_rate(device: torch.device, size: int) -> float:
-    """From pinned memory, in bytes a second."""
+    """The rate of a copy from pinned memory to the device, in bytes a second."""
     source = torch.ones(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
     target = torch.empty(size, dtype=torch.uint8, device=device)
     return size / typical_seconds(lambda: target.copy_(source, non_blocking=True)[0].item())

@@ -28,7 +28,7 @@ class Forecast:
     speeds: Speeds
 
     def token_seconds(self, context: int) -> dict[str, float]:
-        """A decode step, by where its time goes."""
+        """The time of a decode step, by where it goes."""
         budget, speeds, layout = self.budget, self.speeds, self.budget.outline.layout
         device, meta, config = budget.subject.device.type, budget.subject.meta, budget.outline.config
         has_graph = budget.settings.gpu_kernels == "triton" and not budget.settings.disable_cuda_graph
@@ -54,7 +54,7 @@ class Forecast:
 
     @cached_property
     def switch(self) -> Switch:
-        """The start's own choice, on times that are computed where it measures them."""
+        """When to stream experts: the start's own choice, on computed times in place of measured ones."""
         plan, threshold = self.budget.plan, self.budget.settings.kt_gpu_prefill_token_threshold
         if not plan.experts.staging_slots:
             return Threshold(None)
@@ -64,21 +64,21 @@ class Forecast:
 
     @cached_property
     def pull_share(self) -> float:
-        """Likewise."""
+        """The share of a token's experts that the GPU pulls, chosen as a start would, on computed times."""
         share = self.budget.settings.gpu_pull_share
         if not self.speeds.pcie_rate or self.budget.resident_share == 1:
             return 0
         return best_share(self._from_ram_seconds, self.budget.outline.config.top_k) if share is None else share
 
     def _from_ram_seconds(self, pull_share: float) -> float:
-        """For one row's experts in a layer, but for the resident ones."""
+        """The time of one token's experts in a layer, but for the resident ones."""
         if not pull_share:
             return self._sidecar_seconds(1)
         pulled = pull_share * self._copy_seconds(1) * self.budget.settings.tp_size  # all by the first rank
         return max(pulled, (1 - pull_share + PULL_COST * pull_share) * self._sidecar_seconds(1))
 
     def _pass_seconds(self, rows: int, tokens: int) -> float:
-        """Some rows of a prompt, through all layers."""
+        """The time that some of a prompt's tokens take through all layers."""
         budget, speeds, config = self.budget, self.speeds, self.budget.outline.config
         meta, layers = budget.subject.meta, budget.outline.layout.layers
         mixers = [layer.mixer for layer in meta.model.layers]
@@ -101,7 +101,7 @@ class Forecast:
         return max((1 - streamed_share) * self._sidecar_seconds(rows), on_gpu, copies)
 
     def _sidecar_seconds(self, rows: int) -> float:
-        """In another format than the one that was timed, reading takes another time and multiplying the same."""
+        """The sidecar's time for a layer. In a format other than the timed one, only the reading takes another time."""
         layer, config = self.speeds.layer, self.budget.outline.config
         reading = min(layer.at(rows), layer.at(1) * self._chosen_share(rows) * config.num_experts / config.top_k)
         saved = reading * (1 - self.budget.outline.layout.expert_bytes / self.speeds.expert_bytes)
@@ -114,13 +114,13 @@ class Forecast:
         return size / budget.settings.tp_size / (PCIE_SHARE * self.speeds.pcie_rate)
 
     def _gpu_seconds(self, rows: int) -> float:
-        """If it computed all of a layer's experts."""
+        """The GPU's time for a layer, if it computed all the experts."""
         config, speeds = self.budget.outline.config, self.speeds
         products = 6 * rows * config.top_k * config.hidden_size * config.expert_width / speeds.product_rate
         reading = self.budget.outline.layout.layer_bytes * self._chosen_share(rows) / speeds.read_rate
         return max(products, reading) / KERNEL_SHARE / self.budget.settings.tp_size
 
     def _chosen_share(self, rows: int) -> float:
-        """Of a layer's experts, those that some row chooses."""
+        """The share of a layer's experts that some token chooses."""
         config = self.budget.outline.config
         return 1 - (1 - config.top_k / config.num_experts) ** rows

@@ -17,7 +17,7 @@ BUSY_SHARE = 0.1
 
 
 def full_lines(outline: Outline) -> Iterator[Line]:
-    """Those after the host's. Raises StartError where a start would."""
+    """The plan's lines that follow the host's. Raises StartError where a start would."""
     budget = budget_of(outline, subject_of(outline))
     yield from memory_lines(budget)
     yield from _rate_lines(Forecast(budget, measure_speeds(budget)))

@@ -1,1 +1,1 @@
-"""Changes a running model's weights. See docs/updates.md."""
+"""Changes a running model's weights."""

@@ -12,7 +12,7 @@ Task = Generator[None, None, Result]  # it yields wherever the loop may take a s
 
 
 class BackgroundTasks:
-    """They run one after the other, in the order of their coming."""
+    """Tasks run one after the other, in the order of their coming."""
 
     def __init__(self) -> None:
         self._queue: deque[tuple[str, Task[Any], Future[Any]]] = deque()
@@ -23,7 +23,7 @@ class BackgroundTasks:
         return bool(self._queue)
 
     def add(self, field: str, task: Task[Result]) -> Future[Result]:
-        """A refusal is blamed on the request's `field`."""
+        """Queues a task. A refusal is blamed on the request's `field`."""
         answer: Future[Result] = Future()
         answer.set_running_or_notify_cancel()
         self._queue.append((field, task, answer))
@@ -45,7 +45,7 @@ class BackgroundTasks:
         self._queue.popleft()
 
     def aside(self, work: Callable[..., Result], *arguments: Any) -> Task[Result]:
-        """On another thread."""
+        """Runs `work` on another thread, as a task that ends with it."""
         return until(self._worker.submit(work, *arguments))
 
     def close(self) -> None:

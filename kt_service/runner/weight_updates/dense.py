@@ -25,7 +25,7 @@ class DenseWeights:
         self._checkpoint, self._spool = checkpoint, spool
 
     def check(self, weights: Weights) -> None:
-        """From their headers."""
+        """Checks from their headers that the weights can replace the served ones."""
         for name, weight in weights.items():
             if (new := _held_as(weight)) != (served := _held_as(self._checkpoint.weights[name])):
                 raise StartError(f"{name} is {new}, but the served one is {served}; give it so, or restart the server")
@@ -51,7 +51,7 @@ class DenseWeights:
         self._spool.keep_only(tensor for weight in held for tensor in weight.tensors)
 
     def read(self, name: str, count: int) -> np.ndarray:
-        """The first `count` items."""
+        """Reads a weight's first `count` items."""
         self._checkpoint.require_unchanged([name])
         weight = self._checkpoint.weights[name]
         if isinstance(weight, RandomWeight):
@@ -61,7 +61,7 @@ class DenseWeights:
         return weight.codes.read(0, count * math.prod(weight.shape[1:])).reshape(count, *weight.shape[1:])
 
     def _layer_of(self, name: str) -> int | None:
-        """None for the embedding and the head."""
+        """The layer that a weight is in; None for the embedding and the head."""
         inside = name.removeprefix(f"{self._checkpoint.family.layers}.")
         return None if inside == name else int(inside.partition(".")[0])
 

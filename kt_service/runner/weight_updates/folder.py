@@ -13,7 +13,7 @@ FREE_SETTINGS = ("eos_token_ids", "max_positions", "mtp_layers")
 
 
 class NewCheckpoint:
-    """Opening it checks the config and every header."""
+    """Opening it checks its config and every header against the served model."""
 
     def __init__(self, model_path: str, served: Family) -> None:
         self.path = find_model(model_path, "auto")

@@ -39,7 +39,7 @@ class ExpertTensor:
 
 
 class WeightNames:
-    """The served checkpoint's. Experts may also come stacked where it has them one by one, and the other way round."""
+    """The served checkpoint's names. Experts may come stacked where it has them one by one, and the reverse."""
 
     def __init__(self, family: Family) -> None:
         self.family, self.dense = family, family.dense_shapes()
@@ -57,14 +57,14 @@ class WeightNames:
         return f"{self.family.layers}.{number}.{stored}.{end}" if stored and name not in self.dense else name
 
     def parts(self, names: Iterable[str]) -> set[WeightPart]:
-        """Of the tensors among these that hold a weight's codes."""
+        """The parts of the model whose codes the tensors of these names hold."""
         parts: set[WeightPart] = set()
         for name in map(_weight_name, names):
             parts.update(self.experts[name].blocks if name in self.experts else {name} & self.dense.keys())
         return parts
 
     def match(self, tensors: Tensors) -> dict[str, StoredWeight]:
-        """Checks their names, shapes and types."""
+        """Groups the tensors into weights, and checks their names, shapes and types."""
         names = list(map(_weight_name, tensors))
         experts = {name: self.experts[name] for name in names if name in self.experts}
         expected = {name: self.dense[name] for name in names if name in self.dense}

@@ -32,7 +32,7 @@ REPAIR = "update the weights from disk, or send them all again"
 
 
 class Updater:
-    """The loop's thread calls it, and its futures end inside `poll`.
+    """Updates the weights. The engine core's thread calls it, and its futures end inside `poll`.
 
     An update commits at its end, or if generation is paused, when that continues. It does not while any part of the
     model is owed: named by a call that failed among others, or after it had begun to write.
@@ -58,7 +58,7 @@ class Updater:
         return self._tasks.is_busy
 
     def catch_up(self) -> None:
-        """At the start. The arena may have been updated under an earlier runner, or the files since it was filled."""
+        """Follows, at the start, an update of the arena under an earlier runner, or a change of the files since."""
         origin = self._experts.origin
         if origin or self._kept.stamp not in (None, files_stamp(self._ranks.checkpoint.folder)):
             done = self._tasks.add("model_path", self._settled(self._catch_up(origin)))
@@ -85,7 +85,7 @@ class Updater:
         return self._tasks.add("name", self._tasks.aside(self._read, name, count))
 
     def pause(self, retracts: bool = True) -> Future[None]:
-        """Requests that have begun stay. If it retracts them, they give up their caches."""
+        """Pauses generation. Requests that have begun stay; if it retracts them, they give up their caches."""
         return self._tasks.add("mode", self._pause(retracts))
 
     def resume(self) -> Future[None]:
@@ -181,7 +181,7 @@ class Updater:
         yield from self._write_dense(dense)
 
     def _take_dense(self, folder: NewCheckpoint) -> Weights:
-        """Trainers delete or overwrite a checkpoint once it is loaded."""
+        """Copies the dense weights, since trainers delete or overwrite a checkpoint once it is loaded."""
         self._dense.check(folder.dense)
         dense = {name: self._spool.copy(weight) for name, weight in folder.dense.items()}
         self._check_values({}, dense)
@@ -205,7 +205,7 @@ class Updater:
             yield
 
     def _begin(self, parts: set[WeightPart]) -> None:
-        """Just before a byte changes."""
+        """Marks the weights as mixed, just before a byte changes."""
         self._experts.mark_dirty()
         self._is_dirty = self._is_writing = True
         self._owed |= parts

@@ -15,8 +15,8 @@ from tests.support.peft_adapters import MODELS, Model, base_model, every_target,
 
 FOUR_HEADS = {"num_attention_heads": 4}
 ONE_KV_HEAD = FOUR_HEADS | {"num_key_value_heads": 1}  # which each rank repeats
-LATENT = FOUR_HEADS | {"num_key_value_heads": 4, "v_head_dim": 64, "n_shared_experts": 5}
-POOLED = FOUR_HEADS | {"o_groups": 2, "o_lora_rank": 128, "num_hash_layers": 3, "index_topk": 200}
+MLA = FOUR_HEADS | {"num_key_value_heads": 4, "v_head_dim": 64, "n_shared_experts": 5}
+COMPRESSED = FOUR_HEADS | {"o_groups": 2, "o_lora_rank": 128, "num_hash_layers": 3, "index_topk": 200}
 UNKNOWN_TO_TRANSFORMERS = ("deepseek", "xverse", "grok-1")
 
 
@@ -24,12 +24,12 @@ def write_qwen3(folder: Path, **changes) -> Path:
     return write_random_checkpoint(folder, "qwen3_moe", **FOUR_HEADS | changes)
 
 
-def _grouped_query(family: str, root: Path, **changes) -> Model:
+def _gqa(family: str, root: Path, **changes) -> Model:
     return Model(*[grouped_query.write_model(root / "model", family, **changes)] * 2)
 
 
-def _latent(name: str, root: Path) -> Model:
-    return Model(*test_deepseek_v2.write_published(root, name, **LATENT))
+def _mla(name: str, root: Path) -> Model:
+    return Model(*test_deepseek_v2.write_published(root, name, **MLA))
 
 
 def _qwen3_5(root: Path, key_heads: int) -> Model:
@@ -42,14 +42,14 @@ def _qwen3_5(root: Path, key_heads: int) -> Model:
 DIVISIBLE = {
     "qwen3_moe": lambda root: Model(*[write_qwen3(root / "model")] * 2),
     **{name: MODELS[name] for name in ("granitemoe", "mixtral", "olmoe", "qwen2_moe", "dbrx", "gpt_oss, mxfp4")},
-    **{name: partial(_grouped_query, name) for name in UNKNOWN_TO_TRANSFORMERS},
-    **{name: partial(_grouped_query, name, **ONE_KV_HEAD) for name in ("glm4_moe", "minimax_m2")},
+    **{name: partial(_gqa, name) for name in UNKNOWN_TO_TRANSFORMERS},
+    **{name: partial(_gqa, name, **ONE_KV_HEAD) for name in ("glm4_moe", "minimax_m2")},
     "qwen3_5": partial(_qwen3_5, key_heads=2),
     "qwen3_5, one key head": partial(_qwen3_5, key_heads=1),
-    "deepseek_v2_lite": partial(_latent, "v2-lite"),
-    "deepseek_v3, fp8": partial(_latent, "v3"),
-    "kimi_k25, int4": partial(_latent, "k2.5"),
-    "deepseek_v4, mxfp4": lambda root: Model(*deepseek_v4.write_release(root, **POOLED)),
+    "deepseek_v2_lite": partial(_mla, "v2-lite"),
+    "deepseek_v3, fp8": partial(_mla, "v3"),
+    "kimi_k25, int4": partial(_mla, "k2.5"),
+    "deepseek_v4, mxfp4": lambda root: Model(*deepseek_v4.write_release(root, **COMPRESSED)),
 }
 
 

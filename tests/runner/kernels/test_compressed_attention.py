@@ -1,4 +1,4 @@
-"""DeepSeek-V4's kernels. The parity test judges the plain ones, and these hold the Triton ones to them."""
+"""DeepSeek-V4's kernels. The parity test judges the torch ones, and these hold the Triton ones to them."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -22,7 +22,7 @@ from tests.runner.kernels.batches import batch_of, random_angles
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
 from tests.support.reference import assert_close, random_matrix
 
-DIM, TURNED = 40, 12
+DIM, ROPE = 40, 12
 BF16 = {"atol": 1e-2, "rtol": 1e-2}
 
 
@@ -48,7 +48,7 @@ def random_entries(chunks, ratio, page_entries, window=0):
     made = Entries(pages, ratio, batch_of(table, *zip(*chunks, strict=True), ratio * page_entries))
     for sequence, (start, end) in enumerate(chunks):
         numbers = torch.arange(max(0, start + 1 - window) if window else 0, end // ratio)
-        made.vectors[made.slots(sequence, numbers)] = torch.randn(len(numbers), DIM).bfloat16()
+        made.vectors[made.cache_slots(sequence, numbers)] = torch.randn(len(numbers), DIM).bfloat16()
     return made
 
 
@@ -59,43 +59,43 @@ def columns(rows, width):
 
 def random_mix(hidden, rounds=20):
     projection = torch.randn(24, 4 * hidden) * hidden**-0.5
-    return hyper_connections.StreamMix(
+    return hyper_connections.HyperConnection(
         projection, torch.rand(24) + 0.5, torch.randn(24), torch.randn(hidden), 0.1, rounds, 0.01
     )
 
 
 @pytest.mark.parametrize(("rows", "rounds"), [(1, 20), (18, 2)])
-def test_the_stream_mix(device, rows, rounds):
-    ours = hyper_connections.start_streams(torch.randn(rows, 150))
+def test_a_hyper_connection(device, rows, rounds):
+    ours = hyper_connections.expand_residual(torch.randn(rows, 150))
     theirs = ours.clone()
     for delta in (None, columns(rows, 150)):
         mix = random_mix(150, rounds)
-        x = gpu_hyper_connections.mix_streams(ours, delta, mix)
-        torch.testing.assert_close(x, hyper_connections.mix_streams(theirs, delta, mix), **BF16)
+        x = gpu_hyper_connections.hyper_connect(ours, delta, mix)
+        torch.testing.assert_close(x, hyper_connections.hyper_connect(theirs, delta, mix), **BF16)
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("normalises", [True, False])
-def test_turning_heads(device, normalises):
+def test_rope_on_heads(device, normalises):
     norm = Norm(torch.randn(DIM), 0.1) if normalises else None
-    arguments = columns(3, 35 * DIM).unflatten(1, (35, DIM)), norm, random_angles(3, TURNED)
-    torch.testing.assert_close(gpu_compressor.turn_heads(*arguments), compressor.turn_heads(*arguments), **BF16)
+    arguments = columns(3, 35 * DIM).unflatten(1, (35, DIM)), norm, random_angles(3, ROPE)
+    torch.testing.assert_close(gpu_compressor.rope_heads(*arguments), compressor.rope_heads(*arguments), **BF16)
 
 
 def test_caching_rows(device):
     ours = random_entries([(14, 18), (0, 1)], 1, 16)
     theirs = replace(ours, pages=ours.pages.clone())
-    arguments = columns(5, DIM), Norm(torch.randn(DIM), 0.1), random_angles(5, TURNED)
-    gpu_compressor.cache_rows(*arguments, ours)
-    compressor.cache_rows(*arguments, theirs)
+    arguments = columns(5, DIM), Norm(torch.randn(DIM), 0.1), random_angles(5, ROPE)
+    gpu_compressor.cache_tokens(*arguments, ours)
+    compressor.cache_tokens(*arguments, theirs)
     torch.testing.assert_close(ours.pages, theirs.pages, equal_nan=True, **BF16)
 
 
 @pytest.mark.parametrize(("ratio", "parts"), [(4, 2), (8, 1)])
-@pytest.mark.parametrize("backend", [compressor, gpu_compressor], ids=["plain", "triton"])
-def test_pooling_in_any_chunks_gives_the_entries_of_the_whole(device, backend, ratio, parts):
+@pytest.mark.parametrize("backend", [compressor, gpu_compressor], ids=["torch", "triton"])
+def test_compressing_in_any_chunks_gives_the_entries_of_the_whole(device, backend, ratio, parts):
     ends = [(0, 0), (1, 6), (3, 7), (4, 8), (5, 9), (23, 10), (24, 26)]
-    x, angles = [columns(26, 2 * parts * DIM) * 3 for _ in range(2)], random_angles(26, TURNED)
+    x, angles = [columns(26, 2 * parts * DIM) * 3 for _ in range(2)], random_angles(26, ROPE)
     bias, norm = torch.randn(ratio, parts, DIM), Norm(torch.randn(DIM), 0.1)
     table, own_pages = torch.randperm(8).view(2, 4).int(), torch.tensor([2, 1], dtype=torch.int32)
     pages, kept = torch.full((8, 2, DIM), torch.nan, dtype=torch.bfloat16), torch.full((3, parts, 2, DIM), torch.nan)
@@ -104,7 +104,7 @@ def test_pooling_in_any_chunks_gives_the_entries_of_the_whole(device, backend, r
         rows = torch.cat([own[start:end] for own, start, end in zip(x, *bounds, strict=True)])
         unfinished = compressor.Unfinished(kept, own_pages.repeat_interleave(ours.batch.device_spans[:, 1]))
         cos_sin = angles[ours.batch.positions // ratio * ratio]
-        backend.pool(rows, bias, norm, cos_sin, unfinished, ours if backend is compressor else replayed(ours))
+        backend.compress(rows, bias, norm, cos_sin, unfinished, ours if backend is compressor else replayed(ours))
 
     expected = torch.full_like(pages, torch.nan)
     for sequence, end in enumerate(ends[-1]):
@@ -115,13 +115,13 @@ def test_pooling_in_any_chunks_gives_the_entries_of_the_whole(device, backend, r
             mean = ((gates[positions, part] + bias[positions % ratio, part]).softmax(0) * values[positions, part]).sum(
                 0
             )
-            entry = compressor.turn_heads(mean[None, None], norm, angles[None, number * ratio])
+            entry = compressor.rope_heads(mean[None, None], norm, angles[None, number * ratio])
             expected[table[sequence, number // 2], number % 2] = entry[0, 0]
     torch.testing.assert_close(pages, expected, equal_nan=True, **BF16)
 
 
 @pytest.mark.parametrize("chunks", [[(0, 4), (36, 41), (600, 603)], [(0, 1), (8700, 8701), (70, 71)]], ids=str)
-@pytest.mark.parametrize("backend", [attention, gpu_attention], ids=["plain", "triton"])
+@pytest.mark.parametrize("backend", [attention, gpu_attention], ids=["torch", "triton"])
 def test_the_indexer_chooses_the_best_visible_entries(device, monkeypatch, backend, chunks):
     monkeypatch.setattr(backend, "SCORE_ITEMS", 1000)
     monkeypatch.setattr(attention, "SCORED_ENTRIES", 100)
@@ -133,7 +133,7 @@ def test_the_indexer_chooses_the_best_visible_entries(device, monkeypatch, backe
     chosen = backend.choose_entries(q, weights, keys if backend is attention else replayed(keys), top_k)
 
     for row, sequence in enumerate(torch.repeat_interleave(keys.batch.device_spans[:, 1]).tolist()):
-        visible = keys.vectors[keys.slots(sequence, torch.arange((int(keys.batch.positions[row]) + 1) // 4))]
+        visible = keys.vectors[keys.cache_slots(sequence, torch.arange((int(keys.batch.positions[row]) + 1) // 4))]
         scores = weights[row].double() @ (q[row].double() @ visible.double().T).relu()
         ours = chosen[row, : len(visible)]
         assert len(ours.unique()) == len(ours) and (ours >= 0).all()
@@ -156,7 +156,7 @@ def test_attention(device, monkeypatch, reads, chunks):
     monkeypatch.setattr(gpu_attention, "PROGRAMS", 1 if len(chunks) == 2 else 18)
     monkeypatch.setattr(attention, "SCORE_ITEMS", 15000)
     recent = random_entries(chunks, 1, 16, window=37)
-    pooled = None if reads == "window" else random_entries(chunks, 4, 8)
+    compressed = None if reads == "window" else random_entries(chunks, 4, 8)
     positions, chosen = recent.batch.positions.tolist(), None
     if reads == "chosen":
         orders = [
@@ -164,9 +164,9 @@ def test_attention(device, monkeypatch, reads, chunks):
         ]
         chosen = torch.stack([order[:35] for order in orders]).int()
     q = torch.randn(len(positions), 19, DIM).bfloat16()
-    arguments = q, AttentionScoring(0.3, 37, sinks=torch.randn(19) * 3), random_angles(len(q), TURNED)
-    ours = gpu_attention.attend(*arguments, replayed(recent), replayed(pooled), chosen)
-    torch.testing.assert_close(ours, attention.attend(*arguments, recent, pooled, chosen), **BF16)
+    arguments = q, AttentionScoring(0.3, 37, sinks=torch.randn(19) * 3), random_angles(len(q), ROPE)
+    ours = gpu_attention.attend(*arguments, replayed(recent), replayed(compressed), chosen)
+    torch.testing.assert_close(ours, attention.attend(*arguments, recent, compressed, chosen), **BF16)
     assert not ours.isnan().any()
 
 
@@ -194,14 +194,14 @@ def test_they_compile_at_full_size_without_spilling(target):
     angles, norm, recent = torch.empty(1, 64), Norm(torch.empty(512), 1e-6), cache(1, 512, 16)
     scoring = AttentionScoring(0.1, 128, sinks=torch.empty(64))
     with compiled_for(target) as kernels:
-        gpu_hyper_connections.mix_streams(
+        gpu_hyper_connections.hyper_connect(
             torch.empty(1, 4 * 4096 + hyper_connections.TAIL), torch.empty(1, 4096), random_mix(4096)
         )
-        gpu_compressor.cache_rows(torch.empty(1, 512), norm, angles, recent)
-        q = gpu_compressor.turn_heads(torch.empty(1, 64, 512), norm, angles)
+        gpu_compressor.cache_tokens(torch.empty(1, 512), norm, angles, recent)
+        q = gpu_compressor.rope_heads(torch.empty(1, 64, 512), norm, angles)
         unfinished = compressor.Unfinished(torch.empty(2, 2, 2, 512), recent.batch.cache_slots)
-        gpu_compressor.pool(torch.empty(1, 2048), torch.empty(4, 2, 512), norm, angles, unfinished, cache(4, 512))
-        index_q = gpu_compressor.turn_heads(torch.empty(1, 64, 128), None, angles)
+        gpu_compressor.compress(torch.empty(1, 2048), torch.empty(4, 2, 512), norm, angles, unfinished, cache(4, 512))
+        index_q = gpu_compressor.rope_heads(torch.empty(1, 64, 128), None, angles)
         chosen = gpu_attention.choose_entries(index_q, torch.empty(1, 64), cache(4, 128), 512)
         gpu_attention.attend(q, scoring, angles, recent, cache(4, 512), chosen)
         gpu_attention.attend(q, scoring, angles, recent, cache(128, 512), None)

@@ -1,4 +1,4 @@
-"""The native operations against their plain twins."""
+"""The native operations against the torch reference."""
 
 import os
 from dataclasses import replace
@@ -17,7 +17,7 @@ from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, T
 from tests.engine.harness import CPUS, every_isa
 from tests.runner.kernels.batches import batch_of
 
-PLAIN = TorchBackend(torch.device("cpu"))
+TORCH = TorchBackend(torch.device("cpu"))
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_linear_and_embed(native, tokens, rows, depth):
     matrix = native.load_matrix([Matrix(BF16, weight.view(torch.int16).numpy().view(bfloat16))])
     torch.testing.assert_close(native.linear(x, matrix).double(), x.double() @ weight.double().T, rtol=1e-5, atol=1e-4)
     ids = torch.tensor([rows - 1, 0, rows // 2], dtype=torch.int32)
-    assert torch.equal(native.embed(ids, matrix), PLAIN.embed(ids, weight))
+    assert torch.equal(native.embed(ids, matrix), TORCH.embed(ids, weight))
     with pytest.raises(ValueError, match="outside the vocabulary"):
         native.embed(ids + 1, matrix)
 
@@ -49,7 +49,7 @@ def test_linear_and_embed(native, tokens, rows, depth):
 def test_add_norm(native, has_delta):
     ours, weight = torch.randn(35, 96), torch.randn(96)
     theirs, delta = ours.clone(), torch.randn(35, 128)[:, :96] if has_delta else None
-    assert_same_bf16(native.add_norm(ours, delta, 0.3, weight, 0.1), PLAIN.add_norm(theirs, delta, 0.3, weight, 0.1))
+    assert_same_bf16(native.add_norm(ours, delta, 0.3, weight, 0.1), TORCH.add_norm(theirs, delta, 0.3, weight, 0.1))
     torch.testing.assert_close(ours, theirs)
 
 
@@ -58,7 +58,7 @@ def test_add_norm(native, has_delta):
 def test_route(native, renormalize):
     logits = torch.randn(40, 64)[:, :13] * 4
     options = 5, Routing(renormalize), None
-    for ours, theirs in zip(native.route(logits, *options), PLAIN.route(logits, *options), strict=True):
+    for ours, theirs in zip(native.route(logits, *options), TORCH.route(logits, *options), strict=True):
         torch.testing.assert_close(ours, theirs)
     ids, _ = native.route(torch.full((1, 13), torch.nan), *options)
     assert ids.tolist() == [[0, 1, 2, 3, 4]]
@@ -76,7 +76,7 @@ def poisoned_behind(cache, page_table, starts, window):
 
 @every_isa
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "turned", "has_norms", "scoring"),
+    ("heads", "kv_heads", "dim", "rope_dims", "has_norms", "scoring"),
     [
         (6, 2, 80, 80, True, AttentionScoring(0.4)),
         (2, 2, 16, 16, False, AttentionScoring(0.4)),
@@ -86,7 +86,7 @@ def poisoned_behind(cache, page_table, starts, window):
         (2, 2, 16, 2, True, AttentionScoring(0.4, 260, 30.0, torch.tensor([4.0, 6]))),
     ],
 )
-def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, turned, has_norms, scoring):
+def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, rope_dims, has_norms, scoring):
     page_table = torch.randperm(60).view(3, 20)
     ours, theirs = (
         KVPages(*(torch.full((60, kv_heads, *page), torch.nan).bfloat16() for page in ((dim, 16), (16, dim))))
@@ -97,15 +97,15 @@ def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, t
         batch = batch_of(page_table, starts, ends)
         qkv, angles = (
             torch.randn(len(batch.cache_slots), (heads + 2 * kv_heads) * dim),
-            torch.randn(len(batch.cache_slots), turned // 2),
+            torch.randn(len(batch.cache_slots), rope_dims // 2),
         )
         cos_sin = torch.cat((angles.cos(), angles.sin()), 1)
         q = native.rope_and_cache(qkv, cos_sin, norms, 0.1, batch, ours)
-        torch.testing.assert_close(q, PLAIN.rope_and_cache(qkv, cos_sin, norms, 0.1, batch, theirs))
+        torch.testing.assert_close(q, TORCH.rope_and_cache(qkv, cos_sin, norms, 0.1, batch, theirs))
         assert_same_bf16(ours.keys.nan_to_num(7), theirs.keys.nan_to_num(7))
         assert_same_bf16(ours.values.nan_to_num(7), theirs.values.nan_to_num(7))
         seen = poisoned_behind(ours, page_table, starts, scoring.window)
-        assert_same_bf16(native.attention(q, scoring, batch, seen), PLAIN.attention(q, scoring, batch, ours))
+        assert_same_bf16(native.attention(q, scoring, batch, seen), TORCH.attention(q, scoring, batch, ours))
     with pytest.raises(ValueError, match="outside the cache"):
         native.attention(q, AttentionScoring(0.4), replace(batch, page_table=batch.page_table + 60), ours)
     with pytest.raises(ValueError, match="sinks must have shape"):

@@ -1,4 +1,4 @@
-"""GatedDeltaNet's kernels, plain and Triton, against its definition: one row at a time, in float64."""
+"""GatedDeltaNet's kernels, in torch and Triton, against its definition: one row at a time, in float64."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad, silu, softplus
 
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
-from kt_service.runner.kernels import delta_net as plain
+from kt_service.runner.kernels import delta_net as reference
 from kt_service.runner.kernels.gpu import delta_net as gpu
 from kt_service.runner.scheduler.groups import SPARE_PAGE
 from tests.runner.kernels.batches import batch_of
@@ -91,7 +91,7 @@ def check_delta_rule(kernels, device, case, bound, net=RAGGED, steps=STEPS):
         x[:, keys : 2 * keys] += case.shared
         x[:, -net.value_heads :] += case.strength
     rates, biases = torch.tensor(case.rates).repeat(net.value_heads // 4), torch.randn(net.value_heads)
-    decay = plain.Decay(rates.to(device), biases.to(device))
+    decay = reference.Decay(rates.to(device), biases.to(device))
 
     def operation(x, *rest):
         return kernels.delta_rule(x[:, : net.channels], x[:, net.channels :], decay, *rest)
@@ -104,8 +104,8 @@ def check_delta_rule(kernels, device, case, bound, net=RAGGED, steps=STEPS):
 
 
 @pytest.mark.parametrize("taps", [2, 4, 6])
-def test_the_plain_convolution(taps):
-    check_convolution(plain, CPU, taps)
+def test_the_torch_convolution(taps):
+    check_convolution(reference, CPU, taps)
 
 
 @pytest.mark.parametrize("taps", [2, 4, 6])
@@ -114,8 +114,8 @@ def test_the_triton_convolution(triton_device, taps):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_plain_delta_rule(case):
-    check_delta_rule(plain, CPU, case, FP32)
+def test_the_torch_delta_rule(case):
+    check_delta_rule(reference, CPU, case, FP32)
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -137,11 +137,11 @@ def test_a_triton_decode_reads_no_spans_on_the_host(triton_device):
     net, results = RAGGED, []
     x, ab, taps = torch.randn(2, net.channels), torch.randn(2, 8), torch.randn(4, net.channels)
     tails, states = torch.randn(PAGES, 3, net.channels), torch.randn(PAGES, 4, net.key_dim, net.value_dim)
-    for kernels, device in ((plain, CPU), (gpu, triton_device)):
+    for kernels, device in ((reference, CPU), (gpu, triton_device)):
         batch = state_batch([range(9, 10), range(1)], [2, 1], device)
         if kernels is gpu:
             batch = replace(batch, spans=batch.spans.to("meta"))
-        decay = plain.Decay(*torch.full((2, 4), 0.1, device=device))
+        decay = reference.Decay(*torch.full((2, 4), 0.1, device=device))
         qkv = kernels.convolve(x.to(device), taps.to(device), batch, tails.to(device, copy=True))
         results.append(kernels.delta_rule(qkv, ab.to(device), decay, batch, states.to(device, copy=True)).cpu())
     torch.testing.assert_close(*results)
@@ -151,7 +151,7 @@ def test_a_triton_decode_reads_no_spans_on_the_host(triton_device):
 def test_they_compile_and_a_decode_spills_no_registers(target):
     net = PUBLISHED
     taps, tails = torch.empty(net.taps, net.channels), torch.empty(2, net.taps - 1, net.channels)
-    states, decay = torch.empty(2, net.value_heads, net.key_dim, net.value_dim), plain.Decay(*torch.empty(2, 32))
+    states, decay = torch.empty(2, net.value_heads, net.key_dim, net.value_dim), reference.Decay(*torch.empty(2, 32))
     with compiled_for(target) as kernels:
         for rows in (1, 100):
             batch, qkvz = state_batch([range(rows)], [1], CPU), torch.empty(rows, net.channels + net.value_width)

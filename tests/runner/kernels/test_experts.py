@@ -7,7 +7,7 @@ import torch
 from ml_dtypes import bfloat16
 
 from kt_service import _engine
-from kt_service.runner.kernels import experts as plain
+from kt_service.runner.kernels import experts as reference
 from kt_service.runner.kernels.gpu import experts as gpu
 from tests.engine.harness import arena_of
 from tests.engine.test_formats import DEPTH, ROWS, every_code, picker
@@ -41,8 +41,8 @@ def layer_of(encoding, rows_per_expert, hidden=96, width=160, biased=False):
     return experts, arena_of(experts), (x, ids, weights)
 
 
-def twins(layout, device, activation="swiglu", limit=0, top_k=TOP_K):
-    return [module.GroupedExperts(layout, activation, limit, top_k, device) for module in (plain, gpu)]
+def versions(layout, device, activation="swiglu", limit=0, top_k=TOP_K):
+    return [module.GroupedExperts(layout, activation, limit, top_k, device) for module in (reference, gpu)]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS + OTHER_INT4, ids=str)
@@ -53,7 +53,7 @@ def twins(layout, device, activation="swiglu", limit=0, top_k=TOP_K):
 )
 def test_every_format(triton_device, encoding, rows_per_expert, tile, biased):
     experts, arena, batch = layer_of(encoding, rows_per_expert, 160, 160, biased)
-    for grouped in twins(arena.layout, triton_device):
+    for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [1], [0, 2]), run_experts(experts, *batch))
     assert grouped.tile(len(batch[0])).places == tile.places
 
@@ -62,7 +62,7 @@ def test_every_format(triton_device, encoding, rows_per_expert, tile, biased):
 @pytest.mark.parametrize("encoding", [one for one in EVERY_INT4 if one not in ENCODINGS + OTHER_INT4], ids=str)
 def test_any_int4_group_goes_with_any_scale_type(triton_device, encoding):
     experts, arena, batch = layer_of(encoding, [2], 160, 32)
-    for grouped in twins(arena.layout, triton_device):
+    for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [0]), run_experts(experts, *batch))
 
 
@@ -70,7 +70,7 @@ def test_any_int4_group_goes_with_any_scale_type(triton_device, encoding):
 def test_slices_of_several_blocks(triton_device, encoding):
     experts, arena, batch = layer_of(encoding, [2], 32, 1184, biased=True)
     assert [part.columns for part in arena.layout.slices] == [256, 256, 256, 256, 160]
-    for grouped in twins(arena.layout, triton_device):
+    for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [0]), run_experts(experts, *batch))
 
 
@@ -80,7 +80,7 @@ def test_every_code_and_scale_is_exact(triton_device, encoding):
     batch = np.eye(DEPTH, ROWS).astype(bfloat16), np.zeros((DEPTH, 1), np.int32), np.ones((DEPTH, 1), np.float32)
     for down in itertools.islice(every_code(encoding), 0, None, 9):  # both parities of the codes' rotation
         arena = arena_of([[picker(encoding), picker(encoding), down]])
-        for grouped in twins(arena.layout, triton_device, top_k=1):
+        for grouped in versions(arena.layout, triton_device, top_k=1):
             np.testing.assert_array_equal(run_banks(grouped, arena, batch, [0]).T / np.float64(1024), down.values())
 
 
@@ -92,7 +92,7 @@ def test_every_activation(triton_device, activation, limit):
     wide = x[:-1].astype(np.float64)
     inner = activate(gate.apply(wide), up.apply(wide), activation, limit).astype(bfloat16)
     expected = down.apply(inner.astype(np.float64)) * np.nansum(weights[:-1], 1, keepdims=True)
-    for grouped in twins(arena.layout, triton_device, activation, limit):
+    for grouped in versions(arena.layout, triton_device, activation, limit):
         out = run_banks(grouped, arena, (x, ids, weights), [0])[:-1]
         assert np.median(np.abs(out - expected)) < 1e-5
         assert_close(out, expected)
@@ -102,7 +102,7 @@ def test_every_activation(triton_device, activation, limit):
 def test_experts_that_no_run_computes_add_nothing(triton_device, expert_sets):
     experts, arena, (x, ids, weights) = layer_of(FP8, [2, 5, 1, 3], 32, 32)
     computed = np.where(np.isin(ids, list(itertools.chain(*expert_sets))), ids, -1)
-    for grouped in twins(arena.layout, triton_device):
+    for grouped in versions(arena.layout, triton_device):
         assert_close(
             run_banks(grouped, arena, (x, ids, weights), *expert_sets), run_experts(experts, x, computed, weights)
         )
@@ -111,7 +111,7 @@ def test_experts_that_no_run_computes_add_nothing(triton_device, expert_sets):
 @pytest.mark.parametrize("rows", [0, 2])
 def test_no_row_chooses_an_expert(triton_device, rows):
     _, arena, batch = layer_of(FP8, [0, 0], 32, 32)
-    for grouped in twins(arena.layout, triton_device):
+    for grouped in versions(arena.layout, triton_device):
         grouped.warm_up()
         out = run_banks(grouped, arena, [part.repeat(rows, 0) for part in batch], [0, 1])
         np.testing.assert_array_equal(out, np.zeros((rows, 32), np.float32), strict=True)
@@ -120,7 +120,7 @@ def test_no_row_chooses_an_expert(triton_device, rows):
 def test_a_row_may_choose_an_expert_twice(triton_device):
     experts, arena, (x, ids, weights) = layer_of(FP8, [4, 4, 4], 32, 32)
     batch = x, np.minimum(ids, 1), weights
-    for grouped in twins(arena.layout, triton_device):
+    for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [0, 1]), run_experts(experts, *batch))
 
 
@@ -128,8 +128,8 @@ def test_waves_cut_through_experts_and_few_programs_take_all_tiles(triton_device
     experts, arena, batch = layer_of(FP8, [20, 0, 35, 3, 9], 544, 32)
     monkeypatch.setattr(gpu, "WAVE_BYTES", 25 * (4 * 544 + 2 * 32))
     monkeypatch.setattr(gpu, "PROGRAMS", 2)
-    monkeypatch.setattr(plain, "ROWS_AT_ONCE", 16)
-    for grouped in twins(arena.layout, triton_device):
+    monkeypatch.setattr(reference, "ROWS_AT_ONCE", 16)
+    for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [2, 4], [0, 1, 3]), run_experts(experts, *batch))
     assert grouped.wave_places(len(batch[0])) == 25
 
@@ -155,9 +155,9 @@ def test_a_slot_may_lie_past_two_gib(triton_device):
 
 
 @pytest.mark.parametrize("rows", [1, 3000])
-def test_the_plain_twin_stays_within_its_scratch(rows):
+def test_the_torch_version_stays_within_its_scratch(rows):
     _, arena, batch = layer_of(Encoding("nvfp4"), [rows], 256, 256)
-    grouped = plain.GroupedExperts(arena.layout, "gpt_oss", 1, TOP_K, CPU)
+    grouped = reference.GroupedExperts(arena.layout, "gpt_oss", 1, TOP_K, CPU)
     batch, bank = to_device(*batch), bank_of(arena, [0])
     with PeakBytes() as memory:
         grouped.start(*batch).run(*bank)

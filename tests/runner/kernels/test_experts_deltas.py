@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kt_service import _engine
-from kt_service.runner.kernels import experts as plain
+from kt_service.runner.kernels import experts as reference
 from kt_service.runner.kernels.experts import Deltas
 from kt_service.runner.kernels.gpu import experts as gpu
 from kt_service.runner.offload.factors import entries_of
@@ -31,19 +31,19 @@ class Case:
         self.device = device
         self.experts, self.arena, self.batch = layer_of(FP8, rows_per_expert, hidden, width, biased=True)
         rng, layout = np.random.default_rng(1), self.arena.layout
-        self.seats = {
+        self.adapters = {
             1: adapter_of(rng, layout, [(3, 17, 0)]),
             3: adapter_of(rng, layout, [(8, 8, 4)], "fused"),
             4: adapter_of(rng, layout, [(0, 16, 70)], "shared outer"),
             5: adapter_of(rng, layout, [(70, 0, 16)], "shared outer"),
         }
         self.slots = (np.arange(len(self.batch[0])) % (SLOTS + 1)).astype(np.int32)
-        self.twins = [
-            module.GroupedExperts(layout, "swiglu", 0.75, TOP_K, device, SLOTS, MAX_RANK) for module in (plain, gpu)
+        self.versions = [
+            module.GroupedExperts(layout, "swiglu", 0.75, TOP_K, device, SLOTS, MAX_RANK) for module in (reference, gpu)
         ]
-        self.deltas = Deltas(torch.from_numpy(self.slots).to(device), self.twins[0].new_table(1)[0])
+        self.deltas = Deltas(torch.from_numpy(self.slots).to(device), self.versions[0].new_table(1)[0])
         self.stored = {}
-        for slot, adapter in self.seats.items():
+        for slot, adapter in self.adapters.items():
             [layer] = (packed := pack_adapter(adapter, layout)).layers
             stored = torch.tensor(np.asarray(memoryview(packed))[layer.offset :][: layer.bytes])
             self.stored[slot] = stored = stored.pin_memory() if device.type == "cuda" else stored
@@ -57,14 +57,14 @@ class Case:
         return work.finish().cpu().numpy()
 
     def assert_right(self, out):
-        seats = [self.seats[slot].layers[0] if slot in self.seats else None for slot in range(1, SLOTS + 1)]
-        assert_close(out, run_experts(self.experts, *self.batch, self.slots, seats, limit=0.75))
+        adapters = [self.adapters[slot].layers[0] if slot in self.adapters else None for slot in range(1, SLOTS + 1)]
+        assert_close(out, run_experts(self.experts, *self.batch, self.slots, adapters, limit=0.75))
 
 
 @pytest.mark.parametrize(("rows_per_expert", "places"), [([13, 0, 7], 16), ([0, 131, 2], 128)], ids=["few", "many"])
 def test_adapters_of_every_form_and_rank_share_tiles_with_the_base_model(triton_device, rows_per_expert, places):
     case = Case(triton_device, rows_per_expert, 160, 160)
-    for grouped in case.twins:
+    for grouped in case.versions:
         case.assert_right(out := case.run(grouped, [1], [0, 2]))
     assert grouped.tile(len(out)).places == places
 
@@ -79,8 +79,8 @@ def test_waves_and_few_programs(triton_device, monkeypatch):
     monkeypatch.setattr(gpu, "POOL_BYTES", 5000)
     monkeypatch.setattr(gpu, "WAVE_BYTES", 5000 + 11 * (6 * 32 + 4 * MAX_RANK))
     monkeypatch.setattr(gpu, "PROGRAMS", 3)
-    monkeypatch.setattr(plain, "ROWS_AT_ONCE", 7)
-    for grouped in case.twins:
+    monkeypatch.setattr(reference, "ROWS_AT_ONCE", 7)
+    for grouped in case.versions:
         case.assert_right(case.run(grouped, [2], [0, 1]))
     assert grouped.wave_places(len(case.slots), adapted=True) == 11
 
@@ -89,8 +89,8 @@ def test_only_factors_that_several_tiles_read_are_gathered(triton_device, monkey
     """The host's copy of those is poisoned once they are in the pool, and the others must stay where they are."""
     monkeypatch.setattr(gpu, "MANY_ROWS", 1000)  # tiles of 16 places
     case = Case(triton_device, [20], 32, 32)
-    case.deltas.slots[:] = torch.tensor([3, *[1] * 16, 4, 0, 3, 5])
-    case.slots, gather = case.deltas.slots.cpu().numpy(), gpu.Work._gather
+    case.deltas.lora_slots[:] = torch.tensor([3, *[1] * 16, 4, 0, 3, 5])
+    case.slots, gather = case.deltas.lora_slots.cpu().numpy(), gpu.Work._gather
 
     def gather_and_poison(work, deltas, slot_of):
         gathered = gather(work, deltas, slot_of)
@@ -100,7 +100,7 @@ def test_only_factors_that_several_tiles_read_are_gathered(triton_device, monkey
         return gathered
 
     monkeypatch.setattr(gpu.Work, "_gather", gather_and_poison)
-    case.assert_right(case.run(case.twins[1], [0]))
+    case.assert_right(case.run(case.versions[1], [0]))
 
 
 def shaped(format="fp8", **adapters):
@@ -179,9 +179,9 @@ def test_they_compile(target, encoding, row_counts):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows_per_expert", [[7, 0, 1, 6], [300, 7, 700, 129]], ids=["few", "many"])
-def test_a_graph_replays_with_adapters_that_were_seated_after_its_capture(rows_per_expert):
+def test_a_graph_replays_with_adapters_that_were_set_after_its_capture(rows_per_expert):
     case = Case(torch.device("cuda"), rows_per_expert, 2080, 1184)
-    grouped, inputs = case.twins[1], to_device(*case.batch, case.device)
+    grouped, inputs = case.versions[1], to_device(*case.batch, case.device)
     case.assert_right(eager := case.run(grouped, range(4)))
     bank, graph = bank_of(case.arena, range(4), case.device), torch.cuda.CUDAGraph()
     held = Deltas(*map(torch.zeros_like, case.deltas))

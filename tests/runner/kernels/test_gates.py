@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kt_service.runner.kernels import delta_net as plain
+from kt_service.runner.kernels import delta_net as reference
 from kt_service.runner.kernels.gpu import delta_net as gpu
 from tests.runner.kernels.triton_harness import compiled_for, every_target
 
@@ -17,7 +17,7 @@ def assert_rounds(out, exact):
     torch.testing.assert_close(out.cpu().double(), exact, rtol=2**-8 + 1e-4, atol=1e-20)
 
 
-@pytest.mark.parametrize("kernels", [plain, gpu], ids=["plain", "triton"])
+@pytest.mark.parametrize("kernels", [reference, gpu], ids=["torch", "triton"])
 def test_the_sigmoid_gate(kernels, triton_device):
     torch.manual_seed(0)
     x, gate = torch.randn(3, 1100).bfloat16(), strided_gate(3, 1100)
@@ -25,7 +25,7 @@ def test_the_sigmoid_gate(kernels, triton_device):
     assert_rounds(out, x.double() / (1 + (-gate.double()).exp()))
 
 
-@pytest.mark.parametrize("kernels", [plain, gpu], ids=["plain", "triton"])
+@pytest.mark.parametrize("kernels", [reference, gpu], ids=["torch", "triton"])
 def test_the_gated_norm(kernels, triton_device):
     torch.manual_seed(0)
     x, gate, weight = torch.randn(3, 19, 40), strided_gate(3, 19 * 40), torch.randn(40)

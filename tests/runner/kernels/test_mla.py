@@ -1,4 +1,4 @@
-"""Both back ends' latent attention against its definition in float64, with every key and value made."""
+"""Both backends' MLA against its definition in float64, with every key and value made."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 
 from kt_service.checkpoint.formats import Encoding, Matrix
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels import mla as plain
+from kt_service.runner.kernels import mla as reference
 from kt_service.runner.kernels.gpu import mla as gpu
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.lora import LoRASlots, PairStore
@@ -20,9 +20,9 @@ from tests.runner.kernels.peak_bytes import PeakBytes
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
 from tests.support.reference import assert_close, random_matrix
 
-SMALL = MLAShape(heads=3, rank=160, still=40, turning=12, value=56)
-TWO_GROUPS = MLAShape(heads=18, rank=48, still=24, turning=8, value=16)
-V3 = MLAShape(heads=128, rank=512, still=128, turning=64, value=128)
+SMALL = MLAShape(heads=3, rank=160, nope=40, rope=12, value=56)
+TWO_GROUPS = MLAShape(heads=18, rank=48, nope=24, rope=8, value=16)
+V3 = MLAShape(heads=128, rank=512, nope=128, rope=64, value=128)
 SCALE, MAGNITUDE = 0.3, 1.1
 # Rows and context length of each sequence.
 DECODES = [(1, 1), (1, 16), (1, 17), (1, 129), (1, 300)]
@@ -31,14 +31,12 @@ MIXED = [(1, 40), (1, 1), (2, 2), (3, 150), (140, 140), (1, 33), (70, 171)]
 
 def random_up(shape, format):
     """As it is read, and its values."""
-    up = random_matrix(
-        np.random.default_rng(0), Encoding(format), shape.heads * (shape.still + shape.value), shape.rank
-    )
+    up = random_matrix(np.random.default_rng(0), Encoding(format), shape.heads * (shape.nope + shape.value), shape.rank)
     codes = up.codes if format == "bf16" else up.codes.view(np.uint8)
     return Matrix(up.encoding, codes, up.scales, up.factors), torch.from_numpy(up.values())
 
 
-def turned(x, cos_sin):
+def rotated(x, cos_sin):
     turns = torch.complex(*cos_sin.double().chunk(2, -1))
     return torch.view_as_real(torch.view_as_complex(x.double().unflatten(-1, (-1, 2)).contiguous()) * turns).flatten(-2)
 
@@ -54,16 +52,16 @@ def random_step(shape, spans, device):
         places = torch.arange(len(own))
         cache[pages[places // PAGE_TOKENS], places % PAGE_TOKENS] = own
     batch = batch_of(table.to(device), [length - rows for rows, length in spans], [length for _, length in spans])
-    q = torch.randn(len(batch.positions), shape.heads * (shape.still + shape.turning) + 16).to(device)[:, :-16]
-    return (q, random_angles(len(q), shape.turning).to(device) * MAGNITUDE, batch, cache.to(device)), entries
+    q = torch.randn(len(batch.positions), shape.heads * (shape.nope + shape.rope) + 16).to(device)[:, :-16]
+    return (q, random_angles(len(q), shape.rope).to(device) * MAGNITUDE, batch, cache.to(device)), entries
 
 
 def definition(shape, up, q, cos_sin, spans, entries):
     q, counts, out = q.cpu().double().unflatten(1, (shape.heads, -1)), [rows for rows, _ in spans], []
-    q = torch.cat((q[..., : shape.still], turned(q[..., shape.still :], cos_sin.cpu()[:, None])), 2)
+    q = torch.cat((q[..., : shape.nope], rotated(q[..., shape.nope :], cos_sin.cpu()[:, None])), 2)
     for queries, own in zip(q.split(counts), entries, strict=True):
-        latents, shared_key = own.double().split((shape.rank, shape.turning), 1)
-        keys, values = (latents @ up.T).unflatten(1, (shape.heads, -1)).split((shape.still, shape.value), 2)
+        latents, shared_key = own.double().split((shape.rank, shape.rope), 1)
+        keys, values = (latents @ up.T).unflatten(1, (shape.heads, -1)).split((shape.nope, shape.value), 2)
         keys = torch.cat((keys, shared_key[:, None].expand(-1, shape.heads, -1)), 2)
         ahead = torch.ones(len(queries), len(own), dtype=torch.bool).triu(len(own) - len(queries) + 1)
         scores = (torch.einsum("rhd,phd->hrp", queries, keys) * SCALE).masked_fill(ahead, -torch.inf)
@@ -97,7 +95,7 @@ def check_adapters(kernels):
     (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
     row_slots = torch.tensor(slots, dtype=torch.int32).repeat_interleave(torch.tensor([rows for rows, _ in spans]))
     pairs = UpPairs(shape, site, LoRASlots(row_slots.to(device), row_slots))
-    out = kernels.operation(plain.MLAHeads)(shape, up, SCALE, device)(q, cos_sin, batch, cache, pairs)
+    out = kernels.operation(reference.MLAHeads)(shape, up, SCALE, device)(q, cos_sin, batch, cache, pairs)
     exact = torch.stack([definition(shape, own, q, cos_sin, spans, entries) for own in merged])
     expected = exact[row_slots, torch.arange(len(q))]
     assert_close(out.cpu().double().numpy(), expected.numpy(), 0.015)
@@ -107,7 +105,7 @@ def check_adapters(kernels):
 def check_caching(module, device, has_norm):
     torch.manual_seed(0)
     shape, width, eps, slots = SMALL, 72, 0.2, torch.tensor([37, 0, 15, 16], dtype=torch.int32)
-    x, cos_sin = torch.randn(4, width + shape.entry + 4), random_angles(4, shape.turning) * MAGNITUDE
+    x, cos_sin = torch.randn(4, width + shape.entry + 4), random_angles(4, shape.rope) * MAGNITUDE
     query_norm, latent_norm = torch.rand(width) + 0.5, torch.rand(shape.rank) + 0.5
     cache = torch.full((3, PAGE_TOKENS, shape.entry), torch.nan, dtype=torch.bfloat16, device=device)
     norms = query_norm.to(device) if has_norm else None, latent_norm.to(device)
@@ -116,9 +114,9 @@ def check_caching(module, device, has_norm):
     def normalised(x, weight):
         return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
 
-    query, latent, key, _ = x.split((width, shape.rank, shape.turning, 4), 1)
+    query, latent, key, _ = x.split((width, shape.rank, shape.rope, 4), 1)
     expected = torch.full((3 * PAGE_TOKENS, shape.entry), torch.nan, dtype=torch.bfloat16)
-    expected[slots] = torch.cat((normalised(latent, latent_norm), turned(key, cos_sin)), 1).bfloat16()
+    expected[slots] = torch.cat((normalised(latent, latent_norm), rotated(key, cos_sin)), 1).bfloat16()
     torch.testing.assert_close(cache.cpu().flatten(0, 1), expected, equal_nan=True)
     torch.testing.assert_close(q.cpu(), normalised(query, query_norm).bfloat16() if has_norm else query)
 
@@ -137,8 +135,8 @@ def test_the_cheaper_form_is_chosen():
 
 @every_torch_device
 @pytest.mark.parametrize("has_norm", [True, False])
-def test_plain_caching(device, has_norm):
-    check_caching(plain, device, has_norm)
+def test_torch_caching(device, has_norm):
+    check_caching(reference, device, has_norm)
 
 
 @pytest.mark.parametrize("has_norm", [True, False])
@@ -148,8 +146,8 @@ def test_triton_caching(triton_device, has_norm):
 
 @every_torch_device
 @every_case
-def test_plain_attention(device, shape, format, spans):
-    check_attention(plain, device, shape, format, spans)
+def test_torch_attention(device, shape, format, spans):
+    check_attention(reference, device, shape, format, spans)
 
 
 @every_case
@@ -158,7 +156,7 @@ def test_triton_attention(triton_device, shape, format, spans):
 
 
 @every_torch_device
-def test_plain_adapters(device):
+def test_torch_adapters(device):
     check_adapters(TorchBackend(torch.device(device)))
 
 
@@ -167,10 +165,10 @@ def test_triton_adapters(triton_device):
 
 
 @every_torch_device
-def test_plain_absorbs_in_pieces_and_blocks(device, monkeypatch):
-    monkeypatch.setattr(plain, "ABSORBED_QUERIES", 4 * SMALL.heads)
-    monkeypatch.setattr(plain, "ABSORBED_POSITIONS", 50)
-    check_attention(plain, device, SMALL, "bf16", [*DECODES, (11, 205)])
+def test_torch_absorbs_in_pieces_and_blocks(device, monkeypatch):
+    monkeypatch.setattr(reference, "ABSORBED_QUERIES", 4 * SMALL.heads)
+    monkeypatch.setattr(reference, "ABSORBED_POSITIONS", 50)
+    check_attention(reference, device, SMALL, "bf16", [*DECODES, (11, 205)])
 
 
 @pytest.mark.parametrize("most_programs", [4, 32])
@@ -181,13 +179,13 @@ def test_triton_decodes_without_the_spans_on_the_host(triton_device, most_progra
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("module", [plain, gpu])
+@pytest.mark.parametrize("module", [reference, gpu])
 @pytest.mark.parametrize("spans", [[(1, 4096)], [*DECODES, (40, 900), (300, 1000), (200, 200)]])
 def test_the_true_width(module, spans):
     check_attention(module, "cuda", V3, "fp8_block", spans)
 
 
-@pytest.mark.parametrize("module", [plain, gpu])
+@pytest.mark.parametrize("module", [reference, gpu])
 def test_a_long_context_stays_within_the_bytes_of_the_rows(module, monkeypatch):
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *args, **options: None)
     shape, rows = replace(V3, heads=4), 256
@@ -201,7 +199,7 @@ def test_a_long_context_stays_within_the_bytes_of_the_rows(module, monkeypatch):
 @every_target
 @pytest.mark.parametrize("format", ["fp8_block", pytest.param("bf16", marks=pytest.mark.long)])
 def test_the_true_width_compiles(target, format):
-    rows = V3.heads * (V3.still + V3.value)
+    rows = V3.heads * (V3.nope + V3.value)
     codes, scales = np.zeros((rows, V3.rank), np.uint8), np.ones((rows // 16, 4), np.float32)
     up = Matrix(Encoding(format), *((codes, scales) if format == "fp8_block" else (codes.astype(np.int16),)))
     heads = gpu.MLAHeads(V3, up, SCALE, torch.device("cpu"))

@@ -1,4 +1,4 @@
-"""The Triton cache write and attention against their plain twins."""
+"""The Triton cache write and attention against the torch reference."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from kt_service.runner.scheduler.groups import SPARE_PAGE
 from tests.runner.kernels.batches import batch_of
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
 
-PLAIN = TorchBackend(torch.device("cpu"))
+TORCH = TorchBackend(torch.device("cpu"))
 PAGES = 64
 STEPS = {  # where each sequence's rows start and end
     "prefill": ((0,), (141,)),
@@ -58,14 +58,14 @@ def scattered_step(starts, ends, kv_heads, dim, window=0):
 def check_attention(kernels, heads, scoring, batch, cache):
     q = torch.randn(len(batch.cache_slots), heads, cache.keys.shape[2]).bfloat16().float()
     ours = kernels.attention(*(moved(x, kernels.device) for x in (q, scoring, batch, cache))).cpu().float()
-    theirs = PLAIN.attention(q, scoring, batch, cache).float()
+    theirs = TORCH.attention(q, scoring, batch, cache).float()
     # Each weight is rounded to BF16, and each of the two results.
-    sizes = PLAIN.attention(q, scoring, batch, replace(cache, values=cache.values.abs())).float()
+    sizes = TORCH.attention(q, scoring, batch, replace(cache, values=cache.values.abs())).float()
     assert ((ours - theirs).abs() <= 2**-8 * sizes + 2**-7 * theirs.abs()).all()
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "turning", "has_norms"),
+    ("heads", "kv_heads", "dim", "rope_dims", "has_norms"),
     [
         (8, 2, 64, 64, False),
         (6, 3, 80, 32, True),
@@ -76,14 +76,14 @@ def check_attention(kernels, heads, scoring, batch, cache):
         (2, 2, 24, 0, False),
     ],
 )
-def test_rope_and_cache(kernels, heads, kv_heads, dim, turning, has_norms):
+def test_rope_and_cache(kernels, heads, kv_heads, dim, rope_dims, has_norms):
     batch = batch_of(torch.randperm(PAGES).view(2, -1), (30, 0), (33, 1))
-    qkv, angles = torch.randn(4, (heads + 2 * kv_heads) * dim), torch.randn(4, turning // 2)
+    qkv, angles = torch.randn(4, (heads + 2 * kv_heads) * dim), torch.randn(4, rope_dims // 2)
     inputs = qkv, torch.cat((angles.cos(), angles.sin()), 1), torch.randn(2, dim) if has_norms else None, 0.1, batch
     theirs = poisoned_cache(kv_heads, dim)
     ours = moved(theirs, kernels.device)
     q = kernels.rope_and_cache(*(moved(x, kernels.device) for x in inputs), ours)
-    torch.testing.assert_close(q.cpu(), PLAIN.rope_and_cache(*inputs, theirs))
+    torch.testing.assert_close(q.cpu(), TORCH.rope_and_cache(*inputs, theirs))
     torch.testing.assert_close(ours.keys.cpu(), theirs.keys, rtol=2**-7, atol=1e-6, equal_nan=True)
     torch.testing.assert_close(ours.values.cpu(), theirs.values, rtol=0, atol=0, equal_nan=True)
 
@@ -136,7 +136,7 @@ def test_a_cache_of_more_than_2_to_the_31_items(kernels):
 
 @every_target
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "turning", "scoring"),
+    ("heads", "kv_heads", "dim", "rope_dims", "scoring"),
     [
         (32, 4, 128, 128, AttentionScoring(0.1)),
         pytest.param(64, 8, 64, 64, AttentionScoring(0.1, 128, 30.0, torch.empty(64)), marks=pytest.mark.long),
@@ -144,12 +144,12 @@ def test_a_cache_of_more_than_2_to_the_31_items(kernels):
     ],
     ids=["128", "64", "256"],
 )
-def test_they_compile_once_to_wide_loads_and_tensor_cores(target, heads, kv_heads, dim, turning, scoring):
+def test_they_compile_once_to_wide_loads_and_tensor_cores(target, heads, kv_heads, dim, rope_dims, scoring):
     backend, cache = TritonBackend(torch.device("cpu")), poisoned_cache(kv_heads, dim)
     with compiled_for(target) as kernels:
         for pages, rows in ((512, [1]), (17, [1] * 16), (1, [16]), (300, [2000, 1, 47])):
             batch = batch_of(torch.zeros(len(rows), pages), [0] * len(rows), rows)
-            qkv, cos_sin = torch.empty(sum(rows), (heads + 2 * kv_heads) * dim), torch.empty(sum(rows), turning)
+            qkv, cos_sin = torch.empty(sum(rows), (heads + 2 * kv_heads) * dim), torch.empty(sum(rows), rope_dims)
             q = backend.rope_and_cache(qkv, cos_sin, torch.empty(2, dim), 1e-6, batch, cache)
             backend.attention(q, scoring, batch, cache)
     assert [kernel.name for kernel in kernels] == ["_rope_and_cache", "_attend", "_join", "_attend"]

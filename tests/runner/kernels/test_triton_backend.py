@@ -1,4 +1,4 @@
-"""The Triton back end as a whole: how it is chosen, and models on its interpreted kernels."""
+"""The Triton backend as a whole: how it is chosen, and models on its interpreted kernels."""
 
 import subprocess
 import sys
@@ -46,7 +46,7 @@ def test_it_is_refused_on_the_cpu():
         choose_backend(torch.device("cpu"), TRITON)
 
 
-def test_the_other_back_ends_do_without_triton():
+def test_the_other_backends_do_without_triton():
     code = "import sys; sys.modules['triton'] = None; import kt_service.runner.core.engine_core"
     subprocess.run([sys.executable, "-c", code], check=True)
 

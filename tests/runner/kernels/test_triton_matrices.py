@@ -45,7 +45,7 @@ def test_linear(triton_device, monkeypatch, stack, rows):
     kernels, parts = TritonBackend(triton_device), random_parts(depth, kinds)
     x = torch.randn(rows, depth, generator=torch.Generator().manual_seed(0)).bfloat16()
     ours = kernels.linear(x.to(triton_device), kernels.load_matrix(parts)).cpu()
-    if rows > backend.TILE_PRODUCT_ROWS:  # the weights are rounded as the plain back end's are
+    if rows > backend.TILE_PRODUCT_ROWS:  # the weights are rounded as the torch backend's are
         weights = TorchBackend(torch.device("cpu")).load_matrix(parts).double()
     else:
         weights = torch.from_numpy(np.concatenate([exact_values(part) for part in parts]))
@@ -64,9 +64,11 @@ def test_every_code_is_exact(triton_device, rows, size):
 
 @pytest.mark.parametrize("kind", ["bf16", "row", "block"])
 def test_embed(triton_device, kind):
-    kernels, plain = TritonBackend(triton_device), TorchBackend(triton_device)
+    kernels, reference = TritonBackend(triton_device), TorchBackend(triton_device)
     parts, ids = random_parts(224, [(kind, 150)]), torch.tensor([149, 0, 77, 0], dtype=torch.int32).to(triton_device)
-    assert torch.equal(kernels.embed(ids, kernels.load_matrix(parts)), plain.embed(ids, plain.load_matrix(parts)))
+    assert torch.equal(
+        kernels.embed(ids, kernels.load_matrix(parts)), reference.embed(ids, reference.load_matrix(parts))
+    )
 
 
 @pytest.mark.parametrize("kind", ["row", "block"])

@@ -1,4 +1,4 @@
-"""The Triton norm, activation and routing against their plain twins."""
+"""The Triton norm, activation and routing against the torch reference."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
 
-PLAIN = TorchBackend(torch.device("cpu"))
+TORCH = TorchBackend(torch.device("cpu"))
 ACTIVATIONS = ["swiglu", "gpt_oss", "gelu", "gelu_tanh"]
 ROUTERS = {  # experts, top_k, routing, whether there is a bias
     "softmax": (128, 8, Routing(), False),
@@ -36,7 +36,7 @@ def test_add_norm_on_slices_of_wider_rows(kernels, width, has_delta):
         return backend.add_norm(residual[:, :width], delta, 0.3, weight.to(backend.device), 0.1).cpu()
 
     ours = theirs.to(kernels.device, copy=True)
-    torch.testing.assert_close(run(kernels, ours), run(PLAIN, theirs), rtol=2**-7, atol=1e-6)
+    torch.testing.assert_close(run(kernels, ours), run(TORCH, theirs), rtol=2**-7, atol=1e-6)
     torch.testing.assert_close(ours.cpu(), theirs)
 
 
@@ -46,7 +46,7 @@ def test_activate(kernels, activation, limit):
     gate_up = torch.randn(3, 2 * 1031) * 3
     gate_up[0, :3] = torch.tensor([-200, 200, torch.nan])
     ours = kernels.activate(gate_up.to(kernels.device), activation, limit).cpu()
-    theirs = PLAIN.activate(gate_up, activation, limit)
+    theirs = TORCH.activate(gate_up, activation, limit)
     torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-5, equal_nan=True)
 
 
@@ -60,7 +60,7 @@ def test_route(kernels, router):
         their_bias = bias.to(backend.device) if has_bias else None
         return backend.route(logits.to(backend.device)[:, :experts], top_k, routing, their_bias)
 
-    torch.testing.assert_close(run(kernels), run(PLAIN), rtol=2e-5, atol=0, check_device=False)
+    torch.testing.assert_close(run(kernels), run(TORCH), rtol=2e-5, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("router", ["few", "sigmoid", "groups", "ragged groups"])

@@ -1,8 +1,8 @@
 """Runs and compiles Triton kernels without a GPU. Both work in one process, on kernels imported as usual.
 
-    def test_it_equals_its_twin(triton_device):  # a fixture: the CPU, interpreted; then a GPU, marked `gpu`
+    def test_it_equals_its_reference(triton_device):  # a fixture: the CPU, interpreted; then a GPU, marked `gpu`
         x = torch.randn(5, 40).to(triton_device)
-        torch.testing.assert_close(gpu.double(x), plain.double(x))
+        torch.testing.assert_close(gpu.double(x), reference.double(x))
 
     @every_target  # sm_86 in CI; sm_89, sm_90 and sm_120 are marked `long`
     def test_it_compiles(target):

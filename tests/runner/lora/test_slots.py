@@ -1,4 +1,4 @@
-"""The runner's side of adapters: what it opens to them, what it refuses, and that the back ends agree."""
+"""The runner's side of adapters: what it opens to them, what it refuses, and that the backends agree."""
 
 import json
 from unittest.mock import patch
@@ -91,7 +91,7 @@ def test_an_mlp_in_blocks_keeps_each_rows_adapter(tmp_path, monkeypatch):
         base = our_logprobs(loop, *case)
         with taking(loop, ["a", None, "a"]):
             whole = our_logprobs(loop, *case)
-            monkeypatch.setattr(moe, "MLP_ROWS", 5)
+            monkeypatch.setattr(moe, "MLP_TOKENS", 5)
             assert (our_logprobs(loop, *case) - whole).abs().mean() < 0.01 < 0.1 < (whole - base).abs().mean()
 
 

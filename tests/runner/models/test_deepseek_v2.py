@@ -25,7 +25,7 @@ from tests.support.parity import RANDOM_BOUND, check_family, every_runner, make_
 from tests.support.releases import BLOCK_FP8, write_release, write_twin
 from tests.support.simulated_gpu import gpu_loop
 
-# As in V3, the latent and the turning key end in a ragged FP8 block. Here blocks also straddle heads.
+# As in V3, the latent and the RoPE key end in a ragged FP8 block. Here blocks also straddle heads.
 SIZES = COMMON | {
     "hidden_size": 192,
     "num_attention_heads": 6,
@@ -75,7 +75,7 @@ INT4 = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
 
 def random_weights(config):
     weights, hidden, heads = RandomWeights(), config["hidden_size"], config["num_attention_heads"]
-    still, turning, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    nope_dims, rope_dims, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
     query_rank, rank, experts = config["q_lora_rank"], config["kv_lora_rank"], config["n_routed_experts"]
     weights.linear("model.embed_tokens", config["vocab_size"], hidden, gain=3)
     weights.norm("model.norm", hidden)
@@ -89,13 +89,13 @@ def random_weights(config):
         if query_rank:
             weights.linear(f"{attention}.q_a_proj", query_rank, hidden, gain=0.003)
             weights.norm(f"{attention}.q_a_layernorm", query_rank)
-            weights.linear(f"{attention}.q_b_proj", heads * (still + turning), query_rank)
+            weights.linear(f"{attention}.q_b_proj", heads * (nope_dims + rope_dims), query_rank)
         else:
-            weights.linear(f"{attention}.q_proj", heads * (still + turning), hidden)
-        weights.linear(f"{attention}.kv_a_proj_with_mqa", rank + turning, hidden)
+            weights.linear(f"{attention}.q_proj", heads * (nope_dims + rope_dims), hidden)
+        weights.linear(f"{attention}.kv_a_proj_with_mqa", rank + rope_dims, hidden)
         weights[f"{attention}.kv_a_proj_with_mqa.weight"][:rank] *= 0.003
         weights.norm(f"{attention}.kv_a_layernorm", rank)
-        weights.linear(f"{attention}.kv_b_proj", heads * (still + value), rank)
+        weights.linear(f"{attention}.kv_b_proj", heads * (nope_dims + value), rank)
         weights.linear(f"{attention}.o_proj", hidden, heads * value)
         if number < config["first_k_dense_replace"]:
             weights.mlp(mlp, hidden, config["intermediate_size"])

@@ -14,7 +14,7 @@ from kt_service.common.errors import StartError
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import PagedBatch, TorchBackend
 from kt_service.runner.layers.batch import ForwardBatch
-from kt_service.runner.layers.compressed_attention import POOLED, CompressedAttention
+from kt_service.runner.layers.compressed_attention import COMPRESSED, CompressedAttention
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from kt_service.runner.scheduler.groups import STATE, CacheGroup
@@ -123,12 +123,12 @@ def test_a_hash_table_that_names_no_expert_is_refused(release, tmp_path, expert)
         load_plain(folder)
 
 
-def test_only_pooled_entries_grow_with_the_context(tmp_path):
+def test_only_compressed_entries_grow_with_the_context(tmp_path):
     model = load_plain(write_config(tmp_path, CONFIG), "dummy")
     window = {CacheGroup(window=22): 16 * 48 * 2}
-    indexed = {POOLED: 256 // 4 * (48 + 40) * 2, STATE: 2 * 2 * (48 + 40) * 4}
-    pooled = {POOLED: 256 // 128 * 48 * 2, STATE: 2 * 48 * 4}
-    assert [layer.mixer.page_bytes for layer in model.layers] == [window, window | indexed, window | pooled]
+    indexed = {COMPRESSED: 256 // 4 * (48 + 40) * 2, STATE: 2 * 2 * (48 + 40) * 4}
+    compressed = {COMPRESSED: 256 // 128 * 48 * 2, STATE: 2 * 48 * 4}
+    assert [layer.mixer.page_bytes for layer in model.layers] == [window, window | indexed, window | compressed]
 
 
 @pytest.mark.parametrize("kernels", [TorchBackend, TritonBackend])

@@ -166,7 +166,7 @@ def test_what_a_config_leaves_out_is_what_transformers_assumes(tmp_path, family)
         ("glm4_moe", {"topk_group": 1}, "topk_group must keep"),
         ("glm4_moe", {"first_k_dense_replace": 3}, "so 3 layers have no experts"),
         ("glm4_moe", {"partial_rotary_factor": 2}, "partial_rotary_factor must be at most 1"),
-        ("glm4_moe", {"head_dim": 50}, "turn 25 dimensions"),
+        ("glm4_moe", {"head_dim": 50}, "rotate 25 dimensions"),
         ("minimax_m2", {"attn_type_list": [1, 0, 1]}, "linear attention"),
         ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("minimax_m2", {"shared_intermediate_size": 64}, "shared_intermediate_size"),

@@ -1,1 +1,1 @@
-"""Triton twins of the plain operations. A file here has the name of the file whose operations it repeats."""
+"""Triton versions of the torch operations. A file here has the name of the file whose operations it repeats."""

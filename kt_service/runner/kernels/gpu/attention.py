@@ -1,4 +1,4 @@
-"""Causal grouped-query attention over the paged cache, for prefill and decode alike.
+"""Causal GQA over the paged cache, for prefill and decode alike, and the write to that cache.
 
 A query is one head of one token. A program takes a tile of one sequence's queries that share a KV head, and folds
 blocks of keys into a running softmax. Where that makes too few programs to fill the GPU, as in decode, each tile's
@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, join_splits
+from kt_service.runner.kernels.gpu.tokens import block_of
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
 
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(block_dims: int, group: int, is_decode: bool) -> Tiling:
-    """Sized for the registers, and for 99 KB of shared memory: the queries, and up to three blocks of the cache."""
+    """Tiles fit the registers, and 99 KB of shared memory: the queries, and up to three blocks of the cache."""
     if is_decode:
         return Tiling(block_of(group), 64 if block_dims <= 128 else 32, 4)
     if block_dims > 128:
@@ -41,16 +41,16 @@ def choose_tiling(block_dims: int, group: int, is_decode: bool) -> Tiling:
 
 
 def attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
-    rows, heads, head_dim = q.shape
+    tokens, heads, head_dim = q.shape
     sequences, kv_heads = len(batch.device_spans), cache.keys.shape[1]
     group, block_dims = heads // kv_heads, block_of(head_dim)
     tiling = choose_tiling(block_dims, group, batch.is_decode)
-    tiles = sequences if batch.is_decode else (rows * group - 1) // tiling.queries + sequences
-    most_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
-    splits = min(MAX_SPLITS, math.ceil(most_keys / tiling.keys), max(1, FULL_GRID // (tiles * kv_heads)))
+    tiles = sequences if batch.is_decode else (tokens * group - 1) // tiling.queries + sequences
+    max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
+    splits = min(MAX_SPLITS, math.ceil(max_keys / tiling.keys), max(1, FULL_GRID // (tiles * kv_heads)))
 
-    out = torch.empty(rows, heads * head_dim, dtype=torch.bfloat16, device=q.device)
-    parts = torch.empty(rows * heads if splits > 1 else 0, splits, head_dim, dtype=torch.float32, device=q.device)
+    out = torch.empty(tokens, heads * head_dim, dtype=torch.bfloat16, device=q.device)
+    parts = torch.empty(tokens * heads if splits > 1 else 0, splits, head_dim, dtype=torch.float32, device=q.device)
     log_totals = parts.new_empty(parts.shape[:2])
     _attend[tiles, kv_heads, splits](
         q.contiguous(),
@@ -114,22 +114,22 @@ def _attend(
         sequence, first_query = tile, 0
     else:
         sequence, first_query = _locate(tile, spans, sequences, GROUP, BLOCK_QUERIES)
-    first_row = tl.load(spans + 3 * sequence)
-    rows = tl.load(spans + 3 * sequence + 1)
+    first_token = tl.load(spans + 3 * sequence)
+    tokens = tl.load(spans + 3 * sequence + 1)
     length = tl.load(spans + 3 * sequence + 2)
-    if first_query >= rows * GROUP:
+    if first_query >= tokens * GROUP:
         return
 
     queries, dims = first_query + tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIMS)
-    live = queries < rows * GROUP
+    live = queries < tokens * GROUP
     inside = live[:, None] & (dims < HEAD_DIM)[None, :]
-    heads, positions = kv_head * GROUP + queries % GROUP, length - rows + queries // GROUP
-    indices = (first_row + queries // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
+    heads, positions = kv_head * GROUP + queries % GROUP, length - tokens + queries // GROUP
+    indices = (first_token + queries // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
     tile_q = tl.load(q + indices[:, None] * HEAD_DIM + dims[None, :], inside, 0.0).to(tl.bfloat16)
 
     # The tile reads the keys from `oldest` to `end`; any other place may hold NaN.
-    first_position = length - rows + first_query // GROUP
-    end = tl.minimum(length, length - rows + (first_query + BLOCK_QUERIES - 1) // GROUP + 1)
+    first_position = length - tokens + first_query // GROUP
+    end = tl.minimum(length, length - tokens + (first_query + BLOCK_QUERIES - 1) // GROUP + 1)
     oldest = tl.maximum(0, first_position + 1 - WINDOW) if WINDOW else 0
     end_block = tl.cdiv(end, BLOCK_KEYS)
     share = tl.cdiv(end_block - oldest // BLOCK_KEYS, splits)
@@ -234,14 +234,14 @@ def rope_and_cache(
     return q
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize_on_alignment=["cache_slots"])
 def _rope_and_cache(
     qkv,
     qkv_stride,
     cos_sin,
     head_norms,
     eps,
-    slots,
+    cache_slots,
     q,
     keys,
     values,
@@ -253,28 +253,28 @@ def _rope_and_cache(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(cache_slots + token).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]  # of q, then of k, then of v
     dims = tl.arange(0, BLOCK_DIMS)[None, :]
     inside = (heads < HEADS + 2 * KV_HEADS) & (dims < HEAD_DIM)
     is_q, is_v = heads < HEADS, heads >= HEADS + KV_HEADS
-    is_low, turns = dims < PAIRS, dims < 2 * PAIRS
+    is_low, rotates = dims < PAIRS, dims < 2 * PAIRS
     partners = tl.where(is_low, dims + PAIRS, dims - PAIRS)
 
-    source = qkv + row * qkv_stride + heads * HEAD_DIM
+    source = qkv + token * qkv_stride + heads * HEAD_DIM
     raw = tl.load(source + dims, inside, 0.0)
-    x, partner = raw, tl.load(source + partners, inside & turns, 0.0)
-    angles = cos_sin + row * 2 * PAIRS + tl.where(is_low, dims, partners)
-    cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + PAIRS, turns, 0.0)
+    x, partner = raw, tl.load(source + partners, inside & rotates, 0.0)
+    angles = cos_sin + token * 2 * PAIRS + tl.where(is_low, dims, partners)
+    cos, sin = tl.load(angles, rotates, 1.0), tl.load(angles + PAIRS, rotates, 0.0)
     if head_norms is not None:
         weights = head_norms + tl.where(is_q, 0, HEAD_DIM)
         factors = tl.rsqrt(tl.sum(raw * raw, 1, keep_dims=True) / HEAD_DIM + eps)
         x *= factors * tl.load(weights + dims, inside, 0.0)
-        partner *= factors * tl.load(weights + partners, inside & turns, 0.0)
+        partner *= factors * tl.load(weights + partners, inside & rotates, 0.0)
     x = x * cos + partner * tl.where(is_low, -sin, sin)
 
-    tl.store(q + (row * HEADS + heads) * HEAD_DIM + dims, x, inside & is_q)
+    tl.store(q + (token * HEADS + heads) * HEAD_DIM + dims, x, inside & is_q)
     page, place = slot // PAGE, slot % PAGE
     starts = (page * KV_HEADS + heads - tl.where(is_v, HEADS + KV_HEADS, HEADS)) * (PAGE * HEAD_DIM)
     tl.store(keys + starts + dims * PAGE + place, x, inside & ~is_q & ~is_v)

@@ -29,9 +29,9 @@ StackedMatrix = list[Tensor | Fp8Matrix]  # a stacked matrix, cut where its part
 class TritonBackend(TorchBackend):
     name = "triton"
 
-    def operation(self, operation: Operation) -> Operation:
-        package, _, file = operation.__module__.rpartition(".")
-        return getattr(import_module(f"{package}.gpu.{file}"), operation.__name__)
+    def operation(self, reference: Operation) -> Operation:
+        package, _, file = reference.__module__.rpartition(".")
+        return getattr(import_module(f"{package}.gpu.{file}"), reference.__name__)
 
     def load_matrix(self, parts: Sequence[Matrix]) -> StackedMatrix:
         pieces: StackedMatrix = []

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
 from kt_service.runner.kernels.compressor import Entries
-from kt_service.runner.kernels.gpu.compressor import load_entries, most_visible, sequence_of, turned
+from kt_service.runner.kernels.gpu.compressor import load_entries, max_visible, rotated, sequence_of
 from kt_service.runner.kernels.gpu.matrices import (
     TILE_PRODUCT_ROWS,
     Fp8Matrix,
@@ -15,14 +15,14 @@ from kt_service.runner.kernels.gpu.matrices import (
     tile_product,
     vector_product,
 )
-from kt_service.runner.kernels.gpu.rows import block_of, ordered_bits
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
+from kt_service.runner.kernels.gpu.tokens import block_of, ordered_bits
 from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, AttentionScoring, TorchBackend
 
 SCORING_PROGRAMS = 512  # enough to fill a GPU
 SCORED_KEYS = tl.constexpr(64)
 BLOCK_SCORES = tl.constexpr(2048)
-PROGRAMS = 256  # with fewer rows than give this many, a row's entries are split among several
+PROGRAMS = 256  # with fewer tokens than give this many, a token's entries are split among several
 MAX_SPLITS = 16
 MERGED_ITEMS = 4096  # by one program
 BLOCK_HEADS = tl.constexpr(16)
@@ -31,13 +31,13 @@ BLOCK_KEYS = tl.constexpr(32)
 
 def choose_entries(q: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
     """The work follows each token's own context, however wide the page table is."""
-    (rows, heads, dim), batch = q.shape, keys.batch
-    tiles = max(1, triton.cdiv(most_visible(keys), SCORED_KEYS.value))
+    (tokens, heads, dim), batch = q.shape, keys.batch
+    tiles = max(1, triton.cdiv(max_visible(keys), SCORED_KEYS.value))
     width = tiles * SCORED_KEYS.value
-    scores = torch.empty(min(rows, max(1, SCORE_ITEMS // width)), width, dtype=torch.float32, device=q.device)
-    chosen = torch.empty(rows, top_k, dtype=torch.int32, device=q.device)
-    for first in range(0, rows, len(scores)):
-        count = min(len(scores), rows - first)
+    scores = torch.empty(min(tokens, max(1, SCORE_ITEMS // width)), width, dtype=torch.float32, device=q.device)
+    chosen = torch.empty(tokens, top_k, dtype=torch.int32, device=q.device)
+    for first in range(0, tokens, len(scores)):
+        count = min(len(scores), tokens - first)
         _score[count, min(tiles, triton.cdiv(SCORING_PROGRAMS, count))](
             q,
             weights,
@@ -85,13 +85,13 @@ def _score(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
-    row = first + tl.program_id(0)
-    visible = (tl.load(positions + row) + 1) // RATIO
+    token = first + tl.program_id(0)
+    visible = (tl.load(positions + token) + 1) // RATIO
     if (visible > TOP_K) & (tl.program_id(1) * SCORED_KEYS < visible):
-        table += sequence_of(row, spans, sequences) * table_stride
+        table += sequence_of(token, spans, sequences) * table_stride
         heads, dims = tl.arange(0, BLOCK_HEADS)[None, :], tl.arange(0, BLOCK_DIM)[:, None]
-        queries = tl.load(q + (row.to(tl.int64) * HEADS + heads) * DIM + dims, (heads < HEADS) & (dims < DIM), 0.0)
-        factors = tl.load(weights + row.to(tl.int64) * weights_stride + heads, heads < HEADS, 0.0)
+        queries = tl.load(q + (token.to(tl.int64) * HEADS + heads) * DIM + dims, (heads < HEADS) & (dims < DIM), 0.0)
+        factors = tl.load(weights + token.to(tl.int64) * weights_stride + heads, heads < HEADS, 0.0)
         for start in range(tl.program_id(1) * SCORED_KEYS, visible, tl.num_programs(1) * SCORED_KEYS):
             numbers = start + tl.arange(0, SCORED_KEYS)
             keys = load_entries(pages, table, numbers, numbers < visible, PAGE, DIM, BLOCK_DIM)
@@ -102,10 +102,10 @@ def _score(
 @triton.jit(do_not_specialize=["first"])
 def _choose(scores, width, positions, first, chosen, RATIO: tl.constexpr, TOP_K: tl.constexpr):
     """Writes the chosen numbers in rising order. Of equal scores, the earlier wins."""
-    row = first + tl.program_id(0)
-    visible = (tl.load(positions + row) + 1) // RATIO
+    token = first + tl.program_id(0)
+    visible = (tl.load(positions + token) + 1) // RATIO
     scores += tl.program_id(0) * width
-    chosen += row.to(tl.int64) * TOP_K
+    chosen += token.to(tl.int64) * TOP_K
     if visible <= TOP_K:
         for start in range(0, visible, BLOCK_SCORES):
             numbers = start + tl.arange(0, BLOCK_SCORES)
@@ -125,7 +125,7 @@ def _choose(scores, width, positions, first, chosen, RATIO: tl.constexpr, TOP_K:
 
 @triton.jit
 def _lowest_chosen(scores, visible, TOP_K: tl.constexpr):
-    """Its rank, found byte by byte from the top, and how many of the scores with just that rank are chosen."""
+    """The lowest chosen score's rank, found byte by byte, and how many scores of just that rank are chosen."""
     digits = tl.arange(0, 256)
     wanted, base, found = tl.full((), TOP_K, tl.int32), tl.full((), -128, tl.int32), tl.full((), 0, tl.int32)
     for byte in range(4):
@@ -153,19 +153,19 @@ def attend(
     scoring: AttentionScoring,
     cos_sin: Tensor,
     recent: Entries,
-    pooled: Entries | None,
+    compressed: Entries | None,
     chosen: Tensor | None,
 ) -> Tensor:
     """Each token gathers entries of its own, so the rows of a product's tile are heads."""
-    (rows, heads, dim), batch = q.shape, recent.batch
-    most_pooled = 0 if pooled is None else most_visible(pooled) if chosen is None else chosen.shape[1]
-    tiles = sum(triton.cdiv(count, BLOCK_KEYS.value) for count in (scoring.window, most_pooled))
+    (tokens, heads, dim), batch = q.shape, recent.batch
+    max_compressed = 0 if compressed is None else max_visible(compressed) if chosen is None else chosen.shape[1]
+    tiles = sum(triton.cdiv(count, BLOCK_KEYS.value) for count in (scoring.window, max_compressed))
     head_blocks = triton.cdiv(heads, BLOCK_HEADS.value)
-    splits = min(MAX_SPLITS, tiles, triton.cdiv(PROGRAMS, rows * head_blocks))
-    means = torch.empty(rows, splits, heads, dim, dtype=torch.float32, device=q.device)
-    logits = torch.empty(rows, splits, heads, dtype=torch.float32, device=q.device)
+    splits = min(MAX_SPLITS, tiles, triton.cdiv(PROGRAMS, tokens * head_blocks))
+    means = torch.empty(tokens, splits, heads, dim, dtype=torch.float32, device=q.device)
+    logits = torch.empty(tokens, splits, heads, dtype=torch.float32, device=q.device)
     sizes = {"HEADS": heads, "DIM": dim, "BLOCK_DIM": block_of(dim)}
-    _attend[rows * head_blocks, splits](
+    _attend[tokens * head_blocks, splits](
         q,
         scoring.scale * LOG2_E.value,
         batch.positions,
@@ -174,16 +174,16 @@ def attend(
         recent.pages,
         batch.page_table,
         batch.page_table.stride(0),
-        pooled.pages if pooled else None,
-        pooled.batch.page_table if pooled else None,
-        pooled.batch.page_table.stride(0) if pooled else 0,
+        compressed.pages if compressed else None,
+        compressed.batch.page_table if compressed else None,
+        compressed.batch.page_table.stride(0) if compressed else 0,
         chosen,
         means,
         logits,
         WINDOW=scoring.window,
         RECENT_PAGE=recent.pages.shape[1],
-        RATIO=pooled.ratio if pooled else 0,
-        POOLED_PAGE=pooled.pages.shape[1] if pooled else 0,
+        RATIO=compressed.ratio if compressed else 0,
+        COMPRESSED_PAGE=compressed.pages.shape[1] if compressed else 0,
         TOP_K=0 if chosen is None else chosen.shape[1],
         **sizes,
         num_stages=2,
@@ -191,14 +191,14 @@ def attend(
     out = torch.empty_like(q)
     block_splits = MAX_SPLITS if splits > 1 else 1  # each value is one more kernel to compile
     merged_heads = min(triton.next_power_of_2(heads), triton.cdiv(MERGED_ITEMS, block_splits * block_of(dim)))
-    _merge[rows, triton.cdiv(heads, merged_heads)](
+    _merge[tokens, triton.cdiv(heads, merged_heads)](
         means,
         logits,
         splits,
         scoring.sinks,
         cos_sin,
         out,
-        TURNED=cos_sin.shape[1],
+        ROPE=cos_sin.shape[1],
         BLOCK_SPLITS=block_splits,
         MERGED_HEADS=merged_heads,
         **sizes,
@@ -206,7 +206,7 @@ def attend(
     return out
 
 
-@triton.jit(do_not_specialize=["sequences", "recent_stride", "pooled_stride"])
+@triton.jit(do_not_specialize=["sequences", "recent_stride", "compressed_stride"])
 def _attend(
     q,
     scale,
@@ -216,16 +216,16 @@ def _attend(
     recent,
     recent_table,
     recent_stride,
-    pooled,
-    pooled_table,
-    pooled_stride,
+    compressed,
+    compressed_table,
+    compressed_stride,
     chosen,
     means,
     logits,
     WINDOW: tl.constexpr,
     RECENT_PAGE: tl.constexpr,
     RATIO: tl.constexpr,
-    POOLED_PAGE: tl.constexpr,
+    COMPRESSED_PAGE: tl.constexpr,
     TOP_K: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -233,24 +233,24 @@ def _attend(
 ):
     """Gives the mean of a split's entries, and the base-2 logit of one entry that would weigh as they do together."""
     head_blocks = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    row, split, splits = tl.program_id(0) // head_blocks, tl.program_id(1), tl.num_programs(1)
+    token, split, splits = tl.program_id(0) // head_blocks, tl.program_id(1), tl.num_programs(1)
     heads = tl.program_id(0) % head_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (heads[:, None] < HEADS) & (dims < DIM)
-    queries = tl.load(q + (row.to(tl.int64) * HEADS + heads[:, None]) * DIM + dims, inside, 0.0)
-    sequence, end = sequence_of(row, spans, sequences), tl.load(positions + row) + 1
+    queries = tl.load(q + (token.to(tl.int64) * HEADS + heads[:, None]) * DIM + dims, inside, 0.0)
+    sequence, end = sequence_of(token, spans, sequences), tl.load(positions + token) + 1
 
     top = tl.full((BLOCK_HEADS,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_HEADS,), tl.float32)
     weighted = tl.zeros((BLOCK_HEADS, BLOCK_DIM), tl.float32)
     recent_table += sequence * recent_stride
-    # The window's tiles are dealt from the last split down, and the pooled ones from the first up.
+    # The window's tiles are dealt from the last split down, and the compressed ones from the first up.
     for start in range(tl.maximum(end - WINDOW, 0) + (splits - 1 - split) * BLOCK_KEYS, end, splits * BLOCK_KEYS):
         numbers = start + tl.arange(0, BLOCK_KEYS)
         keys = load_entries(recent, recent_table, numbers, numbers < end, RECENT_PAGE, DIM, BLOCK_DIM)
         top, total, weighted = _absorb(queries, keys, numbers < end, scale, top, total, weighted)
-    if pooled is not None:
-        pooled_table += sequence * pooled_stride
+    if compressed is not None:
+        compressed_table += sequence * compressed_stride
         count = end // RATIO
         if chosen is not None:
             count = tl.minimum(count, TOP_K)
@@ -258,12 +258,12 @@ def _attend(
             numbers = start + tl.arange(0, BLOCK_KEYS)
             live = numbers < count
             if chosen is not None:
-                numbers = tl.load(chosen + row.to(tl.int64) * TOP_K + numbers, live, 0)
-            keys = load_entries(pooled, pooled_table, numbers, live, POOLED_PAGE, DIM, BLOCK_DIM)
+                numbers = tl.load(chosen + token.to(tl.int64) * TOP_K + numbers, live, 0)
+            keys = load_entries(compressed, compressed_table, numbers, live, COMPRESSED_PAGE, DIM, BLOCK_DIM)
             top, total, weighted = _absorb(queries, keys, live, scale, top, total, weighted)
 
     total = tl.where(total > 0, total, 1.0)  # a split may have no entries
-    places = (row.to(tl.int64) * splits + split) * HEADS + heads
+    places = (token.to(tl.int64) * splits + split) * HEADS + heads
     tl.store(logits + places, top + tl.log2(total), heads < HEADS)
     tl.store(means + places[:, None] * DIM + dims, weighted / total[:, None], inside)
 
@@ -282,17 +282,17 @@ def _merge(
     sinks,
     cos_sin,
     out,
-    TURNED: tl.constexpr,
+    ROPE: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     MERGED_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * MERGED_HEADS + tl.arange(0, MERGED_HEADS)
     splits, dims = tl.arange(0, BLOCK_SPLITS)[:, None], tl.arange(0, BLOCK_DIM)
-    places = (row * count + splits) * HEADS + heads[None, :]
+    places = (token * count + splits) * HEADS + heads[None, :]
     live = (splits < count) & (heads[None, :] < HEADS)
     scores = tl.load(logits + places, live, float("-inf"))
     sink = tl.load(sinks + heads, heads < HEADS, 0.0) * LOG2_E
@@ -301,8 +301,8 @@ def _merge(
     weights /= (weights.sum(0) + tl.exp2(sink - top))[None, :]
 
     parts = tl.load(means + places[:, :, None] * DIM + dims, live[:, :, None] & (dims < DIM), 0.0)
-    result = turned((parts * weights[:, :, None]).sum(0), cos_sin + row * TURNED, -1.0, DIM, TURNED)
-    tl.store(out + (row * HEADS + heads[:, None]) * DIM + dims, result, (heads[:, None] < HEADS) & (dims < DIM))
+    result = rotated((parts * weights[:, :, None]).sum(0), cos_sin + token * ROPE, -1.0, DIM, ROPE)
+    tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, result, (heads[:, None] < HEADS) & (dims < DIM))
 
 
 class GroupedLinear:

@@ -6,55 +6,55 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished
-from kt_service.runner.kernels.gpu.rows import block_of
+from kt_service.runner.kernels.gpu.tokens import block_of
 
-TURNED_ITEMS = 2048  # by one program
+ROPE_ITEMS = 2048  # by one program
 
 
-def turn_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
+def rope_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
     out = torch.empty(x.shape, dtype=torch.bfloat16, device=x.device)
-    _turn_into(x, norm, cos_sin, out, None)
+    _rope_into(x, norm, cos_sin, out, None)
     return out
 
 
-def cache_rows(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
-    _turn_into(x[:, None], norm, cos_sin, recent.pages, recent.batch.cache_slots)
+def cache_tokens(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
+    _rope_into(x[:, None], norm, cos_sin, recent.pages, recent.batch.cache_slots)
 
 
-def most_visible(entries: Entries) -> int:
-    """A bound on the entries that a row sees. That of a decode step holds for every replay."""
+def max_visible(entries: Entries) -> int:
+    """A bound on the entries that a token sees. That of a decode step holds for every replay."""
     batch = entries.batch
     if batch.is_decode:
         return batch.page_table.shape[1] * entries.pages.shape[1]
     return int(batch.spans[:, 2].max()) // entries.ratio
 
 
-def _turn_into(x: Tensor, norm: Norm | None, cos_sin: Tensor, out: Tensor, slots: Tensor | None) -> None:
-    rows, heads, dim = x.shape
-    block_heads = min(triton.next_power_of_2(heads), triton.cdiv(TURNED_ITEMS, block_of(dim)))
-    _turn_heads[rows, triton.cdiv(heads, block_heads)](
+def _rope_into(x: Tensor, norm: Norm | None, cos_sin: Tensor, out: Tensor, cache_slots: Tensor | None) -> None:
+    tokens, heads, dim = x.shape
+    block_heads = min(triton.next_power_of_2(heads), triton.cdiv(ROPE_ITEMS, block_of(dim)))
+    _rope_heads[tokens, triton.cdiv(heads, block_heads)](
         x,
         x.stride(0),
         norm.weight if norm else None,
         norm.eps if norm else 0.0,
         cos_sin,
         out,
-        slots,
+        cache_slots,
         HEADS=heads,
         DIM=dim,
-        TURNED=cos_sin.shape[1],
+        ROPE=cos_sin.shape[1],
         BLOCK_HEADS=block_heads,
         BLOCK_DIM=block_of(dim),
     )
 
 
 @triton.jit
-def sequence_of(row, spans, sequences):
-    """The last of the spans that start at or before the row. A decode step needs no search, and gives 0 sequences."""
-    count = tl.where(sequences == 0, row + 1, 0)
+def sequence_of(token, spans, sequences):
+    """The last of the spans that start at or before the token. A decode step needs no search, and gives 0 sequences."""
+    count = tl.where(sequences == 0, token + 1, 0)
     for first in range(0, sequences, 128):
         numbers = first + tl.arange(0, 128)
-        count += (tl.load(spans + 3 * numbers, numbers < sequences, row + 1) <= row).to(tl.int32).sum(0)
+        count += (tl.load(spans + 3 * numbers, numbers < sequences, token + 1) <= token).to(tl.int32).sum(0)
     return count - 1
 
 
@@ -66,7 +66,7 @@ def entry_starts(cache, pages, numbers, PAGE: tl.constexpr, DIM: tl.constexpr):
 
 @triton.jit
 def load_entries(pages, table, numbers, live, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
-    """[numbers, BLOCK_DIM], with zeros for those that are not live. `table` is the sequence's own."""
+    """Gives [numbers, BLOCK_DIM], with zeros for those that are not live. `table` is the sequence's own."""
     starts = entry_starts(pages, tl.load(table + numbers // PAGE, live, 0), numbers, PAGE, DIM)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     return tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
@@ -74,57 +74,59 @@ def load_entries(pages, table, numbers, live, PAGE: tl.constexpr, DIM: tl.conste
 
 @triton.jit
 def normalised(x, weight, eps, DIM: tl.constexpr):
-    """x is [heads, at least DIM], and zero beyond DIM."""
+    """The RMS norm of x, which is [heads, at least DIM] and zero beyond DIM."""
     dims = tl.arange(0, x.shape[1])[None, :]
     return x * tl.rsqrt((x * x).sum(1) / DIM + eps)[:, None] * tl.load(weight + dims, dims < DIM, 0.0)
 
 
 @triton.jit
-def turned(x, cos_sin, direction, DIM: tl.constexpr, TURNED: tl.constexpr):
-    """x is [heads, at least DIM], and cos_sin is its row's."""
-    pairs = tl.arange(0, x.shape[1] // 2)[None, :] - (DIM - TURNED) // 2
-    turns = (pairs >= 0) & (pairs < TURNED // 2)
-    cos = tl.load(cos_sin + pairs, turns, 1.0)
-    sin = tl.load(cos_sin + TURNED // 2 + pairs, turns, 0.0) * direction
+def rotated(x, cos_sin, direction, DIM: tl.constexpr, ROPE: tl.constexpr):
+    """Applies RoPE to x, [heads, at least DIM]. cos_sin is its token's."""
+    pairs = tl.arange(0, x.shape[1] // 2)[None, :] - (DIM - ROPE) // 2
+    rotates = (pairs >= 0) & (pairs < ROPE // 2)
+    cos = tl.load(cos_sin + pairs, rotates, 1.0)
+    sin = tl.load(cos_sin + ROPE // 2 + pairs, rotates, 0.0) * direction
     even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
     return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(x.shape[0], x.shape[1])
 
 
 @triton.jit
-def _turn_heads(
+def _rope_heads(
     x,
     stride,
     weight,
     eps,
     cos_sin,
     out,
-    slots,
+    cache_slots,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROPE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (heads < HEADS) & (dims < DIM)
-    values = tl.load(x + row * stride + heads * DIM + dims, inside, 0.0)
+    values = tl.load(x + token * stride + heads * DIM + dims, inside, 0.0)
     if weight is not None:
         values = normalised(values, weight, eps, DIM)
-    values = turned(values, cos_sin + row * TURNED, 1.0, DIM, TURNED)
-    if slots is not None:
-        row = tl.load(slots + row).to(tl.int64)
-    tl.store(out + (row * HEADS + heads) * DIM + dims, values, inside)
+    values = rotated(values, cos_sin + token * ROPE, 1.0, DIM, ROPE)
+    if cache_slots is not None:
+        token = tl.load(cache_slots + token).to(tl.int64)
+    tl.store(out + (token * HEADS + heads) * DIM + dims, values, inside)
 
 
-def pool(x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: Unfinished, entries: Entries) -> None:
+def compress(
+    x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: Unfinished, entries: Entries
+) -> None:
     """One program serves each entry that the batch's tokens add to."""
     batch, (ratio, parts, dim) = entries.batch, gate_bias.shape
-    most_rows = 1 if batch.is_decode else int(batch.spans[:, 1].max())
-    # With many rows, one program would overwrite what another has yet to read.
+    max_tokens = 1 if batch.is_decode else int(batch.spans[:, 1].max())
+    # With many tokens, one program would overwrite what another has yet to read.
     before = unfinished.pages if batch.is_decode else unfinished.pages.clone()
-    _pool[triton.cdiv(most_rows - 1, ratio) + parts, len(batch.spans)](
+    _compress[triton.cdiv(max_tokens - 1, ratio) + parts, len(batch.spans)](
         x,
         x.stride(0),
         gate_bias,
@@ -133,7 +135,7 @@ def pool(x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: 
         cos_sin,
         before,
         unfinished.pages,
-        unfinished.slots,
+        unfinished.cache_slots,
         entries.pages,
         batch.page_table,
         batch.page_table.stride(0),
@@ -142,13 +144,13 @@ def pool(x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: 
         PARTS=parts,
         PAGE=entries.pages.shape[1],
         DIM=dim,
-        TURNED=cos_sin.shape[1],
+        ROPE=cos_sin.shape[1],
         BLOCK_DIM=block_of(dim),
     )
 
 
 @triton.jit(do_not_specialize=["table_stride"])
-def _pool(
+def _compress(
     x,
     stride,
     gate_bias,
@@ -157,7 +159,7 @@ def _pool(
     cos_sin,
     before,
     after,
-    slots,
+    cache_slots,
     pages,
     table,
     table_stride,
@@ -166,7 +168,7 @@ def _pool(
     PARTS: tl.constexpr,
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROPE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
     sequence = tl.program_id(1)
@@ -177,7 +179,7 @@ def _pool(
     if opens < end:
         dims = tl.arange(0, BLOCK_DIM)[None, :]
         inside = dims < DIM
-        kept = (tl.load(slots + first).to(tl.int64) * PARTS + number % PARTS) * 2 * DIM + dims
+        kept = (tl.load(cache_slots + first).to(tl.int64) * PARTS + number % PARTS) * 2 * DIM + dims
         resumed = inside & (opens < start) & (start > 0)
         weighted = tl.load(before + kept, resumed, 0.0)
         top = tl.load(before + kept + DIM, resumed, float("-inf"))
@@ -193,8 +195,8 @@ def _pool(
             total, top = total * old + new, new_top
 
         if closes <= end:
-            angles = cos_sin + (first + closes - 1 - start).to(tl.int64) * TURNED
-            entry = turned(normalised(weighted / total, weight, eps, DIM), angles, 1.0, DIM, TURNED)
+            angles = cos_sin + (first + closes - 1 - start).to(tl.int64) * ROPE
+            entry = rotated(normalised(weighted / total, weight, eps, DIM), angles, 1.0, DIM, ROPE)
             page = tl.load(table + sequence * table_stride + number // PAGE).to(tl.int64)
             tl.store(pages + (page * PAGE + number % PAGE) * DIM + dims, entry, inside)
         else:

@@ -31,11 +31,11 @@ SHARE_BLOCK = 16  # ids that are compared with every expert at once
 
 
 class GroupedExperts(ExpertShapes):
-    """The same calls give the same bits."""
+    """The Triton version, whose results are the same bits whenever the calls are the same."""
 
     @cached_property
     def in_bank(self) -> list[PackedMatrix]:
-        """Gate and up, then down."""
+        """Describes gate and up, and then down, as they lie in a bank."""
         return [describe(self.layout, is_down, in_arena=False) for is_down in (False, True)]
 
     @cached_property
@@ -51,9 +51,9 @@ class GroupedExperts(ExpertShapes):
         ids = torch.full((1, self.top_k), -1, dtype=torch.int32, device=device)
         bank = torch.empty(0, layout.expert_bytes, dtype=torch.uint8, device=device)
         adapted = [Deltas(ids.new_zeros(1), self.new_table(1)[0])] if self.adapter_slots else []
-        most_few_rows = MANY_ROWS * layout.experts // self.top_k
+        max_few_rows = MANY_ROWS * layout.experts // self.top_k
         for deltas in (None, *adapted):
-            for rows in (most_few_rows, most_few_rows + 1):
+            for rows in (max_few_rows, max_few_rows + 1):
                 Work(self, x, ids, ids.float(), deltas, rows).run(bank, ids.new_full((layout.experts,), -1))
 
     def scratch_bytes(self, rows: int) -> int:
@@ -132,7 +132,7 @@ class Work:
             pool,
             len(pool),
             gathered.new_zeros(1),
-            deltas.slots,
+            deltas.lora_slots,
             slot_of,
             self._starts,
             self._row_at,
@@ -142,7 +142,7 @@ class Work:
             BLOCK=4096,
             num_warps=8,
         )
-        return Deltas(deltas.slots, gathered)
+        return Deltas(deltas.lora_slots, gathered)
 
     def _multiply(
         self,
@@ -155,16 +155,16 @@ class Work:
         deltas: Deltas | None,
     ) -> None:
         grouped, tile, places = self._grouped, self._tile, wave[1] - wave[0]
-        most_tiles = min(places, places // tile.places + min(len(bank), grouped.layout.experts))
+        max_tiles = min(places, places // tile.places + min(len(bank), grouped.layout.experts))
         tiles = slot_of, self._starts, self._row_at, *wave
         options: dict[str, Any] = {"EXPERTS": grouped.layout.experts, "TILE": tile, "num_warps": tile.warps}
         if deltas:
-            programs = min(most_tiles * (1 if matrix.is_down else 2) * RANK_SHARES, PROGRAMS)
+            programs = min(max_tiles * (1 if matrix.is_down else 2) * RANK_SHARES, PROGRAMS)
             options["MAX_RANK"] = grouped.max_rank
             sizes = matrix.depth, matrix.is_down, RANK_SHARES
             shrink[(programs,)](inputs, self._low, *deltas, *tiles, *sizes, **options)
-            options |= {"low": self._low, "slots": deltas.slots, "table": deltas.table}
-        programs = min(most_tiles * triton.cdiv(matrix.outputs, tile.outputs), PROGRAMS)
+            options |= {"low": self._low, "lora_slots": deltas.lora_slots, "table": deltas.table}
+        programs = min(max_tiles * triton.cdiv(matrix.outputs, tile.outputs), PROGRAMS)
         multiply[(programs,)](inputs, out, bank, *tiles, matrix, grouped.activation, float(grouped.limit), **options)
 
     def _add_outputs(self, slot_of: Tensor, wave: tuple[int, int]) -> None:
@@ -202,8 +202,8 @@ def _skip_resident(ids, slot_of, counts, rest, choices, BLOCK: tl.constexpr):
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     experts = tl.load(ids + places, places < choices, other=-1)
     tl.atomic_add(counts + experts, 1, experts >= 0, sem="relaxed")
-    slots = tl.load(slot_of + experts, experts >= 0, other=-1)
-    tl.store(rest + places, tl.where(slots >= 0, -1, experts), places < choices)
+    lora_slots = tl.load(slot_of + experts, experts >= 0, other=-1)
+    tl.store(rest + places, tl.where(lora_slots >= 0, -1, experts), places < choices)
 
 
 @triton.jit(do_not_specialize=["choices"], do_not_specialize_on_alignment=["ids"])
@@ -215,9 +215,9 @@ def _take_share(ids, choices, share, rest, slot_of, EXPERTS: tl.constexpr, COMPA
         meets |= (tl.load(ids + some, some < choices, -1) == experts[:, None]).to(tl.int32)
     chosen = tl.max(meets, 1)
     taken = (chosen > 0) & (tl.cumsum(chosen, 0) <= (tl.sum(chosen) + 1) * share)
-    slots = tl.where(taken, experts, -1)
-    tl.store(slot_of + experts, slots, experts < EXPERTS)
-    last = tl.max(slots)
+    lora_slots = tl.where(taken, experts, -1)
+    tl.store(slot_of + experts, lora_slots, experts < EXPERTS)
+    last = tl.max(lora_slots)
     for first in range(0, choices, BLOCK):
         places = first + tl.arange(0, BLOCK)
         own = tl.load(ids + places, places < choices, -1)

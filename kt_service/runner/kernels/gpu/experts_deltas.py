@@ -7,19 +7,23 @@ import triton
 import triton.language as tl
 
 from kt_service import _engine
-from kt_service.runner.kernels import experts as plain
+from kt_service.runner.kernels import experts as reference
 from kt_service.runner.kernels.gpu.experts_places import count_tiles, find_tile
 
 LANES = tl.constexpr(_engine.PANEL_ROWS)  # ranks are multiples of it
-DOWN, PARTS, FIELDS = tl.constexpr(plain.DOWN), tl.constexpr(plain.PARTS), tl.constexpr(len(plain.FactorEntry._fields))
+DOWN, PARTS, FIELDS = (
+    tl.constexpr(reference.DOWN),
+    tl.constexpr(reference.PARTS),
+    tl.constexpr(len(reference.FactorEntry._fields)),
+)
 NO_SLOT = tl.constexpr(1 << 30)
 
 
-@triton.jit(do_not_specialize=["wave_start", "wave_end"], do_not_specialize_on_alignment=["slot_of", "slots"])
+@triton.jit(do_not_specialize=["wave_start", "wave_end"], do_not_specialize_on_alignment=["slot_of", "lora_slots"])
 def shrink(
     inputs,
     low,
-    slots,
+    lora_slots,
     table,
     slot_of,
     starts,
@@ -40,26 +44,26 @@ def shrink(
         tile, side, share = task // (SIDES * RANK_SHARES), task // RANK_SHARES % SIDES, task % RANK_SHARES
         expert, places, live = find_tile(tile, tile_counts, tile_ends, starts, wave_start, wave_end, TILE.places)
         rows = tl.load(row_at + places, live, 0)
-        row_slots = tl.load(slots + rows, live, 0)
+        token_slots = tl.load(lora_slots + rows, live, 0)
         x = inputs + (places - wave_start if IS_DOWN else rows).to(tl.int64) * DEPTH
         lows = low + ((places - wave_start) * 2 + side) * MAX_RANK
 
-        slot = _next_slot(row_slots, 0)
+        slot = _next_slot(token_slots, 0)
         while slot != NO_SLOT:
             rank, scale, a, _ = _load_entry(table + _entry_at(slot, expert, side + DOWN * IS_DOWN, EXPERTS))
-            mine = row_slots == slot
+            mine = token_slots == slot
             for first in range(share * LANES, tl.where(a != 0, rank, 0), RANK_SHARES * LANES):
                 sums = _panel_product(_factor_at(a) + first * DEPTH, x, mine, DEPTH, TILE)
                 sums *= scale.to(tl.int32).to(tl.float32, bitcast=True)
                 tl.store(lows[None, :] + first + tl.arange(0, LANES)[:, None], sums.to(tl.bfloat16), mine[None, :])
-            slot = _next_slot(row_slots, slot)
+            slot = _next_slot(token_slots, slot)
 
 
 @triton.jit
 def add_deltas(
     sums,
     lows,
-    row_slots,
+    token_slots,
     table,
     expert,
     first_output,
@@ -68,11 +72,11 @@ def add_deltas(
     EXPERTS: tl.constexpr,
 ):
     """`sums` is a tile [outputs, places] of the base product. Rows of other adapters have zeros added to them."""
-    SIDES: tl.constexpr = 1 if MATRIX.is_down else 2  # gate's and up's panels take turns
+    SIDES: tl.constexpr = 1 if MATRIX.is_down else 2  # gate's and up's panels alternate
     panels = tl.arange(0, sums.shape[0] // LANES) + first_output // LANES
-    slot = _next_slot(row_slots, 0)
+    slot = _next_slot(token_slots, 0)
     while slot != NO_SLOT:
-        mine = (row_slots == slot)[:, None]
+        mine = (token_slots == slot)[:, None]
         for side in tl.static_range(SIDES):
             rank, _, a, b = _load_entry(table + _entry_at(slot, expert, side + DOWN * MATRIX.is_down, EXPERTS))
             own_lows = lows[:, None] + tl.where(a != 0, side * MAX_RANK, 0) + tl.arange(0, LANES)[None, :]
@@ -82,18 +86,18 @@ def add_deltas(
                 run = tl.arange(0, LANES * LANES)[None, :] + step * LANES * LANES
                 factor = _by_row(tl.load(own_panels[:, None] + run, wanted, 0.0))
                 sums = tl.dot(factor, tl.load(own_lows + step * LANES, mine, 0.0).T, sums)
-        slot = _next_slot(row_slots, slot)
+        slot = _next_slot(token_slots, slot)
     return sums
 
 
-@triton.jit(do_not_specialize=["pool_size"], do_not_specialize_on_alignment=["slot_of", "slots"])
+@triton.jit(do_not_specialize=["pool_size"], do_not_specialize_on_alignment=["slot_of", "lora_slots"])
 def gather_factors(
     table,
     gathered,
     pool,
     pool_size,
     used,
-    slots,
+    lora_slots,
     slot_of,
     starts,
     row_at,
@@ -104,7 +108,7 @@ def gather_factors(
 ):
     """Copies factors that several tiles will read into the pool, so that they cross PCIe once, while there is room.
 
-    The grid is experts by adapter slots by parts. `gathered` becomes the table for the experts that have a slot.
+    The grid is experts by adapter lora_slots by parts. `gathered` becomes the table for the experts that have a slot.
     """
     expert, slot, part = tl.program_id(0), tl.program_id(1) + 1, tl.program_id(2)
     if tl.load(slot_of + expert) >= 0:
@@ -112,7 +116,7 @@ def gather_factors(
         first_place, last_place = end, start
         for first in range(start, end, BLOCK):
             places = first + tl.arange(0, BLOCK)
-            mine = tl.load(slots + tl.load(row_at + places, places < end, 0), places < end, 0) == slot
+            mine = tl.load(lora_slots + tl.load(row_at + places, places < end, 0), places < end, 0) == slot
             first_place = tl.minimum(first_place, tl.min(tl.where(mine, places, end)))
             last_place = tl.maximum(last_place, tl.max(tl.where(mine, places, start)))
 
@@ -133,7 +137,7 @@ def gather_factors(
 
 @triton.jit
 def _copy(address, target, size, BLOCK: tl.constexpr):
-    """Gives the new address."""
+    """Copies a factor, and gives its new address."""
     source = _factor_at(address)
     for first in range(0, size, BLOCK):
         items = first + tl.arange(0, BLOCK)
@@ -143,7 +147,7 @@ def _copy(address, target, size, BLOCK: tl.constexpr):
 
 @triton.jit
 def _panel_product(panel, rows, live, DEPTH: tl.constexpr, TILE: tl.constexpr):
-    """FP32 [LANES, rows], which are pointers."""
+    """Multiplies a panel by the inputs that `rows` point to, giving FP32 [LANES, rows]."""
     STEP: tl.constexpr = TILE.depth
     sums = tl.zeros((LANES, rows.shape[0]), tl.float32)
     for step in tl.range(triton.cdiv(DEPTH, STEP), num_stages=TILE.stages):
@@ -156,14 +160,14 @@ def _panel_product(panel, rows, live, DEPTH: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _by_row(runs):
-    """From whole lines of each panel to [rows, depth]."""
+    """Rearranges whole lines of each panel into [rows, depth]."""
     pairs = runs.reshape(runs.shape[0], runs.shape[1] // (2 * LANES), LANES, 2)
     return pairs.permute(0, 2, 1, 3).reshape(runs.shape[0] * LANES, runs.shape[1] // LANES)
 
 
 @triton.jit
-def _next_slot(row_slots, slot):
-    return tl.min(tl.where(row_slots > slot, row_slots, NO_SLOT))
+def _next_slot(token_slots, slot):
+    return tl.min(tl.where(token_slots > slot, token_slots, NO_SLOT))
 
 
 @triton.jit

@@ -18,7 +18,7 @@ LANES = tl.constexpr(_engine.PANEL_ROWS)
 
 
 class Tile(NamedTuple):
-    """The sizes are powers of two."""
+    """What one task of the product computes. The sizes are powers of two."""
 
     places: int  # at least 16
     outputs: int  # 32 to 256: a gate panel stays with its up panel, and a tile within one slice
@@ -28,7 +28,7 @@ class Tile(NamedTuple):
 
 
 class SliceOffsets(NamedTuple):
-    """One slice's part of a matrix, in 32-bit words. Offsets count from the start of the expert's record."""
+    """Where one slice's part of a matrix lies, in 32-bit words from the start of the expert's record."""
 
     codes: int
     panel_codes: int
@@ -101,7 +101,7 @@ def describe(layout: _engine.Layout, is_down: bool, in_arena: bool) -> PackedMat
     )
 
 
-@triton.jit(do_not_specialize=["wave_start", "wave_end"], do_not_specialize_on_alignment=["slot_of", "slots"])
+@triton.jit(do_not_specialize=["wave_start", "wave_end"], do_not_specialize_on_alignment=["slot_of", "lora_slots"])
 def multiply(
     inputs,
     out,
@@ -117,7 +117,7 @@ def multiply(
     EXPERTS: tl.constexpr,
     TILE: tl.constexpr,
     low=None,
-    slots=None,
+    lora_slots=None,
     table=None,
     MAX_RANK: tl.constexpr = 0,
 ):
@@ -141,8 +141,8 @@ def multiply(
         sums = _product(inputs + rows.to(tl.int64) * MATRIX.depth, live, words, slot, first_output, MATRIX, TILE)
         if MAX_RANK:
             lows = low + (places - wave_start) * 2 * MAX_RANK
-            row_slots = tl.load(slots + tl.load(row_at + places, live, 0), live, 0)
-            sums = add_deltas(sums, lows, row_slots, table, expert, first_output, MATRIX, MAX_RANK, EXPERTS)
+            token_slots = tl.load(lora_slots + tl.load(row_at + places, live, 0), live, 0)
+            sums = add_deltas(sums, lows, token_slots, table, expert, first_output, MATRIX, MAX_RANK, EXPERTS)
         if MATRIX.is_down:
             _store(out, sums, places - wave_start, live, first_output, MATRIX.outputs)
         else:
@@ -222,7 +222,7 @@ def _load_codes(panels, step, left, MATRIX: tl.constexpr, DEPTH: tl.constexpr):
 
 @triton.jit
 def _load_scales(panels, step, left, MATRIX: tl.constexpr, DEPTH: tl.constexpr):
-    """[outputs, the step's groups]. Whole words are loaded, since nothing smaller can be fetched ahead."""
+    """Gives [outputs, the step's groups]. Whole words are loaded, since nothing smaller can be fetched ahead."""
     PANELS: tl.constexpr = panels.shape[0]
     GROUPS: tl.constexpr = triton.cdiv(DEPTH, MATRIX.scale_depth)
     groups, lanes = tl.arange(0, GROUPS)[None, :, None], tl.arange(0, LANES)[None, None, :] % MATRIX.scale_lanes
@@ -240,7 +240,7 @@ def _repeat(scales, TIMES: tl.constexpr):
 
 @triton.jit
 def _load_floats(words, panels, PANEL_LANES: tl.constexpr):
-    """FP32 [outputs, 1]."""
+    """Loads each output's factor or bias, as FP32 [outputs, 1]."""
     items = panels[:, None] * PANEL_LANES + tl.arange(0, LANES)[None, :] % PANEL_LANES
     return tl.load(words + items.reshape(panels.shape[0] * LANES)).to(tl.float32, bitcast=True)[:, None]
 
@@ -281,7 +281,7 @@ def decode_codes(words, FORMAT: tl.constexpr, BITS: tl.constexpr):
 
 @triton.jit
 def decode_scales(bits, TYPE: tl.constexpr):
-    """From the low end of each uint32. Scales of one byte come out in BF16, and the others in FP32."""
+    """Reads a scale from the low end of each uint32. Those of one byte come out in BF16, and the others in FP32."""
     if TYPE == "float8_e8m0fnu":  # byte 0 means 2^-127 and reads as zero
         scales = _low_bf16((bits & 0xFF) << 7)
     elif TYPE == "float8_e4m3fn":  # never negative

@@ -90,7 +90,7 @@ def _own_rows(slots, slots_stride, row_count, TILE_ROWS: tl.constexpr):
 
 @triton.jit
 def _find_pair(values, slot_size, places, places_stride, pair, own, INPUTS: tl.constexpr):
-    """Its matrix and that one's stride, its place in the table, and its rank, which is 0 if no row needs it."""
+    """Gives a pair's matrix, stride, place in the table, and rank, which is 0 if no row needs the pair."""
     slot = tl.program_id(2)
     place = places + slot * places_stride + 4 * pair
     matrix = values + (slot.to(tl.int64) * slot_size + tl.load(place)) * ALIGNMENT

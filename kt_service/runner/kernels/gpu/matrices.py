@@ -56,7 +56,7 @@ def _row_scales(part: Matrix) -> np.ndarray:
 
 
 def vector_product(x: Tensor, matrix: Tensor | Fp8Matrix) -> Tensor:
-    """For one row, which has only to read the matrix at the memory's rate. That may be in BF16 too."""
+    """The product for one row, which has only to read the matrix, in FP8 or BF16, at the memory's rate."""
     if isinstance(matrix, Fp8Matrix):
         weights, scales, layout = matrix.codes, matrix.scales, matrix.layout
     else:
@@ -81,7 +81,7 @@ def vector_product(x: Tensor, matrix: Tensor | Fp8Matrix) -> Tensor:
 
 
 def tile_product(x: Tensor, matrix: Fp8Matrix) -> Tensor:
-    """For some rows, on tensor cores. Scales multiply FP32 sums, so no weight is rounded."""
+    """The product for some rows, on tensor cores. Scales multiply FP32 sums, so no weight is rounded."""
     rows, width = len(x), len(matrix.codes)
     out = torch.empty(rows, width, dtype=torch.float32, device=x.device)
     block_rows, block_width = (16, 32) if rows <= 32 else (64, 64)
@@ -113,7 +113,7 @@ def expand_rows(matrix: Fp8Matrix, ids: Tensor) -> Tensor:
 
 @triton.jit
 def e4m3_to_bf16(codes):
-    """Of int8 codes. Exact for all but the two NaN, which the loader refuses.
+    """Decodes E4M3 held in int8. It is exact for all codes but the two NaN, which the loader refuses.
 
     With its sign, exponent and fraction moved into a wider float's, a code is its value times 2^-120; subnormal codes
     become subnormal numbers, which multiplications keep but tensor cores may not.

@@ -41,14 +41,14 @@ def activate(gate_up: Tensor, activation: str, limit: float) -> Tensor:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """Two dimensions, the last one contiguous. A slice of a matrix's columns is not copied."""
+    """Makes x a matrix whose rows are contiguous. A slice of a matrix's columns is not copied."""
     x = x.reshape(-1, x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
 
 
 @triton.constexpr_function
 def block_of(size):
-    """Padded to what a tile's side must be, if it enters a dot."""
+    """Pads a size to what a tile's side must be, if it enters a dot."""
     return max(16, 1 << (size - 1).bit_length())
 
 

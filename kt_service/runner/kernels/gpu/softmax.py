@@ -21,10 +21,10 @@ def join_splits(means: Tensor, log_totals: Tensor, out: Tensor) -> None:
 
 
 @triton.jit
-def add_tile(scores, values, most, total, sums):
+def add_tile(scores, values, top, total, sums):
     """One step of a running softmax. A row's first tile must have a score that is not masked."""
-    now = tl.maximum(most, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - now[:, None]), tl.exp2(most - now)
+    now = tl.maximum(top, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - now[:, None]), tl.exp2(top - now)
     return now, total * decay + tl.sum(weights, 1), tl.dot(weights.to(tl.bfloat16), values, sums * decay[:, None])
 
 
