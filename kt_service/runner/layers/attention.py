@@ -1,7 +1,5 @@
 """Grouped-query attention (GQA) over a paged cache, whole or within a window."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,13 +10,13 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.delta_net import sigmoid_gate
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages
 from kt_service.runner.layers.basic import Linear
-from kt_service.runner.layers.batch import Caches, ForwardBatch
+from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.targets import Part
 from kt_service.runner.scheduler.groups import CacheGroup
 
 
-class Attention:
+class Attention(Mixer):
     def __init__(self, load: Loader, layer: int) -> None:
         self._kernels, self._ranks = load.kernels, load.group
         self._config = config = load.config
@@ -31,16 +29,10 @@ class Attention:
         sinks = load.tensor(f"{name}.sinks") if config.attention_sinks else None
         self._scoring = AttentionScoring(config.attention_scale, config.window_of(layer), config.attention_cap, sinks)
         self._group = CacheGroup(window=self._scoring.window)
-        self.page_bytes = {self._group: PAGE_TOKENS * 2 * config.num_kv_heads * config.head_dim * 2}
+        self._keys = Cache(self._group, config.num_kv_heads, config.head_dim, PAGE_TOKENS)
+        self._values = Cache(self._group, config.num_kv_heads, PAGE_TOKENS, config.head_dim)
+        super().__init__(load.kernels.device, self._keys, self._values)
         self.row_bytes = 20 * (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
-
-    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
-        heads, dim, count = self._config.num_kv_heads, self._config.head_dim, pages[self._group]
-        self._cache = KVPages(
-            keys=torch.empty(count, heads, dim, PAGE_TOKENS, dtype=torch.bfloat16, device=self._kernels.device),
-            values=torch.empty(count, heads, PAGE_TOKENS, dim, dtype=torch.bfloat16, device=self._kernels.device),
-        )
-        return [(self._group, self._cache.keys), (self._group, self._cache.values)]
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         return self._out(self._attend(self._qkv(x, batch.lora_slots), batch), batch.lora_slots)
@@ -51,12 +43,13 @@ class Attention:
 
     def _attend(self, qkv: Tensor, batch: ForwardBatch) -> Tensor:
         kernels, config, paged = self._kernels, self._config, batch.paged[self._group]
+        cache = KVPages(self._keys.pages, self._values.pages)
         if self._whole_norms:
             self._norm_across_heads(qkv)
         if config.qkv_limit:
             qkv.clamp_(-config.qkv_limit, config.qkv_limit)
-        q = kernels.rope_and_cache(qkv, batch.angles(self._rope), self._head_norms, config.norm_eps, paged, self._cache)
-        return kernels.attention(q, self._scoring, paged, self._cache)
+        q = kernels.rope_and_cache(qkv, batch.angles(self._rope), self._head_norms, config.norm_eps, paged, cache)
+        return kernels.attention(q, self._scoring, paged, cache)
 
     def _norm_across_heads(self, qkv: Tensor) -> None:
         ranks, eps, (q_weight, k_weight) = self._ranks, self._config.norm_eps, self._whole_norms

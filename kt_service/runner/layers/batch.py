@@ -1,9 +1,12 @@
 """What the layers know of the batch that they compute, and what the runner asks of a model."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.lora import LoRASlots
@@ -57,15 +60,33 @@ class ForwardBatch:
         return looked_up.index_copy_(0, *self.embeds) if self.embeds else looked_up
 
 
-class Mixer(Protocol):
-    """The part of a layer that looks at earlier positions, with the cache that it keeps of them."""
+class Cache:
+    """One tensor of a mixer's cache."""
 
-    page_bytes: dict[CacheGroup, int]
+    pages: Tensor  # [pages, *page_shape], once the mixer has allocated it
+
+    def __init__(self, group: CacheGroup, *page_shape: int, dtype: torch.dtype = torch.bfloat16) -> None:
+        self.group, self.page_shape, self.dtype = group, page_shape, dtype
+
+
+class Mixer(ABC):
+    """The part of a layer that looks at earlier positions, with the caches that it keeps of them."""
+
     row_bytes: int  # a generous bound on its temporaries, for each token of a batch
 
-    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
-        """Leaves the cache unwritten, so that on the CPU only the pages in use take memory."""
+    def __init__(self, device: torch.device, *caches: Cache) -> None:
+        self._device, self._caches = device, caches
+        self.page_bytes = dict.fromkeys((cache.group for cache in caches), 0)
+        for cache in caches:
+            self.page_bytes[cache.group] += math.prod(cache.page_shape) * cache.dtype.itemsize
 
+    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
+        """Leaves the caches unwritten, so that on the CPU only the pages in use take memory."""
+        for cache in self._caches:
+            cache.pages = torch.empty(pages[cache.group], *cache.page_shape, dtype=cache.dtype, device=self._device)
+        return [(cache.group, cache.pages) for cache in self._caches]
+
+    @abstractmethod
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """BF16 [tokens, hidden] to FP32 [tokens, hidden], which the layer sums over the ranks."""
 

@@ -1,6 +1,5 @@
 """DeepSeek-V4's compressed attention: a window of positions, and entries that each stand for a block of them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -13,7 +12,7 @@ from kt_service.runner.kernels.compressed_attention import GroupedLinear, attend
 from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished, cache_tokens, compress, rope_heads
 from kt_service.runner.kernels.lora import Columns
 from kt_service.runner.kernels.torch_backend import AttentionScoring
-from kt_service.runner.layers.batch import Caches, ForwardBatch
+from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.lora.targets import Part
@@ -37,34 +36,27 @@ class Compressor:
     """Keeps the entries of one kind. Its two matrices are for the caller to stack with others."""
 
     def __init__(self, load: Loader, name: str, rope: Rope) -> None:
-        self._device, self._compress = load.kernels.device, load.kernels.operation(compress)
+        self._compress = load.kernels.operation(compress)
         self._norm = Norm(load.norm_weight(f"{name}.norm"), load.config.norm_eps)
         self._gate_bias = load.tensor(f"{name}.ape").unflatten(1, (-1, len(self._norm.weight)))
-        self._ratio, self._parts, self._dim = ratio, parts, dim = self._gate_bias.shape
+        ratio, parts, dim = self._gate_bias.shape
         self._rope = BlockRope(rope, ratio)
         self.matrices, self.width = (f"{name}.wkv", f"{name}.wgate"), 2 * parts * dim
-        self.page_bytes = {COMPRESSED: COMPRESSED.page_tokens // ratio * dim * 2, STATE: self.width * 4}
-
-    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
-        shape = pages[COMPRESSED], COMPRESSED.page_tokens // self._ratio, self._dim
-        self._entries = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
-        self._unfinished = torch.empty(
-            pages[STATE], self._parts, 2, self._dim, dtype=torch.float32, device=self._device
-        )
-        return [(COMPRESSED, self._entries), (STATE, self._unfinished)]
+        self._entries = Cache(COMPRESSED, COMPRESSED.page_tokens // ratio, dim)
+        self._unfinished = Cache(STATE, parts, 2, dim, dtype=torch.float32)
+        self.caches = self._entries, self._unfinished
 
     def __call__(self, projected: Tensor, batch: ForwardBatch) -> Entries:
-        entries = Entries(self._entries, self._ratio, batch.paged[COMPRESSED])
-        unfinished = Unfinished(self._unfinished, batch.paged[STATE].cache_slots)
+        entries = Entries(self._entries.pages, self._rope.ratio, batch.paged[COMPRESSED])
+        unfinished = Unfinished(self._unfinished.pages, batch.paged[STATE].cache_slots)
         self._compress(projected, self._gate_bias, self._norm, batch.angles(self._rope), unfinished, entries)
         return entries
 
 
-class CompressedAttention:
+class CompressedAttention(Mixer):
     def __init__(self, load: Loader, layer: int) -> None:
-        self._kernels = kernels = load.kernels
+        kernels, family = load.kernels, cast(DeepseekV4, load.family)
         self._config = config = cast(DeepseekV4Config, load.config)
-        family = cast(DeepseekV4, load.family)
         name = f"{family.layer(layer)}.{family.attention}"
         self._rope_heads, self._cache_tokens = kernels.operation(rope_heads), kernels.operation(cache_tokens)
         self._choose_entries, self._attend = kernels.operation(choose_entries), kernels.operation(attend)
@@ -73,9 +65,9 @@ class CompressedAttention:
         self._rope = load.rope(config.compress_rope if compresses else config.rope)
         self._compressor = Compressor(load, f"{name}.compressor", self._rope) if compresses else None
         self._indexer = Compressor(load, f"{name}.indexer.compressor", self._rope) if indexes else None
-        self._compressors = [compressor for compressor in (self._compressor, self._indexer) if compressor]
+        compressors = [compressor for compressor in (self._compressor, self._indexer) if compressor]
         if compresses:  # apart from wq_a and wkv, since those are published in FP8 and these in BF16
-            matrices = [matrix for compressor in self._compressors for matrix in compressor.matrices]
+            matrices = [matrix for compressor in compressors for matrix in compressor.matrices]
             self._compressor_inputs = load.linear(*matrices, *[f"{name}.indexer.weights_proj"] * indexes)
 
         self._latent_and_kv = load.linear(f"{name}.wq_a", f"{name}.wkv")
@@ -90,28 +82,20 @@ class CompressedAttention:
         self._group_site = load.targets.add(Part(f"{name}.wo_a"), by_rows=False)
         self._out = load.linear(f"{name}.wo_b")
 
-        self._window = CacheGroup(window=self._scoring.window)
-        self.page_bytes = {self._window: PAGE_TOKENS * config.head_dim * 2}
-        for group in (COMPRESSED, STATE) if compresses else ():
-            self.page_bytes[group] = sum(compressor.page_bytes[group] for compressor in self._compressors)
+        self._recent = Cache(CacheGroup(window=self._scoring.window), PAGE_TOKENS, config.head_dim)
+        super().__init__(kernels.device, self._recent, *(cache for each in compressors for cache in each.caches))
         queries = config.num_heads * config.head_dim + config.index_heads * config.index_dim
-        self.row_bytes = 20 * (queries + sum(compressor.width for compressor in self._compressors))
-
-    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
-        shape = pages[self._window], PAGE_TOKENS, self._config.head_dim
-        self._recent = torch.empty(shape, dtype=torch.bfloat16, device=self._kernels.device)
-        compressed = [cache for compressor in self._compressors for cache in compressor.allocate(pages)]
-        return [(self._window, self._recent), *compressed]
+        self.row_bytes = 20 * (queries + sum(compressor.width for compressor in compressors))
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         config, angles = self._config, batch.angles(self._rope)
         latent, kv = self._latent_and_kv(x, batch.lora_slots).split((config.query_rank, config.head_dim), 1)
-        recent = Entries(self._recent, 1, batch.paged[self._window])
+        recent = Entries(self._recent.pages, 1, batch.paged[self._recent.group])
         self._cache_tokens(kv, self._kv_norm, angles, recent)
         queries = self._queries(self._latent_norm(latent.contiguous(), None), batch.lora_slots)
         q, index_q = queries.tensor_split([config.num_heads * config.head_dim], 1)
         q = self._rope_heads(q.unflatten(1, (config.num_heads, -1)), self._head_norm, angles)
-        out = self._attend(q, self._scoring, angles, recent, *self._compress_and_choose(x, index_q, batch))
+        out = self._attend(q, self._scoring, angles, recent, *self._long_range(x, index_q, batch))
         return self._out(self._project_groups(out.flatten(1), batch), batch.lora_slots)
 
     def _project_groups(self, x: Tensor, batch: ForwardBatch) -> Tensor:
@@ -123,9 +107,7 @@ class CompressedAttention:
             self._group_site.add_by_head(inputs, Columns(0), up, outputs, batch.lora_slots)
         return out
 
-    def _compress_and_choose(
-        self, x: Tensor, index_q: Tensor, batch: ForwardBatch
-    ) -> tuple[Entries | None, Tensor | None]:
+    def _long_range(self, x: Tensor, index_q: Tensor, batch: ForwardBatch) -> tuple[Entries | None, Tensor | None]:
         if self._compressor is None:
             return None, None
         projected = self._compressor_inputs(x, batch.lora_slots)

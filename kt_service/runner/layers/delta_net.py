@@ -1,21 +1,18 @@
 """GatedDeltaNet: a mixer that keeps a state of fixed size for each sequence, in place of keys and values."""
 
-import math
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
 from kt_service.runner.kernels.delta_net import Decay, convolve, delta_rule, gated_norm
-from kt_service.runner.layers.batch import Caches, ForwardBatch
+from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.scheduler.groups import STATE, CacheGroup
+from kt_service.runner.scheduler.groups import STATE
 
 
-class GatedDeltaNet:
+class GatedDeltaNet(Mixer):
     def __init__(self, load: Loader, name: str, config: DeltaNetConfig) -> None:
-        self._channels, self._eps, self._device = config.channels, load.config.norm_eps, load.kernels.device
+        self._channels, self._eps = config.channels, load.config.norm_eps
         self._convolve = load.kernels.operation(convolve)
         self._delta_rule = load.kernels.operation(delta_rule)
         self._gated_norm = load.kernels.operation(gated_norm)
@@ -27,19 +24,14 @@ class GatedDeltaNet:
         self._norm = load.tensor(f"{name}.norm.weight")  # the one norm that is stored without an offset
         self._out = load.linear(f"{name}.out_proj")
 
-        self._page_shapes = (config.taps - 1, config.channels), (config.value_heads, config.key_dim, config.value_dim)
-        self.page_bytes = {STATE: sum(map(math.prod, self._page_shapes)) * torch.float32.itemsize}
+        self._tails = Cache(STATE, config.taps - 1, config.channels, dtype=torch.float32)
+        self._states = Cache(STATE, config.value_heads, config.key_dim, config.value_dim, dtype=torch.float32)
+        super().__init__(load.kernels.device, self._tails, self._states)
         self.row_bytes = 16 * (config.channels + config.value_width)
-
-    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
-        self._tails, self._states = (
-            torch.empty(pages[STATE], *shape, dtype=torch.float32, device=self._device) for shape in self._page_shapes
-        )
-        return [(STATE, self._tails), (STATE, self._states)]
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         paged = batch.paged[STATE]
         qkv, z = self._qkvz(x, batch.lora_slots).tensor_split([self._channels], 1)
-        qkv = self._convolve(qkv, self._taps, paged, self._tails)
-        mixed = self._delta_rule(qkv, self._ab(x, batch.lora_slots), self._decay, paged, self._states)
+        qkv = self._convolve(qkv, self._taps, paged, self._tails.pages)
+        mixed = self._delta_rule(qkv, self._ab(x, batch.lora_slots), self._decay, paged, self._states.pages)
         return self._out(self._gated_norm(mixed, z, self._norm, self._eps), batch.lora_slots)

@@ -1,25 +1,22 @@
 """Multi-head latent attention (MLA). For each position, the cache holds one latent and one RoPE key for all heads."""
 
-from collections.abc import Mapping
-
-import torch
 from torch import Tensor
 
 from kt_service.checkpoint.families.deepseek_v2 import MLAConfig
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.mla import MLAHeads, MLAShape, UpPairs, cache_latents
-from kt_service.runner.layers.batch import Caches, ForwardBatch
+from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.targets import Part
-from kt_service.runner.scheduler.groups import FULL, CacheGroup
+from kt_service.runner.scheduler.groups import FULL
 
 
-class MLA:
+class MLA(Mixer):
     def __init__(self, load: Loader, layer: int) -> None:
         config = load.config
         assert isinstance(config, MLAConfig)
         name = f"{load.family.layer(layer)}.{load.family.attention}"
-        self._device, self._eps = load.kernels.device, config.latent_norm_eps
+        self._eps = config.latent_norm_eps
         self._shape = shape = MLAShape(
             config.num_heads, config.latent_rank, config.head_dim - config.rope.dims, config.rope.dims, config.value_dim
         )
@@ -32,28 +29,17 @@ class MLA:
         self._cache_latents = load.kernels.operation(cache_latents)
         up = load.matrix(f"{name}.kv_b_proj")
         self._up_site = load.targets.add(Part(f"{name}.kv_b_proj"), by_rows=False)
-        self._heads = load.kernels.operation(MLAHeads)(shape, up, config.attention_scale, self._device)
+        self._heads = load.kernels.operation(MLAHeads)(shape, up, config.attention_scale, load.kernels.device)
         self._out = load.linear(f"{name}.o_proj")
-        self.page_bytes = {FULL: PAGE_TOKENS * shape.entry * 2}
+        self._cache = Cache(FULL, PAGE_TOKENS, shape.entry)
+        super().__init__(load.kernels.device, self._cache)
         queries = config.num_heads * config.head_dim
         self.row_bytes = 4 * (2 * config.query_rank + shape.entry + queries) + self._heads.row_bytes
 
-    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
-        size = pages[FULL], PAGE_TOKENS, self._shape.entry
-        self._cache = torch.empty(size, dtype=torch.bfloat16, device=self._device)
-        return [(FULL, self._cache)]
-
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         paged, cos_sin, lora_slots = batch.paged[FULL], batch.angles(self._rope), batch.lora_slots
-        q = self._cache_latents(
-            self._down(x, lora_slots),
-            self._query_norm,
-            self._latent_norm,
-            self._eps,
-            cos_sin,
-            paged.cache_slots,
-            self._cache,
-        )
+        norms, cache = (self._query_norm, self._latent_norm, self._eps), self._cache.pages
+        q = self._cache_latents(self._down(x, lora_slots), *norms, cos_sin, paged.cache_slots, cache)
         q = self._query_up(q, lora_slots) if self._query_up else q
         pairs = UpPairs(self._shape, self._up_site, lora_slots) if lora_slots else None
-        return self._out(self._heads(q, cos_sin, paged, self._cache, pairs), lora_slots)
+        return self._out(self._heads(q, cos_sin, paged, cache, pairs), lora_slots)
