@@ -67,6 +67,7 @@ class Family(ABC):
     shared_expert = "mlp.shared_experts"
     shared_gate: str | None = None
     mlp_parts = ("gate_proj", "up_proj", "down_proj")
+    expert_stacks: tuple[str, ...] = ()  # whole names, if two tensors hold all the experts: gate with up, and down
 
     transposed_experts = False  # unquantised expert tensors are [in, out]
     never_quantised: tuple[str, ...] = ()  # modules that FP8 releases keep in BF16 without saying so, routers aside
@@ -101,11 +102,15 @@ class Family(ABC):
 
     def expert_blocks(self, layer: int, expert: int) -> tuple[Block, Block, Block]:
         """Where an expert's gate, up and down are."""
+        if self.expert_stacks:
+            return stacked_blocks(self.expert_shapes(layer), expert)
         gate, up, down = (f"{self.layer(layer)}.{self.experts}.{expert}.{part}.weight" for part in self.mlp_parts)
         return Block(gate), Block(up), Block(down)
 
     def expert_shapes(self, layer: int) -> Shapes:
         """The tensors that hold a layer's routed experts."""
+        if self.expert_stacks:
+            return under(self.layer(layer), stacked_shapes(self.config, *self.expert_stacks))
         shapes: Shapes = {}
         one = self.mlp_shapes(self.config.expert_width)
         for expert in range(self.config.num_experts):

@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
-from kt_service.checkpoint.families.family import Block, Family, Shapes, stacked_shapes
+from kt_service.checkpoint.families.family import Block, Family
 from kt_service.checkpoint.families.keys import common_fields, sliding_layers
 
-GATE_UP = "model.layers.{}.mlp.experts.gate_up_proj"
-DOWN = "model.layers.{}.mlp.experts.down_proj"
 YARN = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False}
 
 
 class GptOss(Family):
     model_types = ("gpt_oss",)
     router = "mlp.router"
+    expert_stacks = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
     transposed_experts = True
     interleaved_experts = True
     trained_modules: Mapping[str, str] = {
@@ -43,10 +42,7 @@ class GptOss(Family):
             expert_bias=True,
         )
 
-    def expert_shapes(self, layer: int) -> Shapes:
-        return stacked_shapes(self.config, GATE_UP.format(layer), DOWN.format(layer))
-
     def expert_blocks(self, layer: int, expert: int) -> tuple[Block, Block, Block]:
-        gate_up, down = GATE_UP.format(layer), DOWN.format(layer)
+        gate_up, down = self.expert_shapes(layer)
         gate, up = (Block(gate_up, expert, slice(first, None, 2), f"{gate_up}_bias") for first in (0, 1))
         return gate, up, Block(down, expert, bias=f"{down}_bias")

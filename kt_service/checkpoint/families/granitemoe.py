@@ -3,25 +3,15 @@
 from collections.abc import Mapping
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
-from kt_service.checkpoint.families.family import (
-    FUSED_PARAMETERS,
-    Block,
-    Family,
-    Parts,
-    Shapes,
-    stacked_blocks,
-    stacked_shapes,
-)
+from kt_service.checkpoint.families.family import FUSED_PARAMETERS, Family, Parts
 from kt_service.checkpoint.families.keys import common_fields
-
-GATE_UP = "model.layers.{}.block_sparse_moe.input_linear.weight"
-DOWN = "model.layers.{}.block_sparse_moe.output_linear.weight"
 
 
 class GraniteMoe(Family):
     model_types = ("granitemoe",)
     router = "block_sparse_moe.router.layer"
     experts = "block_sparse_moe.experts"
+    expert_stacks = ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")
     trained_modules: Mapping[str, str] = {"block_sparse_moe.router": router}
     fused_experts: Mapping[str, Parts] = {
         experts: FUSED_PARAMETERS,
@@ -40,9 +30,3 @@ class GraniteMoe(Family):
             residual_scale=file.number("residual_multiplier", default=1),
             logit_scale=1 / file.number("logits_scaling", default=1),
         )
-
-    def expert_shapes(self, layer: int) -> Shapes:
-        return stacked_shapes(self.config, GATE_UP.format(layer), DOWN.format(layer))
-
-    def expert_blocks(self, layer: int, expert: int) -> tuple[Block, Block, Block]:
-        return stacked_blocks(self.expert_shapes(layer), expert)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
 from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of, stacked_rows
-from kt_service.checkpoint.families.family import Block, Family, Shapes, stacked_blocks, stacked_shapes, under
+from kt_service.checkpoint.families.family import Family, Shapes, under
 from kt_service.checkpoint.families.keys import common_fields
 from kt_service.checkpoint.formats import PANEL_ROWS
 
@@ -55,7 +55,8 @@ class Qwen35Moe(Family):
         root = next((root for root in ROOTS if f"{root}.layers.0.input_layernorm.weight" in stored), ROOTS[0])
         self.embedding, self.layers, self.head_norm = (f"{root}.{name}" for name in ("embed_tokens", "layers", "norm"))
         # Only these layers count: the MTP layer's experts may be stored the other way.
-        self._split_experts = any(name.startswith(self.layers) and ".experts.0." in name for name in stored)
+        if not any(name.startswith(self.layers) and ".experts.0." in name for name in stored):
+            self.expert_stacks = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 
     @staticmethod
     def read_config(file: ConfigFile) -> ModelConfig:
@@ -113,16 +114,6 @@ class Qwen35Moe(Family):
             "out_proj.weight": columns_of(values, net.value_dim),
         }
         return under(self.delta_net, cuts), {"delta_net": replace(net, key_heads=len(keys), value_heads=len(values))}
-
-    def expert_shapes(self, layer: int) -> Shapes:
-        if self._split_experts:
-            return super().expert_shapes(layer)
-        return under(f"{self.layer(layer)}.{self.experts}", stacked_shapes(self.config, "gate_up_proj", "down_proj"))
-
-    def expert_blocks(self, layer: int, expert: int) -> tuple[Block, Block, Block]:
-        if self._split_experts:
-            return super().expert_blocks(layer, expert)
-        return stacked_blocks(self.expert_shapes(layer), expert)
 
     def trained_slices(self) -> dict[str, tuple[str, range]]:
         """Tinker trains q, k and v apart."""

@@ -1,18 +1,12 @@
 """The names under which a model's tensors may come, and the parts of the model that each stands for."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from kt_service.checkpoint.families.family import (
-    FUSED_PARAMETERS,
-    Block,
-    Family,
-    Shapes,
-    stacked_blocks,
-    stacked_shapes,
-)
+from kt_service.checkpoint.families.family import FUSED_PARAMETERS, Block, Family, Shapes, under
 from kt_service.checkpoint.layouts import match_weights
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import Tensors
@@ -45,8 +39,9 @@ class WeightNames:
         self.family, self.dense = family, family.dense_shapes()
         self.experts: dict[str, ExpertTensor] = {}
         for index, layer in enumerate(family.config.moe_layers):
-            for shapes, blocks in _spellings(family, layer):
-                if shapes.keys().isdisjoint(self.experts):
+            for spelling in _spellings(family):
+                if (shapes := spelling.expert_shapes(layer)).keys().isdisjoint(self.experts):
+                    blocks = [spelling.expert_blocks(layer, expert) for expert in range(family.config.num_experts)]
                     self._add(index, shapes, blocks)
 
     def stored_name(self, name: str) -> str:
@@ -86,16 +81,16 @@ class WeightNames:
                     biases.blocks[ExpertPart(index, expert, matrix, True)] = block
 
 
-def _spellings(family: Family, layer: int) -> Iterator[tuple[Shapes, Blocks]]:
-    experts = range(family.config.num_experts)
-    yield family.expert_shapes(layer), [family.expert_blocks(layer, expert) for expert in experts]
+def _spellings(family: Family) -> Iterator[Family]:
+    """The family as its files have the experts, and as a trainer may hold them: one by one, or stacked."""
+    yield family
     if family.flat_experts or family.interleaved_experts:
         return
-    yield Family.expert_shapes(family, layer), [Family.expert_blocks(family, layer, expert) for expert in experts]
-    for module, parameters in family.fused_experts.items():
-        if parameters == FUSED_PARAMETERS:
-            stacks = stacked_shapes(family.config, *(f"{family.layer(layer)}.{module}.{name}" for name in parameters))
-            yield stacks, [stacked_blocks(stacks, expert) for expert in experts]
+    fused = (module for module, parameters in family.fused_experts.items() if parameters == FUSED_PARAMETERS)
+    for stacks in ((), *(tuple(under(module, FUSED_PARAMETERS)) for module in fused)):
+        other = copy(family)
+        other.expert_stacks = stacks
+        yield other
 
 
 def _weight_name(tensor: str) -> str:
