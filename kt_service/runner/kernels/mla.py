@@ -50,9 +50,8 @@ class MLAShape:
         """Whether the expanded form is cheaper. Absorbing a token multiplies as much as expanding a position."""
         earlier = length - tokens
         saved_by_pair = 2 * self.rank - self.nope - self.value
-        return tokens > 1 and tokens * (earlier + tokens / 2) * saved_by_pair > earlier * self.rank * (
-            self.nope + self.value
-        )
+        expanding = earlier * self.rank * (self.nope + self.value)
+        return tokens > 1 and tokens * (earlier + tokens / 2) * saved_by_pair > expanding
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,11 @@ class PagedBatch:
         """Whether each sequence has one token."""
         return len(self.positions) == len(self.spans)
 
+    @property
+    def max_tokens(self) -> int:
+        """The tokens of the sequence that has the most."""
+        return 1 if self.is_decode else int(self.spans[:, 1].max())
+
 
 @dataclass(frozen=True)
 class AttentionScoring:

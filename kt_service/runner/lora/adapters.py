@@ -40,14 +40,15 @@ class Adapters:
     ) -> None:
         self._checkpoint, self._targets, self._executors = checkpoint, targets, executors
         self.slots, self._asked_slots, self._max_rank = slots, settings.max_loras_per_batch, settings.max_lora_rank
-        targets.store.allocate(slots, self._max_rank)
+        self._store = targets.store
+        self._store.allocate(slots, self._max_rank)
 
     @property
     def path(self) -> str:
         """Describes the LoRA slots, for the log at the start."""
         if not self.slots:
             return f"no LoRA: {self._obstacle}"
-        size = self.slots * self._targets.store.slot_bytes(self._max_rank) / 2**20
+        size = self.slots * self._store.slot_bytes(self._max_rank) / 2**20
         notes = [f"{size:,.0f} MiB"] * (size > 0)
         notes += [f"memory does not allow {self._asked_slots}"] * (self.slots < self._asked_slots)
         line = f"{self.slots} LoRA slot{'s' * (self.slots > 1)} up to rank {self._max_rank}"
@@ -83,15 +84,15 @@ class Adapters:
 
     def set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
         self._executors.set_slot(slot, adapter.routed if adapter else None)
-        self._targets.store.set_slot(slot, adapter.pairs if adapter else None)
+        self._store.set_slot(slot, adapter.pairs if adapter else None)
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:
         """For timing at the start: inside, TRIAL_SLOT holds a random adapter, but for the routed experts' part."""
         pairs = self._targets.pack(RandomAdapter(self._checkpoint, min(TRIAL_RANK, self._max_rank)))
-        self._targets.store.set_slot(TRIAL_SLOT, pairs)
+        self._store.set_slot(TRIAL_SLOT, pairs)
         yield
-        self._targets.store.set_slot(TRIAL_SLOT, None)
+        self._store.set_slot(TRIAL_SLOT, None)
 
     @property
     def _obstacle(self) -> str:

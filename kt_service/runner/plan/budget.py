@@ -110,14 +110,13 @@ class Budget:
     def gpu(self, tokens: int) -> Sizes:
         """What the GPU holds at the peak of a prompt of that length."""
         plan, costs, rows = self.plan, self.costs, min(tokens, self.plan.cache.step_tokens)
-        slot_bytes = self.subject.meta.loader.targets.store.slot_bytes(self.settings.max_lora_rank)
         prefill_tokens = max(rows, min(tokens, plan.experts.prefill_tokens))
         return {
             "resident experts": plan.experts.resident_slots * costs.expert_bytes,
             "other weights": self.subject.meta.weight_bytes,
             "KV cache": self.cache_bytes,
             "staging": 2 * plan.experts.staging_slots * costs.expert_bytes,
-            "LoRA slots": plan.adapter_slots * slot_bytes,
+            "LoRA slots": plan.adapter_slots * self.subject.meta.lora_slot_bytes,
             "a step": max(rows * costs.row_bytes, costs.prefill_bytes(prefill_tokens)),
             "CUDA": CUDA_CONTEXT_BYTES + _link_bytes(self.outline, self.settings),
         }
@@ -167,9 +166,8 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
         return costs_of(meta.model, config, grouped, HOST)
 
     settings = fit_step(settings, config, costs_with(0), free)
-    slot_bytes = meta.loader.targets.store.slot_bytes(settings.max_lora_rank)
     try:
-        plan = plan_with_adapters(settings, config, costs_with, slot_bytes, free, device.type, static)
+        plan = plan_with_adapters(settings, config, costs_with, meta.lora_slot_bytes, free, device.type, static)
     except StartError as error:
         if device.type == "cuda" and free <= logits_bytes(settings, config):
             raise _too_small_a_gpu(settings, meta, free_gpu) from None

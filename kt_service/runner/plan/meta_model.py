@@ -29,7 +29,7 @@ class MetaModel:
     """The first rank's part of the model, without the routed experts. It can embed, and nothing more."""
 
     model: CausalLM
-    loader: Loader
+    lora_slot_bytes: int
     weight_bytes: int
     token_bytes: int  # of those, what a decode step reads
     multiplied_weights: int  # those that every token of a prompt meets
@@ -46,7 +46,7 @@ def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings
     layer_bytes = sum(size for _, size in layers) + sum(loader.tensor_bytes)
     return MetaModel(
         model,
-        loader,
+        lora_slot_bytes=loader.targets.store.slot_bytes(settings.max_lora_rank),
         weight_bytes=layer_bytes + sum(size for _, size in tables),
         token_bytes=layer_bytes + tables[-1][1],
         multiplied_weights=sum(weights for weights, _ in layers),
@@ -55,16 +55,13 @@ def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings
 
 
 class _MetaCheckpoint(Checkpoint):
-    def read(self, name: str) -> np.ndarray:
-        return _nothing(self.weights[name].shape, bfloat16)
-
     def read_exact(self, name: str) -> np.ndarray:
         return np.zeros(self.weights[name].shape, np.int32 if name.endswith(ID_TABLES) else np.float32)
 
     def read_matrix(self, name: str) -> Matrix:
         weight = self.weights[name]
         if weight.format not in ("fp8", "fp8_block"):
-            return Matrix(BF16, self.read(name))
+            return Matrix(BF16, _nothing(weight.shape, bfloat16))
         (rows, depth), codes = weight.shape, _nothing(weight.shape, np.uint8)
         if weight.format == "fp8":
             return Matrix(Encoding(weight.format), codes, factors=_nothing((rows,), np.float32))

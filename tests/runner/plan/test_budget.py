@@ -68,9 +68,9 @@ def test_a_meta_model_weighs_and_costs_what_the_loaded_one_does(tmp_path, family
         model = load_model(loader := Loader(checkpoint, kernels))
         with monkeypatch.context() as patch:
             patch.setattr("kt_service.checkpoint.tensor_files._read_into", None)
-            meta = meta_model(checkpoint, kernels, Settings(model="", gpu_kernels=name))
+            meta = meta_model(checkpoint, kernels, Settings(model="", gpu_kernels=name, max_lora_rank=8))
         assert meta.weight_bytes == pytest.approx(held_bytes(model), rel=0.03)  # V4 pads its head's mixes
-        assert meta.loader.targets.store.slot_bytes(8) == loader.targets.store.slot_bytes(8)
+        assert meta.lora_slot_bytes == loader.targets.store.slot_bytes(8)
         ours, real = (costs_of(each, checkpoint.config, None, HOST) for each in (meta.model, model))
         assert (ours.page_bytes, ours.row_bytes) == (real.page_bytes, real.row_bytes)
 

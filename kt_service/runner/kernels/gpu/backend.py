@@ -7,9 +7,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import Matrix
-from kt_service.runner.kernels.gpu.attention import attention, rope_and_cache
+from kt_service.runner.kernels.gpu import attention as gqa
+from kt_service.runner.kernels.gpu import routing, rows
 from kt_service.runner.kernels.gpu.matrices import (
     TILE_PRODUCT_ROWS,
     Fp8Matrix,
@@ -17,9 +17,7 @@ from kt_service.runner.kernels.gpu.matrices import (
     tile_product,
     vector_product,
 )
-from kt_service.runner.kernels.gpu.routing import route
-from kt_service.runner.kernels.gpu.rows import activate, add_norm
-from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, Operation, PagedBatch, TorchBackend
+from kt_service.runner.kernels.torch_backend import Operation, TorchBackend
 
 SLAB_WEIGHTS = 1 << 25  # the most that are expanded at once
 
@@ -28,6 +26,11 @@ StackedMatrix = list[Tensor | Fp8Matrix]  # a stacked matrix, cut where its part
 
 class TritonBackend(TorchBackend):
     name = "triton"
+    add_norm = staticmethod(rows.add_norm)
+    activate = staticmethod(rows.activate)
+    rope_and_cache = staticmethod(gqa.rope_and_cache)
+    attention = staticmethod(gqa.attention)
+    route = staticmethod(routing.route)
 
     def operation(self, reference: Operation) -> Operation:
         package, _, file = reference.__module__.rpartition(".")
@@ -47,23 +50,6 @@ class TritonBackend(TorchBackend):
     def linear(self, x: Tensor, matrix: StackedMatrix) -> Tensor:
         products = [self._product(x, piece) for piece in matrix]
         return products[0] if len(products) == 1 else torch.cat(products, 1)
-
-    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> Tensor:
-        return add_norm(residual, delta, scale, weight, eps)
-
-    def activate(self, gate_up: Tensor, activation: str, limit: float) -> Tensor:
-        return activate(gate_up, activation, limit)
-
-    def rope_and_cache(
-        self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
-    ) -> Tensor:
-        return rope_and_cache(qkv, cos_sin, head_norms, eps, batch, cache)
-
-    def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
-        return attention(q, scoring, batch, cache)
-
-    def route(self, logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return route(logits, top_k, routing, bias)
 
     def _product(self, x: Tensor, matrix: Tensor | Fp8Matrix) -> Tensor:
         if len(x) == 1:

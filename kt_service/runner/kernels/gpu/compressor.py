@@ -123,10 +123,9 @@ def compress(
 ) -> None:
     """One program serves each entry that the batch's tokens add to."""
     batch, (ratio, parts, dim) = entries.batch, gate_bias.shape
-    max_tokens = 1 if batch.is_decode else int(batch.spans[:, 1].max())
     # With many tokens, one program would overwrite what another has yet to read.
     before = unfinished.pages if batch.is_decode else unfinished.pages.clone()
-    _compress[triton.cdiv(max_tokens - 1, ratio) + parts, len(batch.spans)](
+    _compress[triton.cdiv(batch.max_tokens - 1, ratio) + parts, len(batch.spans)](
         x,
         x.stride(0),
         gate_bias,

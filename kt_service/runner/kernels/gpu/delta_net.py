@@ -33,7 +33,7 @@ def convolve(x: Tensor, taps: Tensor, batch: PagedBatch, tails: Tensor) -> Tenso
     out = x.new_empty(x.shape)
     # The first block covers all the tokens that reach into the tail, so no other program touches that.
     block = triton.next_power_of_2(max(tail_tokens, 1 if batch.is_decode else 16))
-    grid = len(batch.spans), triton.cdiv(width, CHANNELS.value), triton.cdiv(_max_tokens(batch), block)
+    grid = len(batch.spans), triton.cdiv(width, CHANNELS.value), triton.cdiv(batch.max_tokens, block)
     _convolve[grid](x, x.stride(0), taps, batch.device_spans, batch.cache_slots, tails, out, width, tail_tokens, block)
     return out
 
@@ -53,17 +53,11 @@ def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states:
         _advance_token[grid](*tokens, *gates, batch.cache_slots, states, out, value_dim, **sizes)
         return out
     solved = qkv.new_empty(len(qkv), heads, SOLVED_WIDTH.value)
-    _solve_chunks[len(batch.spans), heads, triton.cdiv(_max_tokens(batch), CHUNK.value)](
-        *tokens, *gates, solved, **sizes
-    )
+    _solve_chunks[len(batch.spans), heads, triton.cdiv(batch.max_tokens, CHUNK.value)](*tokens, *gates, solved, **sizes)
     _advance_chunks[grid](
         *tokens, solved, batch.cache_slots, states, out, value_dim, **sizes, num_warps=8, num_stages=1
     )
     return out
-
-
-def _max_tokens(batch: PagedBatch) -> int:
-    return 1 if batch.is_decode else int(batch.spans[:, 1].max())
 
 
 @triton.jit

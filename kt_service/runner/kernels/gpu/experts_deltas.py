@@ -11,11 +11,8 @@ from kt_service.runner.kernels import experts as reference
 from kt_service.runner.kernels.gpu.experts_places import count_tiles, find_tile
 
 LANES = tl.constexpr(_engine.PANEL_ROWS)  # ranks are multiples of it
-DOWN, PARTS, FIELDS = (
-    tl.constexpr(reference.DOWN),
-    tl.constexpr(reference.PARTS),
-    tl.constexpr(len(reference.FactorEntry._fields)),
-)
+DOWN, PARTS = tl.constexpr(reference.DOWN), tl.constexpr(reference.PARTS)
+FIELDS = tl.constexpr(len(reference.FactorEntry._fields))
 NO_SLOT = tl.constexpr(1 << 30)
 
 
