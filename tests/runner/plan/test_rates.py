@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from kt_service.bench.shaped import SHAPES
-from kt_service.runner.plan.advice import advice
 from kt_service.runner.plan.probes import Speeds
 from kt_service.runner.plan.rates import PCIE_SHARE, Forecast
+from kt_service.runner.plan.report import advice
 from kt_service.sidecar.speed import LayerTimes
 from tests.runner.plan.plans import budget, pretend_ram
 
