@@ -21,6 +21,7 @@ from tests.support.loops import complete, running_loop
 
 REAL_BOUND = 1.25
 RANDOM_BOUND = 1.5  # on small random models, two correct BF16 implementations differ by up to 1.3
+LENGTHS = (2, 16, 17, 300, 63, 151)  # on both sides of the edges of pages, chunks and blocks of scored rows
 MODES = ["prefill alone", "prefill batched", "decode alone", "decode batched"]
 
 ON_GPU = {"device": "cuda", "gpu_memory": 24, "kt_num_gpu_experts": 0}
@@ -45,8 +46,7 @@ class Reference:
         return ratio
 
 
-def random_texts(lengths=(2, 16, 17, 300, 63, 151)) -> list[list[int]]:
-    """Lengths on both sides of the edges of pages, chunks and blocks of scored rows."""
+def random_texts(lengths=LENGTHS) -> list[list[int]]:
     generator = torch.Generator().manual_seed(0)
     return [torch.randint(COMMON["vocab_size"], (n,), generator=generator).tolist() for n in lengths]
 

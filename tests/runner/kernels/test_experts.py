@@ -45,12 +45,15 @@ def versions(layout, device, activation="swiglu", limit=0, top_k=TOP_K):
     return [module.GroupedExperts(layout, activation, limit, top_k, device) for module in (reference, gpu)]
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS + OTHER_INT4, ids=str)
-@pytest.mark.parametrize(
-    ("rows_per_expert", "tile", "biased"),
-    [([17, 0, 1], gpu.FEW_ROWS_TILE, True), ([0, 131, 0], gpu.MANY_ROWS_TILE, False)],
-    ids=["few", "many"],
-)
+def format_cases():
+    """With many rows, the quick suite takes one format for each way of scaling: none, the codes', and the sums'."""
+    for encoding in ENCODINGS + OTHER_INT4:
+        yield pytest.param(encoding, [17, 0, 1], gpu.FEW_ROWS_TILE, True, id=f"few-{encoding}")
+        marks = () if encoding.format in ("bf16", "nvfp4", "fp8_block") else pytest.mark.long
+        yield pytest.param(encoding, [0, 131, 0], gpu.MANY_ROWS_TILE, False, id=f"many-{encoding}", marks=marks)
+
+
+@pytest.mark.parametrize(("encoding", "rows_per_expert", "tile", "biased"), list(format_cases()))
 def test_every_format(triton_device, encoding, rows_per_expert, tile, biased):
     experts, arena, batch = layer_of(encoding, rows_per_expert, 160, 160, biased)
     for grouped in versions(arena.layout, triton_device):

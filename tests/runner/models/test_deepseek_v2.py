@@ -21,7 +21,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
     write_config,
 )
-from tests.support.parity import RANDOM_BOUND, check_family, every_runner, make_reference, random_texts
+from tests.support.parity import LENGTHS, RANDOM_BOUND, check_family, every_runner, make_reference, random_texts
 from tests.support.releases import BLOCK_FP8, write_release, write_twin
 from tests.support.simulated_gpu import gpu_loop
 
@@ -138,16 +138,12 @@ def write_published(root, name, **changes):
     return release, write_config(write_twin(plain, root / "twin", exact), config | {"model_type": "deepseek_v3"})
 
 
-@pytest.fixture(scope="module")
-def published(request, tmp_path_factory):
-    release, twin = write_published(tmp_path_factory.mktemp("published"), request.param)
-    return release, make_reference(twin, random_texts())
-
-
 @every_runner
-@pytest.mark.parametrize("published", CONFIGS, indirect=True)
-def test_parity(published, runner):
-    check_family(*published, runner)
+@pytest.mark.parametrize("lengths", [(2, 17, 160), pytest.param(LENGTHS, marks=pytest.mark.long)], ids=str)
+@pytest.mark.parametrize("name", CONFIGS)
+def test_parity(tmp_path, name, lengths, runner):
+    release, twin = write_published(tmp_path, name)
+    check_family(release, make_reference(twin, random_texts(lengths)), runner)
 
 
 @pytest.mark.parametrize("name", ["v3", pytest.param("v2-lite", marks=pytest.mark.long)])

@@ -35,18 +35,14 @@ def release(tmp_path_factory):
     return write_release(tmp_path_factory.mktemp("deepseek_v4"))
 
 
-@pytest.fixture(scope="module")
-def reference(release):
-    return make_reference(release[1], random_texts((2, 387, 17, 41)))
-
-
-def load_plain(folder, load_format="auto"):
+def load_in_torch(folder, load_format="auto"):
     return load_model(Loader(open_checkpoint(folder, load_format), TorchBackend(torch.device("cpu"))))
 
 
 @every_runner
-def test_the_published_release(release, reference, runner):
-    check_family(release[0], reference, runner)
+@pytest.mark.parametrize("lengths", [(2, 155, 17), pytest.param((2, 387, 17, 41), marks=pytest.mark.long)], ids=str)
+def test_the_published_release(release, lengths, runner):
+    check_family(release[0], make_reference(release[1], random_texts(lengths)), runner)
 
 
 def test_the_fp8_repack_in_chunks_that_cut_every_block(tmp_path):
@@ -120,11 +116,11 @@ def test_a_hash_table_that_names_no_expert_is_refused(release, tmp_path, expert)
     weights["layers.0.ffn.gate.tid2eid"][200, 3] = expert
     replace_weights(folder, weights)
     with pytest.raises(StartError, match=r"layers\.0\.ffn\.gate\.tid2eid"):
-        load_plain(folder)
+        load_in_torch(folder)
 
 
 def test_only_compressed_entries_grow_with_the_context(tmp_path):
-    model = load_plain(write_config(tmp_path, CONFIG), "dummy")
+    model = load_in_torch(write_config(tmp_path, CONFIG), "dummy")
     window = {CacheGroup(window=22): 16 * 48 * 2}
     indexed = {COMPRESSED: 256 // 4 * (48 + 40) * 2, STATE: 2 * 2 * (48 + 40) * 4}
     compressed = {COMPRESSED: 256 // 128 * 48 * 2, STATE: 2 * 48 * 4}

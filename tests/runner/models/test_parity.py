@@ -37,9 +37,10 @@ def test_the_real_model(real_model):
 @pytest.mark.real_model
 def test_the_real_model_on_short_texts(real_model):
     """The BF16 reference takes minutes for all the texts on a CPU without BF16 instructions."""
-    texts = sorted(AutoTokenizer.from_pretrained(real_model)(TEXTS).input_ids, key=len)[:3]
+    shortest = sorted(AutoTokenizer.from_pretrained(real_model)(TEXTS).input_ids, key=len)
+    texts = [text[:length] for text, length in zip(shortest, (12, 20, 28), strict=False)]
     reference = make_reference(real_model, texts)
-    with running_loop(real_model, chunked_prefill_size=120) as loop:
+    with running_loop(real_model, chunked_prefill_size=40) as loop:
         assert_parity(loop, reference, REAL_BOUND, ["prefill batched", "decode batched"])
 
 
