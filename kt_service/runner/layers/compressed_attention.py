@@ -75,9 +75,8 @@ class CompressedAttention(Mixer):
         self._queries = load.linear(f"{name}.wq_b", *[f"{name}.indexer.wq_b"] * indexes)
         self._kv_norm = Norm(load.norm_weight(f"{name}.{family.kv_norm}"), config.norm_eps)
         self._head_norm = Norm(torch.ones_like(self._kv_norm.weight), config.norm_eps)
-        self._scoring = AttentionScoring(
-            config.attention_scale, config.window_of(layer), sinks=load.tensor(f"{name}.attn_sink")
-        )
+        sinks = load.tensor(f"{name}.attn_sink")
+        self._scoring = AttentionScoring(config.attention_scale, config.window_of(layer), sinks=sinks)
         self._group_out = kernels.operation(GroupedLinear)(kernels, load.matrix(f"{name}.wo_a"), config.out_groups)
         self._group_site = load.targets.add(Part(f"{name}.wo_a"), by_rows=False)
         self._out = load.linear(f"{name}.wo_b")
@@ -95,7 +94,7 @@ class CompressedAttention(Mixer):
         queries = self._queries(self._latent_norm(latent.contiguous(), None), batch.lora_slots)
         q, index_q = queries.tensor_split([config.num_heads * config.head_dim], 1)
         q = self._rope_heads(q.unflatten(1, (config.num_heads, -1)), self._head_norm, angles)
-        out = self._attend(q, self._scoring, angles, recent, *self._long_range(x, index_q, batch))
+        out = self._attend(q, self._scoring, angles, recent, *self._far_entries(x, index_q, batch))
         return self._out(self._project_groups(out.flatten(1), batch), batch.lora_slots)
 
     def _project_groups(self, x: Tensor, batch: ForwardBatch) -> Tensor:
@@ -107,7 +106,8 @@ class CompressedAttention(Mixer):
             self._group_site.add_by_head(inputs, Columns(0), up, outputs, batch.lora_slots)
         return out
 
-    def _long_range(self, x: Tensor, index_q: Tensor, batch: ForwardBatch) -> tuple[Entries | None, Tensor | None]:
+    def _far_entries(self, x: Tensor, index_q: Tensor, batch: ForwardBatch) -> tuple[Entries | None, Tensor | None]:
+        """The compressed entries, if the layer has any, and the indexer's choice among them."""
         if self._compressor is None:
             return None, None
         projected = self._compressor_inputs(x, batch.lora_slots)

@@ -98,26 +98,26 @@ class Budget:
 
     def ram(self, tokens: int) -> Sizes:
         """What RAM holds after a prompt of that length. On the CPU, only the cache's pages in use take memory."""
-        outline, rows = self.outline, min(tokens, self.plan.cache.step_tokens)
+        outline, step = self.outline, min(tokens, self.plan.cache.step_tokens)
         sizes = {"routed experts": outline.new_arena_bytes} | _beside_experts(outline, self.subject)
         sizes["adapters"] = self.subject.adapter_bytes
-        sizes["a step"] = rows * _sidecar_row_bytes(outline)
+        sizes["a step"] = step * _sidecar_token_bytes(outline)
         if not self.on_gpu:
-            sizes["a step"] += self.settings.tp_size * rows * self.costs.row_bytes
+            sizes["a step"] += self.settings.tp_size * step * self.costs.row_bytes
             sizes["KV cache"] = self.settings.tp_size * self.sequence_bytes(tokens)
         return sizes
 
     def gpu(self, tokens: int) -> Sizes:
         """What the GPU holds at the peak of a prompt of that length."""
-        plan, costs, rows = self.plan, self.costs, min(tokens, self.plan.cache.step_tokens)
-        prefill_tokens = max(rows, min(tokens, plan.experts.prefill_tokens))
+        plan, costs, step = self.plan, self.costs, min(tokens, self.plan.cache.step_tokens)
+        prefill_tokens = max(step, min(tokens, plan.experts.prefill_tokens))
         return {
             "resident experts": plan.experts.resident_slots * costs.expert_bytes,
             "other weights": self.subject.meta.weight_bytes,
             "KV cache": self.cache_bytes,
             "staging": 2 * plan.experts.staging_slots * costs.expert_bytes,
             "LoRA slots": plan.adapter_slots * self.subject.meta.lora_slot_bytes,
-            "a step": max(rows * costs.row_bytes, costs.prefill_bytes(prefill_tokens)),
+            "a step": max(step * costs.row_bytes, costs.prefill_bytes(prefill_tokens)),
             "CUDA": CUDA_CONTEXT_BYTES + _link_bytes(self.outline, self.settings),
         }
 
@@ -209,7 +209,7 @@ def _beside_experts(outline: Outline, subject: Subject) -> Sizes:
     }
 
 
-def _sidecar_row_bytes(outline: Outline) -> int:
+def _sidecar_token_bytes(outline: Outline) -> int:
     """The bytes of a token in the mailbox, of its sums, and of what each of its experts makes of it."""
     config, pools = outline.config, len(outline.placement.nodes)
     return (2 + 4 * pools) * config.hidden_size + config.top_k * (2 * config.expert_width + 4 * config.hidden_size)

@@ -45,12 +45,12 @@ class Forecast:
     def decode_rate(self, context: int) -> float:
         return 1 / sum(self.token_seconds(context).values())
 
-    def prefill_rate(self, tokens: int) -> float:
+    def prefill_rate(self, length: int) -> float:
         plan = self.budget.plan
-        streams = self.switch.point is not None and tokens >= self.switch.point
-        rows = min(tokens, max(plan.experts.prefill_tokens * streams, plan.cache.step_tokens))
-        passes = [min(rows, tokens - first) for first in range(0, tokens, rows)]
-        return tokens / sum(self._pass_seconds(rows, tokens) for rows in passes)
+        streams = self.switch.point is not None and length >= self.switch.point
+        tokens = min(length, max(plan.experts.prefill_tokens * streams, plan.cache.step_tokens))
+        passes = [min(tokens, length - first) for first in range(0, length, tokens)]
+        return length / sum(self._pass_seconds(tokens, length) for tokens in passes)
 
     @cached_property
     def switch(self) -> Switch:
@@ -77,50 +77,52 @@ class Forecast:
         pulled = pull_share * self._copy_seconds(1) * self.budget.settings.tp_size  # all by the first rank
         return max(pulled, (1 - pull_share + PULL_COST * pull_share) * self._sidecar_seconds(1))
 
-    def _pass_seconds(self, rows: int, tokens: int) -> float:
+    def _pass_seconds(self, tokens: int, length: int) -> float:
         """The time that some of a prompt's tokens take through all layers."""
         budget, speeds, config = self.budget, self.speeds, self.budget.outline.config
         meta, layers = budget.subject.meta, budget.outline.layout.layers
         mixers = [layer.mixer for layer in meta.model.layers]
         groups = [group for mixer in mixers for group in mixer.page_bytes if group.page_tokens == PAGE_TOKENS]
-        scores = config.num_heads / budget.settings.tp_size * sum(min(tokens / 2, g.window or tokens) for g in groups)
+        scores = config.num_heads / budget.settings.tp_size * sum(min(length / 2, g.window or length) for g in groups)
         products = 2 * meta.multiplied_weights + 4 * config.head_dim * scores / KERNEL_SHARE
         temporaries = len(mixers) * budget.costs.row_bytes
-        dense = rows * (products / speeds.product_rate + temporaries / speeds.read_rate)
+        dense = tokens * (products / speeds.product_rate + temporaries / speeds.read_rate)
         dense += meta.token_bytes / speeds.read_rate
-        launches = -(-rows // budget.plan.cache.step_tokens) * meta.tensors * TENSOR_SECONDS[budget.subject.device.type]
-        share = self.switch.streamed_share(rows)
-        if share == 1 and self._chosen_share(rows) > 0.999:  # copies run on beside the next layer's attention
-            return max(layers * self._copy_seconds(rows), max(dense, launches) + layers * self._gpu_seconds(rows))
-        return layers * self._layer_seconds(rows, share) + (max(dense, launches) if budget.on_gpu else dense + launches)
+        steps = -(-tokens // budget.plan.cache.step_tokens)
+        launches = steps * meta.tensors * TENSOR_SECONDS[budget.subject.device.type]
+        share = self.switch.streamed_share(tokens)
+        if share == 1 and self._chosen_share(tokens) > 0.999:  # copies run on beside the next layer's attention
+            return max(layers * self._copy_seconds(tokens), max(dense, launches) + layers * self._gpu_seconds(tokens))
+        rest = max(dense, launches) if budget.on_gpu else dense + launches
+        return layers * self._layer_seconds(tokens, share) + rest
 
-    def _layer_seconds(self, rows: int, streamed_share: float) -> float:
+    def _layer_seconds(self, tokens: int, streamed_share: float) -> float:
         resident = self.budget.resident_share
-        on_gpu = self._gpu_seconds(rows) * (resident + (1 - resident) * streamed_share)
-        copies = streamed_share and streamed_share * self._copy_seconds(rows)
-        return max((1 - streamed_share) * self._sidecar_seconds(rows), on_gpu, copies)
+        on_gpu = self._gpu_seconds(tokens) * (resident + (1 - resident) * streamed_share)
+        copies = streamed_share and streamed_share * self._copy_seconds(tokens)
+        return max((1 - streamed_share) * self._sidecar_seconds(tokens), on_gpu, copies)
 
-    def _sidecar_seconds(self, rows: int) -> float:
+    def _sidecar_seconds(self, tokens: int) -> float:
         """The sidecar's time for a layer. In a format other than the timed one, only the reading takes another time."""
         layer, config = self.speeds.layer, self.budget.outline.config
-        reading = min(layer.at(rows), layer.at(1) * self._chosen_share(rows) * config.num_experts / config.top_k)
+        reading = min(layer.at(tokens), layer.at(1) * self._chosen_share(tokens) * config.num_experts / config.top_k)
         saved = reading * (1 - self.budget.outline.layout.expert_bytes / self.speeds.expert_bytes)
-        return (layer.at(rows) - saved) * (1 - self.budget.resident_share)
+        return (layer.at(tokens) - saved) * (1 - self.budget.resident_share)
 
-    def _copy_seconds(self, rows: int) -> float:
+    def _copy_seconds(self, tokens: int) -> float:
         assert self.speeds.pcie_rate
         budget = self.budget
-        size = budget.outline.layout.layer_bytes * self._chosen_share(rows) * (1 - budget.resident_share)
+        size = budget.outline.layout.layer_bytes * self._chosen_share(tokens) * (1 - budget.resident_share)
         return size / budget.settings.tp_size / (PCIE_SHARE * self.speeds.pcie_rate)
 
-    def _gpu_seconds(self, rows: int) -> float:
+    def _gpu_seconds(self, tokens: int) -> float:
         """The GPU's time for a layer, if it computed all the experts."""
         config, speeds = self.budget.outline.config, self.speeds
-        products = 6 * rows * config.top_k * config.hidden_size * config.expert_width / speeds.product_rate
-        reading = self.budget.outline.layout.layer_bytes * self._chosen_share(rows) / speeds.read_rate
+        products = 6 * tokens * config.top_k * config.hidden_size * config.expert_width / speeds.product_rate
+        reading = self.budget.outline.layout.layer_bytes * self._chosen_share(tokens) / speeds.read_rate
         return max(products, reading) / KERNEL_SHARE / self.budget.settings.tp_size
 
-    def _chosen_share(self, rows: int) -> float:
+    def _chosen_share(self, tokens: int) -> float:
         """The share of a layer's experts that some token chooses."""
         config = self.budget.outline.config
-        return 1 - (1 - config.top_k / config.num_experts) ** rows
+        return 1 - (1 - config.top_k / config.num_experts) ** tokens

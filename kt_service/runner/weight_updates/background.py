@@ -1,4 +1,4 @@
-"""Long work on the loop's thread, one piece of it between two steps, so that the loop keeps answering."""
+"""Long work on the engine core's thread, one piece of it between two steps, so that the core keeps answering."""
 
 from collections import deque
 from collections.abc import Callable, Generator
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from kt_service.common.errors import RequestError, ServiceError, StartError
 
 Result = TypeVar("Result")
-Task = Generator[None, None, Result]  # it yields wherever the loop may take a step
+Task = Generator[None, None, Result]  # it yields wherever the core may take a step
 
 
 class BackgroundTasks:
