@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished
-from kt_service.runner.kernels.gpu.tokens import block_of
+from kt_service.runner.kernels.gpu.rows import block_of
 
 ROPE_ITEMS = 2048  # by one program
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kt_service.runner.kernels import delta_net as reference
 from kt_service.runner.kernels.delta_net import Decay
-from kt_service.runner.kernels.gpu.tokens import block_of
+from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.torch_backend import PagedBatch
 
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
