@@ -278,8 +278,8 @@ def test_adapters_stay_right_while_resident_experts_are_swapped(kernels, monkeyp
             with torch.inference_mode():
                 rig.executors.resident.poll()
         assert rig.executors.resident.swaps
-        resident, total = rig.executors.choices
-        assert 0 < resident < total and total % (LAYERS * sum(ROWS_PER_EXPERT)) == 0
+        hits, total = rig.executors.resident.hits, rig.executors.resident.choices
+        assert 0 < hits < total and total % (LAYERS * sum(ROWS_PER_EXPERT)) == 0
 
 
 def refuse(*args, **options):
@@ -304,7 +304,7 @@ def test_factors_that_cannot_be_registered_are_copied_or_refused(kernels, monkey
 
 @pytest.mark.parametrize("hasty", ["upload", "release"])
 def test_the_simulation_notices_an_adapter_that_is_not_waited_for(monkeypatch, hasty):
-    owner = {"upload": copier.Copier, "release": executors.Factors}[hasty]
+    owner = {"upload": copier.Copier, "release": executors.GpuAdapters}[hasty]
     careful = getattr(owner, hasty)
 
     def without_waiting(*args):
