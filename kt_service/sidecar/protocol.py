@@ -49,12 +49,19 @@ class RefusedError(ServiceError):
 
 
 class ClientChannel:
-    """The requests of an attached client. Threads take turns."""
+    """A client's requests on its connection to the sidecar. Threads take turns."""
 
     def __init__(self, address: str, connection: socket.socket) -> None:
         self._address, self._connection = address, connection
         self._turn = threading.Lock()
         self._unanswered = False
+
+    def attach(self, request: Attach, mailbox: int | None) -> list[int]:
+        """Asks once for an Attachment's descriptors. None come while the sidecar loads."""
+        answer = self._ask(encode(**request._asdict()), [] if mailbox is None else [mailbox])
+        if not answer.get("loading") and len(answer["descriptors"]) != len(Attachment._fields):
+            raise ServiceError("this process has too many open files to attach to the sidecar; raise `ulimit -n`")
+        return list(answer["descriptors"])
 
     def add_adapter(self, memfd: int) -> int:
         return int(self._ask(encode(op="add_adapter"), [memfd])["adapter"])
@@ -87,7 +94,7 @@ class ClientChannel:
                 raise _stopped(self._address) from None
 
     def _receive(self) -> tuple[bytes, list[int]]:
-        answer, descriptors, _, _ = socket.recv_fds(self._connection, MAX_MESSAGE_BYTES, 1)
+        answer, descriptors, _, _ = socket.recv_fds(self._connection, MAX_MESSAGE_BYTES, len(Attachment._fields))
         if not answer:
             raise _stopped(self._address)
         self._unanswered = False
@@ -148,7 +155,7 @@ def attach(address: str, request: Attach, mailbox: int | None = None) -> tuple[s
     """Blocks while the sidecar loads."""
     connection = connect(address)
     try:
-        while not (descriptors := _request_descriptors(address, connection, request, mailbox)):
+        while not (descriptors := ClientChannel(address, connection).attach(request, mailbox)):
             time.sleep(RETRY_SECONDS)
     except BaseException:
         connection.close()
@@ -156,22 +163,6 @@ def attach(address: str, request: Attach, mailbox: int | None = None) -> tuple[s
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     return connection, Attachment(*descriptors)
-
-
-def _request_descriptors(address: str, connection: socket.socket, request: Attach, mailbox: int | None) -> list[int]:
-    """Asks once to attach. No descriptors come while the sidecar loads."""
-    try:
-        socket.send_fds(connection, [encode(**request._asdict())], [] if mailbox is None else [mailbox])
-        answer, descriptors, _, _ = socket.recv_fds(connection, MAX_MESSAGE_BYTES, len(Attachment._fields))
-    except TimeoutError:
-        raise _silent(address, LOADING_ANSWER_SECONDS) from None
-    except ConnectionError:
-        raise _stopped(address) from None
-    if not answer:
-        raise _stopped(address)
-    if not _accepted(address, answer).get("loading") and len(descriptors) != len(Attachment._fields):
-        raise ServiceError("this process has too many open files to attach to the sidecar; raise `ulimit -n`")
-    return descriptors
 
 
 def _accepted(address: str, message: bytes) -> dict[str, Any]:
