@@ -1,6 +1,8 @@
 """Spells the numbers and strings within a schema's limits, where llguidance's JSON grammar cannot do it for us.
 
 Its ranges bar 0.9 under a maximum of 0.95, let some exclusive bounds through, and turn `1e-5` into `1`.
+Bounds are held as doubles, and one beyond 2^63 is tightened to that. Beside `multipleOf`, a bound with a fraction can
+bar a shorter spelling next to it: 99.9 under 99.99, though not 99.90.
 """
 
 import operator

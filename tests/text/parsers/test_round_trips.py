@@ -21,7 +21,7 @@ UNWRITABLE = {
     "minimax-m2": r'</parameter>\n*(<parameter name="|</invoke>)',
     "deepseekv4": r"</｜DSML｜parameter>\s*</?｜DSML｜",
 }
-SEEDS = [range(4), pytest.param(range(4, 30), marks=pytest.mark.long)]
+SEEDS = [range(2), pytest.param(range(2, 30), marks=pytest.mark.long)]
 
 
 def drawer_for(model, seed):
