@@ -206,6 +206,8 @@ class RunnerLink:
         except Exception:  # a refusal leaves nothing to abort
             for state in group.states:
                 self._states.pop(state.request.id, None)
+            if not self._has_work():  # the runner will say no more, and that is no stall
+                self._owed_since = None
             raise
         finally:
             self.unconfirmed.remove(group)
@@ -246,8 +248,10 @@ class RunnerLink:
         elif state := self._states.get(payload[0]):
             state.early_scores += wire.unpack_scores(payload[1])
         self.stalled_seconds = 0
-        has_work = self._states or self._questions or not self._runner_is_idle
-        self._owed_since = time.monotonic() if has_work else None
+        self._owed_since = time.monotonic() if self._has_work() else None
+
+    def _has_work(self) -> bool:
+        return bool(self._states or self._questions or not self._runner_is_idle)
 
     def _take_report(self, stats: dict[str, Any], adapters: list[str], idle: bool, replies: list[Any]) -> None:
         self._metrics.stats = CoreStats(**stats)

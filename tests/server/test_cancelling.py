@@ -121,3 +121,11 @@ def test_a_full_queue_refuses_a_batch_whole_before_its_stream_opens(server):
 
 def test_a_batch_that_no_queue_could_hold_is_not_told_to_retry(server):
     assert server.post("/generate", {"text": ["a"] * 6}).status_code == 400
+
+
+def test_a_refusal_leaves_an_idle_runner_owing_nothing(server):
+    """Or the watchdog would take its silence for a hang. /health_generate sends a prompt only if nothing is owed."""
+    assert server.post("/generate", {"text": ["a"] * 6}).status_code == 400
+    before = server.stats()["prompt_tokens"]
+    assert server.http.get("/health_generate").status_code == 200
+    assert server.stats()["prompt_tokens"] == before + 1
