@@ -162,10 +162,10 @@ BF16 = Encoding("bf16")
 PLAIN = TorchBackend(torch.device("cpu"))
 
 
-def cases():
+def cases(quick=ENCODINGS + OTHER_INT4):
     """CI takes each format and each activation at least once."""
     for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
-        marks = [] if e % len(ACTIVATIONS) == a else [pytest.mark.long]
+        marks = [] if e % len(ACTIVATIONS) == a and encoding in quick else [pytest.mark.long]
         yield pytest.param(encoding, activation, marks=marks, id=f"{encoding}-{activation[0]}-{activation[1]}")
 
 
@@ -175,7 +175,7 @@ def test_on_plain_kernels(encoding, activation):
         check(PLAIN, encoding, *activation, mixture, adapted)
 
 
-@pytest.mark.parametrize(("encoding", "activation"), list(cases()))
+@pytest.mark.parametrize(("encoding", "activation"), list(cases(ENCODINGS)))  # the kernels' tests take the other INT4s
 def test_on_triton_kernels(triton_device, encoding, activation):
     for mixture in MIXTURES if triton_device.type == "cuda" else ["all three", "pulled"]:
         check(TritonBackend(triton_device), encoding, *activation, mixture)
