@@ -31,7 +31,7 @@ from tests.server.serving import Server
 from tests.support.checkpoints import write_random_checkpoint
 from tests.support.loops import complete, running_loop
 from tests.support.processes import wait_until
-from tests.support.simulated_gpu import LateMark, gpu_loop, simulated_gpu
+from tests.support.simulated_gpu import LateEvent, gpu_loop, simulated_gpu
 
 LAUNCHER = """if True:
     from kt_service.cli.serve import main
@@ -44,14 +44,14 @@ LAUNCHER = """if True:
 SPIN_SECONDS = 30  # far over the watchdog's limit, and yet it frees the GPU whatever becomes of the test
 
 
-class HeldQueue(Stream):
+class HeldStream(Stream):
     """The test says how far the device has come."""
 
-    reached = marks = 0
+    reached = events = 0
 
     def record_event(self):
-        self.marks += 1
-        return SimpleNamespace(query=lambda number=self.marks: self.reached >= number)
+        self.events += 1
+        return SimpleNamespace(query=lambda number=self.events: self.reached >= number)
 
 
 def within_a_kernel(work):
@@ -69,19 +69,19 @@ def within_a_kernel(work):
 
 
 def test_each_layer_that_the_device_ends_counts_once():
-    queue = HeldQueue(torch.device("cpu"))
-    progress = Progress(queue, Group())
+    stream = HeldStream(torch.device("cpu"))
+    progress = Progress(stream, Group())
     for _ in range(3):
         progress.note_layer()
     seen = []
-    for queue.reached in (1, 2, 2, 4, 4):
+    for stream.reached in (1, 2, 2, 4, 4):
         seen.append(progress.has_progressed())
     assert seen == [False, True, False, True, False]
 
 
 def test_a_kernel_on_the_host_counts_for_as_long_as_the_device_keeps_up():
-    queue = HeldQueue(torch.device("cpu"))
-    progress, queue.reached = Progress(queue, Group()), 50
+    stream = HeldStream(torch.device("cpu"))
+    progress, stream.reached = Progress(stream, Group()), 50
     with ThreadPoolExecutor(1) as pool:
 
         def ask():
@@ -178,7 +178,7 @@ def _spin(*_):
 
 
 def _hang_simulated():
-    LateMark.query, LateMark.synchronize = lambda mark: False, _spin
+    LateEvent.query, LateEvent.synchronize = lambda event: False, _spin
 
 
 def _hang_cuda():
