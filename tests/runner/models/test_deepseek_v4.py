@@ -40,7 +40,7 @@ def load_in_torch(folder, load_format="auto"):
 
 
 @every_runner
-@pytest.mark.parametrize("lengths", [(2, 155, 17), pytest.param((2, 387, 17, 41), marks=pytest.mark.long)], ids=str)
+@pytest.mark.parametrize("lengths", [(2, 180, 17), pytest.param((2, 387, 17, 41), marks=pytest.mark.long)], ids=str)
 def test_the_published_release(release, lengths, runner):
     check_family(release[0], make_reference(release[1], random_texts(lengths)), runner)
 
