@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, join_splits
 from kt_service.runner.kernels.gpu.rows import block_of
+from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, join_splits
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
 
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU

@@ -15,8 +15,8 @@ from kt_service.runner.kernels.gpu.matrices import (
     tile_product,
     vector_product,
 )
-from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
 from kt_service.runner.kernels.gpu.rows import block_of, ordered_bits
+from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
 from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, AttentionScoring, TorchBackend
 
 SCORING_PROGRAMS = 512  # enough to fill a GPU

@@ -11,8 +11,8 @@ from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.compressor import entry_starts
 from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, Fp8Matrix, e4m3_to_bf16, load_scales
-from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, join_splits
 from kt_service.runner.kernels.gpu.rows import block_of
+from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, join_splits
 from kt_service.runner.kernels.mla import MLAShape, UpPairs, blocks_from_last
 from kt_service.runner.kernels.torch_backend import PagedBatch, stack_bf16
 
