@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, Strict, field_validator
+from pydantic_core import PydanticUseDefault
 
 from kt_service.checkpoint.config import read_json
 from kt_service.common.errors import RequestError
@@ -27,6 +28,13 @@ MAX_TOP_LOGPROBS = 128
 MAX_LOGPROBS_OF = 256
 MAX_PROMPT_ALTERNATIVES = 1 << 20  # in all; they come in one message
 logger = logging.getLogger(__name__)
+
+
+def unless_empty(value: Any) -> Any:
+    """Takes the default for "", [] or {}. Lua and PHP write the last two alike, and a form sends the first."""
+    if isinstance(value, str | list | dict) and not value:
+        raise PydanticUseDefault
+    return value
 
 
 def _means(sent: Any, meant: Any, **options: Any) -> BeforeValidator:
@@ -115,11 +123,7 @@ class SamplingFields(Fields):
     regex: Constraint = None
     ebnf: Constraint = None
 
-    @field_validator("logit_bias", "stop", "stop_regex", "stop_token_ids", mode="before")
-    @classmethod
-    def _empty_in_any_form(cls, value: Any) -> Any:
-        """Lua and PHP write an empty list and an empty object alike, and a form sends an empty string."""
-        return [] if isinstance(value, str | dict) and not value else value
+    _empty_lists = field_validator("logit_bias", "stop", "stop_regex", "stop_token_ids", mode="before")(unless_empty)
 
     @field_validator("stop_regex")
     @classmethod

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, ValidationInfo, WithJsonSchema, field_validator
+from pydantic import AfterValidator, Field, WithJsonSchema, field_validator
 
 from kt_service.common.errors import RequestError
 from kt_service.common.records import Request, SamplingParams
@@ -13,7 +13,7 @@ from kt_service.text.chat.chat_format import ChatFormat
 from kt_service.text.chat.messages import read_messages
 from kt_service.text.chat.tools import read_tool_choice, read_tools
 from kt_service.text.grammar.constraints import CONSTRAINTS, lark_rule
-from kt_service.text.params import SamplingFields
+from kt_service.text.params import SamplingFields, unless_empty
 from kt_service.text.parsers.reply import Turn
 from kt_service.text.tokenizer.tokenizer import template_variables
 from kt_service.text.validation import Fields, well_formed, wrong
@@ -43,12 +43,7 @@ class Conversation(Fields):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
-    @field_validator("tools", "tool_choice", "chat_template_kwargs", mode="before")
-    @classmethod
-    def _empty_is_absent(cls, value: Any, info: ValidationInfo) -> Any:
-        """Lua and PHP write an empty list and an empty object alike, and a form sends an empty string."""
-        is_empty = isinstance(value, str | list | dict) and not value
-        return cls.model_fields[str(info.field_name)].get_default(call_default_factory=True) if is_empty else value
+    _empty_chat_fields = field_validator("tools", "tool_choice", "chat_template_kwargs", mode="before")(unless_empty)
 
 
 def admit_conversation(

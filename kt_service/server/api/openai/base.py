@@ -15,8 +15,8 @@ from kt_service.common.records import Request
 from kt_service.server.api.call import CacheFields, Copies, HttpCall, Json, Name, Rid
 from kt_service.text.grammar.constraints import CONSTRAINTS
 from kt_service.text.output.completion import Completion
-from kt_service.text.params import Cap, Constraint, Penalty, SamplingFields
-from kt_service.text.validation import EMPTY, ClosedFields, Fields, Whole
+from kt_service.text.params import Cap, Constraint, Penalty, SamplingFields, unless_empty
+from kt_service.text.validation import ClosedFields, Fields, Whole
 
 logger = logging.getLogger(__name__)
 
@@ -145,15 +145,7 @@ class OpenAIFields(SamplingFields, CacheFields, ClosedFields):
                 _warned.add(name)
                 logger.warning(f"a request has the unknown field {name!a}, which is ignored")
 
-    @field_validator("response_format", mode="before")
-    @classmethod
-    def _empty_format_is_text(cls, value: Any) -> Any:
-        return None if value in EMPTY else value
-
-    @field_validator("stream_options", mode="before")
-    @classmethod
-    def _empty_options_are_none(cls, value: Any) -> Any:
-        return {} if value in EMPTY else value
+    _empty_options = field_validator("response_format", "stream_options", mode="before")(unless_empty)
 
     @model_validator(mode="after")
     def _refuse_what_we_lack(self) -> "OpenAIFields":
