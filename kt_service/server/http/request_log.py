@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections import Counter
-from typing import Self
+from contextlib import AbstractContextManager
 
 from starlette.types import Scope
 
@@ -19,7 +19,7 @@ LONGEST_QUOTE = 1000  # characters
 _numbers = itertools.count(1)
 
 
-class LogEntry:
+class LogEntry(AbstractContextManager["LogEntry"]):
     def __init__(self, settings: ServerSettings, scope: Scope, body: bytes) -> None:
         self._number = next(_numbers) if settings.log_requests else None
         self._started = time.monotonic()
@@ -30,9 +30,6 @@ class LogEntry:
 
     def follow(self, group: RequestGroup) -> None:
         self._states = list(group.states)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._number:
