@@ -15,8 +15,8 @@ from kt_service.common.records import Request, RunnerInfo, SamplingParams
 from kt_service.text.grammar.constraints import constraint_of, lark_rule
 from kt_service.text.grammar.matchers import Checker
 from kt_service.text.params import check_token_ids, checked_params, fitted
+from kt_service.text.tokenizer.detokenizer import Vocabulary
 from kt_service.text.tokenizer.tokenizer import Tokenizer
-from kt_service.text.tokenizer.vocabulary import Vocabulary
 from kt_service.text.validation import Items, Whole, is_list, request_error, shown, well_formed, wrong
 
 PROBE_CHARACTERS = 1 << 18

@@ -12,8 +12,8 @@ from kt_service.text.chat.tools import read_tools
 from kt_service.text.grammar import matcher_process
 from kt_service.text.parsers.reply import Turn
 from kt_service.text.parsers.syntaxes import CALL_SYNTAXES
+from kt_service.text.tokenizer.detokenizer import Vocabulary
 from kt_service.text.tokenizer.tokenizer import load_tokenizer
-from kt_service.text.tokenizer.vocabulary import Vocabulary
 from tests.text.families import assistant, chat_format_in, tool
 
 EDIT = tool(

@@ -66,8 +66,8 @@ def _kept_tokens(model: str, size: int) -> list[bytes]:
     # The front end's checks need no tokenizer, and transformers takes seconds to import.
     from kt_service.checkpoint.folders import linked_folder
     from kt_service.checkpoint.kept_model import KeptModel
+    from kt_service.text.tokenizer.detokenizer import Vocabulary
     from kt_service.text.tokenizer.tokenizer import load_tokenizer
-    from kt_service.text.tokenizer.vocabulary import Vocabulary
 
     kept = KeptModel.at(model)
     with linked_folder(kept.tokenizer) as folder:

@@ -1,13 +1,18 @@
-"""Turns tokens into text one at a time, in constant time each."""
+"""Turns tokens into text or bytes one at a time, in constant time each, whatever the kind of tokenizer."""
 
+import re
 from collections.abc import Sequence
 from itertools import accumulate
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kt_service.text.tokenizer.tokenizer import Tokenizer
 
 UNFINISHED = "\ufffd"  # how the bytes of an incomplete character decode
 CHARACTER_TOKENS = 4  # a character has at most four bytes
 LONGEST_WINDOW = 32
+FALLBACK_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's name for one byte
+BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # how byte-level BPE writes bytes
 
 
 class Detokenizer:
@@ -65,3 +70,29 @@ def text_and_offsets(
     detokenizer = Detokenizer(tokenizer, [], skip_special_tokens)
     pieces = list(map(detokenizer.add, token_ids))
     return "".join(pieces) + detokenizer.flush(), list(accumulate(map(len, pieces), initial=0))[:-1]
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Some decoders drop the space that begins a text, so each token is decoded behind another.
+        self._before = tokenizer.encode("a", add_special_tokens=False)
+        self._skipped = len(tokenizer.decode(self._before))
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """The bytes are empty for an id that only pads the model's vocabulary."""
+        text = self._tokenizer.decode([*self._before, token_id])[self._skipped :]
+        if UNFINISHED not in text or token_id in self._tokenizer.added:
+            return text.encode()
+        piece = self._tokenizer.piece(token_id) or ""
+        if fallback := FALLBACK_PIECE.fullmatch(piece):
+            return bytes.fromhex(fallback[1])
+        if all(letter in BYTE_OF_LETTER for letter in piece):
+            return bytes(BYTE_OF_LETTER[letter] for letter in piece)
+        return text.encode()
+
+    def for_grammars(self, size: int) -> list[bytes]:
+        """Grammars take a special token only by its id. Others, such as <think>, are text too, to be quoted."""
+        tokenizer = self._tokenizer
+        special = {token_id: b"\xff" + tokenizer.added[token_id].encode() for token_id in tokenizer.special_ids}
+        return [special.get(token_id) or self.bytes_of(token_id) for token_id in range(size)]

@@ -4,9 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from kt_service.text.tokenizer.detokenizer import LONGEST_WINDOW, Detokenizer, text_and_offsets
+from kt_service.text.tokenizer.detokenizer import LONGEST_WINDOW, Detokenizer, Vocabulary, text_and_offsets
 from kt_service.text.tokenizer.tokenizer import load_tokenizer
-from kt_service.text.tokenizer.vocabulary import Vocabulary
 from tests.support.checkpoints import EOS
 
 
