@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, RopeConfig
 from kt_service.checkpoint.families import FAMILIES, check_quantization, read_config
-from kt_service.checkpoint.families.family import Block, Family, Shapes, stacked_blocks, stacked_shapes
+from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.families.keys import ACTIVATIONS
 from kt_service.checkpoint.layouts import FLOATS, match_weights, unused
 from kt_service.checkpoint.published import PublishedExperts
@@ -27,7 +27,7 @@ NO_WAY = "no change to the config makes this model run here, so serve it with an
 
 @dataclass(frozen=True)
 class Convention:
-    """The names of the tensors within a layer's `module`: gate, up and down, or a stack of both and one of downs."""
+    """The names within a layer's `module`: of each expert's gate, up and down, or of two stacks that hold all."""
 
     module: str
     parts: tuple[str, ...]
@@ -36,17 +36,20 @@ class Convention:
     def fused(self) -> bool:
         return len(self.parts) == 2
 
+    def tensor(self, part: int, expert: int | str = 0) -> str:
+        return self.parts[part] if self.fused else f"{expert}.{self.parts[part]}.weight"
+
     @property
     def first_tensor(self) -> re.Pattern[str]:
-        part = re.escape(self.parts[0].format(0))
+        part = re.escape(self.tensor(0))
         return re.compile(
             rf"(?P<layers>(?:.*\.)?layers)\.(?P<layer>\d+)\.(?P<module>(?:.*\.)?{self.module})\.{part}(?:_packed)?"
         )
 
 
 CONVENTIONS = (
-    Convention("experts", ("{}.gate_proj.weight", "{}.up_proj.weight", "{}.down_proj.weight")),
-    Convention("experts", ("{}.w1.weight", "{}.w3.weight", "{}.w2.weight")),
+    Convention("experts", ("gate_proj", "up_proj", "down_proj")),
+    Convention("experts", ("w1", "w3", "w2")),
     Convention("experts", ("gate_up_proj", "down_proj")),
     Convention("block_sparse_moe", ("input_linear.weight", "output_linear.weight")),
 )
@@ -62,7 +65,7 @@ class Place:
         return f"{self.layers}.{layer}.{self.module}."
 
     def holds_down(self, tensors: Tensors, layer: int) -> bool:
-        name = self.prefix(layer) + self.convention.parts[-1].format(0)
+        name = self.prefix(layer) + self.convention.tensor(-1)
         return name in tensors or f"{name}_packed" in tensors
 
 
@@ -71,27 +74,15 @@ class GenericFamily(Family):
 
     def __init__(self, config: ModelConfig, place: Place) -> None:
         super().__init__(config)
-        self._place = place
+        self.layers, self.experts = place.layers, place.module
+        if place.convention.fused:
+            self.expert_stacks = tuple(f"{place.module}.{part}" for part in place.convention.parts)
+        else:
+            self.mlp_parts = place.convention.parts
 
     @staticmethod
     def read_config(file: ConfigFile) -> ModelConfig:
         raise file.error("the config alone does not say where this model's experts are")
-
-    def expert_shapes(self, layer: int) -> Shapes:
-        if self._place.convention.fused:
-            return stacked_shapes(self.config, *self._names(layer, 0))
-        experts, width, hidden = self.config.num_experts, self.config.expert_width, self.config.hidden_size
-        shapes = ((width, hidden), (width, hidden), (hidden, width))
-        return {name: shape for n in range(experts) for name, shape in zip(self._names(layer, n), shapes, strict=True)}
-
-    def expert_blocks(self, layer: int, expert: int) -> tuple[Block, Block, Block]:
-        if self._place.convention.fused:
-            return stacked_blocks(self.expert_shapes(layer), expert)
-        gate, up, down = self._names(layer, expert)
-        return Block(gate), Block(up), Block(down)
-
-    def _names(self, layer: int, expert: int) -> list[str]:
-        return [self._place.prefix(layer) + part.format(expert) for part in self._place.convention.parts]
 
 
 class GenericExperts(PublishedExperts):
@@ -104,11 +95,7 @@ class GenericExperts(PublishedExperts):
         if unknown := [name for name in unused(within, weights) if not _routes(name) and not family.skips(name)]:
             raise StartError(f"{folder} holds {some(unknown)}, whose part in the experts is not known; {NEEDS_FAMILY}")
         super().__init__(family, weights)
-        self._all = [tensor for tensor in tensors.values() if tensor.dtype in DTYPES]
-
-    @property
-    def tensors(self) -> list[StoredTensor]:
-        return self._all
+        self.tensors = [tensor for tensor in tensors.values() if tensor.dtype in DTYPES]
 
 
 def lacks_family(folder: Path) -> bool:
@@ -158,7 +145,7 @@ def open_generic(folder: Path) -> PublishedExperts:
     if len(first.shape) != 2 + fused:
         raise StartError(f"{first} has shape {list(first.shape)}, which is not that of experts; {NEEDS_FAMILY}")
     # Either stack may be square, but never both.
-    down = tensors.get(place.prefix(min(firsts)) + place.convention.parts[-1])
+    down = tensors.get(place.prefix(min(firsts)) + place.convention.tensor(-1))
     transposed = fused and down is not None and down.shape[1:] == (first.shape[2] // 2, config.hidden_size)
     transposed &= first.dtype in FLOATS and first.shape[1] == config.hidden_size
     width = first.shape[2 if transposed else 1] // 2 if fused else first.shape[0]
@@ -177,10 +164,10 @@ def _find_experts(folder: Path, tensors: Tensors, num_layers: int) -> tuple[Plac
                 place = Place(match["layers"], match["module"], convention)
                 found.setdefault(place, {})[int(match["layer"])] = tensors[match[0]]
     if not found:
-        known = ", ".join(f"{convention.module}.{convention.parts[0].format('N')}" for convention in CONVENTIONS)
+        known = ", ".join(f"{convention.module}.{convention.tensor(0, 'N')}" for convention in CONVENTIONS)
         raise StartError(f"{folder} has no layer with gated experts under a known name ({known}); {NEEDS_FAMILY}")
     if len(found) > 1:
-        places = some([place.prefix("N") + place.convention.parts[0].format("N") for place in found])
+        places = some([place.prefix("N") + place.convention.tensor(0, "N") for place in found])
         raise StartError(f"{folder} holds more than one set of experts ({places}); {NEEDS_FAMILY}")
     return found.popitem()
 

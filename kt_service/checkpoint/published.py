@@ -8,7 +8,6 @@ from kt_service.checkpoint.families.family import Block, Family
 from kt_service.checkpoint.formats import BF16, Expert, Matrix
 from kt_service.checkpoint.identity import Identity, Sample, shape_of
 from kt_service.checkpoint.stored_weight import StoredWeight
-from kt_service.checkpoint.tensor_files import StoredTensor
 from kt_service.common.errors import StartError
 
 
@@ -16,6 +15,8 @@ class PublishedExperts:
     def __init__(self, family: Family, weights: dict[str, StoredWeight]) -> None:
         self.config = family.config
         self._family, self._weights = family, weights
+        # Those of the whole checkpoint, not only the experts'.
+        self.tensors = [tensor for weight in weights.values() for tensor in weight.tensors]
         first, *others = (weights[name] for layer in self.config.moe_layers for name in family.expert_shapes(layer))
         self.encoding = first.encoding
         self.rounded_from = sorted({weight.codes.dtype for weight in (first, *others)} & {"F16", "F32"})
@@ -40,11 +41,6 @@ class PublishedExperts:
         """Where an expert is stored, for error messages."""
         tensors = (self._weights[block.tensor].codes for block in self._family.expert_blocks(layer, expert))
         return " or ".join(dict.fromkeys(map(str, tensors)))
-
-    @property
-    def tensors(self) -> list[StoredTensor]:
-        """The tensors of the whole checkpoint, not only the experts'."""
-        return [tensor for weight in self._weights.values() for tensor in weight.tensors]
 
     def identity(self) -> Identity:
         layers, weights = self.config.moe_layers, self._weights

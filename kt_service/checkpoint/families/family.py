@@ -34,19 +34,6 @@ def under(module: str, by_name: Mapping[str, Value]) -> dict[str, Value]:
     return {f"{module}.{name}": value for name, value in by_name.items()}
 
 
-def stacked_shapes(config: ModelConfig, gate_up: str, down: str) -> Shapes:
-    """The shapes of a layer's experts, if they are stacked in two tensors."""
-    experts, width, hidden = config.num_experts, config.expert_width, config.hidden_size
-    return {gate_up: (experts, 2 * width, hidden), down: (experts, hidden, width)}
-
-
-def stacked_blocks(stacks: Shapes, expert: int) -> tuple[Block, Block, Block]:
-    """Where an expert is within `stacked_shapes`, if its gate lies above its up."""
-    gate_up, down = stacks
-    width = stacks[down][-1]
-    return Block(gate_up, expert, slice(width)), Block(gate_up, expert, slice(width, None)), Block(down, expert)
-
-
 class Family(ABC):
     model_types: tuple[str, ...]
     model = "decoder:Decoder"  # the file and class of its equations, in runner/models
@@ -66,7 +53,7 @@ class Family(ABC):
     experts = "mlp.experts"
     shared_expert = "mlp.shared_experts"
     shared_gate: str | None = None
-    mlp_parts = ("gate_proj", "up_proj", "down_proj")
+    mlp_parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     expert_stacks: tuple[str, ...] = ()  # whole names, if two tensors hold all the experts: gate with up, and down
 
     transposed_experts = False  # unquantised expert tensors are [in, out]
@@ -103,17 +90,20 @@ class Family(ABC):
     def expert_blocks(self, layer: int, expert: int) -> tuple[Block, Block, Block]:
         """Where an expert's gate, up and down are."""
         if self.expert_stacks:
-            return stacked_blocks(self.expert_shapes(layer), expert)
+            (gate_up, down), width = self.expert_shapes(layer), self.config.expert_width  # gate lies above up
+            return Block(gate_up, expert, slice(width)), Block(gate_up, expert, slice(width, None)), Block(down, expert)
         gate, up, down = (f"{self.layer(layer)}.{self.experts}.{expert}.{part}.weight" for part in self.mlp_parts)
         return Block(gate), Block(up), Block(down)
 
     def expert_shapes(self, layer: int) -> Shapes:
         """The tensors that hold a layer's routed experts."""
+        experts, width, hidden = self.config.num_experts, self.config.expert_width, self.config.hidden_size
         if self.expert_stacks:
-            return under(self.layer(layer), stacked_shapes(self.config, *self.expert_stacks))
+            gate_up, down = self.expert_stacks
+            return under(self.layer(layer), {gate_up: (experts, 2 * width, hidden), down: (experts, hidden, width)})
         shapes: Shapes = {}
-        one = self.mlp_shapes(self.config.expert_width)
-        for expert in range(self.config.num_experts):
+        one = self.mlp_shapes(width)
+        for expert in range(experts):
             shapes |= under(f"{self.layer(layer)}.{self.experts}.{expert}", one)
         return shapes
 
