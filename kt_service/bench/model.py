@@ -59,10 +59,7 @@ def run(args: Namespace) -> None:
 
 
 def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
-    from kt_service.bench.hooks import (
-        Paths,
-        Replay,  # these import torch, which the other benchmarks do without
-    )
+    from kt_service.bench.hooks import Paths, Replay  # these import torch, which the other benchmarks do without
     from kt_service.runner.worker.device import choose_device
     from kt_service.runner.worker.meter import handoff_seconds
 

@@ -3,7 +3,7 @@
 import math
 import zlib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
@@ -91,7 +91,6 @@ class RandomExperts:
 
     def __init__(self, config: ModelConfig, format: str) -> None:
         self.config, self.encoding = config, Encoding(format)
-        self._pool: np.ndarray | None = None
 
     def read(self, layer: int, expert: int) -> Expert:
         width, hidden = self.config.expert_width, self.config.hidden_size
@@ -106,8 +105,6 @@ class RandomExperts:
         return f"random expert {expert} of layer {layer}"
 
     def _matrix(self, number: int, rows: int, depth: int) -> Matrix:
-        if self._pool is None:  # made late, since only the sidecar needs it; threads that race make equal ones
-            self._pool = self._make_pool()
         format = self.encoding.format
         row_items = depth // 2 if format in ("mxfp4", "nvfp4", "int4") else depth
         codes = self._pool[number * WINDOW_STEP :][: rows * row_items].reshape(rows, row_items)
@@ -133,7 +130,9 @@ class RandomExperts:
         bias = np.zeros(rows, np.float32) if self.config.expert_bias else None
         return Matrix(self.encoding, codes, scales, factors, bias)
 
-    def _make_pool(self) -> np.ndarray:
+    @cached_property
+    def _pool(self) -> np.ndarray:
+        """It is made late, since only the sidecar needs it. Threads that race make equal ones."""
         config, format = self.config, self.encoding.format
         count = config.expert_width * config.hidden_size + 6 * config.num_layers * config.num_experts * WINDOW_STEP
         values = np.random.default_rng(1).standard_normal(count, np.float32).clip(-3.5, 3.5)

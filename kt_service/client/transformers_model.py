@@ -3,8 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +82,7 @@ class SidecarExperts(nn.Module):
         return self._client.wait().to(x.dtype)
 
 
-@contextmanager
-def _experts_replaced(client: ExpertClient, check_gate: bool) -> Iterator[None]:
+def _experts_replaced(client: ExpertClient, check_gate: bool) -> AbstractContextManager[Any]:
     """Swaps each module of experts as this thread adds it to its parent, while its weights are only shapes."""
     thread = threading.get_ident()
 
@@ -103,8 +101,7 @@ def _experts_replaced(client: ExpertClient, check_gate: bool) -> Iterator[None]:
         _check_equations(module, client.info.activation if check_gate else None)
         return SidecarExperts(client)
 
-    with register_module_module_registration_hook(replace):  # type: ignore[arg-type]
-        yield
+    return register_module_module_registration_hook(replace)  # type: ignore[arg-type]
 
 
 def _empty_model(folder: os.PathLike[str], trust: dict[str, Any]) -> PreTrainedModel:

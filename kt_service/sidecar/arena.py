@@ -2,10 +2,11 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from itertools import accumulate, product
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from kt_service import _engine
 from kt_service.checkpoint.converted import ConvertedExperts
@@ -43,37 +44,30 @@ def new_arena(empty_memfd: int, layout: _engine.Layout, placement: Placement) ->
     return arena
 
 
-class HugePages:
+@contextmanager
+def huge_pages(arena: _engine.Arena, threads: int) -> Iterator[Wait]:
     """Allocates the arena from its start, in the background, while what is ready is being filled."""
+    pool, header_bytes = ThreadPoolExecutor(threads), arena.size - len(memoryview(arena))
+    starts = range(0, arena.size, STRETCH_BYTES)
+    stretches = [pool.submit(arena.populate_huge_pages, start, STRETCH_BYTES) for start in starts]
 
-    def __init__(self, arena: _engine.Arena, threads: int) -> None:
-        self._size, self._header_bytes = arena.size, arena.size - len(memoryview(arena))
-        self._pool = ThreadPoolExecutor(threads)
-        starts = range(0, arena.size, STRETCH_BYTES)
-        self._stretches = [self._pool.submit(arena.populate_huge_pages, start, STRETCH_BYTES) for start in starts]
-
-    def wait_for(self, start: int, end: int) -> None:
-        """Waits until these bytes of the layers may be written."""
-        first, last = ((self._header_bytes + offset) // STRETCH_BYTES for offset in (start, end))
-        for stretch in self._stretches[first : last + 1]:
+    def wait_for(start: int, end: int) -> None:
+        first, last = ((header_bytes + offset) // STRETCH_BYTES for offset in (start, end))
+        for stretch in stretches[first : last + 1]:
             stretch.result()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=failure is not None)
-        if failure is None and self._size > 1 << 30:
-            share = sum(stretch.result() for stretch in self._stretches) / self._size
-            if share < 0.9:
-                logger.warning(
-                    f"only {share:.0%} of the experts got huge pages, which takes Linux 6.1; decoding may be slower"
-                )
+    try:
+        yield wait_for
+        wait(stretches)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if arena.size > 1 << 30 and (share := sum(stretch.result() for stretch in stretches) / arena.size) < 0.9:
+        logger.warning(f"only {share:.0%} of the experts got huge pages, which takes Linux 6.1; decoding may be slower")
 
 
 def fill(arena: _engine.Arena, experts: Packer | ConvertedExperts, threads: int) -> None:
-    with HugePages(arena, threads) as pages:
-        write_experts(arena, experts, threads, pages.wait_for)
+    with huge_pages(arena, threads) as wait_for:
+        write_experts(arena, experts, threads, wait_for)
     arena.commit()
 
 

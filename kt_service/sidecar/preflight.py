@@ -31,7 +31,10 @@ def find_servable_model(settings: Settings, check: Callable[[Outline], object] |
         check_room(outline)
         if check:
             check(outline)
-    return _downloaded(outline)
+    folder = find_model(settings.model, settings.load_format)
+    if outline.download_bytes and settings.kt_weight_path is not None:
+        open_experts(settings, folder)  # downloads those too, and compares the two
+    return folder
 
 
 def outline_of(settings: Settings) -> AbstractContextManager[Outline]:
@@ -87,11 +90,3 @@ def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> No
 
 def gib(size: float) -> str:
     return f"{size / 2**30:,.{1 if size >= 10 << 30 else 2}f} GiB"
-
-
-def _downloaded(outline: Outline) -> Path:
-    settings = outline.settings
-    folder = find_model(settings.model, settings.load_format)
-    if outline.download_bytes and settings.kt_weight_path is not None:
-        open_experts(settings, folder)  # downloads those too, and compares the two
-    return folder

@@ -16,7 +16,7 @@ from kt_service.checkpoint.config import ModelConfig
 from kt_service.checkpoint.packer import Packer
 from kt_service.checkpoint.random_weights import RandomExperts
 from kt_service.common.memory_file import new_memory_file
-from kt_service.sidecar.arena import HugePages, new_arena
+from kt_service.sidecar.arena import huge_pages, new_arena
 from kt_service.sidecar.machine import free_memory
 from kt_service.sidecar.placement import Placement
 
@@ -86,8 +86,8 @@ def _random_arena(config: ModelConfig, format: str, placement: Placement) -> _en
     packer = Packer(RandomExperts(config, format), "auto")
     with os.fdopen(new_memory_file("kt-probe")) as memory:
         arena = new_arena(memory.fileno(), packer.layout, placement)
-    with HugePages(arena, placement.threads) as pages, ThreadPoolExecutor(placement.threads) as pool:
-        pages.wait_for(0, arena.size)
+    with huge_pages(arena, placement.threads) as wait_for, ThreadPoolExecutor(placement.threads) as pool:
+        wait_for(0, arena.size)
         packer.source.read(0, 0)  # makes the random numbers, once
         slots = product(config.moe_layers, range(config.num_experts))
         list(pool.map(lambda slot: packer.pack(slot[0], slot[1], arena, slot), slots))

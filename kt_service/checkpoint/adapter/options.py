@@ -53,21 +53,14 @@ class Options:
         self._alphas = self._get("alpha_pattern", _all_are(dict, _is_alpha), "an object of numbers", {})
         parameters = self._get("target_parameters", _all_are(list, lambda v: type(v) is str), "a list of names", [])
         self._parameters = frozenset(parameters)
-
-    @property
-    def base_model(self) -> str | None:
-        return self._values.get("base_model_name_or_path")
+        self.base_model = self._values.get("base_model_name_or_path")
+        self.peft_version = str(self._values.get("peft_version") or "")  # releases before 0.18 do not record it
 
     @property
     def whole_weights(self) -> str:
         """The options, if any, that had PEFT train and save weights of the model itself."""
         names = ("modules_to_save", "bias")
         return " and ".join(self._shown(name) for name in names if (self._values.get(name) or "none") != "none")
-
-    @property
-    def peft_version(self) -> str:
-        """It is empty for releases before 0.18, which do not record it."""
-        return str(self._values.get("peft_version") or "")
 
     def targets_parameter(self, name: str) -> bool:
         return not self._parameters.isdisjoint(first_match.endings_of(name))
