@@ -32,14 +32,10 @@ def match_weights(
     for name, tensor in tensors.items():
         if scheme := UNREADABLE_BY_SUFFIX.get(name[name.rfind(".") :]):
             raise _unreadable(tensor, scheme)
-    codes = {name: _first(tensors, name, f"{name}_packed", f"{name}_blocks") for name in expected}
-    if missing := [name for name in expected if not codes[name]]:
+    codes = {name: found for name in expected if (found := _first(tensors, name, f"{name}_packed", f"{name}_blocks"))}
+    if missing := [name for name in expected if name not in codes]:
         raise StartError(f"{folder} lacks {some(missing)}; {WRONG_CONFIG}")
-    weights = {
-        name: _recognise(tensors, name, tensor, expected[name], name in transposed)
-        for name, tensor in codes.items()
-        if tensor
-    }
+    weights = {name: _recognise(tensors, name, codes[name], expected[name], name in transposed) for name in expected}
     if unknown := [name for name in unused(tensors, weights) if not may_skip(name)]:
         raise StartError(f"{folder} holds {some(unknown)}, which this architecture does not use; {WRONG_CONFIG}")
     return weights
