@@ -68,16 +68,16 @@ Floats rope_and_cache(Dense& dense, py::array qkv, py::array cos_sin, Optional h
   const PagedCache cache = cache_of(keys, values);
   const int tokens = qkv.shape(0), dim = cache.head_dim, heads = qkv.shape(1) / dim - 2 * cache.kv_heads;
   const auto* rows = view<const float>(qkv, "qkv", {tokens, (heads + 2 * cache.kv_heads) * dim}, true);
-  const int turned = cos_sin.shape(1);
-  KT_REQUIRE(turned % 2 == 0 && turned <= dim, "cos_sin must have an even width of at most the head size");
-  const auto* angles = view<const float>(cos_sin, "cos_sin", {tokens, turned});
+  const int rope_dims = cos_sin.shape(1);
+  KT_REQUIRE(rope_dims % 2 == 0 && rope_dims <= dim, "cos_sin must have an even width of at most the head size");
+  const auto* angles = view<const float>(cos_sin, "cos_sin", {tokens, rope_dims});
   const auto* norms = view<const float>(head_norms, "head_norms", {2, dim});
   const auto* places = view<const int32_t>(slots, "slots", {tokens});
   require_below({places, size_t(tokens)}, keys.shape(0) * kPageTokens, "a slot is outside the cache");
   Floats q({tokens, heads, dim});
   const size_t stride = qkv.strides(0) / sizeof(float);
   unlocked([&] {
-    dense.rope_and_cache(rows, stride, angles, turned, norms, eps, places, tokens, heads, cache, q.mutable_data());
+    dense.rope_and_cache(rows, stride, angles, rope_dims, norms, eps, places, tokens, heads, cache, q.mutable_data());
   });
   return q;
 }

@@ -31,13 +31,13 @@ void bind_mailbox(py::module_& module) {
       .def_property_readonly("doorbell", &Server::doorbell);
 
   py::class_<Client>(module, "Client")
-      .def(py::init<int, int, int, bool, int>(), "mailbox_fd"_a, "doorbell"_a, "lifeline"_a, "sleeps"_a,
+      .def(py::init<int, int, int, bool, int>(), "mailbox_fd"_a, "doorbell"_a, "connection"_a, "sleeps"_a,
            "silence_ms"_a = kSilenceMs)
-      .def("reconnect", &Client::reconnect, "doorbell"_a, "lifeline"_a)
+      .def("reconnect", &Client::reconnect, "doorbell"_a, "connection"_a)
       .def("give_up", &Client::give_up)
       .def("open_step", &Client::open_step)
       .def("close_step", &Client::close_step)
-      .def("seat", &Client::seat, "slot"_a, "adapter"_a)
+      .def("set_slot", &Client::set_slot, "slot"_a, "adapter"_a)
       .def("submit", &submit, "layer"_a, "x"_a, "ids"_a, "weights"_a, "slots"_a = py::none())
       .def("wait", &Client::wait, Unlocked())
       .def_property_readonly("sums",

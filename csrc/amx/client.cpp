@@ -11,18 +11,18 @@
 
 namespace kt {
 
-Client::Client(int mailbox_fd, int doorbell, int lifeline, bool sleeps, int silence_ms)
+Client::Client(int mailbox_fd, int doorbell, int connection, bool sleeps, int silence_ms)
     : memory_(Mapping::of_file(mailbox_fd)), silence_ms_(silence_ms), sleeps_(sleeps) {
   auto& header = *reinterpret_cast<MailboxHeader*>(memory_.data());
   KT_REQUIRE(header.version == kMailboxVersion, "the sidecar is of another version");
   box_ = Mailbox::at(memory_.data(), header.shape);
   KT_REQUIRE(box_.bytes == memory_.size(), "the mailbox's size contradicts its header");
   std::atomic_ref(header.client_sleeps) = sleeps;
-  reconnect(doorbell, lifeline);
+  reconnect(doorbell, connection);
 }
 
-void Client::reconnect(int doorbell, int lifeline) {
-  doorbell_ = doorbell, lifeline_ = lifeline;
+void Client::reconnect(int doorbell, int connection) {
+  doorbell_ = doorbell, connection_ = connection;
   ticket_ = box_.header->request, rows_ = 0;
   std::atomic_ref(box_.header->failure) = kMailboxOk;
   close_step();
@@ -43,7 +43,7 @@ void Client::close_step() const { std::atomic_ref(box_.header->step_open) = 0; }
 
 MailboxStatus Client::failure() const { return MailboxStatus(std::atomic_ref(box_.header->failure).load()); }
 
-void Client::seat(int slot, int adapter) const {
+void Client::set_slot(int slot, int adapter) const {
   KT_REQUIRE(slot >= 1 && slot <= kMaxSlots, "adapters' slots are 1 to 64, not " + std::to_string(slot));
   std::atomic_ref(box_.header->seats[slot]) = adapter;
 }
@@ -91,8 +91,8 @@ MailboxStatus Client::await_reply() const {
         __builtin_ia32_pause();
     if (reply() == ticket_) return MailboxStatus(header.status);
 
-    pollfd lifeline{lifeline_, POLLRDHUP, 0};
-    if (failure() || poll(&lifeline, 1, 0) > 0) break;
+    pollfd connection{connection_, POLLRDHUP, 0};
+    if (failure() || poll(&connection, 1, 0) > 0) break;
     const uint64_t beat = std::atomic_ref(header.heartbeat).load(std::memory_order_relaxed);
     if (beat != last_beat) last_beat = beat, silent_ms = 0;
   }

@@ -12,8 +12,9 @@ Bf16 to_bf16(float value) {
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Normalises one head if it has a weight, then turns dimensions i and i + turned / 2 of the first `turned` together.
-void rotate_head(const float* head, const float* norm, float eps, const float* cos_sin, int turned, int dim,
+// Normalises one head if it has a weight, then rotates dimensions i and i + rope_dims / 2 of the first `rope_dims`
+// together.
+void rotate_head(const float* head, const float* norm, float eps, const float* cos_sin, int rope_dims, int dim,
                  float* out) {
   float normal[kMaxHeadDim];
   if (norm) {
@@ -23,8 +24,8 @@ void rotate_head(const float* head, const float* norm, float eps, const float* c
     for (int i = 0; i < dim; ++i) normal[i] = head[i] * inverse * norm[i];
     head = normal;
   }
-  std::copy(head + turned, head + dim, out + turned);
-  const int half = turned / 2;
+  std::copy(head + rope_dims, head + dim, out + rope_dims);
+  const int half = rope_dims / 2;
   for (int i = 0; i < half; ++i) {
     out[i] = head[i] * cos_sin[i] - head[half + i] * cos_sin[half + i];
     out[half + i] = head[half + i] * cos_sin[i] + head[i] * cos_sin[half + i];
@@ -96,17 +97,19 @@ void Dense::add_norm(float* residual, const float* delta, float scale, const flo
   });
 }
 
-void Dense::rope_and_cache(const float* qkv, size_t stride, const float* cos_sin, int turned, const float* head_norms,
-                           float eps, const int32_t* slots, int tokens, int heads, const PagedCache& cache, float* q) {
+void Dense::rope_and_cache(const float* qkv, size_t stride, const float* cos_sin, int rope_dims,
+                           const float* head_norms, float eps, const int32_t* slots, int tokens, int heads,
+                           const PagedCache& cache, float* q) {
   const int dim = cache.head_dim;
   for_each_token(tokens, [&](size_t token) {
-    const float *row = qkv + token * stride, *angles = cos_sin + token * turned;
+    const float *row = qkv + token * stride, *angles = cos_sin + token * rope_dims;
     for (int head = 0; head < heads; ++head)
-      rotate_head(row + head * dim, head_norms, eps, angles, turned, dim, q + (token * heads + head) * dim);
+      rotate_head(row + head * dim, head_norms, eps, angles, rope_dims, dim, q + (token * heads + head) * dim);
     const size_t page = slots[token] / kPageTokens, place = slots[token] % kPageTokens;
     for (int head = 0; head < cache.kv_heads; ++head) {
       float key[kMaxHeadDim];
-      rotate_head(row + (heads + head) * dim, head_norms ? head_norms + dim : nullptr, eps, angles, turned, dim, key);
+      rotate_head(row + (heads + head) * dim, head_norms ? head_norms + dim : nullptr, eps, angles, rope_dims, dim,
+                  key);
       const float* value = row + (heads + cache.kv_heads + head) * dim;
       const size_t start = (page * cache.kv_heads + head) * dim * kPageTokens;
       for (int i = 0; i < dim; ++i) cache.keys[start + i * kPageTokens + place] = to_bf16(key[i]);

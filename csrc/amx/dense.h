@@ -1,4 +1,4 @@
-// The CPU runner's operations, on the engine's kernels. kt_service/runner/kernels/torch_backend.py defines what each computes.
+// The CPU runner's operations, on the engine's kernels. runner/kernels/torch_backend.py defines what each computes.
 #pragma once
 
 #include "amx/pack.h"
@@ -35,8 +35,8 @@ class Dense {
   void linear(const Bf16* x, int tokens, const DenseMatrix& matrix, float* out);
   void add_norm(float* residual, const float* delta, float scale, const float* weight, float eps, int tokens, int width,
                 Bf16* out);
-  // `cos_sin` is [tokens, turned].
-  void rope_and_cache(const float* qkv, size_t stride, const float* cos_sin, int turned, const float* head_norms,
+  // `cos_sin` is [tokens, rope_dims].
+  void rope_and_cache(const float* qkv, size_t stride, const float* cos_sin, int rope_dims, const float* head_norms,
                       float eps, const int32_t* slots, int tokens, int heads, const PagedCache& cache, float* q);
   void attention(const float* q, int heads, const Scoring& scoring, std::span<const Span> spans,
                  const int32_t* page_table, size_t table_stride, const PagedCache& cache, Bf16* out);

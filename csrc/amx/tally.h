@@ -9,7 +9,7 @@ namespace kt {
 
 class Tally {
  public:
-  // After these words come [layers, experts]: the rows that chose each expert. kt_service/runner/worker/meter.py reads them.
+  // After these words come [layers, experts]: the rows that chose each expert. runner/worker/meter.py reads them.
   enum Word { kCalls, kNanoseconds, kExpertReads, kFirstExpert };
 
   explicit Tally(const Engine& engine) : engine_(engine) {}

@@ -212,7 +212,7 @@ def _client(
     try:
         for slot, adapter in enumerate(adapters, 1):
             with packed_file(adapter, arena.layout) as memfd:
-                client.seat(slot, server.add_adapter(number, memfd))
+                client.set_slot(slot, server.add_adapter(number, memfd))
     except RequestError as error:
         raise StartError(f"--adapters: {error.problem}") from None
     os.sched_setaffinity(0, spare or allowed)

@@ -34,7 +34,7 @@ class Service:
         self.resources, self.pools = resources, len(threads)
 
     def connect(self, sleeps, rows=MAX_ROWS, top_k=TOP_K, **options):
-        """Returns a client, its number, and the sidecar's end of its lifeline."""
+        """Returns a client, its number, and the sidecar's end of its connection."""
         ours, theirs = map(self.resources.enter_context, socket.socketpair())
         with os.fdopen(os.memfd_create("test", os.MFD_ALLOW_SEALING)) as mailbox:
             number = self.server.attach(mailbox.fileno(), rows, top_k)
@@ -106,11 +106,11 @@ def test_a_ruined_header_harms_no_other_client(service):
 
 
 def test_a_wait_ends_when_the_sidecar_is_gone(service):
-    client, number, lifeline = service.connect(True)
+    client, number, connection = service.connect(True)
     other = service.connect(True)[0]
     service.server.detach(number)
     service.check_calls(other, 0, 2)  # by now the server has let go of the first mailbox
-    lifeline.close()
+    connection.close()
     call(client, 0, *random_batch(np.random.default_rng(0), [2, 2], HIDDEN))
     assert client.failure not in (0, _engine.REFUSED)
 
@@ -152,19 +152,19 @@ def test_each_client_has_its_own_adapters_and_seats(service):
     one, ones_factors = service.add_adapter(first_box, 8)
     other, others_factors = service.add_adapter(second_box, 24)
     assert one == other
-    first.seat(1, one)
-    second.seat(2, other)
+    first.set_slot(1, one)
+    second.set_slot(2, other)
     service.check_calls(first, 0, 3, [ones_factors, None])
     service.check_calls(second, 0, 3, [None, others_factors])
     service.check_calls(second, 1, 2)  # the last request's slots are still in the mailbox
-    second.seat(2, 0)
+    second.set_slot(2, 0)
     service.check_calls(second, 2, 2, [None, None])
 
 
 def test_adapters_come_and_go_while_requests_run(service):
     client, mailbox, _ = service.connect(True)
     number, factors = service.add_adapter(mailbox, 16)
-    client.seat(1, number)
+    client.set_slot(1, number)
     with ThreadPoolExecutor(1) as thread:
         calls = thread.submit(service.check_calls, client, 0, 30, [factors])
         while not calls.done():
@@ -178,7 +178,7 @@ def test_an_adapter_that_is_removed_under_a_request_is_used_whole_or_refused(ser
     for delay in (0, 1e-5, 1e-4, 1e-3):
         client, mailbox, _ = service.connect(True)
         number, factors = service.add_adapter(mailbox, 16)
-        client.seat(1, number)
+        client.set_slot(1, number)
         client.submit(0, *batch, slots)
         time.sleep(delay)
         service.server.remove_adapter(mailbox, number)
@@ -194,7 +194,7 @@ def test_an_adapter_that_is_removed_under_a_request_is_used_whole_or_refused(ser
 @pytest.mark.parametrize("slot", [0, _engine.MAX_SLOTS + 1])
 def test_a_slot_out_of_range_has_no_seat(service, slot):
     with pytest.raises(ValueError, match="slots are 1 to 64"):
-        service.connect(True)[0].seat(slot, 0)
+        service.connect(True)[0].set_slot(slot, 0)
 
 
 def test_the_host_can_end_a_wait_and_the_mailbox_serves_again_under_the_next_server(service):

@@ -39,7 +39,7 @@ class Target:
             return self._open_damaged(rng)
         with ExitStack() as self._service.resources:
             client, mailbox, _ = self._service.connect(True)
-            client.seat(1, self._service.add_adapter(mailbox, 4)[0])
+            client.set_slot(1, self._service.add_adapter(mailbox, 4)[0])
             call(client, 1, *self._batch, np.arange(len(self._batch[0]), dtype=np.int32) % 2)
             assert not client.failure
             words = words_of(client)

@@ -41,7 +41,7 @@ class Embedding:
     site: LoRASite
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
-        """FP32 [tokens, hidden]."""
+        """Returns FP32 [tokens, hidden]."""
         return batch.with_embeds(self.look_up(batch.token_ids, batch.lora_slots))
 
     def look_up(self, ids: Tensor, lora_slots: LoRASlots | None) -> Tensor:

@@ -116,7 +116,7 @@ class CausalLM(Protocol):
         """Gives the residual that enters the first layer."""
 
     def head(self, residual: Tensor, delta: Tensor, lora_slots: LoRASlots | None) -> Tensor:
-        """FP32 logits [tokens, vocabulary]."""
+        """Returns FP32 logits [tokens, vocabulary]."""
 
     def load_layer(self, load: Any, number: int) -> Layer:
         """Builds one layer. `load` is a Loader, which this module cannot import."""

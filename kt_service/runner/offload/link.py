@@ -97,7 +97,7 @@ class ExpertLink(ABC):
             for added in self._adapters.values():
                 added.number = self._channel.add_adapter(added.file)
             for slot, held in self._slots.items():
-                self._client.seat(slot, held.number if held else 0)
+                self._client.set_slot(slot, held.number if held else 0)
 
     def add_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> _engine.PackedAdapter:
         """Packs its routed part and gives that to the sidecar. Any thread may, while steps run.
@@ -127,7 +127,7 @@ class ExpertLink(ABC):
     def set_slot(self, slot: int, packed: _engine.PackedAdapter | None) -> None:
         """No step under way may use the slot. The tokens of an empty one get the base model's experts."""
         self._slots[slot] = added = None if packed is None else self._adapters[packed]
-        self._client.seat(slot, added.number if added else 0)
+        self._client.set_slot(slot, added.number if added else 0)
 
     def begin_step(self) -> None:
         self._open_steps += 1

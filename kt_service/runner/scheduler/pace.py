@@ -27,8 +27,8 @@ class PrefillPacer:
             return bool(self._turn_layers)
         prefill = max(self._turn_seconds, self._turn_layers * self._layer_seconds)
         next_gap = prefill + self._layer_seconds + self._decode_seconds
-        least_prefill = self._decode_seconds * PREFILL_SHARE / (1 - PREFILL_SHARE)
+        min_prefill = self._decode_seconds * PREFILL_SHARE / (1 - PREFILL_SHARE)
         # Both limits get the margin, unless there is no room for it between them.
         return any(
-            margin * next_gap > LONGEST_GAP_SECONDS and prefill >= margin * least_prefill for margin in (MARGIN, 1)
+            margin * next_gap > LONGEST_GAP_SECONDS and prefill >= margin * min_prefill for margin in (MARGIN, 1)
         )

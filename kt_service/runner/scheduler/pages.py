@@ -139,8 +139,8 @@ class PageAllocator:
         self.tree = PrefixTree(self.pools)
         self.whole_groups = [group for group in self.pools if size.is_whole(group)]
         self._sliding = [group for group in self.pools if group.window and not size.is_whole(group)]
-        self._most_unused = THRIFTY_SHARE * size.tokens / PAGE_TOKENS if is_thrifty else math.inf
-        self._most_snapshots = 2 * size.snapshots if is_thrifty else math.inf
+        self._max_unused = THRIFTY_SHARE * size.tokens / PAGE_TOKENS if is_thrifty else math.inf
+        self._max_snapshots = 2 * size.snapshots if is_thrifty else math.inf
 
     @property
     def free(self) -> int:
@@ -160,11 +160,11 @@ class PageAllocator:
         pool, tree = self.pools[group], self.tree
         while pool.would_grow:
             if group in self.whole_groups:
-                if pool.free and (group != FULL or len(tree.unused) <= self._most_unused):
+                if pool.free and (group != FULL or len(tree.unused) <= self._max_unused):
                     break
                 tree.evict_node()
             else:
-                if pool.free and len(tree.snapshots) <= self._most_snapshots:
+                if pool.free and len(tree.snapshots) <= self._max_snapshots:
                     break
                 tree.evict_snapshot()
         return pool.take()

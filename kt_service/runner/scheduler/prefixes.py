@@ -161,8 +161,8 @@ class PrefixCache:
         own = [(g, sequence.pages[g][end // g.page_tokens - 1]) for g in self._whole if end % g.page_tokens == 0]
         node = self._tree.grow(_root(sequence), path, sequence.token_ids[end - PAGE_TOKENS : end], own)
         if node.pages is not own:  # another sequence was first, so this one reads those pages from now on
-            for (group, twin), (_, page) in zip(own, node.pages, strict=True):
-                self._allocator.pools[group].give_back(twin)
+            for (group, duplicate), (_, page) in zip(own, node.pages, strict=True):
+                self._allocator.pools[group].give_back(duplicate)
                 sequence.pages[group][end // group.page_tokens - 1] = page
 
     def _keep(self, claim: Claim, position: int, snapshot: Pages) -> None:

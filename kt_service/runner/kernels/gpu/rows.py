@@ -84,7 +84,7 @@ def _activate(gate_up, out, width, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr
 
 @triton.jit
 def gated(gate, up, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr):
-    """The activation, in FP32."""
+    """Returns the activation, in FP32."""
     if LIMIT > 0:
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
