@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -15,6 +16,7 @@ if modules := os.environ.get("KT_TEST_MODULES"):  # a sanitized build
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    logging.getLogger("kt_service").propagate = True  # for caplog
     if item.get_closest_marker("gpu"):
         import torch
 

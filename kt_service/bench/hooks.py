@@ -38,6 +38,7 @@ def reroute(runner: Runner, choose: ChooseExperts) -> None:
     executors.dispatch = lambda *arguments: Rerouted(dispatch(*arguments), choose)
     if graphs := runner.graphs:
         graphs.close()
+        runner.graphs = None  # or a failed recording would leave them to be closed again
         runner.record_graphs(graphs.sizes)
 
 

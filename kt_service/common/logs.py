@@ -23,7 +23,7 @@ class _Stderr(logging.Handler):
 
 
 def log_by_default() -> None:
-    """Shows progress as well as warnings. The program's own level and handlers win, whenever it sets them."""
+    """Shows progress as well as warnings. A level on this logger wins, and so do the program's own handlers."""
     _logger.addHandler(_Stderr(is_fallback=True))
     _logger.setLevel(_logger.level or logging.INFO)
 
@@ -31,3 +31,4 @@ def log_by_default() -> None:
 def log_to_stderr() -> None:
     """For our own processes, where a library that sets up logging must not take the messages away."""
     _logger.handlers = [_Stderr(is_fallback=False)]
+    _logger.propagate = False
