@@ -115,10 +115,12 @@ class Model(Replies):
         if syntax and (tags := syntax.tags):
             following = (tags.before_key, "".join(syntax.after_arguments), syntax.after_arguments[0])
             endings += [padding + tags.value_end + marker for marker in following for padding in ("", tags.padding)]
-        while len(ids) < 10_000:
+        while len(ids) < 50_000:
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
             assert not matcher.is_error(), (self.tokenizer.decode(ids), matcher.get_error())
-            step = self.tokenizer.encode(draws.choice(endings), add_special_tokens=False)
+            # An open object ends only once its required keys have been drawn, so a long reply favours the words.
+            choices = words if words and len(ids) > 1000 and draws.random() < 0.8 else endings
+            step = self.tokenizer.encode(draws.choice(choices), add_special_tokens=False)
             if draws.random() > 0.3 or not allowed[step[0]] or matcher.validate_tokens(step) < len(step):
                 step = draws.choices(range(len(weights)), (weights * allowed).tolist())
             if step == [self.vocabulary.eos_token]:
