@@ -17,11 +17,11 @@ def run(*words):
 
 
 def test_percentiles_and_throughput():
-    streams = [serve.Stream(0, [1, 1.5, 2], cached_tokens=16), serve.Stream(1, [4, 4.5, 5], cached_tokens=48)]
+    streams = [serve.TimedStream(0, [1, 1.5, 2], cached_tokens=16), serve.TimedStream(1, [4, 4.5, 5], cached_tokens=48)]
     line = serve.summarize(streams)
     assert (line["first_token_p50_ms"], line["first_token_p90_ms"], line["per_token_p99_ms"]) == (2000, 2800, 500)
     assert (line["output_tok_s"], line["cached_tokens"]) == (1.2, 32)
-    assert serve.summarize([serve.Stream(0, [1])])["per_token_p50_ms"] is None
+    assert serve.summarize([serve.TimedStream(0, [1])])["per_token_p50_ms"] is None
 
 
 def test_no_server_is_a_clear_error():
