@@ -1,10 +1,8 @@
-"""Copies whole experts from the arena into banks on the GPU, beside its other work, and streams them through two."""
+"""Copies whole experts from the arena into banks on the GPU, beside its other work."""
 
 import ctypes
 import logging
 from abc import ABC, abstractmethod
-from collections import deque
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +11,7 @@ from torch import Tensor
 
 from kt_service import _engine
 from kt_service.common.progress import with_progress
-from kt_service.runner.kernels.experts import Work
-from kt_service.runner.offload.stream import CudaStream, Event, Stream
+from kt_service.runner.offload.stream import CudaStream, Stream
 
 logger = logging.getLogger(__name__)
 
@@ -127,55 +124,3 @@ class CudaCopier(Copier):
         _cuda.copy_runs(
             self._weights.ctypes.data, bank.data_ptr(), bank.stride(0), runs.tolist(), self._relay, self._stream_handle
         )
-
-
-@dataclass
-class Buffer:
-    bank: Tensor
-    slot_of: Tensor
-    ready: Event  # it has been filled, or it is no longer read
-
-
-class Staging:
-    """Streams experts through two buffers on the GPU: one is filled while the other is computed on."""
-
-    def __init__(self, stream: Stream, copier: Copier, slots: int) -> None:
-        self._stream, self._copier, self._slots = stream, copier, slots
-        tables = torch.empty(2, copier.layout.experts, dtype=torch.int32, device=stream.device)
-        self.buffers = [Buffer(copier.new_bank(slots), table, stream.record_event()) for table in tables]
-        self._free = deque(self.buffers)
-        self._filled: deque[Buffer] = deque()
-        self._wanted: deque[np.ndarray] = deque()
-        self._layer = self.experts_moved = 0
-
-    def fetch(self, layer: int, experts: np.ndarray, min_groups: int = 1) -> None:
-        """Starts the copies that the next `run` needs, and forgets those of an abandoned prefill."""
-        self._free.extend(self._filled)
-        self._filled.clear()
-        groups = np.array_split(np.sort(experts), max(min_groups, -(-len(experts) // self._slots)))
-        self._layer, self._wanted = layer, deque(group for group in groups if len(group))
-        self._fill()
-
-    def run(self, work: Work) -> None:
-        while self._filled:
-            buffer = self._filled.popleft()
-            self._stream.wait_event(buffer.ready)
-            work.run(buffer.bank, buffer.slot_of)
-            buffer.ready = self._stream.record_event()
-            self._free.append(buffer)
-            self._fill()
-
-    def _fill(self) -> None:
-        copier = self._copier
-        while self._free and self._wanted:
-            buffer, experts = self._free.popleft(), self._wanted.popleft()
-            slots = np.arange(len(experts))
-            slot_of = np.full(copier.layout.experts, -1)
-            slot_of[experts] = slots
-            copier.stream.wait_event(buffer.ready)
-            # From the other stream, this small copy could wait behind a large one, and the computing with it.
-            copier.stream.write(buffer.slot_of, slot_of)
-            copier.copy(buffer.bank, self._layer * copier.layout.experts + experts, slots)
-            buffer.ready = copier.stream.record_event()
-            self._filled.append(buffer)
-            self.experts_moved += len(experts)

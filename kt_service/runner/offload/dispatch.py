@@ -1,4 +1,4 @@
-"""Sends each chosen expert to one executor: the sidecar, the resident bank, or the staging buffers."""
+"""Sends each chosen expert to one executor: the resident bank, the sidecar, or the GPU across PCIe."""
 
 import math
 from collections.abc import Callable
@@ -10,11 +10,10 @@ from torch import Tensor
 
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.experts import Deltas, GroupedExperts, Work
-from kt_service.runner.offload.copier import Copier, Staging
+from kt_service.runner.offload.copier import Copier
 from kt_service.runner.offload.factors import GpuAdapters
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.resident import ResidentExperts
-from kt_service.runner.offload.stream import upload
 
 TakeShare = Callable[[Tensor, int, float], tuple[Tensor, Tensor]]
 
@@ -23,10 +22,6 @@ TRIAL_BYTES = 2 << 30  # of experts in one trial: several times the largest L3 c
 MAX_TRIAL_LAYERS = 64
 MIN_GAIN = 0.03  # less may be noise
 SkipResident = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-# From this many choices for each expert, so few go unchosen that waiting for the routing costs more than they do.
-FETCH_AHEAD_CHOICES = 128
-MIN_GROUPS = 4  # without another layer's copies to hide behind, a layer's computing overlaps its own
 
 
 @dataclass
@@ -79,7 +74,6 @@ class GpuExperts:
     grouped: GroupedExperts
     skip_resident: SkipResident
     resident: ResidentExperts | None
-    staging: Staging | None
     factors: GpuAdapters | None = None
     group: Group = field(default_factory=Group)
     pulling: Pulling | None = None
@@ -113,16 +107,13 @@ class Dispatch:
     """One step's routed experts. They are asked for layer by layer, while the resident set stays as it is.
     With several ranks, each gives the sum over its own experts, and the leader adds the sidecar's.
 
-    Unless it streams, it reads nothing on the host, so a graph can hold it.
+    It reads nothing on the host, so a graph can hold it.
     """
 
     link: ExpertLink
     gpu: GpuExperts | None = None
-    streamed_share: float = 0.0  # of the chosen experts that are not resident; the sidecar takes the others
     padding: Tensor | None = None  # int32 [tokens, 1]: -1 for a padding token, else 0
     slots: Tensor | None = None  # int32 [tokens]: each token's LoRA slot, or 0
-    may_fetch_ahead: bool = True
-    _fetched_ahead: bool = field(default=False, init=False)
 
     def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         if self.padding is not None:
@@ -130,8 +121,8 @@ class Dispatch:
         self._gpu_sums: Tensor | None = None
         self._posted = False
         gpu = self.gpu
-        pulling = gpu.pulling if gpu and gpu.pulling and not self.streamed_share and gpu.pulling.suits(ids) else None
-        if gpu is None or not (gpu.resident or self.streamed_share or pulling):
+        pulling = gpu.pulling if gpu and gpu.pulling and gpu.pulling.suits(ids) else None
+        if gpu is None or not (gpu.resident or pulling):
             return self._post(layer, x, ids, weights)
 
         resident, rest = gpu.resident, ids
@@ -139,17 +130,13 @@ class Dispatch:
             rest = gpu.skip_resident(ids, resident.slot_of[layer], resident.counts[layer])
         if pulling:
             rest, pulled = pulling.split(rest)
-        if not self.streamed_share and not (resident and resident.is_whole):
+        if not (resident and resident.is_whole):
             self._post(layer, x, rest, weights)
         work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
         if resident:
             work.run(resident.bank, resident.own_slot_of[layer])
         if pulling:
             pulling.run(work, layer, pulled)
-        if self.streamed_share == 1 and self.may_fetch_ahead and ids.numel() >= FETCH_AHEAD_CHOICES * gpu.experts:
-            self._stream_all(gpu, layer, work)
-        elif self.streamed_share:
-            self._stream_chosen(gpu, layer, work, x, rest, weights)
         self._gpu_sums = work.finish()
 
     def wait(self) -> Tensor:
@@ -161,25 +148,3 @@ class Dispatch:
     def _post(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         self.link.submit(layer, x, ids, weights, self.slots)
         self._posted = True
-
-    def _stream_all(self, gpu: GpuExperts, layer: int, work: Work) -> None:
-        assert gpu.staging
-        if not self._fetched_ahead:
-            gpu.staging.fetch(layer, gpu.absent(layer))
-        gpu.staging.run(work)
-        self._fetched_ahead = layer + 1 < gpu.grouped.layout.layers
-        if self._fetched_ahead:
-            gpu.staging.fetch(layer + 1, gpu.absent(layer + 1))
-
-    def _stream_chosen(self, gpu: GpuExperts, layer: int, work: Work, x: Tensor, ids: Tensor, weights: Tensor) -> None:
-        assert gpu.staging
-        chosen = ids.cpu().numpy()
-        tokens_of = np.bincount(chosen[chosen >= 0], minlength=gpu.experts)
-        # A copy takes as long for any expert, and the CPU longer for one with many tokens.
-        streamed = np.argsort(-tokens_of, kind="stable")[: round(self.streamed_share * np.count_nonzero(tokens_of))]
-        streamed = gpu.group.agree(streamed)  # or a near tie in one rank's routing could shift every share
-        if self.streamed_share < 1:
-            rest = np.where(np.isin(chosen, streamed), -1, chosen)
-            self._post(layer, x, upload(rest, torch.int32, x.device), weights)
-        gpu.staging.fetch(layer, gpu.group.share_of(np.sort(streamed)), MIN_GROUPS)
-        gpu.staging.run(work)

@@ -13,7 +13,7 @@ from kt_service.checkpoint.config import ModelConfig
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.torch_backend import TorchBackend
-from kt_service.runner.offload.copier import Copier, CudaCopier, Staging
+from kt_service.runner.offload.copier import Copier, CudaCopier
 from kt_service.runner.offload.dispatch import (
     Dispatch,
     GpuExperts,
@@ -28,6 +28,7 @@ from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.placement import Profile
 from kt_service.runner.offload.resident import ResidentExperts
 from kt_service.runner.offload.stream import Stream
+from kt_service.runner.offload.streaming import Staging, StreamedDispatch
 from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, measure
 
 
@@ -103,7 +104,7 @@ class Executors:
             self._factors = GpuAdapters(self._stream, copier, grouped, plan.spare_bytes)
             self._resources.callback(self._factors.close)
         grouped.warm_up()
-        self._gpu = GpuExperts(grouped, skip_resident, self.resident, self.staging, self._factors, self._group)
+        self._gpu = GpuExperts(grouped, skip_resident, self.resident, self._factors, self._group)
 
     def set_pulling(
         self, take_share: TakeShare, share: float | None, graph_seconds: Callable[[Callable[[], object]], float]
@@ -131,13 +132,13 @@ class Executors:
         self.paths.append(f"in decode, the GPU pulls {pulling.share:.0%} of the sidecar's experts across PCIe{how}")
 
     def set_switch(self, threshold: int | None, step_tokens: int, prefill_tokens: int) -> None:
-        if self.staging is None:
+        if self._gpu is None or self.staging is None:
             self.paths.append("no streamed prefill")
             return
         if threshold:
             self.switch = Threshold(threshold)
         else:
-            timings = measure(self.dispatch(), self._stream, step_tokens)
+            timings = measure(self._gpu, self.link, self.staging, self._stream, step_tokens)
             self.switch = MeasuredSwitch(timings, prefill_tokens)
         start = f"from {self.switch.point:,} tokens" if self.switch.point else "never beats the CPU"
         self.paths.append(f"streamed prefill {start}{'' if threshold else ' (measured)'}, {prefill_tokens:,} at once")
@@ -168,8 +169,11 @@ class Executors:
 
     def dispatch(
         self, streamed_share: float = 0.0, padding: Tensor | None = None, slots: Tensor | None = None
-    ) -> Dispatch:
-        return Dispatch(self.link, self._gpu, streamed_share, padding, slots)
+    ) -> Dispatch | StreamedDispatch:
+        if not streamed_share:
+            return Dispatch(self.link, self._gpu, padding, slots)
+        assert self._gpu and self.staging
+        return StreamedDispatch(self.link, self._gpu, self.staging, streamed_share, padding, slots)
 
     def refresh_experts(self) -> None:
         """Has every rank copy its resident experts in again. Call it on rank 0 once the arena has changed."""

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from kt_service.runner.offload.dispatch import Dispatch
+from kt_service.runner.offload.dispatch import Dispatch, GpuExperts
+from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.stream import Stream
+from kt_service.runner.offload.streaming import Staging, StreamedDispatch
 
 MIN_TOKENS = 16
 CLEAR_LEAD = 4  # once streaming is this many times as fast, the sidecar is timed no further
@@ -56,13 +58,12 @@ class MeasuredSwitch:
 Switch = Threshold | MeasuredSwitch
 
 
-def measure(dispatch: Dispatch, stream: Stream, step_tokens: int) -> list[Timing]:
+def measure(gpu: GpuExperts, link: ExpertLink, staging: Staging, stream: Stream, step_tokens: int) -> list[Timing]:
     """Times each path on random tokens with uniform routing, in the same layers, since resident shares may differ.
 
     All ranks stream at once, as they will, and the slowest counts.
     """
-    assert dispatch.gpu
-    grouped, group = dispatch.gpu.grouped, dispatch.gpu.group
+    grouped, group = gpu.grouped, gpu.group
     layout = grouped.layout
     layers = layout.layers // 3, 2 * layout.layers // 3  # in turn, so that weights come from DRAM
     generator = torch.Generator(stream.device).manual_seed(0)
@@ -71,16 +72,16 @@ def measure(dispatch: Dispatch, stream: Stream, step_tokens: int) -> list[Timing
         return torch.randn(shape, dtype=torch.float32, device=stream.device, generator=generator)
 
     def seconds(layer: int, tokens: int, share: float) -> float:
-        experts = replace(dispatch, streamed_share=share, may_fetch_ahead=False)
+        experts = StreamedDispatch(link, gpu, staging, share, may_fetch_ahead=False) if share else Dispatch(link, gpu)
         weights, ids = random(tokens, layout.experts).topk(grouped.top_k)
         inputs = random(tokens, layout.hidden).bfloat16(), ids.int(), weights
         stream.synchronize()
         start = time.perf_counter()
-        dispatch.link.begin_step()
+        link.begin_step()
         experts.submit(layer, *inputs)
         experts.wait()
         stream.synchronize()
-        dispatch.link.end_step()
+        link.end_step()
         return float(max(group.gather(time.perf_counter() - start)))
 
     return climb(lambda tokens, share: min(seconds(layer, tokens, share) for layer in layers), step_tokens)

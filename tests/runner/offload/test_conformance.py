@@ -15,7 +15,7 @@ from kt_service.runner.kernels import experts as plain
 from kt_service.runner.kernels.experts import GroupedExperts, skip_resident, take_share
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
-from kt_service.runner.offload import copier, dispatch, executors, popularity
+from kt_service.runner.offload import copier, executors, popularity, streaming
 from kt_service.runner.offload.executors import Executors, ExpertPlan
 from kt_service.runner.offload.factors import IN_PLACE, ON_THE_GPU, PINNED_COPY
 from kt_service.runner.offload.stream import open_stream
@@ -130,7 +130,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
     grouped.warm_up = lambda: None  # slow in the interpreter
     stream = open_stream(device) if device.type == "cuda" else LateStream(device)
     with pytest.MonkeyPatch.context() as patch, closing(Executors(link, stream)) as all_three:
-        patch.setattr(dispatch, "FETCH_AHEAD_CHOICES", 0 if ahead else 1000)
+        patch.setattr(streaming, "FETCH_AHEAD_CHOICES", 0 if ahead else 1000)
         if device.type == "cpu":
             patch.setattr(executors, "CudaCopier", lambda arena, device: LateCopier(arena, stream))
             grouped = Watched(grouped, stream)
