@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kt_service.runner.kernels.gpu import attention
+from kt_service.runner.kernels.gpu import attention, prefill_attention
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, AttentionScoring, KVPages, TorchBackend
 from kt_service.runner.scheduler.groups import SPARE_PAGE
@@ -102,6 +102,7 @@ def test_rope_and_cache(kernels, heads, kv_heads, dim, rope_dims, has_norms):
 )
 def test_attention(kernels, monkeypatch, step, heads, kv_heads, dim, window, cap, has_sinks, full_grid):
     monkeypatch.setattr(attention, "FULL_GRID", full_grid)  # 1 splits nothing
+    monkeypatch.setattr(prefill_attention, "FULL_GRID", full_grid)
     scoring = AttentionScoring(2 / dim**0.5, window, cap, torch.randn(heads) + 3 if has_sinks else None)
     check_attention(kernels, heads, scoring, *scattered_step(*STEPS[step], kv_heads, dim, window))
 
@@ -152,7 +153,7 @@ def test_they_compile_once_to_wide_loads_and_tensor_cores(target, heads, kv_head
             qkv, cos_sin = torch.empty(sum(rows), (heads + 2 * kv_heads) * dim), torch.empty(sum(rows), rope_dims)
             q = backend.rope_and_cache(qkv, cos_sin, torch.empty(2, dim), 1e-6, batch, cache)
             backend.attention(q, scoring, batch, cache)
-    assert [kernel.name for kernel in kernels] == ["_rope_and_cache", "_attend", "_join", "_attend"]
+    assert [kernel.name for kernel in kernels] == ["_rope_and_cache", "_attend", "_join", "_attend_prompts"]
     for kernel in kernels[1::2]:
         code = machine_code(kernel)
         assert ("HMMA" in code or "HGMMA" in code) and "LDGSTS.E.BYPASS.128" in code and "LDG.E.U16" not in code

@@ -1,4 +1,4 @@
-"""Causal GQA over the paged cache, for prefill and decode alike, and the write to that cache.
+"""Causal GQA over the paged cache, for decode, and the write to that cache.
 
 A query is one head of one token. A program takes a tile of one sequence's queries that share a KV head, and folds
 blocks of keys into a running softmax. Where that makes too few programs to fill the GPU, as in decode, each tile's
@@ -14,14 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.gpu.prefill_attention import NO_SCORE, pages_of, prefill_attention
 from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, join_splits
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
 
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 
-NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet subtracts no infinities
-SEARCH_BLOCK = tl.constexpr(128)
 ROPE_ITEMS = 1024  # values that one program rotates
 
 
@@ -31,35 +30,31 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def choose_tiling(block_dims: int, group: int, is_decode: bool) -> Tiling:
+def choose_tiling(block_dims: int, group: int) -> Tiling:
     """Tiles fit the registers, and 99 KB of shared memory: the queries, and up to three blocks of the cache."""
-    if is_decode:
-        return Tiling(block_of(group), 64 if block_dims <= 128 else 32, 4)
-    if block_dims > 128:
-        return Tiling(32, 32, 4)
-    return Tiling(128, 64 if block_dims <= 64 else 32, 8)
+    return Tiling(block_of(group), 64 if block_dims <= 128 else 32, 4)
 
 
 def attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
+    if not batch.is_decode:
+        return prefill_attention(q, scoring, batch, cache)
     tokens, heads, head_dim = q.shape
     sequences, kv_heads = len(batch.device_spans), cache.keys.shape[1]
     group, block_dims = heads // kv_heads, block_of(head_dim)
-    tiling = choose_tiling(block_dims, group, batch.is_decode)
-    tiles = sequences if batch.is_decode else (tokens * group - 1) // tiling.queries + sequences
+    tiling = choose_tiling(block_dims, group)
     max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
-    splits = min(MAX_SPLITS, math.ceil(max_keys / tiling.keys), max(1, FULL_GRID // (tiles * kv_heads)))
+    splits = min(MAX_SPLITS, math.ceil(max_keys / tiling.keys), max(1, FULL_GRID // (sequences * kv_heads)))
 
     out = torch.empty(tokens, heads * head_dim, dtype=torch.bfloat16, device=q.device)
     parts = torch.empty(tokens * heads if splits > 1 else 0, splits, head_dim, dtype=torch.float32, device=q.device)
     log_totals = parts.new_empty(parts.shape[:2])
-    _attend[tiles, kv_heads, splits](
+    _attend[sequences, kv_heads, splits](
         q.contiguous(),
         cache.keys,
         cache.values,
         batch.page_table,
         batch.page_table.stride(0),
         batch.device_spans,
-        sequences,
         float(scoring.scale),
         scoring.sinks,
         out,
@@ -67,7 +62,6 @@ def attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KV
         log_totals,
         WINDOW=scoring.window,
         CAP=float(scoring.cap),
-        IS_DECODE=batch.is_decode,
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
@@ -83,7 +77,7 @@ def attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KV
     return out
 
 
-@triton.jit(do_not_specialize=["table_stride", "sequences"], do_not_specialize_on_alignment=["page_table", "spans"])
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["page_table", "spans"])
 def _attend(
     q,
     keys,
@@ -91,7 +85,6 @@ def _attend(
     page_table,
     table_stride,
     spans,
-    sequences,
     scale,
     sinks,
     out,
@@ -99,7 +92,6 @@ def _attend(
     log_totals,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
-    IS_DECODE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -108,12 +100,8 @@ def _attend(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
 ):
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if IS_DECODE:
-        sequence, first_query = tile, 0
-    else:
-        sequence, first_query = _locate(tile, spans, sequences, GROUP, BLOCK_QUERIES)
+    sequence, first_query = tl.program_id(0), 0
     first_token = tl.load(spans + 3 * sequence)
     tokens = tl.load(spans + 3 * sequence + 1)
     length = tl.load(spans + 3 * sequence + 2)
@@ -147,31 +135,25 @@ def _attend(
     key_places = keys + (kv_head * HEAD_DIM + dims[:, None]) * PAGE + within[None, :]
     value_places = values + (kv_head * PAGE + within[:, None]) * HEAD_DIM + dims[None, :]
     factor = (CAP if CAP > 0 else scale) * LOG2_E
-    # The blocks that every query sees whole have a loop of their own, without masks.
-    ONE_LOOP: tl.constexpr = IS_DECODE or WINDOW > 0
-    edge = first_block if ONE_LOOP else tl.minimum(tl.maximum((first_position + 1) // BLOCK_KEYS, first_block), stop)
-    for MASKED in tl.static_range(1 if ONE_LOOP else 0, 2):
-        # Pages are looked up a block ahead, or the compiler would spend one of its two stages of prefetch on them.
-        pages = _pages_of(edge if MASKED else first_block, table, end, PAGE, BLOCK_KEYS)
-        for block in range(edge if MASKED else first_block, stop if MASKED else edge):
-            places = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-            starts = pages.to(tl.int64) * (KV_HEADS * PAGE * HEAD_DIM)
-            pages = _pages_of(block + 1, table, end, PAGE, BLOCK_KEYS)
-            # Keys are read by whole pages, which keeps the loads wide. An unwanted one spoils only its own score.
-            scores = tl.dot(tile_q, tl.load(key_places + starts[None, :], dims[:, None] < HEAD_DIM, 0.0))
-            if CAP > 0:
-                scores = 2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1  # tanh
-            wanted = dims[None, :] < HEAD_DIM
-            if MASKED:
-                wanted &= ((oldest <= places) & (places < end))[:, None]
-                ages = positions[:, None] - places[None, :]
-                scores = tl.where((ages >= 0) & (ages < WINDOW) if WINDOW else ages >= 0, scores, -float("inf"))
-            block_values = tl.load(value_places + starts[:, None], wanted, 0.0)
-            new_best = tl.maximum(best, tl.max(scores, 1) * factor)
-            weights, decay = tl.exp2(scores * factor - new_best[:, None]), tl.exp2(best - new_best)
-            total = total * decay + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(tl.bfloat16), block_values, mixed * decay[:, None])
-            best = new_best
+    # Pages are looked up a block ahead, or the compiler would spend one of its two stages of prefetch on them.
+    pages = pages_of(first_block, table, end, PAGE, BLOCK_KEYS)
+    for block in range(first_block, stop):
+        places = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+        starts = pages.to(tl.int64) * (KV_HEADS * PAGE * HEAD_DIM)
+        pages = pages_of(block + 1, table, end, PAGE, BLOCK_KEYS)
+        # Keys are read by whole pages, which keeps the loads wide. An unwanted one spoils only its own score.
+        scores = tl.dot(tile_q, tl.load(key_places + starts[None, :], dims[:, None] < HEAD_DIM, 0.0))
+        if CAP > 0:
+            scores = 2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1  # tanh
+        wanted = (dims[None, :] < HEAD_DIM) & ((oldest <= places) & (places < end))[:, None]
+        ages = positions[:, None] - places[None, :]
+        scores = tl.where((ages >= 0) & (ages < WINDOW) if WINDOW else ages >= 0, scores, -float("inf"))
+        block_values = tl.load(value_places + starts[:, None], wanted, 0.0)
+        new_best = tl.maximum(best, tl.max(scores, 1) * factor)
+        weights, decay = tl.exp2(scores * factor - new_best[:, None]), tl.exp2(best - new_best)
+        total = total * decay + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(tl.bfloat16), block_values, mixed * decay[:, None])
+        best = new_best
 
     mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
     if splits == 1:
@@ -179,29 +161,6 @@ def _attend(
     else:
         tl.store(parts + (indices[:, None] * splits + split) * HEAD_DIM + dims[None, :], mixed, inside)
         tl.store(log_totals + indices * splits + split, best + tl.log2(total), live)
-
-
-@triton.jit
-def _pages_of(block, table, end, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr):
-    """Each key's page. Read as a vector, the table would cost every thread a load for each of its keys."""
-    numbers, pages = tl.arange(0, BLOCK_KEYS) // PAGE, tl.zeros((BLOCK_KEYS,), tl.int32)
-    for number in tl.static_range(BLOCK_KEYS // PAGE):
-        page = tl.load(table + tl.minimum(block * (BLOCK_KEYS // PAGE) + number, (end - 1) // PAGE))
-        pages = tl.where(numbers == number, page, pages)
-    return pages
-
-
-@triton.jit
-def _locate(tile, spans, sequences, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
-    """A tile's sequence, and its first query there. Each sequence is allowed one tile more than its queries fill."""
-    sequence, first_tile = 0, 0
-    for start in range(0, sequences, SEARCH_BLOCK):
-        numbers = start + tl.arange(0, SEARCH_BLOCK)
-        first_tiles = tl.load(spans + 3 * numbers, numbers < sequences, 0) * GROUP // BLOCK_QUERIES + numbers
-        has_begun = (numbers < sequences) & (first_tiles <= tile)
-        sequence = tl.maximum(sequence, tl.max(tl.where(has_begun, numbers, 0)))
-        first_tile = tl.maximum(first_tile, tl.max(tl.where(has_begun, first_tiles, 0)))
-    return sequence, (tile - first_tile) * BLOCK_QUERIES
 
 
 def rope_and_cache(
