@@ -42,8 +42,10 @@ class GroupedExperts(ExpertShapes):
     def in_arena(self) -> list[PackedMatrix]:
         return [describe(self.layout, is_down, in_arena=True) for is_down in (False, True)]
 
-    def start(self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
-        return Work(self, x.contiguous(), ids.contiguous(), weights.contiguous(), deltas, len(x))
+    def start(
+        self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None, into: Tensor | None = None
+    ) -> "Work":
+        return Work(self, x.contiguous(), ids.contiguous(), weights.contiguous(), deltas, into, len(x))
 
     def warm_up(self) -> None:
         layout, device = self.layout, self.device
@@ -54,7 +56,7 @@ class GroupedExperts(ExpertShapes):
         max_few_rows = MANY_ROWS * layout.experts // self.top_k
         for deltas in (None, *adapted):
             for rows in (max_few_rows, max_few_rows + 1):
-                Work(self, x, ids, ids.float(), deltas, rows).run(bank, ids.new_full((layout.experts,), -1))
+                Work(self, x, ids, ids.float(), deltas, None, rows).run(bank, ids.new_full((layout.experts,), -1))
 
     def scratch_bytes(self, rows: int) -> int:
         rounding = 6 << 20  # torch may give each of the six tensors up to 1 MiB more
@@ -89,7 +91,14 @@ class GroupedExperts(ExpertShapes):
 
 class Work:
     def __init__(
-        self, grouped: GroupedExperts, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None, tuned_rows: int
+        self,
+        grouped: GroupedExperts,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        deltas: Deltas | None,
+        into: Tensor | None,
+        tuned_rows: int,
     ) -> None:
         """Kernels are chosen as for `tuned_rows`."""
         self._grouped, self._tile = grouped, grouped.tile(tuned_rows)
@@ -97,7 +106,7 @@ class Work:
         layout, choices, places = grouped.layout, ids.numel(), grouped.wave_places(len(x), deltas is not None)
         self._waves = [(start, min(start + places, choices)) for start in range(0, choices, places)]
         self._inner, self._outputs = x.new_empty(places, layout.width), weights.new_empty(places, layout.hidden)
-        self._sums, self._sums_written = weights.new_empty(x.shape), False
+        self._sums, self._sums_written = weights.new_empty(x.shape) if into is None else into, into is not None
         self._starts, self._row_at, self._place_of = (ids.new_empty(n) for n in (layout.experts + 1, choices, choices))
         sort_choices[(layout.experts,)](
             ids, choices, self._starts, self._row_at, self._place_of, TOP_K=grouped.top_k, BLOCK=2048, num_warps=8
