@@ -89,6 +89,11 @@ class GpuExperts:
         """This rank's share of the experts that are resident on no rank."""
         return self.group.share_of(self.resident.absent(layer) if self.resident else np.arange(self.experts))
 
+    def note_prompt(self, layer: int, ids: Tensor) -> Tensor:
+        """Counts a streamed layer's choices, and gives the ids with -1 for the resident experts of all ranks."""
+        resident = self.resident
+        return self.skip_resident(ids, resident.slot_of[layer], resident.counts[layer]) if resident else ids
+
     def without_others(self, layer: int, ids: Tensor) -> Tensor:
         """Gives the ids with -1 for the experts that are resident on another rank."""
         if not self.resident or self.resident.other_slot_of is None:

@@ -11,6 +11,7 @@ from kt_service._engine import Layout, PackedAdapter
 from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.checkpoint.config import ModelConfig
 from kt_service.runner.distributed.group import Group
+from kt_service.runner.kernels.choices import skip_resident, take_share
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.copier import Copier, CudaCopier
@@ -18,8 +19,6 @@ from kt_service.runner.offload.dispatch import (
     Dispatch,
     GpuExperts,
     Pulling,
-    SkipResident,
-    TakeShare,
     best_share,
     trial_inputs,
 )
@@ -80,22 +79,29 @@ class Executors:
     def add_gpu(
         self,
         grouped: GroupedExperts,
-        skip_resident: SkipResident,
+        kernels: TorchBackend,
         plan: ExpertPlan,
         profile: Profile | None,
         rates: np.ndarray | None = None,
+        bank: Tensor | None = None,
     ) -> None:
-        """`rates` choose the first resident experts in place of the profile's."""
+        """`rates` choose the first resident experts in place of the profile's.
+
+        With a `bank`, the plan's slots are the fewest that it will have, and `resident.resize` changes their number.
+        """
         if (copier := self._copier) is None:
             return
         layout = copier.layout
-        if plan.resident_slots:
+        self._kernels = kernels
+        if bank is None and plan.resident_slots:
+            bank = copier.new_bank(plan.resident_slots)
+        if bank is not None:
             self.resident = ResidentExperts(
-                self._stream, copier, plan.resident_slots, grouped.top_k, profile, rates, self._group
+                self._stream, copier, bank, plan.resident_slots, grouped.top_k, profile, rates, self._group
             )
             self._resources.callback(self.resident.close)
             slots, each = self.resident.all_slots, " on each rank" * (self._group.size > 1)
-            share, size = slots / (layout.layers * layout.experts), self.resident.bank.nbytes / 2**30
+            share, size = slots / (layout.layers * layout.experts), self.resident.nbytes / 2**30
             self.paths.append(f"{slots:,} resident experts ({share:.0%}, {size:.1f} GiB{each})")
         if plan.staging_slots:
             self.staging = Staging(self._stream, copier, plan.staging_slots)
@@ -104,16 +110,14 @@ class Executors:
             self._factors = GpuAdapters(self._stream, copier, grouped, plan.spare_bytes)
             self._resources.callback(self._factors.close)
         grouped.warm_up()
-        self._gpu = GpuExperts(grouped, skip_resident, self.resident, self._factors, self._group)
+        self._gpu = GpuExperts(grouped, kernels.operation(skip_resident), self.resident, self._factors, self._group)
 
-    def set_pulling(
-        self, take_share: TakeShare, share: float | None, graph_seconds: Callable[[Callable[[], object]], float]
-    ) -> None:
+    def set_pulling(self, share: float | None, graph_seconds: Callable[[Callable[[], object]], float]) -> None:
         gpu, copier = self._gpu, self._copier
         if not (gpu and copier and copier.reaches_arena) or share == 0 or (self.resident and self.resident.is_whole):
             self.paths.append("no experts are pulled in decode")
             return
-        self.pulling = gpu.pulling = pulling = Pulling(copier, take_share)
+        self.pulling = gpu.pulling = pulling = Pulling(copier, self._kernels.operation(take_share))
         experts, inputs = Dispatch(self.link, replace(gpu, resident=None)), trial_inputs(gpu.grouped)
 
         def trial() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.offload.copier import Copier
@@ -24,17 +25,18 @@ class ResidentExperts:
         self,
         stream: Stream,
         copier: Copier,
+        bank: Tensor,
         slots: int,
         top_k: int,
         profile: Profile | None,
         rates: np.ndarray | None = None,
         group: Group | None = None,
     ) -> None:
-        """`slots` are those of each rank. `rates` choose the first set in place of the profile's."""
+        """Only the first `slots` of a rank's bank have memory. `rates` choose the first set, not the profile's."""
         self._group = group = group or Group()
         self._stream, self._copier, self._top_k, self._profile = stream, copier, top_k, profile
         layers, experts = shape = copier.layout.layers, copier.layout.experts
-        self.bank = copier.new_bank(slots)
+        self.bank, self.slots = bank, slots
         self.all_slots = min(slots * group.size, layers * experts)
         self.is_whole = self.all_slots == layers * experts
         self.slot_of, self.counts = torch.zeros(2, *shape, dtype=torch.int32, device=stream.device)
@@ -51,6 +53,23 @@ class ResidentExperts:
         group.obey("fill_bank", self._fill)
         group.obey("copy_in", self._copy_in)
         group.obey("publish", self._publish_once_copied)
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots * self.bank.shape[1]
+
+    def resize(self, slots: int) -> None:
+        """Every rank calls it at once, between steps or layers. No later work touches a slot beyond the new number."""
+        assert not self.is_whole or slots >= self.slots, "a whole set's graphs have no hand-off"
+        self.slots, self.all_slots = slots, min(slots * self._group.size, self._slots.size)
+        self._held = np.zeros(self.all_slots, np.int64)
+        self._fill(self._group.agree(self._popularity.rates), self._adapts)
+
+    def offer(self, layer: int, experts: np.ndarray, bank: Tensor, slots: np.ndarray) -> None:
+        """Keeps those of a layer's streamed experts that deserve it, in place of others of the same layer.
+
+        Call it after `GpuExperts.note_prompt` and the layer's run on this bank, and before that bank is filled again.
+        """
 
     def reset(self, rates: np.ndarray, adapts: bool = True) -> None:
         """Fills the bank with the experts of the highest rates, and waits for that."""

@@ -86,9 +86,7 @@ class StreamedDispatch:
     def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         if self.padding is not None:
             ids = ids | self.padding
-        gpu, resident, rest = self.gpu, self.gpu.resident, ids
-        if resident:
-            rest = gpu.skip_resident(ids, resident.slot_of[layer], resident.counts[layer])
+        gpu, resident, rest = self.gpu, self.gpu.resident, self.gpu.note_prompt(layer, ids)
         work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
         if resident:
             work.run(resident.bank, resident.own_slot_of[layer])

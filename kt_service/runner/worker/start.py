@@ -21,7 +21,7 @@ from kt_service.runner.distributed.group import Group
 from kt_service.runner.distributed.members import Follower, Leader
 from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.cpu import CpuBackend
-from kt_service.runner.kernels.experts import GroupedExperts, skip_resident, take_share
+from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.adapters import Adapters
@@ -146,9 +146,9 @@ def _start_rank(
             resources.callback(runner.release)
             if grouped := grouped_with(plan.adapter_slots):
                 profile = Profile.of(checkpoint) if keeps_profile and settings.load_format != "dummy" else None
-                executors.add_gpu(grouped, kernels.operation(skip_resident), plan.experts, profile, rates)
+                executors.add_gpu(grouped, kernels, plan.experts, profile, rates)
                 pull_share = settings.gpu_pull_share if group.leads else 0  # it comes out of the leader's post
-                executors.set_pulling(kernels.operation(take_share), pull_share, partial(graph_seconds, device))
+                executors.set_pulling(pull_share, partial(graph_seconds, device))
                 paths += _prepare_gpu_paths(settings, runner)
             elif device.type == "cuda":
                 paths.append("no CUDA graphs, resident experts or streamed prefill with --gpu-kernels torch")

@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 from kt_service import _engine
 from kt_service.common.errors import RequestError
 from kt_service.runner.kernels import experts as plain
-from kt_service.runner.kernels.experts import GroupedExperts, skip_resident, take_share
+from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload import copier, executors, popularity, streaming
@@ -137,8 +137,8 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
         with torch.inference_mode():
             all_three.open_copier()
             plan = ExpertPlan(slots, staging_slots=2, spare_bytes=spare_bytes)
-            all_three.add_gpu(grouped, kernels.operation(skip_resident), plan, None)
-            all_three.set_pulling(kernels.operation(take_share), 0.4 * ("pulled" in expected), None)
+            all_three.add_gpu(grouped, kernels, plan, None)
+            all_three.set_pulling(0.4 * ("pulled" in expected), None)
             for buffer in all_three.staging.buffers:
                 poisoned(buffer.bank)
                 buffer.ready = stream.record_event()

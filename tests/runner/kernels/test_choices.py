@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kt_service.runner.kernels import experts as reference
-from kt_service.runner.kernels.gpu import experts as gpu
+from kt_service.runner.kernels import choices as reference
+from kt_service.runner.kernels.gpu import choices as gpu
 from tests.runner.kernels.triton_harness import compiled_for, every_target
 
 
