@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "cuda/address_range.h"
 #include "cuda/handoff.h"
 #include "cuda/staging.h"
 #include "unlocked.h"
@@ -16,6 +17,12 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
+// What `torch.as_tensor` needs to view memory that the GPU can reach.
+py::dict as_bytes(uintptr_t address, size_t size) {
+  return py::dict("shape"_a = py::make_tuple(size), "typestr"_a = "|u1", "data"_a = py::make_tuple(address, false),
+                  "version"_a = 2);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cuda, module) {
@@ -25,7 +32,19 @@ PYBIND11_MODULE(_cuda, module) {
              return new kt::Registration(at(address), size, read_only);
            }),
            "address"_a, "size"_a, "read_only"_a)
-      .def_property_readonly("device_address", [](const kt::Registration& it) { return uintptr_t(it.on_device()); });
+      .def_property_readonly("device_address", [](const kt::Registration& it) { return uintptr_t(it.on_device()); })
+      .def_property_readonly("__cuda_array_interface__",
+                             [](const kt::Registration& it) { return as_bytes(uintptr_t(it.on_device()), it.size()); });
+
+  module.def("pins_read_only", &kt::pins_read_only, "device"_a);
+
+  py::class_<kt::AddressRange, std::unique_ptr<kt::AddressRange, kt::DeleteUnlocked>>(module, "AddressRange")
+      .def(py::init<int, size_t, size_t>(), "device"_a, "size"_a, "piece_bytes"_a)
+      .def("resize", &kt::AddressRange::resize, "size"_a, py::call_guard<py::gil_scoped_release>())
+      .def_property_readonly("address", &kt::AddressRange::address)
+      .def_property_readonly("mapped", &kt::AddressRange::mapped)
+      .def_property_readonly("__cuda_array_interface__",
+                             [](const kt::AddressRange& it) { return as_bytes(it.address(), it.size()); });
 
   py::class_<kt::Relay>(module, "Relay").def(py::init<size_t>(), "buffer_bytes"_a);
 
@@ -47,15 +66,16 @@ PYBIND11_MODULE(_cuda, module) {
       .def(
           "post",
           [](const kt::Handoff& handoff, int layer, int rows, uintptr_t x, uintptr_t ids, uintptr_t weights,
-             uintptr_t slots, uintptr_t stream) {
-            handoff.post(layer, rows, at(x), at<int32_t>(ids), at<float>(weights), at<int32_t>(slots),
+             uintptr_t slots, bool always, uintptr_t stream) {
+            handoff.post(layer, rows, at(x), at<int32_t>(ids), at<float>(weights), at<int32_t>(slots), always,
                          at<CUstream_st>(stream));
           },
-          py::kw_only(), "layer"_a, "rows"_a, "x"_a, "ids"_a, "weights"_a, "slots"_a = 0, "stream"_a)
+          py::kw_only(), "layer"_a, "rows"_a, "x"_a, "ids"_a, "weights"_a, "slots"_a = 0, "always"_a = false,
+          "stream"_a)
       .def(
           "collect",
-          [](const kt::Handoff& handoff, int rows, uintptr_t out, uintptr_t stream) {
-            handoff.collect(rows, at<float>(out), at<CUstream_st>(stream));
+          [](const kt::Handoff& handoff, int rows, uintptr_t out, bool adds, uintptr_t stream) {
+            handoff.collect(rows, at<float>(out), adds, at<CUstream_st>(stream));
           },
-          py::kw_only(), "rows"_a, "out"_a, "stream"_a);
+          py::kw_only(), "rows"_a, "out"_a, "adds"_a = false, "stream"_a);
 }

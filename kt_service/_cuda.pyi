@@ -1,3 +1,10 @@
+class AddressRange:
+    address: int
+    mapped: int
+    __cuda_array_interface__: dict[str, object]
+    def __init__(self, device: int, size: int, piece_bytes: int) -> None: ...
+    def resize(self, size: int) -> None: ...
+
 class Relay:
     def __init__(self, buffer_bytes: int) -> None: ...
 
@@ -7,10 +14,24 @@ def copy_runs(
 
 class Registration:
     device_address: int
+    __cuda_array_interface__: dict[str, object]
     def __init__(self, address: int, size: int, read_only: bool) -> None: ...
+
+def pins_read_only(device: int) -> bool: ...
 
 class Handoff:
     def __init__(self, address: int, size: int) -> None: ...
     def reset(self) -> None: ...
-    def post(self, *, layer: int, rows: int, x: int, ids: int, weights: int, slots: int = 0, stream: int) -> None: ...
-    def collect(self, *, rows: int, out: int, stream: int) -> None: ...
+    def post(
+        self,
+        *,
+        layer: int,
+        rows: int,
+        x: int,
+        ids: int,
+        weights: int,
+        slots: int = 0,
+        always: bool = False,
+        stream: int,
+    ) -> None: ...
+    def collect(self, *, rows: int, out: int, adds: bool = False, stream: int) -> None: ...

@@ -11,6 +11,7 @@ namespace kt {
 struct Handoff::State {
   uint64_t ticket;
   uint32_t blocks_posted, failure;
+  uint32_t skipped;  // the last rows chose no expert, and were not posted
 };
 
 namespace {
@@ -30,11 +31,21 @@ __device__ uint64_t nanoseconds() {
   return now;
 }
 
+// Every block looks for itself, so that all agree without waiting for each other.
+__device__ bool chooses_any(const int32_t* ids, size_t count) {
+  for (size_t i = threadIdx.x; i - threadIdx.x < count; i += blockDim.x)
+    if (__syncthreads_or(i < count && ids[i] >= 0)) return true;
+  return false;
+}
+
 __global__ void post_rows(Mailbox box, Handoff::State* state, int layer, int rows, const uint4* x, const int32_t* ids,
-                          const float* weights, const int32_t* slots) {
+                          const float* weights, const int32_t* slots, bool always) {
   const uint64_t ticket = state->ticket + 1;
-  if (state->failure) return;
+  const uint32_t failure = state->failure;
   const size_t first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x;
+  const bool skips = !always && !chooses_any(ids, size_t(rows) * box.shape.top_k);
+  if (first == 0) state->skipped = skips;
+  if (skips || failure) return;
   for (size_t i = first; i < size_t(rows) * box.shape.hidden / 8; i += stride)
     reinterpret_cast<uint4*>(box.x)[i] = x[i];
   for (size_t i = first; i < size_t(rows) * box.shape.top_k; i += stride)
@@ -77,19 +88,21 @@ __device__ uint32_t await_reply(MailboxHeader& header, uint64_t ticket) {
   }
 }
 
-__global__ void collect_sums(Mailbox box, Handoff::State* state, int rows, float4* out) {
+__global__ void collect_sums(Mailbox box, Handoff::State* state, int rows, float4* out, bool adds) {
   __shared__ uint32_t failure;
-  if (threadIdx.x == 0) {
+  const bool skipped = state->skipped;
+  if (skipped && adds) return;
+  if (threadIdx.x == 0 && !skipped) {
     failure = shared_word(state->failure);
     if (!failure) failure = await_reply(*box.header, state->ticket);
     if (failure) shared_word(state->failure) = failure, shared_word(box.header->failure) = failure;
   }
   __syncthreads();
-  const int nodes = failure ? 0 : box.shape.nodes;
+  const int nodes = skipped || failure ? 0 : box.shape.nodes;
   const size_t node_stride = size_t(box.shape.max_rows) * box.shape.hidden / 4,
                count = size_t(rows) * box.shape.hidden / 4;
   for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
-    float4 sum = {};
+    float4 sum = adds ? out[i] : float4{};
     for (int node = 0; node < nodes; ++node) {
       const float4 part = __ldcv(reinterpret_cast<const float4*>(box.sums) + node * node_stride + i);
       sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
@@ -100,7 +113,7 @@ __global__ void collect_sums(Mailbox box, Handoff::State* state, int rows, float
 
 }  // namespace
 
-Registration::Registration(void* memory, size_t bytes, bool read_only) : memory_(memory) {
+Registration::Registration(void* memory, size_t bytes, bool read_only) : memory_(memory), bytes_(bytes) {
   const unsigned flags = cudaHostRegisterPortable | cudaHostRegisterMapped | (read_only ? cudaHostRegisterReadOnly : 0);
   check(cudaHostRegister(memory, bytes, flags), "registering shared memory with CUDA");
 }
@@ -113,6 +126,12 @@ void* Registration::on_device() const {
   return pointer;
 }
 
+bool pins_read_only(int device) {
+  int supported;
+  check(cudaDeviceGetAttribute(&supported, cudaDevAttrHostRegisterReadOnlySupported, device), "asking the driver");
+  return supported;
+}
+
 Handoff::Handoff(void* mailbox, size_t bytes)
     : registration_(mailbox, bytes, false), on_host_(*static_cast<const MailboxHeader*>(mailbox)) {
   box_ = Mailbox::at(registration_.on_device(), on_host_.shape);
@@ -121,7 +140,7 @@ Handoff::Handoff(void* mailbox, size_t bytes)
 }
 
 void Handoff::reset() const {
-  const State start{on_host_.request, 0, 0};
+  const State start{on_host_.request, 0, 0, 0};
   check(cudaMemcpy(state_, &start, sizeof start, cudaMemcpyHostToDevice), "setting the ticket");
   check(cudaDeviceSynchronize(), "setting the ticket");
 }
@@ -129,17 +148,17 @@ void Handoff::reset() const {
 Handoff::~Handoff() { cudaFree(state_); }
 
 void Handoff::post(int layer, int rows, const void* x, const int32_t* ids, const float* weights, const int32_t* slots,
-                   cudaStream_t stream) const {
+                   bool always, cudaStream_t stream) const {
   if (rows < 0 || rows > box_.shape.max_rows)
     throw std::invalid_argument("the mailbox holds " + std::to_string(box_.shape.max_rows) + " rows");
   post_rows<<<blocks_for(size_t(rows) * box_.shape.hidden / 8), kThreads, 0, stream>>>(
-      box_, state_, layer, rows, static_cast<const uint4*>(x), ids, weights, slots);
+      box_, state_, layer, rows, static_cast<const uint4*>(x), ids, weights, slots, always);
   check(cudaGetLastError(), "posting rows");
 }
 
-void Handoff::collect(int rows, float* out, cudaStream_t stream) const {
+void Handoff::collect(int rows, float* out, bool adds, cudaStream_t stream) const {
   collect_sums<<<blocks_for(size_t(rows) * box_.shape.hidden / 4), kThreads, 0, stream>>>(
-      box_, state_, rows, reinterpret_cast<float4*>(out));
+      box_, state_, rows, reinterpret_cast<float4*>(out), adds);
   check(cudaGetLastError(), "collecting sums");
 }
 

@@ -16,10 +16,15 @@ class Registration {
   Registration(const Registration&) = delete;
 
   void* on_device() const;
+  size_t size() const { return bytes_; }
 
  private:
   void* memory_;
+  size_t bytes_;
 };
+
+// Some drivers pin only memory that is mapped writable.
+bool pins_read_only(int device);
 
 class Handoff {
  public:
@@ -31,11 +36,13 @@ class Handoff {
   // Takes up the mailbox's present ticket and forgets a failure. Captured graphs stay valid. It waits for the device.
   void reset() const;
   // Pointers are to contiguous device memory, aligned to 16 bytes. `slots` may be null.
+  // Unless `always`, rows that choose no expert are not posted, and `collect` then waits for nothing.
   void post(int layer, int rows, const void* x, const int32_t* ids, const float* weights, const int32_t* slots,
-            cudaStream_t stream) const;
-  // After a failure it writes zeros and sets the mailbox's `failure`, and later calls wait for nothing.
+            bool always, cudaStream_t stream) const;
+  // Writes the sums to `out`, or adds them to it.
+  // After a failure they are zeros, it sets the mailbox's `failure`, and later calls wait for nothing.
   // The host can end a wait by setting that itself.
-  void collect(int rows, float* out, cudaStream_t stream) const;
+  void collect(int rows, float* out, bool adds, cudaStream_t stream) const;
 
  private:
   Registration registration_;

@@ -148,7 +148,7 @@ class Dispatch:
         sums, self._gpu_sums = self._gpu_sums, None
         if sums is None:
             return self.link.wait()
-        return sums.add_(self.link.wait()) if self._posted else sums
+        return self.link.wait(sums) if self._posted else sums
 
     def _post(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         self.link.submit(layer, x, ids, weights, self.slots)

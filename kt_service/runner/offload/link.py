@@ -134,15 +134,18 @@ class ExpertLink(ABC):
         self._client.open_step()
 
     @abstractmethod
-    def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None) -> None:
+    def submit(
+        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, always: bool = False
+    ) -> None:
         """`layer` counts MoE layers. x is BF16 [tokens, hidden]; ids (int32) and weights (FP32) are [tokens, top_k].
 
         `slots` is int32 [tokens], with 0 for the base model.
+        Unless `always`, the sidecar is not called if every id is -1.
         """
 
     @abstractmethod
-    def wait(self) -> Tensor:
-        """Gives FP32 [tokens, hidden], valid until the next `submit`."""
+    def wait(self, into: Tensor | None = None) -> Tensor:
+        """Gives FP32 [tokens, hidden], valid until the next `submit`, or adds that to `into` and gives this."""
 
     def end_step(self) -> None:
         """Call it once the step's results are on the host. If it raises, they must not be used."""
@@ -211,15 +214,22 @@ class CpuLink(ExpertLink):
     def __init__(self, address: str, max_rows: int) -> None:
         super().__init__(address, max_rows, sleeps=True)
 
-    def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None) -> None:
-        self._rows = x.shape[0]
+    def submit(
+        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, always: bool = False
+    ) -> None:
+        self._rows, self._skipped = x.shape[0], not always and ids.numpy().max(initial=-1) < 0
+        if self._skipped:
+            return
         self._client.submit(
             layer, x.view(torch.int16).numpy(), ids.numpy(), weights.numpy(), None if slots is None else slots.numpy()
         )
 
-    def wait(self) -> Tensor:
+    def wait(self, into: Tensor | None = None) -> Tensor:
+        if self._skipped:
+            return torch.zeros(self._rows, self.layout.hidden) if into is None else into
         self._client.wait()
-        return torch.from_numpy(self._client.sums[: self._rows])
+        sums = torch.from_numpy(self._client.sums[: self._rows])
+        return sums if into is None else into.add_(sums)
 
 
 class GpuLink(ExpertLink):
@@ -234,7 +244,9 @@ class GpuLink(ExpertLink):
         with torch.cuda.device(device):
             self._handoff = _cuda.Handoff(self._client.address, self._client.size)
 
-    def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None) -> None:
+    def submit(
+        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, always: bool = False
+    ) -> None:
         self._rows = rows = x.shape[0]
         choices = (rows, self._client.top_k)
         self._handoff.post(
@@ -244,12 +256,15 @@ class GpuLink(ExpertLink):
             ids=_address(ids, torch.int32, choices),
             weights=_address(weights, torch.float32, choices),
             slots=0 if slots is None else _address(slots, torch.int32, (rows,)),
+            always=always,
             stream=self._stream(),
         )
 
-    def wait(self) -> Tensor:
-        self._handoff.collect(rows=self._rows, out=self._sums.data_ptr(), stream=self._stream())
-        return self._sums[: self._rows]
+    def wait(self, into: Tensor | None = None) -> Tensor:
+        out = self._sums[: self._rows] if into is None else into
+        address = _address(out, torch.float32, (self._rows, self._sums.shape[1]))
+        self._handoff.collect(rows=self._rows, out=address, adds=into is not None, stream=self._stream())
+        return out
 
     def reattach(self, address: str) -> None:
         self._hang_up()
@@ -282,6 +297,10 @@ class ArenaLink(ExpertLink):
     def __init__(self, arena_file: int) -> None:
         self._file, self.arena = arena_file, _engine.Arena.open(arena_file)
 
+    @property
+    def arena_fd(self) -> int:
+        return self._file
+
     def add_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> _engine.PackedAdapter:
         assert isinstance(adapter, SentAdapter) and adapter.routed_file is not None
         return _engine.PackedAdapter(adapter.routed_file, self.layout)
@@ -295,11 +314,13 @@ class ArenaLink(ExpertLink):
     def begin_step(self) -> None:
         pass
 
-    def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None) -> None:
+    def submit(
+        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, always: bool = False
+    ) -> None:
         self._shape, self._device = x.shape, x.device
 
-    def wait(self) -> Tensor:
-        return torch.zeros(self._shape, dtype=torch.float32, device=self._device)
+    def wait(self, into: Tensor | None = None) -> Tensor:
+        return torch.zeros(self._shape, dtype=torch.float32, device=self._device) if into is None else into
 
     def end_step(self) -> None:
         pass

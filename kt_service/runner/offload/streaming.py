@@ -99,7 +99,7 @@ class StreamedDispatch:
     def wait(self) -> Tensor:
         sums, self._gpu_sums = self._gpu_sums, None
         assert sums is not None
-        return sums.add_(self.link.wait()) if self.share < 1 else sums
+        return self.link.wait(sums) if self.share < 1 else sums
 
     def _stream_all(self, layer: int, work: Work) -> None:
         if not self._fetched_ahead:

@@ -127,7 +127,7 @@ def handoff_seconds(link: ExpertLink, top_k: int, device: torch.device, trips: i
 
     def hand_off() -> torch.Tensor:
         for _ in range(trips):
-            link.submit(0, x, ids, weights)
+            link.submit(0, x, ids, weights, always=True)
             sums = link.wait()
         return sums
 

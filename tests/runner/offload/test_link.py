@@ -98,6 +98,29 @@ def test_rows_come_back_as_the_reference_computes_them(folder, device, pools):
 
 
 @every_device
+@pytest.mark.parametrize("count", [1, MAX_ROWS])
+def test_rows_that_choose_no_expert_do_not_reach_the_sidecar(folder, sidecar, device, count):
+    x, ids, weights = random_rows(folder, count, device)
+    none = torch.full_like(ids, -1)
+    one = none.clone()
+    one[-1, -1] = 1
+    with closing(attach(sidecar.address, torch.device(device), MAX_ROWS)) as link:
+        for chosen, calls in ((ids.abs(), 2), (none, 0), (one, 2), (none, 0)):
+            before, right = link.stats()["calls"], expected(folder, 1, x, chosen, weights)
+            link.begin_step()
+            link.submit(1, x, chosen, weights)
+            added = link.wait(x.float()).cpu()
+            link.end_step()
+            alone = step(link, 1, (x, chosen, weights))
+            assert torch.equal(added, x.float().cpu() + torch.from_numpy(alone))
+            assert link.stats()["calls"] == before + calls
+            if calls:
+                assert_close(alone, right)
+            else:
+                assert not alone.any()
+
+
+@every_device
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
 def test_a_dead_or_stopped_sidecar_is_an_error_not_a_hang(folder, device, number):
     with linked(folder, device) as (sidecar, link):
