@@ -217,7 +217,7 @@ def simulated_gpu(interpreted=False):
     stand_ins = {
         "worker.start.open_stream": lambda device: stream,
         "worker.start.grouped_experts": lambda *args: Watched(grouped_experts(*args), stream),
-        "offload.executors.CudaCopier": lambda arena, device: LateCopier(arena, stream),
+        "offload.executors.CudaCopier": lambda link, device: LateCopier(link.arena, stream),
         "worker.graphs.Recorder": lambda device: Rerunner(NoHostReads if interpreted else ExitStack),
     }
     with ExitStack() as stack:

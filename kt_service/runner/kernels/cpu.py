@@ -75,6 +75,9 @@ class CpuBackend(TorchBackend):
     def load_matrix(self, parts: Sequence[Matrix]) -> _engine.DenseMatrix:
         return _engine.DenseMatrix(_bits(stack_bf16(parts)))
 
+    def load_table(self, matrix: Matrix) -> _engine.DenseMatrix:
+        return self.load_matrix([matrix])
+
     def embed(self, ids: Tensor, matrix: _engine.DenseMatrix) -> Tensor:
         return torch.from_numpy(matrix.embed(ids.numpy()))
 

@@ -16,6 +16,7 @@ from torch.nn.functional import gelu, scaled_dot_product_attention, silu, softpl
 from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import Matrix, expand
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.pinning import in_host_memory
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
@@ -137,6 +138,11 @@ class TorchBackend:
     def load_matrix(self, parts: Sequence[Matrix]) -> Any:
         """Stacks [out, in] matrices from the host into the form that `linear` and `embed` read."""
         return stack_bf16(parts).to(self.device)
+
+    def load_table(self, matrix: Matrix) -> Any:
+        """Loads a matrix that only `embed` reads. A step needs a few of its rows, so beside a GPU it stays in RAM."""
+        table = stack_bf16([matrix])
+        return in_host_memory(table, self.device) if self.device.type == "cuda" else table
 
     def embed(self, ids: Tensor, matrix: Any) -> Tensor:
         """Rows `ids` (int32) of the matrix, in FP32."""

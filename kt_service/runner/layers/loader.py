@@ -54,7 +54,9 @@ class Loader:
     def embedding_and_head(self) -> tuple[Embedding | SharedEmbedding, Linear | SharedHead]:
         """Builds both. Where they are one matrix, an adapter still has a pair for each."""
         family, group = self.family, self.group
-        table = self.kernels.load_matrix([self.matrix(family.embedding)])
+        matrix = self.matrix(family.embedding)
+        table = self.kernels.load_matrix([matrix]) if self.config.tied_embedding else self.kernels.load_table(matrix)
+        del matrix
         embedding = Embedding(self.kernels, table, self.targets.add(Part(family.embedding), by_rows=False))
         if self.config.tied_embedding:
             head = Linear(self.kernels, table, self.targets.add(Part(family.head)))

@@ -3,7 +3,7 @@
 import ctypes
 import logging
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,16 @@ from torch import Tensor
 
 from kt_service import _engine
 from kt_service.common.progress import with_progress
+from kt_service.runner.kernels.pinning import leaving_spare, register
+from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.stream import CudaStream, Stream
+
+if TYPE_CHECKING:
+    from kt_service._cuda import Registration
 
 logger = logging.getLogger(__name__)
 
 RELAY_BYTES = 32 << 20
-REGISTERED_BYTES = 32 << 30  # at once: recent drivers refuse 512 GiB in one call
 
 
 class Reachable(NamedTuple):
@@ -28,13 +32,17 @@ class Reachable(NamedTuple):
 
 class Copier(ABC):
     name: str
-    reaches_arena = True  # kernels may read it in place
 
     def __init__(self, arena: _engine.Arena, stream: Stream) -> None:
         self.layout = arena.layout
         self.stream = stream
         self._weights = np.asarray(memoryview(arena))
+        self.pinned_layers = self.layout.layers  # the first so many
         self._slice_offsets, self._record_bytes = np.array(_engine.record_spans(self.layout, 0)).T
+
+    def reaches(self, layer: int) -> bool:
+        """Whether the GPU reads the layer where it lies. If not, kernels may not, and copies hold the host up."""
+        return layer < self.pinned_layers
 
     def new_bank(self, slots: int) -> Tensor:
         return torch.empty(slots, self.layout.expert_bytes, dtype=torch.uint8, device=self.stream.device)
@@ -50,7 +58,10 @@ class Copier(ABC):
         self._move(bank, np.stack(np.broadcast_arrays(sources, targets, sizes, counts), -1).reshape(-1, 4))
 
     def layer_in_place(self, layer: int) -> Tensor:
-        """The layer's bytes in the arena. They are read-only, which torch cannot express."""
+        """The layer's bytes in the arena. They are read-only, which torch cannot express.
+
+        Give a kernel the tensor itself: Triton finds the GPU's address for it, which in WSL2 is not the host's.
+        """
         size = self.layout.layer_bytes
         stored = (ctypes.c_uint8 * size).from_address(self._weights[layer * size :].ctypes.data)
         return torch.frombuffer(stored, dtype=torch.uint8)
@@ -81,31 +92,23 @@ class Copier(ABC):
 
 
 class CudaCopier(Copier):
-    def __init__(self, arena: _engine.Arena, device: torch.device) -> None:
+    def __init__(self, link: ExpertLink, device: torch.device) -> None:
         from kt_service import _cuda
 
         stream = torch.cuda.Stream(device)
-        super().__init__(arena, CudaStream(stream))
         self._stream_handle = stream.cuda_stream
-        self._registrations, self._relay = [], None
+        read_only = _cuda.pins_read_only(stream.device.index)
+        super().__init__(link.arena if read_only else _writable_arena(link), CudaStream(stream))
+        self._registrations = self._pin_layers(read_only)
+        self.pinned_layers, layers = len(self._registrations), self.layout.layers
+        self._relay = _cuda.Relay(RELAY_BYTES) if self.pinned_layers < layers else None
         self.name = "by DMA from the arena"
-        size = max(1, REGISTERED_BYTES // self.layout.layer_bytes) * self.layout.layer_bytes  # no copy spans layers
-        parts = np.split(self._weights, range(size, len(self._weights), size))
-        try:
-            for part in with_progress(parts, "Pinning experts", len(parts)):
-                self._registrations.append(_cuda.Registration(part.ctypes.data, len(part), read_only=True))
-        except RuntimeError as error:
-            logger.warning(
-                f"the GPU cannot read the expert arena ({error}), so experts reach it more slowly, through the CPU"
-            )
-            self._registrations, self._relay = [], _cuda.Relay(RELAY_BYTES)
-            self.name, self.reaches_arena = "through two pinned buffers", False
+        if self._relay:
+            self.name += f" in {self.pinned_layers} of {layers} layers, and otherwise through two pinned buffers"
 
     def pin(self, data: np.ndarray) -> Reachable:
-        from kt_service import _cuda
-
         with self.stream.current():  # this thread may be on another device
-            registration = _cuda.Registration(data.ctypes.data, len(data), read_only=not data.flags.writeable)
+            registration = register(data)
             return Reachable(registration.device_address, registration)
 
     def pin_copy(self, data: np.ndarray) -> Reachable:
@@ -118,9 +121,31 @@ class CudaCopier(Copier):
         del self._relay, self._registrations  # before the arena is unmapped
         super().close()
 
+    def _pin_layers(self, read_only: bool) -> list["Registration"]:
+        """Pins layer after layer, for as long as the driver allows."""
+        registrations, layers = [], np.split(self._weights, self.layout.layers)
+        try:
+            with leaving_spare(len(self._weights)):
+                for layer in with_progress(layers, "Pinning experts", len(layers)):
+                    registrations.append(register(layer, read_only))
+        except RuntimeError as error:
+            logger.warning(
+                f"the GPU cannot read the expert arena beyond {len(registrations)} of {len(layers)} layers ({error}), "
+                "so the other layers' experts reach it more slowly, through the CPU"
+            )
+        return registrations
+
     def _move(self, bank: Tensor, runs: np.ndarray) -> None:
         from kt_service import _cuda
 
-        _cuda.copy_runs(
-            self._weights.ctypes.data, bank.data_ptr(), bank.stride(0), runs.tolist(), self._relay, self._stream_handle
-        )
+        is_pinned = runs[:, 0] < self.pinned_layers * self.layout.layer_bytes
+        addresses = self._weights.ctypes.data, bank.data_ptr(), bank.stride(0)
+        _cuda.copy_runs(*addresses, runs[is_pinned].tolist(), None, self._stream_handle)
+        if self._relay:
+            _cuda.copy_runs(*addresses, runs[~is_pinned].tolist(), self._relay, self._stream_handle)
+
+
+def _writable_arena(link: ExpertLink) -> _engine.Arena:
+    """Maps the same pages again, for drivers that pin only writable mappings. Nothing writes through this one."""
+    with open(f"/proc/self/fd/{link.arena_fd}", "r+b") as file:
+        return _engine.Arena.open(file.fileno())

@@ -73,7 +73,7 @@ class Executors:
         self._group.obey("refresh_experts", self.refresh_experts)
 
     def open_copier(self) -> None:
-        self._copier = CudaCopier(self.link.arena, self._stream.device)
+        self._copier = CudaCopier(self.link, self._stream.device)
         self._resources.callback(self._copier.close)
 
     def add_gpu(
@@ -114,7 +114,8 @@ class Executors:
 
     def set_pulling(self, share: float | None, graph_seconds: Callable[[Callable[[], object]], float]) -> None:
         gpu, copier = self._gpu, self._copier
-        if not (gpu and copier and copier.reaches_arena) or share == 0 or (self.resident and self.resident.is_whole):
+        is_pinned = copier and copier.reaches(copier.layout.layers - 1)
+        if not (gpu and copier and is_pinned) or share == 0 or (self.resident and self.resident.is_whole):
             self.paths.append("no experts are pulled in decode")
             return
         self.pulling = gpu.pulling = pulling = Pulling(copier, self._kernels.operation(take_share))

@@ -30,7 +30,8 @@ class MetaModel:
 
     model: CausalLM
     lora_slot_bytes: int
-    weight_bytes: int
+    weight_bytes: int  # on the runner's device
+    table_bytes: int  # of an embedding table that stays in RAM beside a GPU
     token_bytes: int  # of those, what a decode step reads
     multiplied_weights: int  # those that every token of a prompt meets
     tensors: int  # each stands for a few operations of a step
@@ -41,14 +42,15 @@ def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings
     backend = _MetaBackend(kernels, keeps_fp8=settings.gpu_kernels == "triton")
     loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), backend, Group(size=settings.tp_size))
     model = load_model(loader)
-    count = 1 if checkpoint.config.tied_embedding else 2
-    tables, layers = backend.matrices[:count], backend.matrices[count:]
+    (_, head_bytes), *layers = backend.matrices
+    table_bytes = backend.table_bytes * (kernels.device != HOST)
     layer_bytes = sum(size for _, size in layers) + sum(loader.tensor_bytes)
     return MetaModel(
         model,
         lora_slot_bytes=loader.targets.store.slot_bytes(settings.max_lora_rank),
-        weight_bytes=layer_bytes + sum(size for _, size in tables),
-        token_bytes=layer_bytes + tables[-1][1],
+        weight_bytes=layer_bytes + head_bytes + backend.table_bytes - table_bytes,
+        table_bytes=table_bytes,
+        token_bytes=layer_bytes + head_bytes,
         multiplied_weights=sum(weights for weights, _ in layers),
         tensors=len(layers) + len(loader.tensor_bytes),
     )
@@ -86,7 +88,8 @@ class _MetaBackend(TorchBackend):
     def __init__(self, real: TorchBackend, keeps_fp8: bool) -> None:
         super().__init__(HOST)
         self._real, self._keeps_fp8 = real, keeps_fp8
-        self.matrices: list[tuple[int, int]] = []  # weights and bytes; the embedding and the head come first
+        self.matrices: list[tuple[int, int]] = []  # weights and bytes; the head comes first
+        self.table_bytes = 0
 
     def operation(self, operation: Any) -> Any:
         return self._mla_heads if operation is MLAHeads else self._real.operation(operation)
@@ -99,6 +102,10 @@ class _MetaBackend(TorchBackend):
 
         self.matrices.append((sum(part.codes.size for part in parts), sum(map(size, parts))))
         return [parts[0].codes.shape[1]]
+
+    def load_table(self, matrix: Matrix) -> list[int]:
+        self.table_bytes = 2 * matrix.codes.size
+        return [matrix.codes.shape[1]]
 
     def embed(self, ids: Tensor, matrix: list[int]) -> Tensor:
         return torch.zeros(len(ids), *matrix)

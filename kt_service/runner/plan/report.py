@@ -1,5 +1,6 @@
 """Puts a plan into words, with advice on what would make the start faster."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -86,6 +87,8 @@ def _rate_lines(forecast: Forecast) -> Iterator[Line]:
     yield "Decode", f"about {forecast.decode_rate(prompts[0]):,.1f} tok/s for one request: {parts}"
     if forecast.pull_share:
         yield "", f"the GPU reads {forecast.pull_share:.0%} of a token's experts from RAM, beside the CPU"
+    if speeds.pcie_rate and "microsoft" in platform.release():
+        yield "", "WSL2 caps pinned memory: layers beyond the cap are not pulled, and are streamed more slowly"
     if budget.settings.tp_size > 1:
         yield "", "these rates leave out the time that the ranks take to exchange their sums"
     if 0 < budget.resident_share < 1:

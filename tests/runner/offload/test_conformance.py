@@ -79,8 +79,8 @@ class EngineLink:
         sums = self._harness.run(*rows, layer, None if slots is None else slots.cpu().numpy(), self._slots)
         self._sums = torch.from_numpy(sums).to(x.device)
 
-    def wait(self):
-        return self._sums
+    def wait(self, into=None):
+        return self._sums if into is None else into.add_(self._sums)
 
 
 class Rig:
@@ -132,7 +132,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
     with pytest.MonkeyPatch.context() as patch, closing(Executors(link, stream)) as all_three:
         patch.setattr(streaming, "FETCH_AHEAD_CHOICES", 0 if ahead else 1000)
         if device.type == "cpu":
-            patch.setattr(executors, "CudaCopier", lambda arena, device: LateCopier(arena, stream))
+            patch.setattr(executors, "CudaCopier", lambda link, device: LateCopier(link.arena, stream))
             grouped = Watched(grouped, stream)
         with torch.inference_mode():
             all_three.open_copier()
@@ -346,7 +346,6 @@ def test_the_simulation_notices_a_stream_that_does_not_wait(monkeypatch, side):
 @pytest.mark.parametrize("relay_bytes", [10_000, 1 << 20], ids=["parts of records", "whole records"])
 def test_an_arena_that_cannot_be_registered_goes_through_pinned_buffers(monkeypatch, capsys, relay_bytes):
     kernels = TritonBackend(torch.device("cuda", 0))
-    monkeypatch.setattr(copier, "REGISTERED_BYTES", 1)  # a layer at a time
     assert "DMA" in check(kernels, Encoding("fp8"), "swiglu", 0, "streamed")
     monkeypatch.setattr("kt_service._cuda.Registration", refuse)
     monkeypatch.setattr(copier, "RELAY_BYTES", relay_bytes)

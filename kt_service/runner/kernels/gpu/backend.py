@@ -43,6 +43,9 @@ class TritonBackend(TorchBackend):
             pieces.append(Fp8Matrix.stack(alike, self.device) if is_fp8 else super().load_matrix(alike))
         return pieces
 
+    def load_table(self, matrix: Matrix) -> StackedMatrix:
+        return [super().load_table(matrix)]
+
     def embed(self, ids: Tensor, matrix: StackedMatrix) -> Tensor:
         (table,) = matrix
         return expand_rows(table, ids).float() if isinstance(table, Fp8Matrix) else super().embed(ids, table)
