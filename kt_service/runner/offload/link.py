@@ -139,7 +139,7 @@ class ExpertLink(ABC):
     ) -> None:
         """`layer` counts MoE layers. x is BF16 [tokens, hidden]; ids (int32) and weights (FP32) are [tokens, top_k].
 
-        `slots` is int32 [tokens], with 0 for the base model.
+        `slots` is int32 [tokens], with 0 for the base model. `ids` may be a finished download of this stream's.
         Unless `always`, the sidecar is not called if every id is -1.
         """
 
@@ -249,6 +249,8 @@ class GpuLink(ExpertLink):
     ) -> None:
         self._rows = rows = x.shape[0]
         choices = (rows, self._client.top_k)
+        if not ids.is_cuda:
+            self._host_ids = ids  # the kernel reads them in place, before the next download can have finished
         self._handoff.post(
             layer=layer,
             rows=rows,
@@ -284,7 +286,8 @@ class GpuLink(ExpertLink):
 
 
 def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
-    if not (tensor.is_cuda and tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()):
+    is_reachable = tensor.is_cuda or tensor.is_pinned()
+    if not (is_reachable and tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()):
         raise ValueError(f"expected a contiguous {dtype} {shape} on the GPU, not {tensor.dtype} {tuple(tensor.shape)}")
     return tensor.data_ptr()
 

@@ -18,12 +18,29 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
+class TimedEvent(Protocol):
+    """An event that notes when the device reaches it."""
+
+    def query(self) -> bool: ...
+
+    def elapsed_time(self, end: Any, /) -> float:
+        """The milliseconds until a later event of the same stream. Both must have been reached."""
+
+
 class ReachedEvent:
     def query(self) -> bool:
         return True
 
     def synchronize(self) -> None:
         pass
+
+
+class HostTime(ReachedEvent):
+    def __init__(self) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end: "HostTime") -> float:
+        return 1e3 * (end._seconds - self._seconds)
 
 
 class Stream:
@@ -38,6 +55,9 @@ class Stream:
 
     def record_event(self) -> Event:
         return ReachedEvent()
+
+    def record_time(self) -> TimedEvent:
+        return HostTime()
 
     def synchronize(self) -> None:
         self.record_event().synchronize()
@@ -65,6 +85,9 @@ class CudaStream(Stream):
 
     def record_event(self) -> Event:
         return self.stream.record_event()
+
+    def record_time(self) -> TimedEvent:
+        return self.stream.record_event(torch.cuda.Event(enable_timing=True))
 
     def wait_event(self, event: Any) -> None:
         self.stream.wait_event(event)
