@@ -124,7 +124,7 @@ class LateCopier(Copier):
 
     def _move(self, bank, runs):
         for source, target, size, count in runs.tolist():
-            rows = poisoned(bank.as_strided((count, size), bank.stride(), target))
+            rows = poisoned(bank.as_strided((count, size), bank.stride(), bank.storage_offset() + target))
             self.stream.pending.append(
                 partial(rows.copy_, torch.tensor(self._weights[source:][: count * size]).view(count, size))
             )

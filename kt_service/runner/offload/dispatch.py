@@ -86,8 +86,8 @@ class GpuExperts:
         return self.grouped.layout.experts
 
     def absent(self, layer: int) -> np.ndarray:
-        """This rank's share of the experts that are resident on no rank."""
-        return self.group.share_of(self.resident.absent(layer) if self.resident else np.arange(self.experts))
+        """The experts that are resident on no rank."""
+        return self.resident.absent(layer) if self.resident else np.arange(self.experts)
 
     def note_prompt(self, layer: int, ids: Tensor) -> Tensor:
         """Counts a streamed layer's choices, and gives the ids with -1 for the resident experts of all ranks."""

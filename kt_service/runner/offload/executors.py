@@ -14,6 +14,7 @@ from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.choices import skip_resident, take_share
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.torch_backend import TorchBackend
+from kt_service.runner.offload.balance import Balance, SidecarTimes
 from kt_service.runner.offload.copier import Copier, CudaCopier
 from kt_service.runner.offload.dispatch import (
     Dispatch,
@@ -26,9 +27,10 @@ from kt_service.runner.offload.factors import GpuAdapters, Placed
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.placement import Profile
 from kt_service.runner.offload.resident import ResidentExperts
+from kt_service.runner.offload.staging import Staging
 from kt_service.runner.offload.stream import Stream
-from kt_service.runner.offload.streaming import Staging, StreamedDispatch
-from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, measure
+from kt_service.runner.offload.streaming import StreamedDispatch
+from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, time_copies, time_sidecar
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Executors:
         self.staging: Staging | None = None
         self.pulling: Pulling | None = None
         self.switch: Switch = Threshold(None)
+        self.balance: Balance | None = None
         self.paths: list[str] = []
         self._group.obey("refresh_experts", self.refresh_experts)
 
@@ -143,10 +146,23 @@ class Executors:
         if threshold:
             self.switch = Threshold(threshold)
         else:
-            timings = measure(self._gpu, self.link, self.staging, self._stream, step_tokens)
-            self.switch = MeasuredSwitch(timings, prefill_tokens)
+            self._measure_switch(self._gpu.grouped, self.staging, step_tokens, prefill_tokens)
         start = f"from {self.switch.point:,} tokens" if self.switch.point else "never beats the CPU"
         self.paths.append(f"streamed prefill {start}{'' if threshold else ' (measured)'}, {prefill_tokens:,} at once")
+
+    def _measure_switch(self, grouped: GroupedExperts, staging: Staging, step_tokens: int, prefill_tokens: int) -> None:
+        group, layout, resident = self._group, grouped.layout, self.resident
+
+        def absent_share() -> float:
+            return 1 - (resident.all_slots if resident else 0) / (layout.layers * layout.experts)
+
+        group.gather(None)  # all ranks copy at once, as they will, and the slowest counts
+        copy = max(group.gather(time_copies(staging))) / group.size
+        times = time_sidecar(self.link, grouped, self._stream, step_tokens, copy) if group.leads else None
+        times = SidecarTimes(*group.agree(times))
+        self.balance = Balance(times, layout)
+        sizes = layout.experts, grouped.top_k, step_tokens, prefill_tokens
+        self.switch = MeasuredSwitch(times, copy, *sizes, absent_share)
 
     def load_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> RoutedAdapter | None:
         """Any thread may call it while steps run. It gives None if the adapter leaves the routed experts alone."""
@@ -178,7 +194,7 @@ class Executors:
         if not streamed_share:
             return Dispatch(self.link, self._gpu, padding, slots)
         assert self._gpu and self.staging
-        return StreamedDispatch(self.link, self._gpu, self.staging, streamed_share, padding, slots)
+        return StreamedDispatch(self.link, self._gpu, self.staging, self.balance, streamed_share < 1, padding, slots)
 
     def refresh_experts(self) -> None:
         """Has every rank copy its resident experts in again. Call it on rank 0 once the arena has changed."""

@@ -1,122 +1,113 @@
-"""A prompt's routed experts: those that are not resident cross PCIe, while the sidecar may compute a share of them."""
+"""A prompt's routed experts: those that are not resident cross PCIe, while the sidecar may compute a share of them.
 
-from collections import deque
-from dataclasses import dataclass, field
+Some of a layer's experts are fetched ahead, so that PCIe is busy before its routing is known. The routing then decides
+the rest: the experts with the most rows follow, and the sidecar takes those with the fewest.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from kt_service.runner.kernels.experts import Work
-from kt_service.runner.offload.copier import Copier
+from kt_service.runner.offload.balance import Balance, Recent
 from kt_service.runner.offload.dispatch import GpuExperts
 from kt_service.runner.offload.link import ExpertLink
-from kt_service.runner.offload.stream import Event, Stream, upload
+from kt_service.runner.offload.staging import Staging
+from kt_service.runner.offload.stream import TimedEvent
 
 # From this many choices for each expert, so few go unchosen that waiting for the routing costs more than they do.
-FETCH_AHEAD_CHOICES = 128
+FETCH_ALL_CHOICES = 128
 MIN_GROUPS = 4  # without another layer's copies to hide behind, a layer's computing overlaps its own
-
-
-@dataclass
-class Buffer:
-    bank: Tensor
-    slot_of: Tensor
-    ready: Event  # it has been filled, or it is no longer read
-
-
-class Staging:
-    """Streams experts through two buffers on the GPU: one is filled while the other is computed on."""
-
-    def __init__(self, stream: Stream, copier: Copier, slots: int) -> None:
-        self._stream, self._copier, self._slots = stream, copier, slots
-        tables = torch.empty(2, copier.layout.experts, dtype=torch.int32, device=stream.device)
-        self.buffers = [Buffer(copier.new_bank(slots), table, stream.record_event()) for table in tables]
-        self._free = deque(self.buffers)
-        self._filled: deque[Buffer] = deque()
-        self._wanted: deque[np.ndarray] = deque()
-        self._layer = self.experts_moved = 0
-
-    def fetch(self, layer: int, experts: np.ndarray, min_groups: int = 1) -> None:
-        """Starts the copies that the next `run` needs, and forgets those of an abandoned prefill."""
-        self._free.extend(self._filled)
-        self._filled.clear()
-        groups = np.array_split(np.sort(experts), max(min_groups, -(-len(experts) // self._slots)))
-        self._layer, self._wanted = layer, deque(group for group in groups if len(group))
-        self._fill()
-
-    def run(self, work: Work) -> None:
-        while self._filled:
-            buffer = self._filled.popleft()
-            self._stream.wait_event(buffer.ready)
-            work.run(buffer.bank, buffer.slot_of)
-            buffer.ready = self._stream.record_event()
-            self._free.append(buffer)
-            self._fill()
-
-    def _fill(self) -> None:
-        copier = self._copier
-        while self._free and self._wanted:
-            buffer, experts = self._free.popleft(), self._wanted.popleft()
-            slots = np.arange(len(experts))
-            slot_of = np.full(copier.layout.experts, -1)
-            slot_of[experts] = slots
-            copier.stream.wait_event(buffer.ready)
-            # From the other stream, this small copy could wait behind a large one, and the computing with it.
-            copier.stream.write(buffer.slot_of, slot_of)
-            copier.copy(buffer.bank, self._layer * copier.layout.experts + experts, slots)
-            buffer.ready = copier.stream.record_event()
-            self._filled.append(buffer)
-            self.experts_moved += len(experts)
+NONE = np.empty(0, np.int64)
 
 
 @dataclass
 class StreamedDispatch:
-    """One step's routed experts, asked for layer by layer while the resident set stays as it is."""
+    """One step's routed experts, asked for layer by layer. Experts may leave the resident set in between."""
 
     link: ExpertLink
     gpu: GpuExperts
     staging: Staging
-    share: float  # of the chosen experts that are not resident; the sidecar takes the others
+    balance: Balance | None  # None: no times are consulted, so results are repeatable
+    shares: bool  # the sidecar may take experts. That needs a balance
     padding: Tensor | None = None  # as in `Dispatch`, and so is the next
     slots: Tensor | None = None
-    may_fetch_ahead: bool = True
-    _fetched_ahead: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self._fetched, self._fetched_for = NONE, -1  # the experts that all ranks have fetched ahead, and their layer
+        self._gap = Recent()  # from the end of one layer's experts to the start of the next one's
+        self._ended: TimedEvent | None = None
 
     def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         if self.padding is not None:
             ids = ids | self.padding
-        gpu, resident, rest = self.gpu, self.gpu.resident, self.gpu.note_prompt(layer, ids)
+        gpu, staging, stream = self.gpu, self.staging, self.staging.stream
+        misses, absent = gpu.note_prompt(layer, ids), gpu.absent(layer)
+        takes_all = not self.shares and ids.numel() >= FETCH_ALL_CHOICES * gpu.experts
+        rest = np.setdiff1d(absent, self._fetched, assume_unique=True)
+        if self._fetched_for != layer or len(rest) + len(self._fetched) > len(absent):
+            staging.begin(layer)
+            self._fetched, rest = NONE, absent
+
+        needs_routing = len(rest) > 0 and not takes_all
+        if needs_routing:
+            misses, routed = stream.download(misses), stream.record_event()
         work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
-        if resident:
-            work.run(resident.bank, resident.own_slot_of[layer])
-        if self.share == 1 and self.may_fetch_ahead and ids.numel() >= FETCH_AHEAD_CHOICES * gpu.experts:
-            self._stream_all(layer, work)
-        else:
-            self._stream_chosen(layer, work, x, rest, weights)
+        self._posted = False
+        if needs_routing:
+            routed.synchronize()
+            rest = self._divide(layer, x, misses, weights)
+        if self._ended:
+            self._gap.note_span(self._ended, stream.record_time())
+        staging.fetch(gpu.group.share_of(rest), 1 if takes_all or len(self._fetched) else MIN_GROUPS)
+        if gpu.resident:
+            work.run(gpu.resident.bank, gpu.resident.own_slot_of[layer])
+        staging.run(work, gpu.resident)
         self._gpu_sums: Tensor | None = work.finish()
+        if layer + 1 < gpu.grouped.layout.layers:
+            self._fetch_ahead(layer + 1, takes_all)
 
     def wait(self) -> Tensor:
         sums, self._gpu_sums = self._gpu_sums, None
         assert sums is not None
-        return self.link.wait(sums) if self.share < 1 else sums
+        if self._posted:
+            self.link.wait(sums)
+        self._ended = self.staging.stream.record_time()
+        return sums
 
-    def _stream_all(self, layer: int, work: Work) -> None:
-        if not self._fetched_ahead:
-            self.staging.fetch(layer, self.gpu.absent(layer))
-        self.staging.run(work)
-        self._fetched_ahead = layer + 1 < self.gpu.grouped.layout.layers
-        if self._fetched_ahead:
-            self.staging.fetch(layer + 1, self.gpu.absent(layer + 1))
+    def _divide(self, layer: int, x: Tensor, misses: Tensor, weights: Tensor) -> np.ndarray:
+        """Hands the sidecar its share of the misses, which are on the host. Gives the experts that are still to copy.
 
-    def _stream_chosen(self, layer: int, work: Work, x: Tensor, ids: Tensor, weights: Tensor) -> None:
-        gpu, chosen = self.gpu, ids.cpu().numpy()
-        tokens_of = np.bincount(chosen[chosen >= 0], minlength=gpu.experts)
-        # A copy takes as long for any expert, and the CPU longer for one with many tokens.
-        streamed = np.argsort(-tokens_of, kind="stable")[: round(self.share * np.count_nonzero(tokens_of))]
-        streamed = gpu.group.agree(streamed)  # or a near tie in one rank's routing could shift every share
-        if self.share < 1:
-            rest = np.where(np.isin(chosen, streamed), -1, chosen)
-            self.link.submit(layer, x, upload(rest, torch.int32, x.device), weights, self.slots)
-        self.staging.fetch(layer, gpu.group.share_of(np.sort(streamed)), MIN_GROUPS)
-        self.staging.run(work)
+        The leader decides, since a near tie may fall the other way in another rank's routing.
+        """
+        group, ids = self.gpu.group, misses.numpy()
+        if not group.leads:
+            return group.agree(None)
+        rows = np.bincount(ids.ravel() + 1, minlength=self.gpu.experts + 1)[1:]
+        if not self.balance:
+            return group.agree(np.flatnonzero(rows))
+        self.balance.note_sidecar(*self.link.tally[:2].tolist())
+        times = self._copy_seconds(layer), self._gap.median()
+        copied = self.balance.choose(layer, rows, self._fetched, len(x), *times, self.shares)
+        rows[copied] = rows[self._fetched] = 0
+        if rows.any():
+            ids[:] = np.where(rows[ids] > 0, ids, -1)
+            self.link.submit(layer, x, misses, weights, self.slots, always=True)
+            self._posted = True
+        return group.agree(np.sort(copied))
+
+    def _fetch_ahead(self, layer: int, takes_all: bool) -> None:
+        group, staging = self.gpu.group, self.staging
+        experts = self.gpu.absent(layer) if takes_all else NONE
+        if not takes_all and self.balance and staging.copier.reaches(layer):  # a relay would hold up the launches
+            if group.leads:
+                times, room = (self._copy_seconds(layer), self._gap.median()), 2 * staging.slots * group.size
+                experts = np.sort(self.balance.ahead(layer, self.gpu.absent(layer), *times, room))
+            experts = group.agree(experts)
+        staging.begin(layer)
+        staging.fetch(group.share_of(experts))
+        self._fetched, self._fetched_for = experts, layer
+
+    def _copy_seconds(self, layer: int) -> float:
+        """The ranks copy side by side."""
+        return self.staging.copy_seconds(layer) / self.gpu.group.size

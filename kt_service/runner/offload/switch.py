@@ -1,21 +1,25 @@
 """Chooses between the sidecar, streaming and both for a prompt, from times measured on this machine."""
 
-import time
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import count
 
 import numpy as np
 import torch
 
-from kt_service.runner.offload.dispatch import Dispatch, GpuExperts
+from kt_service.runner.kernels.experts import ExpertShapes
+from kt_service.runner.offload.balance import READINGS, Recent, SidecarTimes
 from kt_service.runner.offload.link import ExpertLink
+from kt_service.runner.offload.staging import Staging
 from kt_service.runner.offload.stream import Stream
-from kt_service.runner.offload.streaming import Staging, StreamedDispatch
 
 MIN_TOKENS = 16
-CLEAR_LEAD = 4  # once streaming is this many times as fast, the sidecar is timed no further
-MIN_GAIN = 0.03  # of sharing; less may be noise
+MIN_SHARED_SECONDS = 1.5e-3  # of the sidecar's time for a layer. With less, waiting for the routing takes the gain
+TRIAL_BYTES = 128 << 20  # of experts in one trial
+TRIALS = 3
+TRIAL_ROWS = (1, 4, 8, 16, 32, 64, 128, 256)  # for each expert
+CLEAR_LEAD = 6  # once a copy is this many times as fast, the sidecar is timed no further
 
 
 @dataclass(frozen=True)
@@ -26,73 +30,92 @@ class Threshold:
         return float(self.point is not None and tokens >= self.point)
 
 
-class Timing(NamedTuple):
-    """The seconds that one layer takes for so many tokens on each path."""
-
-    tokens: int
-    sidecar: float
-    streamed: float
-    shared: float
-
-
 class MeasuredSwitch:
-    def __init__(self, timings: list[Timing], max_tokens: int) -> None:
-        """Past the last timing, the sidecar's time grows with the tokens, and the copies take as long as before."""
-        self.timings = timings
-        tokens, last = np.arange(max_tokens + 1), timings[-1]
-        timed_tokens, *columns = zip(*timings, strict=True)
-        sidecar, streamed, shared = (np.interp(tokens, timed_tokens, column) for column in columns)
-        sidecar *= np.maximum(1, tokens / last.tokens)
+    """Reckons with uniform routing. Where the sidecar and PCIe share a layer, its own routing decides how."""
 
-        streaming_loses = (sidecar <= streamed) | (tokens < timings[0].tokens)
-        self.point = None if streaming_loses[-1] else int(tokens[streaming_loses][-1]) + 1
-        self._shares = (tokens >= (self.point or len(tokens))).astype(float)
-        sharing_wins = (shared < (1 - MIN_GAIN) * np.minimum(sidecar, streamed)) & (tokens <= last.tokens)
-        sharing_wins[: timings[0].tokens] = False
-        self._shares[sharing_wins] = (sidecar / (sidecar + streamed))[sharing_wins]  # both sides end together
+    def __init__(
+        self,
+        times: SidecarTimes,
+        copy_seconds: float,
+        experts: int,
+        top_k: int,
+        step_tokens: int,
+        max_tokens: int,
+        absent_share: Callable[[], float],
+    ) -> None:
+        """`copy_seconds` is for one expert. The sidecar takes at most `step_tokens` at once."""
+        self._step_tokens, self._absent_share = step_tokens, absent_share
+        tokens = np.arange(max(step_tokens, max_tokens) + 1)
+        at_once = tokens.clip(1, step_tokens)
+        chosen = experts * (1 - (1 - top_k / experts) ** at_once)
+        # The seconds of a layer that has no resident experts, on each side alone.
+        self._sidecar = np.maximum.accumulate(chosen * times.at(at_once * top_k / chosen) * tokens / at_once)
+        self._copies = chosen * copy_seconds
+        self._crossing = int(tokens[self._sidecar <= self._copies][-1]) + 1
+
+    @property
+    def point(self) -> int | None:
+        point = max(self._crossing, self._shares_from())
+        return point if point < len(self._sidecar) else None
 
     def streamed_share(self, tokens: int) -> float:
-        return float(self._shares[tokens])
+        """The share of the absent experts that is expected to cross PCIe. At 0 and 1, one side takes no part."""
+        if tokens > self._step_tokens:
+            return 1
+        sidecar, copies = self._sidecar[tokens], self._copies[tokens]
+        return float(sidecar / (sidecar + copies)) if tokens >= self._shares_from() else 0
+
+    def _shares_from(self) -> int:
+        absent = self._absent_share()
+        return max(MIN_TOKENS, int(self._sidecar.searchsorted(MIN_SHARED_SECONDS / absent if absent else math.inf)))
 
 
 Switch = Threshold | MeasuredSwitch
 
 
-def measure(gpu: GpuExperts, link: ExpertLink, staging: Staging, stream: Stream, step_tokens: int) -> list[Timing]:
-    """Times each path on random tokens with uniform routing, in the same layers, since resident shares may differ.
+def time_copies(staging: Staging) -> float:
+    """Gives the mean seconds of one expert's copy. The staging remembers them for each kind of layer."""
+    copier, layout = staging.copier, staging.copier.layout
+    experts = np.arange(min(staging.slots, layout.experts, math.ceil(TRIAL_BYTES / 4 / layout.expert_bytes)))
+    for layer in {copier.reaches(layer): layer for layer in range(layout.layers)}.values():
+        for _ in range(READINGS):
+            staging.begin(layer)
+            staging.fetch(experts)
+    staging.begin(0)
+    copier.stream.synchronize()
+    return float(np.mean([staging.copy_seconds(layer) for layer in range(layout.layers)]))
 
-    All ranks stream at once, as they will, and the slowest counts.
-    """
-    grouped, group = gpu.grouped, gpu.group
-    layout = grouped.layout
-    layers = layout.layers // 3, 2 * layout.layers // 3  # in turn, so that weights come from DRAM
-    generator = torch.Generator(stream.device).manual_seed(0)
 
-    def random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=torch.float32, device=stream.device, generator=generator)
+def time_sidecar(
+    link: ExpertLink, shapes: ExpertShapes, stream: Stream, step_tokens: int, copy_seconds: float
+) -> SidecarTimes:
+    """Gives some experts the same number of random rows each. Every trial takes other ones, which come from DRAM."""
+    layout, top_k, device = shapes.layout, shapes.top_k, stream.device
+    sets = max(1, min(TRIAL_BYTES // (top_k * layout.expert_bytes), layout.experts // top_k, step_tokens))
+    generator, trials = torch.Generator(device).manual_seed(0), count()
 
-    def seconds(layer: int, tokens: int, share: float) -> float:
-        experts = StreamedDispatch(link, gpu, staging, share, may_fetch_ahead=False) if share else Dispatch(link, gpu)
-        weights, ids = random(tokens, layout.experts).topk(grouped.top_k)
-        inputs = random(tokens, layout.hidden).bfloat16(), ids.int(), weights
-        stream.synchronize()
-        start = time.perf_counter()
+    def seconds(rows: int) -> float:
+        x = torch.randn(rows * sets, layout.hidden, device=device, generator=generator).bfloat16()
+        choices = torch.arange(sets * top_k, dtype=torch.int32, device=device).view(sets, top_k).repeat(rows, 1)
+        weights, each = torch.ones(choices.shape, device=device), Recent()
         link.begin_step()
-        experts.submit(layer, *inputs)
-        experts.wait()
+        for _ in range(TRIALS):
+            lap, layer = divmod(next(trials), layout.layers)
+            ids = (choices + lap * sets * top_k) % layout.experts
+            start = stream.record_time()
+            link.submit(layer, x, ids, weights)
+            link.wait()
+            each.note_span(start, stream.record_time(), sets * top_k)
         stream.synchronize()
         link.end_step()
-        return float(max(group.gather(time.perf_counter() - start)))
+        return each.median()
 
-    return climb(lambda tokens, share: min(seconds(layer, tokens, share) for layer in layers), step_tokens)
-
-
-def climb(seconds: Callable[[int, float], float], max_tokens: int) -> list[Timing]:
-    timings: list[Timing] = []
-    tokens = min(MIN_TOKENS, max_tokens)
-    while True:
-        sidecar, streamed = seconds(tokens, 0), seconds(tokens, 1)
-        timings.append(Timing(tokens, sidecar, streamed, seconds(tokens, sidecar / (sidecar + streamed))))
-        if tokens == max_tokens or sidecar > CLEAR_LEAD * streamed:
-            return timings
-        tokens = min(2 * tokens, max_tokens)
+    times = SidecarTimes([], [])
+    for rows in TRIAL_ROWS:
+        if rows * sets > step_tokens:
+            break
+        times.rows.append(rows)
+        times.seconds.append(max([seconds(rows), *times.seconds]))
+        if rows > 1 and times.seconds[-1] > CLEAR_LEAD * copy_seconds:
+            break
+    return times

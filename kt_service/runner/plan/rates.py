@@ -6,9 +6,13 @@ Routing is taken as uniform. Real text chooses some experts more often, so resid
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.offload.balance import SidecarTimes
 from kt_service.runner.offload.dispatch import best_share
-from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, climb
+from kt_service.runner.offload.streaming import FETCH_ALL_CHOICES
+from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold
 from kt_service.runner.plan.budget import Budget
 from kt_service.runner.plan.probes import Speeds
 
@@ -17,6 +21,7 @@ from kt_service.runner.plan.probes import Speeds
 TENSOR_SECONDS = {"graph": 3e-6, "cuda": 60e-6, "cpu": 55e-6}
 SAMPLING_SECONDS = {"cuda": 1e-9, "cpu": 10e-9}  # for each token of the vocabulary
 HANDOFF_SECONDS = 12e-6
+ROUTING_SECONDS = 300e-6  # for which a streamed layer waits while the host divides its experts
 KERNEL_SHARE = 0.5  # of a plain product's rates, what attention and the GPU's kernels on packed experts reach
 PCIE_SHARE = 0.9  # of a plain copy's rate, what experts reach
 PULL_COST = 0.45  # the two share DRAM: for each byte that the GPU pulls, the sidecar loses the time of this many
@@ -60,7 +65,14 @@ class Forecast:
             return Threshold(None)
         if threshold:
             return Threshold(threshold)
-        return MeasuredSwitch(climb(self._layer_seconds, plan.cache.step_tokens), plan.experts.prefill_tokens)
+        config, step_tokens = self.budget.outline.config, plan.cache.step_tokens
+        times = SidecarTimes([], [])
+        for tokens in np.geomspace(1, step_tokens, step_tokens.bit_length()):
+            chosen = self._chosen_share(tokens) * config.num_experts
+            times.rows.append(tokens * config.top_k / chosen)
+            times.seconds.append(self._all_on_sidecar_seconds(tokens) / chosen)
+        sizes = config.num_experts, config.top_k, step_tokens, plan.experts.prefill_tokens
+        return MeasuredSwitch(times, self._expert_copy_seconds, *sizes, lambda: 1 - self.budget.resident_share)
 
     @cached_property
     def pull_share(self) -> float:
@@ -90,30 +102,50 @@ class Forecast:
         dense += meta.token_bytes / speeds.read_rate
         steps = -(-tokens // budget.plan.cache.step_tokens)
         launches = steps * meta.tensors * TENSOR_SECONDS[budget.subject.device.type]
-        share = self.switch.streamed_share(tokens)
-        if share == 1 and self._chosen_share(tokens) > 0.999:  # copies run on beside the next layer's attention
-            return max(layers * self._copy_seconds(tokens), max(dense, launches) + layers * self._gpu_seconds(tokens))
         rest = max(dense, launches) if budget.on_gpu else dense + launches
-        return layers * self._layer_seconds(tokens, share) + rest
+        return layers * self._layer_seconds(tokens, rest / layers)
 
-    def _layer_seconds(self, tokens: int, streamed_share: float) -> float:
-        resident = self.budget.resident_share
-        on_gpu = self._gpu_seconds(tokens) * (resident + (1 - resident) * streamed_share)
-        copies = streamed_share and streamed_share * self._copy_seconds(tokens)
-        return max((1 - streamed_share) * self._sidecar_seconds(tokens), on_gpu, copies)
+    def _layer_seconds(self, tokens: int, gap: float) -> float:
+        """The time of a layer whose work outside the routed experts takes `gap`."""
+        config, share = self.budget.outline.config, self.switch.streamed_share(tokens)
+        sidecar, on_gpu = self._sidecar_seconds(tokens), self._gpu_seconds(tokens)
+        if not share:
+            return gap + max(sidecar, on_gpu * self.budget.resident_share)
+        copies = self._copy_seconds(tokens)
+        if share == 1 and tokens * config.top_k >= FETCH_ALL_CHOICES * config.num_experts:
+            return max(copies, gap + on_gpu)
+        gap += ROUTING_SECONDS
+        if isinstance(self.switch, Threshold):  # nothing is fetched ahead
+            return gap + max(copies, on_gpu)
+        if share < 1:  # PCIe works all the time, and the sidecar between the gaps
+            sidecar += PULL_COST * self._reading_seconds(tokens) * (1 - self.budget.resident_share)
+            copies = min(copies, copies * (sidecar + gap) / (sidecar + copies))
+        return max(copies, gap + on_gpu)
 
     def _sidecar_seconds(self, tokens: int) -> float:
-        """The sidecar's time for a layer. In a format other than the timed one, only the reading takes another time."""
+        """The sidecar's time for a layer's experts that are not resident."""
+        return self._all_on_sidecar_seconds(tokens) * (1 - self.budget.resident_share)
+
+    def _all_on_sidecar_seconds(self, tokens: float) -> float:
+        """In a format other than the timed one, only the reading takes another time."""
+        timed_share = self.speeds.expert_bytes / self.budget.outline.layout.expert_bytes
+        return self.speeds.layer.at(tokens) + self._reading_seconds(tokens) * (1 - timed_share)
+
+    def _reading_seconds(self, tokens: float) -> float:
+        """The part of the sidecar's time for a whole layer that goes to reading the weights."""
         layer, config = self.speeds.layer, self.budget.outline.config
         reading = min(layer.at(tokens), layer.at(1) * self._chosen_share(tokens) * config.num_experts / config.top_k)
-        saved = reading * (1 - self.budget.outline.layout.expert_bytes / self.speeds.expert_bytes)
-        return (layer.at(tokens) - saved) * (1 - self.budget.resident_share)
+        return reading * self.budget.outline.layout.expert_bytes / self.speeds.expert_bytes
 
     def _copy_seconds(self, tokens: int) -> float:
+        chosen = self.budget.outline.config.num_experts * self._chosen_share(tokens)
+        return chosen * (1 - self.budget.resident_share) * self._expert_copy_seconds
+
+    @property
+    def _expert_copy_seconds(self) -> float:
         assert self.speeds.pcie_rate
-        budget = self.budget
-        size = budget.outline.layout.layer_bytes * self._chosen_share(tokens) * (1 - budget.resident_share)
-        return size / budget.settings.tp_size / (PCIE_SHARE * self.speeds.pcie_rate)
+        rate = self.budget.settings.tp_size * PCIE_SHARE * self.speeds.pcie_rate
+        return self.budget.outline.layout.expert_bytes / rate
 
     def _gpu_seconds(self, tokens: int) -> float:
         """The GPU's time for a layer, if it computed all the experts."""
@@ -122,7 +154,7 @@ class Forecast:
         reading = self.budget.outline.layout.layer_bytes * self._chosen_share(tokens) / speeds.read_rate
         return max(products, reading) / KERNEL_SHARE / self.budget.settings.tp_size
 
-    def _chosen_share(self, tokens: int) -> float:
+    def _chosen_share(self, tokens: float) -> float:
         """The share of a layer's experts that some token chooses."""
         config = self.budget.outline.config
         return 1 - (1 - config.top_k / config.num_experts) ** tokens

@@ -231,8 +231,9 @@ def test_a_short_prompt_moves_only_the_experts_that_it_chose(gpu, tmp_path):
 def test_the_switch_point_is_measured_unless_it_is_given(gpu, folder, reference):
     with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=None, chunked_prefill_size=64) as core:
         assert any("(measured)" in path for path in core.info.paths)
-        timings = core.runner.executors.switch.timings
-        assert timings[0].tokens == 16 and all(min(timing) > 0 for timing in timings)
+        executors = core.runner.executors
+        assert executors.balance.times.rows[:2] == [1, 4] and min(executors.balance.times.seconds) > 0
+        assert executors.staging.copy_seconds(0) > 0
         assert_parity(core, reference)
 
 

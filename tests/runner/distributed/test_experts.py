@@ -10,6 +10,7 @@ from kt_service.runner.scheduler import pace
 from tests.runner.distributed.groups import group_loop
 from tests.runner.distributed.models import write_qwen3
 from tests.support.adapters import random_lora
+from tests.support.balance import even_balance
 from tests.support.checkpoints import change_config
 from tests.support.loops import complete, load, unload
 from tests.support.parity import RANDOM_BOUND, make_reference, random_texts
@@ -109,6 +110,7 @@ class TestFourRanks:
         executors = loop.runner.executors
         monkeypatch.setattr(executors, "switch", Threshold(None))
         monkeypatch.setattr(Threshold, "streamed_share", lambda switch, rows: share)
+        monkeypatch.setattr(executors, "balance", even_balance(executors.link.layout))
         moved, calls = executors.streamed_experts, loop.experts.stats()["calls"]
         assert reference.ratio(loop, "prefill batched") <= RANDOM_BOUND
         assert (executors.streamed_experts > moved, loop.experts.stats()["calls"] > calls) == (share > 0, share < 1)

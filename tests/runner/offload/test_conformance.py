@@ -21,6 +21,7 @@ from kt_service.runner.offload.factors import IN_PLACE, ON_THE_GPU, PINNED_COPY
 from kt_service.runner.offload.stream import open_stream
 from tests.engine.harness import Harness, arena_of, pack_adapter
 from tests.runner.kernels.banks import adapter_of, to_device
+from tests.support.balance import even_balance
 from tests.support.reference import (
     ENCODINGS,
     OTHER_INT4,
@@ -62,6 +63,7 @@ class EngineLink:
         self._harness = Harness(arena, "auto", (1,), activation=activation, limit=limit)
         self.arena, self.choices, self.added, self._slots = gpu_arena, 0, [], [None] * SLOTS
         self.begin_step = self.end_step = lambda: None
+        self.tally = np.zeros(3)
 
     def add_adapter(self, adapter, share):
         self.added.append(pack_adapter(adapter, self.arena.layout))
@@ -73,7 +75,7 @@ class EngineLink:
     def set_slot(self, slot, packed):
         self._slots[slot - 1] = packed
 
-    def submit(self, layer, x, ids, weights, slots):
+    def submit(self, layer, x, ids, weights, slots, always=False):
         self.choices += int((ids >= 0).sum())
         rows = x.cpu().view(torch.int16).numpy(), ids.cpu().numpy(), weights.cpu().numpy()
         sums = self._harness.run(*rows, layer, None if slots is None else slots.cpu().numpy(), self._slots)
@@ -100,7 +102,7 @@ class Rig:
         self._slots[slot - 1] = adapter
 
     @torch.inference_mode()
-    def step(self, adapted=True):
+    def step(self, adapted=True, between_layers=lambda: None):
         batches = [random_batch(self._rng, ROWS_PER_EXPERT, HIDDEN, TOP_K) for _ in self._layers]
         slots = np.arange(1, len(batches[0][0]) + 1, dtype=np.int32) % (SLOTS + 1) * adapted
         experts = self.executors.dispatch(self._share, slots=torch.tensor(slots).to(self._device) if adapted else None)
@@ -111,6 +113,7 @@ class Rig:
             x[-1] = np.nan  # the row that chooses nothing
             experts.submit(layer, *to_device(x, ids, routing, self._device))
             assert_close(experts.wait().cpu().numpy(), expected)
+            between_layers()
 
 
 @contextmanager
@@ -130,7 +133,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
     grouped.warm_up = lambda: None  # slow in the interpreter
     stream = open_stream(device) if device.type == "cuda" else LateStream(device)
     with pytest.MonkeyPatch.context() as patch, closing(Executors(link, stream)) as all_three:
-        patch.setattr(streaming, "FETCH_AHEAD_CHOICES", 0 if ahead else 1000)
+        patch.setattr(streaming, "FETCH_ALL_CHOICES", 0 if ahead else 1000)
         if device.type == "cpu":
             patch.setattr(executors, "CudaCopier", lambda link, device: LateCopier(link.arena, stream))
             grouped = Watched(grouped, stream)
@@ -139,6 +142,8 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
             plan = ExpertPlan(slots, staging_slots=2, spare_bytes=spare_bytes)
             all_three.add_gpu(grouped, kernels, plan, None)
             all_three.set_pulling(0.4 * ("pulled" in expected), None)
+            if 0 < share < 1:
+                all_three.balance = even_balance(arena.layout)
             for buffer in all_three.staging.buffers:
                 poisoned(buffer.bank)
                 buffer.ready = stream.record_event()
@@ -167,6 +172,15 @@ def cases(quick=ENCODINGS + OTHER_INT4):
     for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
         marks = [] if e % len(ACTIVATIONS) == a and encoding in quick else [pytest.mark.long]
         yield pytest.param(encoding, activation, marks=marks, id=f"{encoding}-{activation[0]}-{activation[1]}")
+
+
+@pytest.mark.parametrize("mixture", ["resident and streamed ahead", "all three"])
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_the_resident_set_may_change_after_experts_were_fetched_ahead(mixture, shift):
+    with rig_of(PLAIN, BF16, "swiglu", 0, mixture) as rig, torch.inference_mode():
+        rates = np.arange(LAYERS * EXPERTS).reshape(LAYERS, EXPERTS) % EXPERTS + [[0], [EXPERTS]]
+        rig.executors.resident.reset(np.roll(rates, shift, 1))
+        rig.step(False, lambda: rig.executors.resident.reset(np.roll(rates, -shift, 1)))
 
 
 @pytest.mark.parametrize(("encoding", "activation"), list(cases()))

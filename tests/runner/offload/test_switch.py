@@ -1,39 +1,40 @@
 import pytest
 
-from kt_service.runner.offload.switch import MeasuredSwitch, climb
+from kt_service.runner.offload.balance import SidecarTimes
+from kt_service.runner.offload.switch import MIN_SHARED_SECONDS, MeasuredSwitch
 
-MAX_ROWS = 16384
-
-
-def machine(sidecar_per_row, contention, copy=11e-3):
-    """Seconds for a layer. Both sides read the touched experts: the sidecar once for each mailbox of rows."""
-
-    def seconds(rows, share):
-        touched = 1 - (15 / 16) ** rows
-        sidecar, streamed = 5e-3 * touched * max(1, rows / 2048) + sidecar_per_row * rows, copy * touched
-        return max((1 - share) * sidecar, share * streamed) * (contention if 0 < share < 1 else 1)
-
-    return seconds
+EXPERTS, TOP_K, STEP_TOKENS, MAX_TOKENS = 128, 8, 2048, 16384
+# An expert takes 20 us up to 8 rows, and 2.5 us for each row from there on.
+TIMES = SidecarTimes([1, 8, 64], [20e-6, 20e-6, 160e-6])
 
 
-@pytest.mark.parametrize("per_row", [2e-6, 17e-6, 3e-4])
-@pytest.mark.parametrize("contention", [1.2, 3])
-def test_every_length_gets_a_path_near_the_best(per_row, contention):
-    seconds = machine(per_row, contention)
-    switch = MeasuredSwitch(climb(seconds, 2048), MAX_ROWS)
-    for rows in range(16, MAX_ROWS + 1, 7):
-        share = switch.streamed_share(rows)
-        assert seconds(rows, share) <= 1.1 * min(seconds(rows, 0), seconds(rows, 1))
-        assert rows <= 2048 or share in (0, 1), "the mailbox cannot hold so many rows"
-        assert rows < switch.point or share >= 0.5
-    assert any(0 < switch.streamed_share(rows) < 1 for rows in range(2048)) == (contention < 2)
-    assert switch.streamed_share(15) == 0
+def switch_of(copy_seconds, absent_share=lambda: 1):
+    return MeasuredSwitch(TIMES, copy_seconds, EXPERTS, TOP_K, STEP_TOKENS, MAX_TOKENS, absent_share)
+
+
+@pytest.mark.parametrize("rows", [20, 100, 400])
+def test_the_point_is_where_an_expert_takes_longer_than_its_copy(rows):
+    assert switch_of(rows * 2.5e-6).point == pytest.approx(rows * EXPERTS / TOP_K, abs=1)
+
+
+def test_both_sides_share_a_step_that_the_mailbox_holds():
+    switch = switch_of(50e-6)
+    assert switch.streamed_share(15) == 0 and switch.streamed_share(STEP_TOKENS + 1) == 1
+    assert switch.streamed_share(320) == pytest.approx(0.5)
+    assert switch.streamed_share(STEP_TOKENS) == pytest.approx(320 / 370)
 
 
 def test_streaming_that_never_wins_has_no_switch_point():
-    switch = MeasuredSwitch(climb(machine(2e-6, 3, copy=0.1), 2048), MAX_ROWS)
-    assert switch.point is None and switch.streamed_share(MAX_ROWS) == 0
+    switch = switch_of(1)
+    assert switch.point is None and switch.streamed_share(STEP_TOKENS) < 0.001
 
 
-def test_a_slow_sidecar_is_not_timed_on_long_prompts():
-    assert climb(machine(3e-4, 1), 2048)[-1].tokens == 256
+def test_a_fuller_cache_leaves_longer_prompts_to_the_sidecar():
+    absent = [1.0]
+    switch = switch_of(50e-6, lambda: absent[0])
+    assert switch.streamed_share(64) > 0
+    absent[0] = MIN_SHARED_SECONDS / (EXPERTS * 160e-6)
+    assert switch.streamed_share(1020) == 0 < switch.streamed_share(1028)
+    assert switch.point == pytest.approx(1024, abs=1)
+    absent[0] = 0
+    assert switch.point is None and switch.streamed_share(STEP_TOKENS) == 0

@@ -1,0 +1,105 @@
+"""Divides a layer's experts between the sidecar and PCIe so that both end together, by times measured while serving."""
+
+from collections import deque
+from statistics import median_low
+from typing import NamedTuple
+
+import numpy as np
+
+from kt_service._engine import Layout
+from kt_service.runner.offload.stream import TimedEvent
+
+READINGS = 7  # whose median counts: few enough to follow a change within a prompt
+# Of the copies that run beside the sidecar, the share that is started before the routing is known. It keeps PCIe busy
+# while the GPU computes on the last of a layer's experts, and while the host looks at the next routing.
+BLIND_SHARE = 1 / 3
+POPULARITY_DECAY = 0.5  # from one prompt to the next
+
+
+class Recent:
+    """The median of a quantity's last few readings."""
+
+    def __init__(self, default: float = 0.0) -> None:
+        self._default = default
+        self._readings: deque[float] = deque(maxlen=READINGS)
+        self._spans: deque[tuple[TimedEvent, TimedEvent, int]] = deque(maxlen=READINGS)
+
+    def note(self, reading: float) -> None:
+        self._readings.append(reading)
+
+    def note_span(self, start: TimedEvent, end: TimedEvent, items: int = 1) -> None:
+        """The seconds for each item become a reading once the device has got that far."""
+        self._spans.append((start, end, items))
+
+    def median(self) -> float:
+        while self._spans and self._spans[0][1].query():
+            start, end, items = self._spans.popleft()
+            self.note(start.elapsed_time(end) / 1e3 / items)
+        return median_low(self._readings or [self._default])
+
+
+class SidecarTimes(NamedTuple):
+    """The sidecar's seconds for one of many experts, by its number of rows."""
+
+    rows: list[float]
+    seconds: list[float]
+
+    def at(self, rows: np.ndarray) -> np.ndarray:
+        return np.interp(rows, [0, *self.rows], [0, *self.seconds]) * np.maximum(1, rows / self.rows[-1])
+
+
+def divide(sidecar: np.ndarray, copy: float, fetched: int, gap: float, handoff: float) -> tuple[int, float]:
+    """Gives how many of the first experts to copy, and the time from this layer's routing to the next one's.
+
+    All times are seconds. `sidecar` has its time for each chosen expert that was not fetched ahead, the longest first,
+    and `copy` is PCIe's for any one. In the `gap` between two layers' experts, only experts that are fetched ahead
+    make progress. If the sidecar takes part, the `handoff` of its sums holds up both sides.
+    """
+    left = np.append(sidecar[::-1].cumsum()[::-1], 0)
+    copies = max(fetched * copy, gap) + copy * np.arange(len(left))
+    periods = np.maximum(gap + left, copies) + handoff * (left > 0)
+    best = int(periods.argmin())
+    return best, float(periods[best])
+
+
+class Balance:
+    """What prompts have taught so far: how fast the sidecar is beside the copies, and which absent experts they choose.
+
+    Only the leading rank consults it.
+    """
+
+    def __init__(self, times: SidecarTimes, layout: Layout) -> None:
+        self.times, self._layout = times, layout
+        self._slowdown = Recent(1.0)
+        self._popularity = np.zeros((layout.layers, layout.experts))
+        self._period = self._planned = 0.0  # of the layer that was divided last: its time, and the sidecar's by `times`
+        self._calls = self._nanoseconds = 0
+
+    def note_sidecar(self, calls: int, nanoseconds: int) -> None:
+        """Call it with the sidecar's counts before each `choose`, once the layer before has ended."""
+        if self._planned and calls == self._calls + 1:  # or a decode step has come between
+            self._slowdown.note((nanoseconds - self._nanoseconds) / 1e9 / self._planned)
+        self._calls, self._nanoseconds = calls, nanoseconds
+
+    def choose(
+        self, layer: int, rows: np.ndarray, fetched: np.ndarray, tokens: int, copy: float, gap: float, shares: bool
+    ) -> np.ndarray:
+        """Gives the experts to copy beyond those that were fetched ahead. `rows` counts each absent expert's choices.
+
+        Unless it `shares`, the sidecar gets none.
+        """
+        self._popularity[layer] = POPULARITY_DECAY * self._popularity[layer] + rows / tokens
+        left = rows.copy()
+        left[fetched] = 0
+        # A copy takes as long for any expert, and the sidecar longer for one with many rows.
+        busiest = np.argsort(-left, kind="stable")[: np.count_nonzero(left)]
+        sidecar = self._slowdown.median() * self.times.at(left[busiest])
+        handoff = copy * tokens * 4 * self._layout.hidden / self._layout.expert_bytes
+        count, self._period = divide(sidecar if shares else sidecar + np.inf, copy, len(fetched), gap, handoff)
+        self._planned = float(self.times.at(left[busiest[count:]]).sum())
+        return busiest[:count]
+
+    def ahead(self, layer: int, absent: np.ndarray, copy: float, gap: float, most: int) -> np.ndarray:
+        """Gives the experts to fetch before the layer's routing is known, going by the layer before."""
+        count = round((gap + BLIND_SHARE * max(0, self._period - gap)) / copy)
+        return absent[np.argsort(-self._popularity[layer, absent], kind="stable")[: min(count, most)]]
