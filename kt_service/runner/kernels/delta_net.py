@@ -19,33 +19,47 @@ MIN_LOG_DECAY = -30.0
 
 
 @dataclass(frozen=True)
-class Decay:
-    """A token multiplies each head's state by exp(-rate * softplus(a + bias)). Both are [value_heads]."""
+class DeltaNetWeights:
+    """A token multiplies each head's state by exp(-rate * softplus(a + bias))."""
 
-    rate: Tensor
-    bias: Tensor
+    taps: Tensor  # [count, channels], the oldest token's first
+    rates: Tensor  # [value_heads]
+    biases: Tensor  # [value_heads]
+    norm: Tensor  # [value_dim]
+    eps: float
 
 
-def convolve(x: Tensor, taps: Tensor, batch: PagedBatch, tails: Tensor) -> Tensor:
-    """The SiLU of a causal convolution of each channel of x, [tokens, channels].
+def gated_delta_net(
+    qkvz: Tensor, ab: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor
+) -> Tensor:
+    """All that lies between the layer's projections. Gives BF16 [tokens, value_heads * value_dim].
 
-    taps is [count, channels], the oldest token's first. tails, [pages, count - 1, channels], keeps the end of x.
+    A row of qkvz holds every head's q, then k, v and z; neighbouring value heads share a q and a k. A row of ab holds
+    every value head's a, then b. `recent`, [pages, taps, channels], keeps the convolution's last inputs, each at its
+    position modulo the taps. `states` is [pages, value_heads, key_dim, value_dim].
     """
+    qkv, z = qkvz.tensor_split([recent.shape[2]], 1)
+    mixed = _delta_rule(_convolve(qkv, weights.taps, batch, recent), ab, weights, batch, states)
+    return silu(z).mul_(rms_norm(mixed, weights.norm, weights.eps).flatten(1)).bfloat16()
+
+
+def _convolve(x: Tensor, taps: Tensor, batch: PagedBatch, recent: Tensor) -> Tensor:
+    """The SiLU of a causal convolution of each channel."""
     out = x * taps[-1]
-    for tokens, tail in _sequences(batch, tails):
-        joined, sums = torch.cat((tail, x[tokens])), out[tokens]
-        for first, tap in enumerate(taps[:-1]):
+    for tokens, length, ring in _sequences(batch, recent):
+        sums = out[tokens]
+        joined = torch.cat((ring.roll(len(sums) - length, 0), x[tokens]))
+        for first, tap in enumerate(taps[:-1], 1):
             sums.addcmul_(joined[first : first + len(sums)], tap)
-        tail.copy_(joined[len(sums) :])
+        ring.copy_(joined[len(sums) :].roll(length, 0))
     return silu(out, inplace=True)
 
 
-def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states: Tensor) -> Tensor:
-    """Advances the states, [pages, value_heads, key_dim, value_dim]. Gives [tokens, value_heads, value_dim].
+def _delta_rule(qkv: Tensor, ab: Tensor, weights: DeltaNetWeights, batch: PagedBatch, states: Tensor) -> Tensor:
+    """Advances the states, and gives [tokens, value_heads, value_dim].
 
-    A row of qkv holds every head's q, then k, then v; neighbouring value heads share a q and a k. A row of ab holds
-    every value head's a, then b. With k of length 1 and q of length key_dim^-0.5, a token decays the state S, adds
-    k * sigmoid(b) * (v - k S) to it, and gives q S.
+    With k of length 1 and q of length key_dim^-0.5, a token decays the state S, adds k * sigmoid(b) * (v - k S) to it,
+    and gives q S.
     """
     _, heads, key_dim, value_dim = states.shape
     qk, v = qkv.tensor_split([-heads * value_dim], 1)
@@ -53,12 +67,12 @@ def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states:
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + UNIT_EPS)
     qk[:, 0] *= key_dim**-0.5
     a, b = ab[..., None].chunk(2, 1)
-    log_decay = (-decay.rate[:, None] * softplus(a + decay.bias[:, None])).clamp_(min=MIN_LOG_DECAY)
+    log_decay = (-weights.rates[:, None] * softplus(a + weights.biases[:, None])).clamp_(min=MIN_LOG_DECAY)
     strength = b.sigmoid()
 
     out = v.new_empty(v.shape)
     qk, v, log_decay, strength, results = (x.movedim(-2, 0) for x in (qk, v, log_decay, strength, out))  # heads first
-    for tokens, state in _sequences(batch, states):
+    for tokens, _, state in _sequences(batch, states):
         for first in range(tokens.start, tokens.stop, CHUNK_TOKENS):
             chunk = slice(first, min(first + CHUNK_TOKENS, tokens.stop))
             q, k = qk[:, chunk].repeat_interleave(heads // len(qk), 0).unbind(2)
@@ -67,10 +81,10 @@ def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states:
     return out
 
 
-def _sequences(batch: PagedBatch, pages: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each sequence's tokens and its page, zeroed if the sequence starts here."""
+def _sequences(batch: PagedBatch, pages: Tensor) -> Iterator[tuple[slice, int, Tensor]]:
+    """Each sequence's tokens, its length with them, and its page, zeroed if the sequence starts here."""
     for page, (first, tokens, length) in zip(batch.page_table[:, 0].tolist(), batch.spans.tolist(), strict=True):
-        yield slice(first, first + tokens), pages[page].zero_() if tokens == length else pages[page]
+        yield slice(first, first + tokens), length, pages[page].zero_() if tokens == length else pages[page]
 
 
 def _advance_token(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
@@ -100,8 +114,3 @@ def _advance_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Te
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     """x is BF16 and gate FP32, both [tokens, width]."""
     return gate.sigmoid().mul_(x).bfloat16()
-
-
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The RMS norm of each head of x, [tokens, heads, dim], times the SiLU of gate, [tokens, heads * dim]."""
-    return silu(gate).mul_(rms_norm(x, weight, eps).flatten(1)).bfloat16()

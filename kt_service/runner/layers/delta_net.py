@@ -4,34 +4,40 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
-from kt_service.runner.kernels.delta_net import Decay, convolve, delta_rule, gated_norm
+from kt_service.runner.kernels.delta_net import DeltaNetWeights, gated_delta_net
 from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
+from kt_service.runner.lora.targets import Part
 from kt_service.runner.scheduler.groups import STATE
 
 
 class GatedDeltaNet(Mixer):
     def __init__(self, load: Loader, name: str, config: DeltaNetConfig) -> None:
-        self._channels, self._eps = config.channels, load.config.norm_eps
-        self._convolve = load.kernels.operation(convolve)
-        self._delta_rule = load.kernels.operation(delta_rule)
-        self._gated_norm = load.kernels.operation(gated_norm)
-
-        self._qkvz = load.linear(f"{name}.in_proj_qkv", f"{name}.in_proj_z")
-        self._ab = load.linear(f"{name}.in_proj_a", f"{name}.in_proj_b")  # apart, since FP8 releases keep them in BF16
-        self._taps = load.tensor(f"{name}.conv1d.weight")[:, 0].T.contiguous()
-        self._decay = Decay(load.tensor(f"{name}.A_log").exp(), load.tensor(f"{name}.dt_bias"))
-        self._norm = load.tensor(f"{name}.norm.weight")  # the one norm that is stored without an offset
+        self._mix = load.kernels.operation(gated_delta_net)
+        self._qkvz_width = config.channels + config.value_width
+        names = [f"{name}.in_proj_{part}" for part in ("qkv", "z", "a", "b")]
+        matrices, parts = [load.matrix(each) for each in names], [Part(each) for each in names]
+        if matrices[0].encoding == matrices[-1].encoding:
+            self._in, self._ab = load.stack(matrices, parts), None
+        else:  # FP8 releases keep a and b in BF16
+            self._in, self._ab = load.stack(matrices[:2], parts[:2]), load.stack(matrices[2:], parts[2:])
+        self._weights = DeltaNetWeights(
+            taps=load.tensor(f"{name}.conv1d.weight")[:, 0].T.contiguous(),
+            rates=load.tensor(f"{name}.A_log").exp(),
+            biases=load.tensor(f"{name}.dt_bias"),
+            norm=load.tensor(f"{name}.norm.weight"),  # the one norm that is stored without an offset
+            eps=load.config.norm_eps,
+        )
         self._out = load.linear(f"{name}.out_proj")
 
-        self._tails = Cache(STATE, config.taps - 1, config.channels, dtype=torch.float32)
+        self._recent = Cache(STATE, config.taps, config.channels, dtype=torch.float32)
         self._states = Cache(STATE, config.value_heads, config.key_dim, config.value_dim, dtype=torch.float32)
-        super().__init__(load.kernels.device, self._tails, self._states)
-        self.row_bytes = 16 * (config.channels + config.value_width)
+        super().__init__(load.kernels.device, self._recent, self._states)
+        self.row_bytes = 16 * self._qkvz_width
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        paged = batch.paged[STATE]
-        qkv, z = self._qkvz(x, batch.lora_slots).tensor_split([self._channels], 1)
-        qkv = self._convolve(qkv, self._taps, paged, self._tails.pages)
-        mixed = self._delta_rule(qkv, self._ab(x, batch.lora_slots), self._decay, paged, self._states.pages)
-        return self._out(self._gated_norm(mixed, z, self._norm, self._eps), batch.lora_slots)
+        qkvz, ab = self._in(x, batch.lora_slots).tensor_split([self._qkvz_width], 1)
+        if self._ab:
+            ab = self._ab(x, batch.lora_slots)
+        mixed = self._mix(qkvz, ab, self._weights, batch.paged[STATE], self._recent.pages, self._states.pages)
+        return self._out(mixed, batch.lora_slots)

@@ -5,8 +5,6 @@ from kt_service.runner.kernels import delta_net as reference
 from kt_service.runner.kernels.gpu import delta_net as gpu
 from tests.runner.kernels.triton_harness import compiled_for, every_target
 
-EPS = 0.1
-
 
 def strided_gate(rows, width):
     return (torch.randn(rows, width + 5) * 40 ** torch.rand(rows, 1))[:, 5:]
@@ -25,19 +23,9 @@ def test_the_sigmoid_gate(kernels, triton_device):
     assert_rounds(out, x.double() / (1 + (-gate.double()).exp()))
 
 
-@pytest.mark.parametrize("kernels", [reference, gpu], ids=["torch", "triton"])
-def test_the_gated_norm(kernels, triton_device):
-    torch.manual_seed(0)
-    x, gate, weight = torch.randn(3, 19, 40), strided_gate(3, 19 * 40), torch.randn(40)
-    out = kernels.gated_norm(*(tensor.to(triton_device) for tensor in (x, gate, weight)), EPS)
-    normal = x.double() / (x.double().square().mean(-1, keepdim=True) + EPS).sqrt() * weight
-    assert_rounds(out, normal.flatten(1) * gate / (1 + (-gate.double()).exp()))
-
-
 @every_target
-def test_they_compile(target):
+def test_it_compiles(target):
     gate = torch.empty(2, 12288)[:, -4096:]
     with compiled_for(target) as kernels:
         gpu.sigmoid_gate(torch.empty(2, 4096, dtype=torch.bfloat16), gate)
-        gpu.gated_norm(torch.empty(2, 32, 128), gate, torch.empty(128), 1e-6)
-    assert len(kernels) == 2
+    assert len(kernels) == 1

@@ -1,7 +1,9 @@
-"""GatedDeltaNet's operations and the output gates. A decode step is one launch of each, in FP32 throughout.
+"""GatedDeltaNet, and the output gate of the attention layers that alternate with it.
 
-A prefill solves every chunk's triangular system at once, and then walks each sequence's chunks with the state in
-registers. Its products read TF32 and sum in FP32, so the state itself is never rounded.
+A decode step is one launch, in FP32 throughout. A prefill convolves, solves every chunk's triangular system at once,
+walks each sequence's chunks with the state in registers, and normalises. Its products read FP16 and sum in FP32, so the
+state itself is never rounded. FP16 has three more bits than BF16, and its range is enough: q, k and the chunks'
+matrices lie within 1, values lie far below 65,504, and what underflows is far below the root of the norm's eps.
 """
 
 import torch
@@ -10,217 +12,273 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.runner.kernels import delta_net as reference
-from kt_service.runner.kernels.delta_net import Decay
+from kt_service.runner.kernels.delta_net import DeltaNetWeights
+from kt_service.runner.kernels.gpu.prefill_attention import locate
 from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.torch_backend import PagedBatch
 
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 MIN_LOG_DECAY = tl.constexpr(reference.MIN_LOG_DECAY)
-CHUNK_LEVELS = tl.constexpr(5)
-CHUNK = tl.constexpr(1 << CHUNK_LEVELS.value)  # tokens
-COLUMNS = tl.constexpr(32)  # of a head's state, for each program: they do not depend on each other
-CHANNELS = tl.constexpr(128)  # of the convolution, for each program
-
-# What is solved for each token and head: its rows of two of the chunk's matrices, then four numbers.
-ERRORS_TO_WRITES = tl.constexpr(0)
-WRITES_TO_OUTPUTS = tl.constexpr(CHUNK.value)
-Q_READS, K_READS, K_WRITES, CHUNK_DECAY, SOLVED_WIDTH = (tl.constexpr(2 * CHUNK.value + n) for n in range(5))
+CHUNK = 32  # tokens
+COLUMNS = 64  # of a head's state, for each program of a prefill: they do not depend on each other
+CONVOLVED_TOKENS = 16  # by one program
 GATED_ITEMS = 1024  # values of a gate, for each program
+TUNE = dict(decode=8, conv=1, solve=1, walk=4, stages=3)
 
 
-def convolve(x: Tensor, taps: Tensor, batch: PagedBatch, tails: Tensor) -> Tensor:
-    _, tail_tokens, width = tails.shape
-    out = x.new_empty(x.shape)
-    # The first block covers all the tokens that reach into the tail, so no other program touches that.
-    block = triton.next_power_of_2(max(tail_tokens, 1 if batch.is_decode else 16))
-    grid = len(batch.spans), triton.cdiv(width, CHANNELS.value), triton.cdiv(batch.max_tokens, block)
-    _convolve[grid](x, x.stride(0), taps, batch.device_spans, batch.cache_slots, tails, out, width, tail_tokens, block)
-    return out
-
-
-def delta_rule(qkv: Tensor, ab: Tensor, decay: Decay, batch: PagedBatch, states: Tensor) -> Tensor:
-    _, heads, key_dim, value_dim = states.shape
-    sizes = {
-        "HEADS": heads,
-        "KEY_HEADS": (qkv.shape[1] - heads * value_dim) // (2 * key_dim),
-        "KEY_DIM": key_dim,
-        "KEY_LANES": block_of(key_dim),
-    }
-    tokens, gates = (qkv, qkv.stride(0), batch.device_spans), (ab, ab.stride(0), decay.rate, decay.bias)
-    out = qkv.new_empty(len(qkv), heads, value_dim)
-    grid = len(batch.spans), heads, triton.cdiv(value_dim, COLUMNS.value)
+def gated_delta_net(
+    qkvz: Tensor, ab: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor
+) -> Tensor:
+    tokens, sequences = len(qkvz), len(batch.device_spans)
+    (_, taps, channels), (_, heads, key_dim, value_dim) = recent.shape, states.shape
+    key_heads = (channels - heads * value_dim) // (2 * key_dim)
+    sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "KEY_DIM": key_dim, "VALUE_DIM": value_dim}
+    inputs, gates = (qkvz, qkvz.stride(0), weights.taps, recent), (ab, ab.stride(0), weights.rates, weights.biases)
+    out = qkvz.new_empty(tokens, heads * value_dim, dtype=torch.bfloat16)
     if batch.is_decode:
-        _advance_token[grid](*tokens, *gates, batch.cache_slots, states, out, value_dim, **sizes)
+        _advance_token[heads, tokens](
+            *inputs, *gates, batch.positions, batch.cache_slots, states, weights.norm, weights.eps, out, taps, **sizes,
+            num_warps=TUNE["decode"],
+        )  # fmt: skip
         return out
-    solved = qkv.new_empty(len(qkv), heads, SOLVED_WIDTH.value)
-    _solve_chunks[len(batch.spans), heads, triton.cdiv(batch.max_tokens, CHUNK.value)](*tokens, *gates, solved, **sizes)
-    _advance_chunks[grid](
-        *tokens, solved, batch.cache_slots, states, out, value_dim, **sizes, num_warps=8, num_stages=1
+
+    qkv = qkvz.new_empty(tokens, channels, dtype=torch.float16)
+    solved, mixed = qkv.new_empty(tokens, heads, 2 * CHUNK), qkv.new_empty(out.shape)
+    log_decays = qkvz.new_empty(tokens, heads)
+    spans, block = batch.device_spans, max(CONVOLVED_TOKENS, taps)
+    _convolve[(tokens - 1) // block + sequences, 2 * key_heads + heads](
+        *inputs, spans, sequences, batch.cache_slots, qkv, taps, block, **sizes, num_warps=TUNE["conv"]
+    )
+    _solve_chunks[(tokens - 1) // CHUNK + sequences, heads](
+        qkv, *gates, spans, sequences, solved, log_decays, CHUNK, **sizes, num_warps=TUNE["solve"]
+    )
+    _advance_chunks[triton.cdiv(value_dim, COLUMNS), heads, sequences](
+        qkv, solved, log_decays, spans, batch.cache_slots, states, mixed, CHUNK, COLUMNS, TUNE["stages"], **sizes,
+        num_warps=TUNE["walk"],
+    )  # fmt: skip
+    block = triton.cdiv(GATED_ITEMS, block_of(value_dim))
+    _gate_heads[tokens, triton.cdiv(heads, block)](
+        mixed, qkvz[:, channels:], qkvz.stride(0), weights.norm, weights.eps, out, heads, value_dim, block
     )
     return out
 
 
 @triton.jit
-def _span(spans):
-    """Gives this program's sequence's first token and token count, and whether its page holds earlier positions."""
-    span = spans + 3 * tl.program_id(0)
-    count = tl.load(span + 1)
-    return tl.load(span).to(tl.int64), count, tl.load(span + 2) > count
+def _silu(x):
+    return x * tl.sigmoid(x)
 
 
 @triton.jit
+def _unit(x):
+    """Scales x to length 1 along its last dim."""
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + UNIT_EPS)
+
+
+@triton.jit
+def _log_decay(a, rate, bias):
+    softplus = tl.maximum(a + bias, 0.0) + tl.log(1 + tl.exp(-tl.abs(a + bias)))
+    return tl.maximum(-rate * softplus, MIN_LOG_DECAY)
+
+
+@triton.jit
+def _gated_norm(x, gate, weight, eps, DIM: tl.constexpr):
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + eps) * weight * _silu(gate)
+
+
+@triton.jit
+def _load_vector(start, DIM: tl.constexpr):
+    lanes = tl.arange(0, block_of(DIM))
+    return tl.load(start + lanes, lanes < DIM, 0.0)
+
+
+@triton.jit
+def _convolve_token(x, taps, ring, position, channels, inside, TAPS: tl.constexpr, CHANNELS: tl.constexpr):
+    """Gives a token's input in those channels, and its output."""
+    own = tl.load(x + channels, inside, 0.0)
+    sums = own * tl.load(taps + (TAPS - 1) * CHANNELS + channels, inside, 0.0)
+    for age in tl.static_range(1, TAPS):
+        earlier = tl.load(ring + (position + TAPS - age) % TAPS * CHANNELS + channels, inside & (age <= position), 0.0)
+        sums += earlier * tl.load(taps + (TAPS - 1 - age) * CHANNELS + channels, inside, 0.0)
+    return own, _silu(sums)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "cache_slots"])
+def _advance_token(
+    qkvz, qkvz_stride, taps, recent, ab, ab_stride, rates, biases, positions, cache_slots, states, norm, eps, out,
+    TAPS: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+):  # fmt: skip
+    """The token's place in the ring is one that no tap reads, so heads that share q and k need not wait to write."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    position, page = tl.load(positions + token), tl.load(cache_slots + token).to(tl.int64)
+    rows, columns = tl.arange(0, block_of(KEY_DIM)), tl.arange(0, block_of(VALUE_DIM))
+    stored = states + (page * HEADS + head) * (KEY_DIM * VALUE_DIM) + rows[:, None] * VALUE_DIM + columns[None, :]
+    exists = (rows < KEY_DIM)[:, None] & (columns < VALUE_DIM)[None, :]
+    state = tl.load(stored, exists & (position > 0), 0.0)
+
+    x, ring, ab = qkvz + token * qkvz_stride, recent + page * (TAPS * CHANNELS), ab + token * ab_stride + head
+    # With q and k in one tile, Triton convolves each channel once, and not in every thread that needs it.
+    qk_channels = (tl.arange(0, 2)[:, None] * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_DIM + rows[None, :]
+    v_channels = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
+    own_qk, qk = _convolve_token(x, taps, ring, position, qk_channels, rows[None, :] < KEY_DIM, TAPS, CHANNELS)
+    own_v, v = _convolve_token(x, taps, ring, position, v_channels, columns < VALUE_DIM, TAPS, CHANNELS)
+    gate, weight = _load_vector(x + CHANNELS + head * VALUE_DIM, VALUE_DIM), _load_vector(norm, VALUE_DIM)
+    decay = tl.exp(_log_decay(tl.load(ab), tl.load(rates + head), tl.load(biases + head)))
+    strength = tl.sigmoid(tl.load(ab + HEADS))
+
+    q, k = tl.split(tl.trans(_unit(qk)))
+    state *= decay
+    state += k[:, None] * (strength * (v - tl.sum(k[:, None] * state, 0)))[None, :]
+    tl.store(stored, state, exists)
+    result = _gated_norm(tl.sum(q[:, None] * state, 0) * KEY_DIM**-0.5, gate, weight, eps, VALUE_DIM)
+    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, result, columns < VALUE_DIM)
+    ring += position % TAPS * CHANNELS
+    tl.store(ring + qk_channels, own_qk, rows[None, :] < KEY_DIM)
+    tl.store(ring + v_channels, own_v, columns < VALUE_DIM)
+
+
+@triton.jit
+def _span(spans, sequence):
+    """Gives a sequence's first token, its count of tokens, and the first one's position."""
+    count = tl.load(spans + 3 * sequence + 1)
+    return tl.load(spans + 3 * sequence).to(tl.int64), count, tl.load(spans + 3 * sequence + 2) - count
+
+
+@triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["spans", "cache_slots"])
 def _convolve(
-    x, x_stride, taps, spans, cache_slots, tails, out, WIDTH: tl.constexpr, TAIL: tl.constexpr, BLOCK: tl.constexpr
-):
-    first, count, resumes = _span(spans)
-    start = tl.program_id(2) * BLOCK
+    x, x_stride, taps, recent, spans, sequences, cache_slots, qkv, TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+):  # fmt: skip
+    """Makes one head's q, k or v for a block of tokens. Only a sequence's first block touches its ring."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    sequence, start = locate(tl.program_id(0), spans, sequences, 1, BLOCK)
+    first, count, position = _span(spans, sequence)
     if start >= count:
         return
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    places, inside = start + tl.arange(0, BLOCK)[:, None], channels < WIDTH
-    live = inside & (places < count)
+    part, lanes = tl.program_id(1), tl.arange(0, block_of(max(KEY_DIM, VALUE_DIM)))
+    is_v = part >= 2 * KEY_HEADS
+    channels = part * KEY_DIM + tl.maximum(part - 2 * KEY_HEADS, 0) * (VALUE_DIM - KEY_DIM) + lanes
+    inside = lanes < tl.where(is_v, VALUE_DIM, KEY_DIM)
+    ring = recent + tl.load(cache_slots + first).to(tl.int64) * (TAPS * CHANNELS) + channels
     x += first * x_stride + channels
-    tail = tails + tl.load(cache_slots + first).to(tl.int64) * TAIL * WIDTH + channels
 
-    sums = tl.zeros((BLOCK, CHANNELS), tl.float32)
-    for tap in tl.static_range(TAIL + 1):
-        tokens = _token_or_tail(x, x_stride, tail, resumes, places + (tap - TAIL), live, WIDTH, TAIL)
-        sums += tokens * tl.load(taps + tap * WIDTH + channels, inside, 0.0)
-    tl.store(out + (first + places) * WIDTH + channels, sums * tl.sigmoid(sums), live)
+    weights, inputs = (), ()
+    for tap in tl.static_range(TAPS):
+        weights += (tl.load(taps + tap * CHANNELS + channels, inside, 0.0),)  # type: ignore[assignment]
+    for offset in tl.static_range(1 - TAPS, BLOCK):
+        place = start + offset
+        row = tl.load(x + place.to(tl.int64) * x_stride, inside & (place >= 0) & (place < count), 0.0)
+        if offset < 0:
+            then = position + place
+            row += tl.load(ring + then % TAPS * CHANNELS, inside & (place < 0) & (then >= 0), 0.0)
+        inputs += (row,)  # type: ignore[assignment]
+    for offset in tl.static_range(BLOCK):
+        sums = inputs[offset] * weights[0]
+        for tap in tl.static_range(1, TAPS):
+            sums += inputs[offset + tap] * weights[tap]
+        made = _silu(sums)
+        made = tl.where(is_v, made, _unit(made) * tl.where(part < KEY_HEADS, KEY_DIM**-0.5, 1.0))
+        tl.store(qkv + (first + start + offset) * CHANNELS + channels, made, inside & (start + offset < count))
 
     if start == 0:
-        kept = inside & (places < TAIL)
-        new_tail = _token_or_tail(x, x_stride, tail, resumes, count - TAIL + places, kept, WIDTH, TAIL)
-        tl.debug_barrier()  # other threads may still be reading the old one
-        tl.store(tail + places * WIDTH, new_tail, kept)
+        tl.debug_barrier()  # other threads may still be reading the ring
+        for last in range(tl.maximum(count - TAPS, 0), count):
+            tl.store(ring + (position + last) % TAPS * CHANNELS, tl.load(x + last * x_stride.to(tl.int64), inside), inside)
 
 
 @triton.jit
-def _token_or_tail(x, x_stride, tail, resumes, places, live, WIDTH: tl.constexpr, TAIL: tl.constexpr):
-    """Negative places lie before this step's tokens."""
-    new = tl.load(x + places.to(tl.int64) * x_stride, live & (places >= 0), 0.0)
-    return new + tl.load(tail + (TAIL + places) * WIDTH, live & (places < 0) & resumes, 0.0)
+def _load_rows(starts, live, DIM: tl.constexpr):
+    lanes = tl.arange(0, block_of(DIM))[None, :]
+    return tl.load(starts[:, None] + lanes, live[:, None] & (lanes < DIM), 0.0)
 
 
-@triton.jit
-def _queries_and_keys(
-    tokens, live, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, KEY_LANES: tl.constexpr
-):
-    """Loads this head's q and k, [tokens, KEY_LANES], from pointers into qkv. Tokens that are not live get zeros."""
-    lanes = tl.arange(0, KEY_LANES)[None, :]
-    head = tokens[:, None] + tl.program_id(1) // (HEADS // KEY_HEADS) * KEY_DIM + lanes
-    mask = live[:, None] & (lanes < KEY_DIM)
-    return tl.load(head, mask, 0.0), tl.load(head + KEY_HEADS * KEY_DIM, mask, 0.0)
-
-
-@triton.jit
-def _unit_scales(q, k, KEY_DIM: tl.constexpr):
-    return tl.rsqrt((tl.sum(q * q, 1) + UNIT_EPS) * KEY_DIM), tl.rsqrt(tl.sum(k * k, 1) + UNIT_EPS)
-
-
-@triton.jit
-def _log_decay(a, live, rates, biases):
-    head = tl.program_id(1)
-    x = tl.load(a + head, live, 0.0) + tl.load(biases + head)
-    softplus = tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
-    return tl.where(live, tl.maximum(-tl.load(rates + head) * softplus, MIN_LOG_DECAY), 0.0)
-
-
-@triton.jit
-def _state_part(
-    states, page, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, KEY_LANES: tl.constexpr, VALUE_DIM: tl.constexpr
-):
-    """This program's columns, [1, COLUMNS], then pointers to them in the state, and which of those exist."""
-    lanes, columns = tl.arange(0, KEY_LANES)[:, None], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    head = states + (page.to(tl.int64) * HEADS + tl.program_id(1)) * KEY_DIM * VALUE_DIM
-    return columns, head + lanes * VALUE_DIM + columns, (lanes < KEY_DIM) & (columns < VALUE_DIM)
-
-
-@triton.jit
-def _advance_token(
-    qkv, qkv_stride, spans, ab, ab_stride, rates, biases, cache_slots, states, out, VALUE_DIM: tl.constexpr,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, KEY_LANES: tl.constexpr,
-):  # fmt: skip
-    _, _, resumes = _span(spans)
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    columns, stored, exists = _state_part(states, tl.load(cache_slots + token), HEADS, KEY_DIM, KEY_LANES, VALUE_DIM)
-    qkv += token * qkv_stride
-    ab += token * ab_stride
-    alone = tl.arange(0, 1)
-    q, k = _queries_and_keys(qkv + alone, alone == 0, HEADS, KEY_HEADS, KEY_DIM, KEY_LANES)
-    q_scale, k_scale = _unit_scales(q, k, KEY_DIM)
-    q, k = tl.trans(q * q_scale[:, None]), tl.trans(k * k_scale[:, None])
-    v = tl.load(qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, columns < VALUE_DIM, 0.0)
-
-    state = tl.load(stored, exists & resumes, 0.0) * tl.exp(_log_decay(ab, True, rates, biases))
-    state += k * (tl.sigmoid(tl.load(ab + HEADS + head)) * (v - tl.sum(k * state, 0)[None, :]))
-    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, tl.sum(q * state, 0)[None, :], columns < VALUE_DIM)
-    tl.debug_barrier()  # as for the convolution's tail
-    tl.store(stored, state, exists)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["spans"])
 def _solve_chunks(
-    qkv, qkv_stride, spans, ab, ab_stride, rates, biases, solved,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, KEY_LANES: tl.constexpr,
+    qkv, ab, ab_stride, rates, biases, spans, sequences, solved, log_decays, CHUNK: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ):  # fmt: skip
-    """Computes everything of a chunk that does not depend on the state."""
-    first, count, _ = _span(spans)
-    start = tl.program_id(2) * CHUNK
+    """Computes what of a chunk does not depend on the state.
+
+    That is each token's decay since the chunk's start, and its rows of two matrices. One turns the errors of the
+    state at the chunk's start into what the tokens write, and the other turns those writes into outputs.
+    """
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    sequence, start = locate(tl.program_id(0), spans, sequences, 1, CHUNK)
+    first, count, _ = _span(spans, sequence)
     if start >= count:
         return
-    places = tl.arange(0, CHUNK)
+    head, places = tl.program_id(1), tl.arange(0, CHUNK)
     tokens, live = first + start + places, start + places < count
-    solved += (tokens * HEADS + tl.program_id(1)) * SOLVED_WIDTH
-    q, k = _queries_and_keys(qkv + tokens * qkv_stride, live, HEADS, KEY_HEADS, KEY_DIM, KEY_LANES)
-    q_scale, k_scale = _unit_scales(q, k, KEY_DIM)
-    total = tl.cumsum(_log_decay(ab + tokens * ab_stride, live, rates, biases), 0)
-    whole = tl.min(total, 0)
-    tl.store(solved + Q_READS, q_scale * tl.exp(total), live)
-    tl.store(solved + K_READS, k_scale * tl.exp(total), live)
-    tl.store(solved + K_WRITES, k_scale * tl.exp(whole - total), live)
-    tl.store(solved + CHUNK_DECAY, tl.exp(whole), places == 0)
+    qkv += tokens * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
+    q, k = _load_rows(qkv, live, KEY_DIM), _load_rows(qkv + KEY_HEADS * KEY_DIM, live, KEY_DIM)
+    ab += tokens * ab_stride + head
+    strength = tl.sigmoid(tl.load(ab + HEADS, live, 0.0))
+    total = tl.cumsum(_log_decay(tl.load(ab, live, 0.0), tl.load(rates + head), tl.load(biases + head)), 0)
+    tl.store(log_decays + tokens * HEADS + head, total, live)
 
     later, earlier = places[:, None], places[None, :]
-    between = tl.exp(tl.where(later >= earlier, total[:, None] - total[None, :], -float("inf"))) * k_scale[None, :]
-    to_outputs = tl.dot(q, tl.trans(k)) * between * q_scale[:, None]
-    tl.store(solved[:, None] + WRITES_TO_OUTPUTS + earlier, to_outputs, live[:, None])
+    solved += (tokens[:, None] * HEADS + head) * (2 * CHUNK) + earlier
+    between = tl.exp(tl.where(later >= earlier, total[:, None] - total[None, :], -float("inf")))
+    tl.store(solved + CHUNK, tl.dot(q, tl.trans(k)) * between, live[:, None])
 
-    strength = tl.sigmoid(tl.load(ab + tokens * ab_stride + HEADS + tl.program_id(1), live, 0.0))
-    overlaps = tl.dot(k, tl.trans(k)) * between * (k_scale * strength)[:, None]
+    overlaps = tl.dot(k, tl.trans(k)) * between * strength[:, None]
     # Inverts 1 + the overlaps below the diagonal: each level joins pairs of inverted diagonal blocks into one.
     inverse = tl.where(later == earlier, 1.0, tl.where((later ^ earlier) == 1, -overlaps, 0.0))
-    for level in range(1, CHUNK_LEVELS):
-        joins = tl.where((later ^ earlier) >> level == 1, overlaps, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, joins, input_precision="tf32x3"), inverse, input_precision="tf32x3")
-    tl.store(solved[:, None] + ERRORS_TO_WRITES + earlier, inverse * strength[None, :], live[:, None])
+    for level in tl.static_range(1, 6):
+        if 1 << level < CHUNK:
+            joins, blocks = tl.where((later ^ earlier) >> level == 1, -overlaps, 0.0), inverse.to(tl.float16)
+            inverse = tl.dot(tl.dot(blocks, joins.to(tl.float16)).to(tl.float16), blocks, inverse)
+    tl.store(solved, inverse * strength[None, :], live[:, None])
+
+
+@triton.jit(do_not_specialize_on_alignment=["spans", "cache_slots"])
+def _advance_chunks(
+    qkv, solved, log_decays, spans, cache_slots, states, out, CHUNK: tl.constexpr, COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+):  # fmt: skip
+    """It works on transposes. Then each product's result is the next one's left side, and stays in its registers."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    first, count, position = _span(spans, tl.program_id(2))
+    head, places, rows = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, block_of(KEY_DIM))[None, :]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    page = tl.load(cache_slots + first).to(tl.int64)
+    stored = states + (page * HEADS + head) * (KEY_DIM * VALUE_DIM) + rows * VALUE_DIM + columns
+    exists = (rows < KEY_DIM) & (columns < VALUE_DIM)
+    state = tl.load(stored, exists & (position > 0), 0.0)
+
+    queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM
+    values = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
+    for start in tl.range(0, count, CHUNK, num_stages=STAGES):
+        tokens, live = first + start + places, start + places < count
+        cells, own = live[None, :] & (columns < VALUE_DIM), tokens * HEADS + head
+        q = _load_rows(queries + tokens * CHANNELS, live, KEY_DIM)
+        k = _load_rows(queries + tokens * CHANNELS + KEY_HEADS * KEY_DIM, live, KEY_DIM)
+        v = tl.load(values + tokens[None, :] * CHANNELS, cells, 0.0)
+        to_writes = _load_rows(solved + own * (2 * CHUNK), live, CHUNK)
+        to_outputs = _load_rows(solved + own * (2 * CHUNK) + CHUNK, live, CHUNK)
+        total = tl.load(log_decays + own, live, -float("inf"))[None, :]
+        whole = tl.load(log_decays + (first + tl.minimum(start + CHUNK, count) - 1) * HEADS + head)
+
+        rounded, since_start = state.to(tl.float16), tl.exp(total)
+        errors = v - tl.dot(rounded, tl.trans(k)) * since_start
+        result = tl.dot(rounded, tl.trans(q)) * since_start
+        writes = tl.dot(errors.to(tl.float16), tl.trans(to_writes))
+        result = tl.dot(writes.to(tl.float16), tl.trans(to_outputs), result)
+        tl.store(out + own[None, :] * VALUE_DIM + columns, result, cells)
+        until_end = tl.exp(tl.minimum(whole - total, 0.0))
+        state = tl.dot((writes * until_end).to(tl.float16), k, state * tl.exp(whole))
+    tl.store(stored, state, exists)
 
 
 @triton.jit
-def _advance_chunks(
-    qkv, qkv_stride, spans, solved, cache_slots, states, out, VALUE_DIM: tl.constexpr,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, KEY_LANES: tl.constexpr,
-):  # fmt: skip
-    first, count, resumes = _span(spans)
-    columns, stored, exists = _state_part(states, tl.load(cache_slots + first), HEADS, KEY_DIM, KEY_LANES, VALUE_DIM)
-    values, places = tl.program_id(1) * VALUE_DIM + columns, tl.arange(0, CHUNK)
-    solved += tl.program_id(1) * SOLVED_WIDTH
-    state = tl.load(stored, exists & resumes, 0.0)
-    for start in range(0, count, CHUNK):
-        tokens, live = first + start + places, start + places < count
-        q, k = _queries_and_keys(qkv + tokens * qkv_stride, live, HEADS, KEY_HEADS, KEY_DIM, KEY_LANES)
-        tokens, live = tokens[:, None], live[:, None]
-        own, cells = solved + tokens * HEADS * SOLVED_WIDTH, live & (columns < VALUE_DIM)
-        v = tl.load(qkv + tokens * qkv_stride + 2 * KEY_HEADS * KEY_DIM + values, cells, 0.0)
-
-        errors = v - tl.load(own + K_READS, live, 0.0) * tl.dot(k, state)
-        writes = tl.dot(tl.load(own + ERRORS_TO_WRITES + places[None, :], live, 0.0), errors)
-        result = tl.load(own + Q_READS, live, 0.0) * tl.dot(q, state)
-        result += tl.dot(tl.load(own + WRITES_TO_OUTPUTS + places[None, :], live, 0.0), writes)
-        tl.store(out + tokens * HEADS * VALUE_DIM + values, result, cells)
-        state *= tl.load(solved + (first + start) * HEADS * SOLVED_WIDTH + CHUNK_DECAY)
-        state += tl.dot(tl.trans(k), tl.load(own + K_WRITES, live, 0.0) * writes)
-    tl.store(stored, state, exists)
+def _gate_heads(x, gate, gate_stride, norm, eps, out, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = _load_rows(x + (token * HEADS + heads) * DIM, heads < HEADS, DIM).to(tl.float32)
+    gates = _load_rows(gate + token * gate_stride + heads * DIM, heads < HEADS, DIM)
+    result = _gated_norm(values, gates, _load_vector(norm, DIM)[None, :], eps, DIM)
+    heads, lanes = heads[:, None], tl.arange(0, block_of(DIM))[None, :]
+    tl.store(out + (token * HEADS + heads) * DIM + lanes, result, (heads < HEADS) & (lanes < DIM))
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
@@ -232,17 +290,6 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return out
 
 
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    tokens, heads, dim = x.shape
-    out = x.new_empty(tokens, heads * dim, dtype=torch.bfloat16)
-    lanes = triton.next_power_of_2(dim)
-    block = max(1, GATED_ITEMS // lanes)
-    _gated_norm[tokens, triton.cdiv(heads, block)](
-        x.contiguous(), gate, gate.stride(0), weight, eps, out, heads, dim, block, lanes
-    )
-    return out
-
-
 @triton.jit
 def _sigmoid_gate(x, x_stride, gate, gate_stride, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -250,17 +297,3 @@ def _sigmoid_gate(x, x_stride, gate, gate_stride, out, WIDTH: tl.constexpr, BLOC
     values = tl.load(x + token * x_stride + columns, live).to(tl.float32)
     values *= tl.sigmoid(tl.load(gate + token * gate_stride + columns, live))
     tl.store(out + token * WIDTH + columns, values.to(tl.bfloat16), live)
-
-
-@triton.jit
-def _gated_norm(
-    x, gate, gate_stride, weight, eps, out,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
-    token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    lanes = tl.arange(0, LANES)[None, :]
-    columns, live = heads * DIM + lanes, (heads < HEADS) & (lanes < DIM)
-    values = tl.load(x + token * HEADS * DIM + columns, live, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None] * tl.load(weight + lanes, lanes < DIM)
-    z = tl.load(gate + token * gate_stride + columns, live)
-    tl.store(out + token * HEADS * DIM + columns, (values * z * tl.sigmoid(z)).to(tl.bfloat16), live)

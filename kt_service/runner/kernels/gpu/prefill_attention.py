@@ -105,7 +105,7 @@ def _attend_prompts(
 ):
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    sequence, first_query = _locate(tile, spans, sequences, GROUP, BLOCK_QUERIES)
+    sequence, first_query = locate(tile, spans, sequences, GROUP, BLOCK_QUERIES)
     first_token = tl.load(spans + 3 * sequence)
     tokens = tl.load(spans + 3 * sequence + 1)
     length = tl.load(spans + 3 * sequence + 2)
@@ -184,7 +184,7 @@ def pages_of(block, table, end, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr):
 
 
 @triton.jit
-def _locate(tile, spans, sequences, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
+def locate(tile, spans, sequences, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
     """A tile's sequence, and its first query there. Each sequence is allowed one tile more than its queries fill."""
     sequence, first_tile = 0, 0
     for start in range(0, sequences, SEARCH_BLOCK):
