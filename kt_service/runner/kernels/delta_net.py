@@ -30,15 +30,15 @@ class DeltaNetWeights:
 
 
 def gated_delta_net(
-    qkvz: Tensor, ab: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor
+    x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor
 ) -> Tensor:
     """All that lies between the layer's projections. Gives BF16 [tokens, value_heads * value_dim].
 
-    A row of qkvz holds every head's q, then k, v and z; neighbouring value heads share a q and a k. A row of ab holds
-    every value head's a, then b. `recent`, [pages, taps, channels], keeps the convolution's last inputs, each at its
-    position modulo the taps. `states` is [pages, value_heads, key_dim, value_dim].
+    A row of x holds every head's q, then k, v, z, a and b; neighbouring value heads share a q and a k. `recent`,
+    [pages, taps, channels], keeps the convolution's last inputs, each at its position modulo the taps. `states` is
+    [pages, value_heads, key_dim, value_dim].
     """
-    qkv, z = qkvz.tensor_split([recent.shape[2]], 1)
+    qkv, z, ab = x.tensor_split([recent.shape[2], -2 * states.shape[1]], 1)
     mixed = _delta_rule(_convolve(qkv, weights.taps, batch, recent), ab, weights, batch, states)
     return silu(z).mul_(rms_norm(mixed, weights.norm, weights.eps).flatten(1)).bfloat16()
 

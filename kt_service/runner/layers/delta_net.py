@@ -7,20 +7,13 @@ from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
 from kt_service.runner.kernels.delta_net import DeltaNetWeights, gated_delta_net
 from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.lora.targets import Part
 from kt_service.runner.scheduler.groups import STATE
 
 
 class GatedDeltaNet(Mixer):
     def __init__(self, load: Loader, name: str, config: DeltaNetConfig) -> None:
         self._mix = load.kernels.operation(gated_delta_net)
-        self._qkvz_width = config.channels + config.value_width
-        names = [f"{name}.in_proj_{part}" for part in ("qkv", "z", "a", "b")]
-        matrices, parts = [load.matrix(each) for each in names], [Part(each) for each in names]
-        if matrices[0].encoding == matrices[-1].encoding:
-            self._in, self._ab = load.stack(matrices, parts), None
-        else:  # FP8 releases keep a and b in BF16
-            self._in, self._ab = load.stack(matrices[:2], parts[:2]), load.stack(matrices[2:], parts[2:])
+        self._in = load.linear(*(f"{name}.in_proj_{part}" for part in ("qkv", "z", "a", "b")))
         self._weights = DeltaNetWeights(
             taps=load.tensor(f"{name}.conv1d.weight")[:, 0].T.contiguous(),
             rates=load.tensor(f"{name}.A_log").exp(),
@@ -33,11 +26,9 @@ class GatedDeltaNet(Mixer):
         self._recent = Cache(STATE, config.taps, config.channels, dtype=torch.float32)
         self._states = Cache(STATE, config.value_heads, config.key_dim, config.value_dim, dtype=torch.float32)
         super().__init__(load.kernels.device, self._recent, self._states)
-        self.row_bytes = 16 * self._qkvz_width
+        self.row_bytes = 16 * (config.channels + config.value_width)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        qkvz, ab = self._in(x, batch.lora_slots).tensor_split([self._qkvz_width], 1)
-        if self._ab:
-            ab = self._ab(x, batch.lora_slots)
-        mixed = self._mix(qkvz, ab, self._weights, batch.paged[STATE], self._recent.pages, self._states.pages)
+        projected = self._in(x, batch.lora_slots)
+        mixed = self._mix(projected, self._weights, batch.paged[STATE], self._recent.pages, self._states.pages)
         return self._out(mixed, batch.lora_slots)

@@ -73,8 +73,8 @@ def run_in_steps(kernels, device, net, weights, inputs, steps):
         if kernels is gpu:  # a replayed graph sees only the device's
             batch = replace(batch, spans=batch.spans.to("meta"))
         x = torch.cat([inputs[page][span] for page, span in zip(step, spans, strict=True)])
-        qkvz, ab, _ = pad(x, (0, 16, 0, padding), value=math.nan).to(device).tensor_split([-16 - 2 * net.value_heads, -16], 1)
-        out = kernels.gated_delta_net(qkvz, ab, weights, batch, recent, states).cpu()
+        strided = pad(x, (0, 3, 0, padding), value=math.nan).to(device)[:, :-3]
+        out = kernels.gated_delta_net(strided, weights, batch, recent, states).cpu()
         for page, rows in zip(step, out[: len(x)].split(list(step.values())), strict=True):
             outputs[page].append(rows)
             done[page] += len(rows)
@@ -144,7 +144,6 @@ def test_they_compile_without_spills_and_a_prefill_uses_tensor_cores(target):
     recent, states = torch.empty(2, 4, net.channels), torch.empty(2, net.value_heads, net.key_dim, net.value_dim)
     with compiled_for(target) as kernels:
         for rows in (1, 100):
-            qkvz, ab = inputs[1][:rows].tensor_split([-2 * net.value_heads], 1)
-            gpu.gated_delta_net(qkvz, ab, weights, state_batch([range(rows)], [1], CPU), recent, states)
+            gpu.gated_delta_net(inputs[1][:rows], weights, state_batch([range(rows)], [1], CPU), recent, states)
     assert [resources(kernel)["STACK"] for kernel in kernels] == [0] * 5
     assert all("MMA" in machine_code(kernel) for kernel in kernels[2:4])

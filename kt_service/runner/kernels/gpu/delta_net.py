@@ -23,28 +23,29 @@ CHUNK = 32  # tokens
 COLUMNS = 64  # of a head's state, for each program of a prefill: they do not depend on each other
 CONVOLVED_TOKENS = 16  # by one program
 GATED_ITEMS = 1024  # values of a gate, for each program
-TUNE = dict(decode=8, conv=1, solve=1, walk=4, stages=3)
+TUNE = dict(decode=8, regs=128, conv=1, solve=1, walk=4, stages=3)
 
 
 def gated_delta_net(
-    qkvz: Tensor, ab: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor
+    x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor
 ) -> Tensor:
-    tokens, sequences = len(qkvz), len(batch.device_spans)
+    tokens, sequences = len(x), len(batch.device_spans)
     (_, taps, channels), (_, heads, key_dim, value_dim) = recent.shape, states.shape
     key_heads = (channels - heads * value_dim) // (2 * key_dim)
     sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "KEY_DIM": key_dim, "VALUE_DIM": value_dim}
-    inputs, gates = (qkvz, qkvz.stride(0), weights.taps, recent), (ab, ab.stride(0), weights.rates, weights.biases)
-    out = qkvz.new_empty(tokens, heads * value_dim, dtype=torch.bfloat16)
+    _, z, ab = x.tensor_split([channels, -2 * heads], 1)
+    inputs, gates = (x, x.stride(0), weights.taps, recent), (ab, x.stride(0), weights.rates, weights.biases)
+    out = x.new_empty(tokens, heads * value_dim, dtype=torch.bfloat16)
     if batch.is_decode:
         _advance_token[heads, tokens](
             *inputs, *gates, batch.positions, batch.cache_slots, states, weights.norm, weights.eps, out, taps, **sizes,
-            num_warps=TUNE["decode"],
+            num_warps=TUNE["decode"], maxnreg=TUNE["regs"],
         )  # fmt: skip
         return out
 
-    qkv = qkvz.new_empty(tokens, channels, dtype=torch.float16)
+    qkv = x.new_empty(tokens, channels, dtype=torch.float16)
     solved, mixed = qkv.new_empty(tokens, heads, 2 * CHUNK), qkv.new_empty(out.shape)
-    log_decays = qkvz.new_empty(tokens, heads)
+    log_decays = x.new_empty(tokens, heads)
     spans, block = batch.device_spans, max(CONVOLVED_TOKENS, taps)
     _convolve[(tokens - 1) // block + sequences, 2 * key_heads + heads](
         *inputs, spans, sequences, batch.cache_slots, qkv, taps, block, **sizes, num_warps=TUNE["conv"]
@@ -58,7 +59,7 @@ def gated_delta_net(
     )  # fmt: skip
     block = triton.cdiv(GATED_ITEMS, block_of(value_dim))
     _gate_heads[tokens, triton.cdiv(heads, block)](
-        mixed, qkvz[:, channels:], qkvz.stride(0), weights.norm, weights.eps, out, heads, value_dim, block
+        mixed, z, x.stride(0), weights.norm, weights.eps, out, heads, value_dim, block
     )
     return out
 
@@ -104,7 +105,7 @@ def _convolve_token(x, taps, ring, position, channels, inside, TAPS: tl.constexp
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "cache_slots"])
 def _advance_token(
-    qkvz, qkvz_stride, taps, recent, ab, ab_stride, rates, biases, positions, cache_slots, states, norm, eps, out,
+    x, x_stride, taps, recent, ab, ab_stride, rates, biases, positions, cache_slots, states, norm, eps, out,
     TAPS: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ):  # fmt: skip
     """The token's place in the ring is one that no tap reads, so heads that share q and k need not wait to write."""
@@ -116,7 +117,7 @@ def _advance_token(
     exists = (rows < KEY_DIM)[:, None] & (columns < VALUE_DIM)[None, :]
     state = tl.load(stored, exists & (position > 0), 0.0)
 
-    x, ring, ab = qkvz + token * qkvz_stride, recent + page * (TAPS * CHANNELS), ab + token * ab_stride + head
+    x, ring, ab = x + token * x_stride, recent + page * (TAPS * CHANNELS), ab + token * ab_stride + head
     # With q and k in one tile, Triton convolves each channel once, and not in every thread that needs it.
     qk_channels = (tl.arange(0, 2)[:, None] * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_DIM + rows[None, :]
     v_channels = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns

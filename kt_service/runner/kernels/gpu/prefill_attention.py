@@ -28,6 +28,8 @@ class Tiling(NamedTuple):
     queries: int
     keys: int
     warps: int
+    stages: int = 3
+    parts: int = 1
 
 
 def choose_tiling(block_dims: int) -> Tiling:
@@ -50,7 +52,7 @@ def prefill_attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, c
     parts = torch.empty(tokens * heads if splits > 1 else 0, splits, head_dim, dtype=torch.float32, device=q.device)
     log_totals = parts.new_empty(parts.shape[:2])
     _attend_prompts[tiles, kv_heads, splits](
-        q.contiguous(),
+        q.bfloat16().contiguous(),  # rounded in the kernel, it would be kept in registers
         cache.keys,
         cache.values,
         batch.page_table,
@@ -71,8 +73,9 @@ def prefill_attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, c
         BLOCK_QUERIES=tiling.queries,
         BLOCK_KEYS=tiling.keys,
         BLOCK_DIMS=block_dims,
+        PARTS=tiling.parts,
         num_warps=tiling.warps,
-        num_stages=3,
+        num_stages=tiling.stages,
     )
     if splits > 1:
         join_splits(parts, log_totals, out)
@@ -102,6 +105,7 @@ def _attend_prompts(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -117,7 +121,7 @@ def _attend_prompts(
     inside = live[:, None] & (dims < HEAD_DIM)[None, :]
     heads, positions = kv_head * GROUP + queries % GROUP, length - tokens + queries // GROUP
     indices = (first_token + queries // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
-    tile_q = tl.load(q + indices[:, None] * HEAD_DIM + dims[None, :], inside, 0.0).to(tl.bfloat16)
+    tile_q = tl.load(q + indices[:, None] * HEAD_DIM + dims[None, :], inside, 0.0)
 
     # The tile reads the keys from `oldest` to `end`; any other place may hold NaN.
     first_position = length - tokens + first_query // GROUP
@@ -133,11 +137,14 @@ def _attend_prompts(
     if sinks is not None:
         best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads) * LOG2_E, best), best)
         total += (split == 0).to(tl.float32)
-    mixed = tl.zeros((BLOCK_QUERIES, BLOCK_DIMS), tl.float32)
+    WIDTH: tl.constexpr = BLOCK_DIMS // PARTS
+    columns, mixed = tl.arange(0, WIDTH)[None, :], ()
+    for _ in tl.static_range(PARTS):
+        mixed += (tl.zeros((BLOCK_QUERIES, WIDTH), tl.float32),)
     table = page_table + sequence.to(tl.int64) * table_stride
     within = tl.arange(0, BLOCK_KEYS) % PAGE
     key_places = keys + (kv_head * HEAD_DIM + dims[:, None]) * PAGE + within[None, :]
-    value_places = values + (kv_head * PAGE + within[:, None]) * HEAD_DIM + dims[None, :]
+    value_places = values + (kv_head * PAGE + within[:, None]) * HEAD_DIM + columns
     factor = (CAP if CAP > 0 else scale) * LOG2_E
     # The blocks that every query sees whole have a loop of their own, without masks.
     ONE_LOOP: tl.constexpr = WINDOW > 0
@@ -153,23 +160,28 @@ def _attend_prompts(
             scores = tl.dot(tile_q, tl.load(key_places + starts[None, :], dims[:, None] < HEAD_DIM, 0.0))
             if CAP > 0:
                 scores = 2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1  # tanh
-            wanted = dims[None, :] < HEAD_DIM
             if MASKED:
-                wanted &= ((oldest <= places) & (places < end))[:, None]
                 ages = positions[:, None] - places[None, :]
                 scores = tl.where((ages >= 0) & (ages < WINDOW) if WINDOW else ages >= 0, scores, -float("inf"))
-            block_values = tl.load(value_places + starts[:, None], wanted, 0.0)
             new_best = tl.maximum(best, tl.max(scores, 1) * factor)
             weights, decay = tl.exp2(scores * factor - new_best[:, None]), tl.exp2(best - new_best)
             total = total * decay + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(tl.bfloat16), block_values, mixed * decay[:, None])
-            best = new_best
+            new_mixed = ()
+            for part in tl.static_range(PARTS):
+                wanted = columns < HEAD_DIM - part * WIDTH
+                if MASKED:
+                    wanted &= ((oldest <= places) & (places < end))[:, None]
+                block_values = tl.load(value_places + starts[:, None] + part * WIDTH, wanted, 0.0)
+                new_mixed += (tl.dot(weights.to(tl.bfloat16), block_values, mixed[part] * decay[:, None]),)
+            best, mixed = new_best, new_mixed
 
-    mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
-    if splits == 1:
-        tl.store(out + indices[:, None] * HEAD_DIM + dims[None, :], mixed, inside)
-    else:
-        tl.store(parts + (indices[:, None] * splits + split) * HEAD_DIM + dims[None, :], mixed, inside)
+    for part in tl.static_range(PARTS):
+        means, own = mixed[part] * tl.where(total == 0, 0.0, 1 / total)[:, None], part * WIDTH + columns
+        if splits == 1:
+            tl.store(out + indices[:, None] * HEAD_DIM + own, means, live[:, None] & (own < HEAD_DIM))
+        else:
+            tl.store(parts + (indices[:, None] * splits + split) * HEAD_DIM + own, means, live[:, None] & (own < HEAD_DIM))
+    if splits > 1:
         tl.store(log_totals + indices * splits + split, best + tl.log2(total), live)
 
 
