@@ -124,7 +124,7 @@ def compress(
     """One program serves each entry that the batch's tokens add to."""
     batch, (ratio, parts, dim) = entries.batch, gate_bias.shape
     # With many tokens, one program would overwrite what another has yet to read.
-    before = unfinished.pages if batch.is_decode else unfinished.pages.clone()
+    before = None if batch.is_decode else unfinished.pages[unfinished.cache_slots[batch.device_spans[:, 0]]]
     _compress[triton.cdiv(batch.max_tokens - 1, ratio) + parts, len(batch.spans)](
         x,
         x.stride(0),
@@ -178,10 +178,11 @@ def _compress(
     if opens < end:
         dims = tl.arange(0, BLOCK_DIM)[None, :]
         inside = dims < DIM
-        kept = (tl.load(cache_slots + first).to(tl.int64) * PARTS + number % PARTS) * 2 * DIM + dims
+        kept = after + (tl.load(cache_slots + first).to(tl.int64) * PARTS + number % PARTS) * 2 * DIM + dims
+        source = kept if before is None else before + (sequence * PARTS + number % PARTS) * 2 * DIM + dims
         resumed = inside & (opens < start) & (start > 0)
-        weighted = tl.load(before + kept, resumed, 0.0)
-        top = tl.load(before + kept + DIM, resumed, float("-inf"))
+        weighted = tl.load(source, resumed, 0.0)
+        top = tl.load(source + DIM, resumed, float("-inf"))
         total = resumed.to(tl.float32)
         for position in range(tl.maximum(opens, start), tl.minimum(closes, end)):
             channels = (position - opens) // RATIO * DIM + dims
@@ -199,6 +200,6 @@ def _compress(
             page = tl.load(table + sequence * table_stride + number // PAGE).to(tl.int64)
             tl.store(pages + (page * PAGE + number % PAGE) * DIM + dims, entry, inside)
         else:
-            tl.debug_barrier()  # in a decode step, other threads may still be reading `before`
-            tl.store(after + kept, weighted / total, inside)
-            tl.store(after + kept + DIM, top + tl.log(total), inside)
+            tl.debug_barrier()  # in a decode step, other threads may still be reading it
+            tl.store(kept, weighted / total, inside)
+            tl.store(kept + DIM, top + tl.log(total), inside)
