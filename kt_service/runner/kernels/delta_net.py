@@ -29,9 +29,7 @@ class DeltaNetWeights:
     eps: float
 
 
-def gated_delta_net(
-    x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor
-) -> Tensor:
+def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor) -> Tensor:
     """All that lies between the layer's projections. Gives BF16 [tokens, value_heads * value_dim].
 
     A row of x holds every head's q, then k, v, z, a and b; neighbouring value heads share a q and a k. `recent`,

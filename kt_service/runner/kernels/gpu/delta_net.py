@@ -26,9 +26,7 @@ GATED_ITEMS = 1024  # values of a gate, for each program
 TUNE = dict(decode=8, regs=128, conv=1, solve=1, walk=4, stages=3)
 
 
-def gated_delta_net(
-    x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor
-) -> Tensor:
+def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor) -> Tensor:
     tokens, sequences = len(x), len(batch.device_spans)
     (_, taps, channels), (_, heads, key_dim, value_dim) = recent.shape, states.shape
     key_heads = (channels - heads * value_dim) // (2 * key_dim)
@@ -184,7 +182,9 @@ def _convolve(
     if start == 0:
         tl.debug_barrier()  # other threads may still be reading the ring
         for last in range(tl.maximum(count - TAPS, 0), count):
-            tl.store(ring + (position + last) % TAPS * CHANNELS, tl.load(x + last * x_stride.to(tl.int64), inside), inside)
+            tl.store(
+                ring + (position + last) % TAPS * CHANNELS, tl.load(x + last * x_stride.to(tl.int64), inside), inside
+            )
 
 
 @triton.jit

@@ -180,7 +180,9 @@ def _attend_prompts(
         if splits == 1:
             tl.store(out + indices[:, None] * HEAD_DIM + own, means, live[:, None] & (own < HEAD_DIM))
         else:
-            tl.store(parts + (indices[:, None] * splits + split) * HEAD_DIM + own, means, live[:, None] & (own < HEAD_DIM))
+            tl.store(
+                parts + (indices[:, None] * splits + split) * HEAD_DIM + own, means, live[:, None] & (own < HEAD_DIM)
+            )
     if splits > 1:
         tl.store(log_totals + indices * splits + split, best + tl.log2(total), live)
 
