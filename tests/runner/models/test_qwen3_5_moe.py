@@ -14,7 +14,7 @@ from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
-from kt_service.runner.kernels.delta_net import delta_rule
+from kt_service.runner.kernels.delta_net import gated_delta_net
 from tests.support.checkpoints import COMMON, EOS, RandomWeights, write_checkpoint, write_config
 from tests.support.loops import complete, running_loop
 from tests.support.parity import (
@@ -232,10 +232,10 @@ def test_yarn(tmp_path):
 
 
 def test_a_state_lost_between_chunks_fails(folder, reference, monkeypatch):
-    def forgetful(qkv, ab, decay, batch, states):
-        return delta_rule(qkv, ab, decay, batch, torch.zeros_like(states))
+    def forgetful(x, weights, batch, recent, states):
+        return gated_delta_net(x, weights, batch, recent, torch.zeros_like(states))
 
-    monkeypatch.setattr("kt_service.runner.layers.delta_net.delta_rule", forgetful)
+    monkeypatch.setattr("kt_service.runner.layers.delta_net.gated_delta_net", forgetful)
     with running_loop(folder, chunked_prefill_size=150) as loop:
         assert reference.ratio(loop, "prefill alone") > 2 * RANDOM_BOUND
 

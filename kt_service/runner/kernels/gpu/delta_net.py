@@ -23,7 +23,7 @@ CHUNK = 32  # tokens
 COLUMNS = 64  # of a head's state, for each program of a prefill: they do not depend on each other
 CONVOLVED_TOKENS = 16  # by one program
 GATED_ITEMS = 1024  # values of a gate, for each program
-TUNE = dict(decode=8, regs=128, conv=1, solve=1, walk=4, stages=3)
+TUNE = {"decode": 8, "regs": 128, "conv": 1, "solve": 1, "walk": 4, "stages": 3}
 
 
 def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor) -> Tensor:
