@@ -81,8 +81,9 @@ class CpuBackend(TorchBackend):
     def embed(self, ids: Tensor, matrix: _engine.DenseMatrix) -> Tensor:
         return torch.from_numpy(matrix.embed(ids.numpy()))
 
-    def linear(self, x: Tensor, matrix: _engine.DenseMatrix) -> Tensor:
-        return torch.from_numpy(self.product(_bits(x), matrix))
+    def linear(self, x: Tensor, matrix: _engine.DenseMatrix, bias: Tensor | None = None) -> Tensor:
+        out = torch.from_numpy(self.product(_bits(x), matrix))
+        return out if bias is None else out.add_(bias)
 
     def product(self, bits: np.ndarray, matrix: _engine.DenseMatrix) -> np.ndarray:
         """Does what `linear` does, without torch. BF16 is given as int16."""
@@ -109,7 +110,7 @@ class CpuBackend(TorchBackend):
     def route(self, logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         if routing != Routing(routing.renormalize) or bias is not None:
             return super().route(logits, top_k, routing, bias)
-        ids, weights = self._dense.route(logits.numpy(), top_k, routing.renormalize)
+        ids, weights = self._dense.route(logits.contiguous().numpy(), top_k, routing.renormalize)
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
 

@@ -6,7 +6,7 @@ The residual stream is FP32. Inputs of matrix products and the KV cache are BF16
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -67,6 +67,16 @@ class AttentionScoring:
     @property
     def is_plain(self) -> bool:
         return not self.window and not self.cap and self.sinks is None
+
+
+class ResidualNorm(NamedTuple):
+    """The arguments of `add_norm`."""
+
+    residual: Tensor
+    delta: Tensor | None
+    scale: float
+    weight: Tensor
+    eps: float
 
 
 def stack_bf16(parts: Sequence[Matrix]) -> Tensor:
@@ -148,11 +158,19 @@ class TorchBackend:
         """Rows `ids` (int32) of the matrix, in FP32."""
         return matrix[ids].float()
 
-    def linear(self, x: Tensor, matrix: Any) -> Tensor:
+    def linear(self, x: Tensor, matrix: Any, bias: Tensor | None = None) -> Tensor:
         """BF16 [tokens, in] to FP32 [tokens, out]."""
-        if x.is_cuda:
-            return torch.mm(x, matrix.T, out_dtype=torch.float32)
-        return x.float() @ matrix.float().T
+        out = torch.mm(x, matrix.T, out_dtype=torch.float32) if x.is_cuda else x.float() @ matrix.float().T
+        return out if bias is None else out.add_(bias)
+
+    def norm_linear(self, norm: ResidualNorm, matrix: Any, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The results of `add_norm`, and of `linear` on that."""
+        x = self.add_norm(*norm)
+        return x, self.linear(x, matrix, bias)
+
+    def gated_linear(self, x: Tensor, matrix: Any, activation: str, limit: float) -> Tensor:
+        """`linear` with a matrix of gate and then up, followed by `activate`."""
+        return self.activate(self.linear(x, matrix), activation, limit)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> Tensor:
         """Adds `scale * delta` to the residual in place and returns its RMS norm in BF16. Arguments are FP32."""
@@ -164,6 +182,10 @@ class TorchBackend:
         """FP32 [tokens, 2 * width], gate first, to BF16 [tokens, width]."""
         gate, up = gate_up.chunk(2, -1)
         return activate(gate, up, activation, limit).bfloat16()
+
+    def add_shared(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> Tensor:
+        """Gives `sigmoid(gate) * shared + routed` in shared's memory. All are FP32, and gate is [tokens, 1]."""
+        return (shared if gate is None else shared.mul_(gate.sigmoid())).add_(routed)
 
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages

@@ -10,7 +10,7 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.delta_net import sigmoid_gate
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages
 from kt_service.runner.layers.basic import Linear
-from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
+from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.targets import Part
 from kt_service.runner.scheduler.groups import CacheGroup
@@ -34,7 +34,7 @@ class Attention(Mixer):
         super().__init__(load.kernels.device, self._keys, self._values)
         self.row_bytes = 20 * (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         return self._out(self._attend(self._qkv(x, batch.lora_slots), batch), batch.lora_slots)
 
     def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
@@ -73,7 +73,7 @@ class GatedAttention(Attention):
         self._gate_width = load.config.num_heads * load.config.head_dim
         self.row_bytes += 12 * self._gate_width
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         qkv, gate = self._qkv(x, batch.lora_slots).tensor_split([-self._gate_width], 1)
         return self._out(self._gate(self._attend(qkv, batch), gate), batch.lora_slots)
 

@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.lora import LoRASite, LoRASlots
-from kt_service.runner.kernels.torch_backend import TorchBackend
-from kt_service.runner.layers.batch import ForwardBatch
+from kt_service.runner.kernels.torch_backend import ResidualNorm, TorchBackend
+from kt_service.runner.layers.batch import BlockInput, ForwardBatch, PendingNorm, materialized
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,28 @@ class Linear:
     site: LoRASite
     bias: Tensor | None = None
 
-    def __call__(self, x: Tensor, lora_slots: LoRASlots | None) -> Tensor:
+    def __call__(self, x: BlockInput, lora_slots: LoRASlots | None) -> Tensor:
         """BF16 [tokens, in] to FP32 [tokens, out]."""
-        if lora_slots is None:
-            out = self.kernels.linear(x, self.matrix)
-        else:
-            with lora_slots.stream.fork():
-                low = self.site.shrink(x, lora_slots)
-            out = self.kernels.linear(x, self.matrix)
-            lora_slots.stream.join()
-            self.site.expand(low, out, lora_slots)
-        return out if self.bias is None else out.add_(self.bias)
+        if lora_slots is not None:
+            return self._adapted(materialized(x), lora_slots)
+        if isinstance(x, PendingNorm) and x.result is None:
+            x.result, out = self.kernels.norm_linear(x.norm, self.matrix, self.bias)
+            return out
+        return self.kernels.linear(materialized(x), self.matrix, self.bias)
+
+    def activated(self, x: Tensor, lora_slots: LoRASlots | None, activation: str, limit: float) -> Tensor:
+        """The activation of a matrix of gate and then up, as BF16 [tokens, out / 2]."""
+        if lora_slots is None and self.bias is None:
+            return self.kernels.gated_linear(x, self.matrix, activation, limit)
+        return self.kernels.activate(self(x, lora_slots), activation, limit)
+
+    def _adapted(self, x: Tensor, lora_slots: LoRASlots) -> Tensor:
+        with lora_slots.stream.fork():
+            low = self.site.shrink(x, lora_slots)
+        out = self.kernels.linear(x, self.matrix, self.bias)
+        lora_slots.stream.join()
+        self.site.expand(low, out, lora_slots)
+        return out
 
 
 @dataclass(frozen=True)
@@ -60,15 +71,15 @@ class AddNorm:
     delta_scale: float
     eps: float
 
-    def __call__(self, residual: Tensor, delta: Tensor | None) -> Tensor:
-        """Adds the last block's output to the residual in place, and returns the next block's BF16 input."""
-        return self.kernels.add_norm(residual, delta, self.delta_scale, self.weight, self.eps)
+    def __call__(self, residual: Tensor, delta: Tensor | None) -> PendingNorm:
+        """Gives the next block's input. When that is first read, the last block's output joins the residual."""
+        return PendingNorm(self.kernels, ResidualNorm(residual, delta, self.delta_scale, self.weight, self.eps))
 
 
 class AddCentredNorm(AddNorm):
     """LayerNorm without a bias. Only such norms read the residual, so it can lose its mean for good."""
 
-    def __call__(self, residual: Tensor, delta: Tensor | None) -> Tensor:
+    def __call__(self, residual: Tensor, delta: Tensor | None) -> PendingNorm:
         if delta is not None:
             residual.add_(delta, alpha=self.delta_scale)
         return super().__call__(residual.sub_(residual.mean(-1, keepdim=True)), None)
@@ -96,7 +107,7 @@ class SharedHead:
     vocabulary: int
     group: Group
 
-    def __call__(self, x: Tensor, lora_slots: LoRASlots | None) -> Tensor:
+    def __call__(self, x: BlockInput, lora_slots: LoRASlots | None) -> Tensor:
         """The logits of the whole vocabulary."""
         logits = self.own(x, lora_slots)
         shares = self.group.stack(pad(logits, (0, self.share - logits.shape[1])))

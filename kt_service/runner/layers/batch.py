@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.lora import LoRASlots
-from kt_service.runner.kernels.torch_backend import PagedBatch
+from kt_service.runner.kernels.torch_backend import PagedBatch, ResidualNorm, TorchBackend
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.scheduler.groups import CacheGroup
 
@@ -60,6 +60,26 @@ class ForwardBatch:
         return looked_up.index_copy_(0, *self.embeds) if self.embeds else looked_up
 
 
+@dataclass
+class PendingNorm:
+    """A block's input, before the residual's add and norm that make it. The first product to read it does those too."""
+
+    kernels: TorchBackend
+    norm: ResidualNorm
+    result: Tensor | None = None
+
+
+BlockInput = Tensor | PendingNorm  # BF16 [tokens, hidden]
+
+
+def materialized(x: BlockInput) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    if x.result is None:
+        x.result = x.kernels.add_norm(*x.norm)
+    return x.result
+
+
 class Cache:
     """One tensor of a mixer's cache."""
 
@@ -87,7 +107,7 @@ class Mixer(ABC):
         return [(cache.group, cache.pages) for cache in self._caches]
 
     @abstractmethod
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         """BF16 [tokens, hidden] to FP32 [tokens, hidden], which the layer sums over the ranks."""
 
 

@@ -12,7 +12,7 @@ from kt_service.runner.kernels.compressed_attention import GroupedLinear, attend
 from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished, cache_tokens, compress, rope_heads
 from kt_service.runner.kernels.lora import Columns
 from kt_service.runner.kernels.torch_backend import AttentionScoring
-from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
+from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.lora.targets import Part
@@ -86,7 +86,7 @@ class CompressedAttention(Mixer):
         queries = config.num_heads * config.head_dim + config.index_heads * config.index_dim
         self.row_bytes = 20 * (queries + sum(compressor.width for compressor in compressors))
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         config, angles = self._config, batch.angles(self._rope)
         latent, kv = self._latent_and_kv(x, batch.lora_slots).split((config.query_rank, config.head_dim), 1)
         recent = Entries(self._recent.pages, 1, batch.paged[self._recent.group])
@@ -106,7 +106,7 @@ class CompressedAttention(Mixer):
             self._group_site.add_by_head(inputs, Columns(0), up, outputs, batch.lora_slots)
         return out
 
-    def _far_entries(self, x: Tensor, index_q: Tensor, batch: ForwardBatch) -> tuple[Entries | None, Tensor | None]:
+    def _far_entries(self, x: BlockInput, index_q: Tensor, batch: ForwardBatch) -> tuple[Entries | None, Tensor | None]:
         """The compressed entries, if the layer has any, and the indexer's choice among them."""
         if self._compressor is None:
             return None, None

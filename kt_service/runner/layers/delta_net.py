@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
 from kt_service.runner.kernels.delta_net import DeltaNetWeights, gated_delta_net
-from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
+from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.scheduler.groups import STATE
 
@@ -28,7 +28,7 @@ class GatedDeltaNet(Mixer):
         super().__init__(load.kernels.device, self._recent, self._states)
         self.row_bytes = 16 * (config.channels + config.value_width)
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         projected = self._in(x, batch.lora_slots)
         mixed = self._mix(projected, self._weights, batch.paged[STATE], self._recent.pages, self._states.pages)
         return self._out(mixed, batch.lora_slots)

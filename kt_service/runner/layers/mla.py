@@ -5,7 +5,7 @@ from torch import Tensor
 from kt_service.checkpoint.families.deepseek_v2 import MLAConfig
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.mla import MLAHeads, MLAShape, UpPairs, cache_latents
-from kt_service.runner.layers.batch import Cache, ForwardBatch, Mixer
+from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.targets import Part
 from kt_service.runner.scheduler.groups import FULL
@@ -36,7 +36,7 @@ class MLA(Mixer):
         queries = config.num_heads * config.head_dim
         self.row_bytes = 4 * (2 * config.query_rank + shape.entry + queries) + self._heads.row_bytes
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         paged, cos_sin, lora_slots = batch.paged[FULL], batch.angles(self._rope), batch.lora_slots
         norms, cache = (self._query_norm, self._latent_norm, self._eps), self._cache.pages
         q = self._cache_latents(self._down(x, lora_slots), *norms, cos_sin, paged.cache_slots, cache)

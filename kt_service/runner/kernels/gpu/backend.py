@@ -1,6 +1,7 @@
 """The runner's operations on Triton kernels, for `--gpu-kernels triton`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from importlib import import_module
 from itertools import groupby
 
@@ -12,22 +13,30 @@ from kt_service.runner.kernels.gpu import attention as gqa
 from kt_service.runner.kernels.gpu import routing, rows
 from kt_service.runner.kernels.gpu.matrices import (
     TILE_PRODUCT_ROWS,
+    DeviceMatrix,
     Fp8Matrix,
     expand_rows,
+    shape_of,
     tile_product,
+)
+from kt_service.runner.kernels.gpu.vector_products import (
+    MAX_NORM_DEPTH,
+    gated_vector_product,
+    norm_vector_product,
     vector_product,
 )
-from kt_service.runner.kernels.torch_backend import Operation, TorchBackend
+from kt_service.runner.kernels.torch_backend import Operation, ResidualNorm, TorchBackend
 
 SLAB_WEIGHTS = 1 << 25  # the most that are expanded at once
 
-StackedMatrix = list[Tensor | Fp8Matrix]  # a stacked matrix, cut where its parts change between BF16 and FP8
+StackedMatrix = list[DeviceMatrix]  # a stacked matrix, cut where its parts change between BF16 and FP8
 
 
 class TritonBackend(TorchBackend):
     name = "triton"
     add_norm = staticmethod(rows.add_norm)
     activate = staticmethod(rows.activate)
+    add_shared = staticmethod(rows.add_shared)
     rope_and_cache = staticmethod(gqa.rope_and_cache)
     attention = staticmethod(gqa.attention)
     route = staticmethod(routing.route)
@@ -50,22 +59,68 @@ class TritonBackend(TorchBackend):
         (table,) = matrix
         return expand_rows(table, ids).float() if isinstance(table, Fp8Matrix) else super().embed(ids, table)
 
-    def linear(self, x: Tensor, matrix: StackedMatrix) -> Tensor:
-        products = [self._product(x, piece) for piece in matrix]
-        return products[0] if len(products) == 1 else torch.cat(products, 1)
+    def linear(self, x: Tensor, matrix: StackedMatrix, bias: Tensor | None = None) -> Tensor:
+        out = _new_product(x, matrix)
+        for piece, own_bias, columns in _by_piece(matrix, bias, out):
+            if len(x) == 1:
+                vector_product(x, piece, own_bias, columns)
+            else:
+                _product(x, piece, columns)
+        return out if bias is None or len(x) == 1 else out.add_(bias)
 
-    def _product(self, x: Tensor, matrix: Tensor | Fp8Matrix) -> Tensor:
-        if len(x) == 1:
-            return vector_product(x, matrix)
-        if not isinstance(matrix, Fp8Matrix):
-            return super().linear(x, matrix)
-        if len(x) <= TILE_PRODUCT_ROWS:
-            return tile_product(x, matrix)
+    def norm_linear(
+        self, norm: ResidualNorm, matrix: StackedMatrix, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        tokens, depth = norm.residual.shape
+        if tokens > 1 or depth > MAX_NORM_DEPTH:
+            return super().norm_linear(norm, matrix, bias)
+        out = _new_product(norm.residual, matrix)
+        first, *others = _by_piece(matrix, bias, out)
+        x = norm_vector_product(norm, *first, self._arrivals)
+        for piece in others:
+            vector_product(x, *piece)
+        return x, out
+
+    def gated_linear(self, x: Tensor, matrix: StackedMatrix, activation: str, limit: float) -> Tensor:
+        if len(x) > 1 or len(matrix) > 1:
+            return super().gated_linear(x, matrix, activation, limit)
+        return gated_vector_product(x, matrix[0], activation, limit)
+
+    @cached_property
+    def _arrivals(self) -> Tensor:
+        """Counts a launch's programs. All norms are on one stream, so they can share it."""
+        return torch.zeros(1, dtype=torch.int32, device=self.device)
+
+
+def _new_product(x: Tensor, matrix: StackedMatrix) -> Tensor:
+    return torch.empty(len(x), sum(shape_of(piece)[0] for piece in matrix), dtype=torch.float32, device=x.device)
+
+
+def _by_piece(
+    matrix: StackedMatrix, bias: Tensor | None, out: Tensor
+) -> Iterator[tuple[DeviceMatrix, Tensor | None, Tensor]]:
+    """Gives each piece with its part of the bias, and its columns of the product."""
+    if len(matrix) == 1:
+        return iter([(matrix[0], bias, out)])
+    widths = [shape_of(piece)[0] for piece in matrix]
+    biases = [None] * len(matrix) if bias is None else bias.split(widths)
+    return zip(matrix, biases, out.split(widths, 1), strict=True)
+
+
+def _product(x: Tensor, matrix: DeviceMatrix, out: Tensor) -> None:
+    if not isinstance(matrix, Fp8Matrix):
+        _library_product(x, matrix, out)
+    elif len(x) <= TILE_PRODUCT_ROWS:
+        tile_product(x, matrix, out)
+    else:
         width, depth = matrix.codes.shape
         slabs = torch.arange(width, dtype=torch.int32, device=x.device).split(SLAB_WEIGHTS // depth // 128 * 128)
-        if len(slabs) == 1:
-            return super().linear(x, expand_rows(matrix, slabs[0]))
-        out = torch.empty(len(x), width, dtype=torch.float32, device=x.device)
         for ids, columns in zip(slabs, out.split(len(slabs[0]), 1), strict=True):
-            columns.copy_(super().linear(x, expand_rows(matrix, ids)))
-        return out
+            _library_product(x, expand_rows(matrix, ids), columns)
+
+
+def _library_product(x: Tensor, matrix: Tensor, out: Tensor) -> None:
+    if x.is_cuda:
+        torch.mm(x, matrix.T, out_dtype=torch.float32, out=out)
+    else:  # torch has that product only for CUDA, and Triton's interpreter runs on the CPU
+        out.copy_(x.float() @ matrix.float().T)

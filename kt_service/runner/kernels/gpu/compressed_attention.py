@@ -8,15 +8,10 @@ from torch import Tensor
 from kt_service.checkpoint.formats import Matrix
 from kt_service.runner.kernels.compressor import Entries
 from kt_service.runner.kernels.gpu.compressor import load_entries, max_visible, rotated, sequence_of
-from kt_service.runner.kernels.gpu.matrices import (
-    TILE_PRODUCT_ROWS,
-    Fp8Matrix,
-    expand_rows,
-    tile_product,
-    vector_product,
-)
+from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, tile_product
 from kt_service.runner.kernels.gpu.rows import block_of, ordered_bits
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
+from kt_service.runner.kernels.gpu.vector_products import vector_product
 from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, AttentionScoring, TorchBackend
 
 SCORING_PROGRAMS = 512  # enough to fill a GPU

@@ -1,10 +1,11 @@
-"""Products of BF16 rows with matrices that stay in FP8 on the GPU. No FP8 instruction is used: sm_86 has none.
+"""How dense matrices are kept and read on the GPU, and the products of several rows with those that stay in FP8.
 
-A row may be several inputs end to end. Each then meets its own share of the matrix's rows, a multiple of 64 of them.
+No FP8 instruction is used: sm_86 has none.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from kt_service.checkpoint.formats import FP8_BLOCK, PANEL_ROWS, Matrix
 # Above this many rows, an FP8 matrix is expanded to BF16 for cuBLAS. An estimate: a product of this size takes about
 # twice as long as the expansion.
 TILE_PRODUCT_ROWS = 256
-VECTOR_TILE = 8192  # weights that a program of the one-row product reads at a time
 SCALE_DEPTH = tl.constexpr(FP8_BLOCK)
+EVICT = tl.constexpr("evict_first")
 RUN = tl.constexpr(8)  # the BF16 values that a thread reads with one instruction
 
 
@@ -45,6 +46,20 @@ class Fp8Matrix:
         return {"DEPTH": self.codes.shape[1], "SCALE_ROWS": self.scale_rows, "SCALE_WIDTH": self.scales.shape[1]}
 
 
+DeviceMatrix = Tensor | Fp8Matrix  # a tensor is BF16 [out, in]
+
+
+def shape_of(matrix: DeviceMatrix) -> torch.Size:
+    return matrix.codes.shape if isinstance(matrix, Fp8Matrix) else matrix.shape
+
+
+def operands(matrix: DeviceMatrix) -> dict[str, Any]:
+    """The arguments that a kernel hands on to `load_runs`."""
+    if isinstance(matrix, Fp8Matrix):
+        return {"weights": matrix.codes, "scales": matrix.scales, **matrix.layout}
+    return {"weights": matrix, "scales": None, "DEPTH": matrix.shape[1], "SCALE_ROWS": 1, "SCALE_WIDTH": 1}
+
+
 def _upload(values: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(values)).to(device)
 
@@ -55,41 +70,21 @@ def _row_scales(part: Matrix) -> np.ndarray:
     return scales if part.factors is None else scales * part.factors[:, None]
 
 
-def vector_product(x: Tensor, matrix: Tensor | Fp8Matrix) -> Tensor:
-    """The product for one row, which has only to read the matrix, in FP8 or BF16, at the memory's rate."""
-    if isinstance(matrix, Fp8Matrix):
-        weights, scales, layout = matrix.codes, matrix.scales, matrix.layout
-    else:
-        weights, scales, layout = matrix, None, {"DEPTH": matrix.shape[1], "SCALE_ROWS": 1, "SCALE_WIDTH": 1}
-    width, depth = weights.shape
-    out = torch.empty(1, width, dtype=torch.float32, device=x.device)
-    block_depth = min(2048, max(FP8_BLOCK, triton.next_power_of_2(depth)))
-    block_width = VECTOR_TILE // block_depth
-    _vector_product[(triton.cdiv(width, block_width),)](
-        x.contiguous(),
-        weights,
-        scales,
-        out,
-        width,
-        **layout,
-        GROUPS=x.shape[1] // depth,
-        BLOCK_WIDTH=block_width,
-        BLOCK_DEPTH=block_depth,
-        maxnreg=128,  # without it, ptxas stops at 72 on sm_120, and spills
-    )
-    return out
+def tile_product(x: Tensor, matrix: Fp8Matrix, out: Tensor | None = None) -> Tensor:
+    """The product for some rows, on tensor cores. Scales multiply FP32 sums, so no weight is rounded.
 
-
-def tile_product(x: Tensor, matrix: Fp8Matrix) -> Tensor:
-    """The product for some rows, on tensor cores. Scales multiply FP32 sums, so no weight is rounded."""
+    A row may be several inputs end to end. Each then meets its own share of the matrix's rows, a multiple of 64.
+    """
     rows, width = len(x), len(matrix.codes)
-    out = torch.empty(rows, width, dtype=torch.float32, device=x.device)
+    if out is None:
+        out = torch.empty(rows, width, dtype=torch.float32, device=x.device)
     block_rows, block_width = (16, 32) if rows <= 32 else (64, 64)
     _tile_product[triton.cdiv(rows, block_rows), triton.cdiv(width, block_width)](
         x.contiguous(),
         matrix.codes,
         matrix.scales,
         out,
+        out.stride(0),
         rows,
         width,
         **matrix.layout,
@@ -129,37 +124,27 @@ def load_scales(scales, rows, depths, inside, SCALE_ROWS: tl.constexpr, SCALE_WI
 
 
 @triton.jit
-def _vector_product(
-    x,
-    weights,
-    scales,
-    out,
-    width,
-    DEPTH: tl.constexpr,
-    SCALE_ROWS: tl.constexpr,
-    SCALE_WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
-    BLOCK_DEPTH: tl.constexpr,
+def load_runs(
+    weights, scales, rows, inside, starts, DEPTH: tl.constexpr, SCALE_ROWS: tl.constexpr, SCALE_WIDTH: tl.constexpr
 ):
-    if GROUPS > 1:
-        x += tl.program_id(0) * BLOCK_WIDTH * GROUPS // width * DEPTH
-    # Tiles are [runs, columns, RUN]. In that order a thread keeps its runs to the end, and no barrier is needed.
-    columns = tl.program_id(0) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :, None]
-    sums = tl.zeros((BLOCK_DEPTH // RUN, BLOCK_WIDTH, 1), tl.float32)
-    for start in range(0, DEPTH, BLOCK_DEPTH):
-        starts = start + RUN * tl.arange(0, BLOCK_DEPTH // RUN)[:, None, None]
-        depths = starts + tl.arange(0, RUN)[None, None, :]
-        block = tl.load(weights + columns.to(tl.int64) * DEPTH + depths, (columns < width) & (depths < DEPTH), 0.0)
-        inputs = tl.load(x + depths, depths < DEPTH, 0.0).to(tl.float32)
-        if scales is None:
-            sums += tl.sum(block.to(tl.float32) * inputs, 2, keep_dims=True)
-        else:
-            # As in `e4m3_to_bf16`. The missing 2^120 comes in two halves, so that nothing leaves the range of FP32.
-            small = ((block.to(tl.int32) << 20) & ~0x780FFFFF).to(tl.float32, bitcast=True)
-            factors = load_scales(scales, columns, starts, columns < width, SCALE_ROWS, SCALE_WIDTH) * 2.0**60
-            sums += tl.sum(small * (inputs * 2.0**60), 2, keep_dims=True) * factors
-    tl.store(out + columns, tl.sum(sums, 0, keep_dims=True), columns < width)
+    """Starts to read RUN weights of `rows` [1, rows, 1] from each of `starts` [runs, 1, 1], for `multiply_runs`."""
+    depths = starts + tl.arange(0, RUN)[None, None, :]
+    places = weights + rows.to(tl.int64) * DEPTH + depths
+    # A step reads each weight once, so they should not displace what the GPU's cache holds.
+    block = tl.load(places, inside & (depths < DEPTH), 0.0, eviction_policy=EVICT)
+    return (block,) if scales is None else (block, load_scales(scales, rows, starts, inside, SCALE_ROWS, SCALE_WIDTH))
+
+
+@triton.jit
+def multiply_runs(runs, inputs):
+    """The sum of each run's products with FP32 inputs [runs, 1, RUN], as [runs, rows, 1]."""
+    if runs[0].dtype == tl.bfloat16:
+        sums = tl.sum(runs[0].to(tl.float32) * inputs, 2, keep_dims=True)
+    else:
+        # As in `e4m3_to_bf16`. The missing 2^120 comes in two halves, so that nothing leaves the range of FP32.
+        small = ((runs[0].to(tl.int32) << 20) & ~0x780FFFFF).to(tl.float32, bitcast=True)
+        sums = tl.sum(small * (inputs * 2.0**60), 2, keep_dims=True) * (runs[1] * 2.0**60)
+    return sums
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -168,6 +153,7 @@ def _tile_product(
     codes,
     scales,
     out,
+    out_stride,
     rows,
     width,
     DEPTH: tl.constexpr,
@@ -192,7 +178,7 @@ def _tile_product(
         )
         factors = load_scales(scales, columns, start, columns < width, SCALE_ROWS, SCALE_WIDTH)
         sums += tl.dot(e4m3_to_bf16(block), inputs) * factors
-    tl.store(out + tokens * width + columns, sums, (tokens < rows) & (columns < width))
+    tl.store(out + tokens * out_stride + columns, sums, (tokens < rows) & (columns < width))
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids"])

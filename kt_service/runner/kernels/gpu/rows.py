@@ -1,11 +1,11 @@
-"""The operations that treat each row by itself: the residual's norm, and the activation."""
+"""The operations that treat each row by itself: the residual's norm, the activation, and the shared expert's sum."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-ACTIVATION_BLOCK = 1024
+ROW_BLOCK = 1024
 
 
 def add_norm(residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> Tensor:
@@ -35,9 +35,18 @@ def add_norm(residual: Tensor, delta: Tensor | None, scale: float, weight: Tenso
 def activate(gate_up: Tensor, activation: str, limit: float) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = torch.empty(rows, width, dtype=torch.bfloat16, device=gate_up.device)
-    grid = (rows, triton.cdiv(width, ACTIVATION_BLOCK))
-    _activate[grid](gate_up.contiguous(), out, width, activation, float(limit), ACTIVATION_BLOCK)
+    grid = (rows, triton.cdiv(width, ROW_BLOCK))
+    _activate[grid](gate_up.contiguous(), out, width, activation, float(limit), ROW_BLOCK)
     return out
+
+
+def add_shared(shared: Tensor, gate: Tensor | None, routed: Tensor) -> Tensor:
+    rows, width = shared.shape
+    gate_stride, routed = 0 if gate is None else gate.stride(0), as_rows(routed)
+    _add_shared[rows, triton.cdiv(width, ROW_BLOCK)](
+        shared, gate, gate_stride, routed, routed.stride(0), width, ROW_BLOCK
+    )
+    return shared
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -80,6 +89,17 @@ def _activate(gate_up, out, width, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr
     gate = tl.load(gate_up + 2 * row * width + columns, inside, 0.0)
     up = tl.load(gate_up + (2 * row + 1) * width + columns, inside, 0.0)
     tl.store(out + row * width + columns, gated(gate, up, ACTIVATION, LIMIT), inside)
+
+
+@triton.jit(do_not_specialize=["gate_stride"], do_not_specialize_on_alignment=["gate"])
+def _add_shared(shared, gate, gate_stride, routed, routed_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    own = tl.load(shared + row * WIDTH + columns, inside, 0.0)
+    others = tl.load(routed + row * routed_stride + columns, inside, 0.0)
+    if gate is not None:
+        own *= tl.sigmoid(tl.load(gate + row * gate_stride))
+    tl.store(shared + row * WIDTH + columns, own + others, inside)
 
 
 @triton.jit
