@@ -119,6 +119,8 @@ def made_up_prompts(max_tokens: int, groups: list[CacheGroup], slot: int = 0) ->
     ]
     for start, rows in with_progress(cases, "Compiling kernels", len(cases)):
         yield made_up_chunk(start, rows, groups, slot)
+    if slot:  # a lone token without an adapter has fused products of its own
+        yield made_up_chunk(0, 1, groups)
 
 
 def made_up_chunk(start: int, rows: int, groups: list[CacheGroup], slot: int = 0) -> Chunk:

@@ -1,14 +1,16 @@
 """The Triton products against float64."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 from ml_dtypes import bfloat16
 
 from kt_service.checkpoint.formats import BF16, E4M3, Encoding, Matrix, exact_values
-from kt_service.runner.kernels.gpu import backend
+from kt_service.runner.kernels.gpu import backend, vector_products
 from kt_service.runner.kernels.gpu.backend import TritonBackend
-from kt_service.runner.kernels.torch_backend import TorchBackend
+from kt_service.runner.kernels.torch_backend import ResidualNorm, TorchBackend, activate
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
 
 FINITE_CODES = np.flatnonzero(np.isfinite(E4M3)).astype(np.uint8)
@@ -53,6 +55,67 @@ def test_linear(triton_device, monkeypatch, stack, rows):
     assert ((ours - x.double() @ weights.T).abs() <= 2e-6 * (x.double().abs() @ weights.abs().T)).all()
 
 
+def assert_is_product(ours, x, parts, bias=0):
+    weights = torch.from_numpy(np.concatenate([exact_values(part) for part in parts])).double()
+    assert ours.dtype == torch.float32 and ours.shape == (len(x), len(weights))
+    assert ((ours - bias - x.double() @ weights.T).abs() <= 2e-6 * (x.double().abs() @ weights.abs().T)).all()
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_each_piece_gets_its_own_bias(triton_device, rows):
+    kernels, parts = TritonBackend(triton_device), random_parts(*STACKS["mixed"])
+    x, bias = torch.randn(rows, 192).bfloat16(), torch.randn(155)
+    ours = kernels.linear(x.to(triton_device), kernels.load_matrix(parts), bias.to(triton_device))
+    assert_is_product(ours.cpu(), x, parts, bias)
+
+
+@pytest.mark.parametrize(("rows", "has_delta"), [(1, True), (1, False), (2, True)])
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_product_adds_to_the_residual_once_and_norms_it(triton_device, monkeypatch, stack, rows, has_delta):
+    monkeypatch.setattr(vector_products, "FULL_GRID", 2)  # so that a program takes several tiles
+    torch.manual_seed(0)
+    depth, kinds = STACKS[stack]
+    kernels, parts = TritonBackend(triton_device), random_parts(depth, kinds)
+    matrix, bias = kernels.load_matrix(parts), torch.randn(sum(count for _, count in kinds))
+    wider, delta, weight = torch.randn(rows, depth + 16), torch.randn(rows, depth), torch.randn(depth)
+    exact, wider = wider.double(), wider.to(triton_device)
+    norm = ResidualNorm(wider[:, 16:], delta.to(triton_device) if has_delta else None, 0.3, weight.to(triton_device), 2)
+    for _ in range(2):  # the second finds what the first has left in the counter
+        x, out = kernels.norm_linear(norm, matrix, bias.to(triton_device))
+        row = exact[:, 16:].add_(delta, alpha=0.3 * has_delta)
+        torch.testing.assert_close(wider.cpu(), exact.float())
+        normed = row / (row.square().mean(1, keepdim=True) + 2).sqrt() * weight
+        assert x.dtype == torch.bfloat16
+        torch.testing.assert_close(x.cpu().double(), normed, rtol=2**-8 + 1e-5, atol=1e-6)
+        assert_is_product(out.cpu(), x.cpu(), parts, bias)
+
+
+@pytest.mark.gpu
+def test_no_program_reads_a_residual_that_another_has_added_to():
+    kernels, matrix = TritonBackend(torch.device("cuda")), [torch.randn(40000, 2048, device="cuda").bfloat16()]
+    residual, delta, weight = torch.randn(3, 1, 2048, device="cuda")
+    for _ in range(200):
+        expected = residual + delta
+        x, out = kernels.norm_linear(ResidualNorm(residual, delta, 1.0, weight[0], 1e-6), matrix)
+        assert torch.equal(residual, expected)
+        torch.testing.assert_close(out, kernels.linear(x, matrix), rtol=0, atol=1e-3)
+        delta = torch.randn_like(delta) - residual
+
+
+@pytest.mark.parametrize(
+    ("kinds", "activation", "limit"),
+    [(("bf16", "bf16"), "swiglu", 0), (("block", "block"), "gpt_oss", 7), (("row", "bf16"), "gelu", 0)],
+)
+def test_gate_and_up_with_their_activation(triton_device, monkeypatch, kinds, activation, limit):
+    monkeypatch.setattr(vector_products, "FULL_GRID", 2)
+    kernels, parts = TritonBackend(triton_device), random_parts(2208, [(kind, 21) for kind in kinds])
+    x = torch.randn(1, 2208, generator=torch.Generator().manual_seed(0)).bfloat16() / 16
+    gate, up = (x.double() @ torch.from_numpy(exact_values(part)).double().T for part in parts)
+    ours = kernels.gated_linear(x.to(triton_device), kernels.load_matrix(parts), activation, limit)
+    assert ours.dtype == torch.bfloat16
+    torch.testing.assert_close(ours.cpu().double(), activate(gate, up, activation, limit), rtol=2**-7, atol=1e-5)
+
+
 @pytest.mark.parametrize("size", [2.0**-40, 1.0, 2.0**40])
 @pytest.mark.parametrize("rows", [1, 2, 300])
 def test_every_code_is_exact(triton_device, rows, size):
@@ -85,10 +148,13 @@ def test_they_compile_once_to_wide_loads(target, kind):
     with compiled_for(target) as kernels:
         for rows in (1, 2, 16, 33, 64, 257):
             backend.linear(torch.empty(rows, 7168, dtype=torch.bfloat16), matrix)
-    assert len(kernels) == (1 if kind == "bf16" else 4)
+        row = torch.empty(1, 7168)
+        x, _ = backend.norm_linear(ResidualNorm(row, row, 1, row[0], 1e-6), matrix)
+        backend.gated_linear(x, matrix, "swiglu", 0)
+    assert len(kernels) == (3 if kind == "bf16" else 6)
     for kernel in kernels:
         code = machine_code(kernel)
         assert ".128" in code and "LDG.E.U8" not in code and "LDG.E.S8" not in code
         assert ("HMMA" in code or "HGMMA" in code) == (kernel.name == "_tile_product")
-        assert ".ftz" not in kernel.asm["ptx"]  # decoding relies on subnormal numbers
+        assert not re.search(r"(mul|fma)\S*\.ftz", kernel.asm["ptx"])  # decoding relies on subnormal numbers
         assert not resources(kernel)["STACK"]

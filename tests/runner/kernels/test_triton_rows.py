@@ -50,6 +50,16 @@ def test_activate(kernels, activation, limit):
     torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-5, equal_nan=True)
 
 
+@pytest.mark.parametrize("has_gate", [False, True])
+def test_the_shared_expert_joins_the_routed_ones(kernels, has_gate):
+    shared, routed, logits = torch.randn(3, 1031), torch.randn(3, 1031), torch.randn(3, 9) * 4
+    exact = shared.double() / (1 + (-logits[:, -1:].double()).exp() * has_gate) + routed
+    for backend in (kernels, TORCH):
+        gate = logits.to(backend.device)[:, -1:] if has_gate else None
+        ours = backend.add_shared(shared.to(backend.device, copy=True), gate, routed.to(backend.device))
+        torch.testing.assert_close(ours.cpu(), exact.float())
+
+
 @pytest.mark.parametrize("router", ROUTERS)
 def test_route(kernels, router):
     experts, top_k, routing, has_bias = ROUTERS[router]
