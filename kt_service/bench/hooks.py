@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,14 @@ from torch import Tensor
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.layers.batch import Experts
+from kt_service.runner.offload.stream import upload
 from kt_service.runner.offload.switch import Threshold
 from kt_service.runner.scheduler.scheduler import Scheduler
-from kt_service.runner.scheduler.sequence import Sequence
+from kt_service.runner.scheduler.sequence import Chunk, Sequence
 from kt_service.runner.worker.memory import SCORED_TOKENS
 from kt_service.runner.worker.runner import Runner
+
+SHORT_STEP_TOKENS = 512
 
 ChooseExperts = Callable[[int, Tensor], Tensor]  # takes a MoE layer's number and its ids, and gives the ids to use
 
@@ -36,6 +40,12 @@ def reroute(runner: Runner, choose: ChooseExperts) -> None:
     executors: Any = runner.executors
     dispatch = executors.dispatch
     executors.dispatch = lambda *arguments: Rerouted(dispatch(*arguments), choose)
+    if isinstance(choose, Replay):
+        choose.follow(runner)
+    record_again(runner)
+
+
+def record_again(runner: Runner) -> None:
     if graphs := runner.graphs:
         graphs.close()
         runner.graphs = None  # or a failed recording would leave them to be closed again
@@ -43,27 +53,55 @@ def reroute(runner: Runner, choose: ChooseExperts) -> None:
 
 
 class Replay:
-    """Each step takes the next token. A step's tokens lie far apart in the trace, as separate requests would.
+    """Prompts take the tokens of a trace's first part, and decode steps those of the rest. Each starts over at its end.
 
-    Its place is kept on the device, so that it moves on inside a CUDA graph too.
+    A decode step's tokens lie far apart, as separate requests would. The choices of a short step are gathered before
+    it, so they cost its layers no launch.
     """
 
-    def __init__(self, trace: np.ndarray, device: torch.device) -> None:
+    def __init__(self, trace: np.ndarray, device: torch.device, split: int | None = None) -> None:
         self._trace = torch.from_numpy(trace).to(device).transpose(0, 1).contiguous()
-        self._place = torch.zeros(1, dtype=torch.int64, device=device)
+        self._split = len(trace) // 2 if split is None else split
+        self.rewind()
 
-    def rewind(self) -> None:
-        self._place.zero_()
+    def rewind(self, warming: bool = False) -> None:
+        """While `warming`, decode steps take the first part too."""
+        self._prompted = self._decoded = 0
+        self._answers = range(self._split) if warming else range(self._split, self._trace.shape[1])
+
+    def follow(self, runner: Any) -> None:
+        """Has the runner tell it of each step."""
+        layers, _, top_k = self._trace.shape
+        self._short = self._trace.new_zeros(layers, max(SHORT_STEP_TOKENS, runner.cache_size.running), top_k)
+        for name in ("launch", "start_long_prefill"):
+            setattr(runner, name, partial(self._before, getattr(runner, name)))
 
     def __call__(self, layer: int, ids: Tensor) -> Tensor:
-        rows, tokens = len(ids), self._trace.shape[1]
-        if layer == 0:
-            places = (torch.arange(rows, device=ids.device) * max(1, tokens // rows) + self._place) % tokens
-            self._place += 1
-            self._step = self._trace.index_select(1, places)
-        if self._step.shape[1] != rows:  # a long prefill, resumed after a decode
-            return self._trace[layer, torch.arange(rows, device=ids.device) % tokens]
-        return self._step[layer]
+        if len(ids) <= self._short.shape[1]:
+            return self._short[layer, : len(ids)]
+        return self._trace[layer].index_select(0, self._long[: len(ids)])
+
+    def _before(self, step: Callable[..., Any], chunks: list[Chunk], *arguments: Any) -> Any:
+        answers, places = self._answers, []
+        for number, chunk in enumerate(chunks):
+            if chunk.start >= chunk.sequence.prompt_length:
+                first = self._decoded + number * max(1, len(answers) // len(chunks))
+                places.append(answers.start + (first + np.arange(chunk.num_tokens)) % len(answers))
+            else:
+                places.append((self._prompted + np.arange(chunk.num_tokens)) % self._split)
+                self._prompted += chunk.num_tokens
+        self._decoded += all(chunk.start >= chunk.sequence.prompt_length for chunk in chunks)
+        with torch.inference_mode():
+            self._take(np.concatenate(places))
+        return step(chunks, *arguments)
+
+    def _take(self, places: np.ndarray) -> None:
+        if len(places) == 1:
+            self._short[:, 0] = self._trace[:, int(places[0])]
+        elif len(places) <= self._short.shape[1]:
+            self._short[:, : len(places)] = self._trace[:, upload(places, torch.int64, self._trace.device)]
+        else:
+            self._long = upload(places, torch.int64, self._trace.device)
 
 
 class Paths:
@@ -109,10 +147,10 @@ class Paths:
         executors.switch = chosen
 
 
-def expert_paths(runner: Runner) -> dict[str, float | None]:
-    """What the runner's start has chosen for the routed experts."""
+def expert_paths(runner: Runner, top_k: int) -> dict[str, float | None]:
+    """What the runner has chosen for the routed experts."""
     executors, plan = runner.executors, runner.plan.experts
-    share = executors.pulling.share if executors.pulling else 0
+    share = executors.pulling.share_of(top_k) if executors.pulling else 0
     return {"resident_slots": plan.resident_slots, "switch_point": executors.switch_point, "pull_share": share}
 
 

@@ -3,14 +3,16 @@
 import random
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kt_service.bench.inputs import load_trace, uniform_trace
+import numpy as np
+
+from kt_service.bench.inputs import load_trace, rates_of, uniform_trace
 from kt_service.bench.limits import cpu_limits, pcie_rate, placement_for
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.shaped import add_shape_arguments, shaped
@@ -32,10 +34,11 @@ from kt_service.common.settings import Settings
 from kt_service.sidecar.preflight import find_servable_model
 
 if TYPE_CHECKING:
-    from kt_service.bench.hooks import Paths
+    from kt_service.bench.hooks import Paths, Replay
     from kt_service.runner.core.engine_core import EngineCore
 
 DRAM, PCIE = "dram_gb_per_s", "pcie_gb_per_s"
+OUTPUT_TOKENS = 64
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,7 +47,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--routing", metavar="model|uniform|TRACE", help="whose choice of experts (default: uniform for a --shape)"
     )
     parser.add_argument("--prompt-tokens", type=positives, default=[512], metavar="N[,N]")
-    parser.add_argument("--output-tokens", type=positive, default=64, metavar="M")
+    parser.add_argument(
+        "--output-tokens", type=positive, metavar="M", help=f"default: {OUTPUT_TOKENS}, or half a TRACE"
+    )
     parser.add_argument("--batch", type=positives, default=[1], metavar="B[,B]", help="requests at once")
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--limits", action="store_true", help="also measure DRAM, PCIe and a bare hand-off")
@@ -69,9 +74,14 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
     folder = find_servable_model(settings)
     config, replay = read_config(folder), None
     routing = args.routing or ("uniform" if args.shape else "model")
+    is_recorded = routing not in ("model", "uniform")
     if routing != "model":
-        trace = uniform_trace(config) if routing == "uniform" else load_trace(Path(routing), config)
+        trace = load_trace(Path(routing), config) if is_recorded else uniform_trace(config)
         replay = Replay(trace, choose_device(settings.device))
+    if is_recorded:
+        timed_steps = max(1, len(trace) - len(trace) // 2 - 1)  # the clock starts after the first
+        args.output_tokens = min(args.output_tokens or timed_steps, timed_steps)
+    args.output_tokens = args.output_tokens or OUTPUT_TOKENS
     limits = {DRAM: cpu_limits(placement_for(settings.kt_cpuinfer))[DRAM], PCIE: pcie_rate()} if args.limits else {}
 
     with trial_core(settings, folder, replay) as core, ExitStack() as resources:
@@ -91,8 +101,9 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
             )
         if args.adapters:
             setup |= _load_adapters(core, args, settings, folder)
+        rewind = _warm(core, replay, trace, config.num_experts, args.output_tokens) if replay and is_recorded else None
         for batch, prompt_tokens in cases:
-            rounds = _time_case(core, args, paths, batch, prompt_tokens)
+            rounds = _time_case(core, args, paths, batch, prompt_tokens, rewind)
             line = setup | {"batch": batch, "prompt_tokens": prompt_tokens, "output_tokens": args.output_tokens}
             line |= _rates(rounds, batch, batch * prompt_tokens, expert_gb, config.num_layers)
             line |= _beside_a_stream(core, prompt_tokens, args.rounds) if args.beside_stream else {}
@@ -130,13 +141,42 @@ def _names(args: Namespace) -> list[str]:
     return [f"random-{number}" for number in range(args.adapters or 0)]
 
 
+def _warm(core: "EngineCore", replay: "Replay", trace: np.ndarray, experts: int, tokens: int) -> Callable[[], None]:
+    """Gives a function that leaves the cache as a profile of the trace's first half would, and rewinds the trace."""
+    import torch
+
+    resident, rates = core.runner.executors.resident, rates_of(trace[: len(trace) // 2], experts)
+
+    @torch.inference_mode()
+    def rewind() -> None:
+        replay.rewind()
+        if resident:
+            resident.reset(rates)
+
+    if core.runner.executors.pulling:  # its share is learnt from timings
+        replay.rewind(warming=True)
+        time_round(core, 1, 1, tokens, seed=0)
+    return rewind
+
+
 def _time_case(
-    core: "EngineCore", args: Namespace, paths: "Paths | None", batch: int, prompt_tokens: int
+    core: "EngineCore",
+    args: Namespace,
+    paths: "Paths | None",
+    batch: int,
+    prompt_tokens: int,
+    rewind: Callable[[], None] | None,
 ) -> dict[str, list[Round]]:
     """The rounds of each way to run it. The ways take turns."""
+
+    def time_one(seed: int, output_tokens: int, adapters: Sequence[str] = ()) -> Round:
+        if rewind:
+            rewind()
+        return time_round(core, batch, prompt_tokens, output_tokens, seed, adapters)
+
     rounds = defaultdict[str, list[Round]](list)
     for seed in range(args.rounds):
-        timed = partial(time_round, core, batch, prompt_tokens, seed=seed)
+        timed = partial(time_one, seed)
         rounds["usual"].append(timed(args.output_tokens))
         if args.adapters:
             rounds["adapter"].append(timed(args.output_tokens, adapters=_names(args)))
@@ -164,6 +204,8 @@ def _rates(rounds: dict[str, list[Round]], batch: int, tokens: int, expert_gb: f
         line["adapter_decode_share"] = round(decodes["usual"].step_seconds / decodes["adapter"].step_seconds, 3)
     prefill, decode = prefills["usual"], decodes.get("cpu", decodes["usual"])
     return line | {
+        "resident_gib": round(decodes["usual"].resident_experts * expert_gb * 1e9 / 2**30, 2),
+        "hit_rate": round(decodes["usual"].hit_rate, 4),
         "streamed_gb_per_s": round(prefill.streamed_experts * expert_gb / prefill.prefill_seconds, 2),
         "decode_gb_per_s": round(decode.expert_reads * expert_gb / decode.step_seconds, 2),
         "us_outside_engine_per_layer": round((decode.step_seconds - decode.engine_seconds) / layers * 1e6, 1),

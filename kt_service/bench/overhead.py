@@ -41,8 +41,6 @@ def run(args: Namespace) -> None:
 
 
 def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
-    from kt_service.bench.hooks import expert_paths  # imports torch
-
     folder = find_servable_model(settings)
     # Two runners share the device, so neither may take what is free.
     settings = replace(
@@ -53,8 +51,6 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
     )
     with _sharing_a_sidecar(settings) as settings, trial_core(settings, folder) as core:
         check_room(core.info, max(args.batch), PROMPT_TOKENS, args.output_tokens)
-        # Two starts might measure different shares.
-        settings = replace(settings, gpu_pull_share=expert_paths(core.runner)["pull_share"])
         with launched(settings) as server:
             client = Client(f"http://127.0.0.1:{server.port}", None, None)  # waits, or its start would slow a round
             for batch in args.batch:

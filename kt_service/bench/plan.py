@@ -102,7 +102,7 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
         return figures | {
             "ram_mib": proportional_size(psutil.Process()) >> 20,
             "cache_tokens": core.info.cache_tokens,
-            **expert_paths(core.runner),
+            **expert_paths(core.runner, read_config(folder).top_k),
         }
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from kt_service.bench.inputs import read_tokens, save_trace
 from kt_service.bench.report import positive, report
 from kt_service.bench.trials import trial_core
+from kt_service.checkpoint.families import read_config
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
@@ -47,5 +48,5 @@ def run(args: Namespace) -> None:
             while not core.idle:
                 core.step()
     trace = np.stack([np.concatenate(parts) for parts in chosen.values()], 1)
-    save_trace(args.output, trace)
+    save_trace(args.output, trace, read_config(folder).num_experts)
     report([dict(zip(("tokens", "layers", "top_k"), trace.shape, strict=True))], args.json)

@@ -21,6 +21,8 @@ from kt_service.sidecar.process import start_sidecar
 if TYPE_CHECKING:
     from kt_service.bench.hooks import ChooseExperts
     from kt_service.runner.core.engine_core import EngineCore
+    from kt_service.runner.offload.resident import Reading
+
 REQUEST = Request("stream", [0], SamplingParams(max_tokens=64, ignore_eos=True, seed=0))
 USUAL_STEPS = 9
 LORA_RANK = 16
@@ -52,6 +54,8 @@ class Round:
     step_seconds: float  # of one decode step, as are the next two
     engine_seconds: float
     expert_reads: float  # by the sidecar
+    hit_rate: float  # of the decode steps' choices
+    resident_experts: int  # on all ranks, at the end
 
 
 def check_room(info: RunnerInfo, batch: int, prompt_tokens: int, output_tokens: int) -> None:
@@ -101,17 +105,33 @@ def time_round(
     prefill_seconds = time.perf_counter() - start
 
     streamed = core.runner.executors.streamed_experts - streamed
+    first_reading = _read_cache(core)
     while not step():  # so that the clock starts between two decode steps, even where steps overlap
         pass
     before, start = core.experts.stats(), time.perf_counter()
-    tokens = sum(len(step()) for _ in range(output_tokens))
+    tokens = sum(len(step()) for _ in range(output_tokens - 1))
+    last_reading = _read_cache(core)  # where steps overlap, the last timed one is queued, and the next is thrown away
+    tokens += len(step())
     after, step_seconds = core.experts.stats(), (time.perf_counter() - start) / output_tokens
     if tokens != batch * output_tokens:
         raise StartError("the requests did not all decode together; raise --context-length and --max-total-tokens")
     drain(core, names)
+    core.runner.stream.synchronize()
+    hit_rate, resident = 0.0, 0
+    if first_reading and last_reading:
+        hit_rate = (last_reading.hits - first_reading.hits) / max(1, last_reading.choices - first_reading.choices)
+        resident = int(last_reading.held.sum())
 
     nanoseconds, reads = ((after[name] - before[name]) / output_tokens for name in ("nanoseconds", "expert_reads"))
-    return Round(prefill_seconds, streamed, step_seconds, nanoseconds / 1e9, reads)
+    return Round(prefill_seconds, streamed, step_seconds, nanoseconds / 1e9, reads, hit_rate, resident)
+
+
+def _read_cache(core: "EngineCore") -> "Reading | None":
+    import torch
+
+    resident = core.runner.executors.resident
+    with torch.inference_mode():
+        return resident.reading() if resident else None
 
 
 class RunningRequest:

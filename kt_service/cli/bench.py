@@ -23,7 +23,7 @@ def main() -> None:
         command.add_argument("--json", action="store_true", help="print JSON lines instead of a table")
         benchmark.add_arguments(command)
         if name in TAKE_SETTINGS:
-            add_settings(command, needs_model=name not in TAKE_SHAPES)
+            add_settings(command, needs_model=name not in (*TAKE_SHAPES, "resident"))
     args = parser.parse_args()
     try:
         if args.benchmark in TAKE_SETTINGS:

@@ -2,8 +2,10 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from kt_service.bench.inputs import save_trace
 from tests.support.checkpoints import write_random_checkpoint
 
 
@@ -120,3 +122,19 @@ def test_recorded_routing_replays_and_gives_hit_rates(folder, tmp_path):
     assert 0.5 < half["hit_rate"] < whole["hit_rate"] == 1
     [line] = lines("model", folder, "--routing", trace, "--prompt-tokens", 9, "--output-tokens", 2, "--rounds", 1)
     assert line["routing"] == str(trace)
+
+
+def test_a_trace_alone_gives_the_hit_rates_of_its_second_half(tmp_path):
+    """The first half chooses at random, and the second always the same 2 of a layer's 16 experts."""
+    trace = np.random.default_rng(0).random((80, 3, 16)).argsort()[..., :2]
+    trace[40:] = 5, 9
+    save_trace(path := tmp_path / "trace", trace, 16)
+    tiny, enough = lines("resident", "--replay", path, "--percent", "2,25")
+    assert (tiny["percent"], enough["percent"]) == (2, 25)
+    assert tiny["hit_rate"] <= 1 / 6 and 0.9 < enough["hit_rate"] < 1 and 0 < enough["kept_share"] <= 0.5
+
+
+def test_a_trace_of_fewer_layers_is_repeated_and_decoded_to_its_end(folder, tmp_path):
+    save_trace(path := tmp_path / "trace", np.random.default_rng(0).random((12, 2, 7)).argsort()[..., :5], 7)
+    [line] = lines("model", folder, "--routing", path, "--prompt-tokens", 9, "--output-tokens", 99, "--rounds", 2)
+    assert line["output_tokens"] == 5 and line["resident_gib"] == line["hit_rate"] == 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -11,21 +11,16 @@ from kt_service._engine import Layout, PackedAdapter
 from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.checkpoint.config import ModelConfig
 from kt_service.runner.distributed.group import Group
-from kt_service.runner.kernels.choices import skip_resident, take_share
+from kt_service.runner.kernels.expert_cache import CacheTables
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.balance import Balance, SidecarTimes
 from kt_service.runner.offload.copier import Copier, CudaCopier
-from kt_service.runner.offload.dispatch import (
-    Dispatch,
-    GpuExperts,
-    Pulling,
-    best_share,
-    trial_inputs,
-)
+from kt_service.runner.offload.dispatch import Dispatch, GpuExperts
 from kt_service.runner.offload.factors import GpuAdapters, Placed
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.placement import Profile
+from kt_service.runner.offload.pulling import Pulling
 from kt_service.runner.offload.resident import ResidentExperts
 from kt_service.runner.offload.staging import Staging
 from kt_service.runner.offload.stream import Stream
@@ -94,14 +89,16 @@ class Executors:
         """
         if (copier := self._copier) is None:
             return
-        layout = copier.layout
-        self._kernels = kernels
+        layout, device = copier.layout, self._stream.device
         if bank is None and plan.resident_slots:
             bank = copier.new_bank(plan.resident_slots)
         if bank is not None:
+            max_slots = min(len(bank) * self._group.size, layout.layers * layout.experts)
+            tables = kernels.operation(CacheTables)(layout.layers, layout.experts, grouped.top_k, max_slots, device)
             self.resident = ResidentExperts(
-                self._stream, copier, bank, plan.resident_slots, grouped.top_k, profile, rates, self._group
+                self._stream, copier, tables, bank, plan.resident_slots, profile, rates, self._group
             )
+            self.resident.warm_up()
             self._resources.callback(self.resident.close)
             slots, each = self.resident.all_slots, " on each rank" * (self._group.size > 1)
             share, size = slots / (layout.layers * layout.experts), self.resident.nbytes / 2**30
@@ -113,31 +110,18 @@ class Executors:
             self._factors = GpuAdapters(self._stream, copier, grouped, plan.spare_bytes)
             self._resources.callback(self._factors.close)
         grouped.warm_up()
-        self._gpu = GpuExperts(grouped, kernels.operation(skip_resident), self.resident, self._factors, self._group)
+        self._gpu = GpuExperts(grouped, kernels, self.resident, self._factors, self._group)
 
-    def set_pulling(self, share: float | None, graph_seconds: Callable[[Callable[[], object]], float]) -> None:
+    def set_pulling(self, share: float | None) -> None:
+        """Without a share, it follows the timings of the steps."""
         gpu, copier = self._gpu, self._copier
-        is_pinned = copier and copier.reaches(copier.layout.layers - 1)
-        if not (gpu and copier and is_pinned) or share == 0 or (self.resident and self.resident.is_whole):
+        if not (gpu and copier and copier.reaches(0)) or share == 0 or (self.resident and self.resident.is_whole):
             self.paths.append("no experts are pulled in decode")
             return
-        self.pulling = gpu.pulling = pulling = Pulling(copier, self._kernels.operation(take_share))
-        experts, inputs = Dispatch(self.link, replace(gpu, resident=None)), trial_inputs(gpu.grouped)
-
-        def trial() -> None:
-            for arguments in inputs:
-                experts.submit(*arguments)
-                experts.wait()
-
-        def seconds(share: float) -> float:
-            pulling.share = share
-            return graph_seconds(trial)
-
-        self.link.begin_step()
-        pulling.share = best_share(seconds, gpu.grouped.top_k) if share is None else share
-        self.link.end_step()
-        how = " (measured)" if share is None else ""
-        self.paths.append(f"in decode, the GPU pulls {pulling.share:.0%} of the sidecar's experts across PCIe{how}")
+        self.pulling = gpu.pulling = Pulling(self._stream, copier, share)
+        self._resources.callback(self.pulling.close)
+        part = "a share (measured while serving)" if share is None else f"{share:.0%}"
+        self.paths.append(f"in decode, the GPU pulls {part} of the sidecar's experts across PCIe")
 
     def set_switch(self, threshold: int | None, step_tokens: int, prefill_tokens: int) -> None:
         if self._gpu is None or self.staging is None:
@@ -204,9 +188,17 @@ class Executors:
         self._group.gather(None)
 
     def forget_counts(self) -> None:
-        """Call it after made-up tokens, whose routing says nothing."""
+        """Call it on every rank after made-up tokens, whose routing says nothing. It leaves the cache full."""
         if self.resident:
-            self.resident.counts.zero_()
+            self.resident.rewind()
+        if self.pulling:
+            self.pulling.forget_timings()
+
+    def poll(self) -> None:
+        """Lets the resident experts and the pulled share change. Call it between steps, but not in a long prefill."""
+        for part in (self.pulling, self.resident):
+            if part:
+                part.poll()
 
     @property
     def switch_point(self) -> int | None:

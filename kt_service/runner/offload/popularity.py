@@ -1,45 +1,76 @@
-"""Decides which experts deserve a slot on the GPU. It holds no tensors, so that a trace can be replayed through it."""
+"""Chooses the experts that the host copies into the cache. It holds no tensors, and sees the device's tables late."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-REVIEW_STEPS = 16
-HALF_LIFE_TOKENS = 128  # with the next, the best on Granite's routing over text that stays in a domain or leaves it
-# A swap reads an expert once, so it pays from one saved use on. The rest of the margin is for the counts' noise.
-MIN_GAIN_USES = 8
-SWAP_SHARE = 0.05  # of the experts that the reviewed tokens read, how many may be swapped
+from kt_service.runner.kernels.expert_cache import EMPTY
+
+# Uses for each token that a swap must gain. Its copy takes DRAM's time from the sidecar, and its slot is away a while.
+MIN_GAIN = 0.02
+KEPT_SHARE = 0.5  # of the misses at most, with those that were pulled
+TRUST_DECAY = 0.97  # at each review
+SAMPLED_PAIRS = 64
 
 
 class Swaps(NamedTuple):
     """Experts are numbered through all layers."""
 
     incoming: np.ndarray
-    outgoing: np.ndarray
+    slots: np.ndarray
 
 
-class Popularity:
-    def __init__(self, rates: np.ndarray, top_k: int) -> None:
-        """`rates` is [layers, experts]: how often a token chooses each."""
-        self.rates = rates.astype(np.float64)
+def best(scores: np.ndarray, count: int) -> np.ndarray:
+    """The best experts' numbers, in ascending order. `scores` is [layers, experts]; ties go to each layer in turn."""
+    layers, experts = scores.shape
+    expert, layer = np.divmod(np.argsort(-scores.T, axis=None, kind="stable")[:count], layers)
+    return np.sort(layer * experts + expert)
+
+
+class Swapper:
+    """Pairs the best absent experts with the worst resident ones.
+
+    Where routing has no locality, scores differ by noise alone, and copies would only slow the sidecar. So each
+    review checks how much of the gain that the last one's pairs promised has come true, and trusts scores that far.
+    """
+
+    def __init__(self, top_k: int) -> None:
         self._top_k = top_k
+        self._promised = self._gained = 1.0  # in uses for each token
+        self._pairs, self._gain = np.zeros((2, 0), int), 0.0
+        self._allowance = 0.0
 
-    def best(self, count: int) -> np.ndarray:
-        """The most chosen experts' numbers, in ascending order. Ties go to each layer in turn."""
-        layers, experts = self.rates.shape
-        expert, layer = np.divmod(np.argsort(-self.rates.T, axis=None, kind="stable")[:count], layers)
-        return np.sort(layer * experts + expert)
+    @property
+    def trust(self) -> float:
+        return min(1.0, self._gained / self._promised)
 
-    def review(self, counts: np.ndarray, resident: np.ndarray) -> Swaps:
-        """Takes in the choices since the last review. Both arguments are [layers, experts]."""
-        tokens = counts.sum() / (len(counts) * self._top_k)
-        if tokens:
-            self.rates += (counts / tokens - self.rates) * (1 - 0.5 ** (tokens / HALF_LIFE_TOKENS))
-        rates = self.rates.ravel()
-        inside, outside = np.flatnonzero(resident), np.flatnonzero(~resident)
-        most = min(
-            len(inside), len(outside), int(np.ceil(SWAP_SHARE * counts.sum() * min(1, REVIEW_STEPS / (tokens or 1))))
-        )
-        incoming, outgoing = outside[np.argsort(-rates[outside])[:most]], inside[np.argsort(rates[inside])[:most]]
-        pays = (rates[incoming] - rates[outgoing]) * HALF_LIFE_TOKENS > MIN_GAIN_USES
-        return Swaps(incoming[pays], outgoing[pays])
+    def observe(self, chosen: np.ndarray, misses: int, pulled: int) -> None:
+        """Takes in what has happened since the last review. `chosen` is [layers, experts]."""
+        self._allowance = np.clip(self._allowance + KEPT_SHARE * misses - pulled, -len(chosen), chosen.size)
+        if self._gain and (tokens := chosen.sum() / (len(chosen) * self._top_k)):
+            outside, inside = chosen.ravel()[self._pairs].sum(1)
+            self._promised = TRUST_DECAY * self._promised + self._gain
+            self._gained = TRUST_DECAY * self._gained + (outside - inside) / tokens
+
+    def review(self, scores: np.ndarray, owners: np.ndarray, spoken_for: int, most: int) -> Swaps:
+        """Empty slots are filled first. The steps under way will take about `spoken_for` of the worst for pulls."""
+        outside = scores.copy()
+        outside.flat[owners[owners >= 0]] = -np.inf
+        if len(empty := np.flatnonzero(owners == EMPTY)[:most]):
+            self._gain = 0.0
+            return Swaps(best(outside, len(empty)), empty)
+        count = max(0, min(max(most, SAMPLED_PAIRS), scores.size - len(owners), len(owners) - spoken_for))
+        incoming, slots = _lowest(-outside.ravel(), count), _lowest(scores.ravel()[owners], spoken_for + count)
+        slots = slots[spoken_for:]
+        gains = scores.ravel()[incoming] - scores.ravel()[owners[slots]]
+        sampled = min(SAMPLED_PAIRS, np.count_nonzero(gains > 0))
+        self._pairs, self._gain = np.stack([incoming, owners[slots]])[:, :sampled], float(gains[:sampled].sum())
+        count = max(0, min(most, int(self._allowance), np.count_nonzero(self.trust * gains > MIN_GAIN)))
+        self._allowance -= count
+        return Swaps(np.sort(incoming[:count]), np.sort(slots[:count]))
+
+
+def _lowest(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of the lowest values, in order."""
+    some = np.argpartition(values, min(count, len(values) - 1))[:count] if len(values) else np.zeros(0, int)
+    return some[np.argsort(values[some], kind="stable")]

@@ -1,19 +1,64 @@
-"""The experts that stay on the GPU. Kernels find them through a table, so a captured graph follows every change."""
+"""The experts that are cached on the GPU. Kernels find them through a table, so a captured graph follows every change.
+
+The tables on the device are the truth, since steps admit the experts that they pull. The host changes them only in
+order with the steps, and closes a slot while it copies an expert there.
+"""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kt_service._engine import record_spans
 from kt_service.runner.distributed.group import Group
+from kt_service.runner.kernels.expert_cache import CLOSED, EMPTY, HITS, KEPT, CacheTables, Span, scores_of
 from kt_service.runner.offload.copier import Copier
 from kt_service.runner.offload.placement import Profile
-from kt_service.runner.offload.popularity import REVIEW_STEPS, Popularity, Swaps
-from kt_service.runner.offload.stream import Event, Stream
+from kt_service.runner.offload.popularity import Swapper, Swaps, best
+from kt_service.runner.offload.stream import Event, Stream, until, upload
 
+REVIEW_STEPS = 4
+WHOLE_REVIEW_STEPS = 16  # such a review only gathers the statistics
+LATE_STEPS = 2  # from the tables that a review has read until its changes
+BATCH_BYTES = 384 << 20  # of one review's copies. They take about as long as the steps until the next
+RELAYED_BATCH_BYTES = 32 << 20  # where they hold the host up
 SAVE_SECONDS = 30  # a server may end by being killed
+
+
+class Reading(NamedTuple):
+    """The cache at one point among the steps. It is valid once the device has got there."""
+
+    owners: np.ndarray
+    rates: np.ndarray
+    tally: np.ndarray
+
+    @property
+    def chosen(self) -> np.ndarray:
+        return self.tally[:, :HITS]
+
+    @property
+    def choices(self) -> int:
+        return int(self.chosen.sum())
+
+    @property
+    def hits(self) -> int:
+        return int(self.tally[:, HITS].sum())
+
+    @property
+    def pulled(self) -> int:
+        """How many experts have been pulled and kept."""
+        return int(self.tally[:, KEPT].sum())
+
+    @property
+    def held(self) -> np.ndarray:
+        """Which of [layers, experts] are resident."""
+        held = np.zeros(self.chosen.shape, bool)
+        held.flat[self.owners[self.owners >= 0]] = True
+        return held
 
 
 class ResidentExperts:
@@ -25,140 +70,240 @@ class ResidentExperts:
         self,
         stream: Stream,
         copier: Copier,
+        tables: CacheTables,
         bank: Tensor,
         slots: int,
-        top_k: int,
-        profile: Profile | None,
+        profile: Profile | None = None,
         rates: np.ndarray | None = None,
         group: Group | None = None,
     ) -> None:
         """Only the first `slots` of a rank's bank have memory. `rates` choose the first set, not the profile's."""
         self._group = group = group or Group()
-        self._stream, self._copier, self._top_k, self._profile = stream, copier, top_k, profile
+        self._stream, self._copier, self._profile = stream, copier, profile
+        self.tables, self.bank, self.slots = tables, bank, slots
+        self.slot_of, self.counts = tables.slot_of, tables.counts
         layers, experts = shape = copier.layout.layers, copier.layout.experts
-        self.bank, self.slots = bank, slots
-        self.all_slots = min(slots * group.size, layers * experts)
         self.is_whole = self.all_slots == layers * experts
-        self.slot_of, self.counts = torch.zeros(2, *shape, dtype=torch.int32, device=stream.device)
         # This rank's slot in its bank, and that of an expert which another rank holds.
         self.own_slot_of, self.other_slot_of = self.slot_of, None
         if group.size > 1:
-            self.own_slot_of, self.other_slot_of = torch.zeros(2, *shape, dtype=torch.int32, device=stream.device)
-        self._held = np.zeros(self.all_slots, np.int64)  # the expert that was last copied to each slot
-        self.hits = self.choices = self.swaps = 0  # up to the last review
-        self._chosen = np.zeros(shape, np.int64)
+            self.own_slot_of, self.other_slot_of = torch.full((2, *shape), -1, dtype=torch.int32, device=stream.device)
+        self._in_bank = (Span(0, bank.stride(0), bank.shape[1]),)
+        self._incoming: tuple[Swaps, Event] | None = None
+        self._is_frozen = False  # steps pull nothing, so that the host can know the set
+        self._held: np.ndarray | None = None  # which experts are resident, if it does
+        self._offered: set[int] = set()  # the layers in which that is out of date
         self._saved_at = -np.inf
+        self._cycle: Iterator[None]
         saved = profile.load(shape) if profile else None  # even if unused: a later release's must be left alone
         self._fill(group.agree(next(first for first in (rates, saved, np.zeros(shape)) if first is not None)), True)
         group.obey("fill_bank", self._fill)
         group.obey("copy_in", self._copy_in)
-        group.obey("publish", self._publish_once_copied)
+        group.obey("publish", self._publish)
+
+    @property
+    def all_slots(self) -> int:
+        """Those of all ranks."""
+        return min(self.slots * self._group.size, self.slot_of.numel())
 
     @property
     def nbytes(self) -> int:
         return self.slots * self.bank.shape[1]
 
-    def resize(self, slots: int) -> None:
-        """Every rank calls it at once, between steps or layers. No later work touches a slot beyond the new number."""
-        assert not self.is_whole or slots >= self.slots, "a whole set's graphs have no hand-off"
-        self.slots, self.all_slots = slots, min(slots * self._group.size, self._slots.size)
-        self._held = np.zeros(self.all_slots, np.int64)
-        self._fill(self._group.agree(self._popularity.rates), self._adapts)
+    @property
+    def keeps_pulled(self) -> bool:
+        """With several ranks, steps cannot change the set, since the others would not learn of it."""
+        return self._adapts and self._group.size == 1
 
-    def offer(self, layer: int, experts: np.ndarray, bank: Tensor, slots: np.ndarray) -> None:
+    @cached_property
+    def _in_arena(self) -> tuple[Span, ...]:
+        return tuple(Span(offset, size, size) for offset, size in record_spans(self._copier.layout, 0))
+
+    def reading(self) -> Reading:
+        """Queues a reading, and does not wait for it. `reviewed` is the last that a review has taken."""
+        tables = self.tables
+        tables.learn(range(len(self.slot_of)))
+        return Reading(*(self._stream.download(table).numpy() for table in (tables.owners, tables.rates, tables.tally)))
+
+    def warm_up(self) -> None:
+        """Compiles what no made-up step launches."""
+        self.tables.copy(self.bank, self._in_bank, self.bank, self.tables.admit_offered(0, self.slot_of[0]))
+
+    def pull(self, layer: int, moves: Tensor) -> None:
+        """Copies the experts that `tables.admit` has given slots from the arena, on the steps' stream."""
+        self.tables.copy(self._copier.layer_in_place(layer), self._in_arena, self.bank, moves)
+
+    def offer(self, layer: int, bank: Tensor, slot_of: Tensor) -> None:
         """Keeps those of a layer's streamed experts that deserve it, in place of others of the same layer.
 
-        Call it after `GpuExperts.note_prompt` and the layer's run on this bank, and before that bank is filled again.
+        Call it after `GpuExperts.note_prompt` and the layer's runs on both banks, and before that one is filled again.
         """
-
-    def reset(self, rates: np.ndarray, adapts: bool = True) -> None:
-        """Fills the bank with the experts of the highest rates, and waits for that."""
-        self._group.tell("fill_bank", rates, adapts)
-        self._fill(rates, adapts)
-
-    def refresh(self) -> None:
-        """Copies this rank's experts from the arena again, and waits for that."""
-        self._copy_in(self._held, np.arange(self.all_slots)).synchronize()
+        if self.keeps_pulled and self.slots and not self.is_whole:
+            spans = (Span(0, bank.stride(0), bank.shape[1]),)
+            self.tables.copy(bank, spans, self.bank, self.tables.admit_offered(layer, slot_of))
+            self._offered.add(layer)
 
     def absent(self, layer: int) -> np.ndarray:
-        return np.flatnonzero(self._slots[layer] < 0)
+        """The answer holds until the next `poll`, `resize` or `offer` of this layer, and no step pulls meanwhile.
 
-    def census(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each expert, how often it was chosen up to the last review, and whether it is resident."""
-        return self._chosen, self._slots >= 0
+        The first call after any of those may wait for the device.
+        """
+        if self._held is None or layer in self._offered:
+            self._freeze(not self.is_whole)
+            self._held, self._offered = self._read().held, set()
+        return np.flatnonzero(~self._held[layer])
 
     def poll(self) -> None:
         """Call it between steps. It waits for the GPU only where copies go through pinned buffers."""
+        if self._is_frozen:
+            self._freeze(False)
         next(self._cycle)
 
+    def resize(self, slots: int) -> None:
+        """Every rank calls it at once, between steps or layers. No later work touches a slot beyond the new number.
+
+        Shrinking waits for the device, and keeps the best experts. New slots are filled at the next reviews.
+        """
+        assert not self.is_whole or slots >= self.slots, "a whole set's graphs have no hand-off"
+        before, self.slots = self.all_slots, slots
+        if self.all_slots > before:
+            self.tables.owners[before : self.all_slots] = EMPTY
+        elif self.all_slots < before:
+            self._publish(discards=True)  # a prefill may already be streaming those experts
+            self._move_down(before)
+        self._freeze(self._is_frozen)
+
+    def reset(self, rates: np.ndarray, adapts: bool = True) -> None:
+        """Forgets all routing, fills the bank with the experts of the highest rates, and waits for that.
+
+        Graphs must be recorded again if `adapts` changes.
+        """
+        self._group.tell("fill_bank", rates, adapts)
+        self._fill(rates, adapts)
+
+    def rewind(self) -> None:
+        """Repeats the last reset, or that of the start, on the slots that there are now. Every rank calls it."""
+        self._fill(self._first_rates, self._adapts)
+
+    def refresh(self) -> None:
+        """Copies this rank's experts from the arena again, and waits for that."""
+        self._publish()
+        owners = self._read().owners
+        self._copy(Swaps(owners[owners >= 0], np.flatnonzero(owners >= 0))).synchronize()
+
     def save(self) -> None:
-        if self._profile and self.choices:
-            self._profile.save(self._popularity.rates)
+        if self._profile and self.reviewed.choices:
+            self._profile.save(self.reviewed.rates[1].astype(np.float64))
             self._saved_at = time.monotonic()
 
     def close(self) -> None:
-        self._cycle.close()  # it refers to this object, and so would keep the bank
+        self._cycle = iter(())  # it refers to this object, and so would keep the bank
         self.save()
 
     def _fill(self, rates: np.ndarray, adapts: bool) -> None:
-        self._popularity, self._adapts = Popularity(rates, self._top_k), adapts
-        self._slots = np.full(rates.shape, -1)
-        self._held[:] = self._popularity.best(self.all_slots)
-        self.refresh()
-        self._publish(self._held, np.arange(self.all_slots))
-        self.counts.zero_()
-        self._cycle = self._follow_routing()
+        tables, self._first_rates, self._adapts = self.tables, rates, adapts
+        self._publish()
+        tables.owners[: self.all_slots].clamp_(min=EMPTY)
+        owners, wanted = self._read().owners[: self.all_slots], best(rates, self.all_slots)
+        self._copy_in(np.setdiff1d(wanted, owners), np.flatnonzero(~np.isin(owners, wanted)))
+        self._publish()
+        self._stream.write(tables.rates, np.stack([rates, rates]))
+        tables.tally.zero_()
+        self._freeze(False)
+        self.reviewed, self.swaps = self._read(), 0
+        self._held = self.reviewed.held if self.is_whole else None
+        self._swapper, self._cycle = Swapper(tables.top_k), self._follow_routing()
 
-    def _follow_routing(self) -> Generator[None, None, None]:
+    def _freeze(self, is_frozen: bool) -> None:
+        self.tables.open_slots.fill_(0 if is_frozen else self.all_slots)
+        self._is_frozen, self._held = is_frozen, self._held if is_frozen else None
+
+    def _follow_routing(self) -> Iterator[None]:
         while True:
-            yield from [None] * REVIEW_STEPS
-            counts = self._stream.download(self.counts)
-            self.counts.zero_()
-            yield from _until(self._stream.record_event())
-            self.hits += int(counts.numpy()[self._slots >= 0].sum())
-            self.choices += int(counts.numpy().sum())
-            self._chosen += counts.numpy()
-            swaps = self._popularity.review(counts.numpy(), self._slots >= 0)
+            slots, reading = self.all_slots, self.reading()
+            yield from until(self._stream.record_event())
+            before, self.reviewed = self.reviewed, reading
             if time.monotonic() - self._saved_at > SAVE_SECONDS:
                 self.save()
-            if self._adapts and len(swaps.incoming):
-                yield from self._swap(swaps)
+            if self.is_whole or not self._adapts:
+                yield from [None] * (WHOLE_REVIEW_STEPS - 1)
+                continue
+            if len((swaps := self._choose(before, reading, slots)).slots):
+                self._group.tell("copy_in", *swaps)
+                self._copy_in(*swaps)
+            for _ in range(REVIEW_STEPS - 1):
+                yield
+                self._publish_if_copied()
+            while self._incoming:
+                yield
+                self._publish_if_copied()
 
-    def _swap(self, swaps: Swaps) -> Iterator[None]:
-        """While a slot is rewritten, the CPU computes both its old expert and its new one."""
-        slots = self._slots.flat[swaps.outgoing]
-        self._group.tell("publish", swaps.outgoing, -1)
-        self._publish(swaps.outgoing, -1)
-        self._group.tell("copy_in", swaps.incoming, slots)
-        yield from _until(self._copy_in(swaps.incoming, slots))
-        self._group.tell("publish", swaps.incoming, slots)
-        self._publish(swaps.incoming, slots)
-        self.swaps += len(slots)
+    def _choose(self, before: Reading, now: Reading, slots: int) -> Swaps:
+        news = now._replace(tally=now.tally - before.tally)
+        self._swapper.observe(news.chosen, news.choices - news.hits, news.pulled)
+        is_pinned = self._copier.reaches(len(self.slot_of) - 1)
+        most = max(1, (BATCH_BYTES if is_pinned else RELAYED_BATCH_BYTES) // self._copier.layout.expert_bytes)
+        spoken_for = news.pulled * LATE_STEPS // REVIEW_STEPS
+        swaps = self._swapper.review(scores_of(now.rates), now.owners[:slots], spoken_for, most)
+        self.swaps += int(np.count_nonzero(now.owners[swaps.slots] >= 0))
+        return swaps
 
-    def _copy_in(self, numbers: np.ndarray, slots: np.ndarray) -> Event:
-        # Steps that are under way may still read these slots.
+    def _copy_in(self, incoming: np.ndarray, slots: np.ndarray) -> None:
+        """While a slot is rewritten, both its old expert and its new one are misses."""
+        self._assign(slots, CLOSED)
+        self._incoming = (swaps := Swaps(incoming, slots)), self._copy(swaps)
+
+    def _copy(self, swaps: Swaps) -> Event:
+        # Steps that are under way may still use these slots.
         self._copier.stream.wait_event(self._stream.record_event())
-        self._held[slots] = numbers
-        places, ranks = np.divmod(slots, self._group.size)
+        places, ranks = np.divmod(swaps.slots, self._group.size)
         if (own := ranks == self._group.rank).any():
-            self._copier.copy(self.bank, numbers[own], places[own])
-        self._copied = self._copier.stream.record_event()
-        return self._copied
+            self._copier.copy(self.bank, swaps.incoming[own], places[own])
+        return self._copier.stream.record_event()
 
-    def _publish_once_copied(self, numbers: np.ndarray, slots: np.ndarray | int) -> None:
-        """The leader has seen only its own copies end."""
-        self._stream.wait_event(self._copied)
-        self._publish(numbers, slots)
+    def _publish_if_copied(self) -> None:
+        if self._incoming and self._incoming[1].query():
+            self._group.tell("publish")
+            self._publish()
 
-    def _publish(self, numbers: np.ndarray, slots: np.ndarray | int) -> None:
-        self._slots.flat[numbers] = slots
-        self._stream.write(self.slot_of, self._slots)
+    def _publish(self, discards: bool = False) -> None:
+        """Opens the slots that the host was filling, if any, to the work that is queued from now on."""
+        if self._incoming:
+            (swaps, copied), self._incoming = self._incoming, None
+            self._stream.wait_event(copied)
+            self._assign(swaps.slots, EMPTY if discards else swaps.incoming)
+
+    def _move_down(self, before: int) -> None:
+        """Each rank keeps the best experts of its own slots."""
+        (owners, rates, _), size, after = self._read(), self._group.size, self.all_slots
+        worth = np.where(owners >= 0, scores_of(rates).ravel()[owners], -1)
+        sources, targets = [], []
+        for rank in range(size):
+            own = np.arange(rank, before, size)
+            kept = own[np.argsort(-worth[own], kind="stable")[: self.slots]]
+            sources.append(kept[kept >= after])
+            targets.append(np.setdiff1d(own[: self.slots], kept))
+        source, target = self._group.agree([np.concatenate(sources), np.concatenate(targets)])
+        moved = np.stack([source, target], 1)[source % size == self._group.rank] // size
+        if len(moved):
+            moves = upload(np.append(len(moved), moved), torch.int32, self._stream.device)
+            self.tables.copy(self.bank, self._in_bank, self.bank, moves)
+        self._assign(np.arange(after, before), CLOSED)
+        self._assign(target, owners[source])
+        self._cycle = self._follow_routing()  # a review under way has seen the old slots
+
+    def _assign(self, slots: np.ndarray, owners: np.ndarray | int) -> None:
+        if not len(slots):
+            return
+        self._held = None
+        self.tables.assign(upload(np.stack(np.broadcast_arrays(slots, owners)), torch.int32, self._stream.device))
         if self.other_slot_of is not None:
-            places, ranks = np.divmod(self._slots, self._group.size)  # -1 stays
-            self._stream.write(self.own_slot_of, np.where(ranks == self._group.rank, places, -1))
-            self._stream.write(self.other_slot_of, np.where(ranks == self._group.rank, -1, places))
+            size = self._group.size
+            places, is_own = self.slot_of // size, self.slot_of % size == self._group.rank  # -1 stays
+            self.own_slot_of.copy_(places.masked_fill(~is_own, -1))
+            self.other_slot_of.copy_(places.masked_fill(is_own, -1))
 
-
-def _until(event: Event) -> Iterator[None]:
-    while not event.query():
-        yield
+    def _read(self) -> Reading:
+        reading = self.reading()
+        self._stream.synchronize()
+        return reading

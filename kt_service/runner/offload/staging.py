@@ -29,7 +29,7 @@ class Staging:
         tables = torch.empty(2, copier.layout.experts, dtype=torch.int32, device=stream.device)
         self.buffers = [Buffer(*parts, stream.record_event()) for parts in zip(banks, tables, strict=True)]
         self._free = deque(self.buffers)
-        self._filled: deque[tuple[Buffer, np.ndarray]] = deque()
+        self._filled: deque[Buffer] = deque()
         self._wanted: deque[np.ndarray] = deque()
         self._copy_times = {is_pinned: Recent() for is_pinned in (False, True)}
         self._layer = self.experts_moved = 0
@@ -40,7 +40,7 @@ class Staging:
 
     def begin(self, layer: int) -> None:
         """Turns to a layer, and forgets what was fetched and not run."""
-        self._free.extend(buffer for buffer, _ in self._filled)
+        self._free.extend(self._filled)
         self._filled.clear()
         self._wanted.clear()
         self._layer = layer
@@ -54,11 +54,11 @@ class Staging:
     def run(self, work: Work, resident: ResidentExperts | None = None) -> None:
         """Computes on the fetched experts, and offers them to the resident set."""
         while self._filled:
-            buffer, experts = self._filled.popleft()
+            buffer = self._filled.popleft()
             self.stream.wait_event(buffer.ready)
             work.run(buffer.bank, buffer.slot_of)
             if resident:
-                resident.offer(self._layer, experts, buffer.bank, np.arange(len(experts)))
+                resident.offer(self._layer, buffer.bank, buffer.slot_of)
             buffer.ready = self.stream.record_event()
             self._free.append(buffer)
             self._fill()
@@ -77,5 +77,5 @@ class Staging:
             copier.copy(buffer.bank, self._layer * copier.layout.experts + experts, slots)
             self._copy_times[copier.reaches(self._layer)].note_span(start, copier.stream.record_time(), len(experts))
             buffer.ready = copier.stream.record_event()
-            self._filled.append((buffer, experts))
+            self._filled.append(buffer)
             self.experts_moved += len(experts)

@@ -1,6 +1,7 @@
 """The order of work on a device, and small transfers that never make the host wait for it."""
 
 import time
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -101,6 +102,13 @@ def sleep_until(event: Event) -> None:
     """Holds the host back, and leaves its core to the expert threads meanwhile."""
     while not event.query():  # CUDA's own wait spins, and its blocking one looks like a stall to the supervisor
         time.sleep(POLL_SECONDS)
+
+
+def until(event: Event) -> Iterator[None]:
+    """For a task that is polled between steps: it yields once, and then until the event is reached."""
+    yield
+    while not event.query():
+        yield
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.offload.balance import SidecarTimes
-from kt_service.runner.offload.dispatch import best_share
+from kt_service.runner.offload.pulling import best_share
 from kt_service.runner.offload.streaming import FETCH_ALL_CHOICES
 from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold
 from kt_service.runner.plan.budget import Budget

@@ -89,10 +89,6 @@ def batch_sizes(settings: Settings, max_size: int) -> list[int]:
     return [*(1 << power for power in range((max_size - 1).bit_length())), max_size]
 
 
-def graph_seconds(device: torch.device, run: Callable[[], object]) -> float:
-    return Recorder(device).seconds(run)
-
-
 @dataclass(frozen=True)
 class Graph:
     inputs: ForwardBatch

@@ -98,8 +98,8 @@ class Meter:
             self._sidecar_asked_at = time.monotonic()
         resident = self._executors.resident
         return {
-            "expert_choices": resident.choices if resident else 0,
-            "resident_hits": resident.hits if resident else 0,
+            "expert_choices": resident.reviewed.choices if resident else 0,
+            "resident_hits": resident.reviewed.hits if resident else 0,
             "engine_bytes": self._sidecar_counts["expert_reads"] * self._link.expert_bytes,
             "engine_seconds": self._sidecar_counts["nanoseconds"] / 1e9,
         }
@@ -107,7 +107,7 @@ class Meter:
     def routing(self) -> dict[str, Any]:
         """How often each expert has been chosen since the start, and where it is now. Both lists run layer by layer."""
         if resident := self._executors.resident:
-            choices, on_gpu = resident.census()
+            choices, on_gpu = resident.reviewed.chosen, resident.reviewed.held
         else:
             choices, on_gpu = self._link.tally[FIRST_EXPERT:], np.zeros(0, bool)
         return {

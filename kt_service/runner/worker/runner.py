@@ -155,9 +155,8 @@ class Runner:
 
     def poll(self) -> None:
         """Lets the resident experts change. Call it between steps, but not during a long prefill."""
-        if resident := self.executors.resident:
-            with self._working():
-                resident.poll()
+        with torch.inference_mode(), self.stream.current():
+            self.executors.poll()
 
     def close(self) -> None:
         self.resources.close()

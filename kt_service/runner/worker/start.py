@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -40,7 +39,7 @@ from kt_service.runner.worker.device import (
     static_bytes,
     triton_flags,
 )
-from kt_service.runner.worker.graphs import batch_sizes, graph_seconds
+from kt_service.runner.worker.graphs import batch_sizes
 from kt_service.runner.worker.memory import Costs, MemoryPlan, costs_of, fit_step, max_step_tokens, plan_with_adapters
 from kt_service.runner.worker.runner import Runner
 from kt_service.runner.worker.tp_worker import TPLeader, TPWorker
@@ -148,7 +147,7 @@ def _start_rank(
                 profile = Profile.of(checkpoint) if keeps_profile and settings.load_format != "dummy" else None
                 executors.add_gpu(grouped, kernels, plan.experts, profile, rates)
                 pull_share = settings.gpu_pull_share if group.leads else 0  # it comes out of the leader's post
-                executors.set_pulling(pull_share, partial(graph_seconds, device))
+                executors.set_pulling(pull_share)
                 paths += _prepare_gpu_paths(settings, runner)
             elif device.type == "cuda":
                 paths.append("no CUDA graphs, resident experts or streamed prefill with --gpu-kernels torch")

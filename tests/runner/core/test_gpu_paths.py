@@ -15,9 +15,9 @@ from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.lora import IN_ORDER, LoRASlots
-from kt_service.runner.offload.dispatch import best_share
+from kt_service.runner.offload.pulling import best_share
 from kt_service.runner.scheduler import pace
-from kt_service.runner.worker import memory, start
+from kt_service.runner.worker import memory
 from kt_service.runner.worker.graphs import DecodeGraphs
 from kt_service.runner.worker.runner import Runner
 from tests.runner.lora.mixed import load_all, taking
@@ -251,18 +251,11 @@ def test_the_gpu_pulls_its_share_of_a_decode_step(gpu, folder, adapted):
 
 @every_gpu
 @pytest.mark.long
-def test_the_pulled_share_is_measured_unless_it_is_given(gpu, folder, reference, monkeypatch):
-    """Every share is really tried, but the times are made up, so that the outcome is known."""
-    times, measured = [9, 8, 7, 7], start.graph_seconds
-
-    def seconds(device, trial):
-        measured(device, trial) if gpu == "cuda" else trial()
-        return times.pop(0)
-
-    monkeypatch.setattr(start, "graph_seconds", seconds)
+def test_the_pulled_share_is_measured_unless_it_is_given(gpu, folder, reference):
     with gpu_loop(gpu, folder, gpu_pull_share=None, kt_num_gpu_experts=2) as core:
-        assert "in decode, the GPU pulls 40% of the sidecar's experts across PCIe (measured)" in core.info.paths
+        assert any("pulls a share (measured while serving)" in path for path in core.info.paths)
         assert_parity(core, reference, ["decode batched"])
+        assert core.runner.executors.pulling._tuner._weights.any()
 
 
 @every_gpu
@@ -272,7 +265,7 @@ def test_resident_experts_follow_the_routing_and_are_kept_for_the_next_start(gpu
         first = resident.slot_of.tolist()
         assert len(resident.bank) == 6
         assert_parity(core, reference, ["decode alone", "decode batched"])
-        assert resident.swaps > 0 and resident.hits > 0 and resident.slot_of.tolist() != first
+        assert resident.swaps > 0 and resident.reviewed.hits > 0 and resident.slot_of.tolist() != first
     [path] = profiles.iterdir()
     rates = np.array(json.loads(path.read_text())["rates"])
     with gpu_loop(gpu, folder, kt_num_gpu_experts=2) as core:
@@ -284,7 +277,7 @@ def test_a_benchmark_leaves_the_profile_alone(folder, profiles):
     settings = Settings(model=str(folder), device="cpu", gpu_kernels="triton", kt_num_gpu_experts=2, context_length=64)
     with simulated_gpu(), trial_core(replace(settings, kt_gpu_prefill_token_threshold=0), folder) as core:
         time_round(core, batch=2, prompt_tokens=5, output_tokens=30, seed=0)
-        assert core.runner.executors.resident.hits
+        assert core.runner.executors.resident.reviewed.hits
     assert not profiles.exists()
 
 
@@ -374,12 +367,11 @@ def test_a_benchmarks_trace_is_replayed_inside_graphs(gpu, folder):
     for token in range(TOP_K):
         trace[token, :, token:] = np.arange(token, TOP_K)
     with gpu_loop(gpu, folder) as core:
-        reroute(core.runner, replay := Replay(trace, core.runner.stream.device))
-        replay.rewind()
+        reroute(core.runner, Replay(trace, core.runner.stream.device))
         before = core.experts.stats()["expert_reads"]
         complete(core, request(prompt=[1], max_tokens=3))
         assert core.runner.graphs.replays == 3
-        assert core.experts.stats()["expert_reads"] - before == LAYERS * (3 * TOP_K - 1 - 2)
+        assert core.experts.stats()["expert_reads"] - before == LAYERS * (3 * TOP_K - 2 - 3)  # tokens 0, 2 and 3
 
 
 @every_gpu

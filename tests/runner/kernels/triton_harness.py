@@ -24,6 +24,7 @@ import itertools
 import re
 import subprocess
 import tempfile
+import time
 import warnings
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -121,6 +122,7 @@ def interpreted():
         replace(interpreter.interpreter_semantic, "builder", builder)
         replace(interpreter, "_get_np_dtype", _numpy_type)
         stack.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
+        replace(tl.extra.cuda, "globaltimer", lambda: tl.full((), time.perf_counter_ns(), tl.int64))
         replace(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
         replace(JITFunction, "run", lambda function, *args, **options: builder.launch(function, *args, **options))
         replace(JITFunction, "__call__", lambda function, *args, **options: _body(function.fn)(*args, **options))

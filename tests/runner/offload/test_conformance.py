@@ -15,7 +15,7 @@ from kt_service.runner.kernels import experts as plain
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
-from kt_service.runner.offload import copier, executors, popularity, streaming
+from kt_service.runner.offload import copier, executors, streaming
 from kt_service.runner.offload.executors import Executors, ExpertPlan
 from kt_service.runner.offload.factors import IN_PLACE, ON_THE_GPU, PINNED_COPY
 from kt_service.runner.offload.stream import open_stream
@@ -52,7 +52,8 @@ MIXTURES = {
     "resident and sidecar": (3, 0, False, {"resident", "sidecar"}),
     "resident and streamed ahead": (3, 1, True, {"resident", "streamed"}),
     "all three": (3, 0.5, False, {"resident", "streamed", "sidecar"}),
-    "pulled": (3, 0, False, {"resident", "pulled", "sidecar"}),
+    "pulled and kept": (6, 0, False, {"resident", "pulled", "sidecar"}),
+    "pulled": (0, 0, False, {"pulled", "sidecar"}),
 }
 
 
@@ -141,7 +142,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
             all_three.open_copier()
             plan = ExpertPlan(slots, staging_slots=2, spare_bytes=spare_bytes)
             all_three.add_gpu(grouped, kernels, plan, None)
-            all_three.set_pulling(0.4 * ("pulled" in expected), None)
+            all_three.set_pulling(0.4 * ("pulled" in expected))
             if 0 < share < 1:
                 all_three.balance = even_balance(arena.layout)
             for buffer in all_three.staging.buffers:
@@ -150,13 +151,18 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
         yield Rig(all_three, layers, {"activation": activation, "limit": limit}, share, device)
 
 
+@torch.inference_mode()
+def read(resident):
+    return resident._read()
+
+
 def check(kernels, encoding, activation, limit, mixture, adapted=False, **faults):
     with rig_of(kernels, encoding, activation, limit, mixture, **faults) as rig:
         for slot, form in enumerate(ADAPTERS if adapted else [], 1):
             rig.set_slot(slot, rig.load(form))
         rig.step(adapted)
         resident, staging = rig.executors.resident, rig.executors.staging
-        hits = resident.counts[resident.slot_of >= 0].sum() if resident else 0
+        hits = read(resident).hits if resident else 0
         ran = {"sidecar": rig.executors.link.choices, "resident": hits, "streamed": staging.experts_moved}
         ran["pulled"] = not staging.experts_moved and rig.choices - ran["sidecar"] - hits
         assert {name for name, work in ran.items() if work} == MIXTURES[mixture][-1]
@@ -191,7 +197,7 @@ def test_on_plain_kernels(encoding, activation):
 
 @pytest.mark.parametrize(("encoding", "activation"), list(cases(ENCODINGS)))  # the kernels' tests take the other INT4s
 def test_on_triton_kernels(triton_device, encoding, activation):
-    for mixture in MIXTURES if triton_device.type == "cuda" else ["all three", "pulled"]:
+    for mixture in MIXTURES if triton_device.type == "cuda" else ["all three", "pulled and kept", "pulled"]:
         check(TritonBackend(triton_device), encoding, *activation, mixture)
 
 
@@ -281,9 +287,7 @@ def test_adapters_take_turns_and_give_their_memory_back(kernels):
         assert rig.executors.link.added == [third.routed.packed]
 
 
-def test_adapters_stay_right_while_resident_experts_are_swapped(kernels, monkeypatch):
-    monkeypatch.setattr("kt_service.runner.offload.resident.REVIEW_STEPS", 1)
-    monkeypatch.setattr(popularity, "MIN_GAIN_USES", 0)
+def test_adapters_stay_right_while_resident_experts_are_swapped(kernels):
     with rig_of(kernels, BF16, "swiglu", 0.7, "resident and sidecar") as rig:
         for slot, form in enumerate(ADAPTERS, 1):
             rig.set_slot(slot, rig.load(form))
@@ -292,7 +296,7 @@ def test_adapters_stay_right_while_resident_experts_are_swapped(kernels, monkeyp
             with torch.inference_mode():
                 rig.executors.resident.poll()
         assert rig.executors.resident.swaps
-        hits, total = rig.executors.resident.hits, rig.executors.resident.choices
+        hits, total = rig.executors.resident.reviewed.hits, rig.executors.resident.reviewed.choices
         assert 0 < hits < total and total % (LAYERS * sum(ROWS_PER_EXPERT)) == 0
 
 
@@ -363,6 +367,6 @@ def test_an_arena_that_cannot_be_registered_goes_through_pinned_buffers(monkeypa
     assert "DMA" in check(kernels, Encoding("fp8"), "swiglu", 0, "streamed")
     monkeypatch.setattr("kt_service._cuda.Registration", refuse)
     monkeypatch.setattr(copier, "RELAY_BYTES", relay_bytes)
-    for mixture in MIXTURES.keys() - {"pulled"}:
+    for mixture in MIXTURES.keys() - {"pulled", "pulled and kept"}:
         assert "pinned" in check(kernels, Encoding("fp8"), "swiglu", 0, mixture, adapted=True)
     assert "cannot read the expert arena" in capsys.readouterr().err

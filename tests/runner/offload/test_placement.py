@@ -10,6 +10,7 @@ from kt_service.bench.hooks import reroute
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
+from kt_service.runner.kernels.expert_cache import CacheTables
 from kt_service.runner.offload.placement import Profile, first_rates
 from kt_service.runner.offload.resident import ResidentExperts
 from tests.engine.harness import empty_arena
@@ -32,7 +33,8 @@ def first_set(tmp_path, rates):
     profile.save(saved := np.array([[0.0] * 4, [0.5] * 4]))
     arena = empty_arena(_engine.Layout(layers=2, experts=4, hidden=32, width=32, format="bf16"))
     with closing(LateCopier(arena, stream)) as copier:
-        resident = ResidentExperts(stream, copier, 4, CONFIG.top_k, profile, rates)
+        tables = CacheTables(copier.layout.layers, copier.layout.experts, CONFIG.top_k, 4, stream.device)
+        resident = ResidentExperts(stream, copier, tables, copier.new_bank(4), 4, profile, rates)
         resident.close()
     assert (profile.load((2, 4)) == saved).all()
     return np.flatnonzero(resident.slot_of >= 0).tolist()
@@ -104,7 +106,7 @@ def test_a_start_takes_the_counts_and_reports_the_hits_of_its_set(gpu, folder, t
     counts = torch.zeros(1, 3, 7)
     counts[0, 1, [0, 4, 6]] = 1
     torch.save({"logical_count": counts}, path := tmp_path / "counts.pt")
-    monkeypatch.setattr("kt_service.runner.offload.popularity.MIN_GAIN_USES", np.inf)
+    monkeypatch.setattr("kt_service.runner.offload.popularity.MIN_GAIN", np.inf)
     options = {"kt_num_gpu_experts": 1, "init_expert_location": path, "disable_cuda_graph": True}
     with gpu_loop(gpu, folder, **options) as core:
         executors = core.runner.executors

@@ -1,40 +1,51 @@
+"""The cache's policy, on made-up routing."""
+
 import numpy as np
 import pytest
 
-from kt_service.bench.inputs import counts_of
-from kt_service.bench.resident import simulate
-from kt_service.runner.offload.popularity import Popularity
+from kt_service.bench.inputs import rates_of
+from kt_service.bench.simulator import SimulatedCache
+from kt_service.runner.kernels.expert_cache import EMPTY
+from kt_service.runner.offload.popularity import Swapper, best
 
-LAYERS, EXPERTS, TOP_K, SLOTS = 4, 32, 4, 32
+LAYERS, EXPERTS, TOP_K, SLOTS = 4, 64, 4, 64
 
 
 def domain(seed, tokens, skew=1.0):
     """Routing whose favourite experts depend on the seed."""
     favour = skew * np.random.default_rng(seed).standard_normal((LAYERS, EXPERTS))
-    return np.argsort(-favour - np.random.default_rng(tokens).gumbel(size=(tokens, LAYERS, EXPERTS)))[..., :TOP_K]
+    ranks = -favour - np.random.default_rng(tokens).gumbel(size=(tokens, LAYERS, EXPERTS))
+    return np.argsort(ranks)[..., :TOP_K].astype(np.int32)
 
 
-def gain(learnt, trace):
-    """In hit rate, over a fixed set, with each swap counted as a miss."""
-    rates = counts_of(learnt, EXPERTS) / len(learnt)
-    (fixed, _), (hits, swaps) = (simulate(trace, rates, SLOTS, adapts) for adapts in (False, True))
-    return (hits - swaps - fixed) / trace.size
+def play(learnt, trace, pull_share, adapts=True):
+    return SimulatedCache(rates_of(learnt, EXPERTS), TOP_K, SLOTS, pull_share, adapts).decode(trace)
 
 
-def test_it_follows_a_change_of_domain():
-    assert gain(domain(0, 1000), np.concatenate((domain(0, 1001), domain(1, 1002)))) > 0.1
+@pytest.mark.parametrize("pull_share", [0, 0.5])
+def test_it_follows_a_change_of_domain_and_keeps_at_most_half_of_the_misses(pull_share):
+    fixed, ours = (play(domain(0, 1000), domain(1, 300), pull_share, adapts) for adapts in (False, True))
+    assert fixed.pulled == fixed.swaps == 0 and ours.hits - ours.swaps - fixed.hits > 0.15 * ours.choices
+    assert ours.pulled + ours.swaps <= (ours.choices - ours.hits) / 2
 
 
-@pytest.mark.parametrize("skew", [0, 1])
-def test_it_loses_little_where_nothing_changes(skew):
-    assert gain(domain(0, 1000, skew), domain(0, 2000, skew)) > -0.01
+def test_a_pulled_expert_is_a_hit_at_the_very_next_token():
+    trace = domain(0, 100, skew=0).repeat(2, 0)
+    assert play(domain(0, 1000, skew=0), trace, pull_share=1).hits > 0.6 * trace.size
+
+
+def test_without_locality_the_host_soon_stops_copying():
+    cache = SimulatedCache(np.zeros((LAYERS, EXPERTS)), TOP_K, SLOTS, pull_share=0)
+    cache.decode(domain(0, 200, skew=0))
+    later = cache.decode(domain(0, 400, skew=0))
+    assert later.swaps < 0.01 * (later.choices - later.hits)
 
 
 def test_with_nothing_known_every_layer_gets_its_share():
-    assert np.bincount(Popularity(np.zeros((LAYERS, EXPERTS)), TOP_K).best(10) // EXPERTS).tolist() == [3, 3, 2, 2]
+    assert np.bincount(best(np.zeros((LAYERS, EXPERTS)), 10) // EXPERTS).tolist() == [3, 3, 2, 2]
 
 
-def test_a_long_prompt_brings_no_more_swaps_than_a_few_decode_steps():
-    resident = np.arange(LAYERS * EXPERTS).reshape(LAYERS, EXPERTS) % 2 == 0
-    swaps = Popularity(np.zeros(resident.shape), TOP_K).review(counts_of(domain(0, 9000), EXPERTS), resident)
-    assert len(swaps.incoming) == 13 and resident.flat[swaps.outgoing].all() and not resident.flat[swaps.incoming].any()
+def test_empty_slots_get_the_best_absent_experts_first():
+    scores, owners = np.arange(8.0).reshape(2, 4), np.array([EMPTY, 7, EMPTY, 0, EMPTY])
+    incoming, slots = Swapper(1).review(scores, owners, spoken_for=0, most=2)
+    assert (incoming.tolist(), slots.tolist()) == ([5, 6], [0, 2])
