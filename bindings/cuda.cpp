@@ -50,10 +50,11 @@ PYBIND11_MODULE(_cuda, module) {
 
   module.def(
       "copy_runs",
-      [](uintptr_t arena, uintptr_t bank, size_t pitch, const std::vector<std::array<size_t, 4>>& runs,
-         kt::Relay* relay, uintptr_t stream) {
-        for (const auto& [source, target, bytes, count] : runs) {
-          const kt::Records records{at<uint8_t>(arena + source), at<uint8_t>(bank + target), bytes, count, pitch};
+      [](uintptr_t arena, uintptr_t bank, const std::vector<std::array<size_t, 6>>& runs, kt::Relay* relay,
+         uintptr_t stream) {
+        for (const auto& [source, target, bytes, count, source_pitch, pitch] : runs) {
+          const kt::Records records{
+              at<uint8_t>(arena + source), at<uint8_t>(bank + target), bytes, count, source_pitch, pitch};
           relay ? relay->copy(records, at<CUstream_st>(stream)) : kt::copy_directly(records, at<CUstream_st>(stream));
         }
       },

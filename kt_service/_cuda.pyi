@@ -8,9 +8,7 @@ class AddressRange:
 class Relay:
     def __init__(self, buffer_bytes: int) -> None: ...
 
-def copy_runs(
-    arena: int, bank: int, pitch: int, runs: list[list[int]], relay: Relay | None, stream: int, /
-) -> None: ...
+def copy_runs(arena: int, bank: int, runs: list[list[int]], relay: Relay | None, stream: int, /) -> None: ...
 
 class Registration:
     device_address: int

@@ -24,9 +24,10 @@ void copy_in_parallel(uint8_t* target, const uint8_t* source, size_t bytes) {
 }  // namespace
 
 void copy_directly(const Records& records, cudaStream_t stream) {
-  const auto& [source, target, bytes, count, pitch] = records;
-  check(count == 1 ? cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream)
-                   : cudaMemcpy2DAsync(target, pitch, source, bytes, bytes, count, cudaMemcpyHostToDevice, stream),
+  const auto& [source, target, bytes, count, source_pitch, pitch] = records;
+  check(count == 1
+            ? cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream)
+            : cudaMemcpy2DAsync(target, pitch, source, source_pitch, bytes, count, cudaMemcpyHostToDevice, stream),
         "copying experts to the GPU");
 }
 
@@ -42,13 +43,13 @@ Relay::Relay(size_t buffer_bytes) : buffer_bytes_(buffer_bytes) {
 }
 
 void Relay::copy(const Records& records, cudaStream_t stream) {
-  const auto& [source, target, bytes, count, pitch] = records;
-  // A piece is several whole records, or a part of one.
-  const size_t at_once = std::max<size_t>(1, buffer_bytes_ / bytes);
+  const auto& [source, target, bytes, count, source_pitch, pitch] = records;
+  // A piece is several neighbouring records, or a part of one.
+  const size_t at_once = source_pitch == bytes ? std::max<size_t>(1, buffer_bytes_ / bytes) : 1;
   for (size_t first = 0; first < count; first += at_once)
     for (size_t done = 0; done < bytes; done += buffer_bytes_)
-      copy_piece({source + first * bytes + done, target + first * pitch + done, std::min(buffer_bytes_, bytes - done),
-                  std::min(at_once, count - first), pitch},
+      copy_piece({source + first * source_pitch + done, target + first * pitch + done,
+                  std::min(buffer_bytes_, bytes - done), std::min(at_once, count - first), bytes, pitch},
                  stream);
 }
 
@@ -57,7 +58,7 @@ void Relay::copy_piece(const Records& piece, cudaStream_t stream) {
   const auto pinned = static_cast<uint8_t*>(buffer.memory.get());
   check(cudaEventSynchronize(buffer.read.get()), "waiting for a pinned buffer");
   copy_in_parallel(pinned, piece.source, piece.bytes * piece.count);
-  copy_directly({pinned, piece.target, piece.bytes, piece.count, piece.pitch}, stream);
+  copy_directly({pinned, piece.target, piece.bytes, piece.count, piece.bytes, piece.pitch}, stream);
   check(cudaEventRecord(buffer.read.get(), stream), "recording an event");
 }
 

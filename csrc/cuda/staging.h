@@ -8,11 +8,11 @@
 
 namespace kt {
 
-// `count` records that follow each other in host memory, and lie `pitch` bytes apart on the GPU.
+// `count` records that lie `source_pitch` bytes apart in host memory, and `pitch` bytes apart on the GPU.
 struct Records {
   const uint8_t* source;
   uint8_t* target;
-  size_t bytes, count, pitch;
+  size_t bytes, count, source_pitch, pitch;
 };
 
 // One DMA. The source must be registered or pinned.

@@ -123,11 +123,10 @@ class LateCopier(Copier):
         super().copy(bank, numbers, slots)
 
     def _move(self, bank, runs):
-        for source, target, size, count in runs.tolist():
-            rows = poisoned(bank.as_strided((count, size), bank.stride(), bank.storage_offset() + target))
-            self.stream.pending.append(
-                partial(rows.copy_, torch.tensor(self._weights[source:][: count * size]).view(count, size))
-            )
+        for source, target, size, count, source_pitch, pitch in runs.tolist():
+            rows = poisoned(bank.as_strided((count, size), (pitch, 1), bank.storage_offset() + target))
+            records = np.stack([self._weights[source + row * source_pitch :][:size] for row in range(count)])
+            self.stream.pending.append(partial(rows.copy_, torch.from_numpy(records)))
 
 
 class Watched:

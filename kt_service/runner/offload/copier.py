@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 RELAY_BYTES = 32 << 20
+MAX_PITCH = 2**31 - 1  # between the rows of one copy, in CUDA
 
 
 class Reachable(NamedTuple):
@@ -39,6 +40,9 @@ class Copier(ABC):
         self._weights = np.asarray(memoryview(arena))
         self.pinned_layers = self.layout.layers  # the first so many
         self._slice_offsets, self._record_bytes = np.array(_engine.record_spans(self.layout, 0)).T
+        self._slice_pitch = np.diff(self._slice_offsets, append=self.layout.layer_bytes)[0]
+        equal = np.count_nonzero(self._record_bytes == self._record_bytes[0])  # only the last may differ
+        self._equal_slices = equal if self._slice_pitch <= MAX_PITCH else 1
 
     def reaches(self, layer: int) -> bool:
         """Whether the GPU reads the layer where it lies. If not, kernels may not, and copies hold the host up."""
@@ -51,11 +55,21 @@ class Copier(ABC):
         """Experts are numbered through all layers. Neighbours in both a layer and the bank go together."""
         layers, experts = np.divmod(numbers, self.layout.experts)
         follows = (np.diff(numbers, prepend=-2) == 1) & (np.diff(slots, prepend=-2) == 1) & (experts > 0)
-        firsts, sizes = np.flatnonzero(~follows)[:, None], self._record_bytes
-        sources = layers[firsts] * self.layout.layer_bytes + self._slice_offsets + experts[firsts] * sizes
-        targets = slots[firsts] * self.layout.expert_bytes + sizes.cumsum() - sizes
-        counts = np.diff(firsts, axis=0, append=len(numbers))
-        self._move(bank, np.stack(np.broadcast_arrays(sources, targets, sizes, counts), -1).reshape(-1, 4))
+        starts = np.flatnonzero(~follows)
+        lengths = np.diff(starts, append=len(numbers))
+        offsets, sizes, size = self._slice_offsets, self._record_bytes, self.layout.expert_bytes
+        sources = layers[:, None] * self.layout.layer_bytes + offsets + experts[:, None] * sizes
+        targets = slots[:, None] * size + sizes.cumsum() - sizes
+        # A copy takes one slice of neighbouring experts, or the equal slices of one expert: whichever needs fewer.
+        equal = self._equal_slices
+        is_short = lengths < equal
+        alone, long = np.repeat(is_short, lengths), starts[~is_short]
+        runs = (
+            (sources[long], targets[long], sizes, lengths[~is_short, None], sizes, size),
+            (sources[alone, 0], targets[alone, 0], sizes[0], equal, self._slice_pitch, sizes[0]),
+            (sources[alone, equal:], targets[alone, equal:], sizes[equal:], 1, sizes[equal:], size),
+        )
+        self._move(bank, np.concatenate([np.stack(np.broadcast_arrays(*run), -1).reshape(-1, 6) for run in runs]))
 
     def layer_in_place(self, layer: int) -> Tensor:
         """The layer's bytes in the arena. They are read-only, which torch cannot express.
@@ -88,7 +102,7 @@ class Copier(ABC):
 
     @abstractmethod
     def _move(self, bank: Tensor, runs: np.ndarray) -> None:
-        """Each run is an offset in the arena, one in the bank, the bytes of a record, and the number of records."""
+        """Each run is an offset in the arena, one in the bank, a record's bytes, their number, and both pitches."""
 
 
 class CudaCopier(Copier):
@@ -139,7 +153,7 @@ class CudaCopier(Copier):
         from kt_service import _cuda
 
         is_pinned = runs[:, 0] < self.pinned_layers * self.layout.layer_bytes
-        addresses = self._weights.ctypes.data, bank.data_ptr(), bank.stride(0)
+        addresses = self._weights.ctypes.data, bank.data_ptr()
         _cuda.copy_runs(*addresses, runs[is_pinned].tolist(), None, self._stream_handle)
         if self._relay:
             _cuda.copy_runs(*addresses, runs[~is_pinned].tolist(), self._relay, self._stream_handle)
