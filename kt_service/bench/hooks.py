@@ -149,9 +149,10 @@ class Paths:
 
 def expert_paths(runner: Runner, top_k: int) -> dict[str, float | None]:
     """What the runner has chosen for the routed experts."""
-    executors, plan = runner.executors, runner.plan.experts
+    executors = runner.executors
+    slots = executors.resident.slots if executors.resident else 0
     share = executors.pulling.share_of(top_k) if executors.pulling else 0
-    return {"resident_slots": plan.resident_slots, "switch_point": executors.switch_point, "pull_share": share}
+    return {"resident_slots": slots, "switch_point": executors.switch_point, "pull_share": share}
 
 
 def distributions(runner: Runner, token_ids: list[int], window: int) -> Iterator[tuple[Tensor, list[int]]]:
@@ -164,6 +165,7 @@ def distributions(runner: Runner, token_ids: list[int], window: int) -> Iterator
         scheduler.add(sequence)
         while sequence.cached < sequence.prompt_length:
             [chunk] = scheduler.schedule()
+            runner.hold_pages(scheduler.allocator.extents)
             with runner.head_of([chunk]) as head:
                 blocks = [
                     head(r.tolist()).log_softmax(-1).cpu() for r in torch.arange(chunk.num_tokens).split(SCORED_TOKENS)

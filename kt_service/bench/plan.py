@@ -56,7 +56,7 @@ def _predict(on_ready: Callable[[Figures], None], settings: dict[str, Any], prom
             "gpu_mib": sum(gpu.values()) >> 20 if budget.on_gpu else None,
             "gpu_beside_torch_mib": gpu["CUDA"] >> 20 if budget.on_gpu else None,
             "cache_tokens": budget.plan.cache.tokens,
-            "resident_slots": budget.plan.experts.resident_slots,
+            "resident_slots": budget.resident_slots,
             "switch_point": forecast.switch.point,
             "pull_share": forecast.pull_share,
             "decode_tok_s": forecast.decode_rate(prompts[0]),
@@ -82,9 +82,7 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
     with trial_core(settings, folder, replay) as core:
         check_room(core.info, 1, max(args.prompt_tokens), args.output_tokens)
         figures: Figures = {}
-        if device.type == "cuda":
-            torch.cuda.empty_cache()  # of the start's own trials
-            torch.cuda.reset_peak_memory_stats(device)
+        slots = {"resident_slots": resident.slots} if (resident := core.runner.executors.resident) else {}
         for tokens in args.prompt_tokens:
             outputs = 1 if figures else args.output_tokens
             rounds = [time_round(core, 1, tokens, outputs, seed) for seed in range(args.rounds)]
@@ -96,13 +94,15 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
             figures[f"prefill_{tokens}_tok_s"] = tokens / min(r.prefill_seconds for r in rounds)
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
-            beside_torch = total - free - torch.cuda.memory_reserved(device)
-            figures["gpu_mib"] = (beside_torch + torch.cuda.max_memory_reserved(device)) >> 20
+            mapped = core.runner.pool.mapped
+            beside_torch = total - free - torch.cuda.memory_reserved(device) - mapped
+            figures["gpu_mib"] = (beside_torch + mapped + torch.cuda.memory_reserved(device)) >> 20
             figures["gpu_beside_torch_mib"] = beside_torch >> 20
         return figures | {
             "ram_mib": proportional_size(psutil.Process()) >> 20,
             "cache_tokens": core.info.cache_tokens,
             **expert_paths(core.runner, read_config(folder).top_k),
+            **slots,  # from before the prompts, which borrow some
         }
 
 

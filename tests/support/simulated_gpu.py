@@ -27,6 +27,7 @@ from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.copier import Copier, Reachable
 from kt_service.runner.offload.stream import Stream
 from tests.support.loops import running_loop
+from tests.support.simulated_memory import SimulatedMemory
 
 POISON = 0xFF  # NaN in every float format, and -1 in integers
 every_gpu = pytest.mark.parametrize("gpu", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -215,6 +216,7 @@ def simulated_gpu(interpreted=False):
     stream, grouped_experts = LateStream(torch.device("cpu")), start.grouped_experts
     stand_ins = {
         "worker.start.open_stream": lambda device: stream,
+        "worker.start.open_memory": lambda device, settings: SimulatedMemory(stream),
         "worker.start.grouped_experts": lambda *args: Watched(grouped_experts(*args), stream),
         "offload.executors.CudaCopier": lambda link, device: LateCopier(link.arena, stream),
         "worker.graphs.Recorder": lambda device: Rerunner(NoHostReads if interpreted else ExitStack),
@@ -243,7 +245,7 @@ def gpu_loop(gpu, folder, interpreted=False, **options):
         else:
             stack.enter_context(simulated_gpu(interpreted))
         core = stack.enter_context(running_loop(folder, **defaults | options))
-        if staging := core.runner.executors.staging:
+        if not core.runner.plan.pool_bytes and (staging := core.runner.executors.staging):
             with torch.inference_mode():
                 for buffer in staging.buffers:
                     poisoned(buffer.bank)

@@ -30,6 +30,7 @@ from kt_service.text.grammar.matchers import Matchers
 logger = logging.getLogger(__name__)
 
 NAP_SECONDS = 0.002  # of a step that can only wait for an adapter, a grammar or new weights
+COMPACTION_STEPS = 64
 FP32_BYTES = 4
 
 
@@ -49,11 +50,13 @@ class EngineCore:
     resources: ExitStack  # closes the parts
     new_pacer: Callable[[], PrefillPacer] = PrefillPacer
     nap_seconds: float = NAP_SECONDS
+    compaction_steps: int = 0  # between two looks for gaps among the pages; 0: those cost nothing
 
     def __post_init__(self) -> None:
         self._under_way: Outputs | None = None  # the step that the device is still computing
         self._prefill: LayerwisePrefill | None = None
         self._known_leaks: list[str] = []
+        self._steps = 0
 
     @property
     def idle(self) -> bool:
@@ -100,6 +103,7 @@ class EngineCore:
             outputs = self._begin_long_prefill(chunks)
         elif (chunks := self.scheduler.schedule()) or self._under_way:
             outputs = self._run(chunks, self.runner.overlaps)
+            self._compact()
             self.runner.poll()
         elif not self.idle:
             self.meter.interrupt()
@@ -161,10 +165,18 @@ class EngineCore:
         return outputs if overlaps else outputs + self._commit()
 
     def _prepare(self) -> None:
-        """Gives the requests that have just been admitted their adapters and their cached states."""
+        """Gives the requests that have just been admitted their memory, their adapters and their cached states."""
+        self.runner.hold_pages(self.scheduler.allocator.extents)
         self.registry.fill_slots()
         if copies := self.scheduler.take_restores():
             self.runner.copy_pages(copies)
+
+    def _compact(self) -> None:
+        self._steps += 1
+        if self.compaction_steps and self._steps % self.compaction_steps == 0:
+            self._prepare()  # a page may have been taken for a step that has not come yet
+            if copies := self.scheduler.compact():
+                self.runner.copy_pages(copies)
 
     def _commit(self) -> list[EngineOutput]:
         """Waits for the step under way, if there is one, and hands its results to the scheduler."""
@@ -258,6 +270,7 @@ def start_core(
             matchers=matchers,
             max_queued=settings.max_queued_requests,
             resources=resources.pop_all(),
+            compaction_steps=COMPACTION_STEPS if runner.plan.pool_bytes else 0,
         )
 
 

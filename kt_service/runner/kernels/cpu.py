@@ -19,7 +19,7 @@ from kt_service import _engine
 from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.lora import LoRASite, LoRASlots, Matrices, PairStore
+from kt_service.runner.kernels.lora import LoRASite, LoRASlots, Matrices, NewTensor, PairStore
 from kt_service.runner.kernels.torch_backend import (
     AttentionScoring,
     KVPages,
@@ -158,7 +158,7 @@ class CpuPairStore(PairStore):
     def slot_bytes(self, max_rank: int) -> int:
         return 0
 
-    def allocate(self, slots: int, max_rank: int) -> None:
+    def allocate(self, slots: int, max_rank: int, new: NewTensor | None = None) -> None:
         self.max_rank = max_rank
 
     def pack(self, sites: Iterable[tuple[LoRASite, Matrices]]) -> dict[int, Any]:

@@ -5,7 +5,7 @@ the bytes of its own rank, and it can be applied in either direction, or head by
 `shrink` is the product with A, and `expand` the one with B. Between them the values are rounded to BF16.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +22,7 @@ ALIGNMENT = 8  # values. Each row of a pair starts at a multiple of 16 bytes
 
 Rows = slice | Tensor
 Matrices = list[np.ndarray | None]  # a site's pairs in one adapter
+NewTensor = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 class LoRAStream:
@@ -143,10 +144,11 @@ class PairStore:
         """What the memory plan must reserve for each slot."""
         return max_rank * self._rank_values * torch.bfloat16.itemsize
 
-    def allocate(self, slots: int, max_rank: int) -> None:
-        """Slot s is row s - 1 of both tensors."""
+    def allocate(self, slots: int, max_rank: int, new: NewTensor | None = None) -> None:
+        """Slot s is row s - 1 of both tensors. An empty slot's values are never touched, so they need no memory."""
         self.max_rank, device = max_rank, self.kernels.device
-        self.values = torch.empty(slots, max_rank * self._rank_values, dtype=torch.bfloat16, device=device)
+        shape = slots, max_rank * self._rank_values
+        self.values = new(shape, torch.bfloat16) if new else torch.empty(shape, dtype=torch.bfloat16, device=device)
         self.places = torch.zeros(slots, self._pairs, 4, dtype=torch.int32, device=device)
 
     def pack(self, sites: Iterable[tuple[LoRASite, Matrices]]) -> Any:

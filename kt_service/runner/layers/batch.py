@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ from kt_service.runner.layers.rope import Rope
 from kt_service.runner.scheduler.groups import CacheGroup
 
 Caches = list[tuple[CacheGroup, Tensor]]  # the first dim of each tensor counts its group's pages
+NewPages = Callable[[CacheGroup, tuple[int, ...], torch.dtype], Tensor]
 
 
 class Experts(Protocol):
@@ -95,16 +96,17 @@ class Mixer(ABC):
     row_bytes: int  # a generous bound on its temporaries, for each token of a batch
 
     def __init__(self, device: torch.device, *caches: Cache) -> None:
-        self._device, self._caches = device, caches
+        self._device, self.caches = device, caches
         self.page_bytes = dict.fromkeys((cache.group for cache in caches), 0)
         for cache in caches:
             self.page_bytes[cache.group] += math.prod(cache.page_shape) * cache.dtype.itemsize
 
-    def allocate(self, pages: Mapping[CacheGroup, int]) -> Caches:
-        """Leaves the caches unwritten, so that on the CPU only the pages in use take memory."""
-        for cache in self._caches:
-            cache.pages = torch.empty(pages[cache.group], *cache.page_shape, dtype=cache.dtype, device=self._device)
-        return [(cache.group, cache.pages) for cache in self._caches]
+    def allocate(self, pages: Mapping[CacheGroup, int], new: NewPages | None = None) -> Caches:
+        """Leaves the caches unwritten. Only the pages in use have memory, so a kernel may touch no others."""
+        for cache in self.caches:
+            shape, kind = (pages[cache.group], *cache.page_shape), cache.dtype
+            cache.pages = new(cache.group, shape, kind) if new else torch.empty(shape, dtype=kind, device=self._device)
+        return [(cache.group, cache.pages) for cache in self.caches]
 
     @abstractmethod
     def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:

@@ -14,6 +14,7 @@ from kt_service.checkpoint.tensor_files import some
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import RequestError
 from kt_service.common.settings import Settings
+from kt_service.runner.kernels.lora import NewTensor
 from kt_service.runner.lora.targets import Targets
 from kt_service.runner.offload.executors import Executors, RoutedAdapter
 
@@ -37,11 +38,12 @@ class Adapters:
         executors: Executors,
         slots: int,
         settings: Settings,
+        new_tensor: NewTensor | None = None,
     ) -> None:
         self._checkpoint, self._targets, self._executors = checkpoint, targets, executors
         self.slots, self._asked_slots, self._max_rank = slots, settings.max_loras_per_batch, settings.max_lora_rank
         self._store = targets.store
-        self._store.allocate(slots, self._max_rank)
+        self._store.allocate(slots, self._max_rank, new_tensor)
 
     @property
     def path(self) -> str:

@@ -82,6 +82,7 @@ class Executors:
         profile: Profile | None,
         rates: np.ndarray | None = None,
         bank: Tensor | None = None,
+        staging: Tensor | None = None,
     ) -> None:
         """`rates` choose the first resident experts in place of the profile's.
 
@@ -100,11 +101,8 @@ class Executors:
             )
             self.resident.warm_up()
             self._resources.callback(self.resident.close)
-            slots, each = self.resident.all_slots, " on each rank" * (self._group.size > 1)
-            share, size = slots / (layout.layers * layout.experts), self.resident.nbytes / 2**30
-            self.paths.append(f"{slots:,} resident experts ({share:.0%}, {size:.1f} GiB{each})")
         if plan.staging_slots:
-            self.staging = Staging(self._stream, copier, plan.staging_slots)
+            self.staging = Staging(self._stream, copier, plan.staging_slots, staging)
         self.paths.append(f"experts reach the GPU {copier.name}")
         if grouped.adapter_slots:
             self._factors = GpuAdapters(self._stream, copier, grouped, plan.spare_bytes)
@@ -210,6 +208,12 @@ class Executors:
     @property
     def streamed_experts(self) -> int:
         return self.staging.experts_moved if self.staging else 0
+
+    def synchronize(self) -> None:
+        """Waits for all the queued computing and copying."""
+        self._stream.synchronize()
+        if self._copier:
+            self._copier.stream.synchronize()
 
     def close(self) -> None:
         self._stream.synchronize()

@@ -25,7 +25,8 @@ class Staging:
     def __init__(self, stream: Stream, copier: Copier, slots: int, memory: Tensor | None = None) -> None:
         """Each buffer has so many slots of `memory`, which need not keep its bytes from one prompt to the next."""
         self.stream, self.copier, self.slots = stream, copier, slots
-        banks = (copier.new_bank(2 * slots) if memory is None else memory).split(slots)
+        self._memory = copier.new_bank(2 * slots) if memory is None else memory
+        banks = self._memory.split(slots)
         tables = torch.empty(2, copier.layout.experts, dtype=torch.int32, device=stream.device)
         self.buffers = [Buffer(*parts, stream.record_event()) for parts in zip(banks, tables, strict=True)]
         self._free = deque(self.buffers)
@@ -33,6 +34,12 @@ class Staging:
         self._wanted: deque[np.ndarray] = deque()
         self._copy_times = {is_pinned: Recent() for is_pinned in (False, True)}
         self._layer = self.experts_moved = 0
+
+    def resize(self, slots: int) -> None:
+        """Gives each buffer so many of the memory's first slots. Call it between prompts, with no work queued."""
+        self.slots = slots
+        for buffer, bank in zip(self.buffers, self._memory.split(slots), strict=False):
+            buffer.bank = bank
 
     def copy_seconds(self, layer: int) -> float:
         """How long the copy of an expert has lately taken, in layers like this one."""

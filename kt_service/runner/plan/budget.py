@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import psutil
 import torch
@@ -20,7 +21,6 @@ from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.executors import grouped_experts
 from kt_service.runner.plan.meta_model import HOST, MetaModel, meta_model
 from kt_service.runner.worker.device import (
-    CUDA_CONTEXT_BYTES,
     choose_device,
     free_bytes,
     kept_free,
@@ -28,13 +28,23 @@ from kt_service.runner.worker.device import (
     resolve_gpu_kernels,
     static_bytes,
 )
-from kt_service.runner.worker.memory import Costs, MemoryPlan, costs_of, fit_step, logits_bytes, plan_with_adapters
+from kt_service.runner.worker.memory import (
+    CUDA_CONTEXT_BYTES,
+    LATE_BYTES,
+    SPARED_BYTES,
+    Costs,
+    MemoryPlan,
+    costs_of,
+    fit_step,
+    plan_with_adapters,
+)
 from kt_service.runner.worker.start import may_copy_experts, shortfalls
 from kt_service.sidecar.machine import free_memory
 from kt_service.sidecar.outline import Outline, keeps_spare
 from kt_service.sidecar.preflight import check_room, gib
 
 MIB = 1 << 20
+SHORT_PROMPT = 512  # tokens
 # Proportional set sizes, as `kt-bench plan` and `kt-bench memory` measure them.
 SIDECAR_BYTES = 40 * MIB
 FRONT_END_BYTES = 100 * MIB
@@ -68,20 +78,31 @@ class Budget:
     plan: MemoryPlan
     costs: Costs
     free_gpu: int  # before the start
+    max_pool_bytes: int  # with which the GPU's other users keep some room
 
     @property
     def on_gpu(self) -> bool:
         return self.subject.device.type == "cuda"
 
+    @cached_property
+    def resident_slots(self) -> int:
+        """How many experts are resident on each rank while one request with a short context decodes."""
+        return self._slots_beside(self._mapped_bytes(SHORT_PROMPT), self._temporary_bytes(1))
+
     @property
     def resident_experts(self) -> int:
-        """How many experts are resident, on all ranks together."""
-        layout = self.outline.layout
-        return min(self.plan.experts.resident_slots * self.settings.tp_size, layout.layers * layout.experts)
+        return self._on_all_ranks(self.resident_slots)
+
+    @property
+    def resident_experts_beside_prefixes(self) -> int:
+        """How many stay in decode once the caches are full."""
+        return self._on_all_ranks(
+            self._slots_beside(self.cache_bytes + self.costs.rounding_bytes, self._temporary_bytes(1))
+        )
 
     @property
     def resident_share(self) -> float:
-        return self.resident_experts / (self.outline.layout.layers * self.outline.layout.experts)
+        return self.resident_experts / self._all_experts
 
     @property
     def shortfalls(self) -> list[str]:
@@ -110,16 +131,46 @@ class Budget:
     def gpu(self, tokens: int) -> Sizes:
         """What the GPU holds at the peak of a prompt of that length."""
         plan, costs, step = self.plan, self.costs, min(tokens, self.plan.cache.step_tokens)
-        prefill_tokens = max(step, min(tokens, plan.experts.prefill_tokens))
+        at_once = max(step, min(tokens, plan.experts.prefill_tokens))
+        if plan.pool_bytes:
+            cache, slots, temporary = self._mapped_bytes(tokens), 0, self._temporary_bytes(at_once)
+            staging = plan.staging_slots(at_once, costs.expert_bytes) * costs.expert_bytes
+        else:
+            cache, slots = self.cache_bytes, plan.adapter_slots
+            temporary = max(step * costs.row_bytes, costs.prefill_bytes(at_once))
+            staging = 2 * plan.experts.staging_slots * costs.expert_bytes
         return {
-            "resident experts": plan.experts.resident_slots * costs.expert_bytes,
+            "resident experts": self._slots_beside(cache + staging, temporary) * costs.expert_bytes,
             "other weights": self.subject.meta.weight_bytes,
-            "KV cache": self.cache_bytes,
-            "staging": 2 * plan.experts.staging_slots * costs.expert_bytes,
-            "LoRA slots": plan.adapter_slots * self.subject.meta.lora_slot_bytes,
-            "a step": max(step * costs.row_bytes, costs.prefill_bytes(prefill_tokens)),
-            "CUDA": CUDA_CONTEXT_BYTES + _link_bytes(self.outline, self.settings),
+            "KV cache": cache,
+            "staging": staging,
+            "LoRA slots": slots * self.subject.meta.lora_slot_bytes,
+            "a step": temporary,
+            "CUDA": CUDA_CONTEXT_BYTES + LATE_BYTES + _link_bytes(self.outline, self.settings),
         }
+
+    def _mapped_bytes(self, tokens: int) -> int:
+        """The caches of one request, with the spare pages and the pieces that are partly used."""
+        return self.sequence_bytes(tokens) + sum(self.costs.page_bytes.values()) + self.costs.rounding_bytes
+
+    def _temporary_bytes(self, tokens: int) -> int:
+        return self.costs.headroom(tokens, self.plan.cache.step_tokens) + self.costs.logits_bytes(1, scores=False)
+
+    def _slots_beside(self, lasting: int, temporary: int) -> int:
+        """The resident slots of each rank, while other uses have that much of the pool."""
+        plan = self.plan
+        if not plan.pool_bytes:
+            return plan.experts.resident_slots
+        size = plan.lasting_bytes(min(plan.pool_bytes, self.max_pool_bytes), temporary) - lasting
+        all_slots = -(-self._all_experts // self.settings.tp_size)
+        return max(0, min(all_slots, size // self.costs.expert_bytes))
+
+    def _on_all_ranks(self, slots: int) -> int:
+        return min(slots * self.settings.tp_size, self._all_experts)
+
+    @property
+    def _all_experts(self) -> int:
+        return self.outline.layout.layers * self.outline.layout.experts
 
 
 def check_start(outline: Outline) -> Budget | None:
@@ -152,10 +203,11 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
         free_gpu = free_bytes(device, settings)
         each = meta.weight_bytes + _link_bytes(outline, settings) + ALLOCATOR_BYTES
         pending = each + (sharers - 1) * (each + CUDA_CONTEXT_BYTES)
-        free = min(free_gpu - each, free_bytes(device, replace(settings, gpu_memory=None)) - pending)
+        on_device = free_bytes(device, replace(settings, gpu_memory=None)) - pending
+        free, max_pool = min(free_gpu - each, on_device), on_device - SPARED_BYTES - LATE_BYTES
     else:
         free_gpu, free = 0, subject.free_ram - outline.new_arena_bytes - beside
-        pending = free_memory() - free
+        pending, max_pool = free_memory() - free, free
     static = static_bytes(device, settings, kept_free(device, settings), pending)
     free, static = free // sharers, static and static // sharers
 
@@ -169,10 +221,11 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
     try:
         plan = plan_with_adapters(settings, config, costs_with, meta.lora_slot_bytes, free, device.type, static)
     except StartError as error:
-        if device.type == "cuda" and free <= logits_bytes(settings, config):
+        if device.type == "cuda" and free <= costs_with(0).logits_bytes(settings.max_running_requests, True):
             raise _too_small_a_gpu(settings, meta, free_gpu) from None
         raise StartError(f"the non-expert weights take {gib(meta.weight_bytes)}; {error}") from None
-    return Budget(outline, subject, settings, plan, costs_with(plan.adapter_slots), free_gpu + CUDA_CONTEXT_BYTES)
+    costs = costs_with(plan.adapter_slots)
+    return Budget(outline, subject, settings, plan, costs, free_gpu + CUDA_CONTEXT_BYTES, max_pool // sharers)
 
 
 def _adapter_bytes(outline: Outline, checkpoint: Checkpoint) -> int:

@@ -24,7 +24,6 @@ from kt_service.sidecar.preflight import SMALLER_FORMATS, gib
 PROMPTS = (512, 4096, 32768)  # tokens. Decoding is foreseen after the first, and memory and advice are for the second
 BUSY_SHARE = 0.1
 MIN_GAIN = 1.05
-SHORT_CONTEXT = 32768
 LIMITING_FLAGS = (
     "gpu_memory",
     "mem_fraction_static",
@@ -60,10 +59,19 @@ def memory_lines(budget: Budget, in_full: bool = True) -> Iterator[Line]:
     else:
         yield "GPU", f"none is used, so the other weights run on the CPU too{f', in {ranks} ranks' * (ranks > 1)}"
     if budget.resident_experts:
-        yield "Resident", f"{budget.resident_experts:,} experts ({budget.resident_share:.0%}) are on the GPU as well"
+        yield "Resident", _resident_text(budget)
     growth = "" if budget.on_gpu else f", which takes up to {gib(ranks * budget.cache_bytes)} of RAM as it fills"
     yield "Context", f"{plan.context_length:,} tokens; a KV cache of {plan.cache.tokens:,}{growth}"
     yield from (("", line) for line in budget.shortfalls)
+
+
+def _resident_text(budget: Budget) -> str:
+    size, fewer = gib(budget.resident_slots * budget.costs.expert_bytes), budget.resident_experts_beside_prefixes
+    text = f"{budget.resident_experts:,} experts ({budget.resident_share:.0%}) are on the GPU as well"
+    if not budget.plan.pool_bytes:
+        return text
+    text += f", in {size}, while a short context decodes. They give way to prompts, requests and adapters"
+    return text + f", and {fewer:,} stay beside a full KV cache" * (fewer < budget.resident_experts)
 
 
 def _rate_lines(forecast: Forecast) -> Iterator[Line]:
@@ -128,9 +136,6 @@ def _changes(budget: Budget) -> Iterator[tuple[str, Outline]]:
     for name in LIMITING_FLAGS:
         if getattr(outline.settings, name) != (default := getattr(Settings, name)):
             yield f"without {flag_of(name)}", with_flags(**{name: default})
-    if budget.plan.context_length > SHORT_CONTEXT:
-        change = f"--max-total-tokens {SHORT_CONTEXT}, which shortens the context and leaves more for resident experts"
-        yield change, with_flags(max_total_tokens=SHORT_CONTEXT)
 
 
 def _without_figures(budget: Budget) -> Iterator[str]:
@@ -141,6 +146,11 @@ def _without_figures(budget: Budget) -> Iterator[str]:
         yield "a GPU, which would take the other weights, long prompts and the most used experts"
     elif settings.gpu_kernels != "triton":
         yield "without --gpu-kernels torch: CUDA graphs, streamed prefill and resident experts"
+    if (
+        budget.plan.cache.keeps_prefixes
+        and MIN_GAIN * budget.resident_experts_beside_prefixes < budget.resident_experts
+    ):
+        yield "a lower --max-total-tokens, which shortens the context, so that retained prefixes displace fewer experts"
     if threads != usual:
         yield f"{usual} expert threads, as there are without --kt-cpuinfer and the NUMA flags"
     if machine.quota < cores:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kt_service.common.records import PAGE_TOKENS
 
 SPARE_PAGE = 0  # of each group: padding tokens write to it, and tables name it where they hold nothing
+MIN_GAPS, GAPS_SHARE = 4, 1 / 4  # fewer free pages among those in use are not worth closing up
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,19 @@ class CacheSize:
 
 
 class PagePool:
-    """Gives the lowest free page, because on the CPU a page that was never touched takes no memory."""
+    """Gives the lowest free page, because the pages above the highest in use take no memory."""
 
     def __init__(self, pages: int, scratch_pages: int) -> None:
         self.scratch = range(SPARE_PAGE + 1, SPARE_PAGE + 1 + scratch_pages)
         self._end = pages
         self._first_untouched = self.scratch.stop
         self._returned: list[int] = []
+        self._is_taken = bytearray(b"\1" * self.scratch.stop)  # up to the highest page in use
+
+    @property
+    def extent(self) -> int:
+        """The number of pages up to the highest in use."""
+        return len(self._is_taken)
 
     @property
     def free(self) -> int:
@@ -100,11 +107,24 @@ class PagePool:
 
     def take(self) -> int:
         assert self.free, "CacheSize has made this pool too small"
-        if self._returned:
-            return heapq.heappop(self._returned)
-        self._first_untouched += 1
-        return self._first_untouched - 1
+        page = heapq.heappop(self._returned) if self._returned else self._first_untouched
+        self._first_untouched = max(self._first_untouched, page + 1)
+        self._is_taken[page : page + 1] = b"\1"
+        return page
+
+    def compact(self) -> dict[int, int]:
+        """If many pages below the highest are free, moves the highest ones there. Gives each one's new number."""
+        needed, moves = self.scratch.stop + self.in_use, {}
+        if self.extent - needed >= max(MIN_GAPS, GAPS_SHARE * self.extent):
+            while self.extent > needed:
+                page = self.extent - 1
+                moves[page] = self.take()
+                self.give_back(page)
+        return moves
 
     def give_back(self, page: int) -> None:
         if page >= self.scratch.stop:
             heapq.heappush(self._returned, page)
+            self._is_taken[page] = 0
+            if page == self.extent - 1:
+                del self._is_taken[self._is_taken.rfind(1) + 1 :]

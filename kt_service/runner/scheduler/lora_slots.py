@@ -1,6 +1,7 @@
 """Gives adapters the runner's LoRA slots. More adapters than slots take turns."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 
@@ -54,8 +55,6 @@ class LoRASlotPool:
     def forget(self, adapter: LoRARef) -> None:
         if (slot := self._slot_for(adapter)) and slot.adapter is adapter:
             slot.adapter = self._changes[slot.number] = None
-            self._slots.remove(slot)
-            self._slots.insert(0, slot)
 
     def take_changes(self) -> dict[int, LoRARef | None]:
         """What the runner has yet to put in each slot that has changed."""
@@ -67,4 +66,6 @@ class LoRASlotPool:
 
     def _slot_for(self, adapter: LoRARef) -> LoRASlot | None:
         own = next((slot for slot in self._slots if slot.adapter is adapter), None)
-        return own or next((slot for slot in self._slots if not slot.users), None)
+        # The lowest of the empty ones, since those above the highest that is filled take no memory.
+        empty = min((slot for slot in self._slots if not slot.adapter), key=attrgetter("number"), default=None)
+        return own or empty or next((slot for slot in self._slots if not slot.users), None)

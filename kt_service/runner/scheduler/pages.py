@@ -9,10 +9,11 @@ from itertools import cycle
 from typing import NamedTuple
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, CacheGroup, CacheSize, PagePool
+from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, CacheGroup, CacheSize, PageCopy, PagePool
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
 
 Pages = list[tuple[CacheGroup, int]]
+Moves = Mapping[CacheGroup, Mapping[int, int]]  # from a page's old number to its new one
 THRIFTY_SHARE = 1 / 4  # of the cache's tokens
 
 
@@ -104,6 +105,10 @@ class PrefixTree:
         for node in [node for node in self.unused if adapter in (None, node.root)]:
             self._drop(node)
 
+    def renumber(self, moves: Moves) -> None:
+        for pages in (*(node.pages for node in self._nodes.values()), *self.snapshots.values()):
+            pages[:] = [(group, moves[group].get(page, page)) for group, page in pages]
+
     def _drop(self, node: Node) -> None:
         del self.unused[node], self._nodes[node.key]
         self.drop_snapshot(node)
@@ -156,6 +161,11 @@ class PageAllocator:
     def used(self) -> int:
         return self.pools[FULL].in_use - self.retained
 
+    @property
+    def extents(self) -> dict[CacheGroup, int]:
+        """How many of each group's first pages need memory."""
+        return {group: pool.extent for group, pool in self.pools.items()}
+
     def take(self, group: CacheGroup) -> int:
         pool, tree = self.pools[group], self.tree
         while pool.would_grow:
@@ -204,6 +214,22 @@ class PageAllocator:
             for page in table[shared_tokens // group.page_tokens if group in self.whole_groups else 0 :]:
                 give_back(page)
         sequence.pages.clear()
+
+    def compact(self, sequences: Iterable[Sequence], chunks: Iterable[Chunk]) -> list[PageCopy]:
+        """Closes the gaps among the pages, so that a few high ones do not keep the memory of all below them.
+
+        It takes all the sequences that run and the chunks under way, and gives the copies that are due after those.
+        """
+        moves = {group: pool.compact() for group, pool in self.pools.items()}
+        if not any(moves.values()):
+            return []
+        self.tree.renumber(moves)
+        for sequence in sequences:
+            for group, table in sequence.pages.items():
+                table[:] = array("i", [moves[group].get(page, page) for page in table])
+        for save in (save for chunk in chunks for save in chunk.saves):
+            save.copies[:] = [(group, source, moves[group].get(page, page)) for group, source, page in save.copies]
+        return [(group, *move) for group, own in moves.items() for move in own.items()]
 
     def leaks(self) -> list[str]:
         """Call it when no sequence is left."""

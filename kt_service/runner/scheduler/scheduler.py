@@ -144,6 +144,10 @@ class Scheduler:
     def take_restores(self) -> list[PageCopy]:
         return self._prefixes.take_restores()
 
+    def compact(self) -> list[PageCopy]:
+        """Moves high pages into the gaps below. Call it when every chunk is launched, and no long prefill runs."""
+        return self.allocator.compact(self._running, self._unsettled.values())
+
     def take_slot_changes(self) -> dict[int, LoRARef | None]:
         return self._lora_slots.take_changes()
 

@@ -1,8 +1,6 @@
 """Chooses where the runner computes and with which kernels, and finds how much memory it has there."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +9,7 @@ import torch
 from kt_service.common.errors import StartError, limit_advice
 from kt_service.common.settings import Settings, flag_of
 from kt_service.runner.offload.link import has_cuda_module
-from kt_service.runner.worker.memory import GIB
+from kt_service.runner.worker.memory import CUDA_CONTEXT_BYTES, GIB
 from kt_service.sidecar.machine import free_memory, read_machine
 
 logger = logging.getLogger(__name__)
@@ -19,8 +17,6 @@ logger = logging.getLogger(__name__)
 OLDEST_GPU = (8, 0)  # the first with BF16 tensor cores, without which torch too refuses our products
 EXPERT_FLAGS = ("kt_num_gpu_experts", "kt_gpu_experts_ratio", "kt_gpu_prefill_token_threshold", "gpu_pull_share")
 GRAPH_FLAGS = ("cuda_graph_bs", "cuda_graph_max_bs")
-# An allowance for what torch cannot see: the driver's share of the process, compiled kernels and graphs.
-CUDA_CONTEXT_BYTES = 768 << 20
 
 
 def choose_device(name: str) -> torch.device:
@@ -84,34 +80,16 @@ def static_bytes(device: torch.device, settings: Settings, kept: int, pending: i
     return _free_on_gpu(device) - kept - pending
 
 
-def free_bytes(device: torch.device, settings: Settings, page_tables: int = 0) -> int:
+def free_bytes(device: torch.device, settings: Settings, beyond_allowance: int = 0) -> int:
     if device.type == "cpu":
         return free_memory()
     free = _free_on_gpu(device)
     if settings.gpu_memory is None:
         return free
-    return min(free, _torch_bytes(settings.gpu_memory, page_tables) - torch.cuda.memory_reserved(device))
-
-
-@contextmanager
-def memory_cap(device: torch.device, settings: Settings, page_tables: int = 0) -> Iterator[None]:
-    """The plan bounds the memory in use. This also makes torch give idle blocks back before it would pass the cap."""
-    if device.type == "cpu" or settings.gpu_memory is None:
-        yield
-        return
-    before, (_, total) = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)
-    share = _torch_bytes(settings.gpu_memory, page_tables) / total
-    torch.cuda.set_per_process_memory_fraction(min(before, share), device)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(before, device)
+    for_torch = max(0, int(settings.gpu_memory * GIB) - CUDA_CONTEXT_BYTES - beyond_allowance)
+    return min(free, for_torch - torch.cuda.memory_reserved(device))
 
 
 def _free_on_gpu(device: torch.device) -> int:
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
-
-
-def _torch_bytes(gpu_memory: float, page_tables: int) -> int:
-    return max(0, int(gpu_memory * GIB) - CUDA_CONTEXT_BYTES - page_tables)

@@ -21,6 +21,7 @@ from kt_service.runner.scheduler.sequence import Chunk
 from kt_service.runner.worker.inputs import slots_of
 from kt_service.runner.worker.progress import Progress
 
+COPIED_BYTES = 32 << 20  # at once, since they pass through a temporary tensor
 Copies = dict[CacheGroup, Tensor]  # on the device, int64 [2, copies]: the pages to read, and those to write
 
 
@@ -43,8 +44,9 @@ class LayerCaches:
     def copy_in(self, layer: int, copies: Copies) -> None:
         for group, pages in self._layers[layer]:
             if group in copies:
-                sources, targets = copies[group]
-                pages.index_copy_(0, targets, pages.index_select(0, sources))
+                at_once = max(1, COPIED_BYTES // (pages.stride(0) * pages.itemsize))
+                for sources, targets in copies[group].split(at_once, 1):
+                    pages.index_copy_(0, targets, pages.index_select(0, sources))
 
 
 class SubBatch(NamedTuple):

@@ -1,4 +1,4 @@
-"""The memory plan: what the caches, the streamed prefill and the resident experts get."""
+"""The memory plan: the most that the caches and the streamed prefill may take, which must all fit at once."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -19,6 +19,15 @@ from kt_service.runner.offload.executors import ExpertPlan
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize
 
 GIB = 1 << 30
+# An allowance for what torch cannot see: the driver's share of the process, compiled kernels and graphs.
+CUDA_CONTEXT_BYTES = 768 << 20
+LATE_BYTES = 192 << 20  # what CUDA may take beyond that, and the graphs' tensors. It is known once the start has ended
+SPARED_BYTES = 512 << 20  # of the GPU, which resident experts leave to other programs
+PIECE_BYTES = 2 << 20  # in which a cache tensor takes memory: the least that the driver maps
+LARGE_PIECE_BYTES = 32 << 20  # for the other uses, since the driver's time goes by the piece
+# Beyond the estimates, a step gets room for the temporaries of a fixed size, and for the gaps in torch's blocks.
+SLACK_BYTES, SLACK_SHARE = 192 << 20, 1 / 4
+SMALL_STEP_TOKENS = 128  # so many always have room, so that a short prompt moves no memory
 SCORED_TOKENS = 128  # a prompt's logits exist for this many tokens at a time
 # Of the free memory, what the plan gives out unless told: the host has other tenants, and torch's GPU pool fragments.
 USABLE_SHARE = {"cpu": 0.5, "cuda": 0.85}
@@ -33,8 +42,8 @@ STEP_SHARE = 1 / 3  # one step's activations
 ADAPTERS_SHARE = 1 / 8  # LoRA's slots, unasked. A lone slot may take twice that, and with a LoRA flag four times
 MIN_STEP_TOKENS = 256
 LONG_CONTEXT = 131072
-FEW_RESIDENT = 0.03  # of the experts. Memory for fewer does more good as tokens of a long prefill
 STAGING_BUFFER_BYTES = GIB  # 20 ms of PCIe 5: enough to cover the attention between two layers' experts
+SMALL_BUFFER_BYTES, SMALL_BUFFER_TOKENS = 256 << 20, 2048  # up to so many tokens, there is little attention to cover
 MAX_PREFILL_TOKENS = 32768  # where computing takes several times as long as the copies
 
 
@@ -44,9 +53,27 @@ class Costs:
     row_bytes: int  # of a step's activations, for each token
     expert_bytes: int = 0  # 0: no routed expert can run on this device
     prefill_bytes: Callable[[int], int] = lambda tokens: 0  # to take that many through a layer of experts there
+    cache_tensors: int = 0
+    vocab_size: int = 0
+    table_bytes: int = 0  # of an embedding table that stays in RAM
 
     def step_bytes(self, tokens: int) -> int:
         return tokens * self.row_bytes + self.prefill_bytes(tokens)
+
+    def headroom(self, tokens: int, step_tokens: int) -> int:
+        """What the pool leaves to torch for a pass over so many tokens, whose mixers take `step_tokens` at a time."""
+        tokens = max(tokens, min(SMALL_STEP_TOKENS, step_tokens))
+        estimate = min(tokens, step_tokens) * self.row_bytes + self.prefill_bytes(tokens)
+        return int((1 + SLACK_SHARE) * estimate) + SLACK_BYTES
+
+    def logits_bytes(self, requests: int, scores: bool) -> int:
+        """What the logits take while a prompt is scored, or while so many requests are sampled."""
+        return max(3 * SCORED_TOKENS * scores, 12 * requests) * self.vocab_size * 4
+
+    @property
+    def rounding_bytes(self) -> int:
+        """The most that the pool loses to pieces which are partly used. The bank, LoRA and staging have large ones."""
+        return self.cache_tensors * PIECE_BYTES + 3 * LARGE_PIECE_BYTES
 
     def cache_bytes(self, size: CacheSize) -> int:
         return sum(size.pages(group) * page for group, page in self.page_bytes.items())
@@ -58,6 +85,22 @@ class MemoryPlan:
     context_length: int
     experts: ExpertPlan
     adapter_slots: int = 0
+    # What resident experts share with all other uses. 0: `experts` fixes their slots instead.
+    pool_bytes: int = 0
+    static_bytes: int | None = None  # what --mem-fraction-static allows of it, for all but temporary tensors
+
+    def staging_slots(self, tokens: int, expert_bytes: int) -> int:
+        """The slots of both buffers, while a pool lends them to so many tokens."""
+        slots = self.experts.staging_slots
+        return 2 * (slots if tokens > SMALL_BUFFER_TOKENS else min(slots, max(1, SMALL_BUFFER_BYTES // expert_bytes)))
+
+    def lasting_bytes(self, pool_bytes: int, temporary_bytes: int) -> int:
+        """What a pool of that size has for pages, slots, staging and resident experts."""
+        return min(pool_bytes - temporary_bytes, self.static_bytes or pool_bytes)
+
+
+def in_pieces(size: int, piece_bytes: int) -> int:
+    return -(-size // piece_bytes) * piece_bytes
 
 
 def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | None, device: torch.device) -> Costs:
@@ -69,7 +112,10 @@ def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | Non
     residual = model.embed(ForwardBatch(zero, zero, {}, cast(Experts, None))).nbytes
     carried = 2 * residual + 12 * config.hidden_size + 16 * config.num_experts  # by every token, through a whole layer
     mlp = 16 * max(config.dense_width, config.shared_width)
-    costs = Costs(page_bytes, carried + max(mlp, *(layer.mixer.row_bytes for layer in model.layers)))
+    row_bytes = carried + max(mlp, *(layer.mixer.row_bytes for layer in model.layers))
+    tensors = sum(len(layer.mixer.caches) for layer in model.layers)
+    table = 0 if config.tied_embedding else 2 * config.vocab_size * config.hidden_size
+    costs = Costs(page_bytes, row_bytes, cache_tensors=tensors, vocab_size=config.vocab_size, table_bytes=table)
     if grouped is None:
         return costs
     return replace(
@@ -83,16 +129,16 @@ def max_step_tokens(settings: Settings, config: ModelConfig) -> int:
     return min(settings.chunked_prefill_size, settings.max_running_requests * wanted_context(settings, config))
 
 
-def logits_bytes(settings: Settings, config: ModelConfig) -> int:
-    """What the logits take while a prompt is scored, or while the largest batch is sampled."""
-    return max(3 * SCORED_TOKENS, 12 * settings.max_running_requests) * config.vocab_size * 4
+def _shared_out(settings: Settings, costs: Costs, free: int) -> int:
+    """What steps and LoRA's slots get a share of. The embedding table's room goes to the context and the requests."""
+    return max(0, free - costs.table_bytes // settings.tp_size)
 
 
 def fit_step(settings: Settings, config: ModelConfig, costs: Costs, free: int) -> Settings:
     """--chunked-prefill-size is an upper bound, and launch lines set it far above what a small GPU holds."""
     step_tokens = max_step_tokens(settings, config)
     min_tokens = max(MIN_STEP_TOKENS, settings.max_running_requests)
-    while step_tokens > min_tokens and costs.step_bytes(step_tokens) > STEP_SHARE * free:
+    while step_tokens > min_tokens and costs.step_bytes(step_tokens) > STEP_SHARE * _shared_out(settings, costs, free):
         step_tokens = max(min_tokens, step_tokens // 2)
         settings = replace(settings, chunked_prefill_size=step_tokens)
     return settings
@@ -115,14 +161,16 @@ def plan_with_adapters(
     if slot_bytes:
         flags = slots, settings.max_lora_rank
         is_asked = bool(settings.adapters) or flags != (Settings.max_loras_per_batch, Settings.max_lora_rank)
-        share = ADAPTERS_SHARE * (free if static is None else min(free, static))
+        share = ADAPTERS_SHARE * _shared_out(settings, costs_with(0), free if static is None else min(free, static))
         fitting = int(share * (4 if is_asked else 1)) // slot_bytes
         slots = min(slots, max(0, fitting, is_asked or slot_bytes <= 2 * share))
 
     def plan(slots: int) -> MemoryPlan:
         size = slots * slot_bytes
         rest = plan_memory(settings, config, costs_with(slots), free - size, device_type, static and static - size)
-        return replace(rest, adapter_slots=slots)
+        return replace(
+            rest, adapter_slots=slots, pool_bytes=rest.pool_bytes and rest.pool_bytes + size, static_bytes=static
+        )
 
     for count in range(slots, 0, -1):
         with suppress(StartError):
@@ -142,8 +190,11 @@ def plan_memory(
     """
     context, step_tokens = wanted_context(settings, config), max_step_tokens(settings, config)
     cure = "free some memory" if settings.gpu_memory is None or device_type == "cpu" else "raise --gpu-memory"
-    room = max(0, free - costs.step_bytes(step_tokens) - logits_bytes(settings, config))
-    share = USABLE_SHARE[device_type]
+    logits = costs.logits_bytes(settings.max_running_requests, scores=True)
+    room = max(0, free - costs.step_bytes(step_tokens) - logits)
+    share, late = USABLE_SHARE[device_type], LATE_BYTES * (device_type == "cuda")
+    # The logits come when the layers' temporaries have gone. That room is for what CUDA and the pool's pieces add.
+    pool_bytes, certain = free - late, max(0, room - late + min(logits, step_tokens * costs.row_bytes))
     if static is not None:
         if static < room * MAX_USABLE_SHARE:
             cure = "raise --mem-fraction-static"
@@ -153,14 +204,14 @@ def plan_memory(
         return CacheSize(tokens, running, step_tokens, keeps_prefixes=not settings.disable_radix_cache)
 
     least = cache_of(PAGE_TOKENS, 1)
-    if costs.cache_bytes(least) > room * share or not room:
+    if costs.cache_bytes(least) > min(room * share, certain) or not room:
         raise StartError(
             f"after the weights, {max(0, free) / GIB:.2f} GiB is left, too little for a step and a KV cache; "
             f"{cure}, or lower --chunked-prefill-size and --max-running-requests"
         )
-    asked_slots = _asked_slots(settings, config, costs, room - costs.cache_bytes(least), cure)
-    room -= (asked_slots or 0) * costs.expert_bytes
-    usable = int(room * share)
+    asked_slots = _asked_slots(settings, config, costs, min(room, certain) - costs.cache_bytes(least), cure)
+    room, certain = (size - (asked_slots or 0) * costs.expert_bytes for size in (room, certain))
+    usable, room = min(int(room * share), certain), min(room, certain)
 
     def tokens_in(size: float, running: int) -> int:
         max_pages = settings.max_running_requests * FULL.pages_for(context)
@@ -193,16 +244,17 @@ def plan_memory(
 
     # What the streaming has so far, and what nobody has.
     left = _streaming_bytes(streaming, costs, step_tokens) + max(0, usable - bytes_of(tokens, running))
-    slots = asked_slots or 0
+    cache, context = cache_of(tokens, running), min(context, tokens)
     if fills_with_experts and left >= all_slots * costs.expert_bytes:
-        slots, streaming = all_slots, ExpertPlan(spare_bytes=left - all_slots * costs.expert_bytes)
-    elif fills_with_experts:
-        slots = (left - _streaming_bytes(streaming, costs, step_tokens)) // costs.expert_bytes
-    if streaming.staging_slots and (not fills_with_experts or slots < FEW_RESIDENT * all_slots):
-        size = left - 2 * streaming.staging_slots * costs.expert_bytes
+        return MemoryPlan(cache, context, ExpertPlan(all_slots, spare_bytes=left - all_slots * costs.expert_bytes))
+
+    in_whole_pieces = certain - costs.cache_bytes(cache) - costs.rounding_bytes
+    is_pooled = fills_with_experts and in_whole_pieces >= _streaming_bytes(streaming, costs, step_tokens)
+    if streaming.staging_slots:  # a long prefill may have all the rest, since it gives it back
+        size = (min(left, in_whole_pieces) if is_pooled else left) - 2 * streaming.staging_slots * costs.expert_bytes
         streaming = replace(streaming, prefill_tokens=_prefill_tokens(settings, config, costs, size))
-        slots = asked_slots or 0
-    return MemoryPlan(cache_of(tokens, running), min(context, tokens), replace(streaming, resident_slots=slots))
+    experts = replace(streaming, resident_slots=asked_slots or 0)
+    return MemoryPlan(cache, context, experts, pool_bytes=pool_bytes * is_pooled, static_bytes=static)
 
 
 def _asked_slots(settings: Settings, config: ModelConfig, costs: Costs, room: int, cure: str) -> int | None:

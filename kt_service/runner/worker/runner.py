@@ -1,8 +1,8 @@
 """Holds the model, its caches and the executors of its experts, and computes steps."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -12,16 +12,17 @@ from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.lora.adapters import Adapters, LoadedAdapter
+from kt_service.runner.lora.adapters import TRIAL_SLOT, Adapters, LoadedAdapter
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.stream import Stream, upload
-from kt_service.runner.scheduler.groups import PageCopy
+from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
 from kt_service.runner.scheduler.sequence import Chunk, ChunkResult
 from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
 from kt_service.runner.worker.inputs import has_embeds, made_up_prompts, make_batch, slots_of, upload_slots
 from kt_service.runner.worker.layerwise import LayerCaches, LayerwisePrefill, final_copies, saves_midway
-from kt_service.runner.worker.memory import SCORED_TOKENS, MemoryPlan
+from kt_service.runner.worker.memory import LATE_BYTES, SCORED_TOKENS, Costs, MemoryPlan
 from kt_service.runner.worker.outputs import Head, Outputs
+from kt_service.runner.worker.pool import Pool, Use
 from kt_service.runner.worker.progress import Progress
 from kt_service.runner.worker.weights import RankWeights
 
@@ -35,21 +36,26 @@ class Runner:
         executors: Executors,
         adapters: Adapters,
         plan: MemoryPlan,
+        costs: Costs,
+        pool: Pool,
         overlaps: bool,
     ) -> None:
         self.model, self.stream, self.group = model, stream, loader.group
         self._kernels, self._device = loader.kernels, stream.device
         self.executors, self.experts, self.plan = executors, executors.link, plan
         self._adapters, self.adapter_slots, self.cache_size = adapters, adapters.slots, plan.cache
+        self.pool, self._costs = pool, costs
+        self._headroom = cache(partial(costs.headroom, step_tokens=plan.cache.step_tokens))
+        self._filled_slots: set[int] = set()
         self.overlaps = overlaps  # a step may be queued before the one before it has ended
         self.graphs: DecodeGraphs | None = None
         self.resources = ExitStack()
-        self.weights = RankWeights(loader, model, stream, executors)
+        self.weights = RankWeights(loader, model, stream, executors, pool)
         self.progress = Progress(stream, self.group)
         mixers = [layer.mixer for layer in model.layers]
         self.cache_groups = list(dict.fromkeys(group for mixer in mixers for group in mixer.page_bytes))
         pages = {group: plan.cache.pages(group) for group in self.cache_groups}
-        self._caches = LayerCaches([mixer.allocate(pages) for mixer in mixers], self._device)
+        self._caches = LayerCaches([mixer.allocate(pages, pool.new_tensor) for mixer in mixers], self._device)
         self.takes_embeds, self.is_alone = model.takes_embeds, self.group.is_alone
 
     @property
@@ -66,6 +72,14 @@ class Runner:
         """Whether a step has moved on since the last call. Any thread may ask."""
         return self.progress.has_progressed()
 
+    def hold_for_start(self) -> None:
+        """Takes the memory for warming up, measuring and recording. Every rank calls it."""
+        self._reset_pool(self._needs_at_start())
+
+    def end_start(self) -> None:
+        """Gives the resident experts all that a decode step leaves. Every rank calls it."""
+        self._reset_pool(self._needs([], 0))
+
     def warm_up(self) -> None:
         """Compiles the kernels. Tokens in an empty LoRA slot launch LoRA's as well as all the base model's."""
         max_tokens = min(self.cache_size.step_tokens, self.plan.context_length)
@@ -79,6 +93,7 @@ class Runner:
 
     def record_graphs(self, sizes: list[int]) -> DecodeGraphs:
         experts, with_adapters, context = partial(self._dispatch, 0), self.adapter_slots > 0, self.plan.context_length
+        self._need(self._needs_at_start())
         with self._working(), self._adapters.on_trial() if with_adapters else nullcontext(), self._sidecar_awake():
             self.graphs = DecodeGraphs(
                 self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device
@@ -98,14 +113,21 @@ class Runner:
 
     def set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
         """No step under way may use the slot, which counts from 1."""
+        self._filled_slots = self._filled_slots | {slot} if adapter else self._filled_slots - {slot}
         with self._working():
-            self._adapters.set_slot(slot, adapter)
+            self.pool.need({Use.LORA_SLOTS: max(self._filled_slots, default=0)})
+            self._set_slot(slot, adapter)
+
+    def hold_pages(self, extents: Mapping[CacheGroup, int]) -> None:
+        """Gives memory to so many of each group's first pages. Call it before the copies and the step that use them."""
+        self._need({**extents})
 
     def launch(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Head:
         """Queues a step's layers. `sampled` is from the step that is under way. Then come `sample` and `collect`."""
         with self._working():
+            self.pool.need(self._needs(chunks, share := self._streamed_share(chunks)))
             self.experts.begin_step()
-            return self._compute(chunks, self._streamed_share(chunks), sampled)
+            return self._compute(chunks, share, sampled)
 
     def sample(self, chunks: list[Chunk], head: Head) -> Outputs:
         """Queues the rest of the step. Penalties and grammars need every earlier token by now."""
@@ -122,14 +144,17 @@ class Runner:
     @contextmanager
     def head_of(self, chunks: list[Chunk]) -> Iterator[Head]:
         """Runs a step whose logits the caller reads. The caller must bring them to the host inside the block."""
+        share = self._streamed_share(chunks)
+        self._need(self._needs(chunks, share) | {Use.LOGITS: self._costs.logits_bytes(0, scores=True)})
         with self._working(), self._sidecar_awake():
-            yield self._compute(chunks, self._streamed_share(chunks), None)
+            yield self._compute(chunks, share, None)
 
     def start_long_prefill(self, chunks: list[Chunk]) -> LayerwisePrefill:
         tokens = max(sum(chunk.num_tokens for chunk in chunks), self.executors.switch_point or 0)
         with self._working():
+            self.pool.need(self._needs(chunks, share := self.executors.streamed_share(tokens)))
             self.experts.begin_step()
-            return self._begin_prefill(chunks, self.executors.streamed_share(tokens))
+            return self._begin_prefill(chunks, share)
 
     def advance(self, prefill: LayerwisePrefill) -> Outputs | None:
         """Computes a layer. The last gives outputs to `collect`; a prefill that never gets there needs `abandon`."""
@@ -154,8 +179,9 @@ class Runner:
             self._caches.copy(copies)
 
     def poll(self) -> None:
-        """Lets the resident experts change. Call it between steps, but not during a long prefill."""
+        """Lets the resident experts change and grow. Call it between steps, but not during a long prefill."""
         with torch.inference_mode(), self.stream.current():
+            self.pool.poll()
             self.executors.poll()
 
     def close(self) -> None:
@@ -168,6 +194,7 @@ class Runner:
             self.graphs.close()
         self.graphs = None
         self.weights.close()
+        self.pool.close()
         del self.model, self._caches, self._adapters
 
     @contextmanager
@@ -181,6 +208,38 @@ class Runner:
         yield
         self.experts.end_step()
         self.group.check()
+
+    def _reset_pool(self, amounts: dict[Hashable, int]) -> None:
+        with self._working():
+            self.pool.reset(amounts | dict.fromkeys(self.cache_groups, 1))
+            if self.plan.pool_bytes and (resident := self.executors.resident):
+                resident.rewind()  # which fills the new slots at once
+
+    def _need(self, amounts: Mapping[Hashable, int]) -> None:
+        with self._working():
+            self.pool.need(amounts)
+
+    def _needs(self, chunks: list[Chunk], streamed_share: float) -> dict[Hashable, int]:
+        """What a step takes from the pool, beside its pages."""
+        tokens = sum(chunk.num_tokens for chunk in chunks)
+        return {
+            Use.LAYERS: self._headroom(tokens),
+            Use.LOGITS: self._costs.logits_bytes(max(1, len(chunks)), any(chunk.scored for chunk in chunks)),
+            Use.STAGING: self.plan.staging_slots(tokens, self._costs.expert_bytes) if streamed_share else 0,
+            Use.LORA_SLOTS: max(self._filled_slots, default=0),
+        } | self.weights.gpu_needs
+
+    def _needs_at_start(self) -> dict[Hashable, int]:
+        return self._needs([], 0) | {
+            Use.STAGING: 2 * self.plan.experts.staging_slots,
+            Use.LAYERS: self._headroom(self.cache_size.step_tokens),
+            Use.LOGITS: self._costs.logits_bytes(1, scores=True),
+            Use.LORA_SLOTS: max({*self._filled_slots, min(TRIAL_SLOT, self.adapter_slots)}),
+            Use.CUDA: LATE_BYTES,
+        }
+
+    def _set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
+        self._adapters.set_slot(slot, adapter)
 
     def _streamed_share(self, chunks: list[Chunk]) -> float:
         tokens = sum(chunk.num_tokens for chunk in chunks)

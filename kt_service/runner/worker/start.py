@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.checkpoint.shards import Shard
@@ -28,19 +30,30 @@ from kt_service.runner.models import load_model
 from kt_service.runner.offload.executors import Executors, grouped_experts
 from kt_service.runner.offload.link import ArenaLink, ExpertLink, attach
 from kt_service.runner.offload.placement import Profile, first_rates
+from kt_service.runner.offload.resident import ResidentExperts
 from kt_service.runner.offload.stream import open_stream
 from kt_service.runner.worker.device import (
     choose_device,
     free_bytes,
     kept_free,
-    memory_cap,
     page_table_bytes,
     resolve_gpu_kernels,
     static_bytes,
     triton_flags,
 )
+from kt_service.runner.worker.device_memory import open_memory
 from kt_service.runner.worker.graphs import batch_sizes
-from kt_service.runner.worker.memory import Costs, MemoryPlan, costs_of, fit_step, max_step_tokens, plan_with_adapters
+from kt_service.runner.worker.memory import (
+    GIB,
+    LATE_BYTES,
+    Costs,
+    MemoryPlan,
+    costs_of,
+    fit_step,
+    max_step_tokens,
+    plan_with_adapters,
+)
+from kt_service.runner.worker.pool import Pool, Use
 from kt_service.runner.worker.runner import Runner
 from kt_service.runner.worker.tp_worker import TPLeader, TPWorker
 
@@ -91,7 +104,8 @@ def _start_rank(
         rates = first_rates(settings, config) if group.leads else None  # before the weights: it may refuse a file
         stream = open_stream(device)
         has_gpu_paths = settings.gpu_kernels == "triton"
-        resources.enter_context(memory_cap(device, settings))
+        memory = resources.enter_context(closing(open_memory(device, settings)))
+        memory.cap_torch(0, LATE_BYTES)
         kernels = choose_backend(device, settings)
         resources.callback(kernels.close)
         if isinstance(kernels, CpuBackend) and group.size > 1:
@@ -112,11 +126,9 @@ def _start_rank(
 
         executors, layout = Executors(link, stream, group), link.layout
         resources.callback(executors.close)
-        page_tables = 0
         if has_gpu_paths and may_copy_experts(settings):
             executors.open_copier()  # before the plan, since mapping the arena takes GPU memory too
-            page_tables = page_table_bytes(layout.layers * layout.layer_bytes)
-            resources.enter_context(memory_cap(device, settings, page_tables))
+            memory.page_tables = page_table_bytes(layout.layers * layout.layer_bytes)
 
         def grouped_with(slots: int) -> GroupedExperts | None:
             return grouped_experts(kernels, layout, config, slots, settings.max_lora_rank) if has_gpu_paths else None
@@ -124,7 +136,7 @@ def _start_rank(
         def costs_with(slots: int) -> Costs:
             return costs_of(model, config, grouped_with(slots), device)
 
-        free = least(lambda: free_bytes(device, settings, page_tables))
+        free = least(lambda: free_bytes(device, settings, memory.beyond_allowance()))
         static = least(lambda: static_bytes(device, settings, kept))
         settings = fit_step(settings, config, costs_with(0), free)
         slot_bytes = max(group.gather(loader.targets.store.slot_bytes(settings.max_lora_rank)))
@@ -133,24 +145,35 @@ def _start_rank(
             caution(
                 f"--max-total-tokens {plan.cache.tokens} shortens --context-length {settings.context_length} to that"
             )
-        if rates is not None and not plan.experts.resident_slots:
+        if rates is not None and not (plan.experts.resident_slots or plan.pool_bytes):
             logger.warning(
                 "no experts are resident, so --kt-expert-placement-strategy and --init-expert-location have no effect"
             )
+        memory.allow(plan.pool_bytes, ranks_per_device(device, group.size))
+        group.gather(None)  # no rank takes memory before all have seen what is free
+        pool, costs = Pool(memory, plan, executors.synchronize, group), costs_with(plan.adapter_slots)
         try:
-            adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings)
+            new_slots = partial(pool.new_tensor, Use.LORA_SLOTS)
+            adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings, new_slots)
             paths = [*group.paths, *shortfalls(asked, settings, plan), adapters.path]
             kind = Runner if group.is_alone else TPLeader if group.leads else TPWorker
-            runner = kind(model, loader, stream, executors, adapters, plan, overlaps=has_gpu_paths)
+            runner = kind(model, loader, stream, executors, adapters, plan, costs, pool, overlaps=has_gpu_paths)
             resources.callback(runner.release)
             if grouped := grouped_with(plan.adapter_slots):
                 profile = Profile.of(checkpoint) if keeps_profile and settings.load_format != "dummy" else None
-                executors.add_gpu(grouped, kernels, plan.experts, profile, rates)
+                executors.add_gpu(
+                    grouped, kernels, plan.experts, profile, rates, *_expert_banks(pool, plan, link, group)
+                )
+                if plan.pool_bytes:
+                    pool.fill_with(cast(ResidentExperts, executors.resident), executors.staging)
+                runner.hold_for_start()
                 pull_share = settings.gpu_pull_share if group.leads else 0  # it comes out of the leader's post
                 executors.set_pulling(pull_share)
                 paths += _prepare_gpu_paths(settings, runner)
             elif device.type == "cuda":
                 paths.append("no CUDA graphs, resident experts or streamed prefill with --gpu-kernels torch")
+            runner.end_start()
+            paths += _resident_lines(runner)
         except torch.OutOfMemoryError:
             raise StartError(
                 "the GPU ran out of memory at the start; free it, or lower --chunked-prefill-size"
@@ -167,6 +190,23 @@ def _link(group: Group, address: str, device: torch.device, max_rows: int, resou
     if group.leads:
         group.agree(Descriptor(link.arena_fd))
     return link
+
+
+def _expert_banks(pool: Pool, plan: MemoryPlan, link: ExpertLink, group: Group) -> tuple[Tensor | None, Tensor]:
+    """The resident experts' bank, if it changes its size, and the staging buffers'."""
+    layout = link.layout
+    staging = pool.new_tensor(Use.STAGING, (2 * plan.experts.staging_slots, layout.expert_bytes), torch.uint8)
+    all_slots = -(-layout.layers * layout.experts // group.size)
+    return pool.new_bank(all_slots, layout.expert_bytes) if plan.pool_bytes else None, staging
+
+
+def _resident_lines(runner: Runner) -> list[str]:
+    if (resident := runner.executors.resident) is None:
+        return []
+    layout, each = runner.experts.layout, " on each rank" * (runner.group.size > 1)
+    share, size = resident.all_slots / (layout.layers * layout.experts), resident.nbytes / GIB
+    line = f"{resident.all_slots:,} resident experts ({share:.0%}, {size:.1f} GiB{each})"
+    return [f"up to {line}, which give way to requests" if runner.plan.pool_bytes else line]
 
 
 def shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str]:

@@ -59,10 +59,6 @@ class TPLeader(Runner):
         self.group.ask("unload_adapter", self._numbers.pop(adapter))
         super().unload_adapter(adapter)
 
-    def set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
-        self.group.tell("set_slot", slot, self._numbers[adapter] if adapter else None)
-        super().set_slot(slot, adapter)
-
     def advance(self, prefill: LayerwisePrefill) -> Outputs | None:
         self.group.tell("advance")
         return super().advance(prefill)
@@ -82,6 +78,10 @@ class TPLeader(Runner):
     def release(self) -> None:
         self._numbers.clear()
         super().release()
+
+    def _set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
+        self.group.tell("set_slot", slot, self._numbers[adapter] if adapter else None)
+        super()._set_slot(slot, adapter)
 
     def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Head:
         self.group.tell("compute", self._records(chunks), streamed_share, 0 if sampled is None else len(sampled))

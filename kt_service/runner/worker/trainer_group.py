@@ -1,6 +1,7 @@
 """A `torch.distributed` group that a trainer leads as rank 0, formed as SGLang and its trainers form it."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
@@ -16,6 +17,7 @@ from kt_service.common.records import GroupAddress, SentTensor
 
 CONNECT_PATIENCE = timedelta(seconds=60)
 PATIENCE = timedelta(seconds=300)  # for the other members, and for each tensor
+NCCL_BYTES = 512 << 20  # an allowance for the kernels and buffers that it takes at the first broadcast
 
 
 class Payload(NamedTuple):
@@ -36,7 +38,18 @@ class TrainerGroup:
         self._device = device if address.backend == "nccl" else torch.device("cpu")
         self._thread = ThreadPoolExecutor(1, "kt-trainer")
         self._group: Any = None
+        self._expected: deque[Payload] = deque()
         self.joined = self.submit(self._join, address, address.rank_offset + rank)
+
+    @property
+    def gpu_bytes(self) -> tuple[int, int]:
+        """The GPU memory for NCCL itself, and for the largest broadcast that is expected."""
+        if self._device.type != "cuda":
+            return 0, 0
+        return NCCL_BYTES, max((payload.size for payload in self._expected.copy()), default=0)
+
+    def expect(self, payloads: Sequence[Payload]) -> None:
+        self._expected.extend(payloads)
 
     def submit(self, work: Callable[..., None], *arguments: Any) -> Future[None]:
         return self._thread.submit(work, *arguments)
@@ -57,6 +70,9 @@ class TrainerGroup:
             raise StartError(f"the GPU has no room to receive {payload.size:,} bytes; {cure}") from None
         except RuntimeError as error:
             raise StartError(f"the broadcast failed ({_cause(error)}); destroy the group and form it again") from None
+        finally:
+            if self._expected:
+                self._expected.popleft()
 
     def discard(self, payloads: Sequence[Payload]) -> None:
         def receive_all() -> None:

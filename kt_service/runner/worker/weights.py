@@ -1,6 +1,6 @@
 """What each rank does in a weight update. Rank 0 is called between steps, and tells the others."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -20,19 +20,27 @@ from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.stream import Stream
+from kt_service.runner.worker.pool import Pool, Use
 from kt_service.runner.worker.trainer_group import Payload, TrainerGroup
 
 
 class RankWeights:
-    def __init__(self, loader: Loader, model: CausalLM, stream: Stream, executors: Executors) -> None:
+    def __init__(self, loader: Loader, model: CausalLM, stream: Stream, executors: Executors, pool: Pool) -> None:
         self._loader, self._model, self._stream, self._executors = loader, model, stream, executors
         self._ranks = group = loader.group
+        self._pool = pool
         self.checkpoint, self.ranks = loader.checkpoint, group.size
         self.trainers: dict[str, TrainerGroup] = {}  # by the group's name
         group.obey("rewrite", self._rewrite)
         group.obey("join", lambda fields: self.join(GroupAddress(*fields)))
         group.obey("leave", self.leave)
         group.obey("listen", lambda name, payloads: self.trainers[name].discard([Payload(*one) for one in payloads]))
+
+    @property
+    def gpu_needs(self) -> dict[Hashable, int]:
+        """What the trainers' groups take from the pool."""
+        sizes = [trainer.gpu_bytes for trainer in self.trainers.values()]
+        return {Use.CUDA: sum(own for own, _ in sizes), Use.RECEIVING: sum(sent for _, sent in sizes)}
 
     def rewrite(self, layer: int | None, weights: dict[str, StoredWeight]) -> None:
         """Replaces some weights of a layer, or with None, of the embedding and the head."""
@@ -57,6 +65,9 @@ class RankWeights:
 
     def have_followers_listen(self, name: str, payloads: list[Payload]) -> None:
         """A broadcast needs every member. They drop what they get, and later read their shards from rank 0's copy."""
+        self.trainers[name].expect(payloads)
+        with torch.inference_mode(), self._stream.current():
+            self._pool.need(self.gpu_needs)
         self._ranks.tell("listen", name, payloads)
 
     def close(self) -> None:

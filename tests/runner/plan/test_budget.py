@@ -115,7 +115,7 @@ def test_each_rank_plans_for_its_share(deepseek_v3, pretend_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     alone, shared = (budget(deepseek_v3, load_format="dummy", gpu_kernels="triton", tp_size=size) for size in (1, 4))
     assert 1 / 4 < shared.gpu(1)["other weights"] / alone.gpu(1)["other weights"] < 1 / 3  # some are not divided
-    assert shared.resident_experts == 4 * shared.plan.experts.resident_slots > 4 * alone.resident_experts
+    assert shared.resident_experts == 4 * shared.resident_slots > 4 * alone.resident_experts
     assert sum(shared.gpu(shared.plan.context_length).values()) < shared.free_gpu
     assert shared.ram(1)["routed experts"] == alone.ram(1)["routed experts"]
 

@@ -102,6 +102,13 @@ class SimulatedRunner:
         assert not any(slot in work.slots.values() for work in self.under_way)
         self.slots[slot] = loaded
 
+    def hold_pages(self, extents):
+        """As the pool may, it takes the memory of all other pages away at once."""
+        self.extents = extents
+        for pages in self._pages:
+            for key in [(group, number) for group, number in pages if number >= extents[group]]:
+                del pages[key]
+
     def launch(self, chunks, sampled):
         assert sum(chunk.num_tokens for chunk in chunks) <= self.cache_size.step_tokens
         work = self._begin(chunks, sampled)
@@ -184,7 +191,7 @@ class SimulatedRunner:
 
     def _compute_sub_batch(self, pages, group, parts):
         """A state is read and then written. Other pages are all written before any is read."""
-        size, count = group.page_tokens, self.cache_size.pages(group)
+        size, count = group.page_tokens, min(self.cache_size.pages(group), self.extents[group])
 
         def page(table, position):
             number = table[position // size if size else 0]
@@ -319,6 +326,7 @@ def simulation(
         resources=resources,
         new_pacer=new_pacer,
         nap_seconds=0,
+        compaction_steps=0 if is_thrifty else 3,
     )
     with closing(core):
         yield Simulation(core, worker)

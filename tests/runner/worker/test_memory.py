@@ -33,6 +33,8 @@ def plan(config):
         activations = 2048 * costs.row_bytes + costs.prefill_bytes(result.experts.prefill_tokens)
         experts = slots * costs.expert_bytes + result.experts.spare_bytes
         assert costs.cache_bytes(result.cache) + experts + activations <= free_gib * GIB
+        if result.pool_bytes:
+            assert costs.cache_bytes(result.cache) + experts + activations + costs.rounding_bytes <= result.pool_bytes
         return result
 
     return plan
@@ -75,15 +77,16 @@ def test_the_prefix_cache_gives_way_to_a_model_that_would_not_start(config):
     assert [plan.cache.keeps_prefixes for plan in plans] == [False, True]
 
 
-def test_experts_take_what_the_cache_and_the_streaming_leave(plan):
+def test_experts_share_a_pool_with_the_cache_and_the_streaming(plan):
     chosen = plan(20, "cuda", WITH_EXPERTS)
     assert chosen.context_length == 2048 < chosen.cache.tokens
     assert chosen.experts.staging_slots == 10 and chosen.experts.prefill_tokens == 32768
-    assert 60 < chosen.experts.resident_slots < LAYERS * EXPERTS
-    assert plan(20, "cuda", WITH_EXPERTS, kt_num_gpu_experts=0).cache.tokens > 2 * chosen.cache.tokens
+    assert 19.5 * GIB < chosen.pool_bytes < 20 * GIB
+    fixed = plan(20, "cuda", WITH_EXPERTS, kt_num_gpu_experts=0)
+    assert fixed.cache.tokens > 2 * chosen.cache.tokens and not fixed.pool_bytes
 
 
-def test_memory_for_very_few_experts_lengthens_the_prefill_instead(plan):
+def test_a_long_prefill_may_have_what_the_worst_case_leaves(plan):
     costs = replace(WITH_EXPERTS, prefill_bytes=lambda rows: rows * 50_000)
     chosen = plan(3.6, "cuda", costs, context_length=2048).experts
     assert chosen.resident_slots == 0 and chosen.prefill_tokens >= 12288
