@@ -1,0 +1,178 @@
+"""Results stay right while experts come and go by every way at once: pulls, offers, the host's copies and resizing."""
+
+import os
+import signal
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import cycle
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from kt_service._engine import record_spans
+from kt_service.common.errors import SidecarLostError
+from kt_service.common.records import Request, SamplingParams
+from kt_service.runner.offload import popularity
+from kt_service.runner.offload.resident import ResidentExperts
+from kt_service.sidecar.process import start_sidecar
+from tests.runner.weight_updates.training import from_disk, trained
+from tests.support.adapters import random_lora
+from tests.support.checkpoints import write_random_checkpoint
+from tests.support.loops import complete, load
+from tests.support.parity import RANDOM_BOUND, make_reference, our_logprobs, random_texts
+from tests.support.simulated_gpu import LateStream, every_gpu, gpu_loop, poisoned
+
+LAYERS, EXPERTS, SLOTS = 3, 7, 12
+SIZES = (12, 7, 7, 12, 0, 9, 3, 12)
+STEPS_AT_A_SIZE = 7  # which drifts against the reviews
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_random_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe")
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return make_reference(folder, random_texts((41, 17, 50, 33)))
+
+
+@pytest.fixture(autouse=True)
+def restless(tmp_path, monkeypatch):
+    """The host swaps at every review, whatever that gains."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(popularity, "MIN_GAIN", -np.inf)
+    monkeypatch.setattr(popularity, "KEPT_SHARE", 2)
+    monkeypatch.setattr("kt_service.runner.offload.resident.LATE_STEPS", 0)
+    monkeypatch.setattr(popularity, "SAMPLED_PAIRS", 2)
+    monkeypatch.setattr("kt_service.runner.offload.resident.BATCH_BYTES", 1)
+
+
+def assert_sound(core):
+    """The tables agree with each other, and each resident's slot holds its bytes."""
+    resident, arena = core.runner.executors.resident, core.experts.arena
+    core.runner.stream.synchronize()
+    owners, slot_of = resident.tables.owners.cpu().numpy(), resident.slot_of.cpu().numpy().ravel()
+    slots = np.flatnonzero(owners >= 0)
+    assert (slot_of[owners[slots]] == slots).all() and (slot_of >= 0).sum() == len(slots)
+    assert (slots < resident.slots).all()
+    layers = np.asarray(memoryview(arena)).reshape(LAYERS, -1)
+    for slot, (layer, expert) in zip(slots, zip(*np.divmod(owners[slots], EXPERTS), strict=True), strict=True):
+        stored = [layers[layer, at : at + size] for at, size in record_spans(arena.layout, expert)]
+        assert np.array_equal(resident.bank[slot].cpu(), np.concatenate(stored))
+
+
+@contextmanager
+def churning(gpu, folder, **options):
+    """A core whose bank changes size every few steps or layers. Slots without memory must keep their poison."""
+    usual = {"kt_num_gpu_experts": SLOTS // LAYERS, "gpu_pull_share": 0.4, "kt_gpu_prefill_token_threshold": 12}
+    usual |= {"skip_server_warmup": True, "cuda_graph_bs": [1, 4]}
+    with gpu_loop(gpu, folder, **usual | options) as core:
+        resident, step = core.runner.executors.resident, core.step
+        sizes = cycle(np.repeat(SIZES, STEPS_AT_A_SIZE).tolist())
+
+        def resize_and_step():
+            if not core.weights.is_busy and (slots := next(sizes)) != resident.slots:
+                assert (resident.bank[resident.slots :] == 0xFF).all()
+                with torch.inference_mode():
+                    resident.resize(slots)
+                    core.runner.stream.synchronize()
+                    poisoned(resident.bank[slots:])
+                assert_sound(core)
+            return step()
+
+        with patch.object(core, "step", resize_and_step):
+            yield core
+        assert_sound(core)
+
+
+@every_gpu
+def test_with_prompts_decodes_and_preemption(gpu, folder, reference):
+    with churning(gpu, folder, max_total_tokens=112, chunked_prefill_size=16) as core:
+        for mode in ("decode batched", "prefill alone", "mixed batched"):
+            assert reference.ratio(core, mode) <= RANDOM_BOUND, mode
+        resident = core.runner.executors.resident
+        assert core.stats().preemptions and resident.swaps and resident.reviewed.pulled
+        assert core.runner.executors.streamed_experts
+
+
+@every_gpu
+def test_with_an_adapter_a_weight_update_and_a_killed_sidecar(gpu, folder, reference, tmp_path):
+    lora, texts, sidecars = random_lora(folder, 4), reference.texts[:2], []
+    adapted = make_reference(lora.save_merged(tmp_path / "merged"), texts)
+    updated = make_reference(new := trained(folder, tmp_path / "new"), texts)
+
+    def start(*arguments):
+        sidecars.append(start_sidecar(*arguments))
+        return sidecars[0]
+
+    with patch("tests.support.loops.start_sidecar", start), churning(gpu, folder) as core:
+        load(core, "tuned", lora.save(tmp_path / "adapter"))
+        errors = our_logprobs(core, texts, "decode batched", "tuned") - adapted.exact
+        assert errors.abs().mean() <= RANDOM_BOUND * adapted.bf16_error
+
+        from_disk(core, new)
+        assert_sound(core)
+        core.add(Request("lost", texts[0], SamplingParams(max_tokens=99, ignore_eos=True)))
+        for _ in range(9):
+            core.step()
+        os.kill(sidecars[0].pid, signal.SIGKILL)
+        with pytest.raises(SidecarLostError):
+            while not core.idle:
+                core.step()
+        assert sidecars[0].restart()
+        core.reattach(sidecars[0].address)
+        assert updated.ratio(core, "decode batched") <= RANDOM_BOUND
+
+
+@every_gpu
+def test_shrinking_keeps_the_best_and_growing_brings_the_next_best(gpu, folder, monkeypatch):
+    monkeypatch.setattr("kt_service.runner.offload.resident.BATCH_BYTES", 1 << 30)
+    monkeypatch.setattr(popularity, "MIN_GAIN", np.inf)
+    with gpu_loop(gpu, folder, kt_num_gpu_experts=4, skip_server_warmup=True, disable_cuda_graph=True) as core:
+        resident, ranks = core.runner.executors.resident, np.random.default_rng(0).permutation(LAYERS * EXPERTS)
+        with torch.inference_mode():
+            resident.reset(ranks.reshape(LAYERS, EXPERTS) / 99)
+            for slots in (5, 9):
+                resident.resize(slots)
+                for _ in range(20):
+                    core.runner.poll()
+                    core.runner.executors._copier.stream.synchronize()
+                assert_sound(core)
+                assert (resident.slot_of.flatten() >= 0).tolist() == (ranks >= LAYERS * EXPERTS - slots).tolist()
+
+
+@every_gpu
+@pytest.mark.parametrize("threshold", [0, 2], ids=["on the CPU", "streamed"])
+def test_a_prompt_warms_the_cache_for_its_answer(gpu, tmp_path, threshold, monkeypatch):
+    """A prompt of one repeated token chooses the same expert of each layer throughout."""
+    monkeypatch.setattr("kt_service.runner.offload.resident.BATCH_BYTES", 1 << 30)
+    monkeypatch.setattr(popularity, "MIN_GAIN", 0.02)
+    folder = write_random_checkpoint(tmp_path / "model", "qwen3_moe", num_experts_per_tok=1)
+    options = {"kt_num_gpu_experts": 1, "kt_gpu_prefill_token_threshold": threshold, "disable_cuda_graph": True}
+    with gpu_loop(gpu, folder, skip_server_warmup=True, **options) as core:
+        resident, request = core.runner.executors.resident, Request("a", [7] * 60, SamplingParams(max_tokens=0))
+        complete(core, request)
+        for _ in range(0 if threshold else 20):
+            core.runner.poll()
+            core.runner.stream.synchronize()
+        with torch.inference_mode():
+            before = resident._read()
+            complete(core, replace(request, id="b"))
+            assert before.hits < before.choices == resident._read().hits - before.hits
+        assert bool(resident.swaps) != bool(threshold)
+
+
+@pytest.mark.parametrize("fault", ["publishes early", "keeps the slots open"])
+def test_the_simulation_notices_a_careless_copy(folder, reference, monkeypatch, fault):
+    if fault == "publishes early":
+        wait = LateStream.wait_event
+        monkeypatch.setattr(LateStream, "wait_event", lambda own, event: type(own) is LateStream or wait(own, event))
+        monkeypatch.setattr(ResidentExperts, "_publish_if_copied", ResidentExperts._publish)
+    else:
+        assign = ResidentExperts._assign
+        monkeypatch.setattr(ResidentExperts, "_assign", lambda own, at, new: np.ndim(new) and assign(own, at, new))
+    with pytest.raises(AssertionError), churning("simulated", folder, kt_gpu_prefill_token_threshold=0) as core:
+        assert reference.ratio(core, "decode batched") <= RANDOM_BOUND
