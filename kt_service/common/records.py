@@ -126,6 +126,8 @@ class CoreStats:
     cache_tokens: int = 0  # what the KV cache can hold
     used_tokens: int = 0  # of those, in pages of running requests
     retained_tokens: int = 0  # and in pages that only the prefix cache keeps
+    resident_slots: int = 0  # the experts that the GPUs have room for now
+    resident_bytes: int = 0
     weight_version: str = FIRST_WEIGHT_VERSION
     model_path: str = ""  # of the last update from disk
     is_paused: bool = False

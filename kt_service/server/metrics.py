@@ -21,6 +21,8 @@ GAUGES = {
     "cache_tokens": ("cache_capacity_tokens", "Tokens that the KV cache can hold"),
     "used_tokens": ("cache_used_tokens", "Tokens in pages of running requests"),
     "retained_tokens": ("cache_retained_tokens", "Tokens in pages that only the prefix cache keeps"),
+    "resident_slots": ("resident_slots", "Routed experts that the GPUs have room for now"),
+    "resident_bytes": ("resident_bytes", "GPU memory that those take"),
 }
 COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens of the requests that have begun"),

@@ -114,10 +114,10 @@ class Script:
         self.status = server.http.get("/status").json() | {"name": "large", "dram_bytes_per_second": 200e9}
         self.status["runner"]["device"] = "cuda"
         self.status["counts"] = dict.fromkeys(self.status["counts"], 0) | {"cache_tokens": 1000, "used_tokens": 250}
-        self.status["counts"] |= {"running": 2, "most_running": 64}
+        self.status["counts"] |= {"running": 2, "most_running": 64, "resident_slots": 3400, "resident_bytes": 5.7e9}
         self.each_second = {"generated_tokens": 40, "prefilled_tokens": 700, "timed_steps": 20, "timed_tokens": 40}
         self.each_second |= {"timed_seconds": 1, "timed_engine_seconds": 0.75, "timed_handoff_seconds": 0.01}
-        self.each_second |= {"timed_engine_bytes": 120e9}
+        self.each_second |= {"timed_engine_bytes": 120e9, "expert_choices": 9000, "resident_hits": 7200}
         self.reply = []
         tab.page.route("**/status", self._tick)
         tab.page.route("**/status/experts", self._routing)
@@ -171,6 +171,7 @@ def test_with_a_key_it_chats_through_an_adapter_and_shows_the_time(tab, managed)
     for part in ("experts", "runner", "handoff"):
         tab.shows(f"#{part}-time", re.compile(r"^[\d.]+ [mµ]?s$"))
     tab.shows("#heat-summary", re.compile(r"3 layers of 7 experts, chosen [1-9].* All are in RAM"))
+    assert tab.page.is_hidden("#hit-rate-tile")
     tab.look("cpu")
 
 
@@ -227,6 +228,7 @@ def test_the_figures_follow_from_the_counts(tab, server):
     expected = {"output-rate": "40", "prefill-rate": "700", "cache": "25%", "step-time": "50 ms"}
     expected |= {"step-rate": "20 tokens/s in each of 2 streams", "experts-time": "37.5 ms", "experts-share": "75%"}
     expected |= {"runner-time": "12 ms", "handoff-time": "0.5 ms", "limit-time": "30 ms", "limit-share": "60%"}
+    expected |= {"hit-rate": "80%", "hit-rate-note": "room for 3,400 experts, in 5.7 GB"}
     expected["time-note"] = re.compile("6 GB of experts in each, at 160 GB/s: 80% of the 200 GB/s")
     for name, text in expected.items():
         tab.shows(f"#{name}", text)

@@ -97,7 +97,10 @@ class Meter:
                 self._sidecar_counts = self._link.stats()
             self._sidecar_asked_at = time.monotonic()
         resident = self._executors.resident
+        slots = resident.all_slots if resident else 0
         return {
+            "resident_slots": slots,
+            "resident_bytes": slots * self._link.expert_bytes,
             "expert_choices": resident.reviewed.choices if resident else 0,
             "resident_hits": resident.reviewed.hits if resident else 0,
             "engine_bytes": self._sidecar_counts["expert_reads"] * self._link.expert_bytes,

@@ -114,8 +114,9 @@ def test_a_start_takes_the_counts_and_reports_the_hits_of_its_set(gpu, folder, t
         assert core.stats().expert_choices == 0
         reroute(core.runner, lambda layer, ids: torch.arange(2, 7).to(ids).repeat(len(ids), 1))
         complete(core, Request("a", [1, 2, 3], SamplingParams(max_tokens=24, ignore_eos=True)))
-        stats = core.stats()
+        stats, expert_bytes = core.stats(), core.experts.expert_bytes
     assert 15 * stats.resident_hits == 2 * stats.expert_choices > 0
+    assert (stats.resident_slots, stats.resident_bytes) == (3, 3 * expert_bytes)
 
 
 def test_a_strategy_without_resident_experts_is_named(folder, capsys):

@@ -1,6 +1,6 @@
-// The four tiles: each has a figure for now, and its last two minutes.
+// The tiles: each has a figure for now, and its last two minutes.
 
-import { byId, percent, rounded, whole, write } from "./show.js";
+import { byId, percent, rounded, size, whole, write } from "./show.js";
 
 const PAST_SECONDS = 120;
 const SHORTEST_PLOT_SECONDS = 10;
@@ -24,6 +24,7 @@ export function showRates({ seconds, counts }) {
     "prefill-rate": rate("prefilled_tokens"),
     running: counts.running,
     cache: counts.used_tokens / (counts.cache_tokens || 1),
+    "hit-rate": rate("expert_choices") > 0 ? rate("resident_hits") / rate("expert_choices") : undefined,
   };
   samples.push({ seconds, counts, figures });
 
@@ -32,6 +33,8 @@ export function showRates({ seconds, counts }) {
   showTile("prefill-rate", rounded, `${cached} of prompt tokens were cached`);
   showTile("running", whole, `${whole(counts.waiting)} waiting; room for ${whole(counts.most_running)} at once`);
   showTile("cache", percent, `${whole(counts.used_tokens)} of ${whole(counts.cache_tokens)} tokens`, 1);
+  showTile("hit-rate", percent, `room for ${whole(counts.resident_slots)} experts, in ${size(counts.resident_bytes)}`, 1);
+  byId("hit-rate-tile").hidden = !counts.resident_slots && !counts.expert_choices;
 }
 
 function showTile(id, format, note, full) {
