@@ -65,7 +65,7 @@ class Swapper:
         gains = scores.ravel()[incoming] - scores.ravel()[owners[slots]]
         sampled = min(SAMPLED_PAIRS, np.count_nonzero(gains > 0))
         self._pairs, self._gain = np.stack([incoming, owners[slots]])[:, :sampled], float(gains[:sampled].sum())
-        count = max(0, min(most, int(self._allowance), np.count_nonzero(self.trust * gains > MIN_GAIN)))
+        count = max(0, min(most, int(self._allowance), int(np.sum(self.trust * gains > MIN_GAIN))))
         self._allowance -= count
         return Swaps(np.sort(incoming[:count]), np.sort(slots[:count]))
 

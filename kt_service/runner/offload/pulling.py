@@ -77,7 +77,7 @@ class PullTuner:
         entries, seconds = entries[is_timed], seconds[is_timed]
         bands, misses = self._bands[entries[:, MISSES]], entries[:, MISSES]
         levels = np.rint(entries[:, PULLED] * np.minimum(1, LEVELS / misses)).astype(int)
-        for band in np.flatnonzero(np.bincount(bands) > 1):
+        for band in np.flatnonzero(np.bincount(bands) > 1).tolist():
             own = bands == band
             self._compare(band, entries[own, LAYER], levels[own], seconds[own], misses[own])
 
