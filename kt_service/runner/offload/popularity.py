@@ -42,7 +42,7 @@ class Swapper:
 
     @property
     def trust(self) -> float:
-        return min(1.0, self._gained / self._promised)
+        return min(max(self._gained / self._promised, 0.0), 1.0)
 
     def observe(self, chosen: np.ndarray, misses: int, pulled: int) -> None:
         """Takes in what has happened since the last review. `chosen` is [layers, experts]."""
