@@ -50,7 +50,7 @@ class EngineCore:
     resources: ExitStack  # closes the parts
     new_pacer: Callable[[], PrefillPacer] = PrefillPacer
     nap_seconds: float = NAP_SECONDS
-    compaction_steps: int = 0  # between two looks for gaps among the pages; 0: those cost nothing
+    compaction_steps: int = 0  # 0: never, since nothing else could use the memory
 
     def __post_init__(self) -> None:
         self._under_way: Outputs | None = None  # the step that the device is still computing
@@ -172,9 +172,11 @@ class EngineCore:
             self.runner.copy_pages(copies)
 
     def _compact(self) -> None:
+        """Now and then, frees the memory of idle LoRA slots and of the gaps among the pages."""
         self._steps += 1
         if self.compaction_steps and self._steps % self.compaction_steps == 0:
-            self._prepare()  # a page may have been taken for a step that has not come yet
+            self.scheduler.vacate_idle_slots()
+            self._prepare()  # which also gives memory to pages that no step has used yet
             if copies := self.scheduler.compact():
                 self.runner.copy_pages(copies)
 

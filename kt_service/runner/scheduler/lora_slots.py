@@ -18,7 +18,8 @@ class LoRARef:
 @dataclass
 class LoRASlot:
     number: int  # from 1, since 0 means the base model
-    adapter: LoRARef | None = None  # it stays after its last sequence, until another needs the slot
+    adapter: LoRARef | None = None  # it stays after its last sequence, until another needs the slot or it has idled
+    was_used: bool = False  # since the last `vacate_idle`
     users: int = 0  # sequences that run or have a step under way
     turn_ends: int = 0  # the number of the first request that came after the turn began
 
@@ -48,13 +49,20 @@ class LoRASlotPool:
 
     def release(self, number: int) -> None:
         slot = next(slot for slot in self._slots if slot.number == number)
-        slot.users -= 1
+        slot.users, slot.was_used = slot.users - 1, True
         self._slots.remove(slot)
         self._slots.append(slot)
 
     def forget(self, adapter: LoRARef) -> None:
         if (slot := self._slot_for(adapter)) and slot.adapter is adapter:
             slot.adapter = self._changes[slot.number] = None
+
+    def vacate_idle(self) -> None:
+        """Empties the slots that nobody has used since the last call."""
+        for slot in self._slots:
+            if slot.adapter and not (slot.users or slot.was_used):
+                self.forget(slot.adapter)
+            slot.was_used = False
 
     def take_changes(self) -> dict[int, LoRARef | None]:
         """What the runner has yet to put in each slot that has changed."""

@@ -144,6 +144,9 @@ class Scheduler:
     def take_restores(self) -> list[PageCopy]:
         return self._prefixes.take_restores()
 
+    def vacate_idle_slots(self) -> None:
+        self._lora_slots.vacate_idle()
+
     def compact(self) -> list[PageCopy]:
         """Moves high pages into the gaps below. Call it when every chunk is launched, and no long prefill runs."""
         return self.allocator.compact(self._running, self._unsettled.values())

@@ -116,19 +116,18 @@ class Pool:
 
     def need(self, amounts: Mapping[Hashable, int]) -> None:
         """Makes sure that the work which is queued next has that much. Other uses keep what they have."""
-        is_short = False
+        lacking = []
         for use, amount in amounts.items():
             if use in self._needs and (self._cache or use is Use.CUDA):
                 need = self._needs[use]
                 need.now = amount
                 if amount >= need.peak:
                     need.peak, need.since = amount, self._steps
-                is_short |= amount > self._held[use]
-        if is_short:
-            if self._given_back_at is not None:
-                has_paid, self._given_back_at = self._steps - self._given_back_at >= PAYING_STEPS, None
-                patience = self._patience // 2 if has_paid else self._patience * 2
-                self._patience = min(max(patience, PATIENCE_STEPS), MAX_PATIENCE_STEPS)
+                if amount > self._held[use]:
+                    lacking.append(use)
+        if any(isinstance(use, Use) for use in lacking):  # pages grow whatever the pool does
+            self._learn_patience()
+        if lacking:
             self._order({use: max(held, self._needs[use].peak) for use, held in self._held.items()}, False)
 
     def poll(self) -> None:
@@ -149,6 +148,12 @@ class Pool:
     @property
     def _peaks(self) -> dict[Hashable, int]:
         return {use: need.peak for use, need in self._needs.items()}
+
+    def _learn_patience(self) -> None:
+        if self._given_back_at is not None:
+            has_paid, self._given_back_at = self._steps - self._given_back_at >= PAYING_STEPS, None
+            patience = self._patience // 2 if has_paid else self._patience * 2
+            self._patience = min(max(patience, PATIENCE_STEPS), MAX_PATIENCE_STEPS)
 
     def _add_region(self, rows: Rows, shape: tuple[int, ...], dtype: torch.dtype, piece_bytes: int) -> Tensor:
         row_bytes = math.prod(shape[1:]) * dtype.itemsize

@@ -120,7 +120,7 @@ class Runner:
 
     def hold_pages(self, extents: Mapping[CacheGroup, int]) -> None:
         """Gives memory to so many of each group's first pages. Call it before the copies and the step that use them."""
-        self._need({**extents})
+        self._need(dict(extents.items()))
 
     def launch(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Head:
         """Queues a step's layers. `sampled` is from the step that is under way. Then come `sample` and `collect`."""

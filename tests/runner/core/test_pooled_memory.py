@@ -100,7 +100,7 @@ def test_experts_may_go_between_the_layers_of_a_long_prefill(gpu, folder):
     assert output.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=0.08)
 
 
-def test_an_adapter_takes_memory_from_its_first_request_until_it_is_unloaded(gpu, folder, tmp_path):
+def test_an_adapter_takes_memory_only_while_requests_use_it(gpu, folder, tmp_path):
     loras = {name: random_lora(folder, rank, seed=rank) for name, rank in (("low", 3), ("high", 20))}
     with pooled_loop(gpu, folder, SLOTS) as core:
         for name, lora in loras.items():
@@ -110,10 +110,12 @@ def test_an_adapter_takes_memory_from_its_first_request_until_it_is_unloaded(gpu
             merged = make_reference(lora.save_merged(tmp_path / f"{name}-merged"), TEXTS[1:])
             with taking(core, [name, name]):
                 assert merged.ratio(core, "mixed batched") <= RANDOM_BOUND
-        assert slots_in_a_short_answer(core) < core.sizes[0] or gpu == "cuda"  # there, both fit in the first piece
-        for name in loras:
-            unload(core, name)
+        with taking(core, list(loras)):
+            complete(core, request("0", [7], 8), request("1", [7], 8))
+        assert core.sizes[-1] < core.sizes[0] or gpu == "cuda"  # there, both fit in the first piece
         assert slots_in_a_short_answer(core) == core.sizes[0]
+        assert merged.ratio(core, "prefill batched", "high") <= RANDOM_BOUND
+        unload(core, "high")
 
 
 def test_experts_that_come_back_after_a_weight_update_are_the_new_ones(gpu, folder, tmp_path):

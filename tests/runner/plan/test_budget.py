@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+from dataclasses import replace
 from types import FunctionType, ModuleType
 
 import pytest
@@ -166,3 +167,29 @@ def test_an_llm_refuses_before_it_starts_a_sidecar(deepseek_v3, monkeypatch):
     monkeypatch.setattr("kt_service.client.llm.start_sidecar", None)
     with pytest.raises(StartError, match="the runner and the server need"):
         LLM(deepseek_v3, load_format="dummy", device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "gpu_memory", "cached_gib", "context", "requests"),
+    [("qwen3.5-35b", "int4", 12, 5.5, 45104, 20), ("qwen3-30b", "int8", 24, 18, 40960, 64)],
+)
+def test_experts_have_what_requests_leave_of_a_small_gpu(
+    tmp_path, pretend_gpu, monkeypatch, shape, format, gpu_memory, cached_gib, context, requests
+):
+    def with_table_in_ram(checkpoint, *arguments):
+        meta, size = (
+            meta_model(checkpoint, *arguments),
+            2 * checkpoint.config.vocab_size * checkpoint.config.hidden_size,
+        )
+        return replace(meta, weight_bytes=meta.weight_bytes - size, table_bytes=size)
+
+    monkeypatch.setattr("kt_service.runner.plan.budget.meta_model", with_table_in_ram)
+    shutil.copy(SHAPES[shape], tmp_path / "config.json")
+    pretend_ram(monkeypatch, 100 * GIB)
+    pretend_gpu(79)
+    planned = budget(tmp_path, load_format="dummy", gpu_kernels="triton", expert_format=format, gpu_memory=gpu_memory)
+    in_decode, in_prompt = planned.resident_slots * planned.costs.expert_bytes, planned.gpu(context)
+    assert in_decode > cached_gib * GIB > in_prompt["resident experts"]
+    assert planned.plan.context_length >= context and planned.plan.cache.running >= requests
+    assert (gpu_memory - 0.1) * GIB < sum(in_prompt.values()) <= gpu_memory * GIB
+    assert 0 < planned.resident_experts_beside_prefixes < planned.resident_experts
