@@ -11,11 +11,11 @@ from kt_service.runner.offload.copier import Copier
 from kt_service.runner.offload.stream import Stream, until
 
 MAX_CHOICES = 8  # for each expert, on average. With many more, an expert needs two tiles, and crosses twice
-REVIEW_STEPS = 4
-FIRST_SHARE = 0.25  # until there are timings. It is near the best for both six cores on PCIe 4 and 15 on PCIe 5
+REVIEW_STEPS = 8
+FIRST_SHARE = 0.25  # until there are timings. It is near the best for 15 cores on PCIe 5
 LEVELS = 16  # up to this many misses, a level is a number of pulls. Beyond, it is so many sixteenths of them
-NOISE = 0.1  # of one layer's time
-MEMORY = 0.995  # of the evidence, at each review that adds to it
+NOISE = 0.15  # of one layer's time
+MEMORY = 0.99  # of the evidence, at each review that adds to it
 MIN_TRIAL, MAX_TRIAL = 0.01, 0.25  # the share of the layers that try each neighbour of the best level
 OFFSET_RATE = 0.2
 MIN_GAIN = 0.03
@@ -154,9 +154,10 @@ class Pulling:
 
     def _follow_timings(self) -> Iterator[None]:
         while True:
+            yield from [None] * 2  # so that no step waits for the resident set's review as well
             log = self._stream.download(self._log).numpy()
             self.forget_timings()
             yield from until(self._stream.record_event())
             self._tuner.observe(log[1 : 1 + log[0, 0]])
             self._stream.write(self._table, self._tuner.table())
-            yield from [None] * (REVIEW_STEPS - 1)
+            yield from [None] * (REVIEW_STEPS - 3)

@@ -75,7 +75,7 @@ def test_a_prompt_moves_the_rates_as_far_as_its_tokens_would(tables):
     tables.learn(range(1, 3))
     assert tables.rates[:, 2, 0].tolist() == pytest.approx([1, 0.5])
     assert tables.rates[:, 2, 8].tolist() == pytest.approx([0, 0.45], abs=1e-6)
-    assert tables.rates[1, 1, 7] == pytest.approx(0.3) and not tables.counts.any()
+    assert tables.rates[1, 1, 7].item() == pytest.approx(0.3) and not tables.counts.any()
 
 
 def test_the_kernels_follow_the_reference_through_many_steps(triton_device, monkeypatch):

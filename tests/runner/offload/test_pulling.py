@@ -37,15 +37,15 @@ def serve(tuner, machine, choices, miss_rate, reviews):
 @pytest.mark.parametrize(("choices", "miss_rate"), [(8, 0.2), (8, 1), (128, 0.5)])
 def test_it_soon_comes_close_to_the_best(machine, choices, miss_rate):
     tuner = PullTuner(LAYERS, EXPERTS)
-    serve(tuner, machine, choices, miss_rate, reviews=40)
-    assert serve(tuner, machine, choices, miss_rate, reviews=20) < 1.05
+    serve(tuner, machine, choices, miss_rate, reviews=25)
+    assert serve(tuner, machine, choices, miss_rate, reviews=10) < 1.05
 
 
 def test_it_follows_a_machine_that_changes():
     tuner = PullTuner(LAYERS, EXPERTS)
-    serve(tuner, "many cores", 8, 1, reviews=100)
+    serve(tuner, "many cores", 8, 1, reviews=50)
     assert tuner.best()[8] == 1
-    serve(tuner, "few cores", 8, 1, reviews=300)
+    serve(tuner, "few cores", 8, 1, reviews=150)
     assert tuner.best()[8] == 6
 
 
