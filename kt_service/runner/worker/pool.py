@@ -18,7 +18,7 @@ from kt_service.runner.worker.memory import LARGE_PIECE_BYTES, PIECE_BYTES, Memo
 
 MIN_RETURN_BYTES = 96 << 20  # less is not worth a pause
 # How long memory stays unused before it goes back. That doubles each time it is needed again too soon to have paid.
-PATIENCE_STEPS, MAX_PATIENCE_STEPS, PAYING_STEPS = 8, 256, 32
+PATIENCE_STEPS, MAX_PATIENCE_STEPS, PAYING_STEPS = 2, 256, 32
 PAGE_PATIENCE_STEPS = 48  # a decode takes a snapshot and drops one every 16 steps
 
 

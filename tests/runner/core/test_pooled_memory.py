@@ -21,7 +21,7 @@ from tests.support.adapters import random_lora
 from tests.support.checkpoints import write_checkpoint, write_random_checkpoint
 from tests.support.loops import complete, load, running_loop, unload
 from tests.support.parity import RANDOM_BOUND, make_reference, our_logprobs, random_texts
-from tests.support.simulated_gpu import simulated_gpu
+from tests.support.simulated_gpu import gpu_loop, simulated_gpu
 
 SLOTS = 16  # of 21 experts
 TEXTS = random_texts((30, 45, 100))
@@ -78,7 +78,7 @@ def test_preemption_beside_a_long_prefill(gpu, folder, monkeypatch):
     monkeypatch.setattr(pace, "LONGEST_GAP_SECONDS", 0)
     monkeypatch.setattr(pace, "PREFILL_SHARE", 0)
     requests = [request(str(n), text, 70 - 20 * n) for n, text in enumerate(TEXTS)]
-    with running_loop(folder) as plain:
+    with gpu_loop(gpu, folder, skip_server_warmup=True, disable_cuda_graph=True) as plain:
         expected = complete(plain, *requests)
     with pooled_loop(gpu, folder, SLOTS, max_total_tokens=256) as core:
         assert_alike(complete(core, *requests), expected)

@@ -93,7 +93,7 @@ def test_a_model_fills_gpu_memory_and_never_passes_it(monkeypatch):
     read, peaks, resize = own_memory_reader(GPU), [], device_memory.GpuRegion.resize
     monkeypatch.setattr(device_memory.GpuRegion, "resize", lambda *args: (resize(*args), peaks.append(read())))
     bound = read() / GIB + 3  # earlier tests have left kernels loaded
-    settings = Settings(model="", expert_format="int8", gpu_memory=bound, max_running_requests=2)
+    settings = Settings(model=None, expert_format="int8", gpu_memory=bound, max_running_requests=2)
     with shaped(settings, "qwen3-30b", 5) as settings, trial_core(settings, find_servable_model(settings)) as core:
         resident = core.runner.executors.resident
         most = resident.nbytes

@@ -181,4 +181,4 @@ def test_gpu_memory_caps_what_is_free_and_counts_the_weights():
     weights = torch.empty(GIB, dtype=torch.uint8, device=device)
     assert 0 < before < 4 * GIB
     assert free_bytes(device, settings) == before - weights.nbytes
-    assert free_bytes(device, settings, page_tables=GIB) == before - 2 * GIB
+    assert free_bytes(device, settings, beyond_allowance=GIB) == before - 2 * GIB

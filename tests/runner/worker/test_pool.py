@@ -108,7 +108,7 @@ def test_memory_that_is_soon_needed_again_stays_longer_until_the_answers_grow():
             rig.step(count=answer_steps)
         return rig.pool.changes - before
 
-    assert changes_in_turns(20) == 5 and changes_in_turns(20) == 0
+    assert changes_in_turns(20) == 9 and changes_in_turns(20) == 0
     assert changes_in_turns(100) == 19
     rig.step(PROMPT)
     rig.step(count=PATIENCE_STEPS)
