@@ -79,6 +79,7 @@ class Budget:
     costs: Costs
     free_gpu: int  # before the start
     max_pool_bytes: int  # with which the GPU's other users keep some room
+    prompt_tokens: int = 0  # of a prompt for which the pool has lent memory; 0: a short context decodes
 
     @property
     def on_gpu(self) -> bool:
@@ -86,7 +87,9 @@ class Budget:
 
     @cached_property
     def resident_slots(self) -> int:
-        """How many experts are resident on each rank while one request with a short context decodes."""
+        """How many experts are resident on each rank, beside one request."""
+        if self.prompt_tokens and self.plan.pool_bytes:
+            return self.gpu(self.prompt_tokens)["resident experts"] // self.costs.expert_bytes
         return self._slots_beside(self._mapped_bytes(SHORT_PROMPT), self._temporary_bytes(1))
 
     @property

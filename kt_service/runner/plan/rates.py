@@ -3,7 +3,7 @@
 Routing is taken as uniform. Real text chooses some experts more often, so resident ones do better than this says.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -51,6 +51,8 @@ class Forecast:
         return 1 / sum(self.token_seconds(context).values())
 
     def prefill_rate(self, length: int) -> float:
+        if self.budget.plan.pool_bytes and self.budget.prompt_tokens != length:  # the prompt displaces experts
+            return replace(self, budget=replace(self.budget, prompt_tokens=length)).prefill_rate(length)
         plan = self.budget.plan
         streams = self.switch.point is not None and length >= self.switch.point
         tokens = min(length, max(plan.experts.prefill_tokens * streams, plan.cache.step_tokens))

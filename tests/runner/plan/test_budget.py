@@ -192,4 +192,5 @@ def test_experts_have_what_requests_leave_of_a_small_gpu(
     assert in_decode > cached_gib * GIB > in_prompt["resident experts"]
     assert planned.plan.context_length >= context and planned.plan.cache.running >= requests
     assert (gpu_memory - 0.1) * GIB < sum(in_prompt.values()) <= gpu_memory * GIB
+    assert replace(planned, prompt_tokens=context).resident_share < 0.8 * planned.resident_share
     assert 0 < planned.resident_experts_beside_prefixes < planned.resident_experts
