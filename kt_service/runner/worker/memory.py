@@ -15,6 +15,7 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
+from kt_service.runner.layers.moe import MLP_TOKENS
 from kt_service.runner.offload.executors import ExpertPlan
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize
 
@@ -63,7 +64,7 @@ class Costs:
     def headroom(self, tokens: int, step_tokens: int) -> int:
         """What the pool leaves to torch for a pass over so many tokens, whose mixers take `step_tokens` at a time."""
         tokens = max(tokens, min(SMALL_STEP_TOKENS, step_tokens))
-        estimate = min(tokens, step_tokens) * self.row_bytes + self.prefill_bytes(tokens)
+        estimate = min(tokens, max(step_tokens, MLP_TOKENS)) * self.row_bytes + self.prefill_bytes(tokens)
         return int((1 + SLACK_SHARE) * estimate) + SLACK_BYTES
 
     def logits_bytes(self, requests: int, scores: bool) -> int:
