@@ -187,6 +187,25 @@ class TorchBackend:
         """Gives `sigmoid(gate) * shared + routed` in shared's memory. All are FP32, and gate is [tokens, 1]."""
         return (shared if gate is None else shared.mul_(gate.sigmoid())).add_(routed)
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x is BF16 and gate FP32, both [tokens, width]."""
+        return gate.sigmoid().mul_(x).bfloat16()
+
+    def self_attention(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        head_norms: Tensor | None,
+        eps: float,
+        scoring: AttentionScoring,
+        batch: PagedBatch,
+        cache: KVPages,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        """`rope_and_cache`, `attention`, and then `sigmoid_gate` if there is a gate."""
+        out = self.attention(self.rope_and_cache(qkv, cos_sin, head_norms, eps, batch, cache), scoring, batch, cache)
+        return out if gate is None else self.sigmoid_gate(out, gate)
+
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
     ) -> Tensor:

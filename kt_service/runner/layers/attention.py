@@ -7,7 +7,6 @@ from torch.nn.functional import rms_norm
 
 from kt_service.checkpoint.formats import PANEL_ROWS, Matrix
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.delta_net import sigmoid_gate
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages
 from kt_service.runner.layers.basic import Linear
 from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
@@ -41,15 +40,15 @@ class Attention(Mixer):
         qkv = load.linear(*(f"{name}.{part}" for part in load.family.qkv_parts), bias=load.config.qkv_bias)
         return qkv, load.linear(f"{name}.{load.family.out_part}", bias=load.config.out_bias)
 
-    def _attend(self, qkv: Tensor, batch: ForwardBatch) -> Tensor:
-        kernels, config, paged = self._kernels, self._config, batch.paged[self._group]
+    def _attend(self, qkv: Tensor, batch: ForwardBatch, gate: Tensor | None = None) -> Tensor:
+        config, paged, angles = self._config, batch.paged[self._group], batch.angles(self._rope)
         cache = KVPages(self._keys.pages, self._values.pages)
         if self._whole_norms:
             self._norm_across_heads(qkv)
         if config.qkv_limit:
             qkv.clamp_(-config.qkv_limit, config.qkv_limit)
-        q = kernels.rope_and_cache(qkv, batch.angles(self._rope), self._head_norms, config.norm_eps, paged, cache)
-        return kernels.attention(q, self._scoring, paged, cache)
+        norms, eps = self._head_norms, config.norm_eps
+        return self._kernels.self_attention(qkv, angles, norms, eps, self._scoring, paged, cache, gate)
 
     def _norm_across_heads(self, qkv: Tensor) -> None:
         ranks, eps, (q_weight, k_weight) = self._ranks, self._config.norm_eps, self._whole_norms
@@ -69,13 +68,12 @@ class GatedAttention(Attention):
 
     def __init__(self, load: Loader, layer: int) -> None:
         super().__init__(load, layer)
-        self._gate = load.kernels.operation(sigmoid_gate)
         self._gate_width = load.config.num_heads * load.config.head_dim
         self.row_bytes += 12 * self._gate_width
 
     def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         qkv, gate = self._qkv(x, batch.lora_slots).tensor_split([-self._gate_width], 1)
-        return self._out(self._gate(self._attend(qkv, batch), gate), batch.lora_slots)
+        return self._out(self._attend(qkv, batch, gate), batch.lora_slots)
 
     def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
         """The gates' rows move to the end, so that q, k and v lie as in any attention."""

@@ -10,7 +10,7 @@ from kt_service.runner.kernels.gpu import attention, prefill_attention
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, AttentionScoring, KVPages, TorchBackend
 from kt_service.runner.scheduler.groups import SPARE_PAGE
-from tests.runner.kernels.batches import batch_of
+from tests.runner.kernels.batches import batch_of, random_angles
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
 
 TORCH = TorchBackend(torch.device("cpu"))
@@ -18,8 +18,8 @@ PAGES = 64
 STEPS = {  # where each sequence's rows start and end
     "prefill": ((0,), (141,)),
     "mixed": ((199, 0, 64, 0), (243, 1, 65, 17)),
-    "decode": ((229, 0, 63), (230, 1, 64)),
 }
+DECODE = (229, 0, 63, 128), (230, 1, 64, 129)
 
 
 @pytest.fixture
@@ -101,18 +101,51 @@ def test_rope_and_cache(kernels, heads, kv_heads, dim, rope_dims, has_norms):
     ],
 )
 def test_attention(kernels, monkeypatch, step, heads, kv_heads, dim, window, cap, has_sinks, full_grid):
-    monkeypatch.setattr(attention, "FULL_GRID", full_grid)  # 1 splits nothing
-    monkeypatch.setattr(prefill_attention, "FULL_GRID", full_grid)
+    monkeypatch.setattr(prefill_attention, "FULL_GRID", full_grid)  # 1 splits nothing
     scoring = AttentionScoring(2 / dim**0.5, window, cap, torch.randn(heads) + 3 if has_sinks else None)
     check_attention(kernels, heads, scoring, *scattered_step(*STEPS[step], kv_heads, dim, window))
 
 
-def test_a_decode_reads_its_lengths_from_the_device_alone(kernels):
-    batch, cache = scattered_step(*STEPS["decode"], 1, 16)
-    q, scoring = torch.randn(3, 20, 16), AttentionScoring(0.3)
-    stale = replace(batch, spans=torch.zeros_like(batch.spans))
-    outs = [kernels.attention(*(moved(x, kernels.device) for x in (q, scoring, b, cache))) for b in (batch, stale)]
-    assert torch.equal(*outs)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rope_dims", "window", "cap", "extras", "full_grid"),
+    [
+        (6, 2, 80, 32, 0, 0, "norms gate", 1),
+        (8, 1, 128, 128, 0, 0, "norms", 256),
+        (5, 1, 64, 64, 128, 0, "sinks", 8),
+        (2, 2, 10, 0, 1, 2.0, "sinks", 1),
+        (4, 2, 256, 64, 70, 30.0, "norms gate", 24),
+        (20, 1, 96, 96, 0, 0, "", 12),
+    ],
+)
+def test_a_decode(kernels, monkeypatch, heads, kv_heads, dim, rope_dims, window, cap, extras, full_grid):
+    monkeypatch.setattr(attention, "FULL_GRID", full_grid)
+    scoring = AttentionScoring(2 / dim**0.5, window, cap, torch.randn(heads) + 3 if "sinks" in extras else None)
+    batch, cache = scattered_step(*DECODE, kv_heads, dim, window)
+    pages, places = batch.cache_slots // PAGE_TOKENS, batch.cache_slots % PAGE_TOKENS
+    cache.keys[pages, :, :, places] = cache.values[pages, :, places] = torch.nan
+    edge = (heads + 2 * kv_heads) * dim
+    projected, angles = torch.randn(4, edge + heads * dim), random_angles(4, rope_dims)
+    norms = torch.randn(2, dim) if "norms" in extras else None
+
+    # A replayed graph has stale spans on the host, and stale pages beyond a sequence's end.
+    beyond = torch.arange(batch.page_table.shape[1]) * PAGE_TOKENS >= batch.spans[:, 2:]
+    stale = replace(
+        batch, spans=torch.zeros_like(batch.spans), page_table=batch.page_table.masked_fill(beyond, 1 << 20)
+    )
+    qkv, gate = projected.to(kernels.device).tensor_split([edge], 1)
+    *inputs, written = (moved(x, kernels.device) for x in (angles, norms, 0.1, scoring, stale, cache))
+    ours = kernels.self_attention(qkv, *inputs, written, gate if "gate" in extras else None).cpu().float()
+
+    q = TORCH.rope_and_cache(projected[:, :edge], angles, norms, 0.1, batch, cache).bfloat16().float()
+    written = moved(written, "cpu")
+    torch.testing.assert_close(written.keys, cache.keys, rtol=2**-7, atol=1e-6, equal_nan=True)
+    torch.testing.assert_close(written.values, cache.values, rtol=0, atol=0, equal_nan=True)
+    shares = projected[:, edge:].sigmoid() if "gate" in extras else 1
+    theirs, sizes = (
+        TORCH.attention(q, scoring, batch, replace(written, values=values)).float() * shares
+        for values in (written.values, written.values.abs())
+    )
+    assert ((ours - theirs).abs() <= 2**-8 * sizes + 2**-7 * theirs.abs()).all()
 
 
 @pytest.mark.long
@@ -133,6 +166,9 @@ def test_a_cache_of_more_than_2_to_the_31_items(kernels):
     q = kernels.rope_and_cache(qkv, qkv[:, :0], None, 0, batch, cache)
     assert torch.equal(whole[-2, 0, :, 0], qkv[0, 16:32].bfloat16())
     assert torch.equal(kernels.attention(q, AttentionScoring(1), batch, cache), qkv[:, 32:].bfloat16())
+    batch = moved(batch_of(torch.tensor([[pages - 2]]), [1], [2]), kernels.device)
+    out = kernels.self_attention(qkv, qkv[:, :0], None, 0, AttentionScoring(0), batch, cache)
+    assert torch.equal(out, qkv[:, 32:].bfloat16()) and torch.equal(whole[-2, 0, :, 1], whole[-2, 0, :, 0])
 
 
 @every_target
@@ -151,10 +187,9 @@ def test_they_compile_once_to_wide_loads_and_tensor_cores(target, heads, kv_head
         for pages, rows in ((512, [1]), (17, [1] * 16), (1, [16]), (300, [2000, 1, 47])):
             batch = batch_of(torch.zeros(len(rows), pages), [0] * len(rows), rows)
             qkv, cos_sin = torch.empty(sum(rows), (heads + 2 * kv_heads) * dim), torch.empty(sum(rows), rope_dims)
-            q = backend.rope_and_cache(qkv, cos_sin, torch.empty(2, dim), 1e-6, batch, cache)
-            backend.attention(q, scoring, batch, cache)
-    assert [kernel.name for kernel in kernels] == ["_rope_and_cache", "_attend", "_join", "_attend_prompts"]
-    for kernel in kernels[1::2]:
+            backend.self_attention(qkv, cos_sin, torch.empty(2, dim), 1e-6, scoring, batch, cache)
+    assert [kernel.name for kernel in kernels] == ["_attend", "_join", "_rope_and_cache", "_attend_prompts"]
+    for kernel in kernels[::3]:
         code = machine_code(kernel)
         assert ("HMMA" in code or "HGMMA" in code) and "LDGSTS.E.BYPASS.128" in code and "LDG.E.U16" not in code
     assert not any(resources(kernel)["STACK"] for kernel in kernels)

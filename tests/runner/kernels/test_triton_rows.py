@@ -50,6 +50,15 @@ def test_activate(kernels, activation, limit):
     torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-5, equal_nan=True)
 
 
+def test_the_sigmoid_gate(kernels):
+    x, wider = torch.randn(3, 1100).bfloat16(), torch.randn(3, 1105) * torch.tensor([[1], [6], [40]])
+    exact = x.double() / (1 + (-wider[:, 5:].double()).exp())
+    for backend in (kernels, TORCH):
+        out = backend.sigmoid_gate(x.to(backend.device), wider.to(backend.device)[:, 5:])
+        assert out.dtype == torch.bfloat16
+        torch.testing.assert_close(out.cpu().double(), exact, rtol=2**-8 + 1e-4, atol=1e-20)
+
+
 @pytest.mark.parametrize("has_gate", [False, True])
 def test_the_shared_expert_joins_the_routed_ones(kernels, has_gate):
     shared, routed, logits = torch.randn(3, 1031), torch.randn(3, 1031), torch.randn(3, 9) * 4

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
-from kt_service.runner.kernels.gpu import attention as gqa
-from kt_service.runner.kernels.gpu import routing, rows
+from kt_service.runner.kernels.gpu import rope, routing, rows
+from kt_service.runner.kernels.gpu.attention import decode_attention
 from kt_service.runner.kernels.gpu.matrices import (
     TILE_PRODUCT_ROWS,
     DeviceMatrix,
@@ -19,13 +19,21 @@ from kt_service.runner.kernels.gpu.matrices import (
     shape_of,
     tile_product,
 )
+from kt_service.runner.kernels.gpu.prefill_attention import prefill_attention
 from kt_service.runner.kernels.gpu.vector_products import (
     MAX_NORM_DEPTH,
     gated_vector_product,
     norm_vector_product,
     vector_product,
 )
-from kt_service.runner.kernels.torch_backend import Operation, ResidualNorm, TorchBackend
+from kt_service.runner.kernels.torch_backend import (
+    AttentionScoring,
+    KVPages,
+    Operation,
+    PagedBatch,
+    ResidualNorm,
+    TorchBackend,
+)
 
 SLAB_WEIGHTS = 1 << 25  # the most that are expanded at once
 
@@ -37,8 +45,9 @@ class TritonBackend(TorchBackend):
     add_norm = staticmethod(rows.add_norm)
     activate = staticmethod(rows.activate)
     add_shared = staticmethod(rows.add_shared)
-    rope_and_cache = staticmethod(gqa.rope_and_cache)
-    attention = staticmethod(gqa.attention)
+    sigmoid_gate = staticmethod(rows.sigmoid_gate)
+    rope_and_cache = staticmethod(rope.rope_and_cache)
+    attention = staticmethod(prefill_attention)
     route = staticmethod(routing.route)
 
     def operation(self, reference: Operation) -> Operation:
@@ -85,6 +94,20 @@ class TritonBackend(TorchBackend):
         if len(x) > 1 or len(matrix) > 1:
             return super().gated_linear(x, matrix, activation, limit)
         return gated_vector_product(x, matrix[0], activation, limit)
+
+    def self_attention(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        head_norms: Tensor | None,
+        eps: float,
+        scoring: AttentionScoring,
+        batch: PagedBatch,
+        cache: KVPages,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        attend = decode_attention if batch.is_decode else super().self_attention
+        return attend(qkv, cos_sin, head_norms, eps, scoring, batch, cache, gate)
 
     @cached_property
     def _arrivals(self) -> Tensor:

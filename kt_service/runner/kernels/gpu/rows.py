@@ -1,4 +1,4 @@
-"""The operations that treat each row by itself: the residual's norm, the activation, and the shared expert's sum."""
+"""The operations that treat each row by itself: the residual's norm, activations and gates."""
 
 import torch
 import triton
@@ -37,6 +37,12 @@ def activate(gate_up: Tensor, activation: str, limit: float) -> Tensor:
     out = torch.empty(rows, width, dtype=torch.bfloat16, device=gate_up.device)
     grid = (rows, triton.cdiv(width, ROW_BLOCK))
     _activate[grid](gate_up.contiguous(), out, width, activation, float(limit), ROW_BLOCK)
+    return out
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    (rows, width), x, out = x.shape, as_rows(x), x.new_empty(x.shape)
+    _sigmoid_gate[rows, triton.cdiv(width, ROW_BLOCK)](x, x.stride(0), gate, gate.stride(0), out, width, ROW_BLOCK)
     return out
 
 
@@ -89,6 +95,15 @@ def _activate(gate_up, out, width, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr
     gate = tl.load(gate_up + 2 * row * width + columns, inside, 0.0)
     up = tl.load(gate_up + (2 * row + 1) * width + columns, inside, 0.0)
     tl.store(out + row * width + columns, gated(gate, up, ACTIVATION, LIMIT), inside)
+
+
+@triton.jit
+def _sigmoid_gate(x, x_stride, gate, gate_stride, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    values *= tl.sigmoid(tl.load(gate + row * gate_stride + columns, inside, 0.0))
+    tl.store(out + row * WIDTH + columns, values, inside)
 
 
 @triton.jit(do_not_specialize=["gate_stride"], do_not_specialize_on_alignment=["gate"])

@@ -13,11 +13,20 @@ MAX_SPLITS = 64
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def join_splits(means: Tensor, log_totals: Tensor, out: Tensor) -> None:
-    """means is [queries, splits, width]. A split whose log_total is -inf saw no key, and its mean is not read."""
+JOIN_COLUMNS, JOIN_WARPS = 128, 8
+
+
+def join_splits(means: Tensor, log_totals: Tensor, out: Tensor, gate: Tensor | None = None) -> None:
+    """means is [queries, splits, width]. A split whose log_total is -inf saw no key, and its mean is not read.
+
+    The result passes the sigmoid of `gate`, FP32 [tokens, heads * width], if there is one.
+    """
     queries, splits, width = means.shape
-    columns = min(128, triton.next_power_of_2(width))
-    _join[queries, triton.cdiv(width, columns)](means, log_totals, splits, out, width, MAX_SPLITS, columns, num_warps=8)
+    columns = min(JOIN_COLUMNS, triton.next_power_of_2(width))
+    heads, gate_stride = (1, 0) if gate is None else (queries // len(gate), gate.stride(0))
+    _join[queries, triton.cdiv(width, columns)](
+        means, log_totals, splits, gate, gate_stride, out, heads, width, MAX_SPLITS, columns, num_warps=JOIN_WARPS
+    )
 
 
 @triton.jit
@@ -29,12 +38,28 @@ def add_tile(scores, values, top, total, sums):
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _join(means, log_totals, splits, out, WIDTH: tl.constexpr, BLOCK_SPLITS: tl.constexpr, COLUMNS: tl.constexpr):
+def _join(
+    means,
+    log_totals,
+    splits,
+    gate,
+    gate_stride,
+    out,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     query, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     numbers = tl.arange(0, BLOCK_SPLITS)
     indices = query * splits + numbers
     logs = tl.load(log_totals + indices, numbers < splits, -float("inf"))
+    if gate is not None:
+        gates = tl.load(gate + query // HEADS * gate_stride + query % HEADS * WIDTH + columns, columns < WIDTH, 0.0)
     written = (logs != -float("inf"))[:, None] & (columns < WIDTH)[None, :]
     values = tl.load(means + indices[:, None] * WIDTH + columns[None, :], written, 0.0)
     weights = tl.exp2(logs - tl.max(logs))
-    tl.store(out + query * WIDTH + columns, tl.sum(values * weights[:, None], 0) / tl.sum(weights), columns < WIDTH)
+    joined = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    if gate is not None:
+        joined *= tl.sigmoid(gates)
+    tl.store(out + query * WIDTH + columns, joined, columns < WIDTH)
