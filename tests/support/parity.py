@@ -126,7 +126,7 @@ def _mixed(loop: EngineCore, texts: list[list[int]], adapter: str | None) -> lis
 def _continue(loop: EngineCore, texts: list[list[int]], lengths: list[int], adapter: str | None) -> list[float]:
     """Generates each text from a prompt of that length, with the sampler made to pick the text's next token."""
 
-    def force(logits, sequences):
+    def force(logits, sequences, kernels):
         return torch.tensor([texts[int(s.id)][len(s.token_ids)] for s in sequences], device=logits.device)
 
     params = partial(SamplingParams, ignore_eos=True, logprobs=True, prompt_logprobs_from=1)

@@ -21,7 +21,7 @@ from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
 from kt_service.runner.worker.inputs import has_embeds, made_up_prompts, make_batch, slots_of, upload_slots
 from kt_service.runner.worker.layerwise import LayerCaches, LayerwisePrefill, final_copies, saves_midway
 from kt_service.runner.worker.memory import LATE_BYTES, SCORED_TOKENS, Costs, MemoryPlan
-from kt_service.runner.worker.outputs import Head, Outputs
+from kt_service.runner.worker.outputs import Head, Outputs, warm_up_sampling
 from kt_service.runner.worker.pool import Pool, Use
 from kt_service.runner.worker.progress import Progress
 from kt_service.runner.worker.weights import RankWeights
@@ -88,7 +88,8 @@ class Runner:
                 slots = slots_of([chunk], self._device)
                 no_experts = self._dispatch(0, upload([[-1]] * chunk.num_tokens, torch.int32, self._device), slots)
                 batch = make_batch([chunk], self.cache_groups, no_experts, self._device, slots=slots)
-                self._logits(*self._forward(batch), slots, [0] * min(chunk.num_tokens, SCORED_TOKENS))
+                scored = [0] * min(chunk.num_tokens, SCORED_TOKENS)
+                warm_up_sampling(self._logits(*self._forward(batch), slots, scored), self._kernels)
             self.stream.synchronize()
 
     def record_graphs(self, sizes: list[int]) -> DecodeGraphs:
@@ -132,7 +133,7 @@ class Runner:
     def sample(self, chunks: list[Chunk], head: Head) -> Outputs:
         """Queues the rest of the step. Penalties and grammars need every earlier token by now."""
         with self._working():
-            return Outputs(chunks, head, self.stream)
+            return Outputs(chunks, head, self.stream, self._kernels)
 
     def collect(self, outputs: Outputs) -> list[ChunkResult]:
         """Raises if the sidecar or a rank has failed."""
@@ -162,7 +163,7 @@ class Runner:
             prefill.advance()
             if not prefill.is_done:
                 return None
-            return Outputs(prefill.chunks, self._head(*prefill.finish()), self.stream)
+            return Outputs(prefill.chunks, self._head(*prefill.finish()), self.stream, self._kernels)
 
     def drop_from(self, prefill: LayerwisePrefill, chunks: list[Chunk]) -> None:
         """Drops some but not all chunks between two layers. Their pages are not touched again."""

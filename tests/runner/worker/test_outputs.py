@@ -12,6 +12,7 @@ from transformers import (
 )
 
 from kt_service.common.records import Request, SamplingParams
+from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.stream import open_stream
 from kt_service.runner.scheduler.sequence import Sequence
 from kt_service.runner.worker.logits_processor import LogitsProcessor, process_logits
@@ -37,7 +38,7 @@ def random_logits(rows, device, seed=0):
 
 def outputs_of(sequences, logits):
     chunks = [one.next_chunk(1000) for one in sequences]
-    return Outputs(chunks, lambda rows: logits[rows], open_stream(logits.device))
+    return Outputs(chunks, lambda rows: logits[rows], open_stream(logits.device), TorchBackend(logits.device))
 
 
 def steered_in_float64(logits, one):
@@ -97,7 +98,8 @@ def test_the_requests_of_a_call_share_their_bias_on_the_device(device):
 
 def test_top_p_0_keeps_only_the_likeliest_token(device):
     logits = random_logits(50, device)
-    assert torch.equal(sample(logits, [sequence(top_p=0, temperature=9) for _ in logits]), logits.argmax(-1))
+    sequences = [sequence(top_p=0, temperature=9) for _ in logits]
+    assert torch.equal(sample(logits, sequences, TorchBackend(logits.device)), logits.argmax(-1))
 
 
 def test_min_tokens_yields_if_every_token_is_a_stop(device):
@@ -152,7 +154,7 @@ class Operations(TorchDispatchMode):
 def test_a_plain_request_costs_only_its_draw_and_the_check_for_finite_logits(device, params):
     plain, logits = sequence([1], **params), random_logits(1, device)
     with Operations() as draw:
-        sample(logits, [plain])
+        sample(logits, [plain], TorchBackend(logits.device))
     with Operations() as step:
         outputs_of([plain], logits)
     assert plain.logits_processor is None
