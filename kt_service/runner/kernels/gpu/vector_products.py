@@ -181,22 +181,24 @@ def _norm_vector_product(
     columns = tl.program_id(0) * TILES * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :, None]
     starts = RUN * tl.arange(0, BLOCK_DEPTH // RUN)[:, None, None]
     runs = load_runs(weights, scales, columns, columns < width, starts, DEPTH, SCALE_ROWS, SCALE_WIDTH)
+    tl.debug_barrier()  # or ptxas would put those loads off until the residual has come
 
     if delta is not None:
         row += scale * added
     normed = (row * tl.rsqrt(tl.sum(row * row) / DEPTH + eps) * gains).to(tl.bfloat16)
     tl.store(x + places, normed, (places < DEPTH) & (tl.program_id(0) == 0))
     inputs = normed.reshape(BLOCK_DEPTH // RUN, 1, RUN).to(tl.float32)
-    if delta is not None:
-        # A program has read the residual by the time that it has the sum, so the last to get here may overwrite it.
-        is_last = tl.atomic_add(arrivals, 1, sem="relaxed") == tl.num_programs(0) - 1
-        tl.store(residual + places, row, (places < DEPTH) & is_last)
-        tl.store(arrivals, 0, is_last)
 
     for tile in tl.static_range(TILES):
         present, later = runs, columns + BLOCK_WIDTH
         if tile + 1 < TILES:
             runs = load_runs(weights, scales, later, later < width, starts, DEPTH, SCALE_ROWS, SCALE_WIDTH)
+            tl.debug_barrier()
+        if tile == 0 and delta is not None:
+            # A program that has the norm has read the residual, so the last to get here may overwrite it.
+            is_last = tl.atomic_add(arrivals, 1, sem="relaxed") == tl.num_programs(0) - 1
+            tl.store(residual + places, row, (places < DEPTH) & is_last)
+            tl.store(arrivals, 0, is_last)
         offsets = 0.0 if bias is None else tl.load(bias + columns, columns < width, 0.0)
         tl.store(out + columns, tl.sum(multiply_runs(present, inputs), 0, keep_dims=True) + offsets, columns < width)
         columns = later
