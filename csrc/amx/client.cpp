@@ -35,8 +35,8 @@ void Client::give_up() const {
 
 void Client::open_step() const {
   if (sleeps_) return;  // it rings for each request instead
-  std::atomic_ref(box_.header->step_open) = 1;
-  eventfd_write(doorbell_, 1);
+  // Overlapping steps need one ring, and waking a thread can cost a tenth of a step.
+  if (!std::atomic_ref(box_.header->step_open).exchange(1)) eventfd_write(doorbell_, 1);
 }
 
 void Client::close_step() const { std::atomic_ref(box_.header->step_open) = 0; }

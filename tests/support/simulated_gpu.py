@@ -22,7 +22,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kt_service.runner.kernels.lora import LoRAStream
+from kt_service.runner.kernels.side_stream import SideStream
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.copier import Copier, Reachable
 from kt_service.runner.offload.stream import Stream
@@ -166,7 +166,7 @@ class NoHostReads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class SimulatedSideStream(LoRAStream):
+class SimulatedSideStream(SideStream):
     forks = joins = 0
 
     def fork(self):

@@ -6,7 +6,6 @@ the bytes of its own rank, and it can be applied in either direction, or head by
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kt_service.runner.kernels.side_stream import IN_ORDER, SideStream
 from kt_service.runner.kernels.torch_backend import TorchBackend
 
 ALIGNMENT = 8  # values. Each row of a pair starts at a multiple of 16 bytes
@@ -25,27 +25,13 @@ Matrices = list[np.ndarray | None]  # a site's pairs in one adapter
 NewTensor = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
-class LoRAStream:
-    """The CUDA stream on which a product with A is queued. This one keeps it in order with all other work."""
-
-    def fork(self) -> AbstractContextManager[Any]:
-        """Work inside follows all that came before, and may run beside what comes until `join`."""
-        return nullcontext()
-
-    def join(self) -> None:
-        pass
-
-
-IN_ORDER = LoRAStream()
-
-
 @dataclass(frozen=True)
 class LoRASlots:
     """The LoRA slot of each token, as int32. 0 is the base model, and so is an empty slot."""
 
     on_device: Tensor
     on_host: Tensor  # A replayed CUDA graph sees no new values in this one
-    stream: LoRAStream = IN_ORDER
+    stream: SideStream = IN_ORDER  # for the products with A
 
     def __getitem__(self, rows: slice) -> "LoRASlots":
         return replace(self, on_device=self.on_device[rows], on_host=self.on_host[rows])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.lora import LoRASlots
+from kt_service.runner.kernels.side_stream import IN_ORDER, SideStream
 from kt_service.runner.kernels.torch_backend import PagedBatch, ResidualNorm, TorchBackend
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.scheduler.groups import CacheGroup
@@ -48,6 +49,7 @@ class ForwardBatch:
     experts: Experts
     lora_slots: LoRASlots | None = None  # None: no token has an adapter
     embeds: Embeds | None = None
+    side_stream: SideStream = IN_ORDER
     _angles: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
     def angles(self, rope: Rope) -> Tensor:

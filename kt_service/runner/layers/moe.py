@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.lora import LoRASlots
+from kt_service.runner.kernels.side_stream import IN_ORDER
 from kt_service.runner.layers.batch import BlockInput, ForwardBatch, materialized
 from kt_service.runner.layers.loader import Loader
 
 MLP_TOKENS = 2048  # at a time, since a long prefill's gate and up would take gigabytes
+MAX_FORKED_WEIGHTS = 1 << 22  # a larger shared expert would fill the GPU, and hold up the hand-off to the sidecar
 
 
 class Mlp:
@@ -39,22 +41,35 @@ class Moe:
         choice_bias = family.choice_bias_tensor(layer)
         self._choice_bias = load.tensor(choice_bias) if choice_bias else None
         self._shared = Mlp(load, f"{name}.{family.shared_expert}") if self._config.shared_width else None
+        self._forks = 3 * self._config.shared_width * self._config.hidden_size <= MAX_FORKED_WEIGHTS
 
     def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         """BF16 [tokens, hidden] to FP32 [tokens, hidden], which is valid until the next MoE block runs."""
         logits, gate = self._router(x, batch.lora_slots), None
         if self._has_shared_gate:
             logits, gate = logits[:, :-1], logits[:, -1:]
-        x, (ids, weights) = materialized(x), self._route(logits, batch)
-        self._kernels.rest()
-        batch.experts.submit(self._moe_index, x, ids, weights)
+        x = materialized(x)
         if self._shared is None:
+            self._submit(x, logits, batch)
             return batch.experts.wait()
-        if x.is_cuda:  # while the sidecar works
+        if self._forks and batch.side_stream is not IN_ORDER:  # beside the routing and the routed experts
+            with batch.side_stream.fork():
+                shared = self._shared(x, batch.lora_slots)
+            self._submit(x, logits, batch)
+            routed = batch.experts.wait()
+            batch.side_stream.join()
+        elif x.is_cuda:  # while the sidecar works
+            self._submit(x, logits, batch)
             shared, routed = self._shared(x, batch.lora_slots), batch.experts.wait()
         else:  # after it, on the same cores
+            self._submit(x, logits, batch)
             routed, shared = batch.experts.wait(), self._shared(x, batch.lora_slots)
         return self._kernels.add_shared(shared, gate, routed)
+
+    def _submit(self, x: Tensor, logits: Tensor, batch: ForwardBatch) -> None:
+        ids, weights = self._route(logits, batch)
+        self._kernels.rest()
+        batch.experts.submit(self._moe_index, x, ids, weights)
 
     def _route(self, logits: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         return self._kernels.route(logits, self._config.top_k, self._config.routing, self._choice_bias)

@@ -82,6 +82,9 @@ class CudaStream(Stream):
         self.stream = stream
 
     def current(self) -> AbstractContextManager[Any]:
+        index = self.device.index
+        if torch.cuda.current_device() == index and torch.cuda.current_stream(index) == self.stream:
+            return nullcontext()  # torch's context costs as much as three launches, and a step enters it many times
         return torch.cuda.stream(self.stream)
 
     def record_event(self) -> Event:

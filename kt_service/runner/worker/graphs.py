@@ -12,7 +12,8 @@ from torch import Tensor
 
 from kt_service.common.progress import with_progress
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.lora import IN_ORDER, LoRASlots, LoRAStream
+from kt_service.runner.kernels.lora import LoRASlots
+from kt_service.runner.kernels.side_stream import IN_ORDER, SideStream
 from kt_service.runner.layers.batch import Experts, ForwardBatch
 from kt_service.runner.lora.adapters import TRIAL_SLOT
 from kt_service.runner.offload.stream import upload
@@ -26,8 +27,8 @@ Hidden = tuple[Tensor, Tensor]  # the last residual and delta
 Replay = Callable[[], Hidden]
 
 
-class SideStream(LoRAStream):
-    """Runs LoRA beside the base products. Each fork follows all earlier work and is joined, so no `record_stream`."""
+class CudaSideStream(SideStream):
+    """Each fork follows all earlier work and is joined, so tensors need no `record_stream`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -48,7 +49,7 @@ class Recorder:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.MemPool()
-        self.side_stream: LoRAStream = SideStream(device)
+        self.side_stream: SideStream = CudaSideStream(device)
         self.allocations_in_capture = 0
 
     def record(self, run: Callable[[], Result]) -> Callable[[], Result]:
@@ -89,11 +90,12 @@ def batch_sizes(settings: Settings, max_size: int) -> list[int]:
     return [*(1 << power for power in range((max_size - 1).bit_length())), max_size]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Graph:
     inputs: ForwardBatch
     padding: Tensor | None
     replay: Replay
+    live_tokens: int = 0  # by what `padding` now holds
 
 
 class DecodeGraphs:
@@ -130,17 +132,17 @@ class DecodeGraphs:
         """The batch must be padded to one of the sizes."""
         size = len(batch.token_ids)
         graph = self._graphs[size, batch.lora_slots is not None]
-        graph.inputs.token_ids.copy_(batch.token_ids)
-        graph.inputs.positions.copy_(batch.positions)
+        targets, sources = [graph.inputs.token_ids, graph.inputs.positions], [batch.token_ids, batch.positions]
         for group, paged in batch.paged.items():
             held = graph.inputs.paged[group]
-            held.cache_slots.copy_(paged.cache_slots)
-            held.device_spans.copy_(paged.device_spans)
+            targets, sources = [*targets, held.cache_slots], [*sources, paged.cache_slots]
             held.page_table[:, : paged.page_table.shape[1]].copy_(paged.page_table)
+        torch._foreach_copy_([*targets, held.device_spans], [*sources, paged.device_spans])  # groups share the spans
         if graph.inputs.lora_slots and batch.lora_slots:
             graph.inputs.lora_slots.on_device.copy_(batch.lora_slots.on_device)
             graph.inputs.lora_slots.on_host.copy_(batch.lora_slots.on_host)
-        if graph.padding is not None:
+        if graph.padding is not None and graph.live_tokens != live_tokens:
+            graph.live_tokens = live_tokens
             graph.padding.copy_(upload([[-(row >= live_tokens)] for row in range(size)], torch.int32, self._device))
         self.replays += 1
         return graph.replay()
@@ -153,9 +155,11 @@ class DecodeGraphs:
     def _record(self, size: int, slots: LoRASlots | None) -> Graph:
         padding = self._filled(-1, size, 1) if size > 1 else None
         inputs = self._padding_batch(size, self._experts(padding, slots), slots)
+        if size == 1 and slots is None:  # LoRA has its own use for it, and cuBLAS would need another workspace
+            inputs = replace(inputs, side_stream=self.recorder.side_stream)
         return Graph(inputs, padding, self.recorder.record(partial(self._forward_anew, inputs)))
 
-    def _trial_seconds(self, size: int, lora_stream: LoRAStream) -> float:
+    def _trial_seconds(self, size: int, lora_stream: SideStream) -> float:
         """Times a graph in which no expert is chosen, since the sidecar's time varies more than the streams'."""
         no_experts = self._experts(self._filled(-1, size, 1), None)
         inputs = self._padding_batch(size, no_experts, self._slots(size, TRIAL_SLOT, lora_stream))
@@ -174,7 +178,7 @@ class DecodeGraphs:
         }
         return replace(batch, paged=batches)
 
-    def _slots(self, size: int, slot: int, lora_stream: LoRAStream) -> LoRASlots:
+    def _slots(self, size: int, slot: int, lora_stream: SideStream) -> LoRASlots:
         return LoRASlots(self._filled(slot, size), torch.full((size,), slot, dtype=torch.int32), lora_stream)
 
     def _filled(self, value: int, *shape: int) -> Tensor:

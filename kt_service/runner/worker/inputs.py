@@ -44,15 +44,24 @@ def make_batch(
         arrays += [table[owners, positions // size] * size + positions % size if size else table[owners, 0], table]
     token_ids, device_positions, device_spans, *paging = _upload_together(arrays, device)
 
-    if ids.min() < 0:
+    if len(pending := np.flatnonzero(ids < 0)):
         assert sampled is not None
-        token_ids = torch.where(token_ids < 0, sampled[(-1 - token_ids).clamp_(min=0)].int(), token_ids)
+        _fill_in(token_ids, pending, sampled, -1 - ids[pending])
     host_spans = torch.from_numpy(spans.astype(np.int32))
     batches = {
         group: PagedBatch(device_positions, places, page_table, host_spans, device_spans)
         for group, places, page_table in zip(groups, paging[::2], paging[1::2], strict=True)
     }
     return ForwardBatch(token_ids, device_positions, batches, experts, slots, _given_embeds(chunks, device))
+
+
+def _fill_in(token_ids: Tensor, places: np.ndarray, sampled: Tensor, sources: np.ndarray) -> None:
+    count = len(places)
+    if places[-1] == count - 1 and (sources == places).all():  # as in most steps, in which the same requests go on
+        token_ids[:count].copy_(sampled[:count])
+    else:
+        targets, origins = upload(np.stack((places, sources)), torch.int64, token_ids.device)
+        token_ids[targets] = sampled[origins].int()
 
 
 def slots_of(chunks: list[Chunk], device: torch.device, padding: int = 0) -> LoRASlots | None:

@@ -291,6 +291,8 @@ class Runner:
         return partial(self._logits, residual, delta, slots)
 
     def _logits(self, residual: Tensor, delta: Tensor, slots: LoRASlots | None, rows: list[int]) -> Tensor:
-        index = upload(rows, torch.int64, self._device)
         own_slots = upload_slots(slots.on_host.numpy()[rows], self._device) if slots else None
+        if rows == list(range(len(rows))):  # as in a decode step. The head adds to the residual that it is given
+            return self.model.head(residual[: len(rows)].clone(), delta[: len(rows)], own_slots)
+        index = upload(rows, torch.int64, self._device)
         return self.model.head(residual[index], delta[index], own_slots)

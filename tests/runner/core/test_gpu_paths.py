@@ -14,7 +14,8 @@ from kt_service.bench.trials import time_round, trial_core
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.lora import IN_ORDER, LoRASlots
+from kt_service.runner.kernels.lora import LoRASlots
+from kt_service.runner.kernels.side_stream import IN_ORDER
 from kt_service.runner.offload.pulling import best_share
 from kt_service.runner.scheduler import pace
 from kt_service.runner.worker import memory

@@ -116,7 +116,10 @@ class TritonBackend(TorchBackend):
 
 
 def _new_product(x: Tensor, matrix: StackedMatrix) -> Tensor:
-    return torch.empty(len(x), sum(shape_of(piece)[0] for piece in matrix), dtype=torch.float32, device=x.device)
+    """Rows start at multiples of 16 bytes, without which cuBLAS takes a slow kernel."""
+    width = sum(shape_of(piece)[0] for piece in matrix)
+    out = torch.empty(len(x), width + -width % 4, dtype=torch.float32, device=x.device)
+    return out[:, :width] if width % 4 else out
 
 
 def _by_piece(

@@ -19,7 +19,6 @@ from kt_service.checkpoint.formats import FP8_BLOCK, PANEL_ROWS, Matrix
 # twice as long as the expansion.
 TILE_PRODUCT_ROWS = 256
 SCALE_DEPTH = tl.constexpr(FP8_BLOCK)
-EVICT = tl.constexpr("evict_first")
 RUN = tl.constexpr(8)  # the BF16 values that a thread reads with one instruction
 
 
@@ -51,6 +50,10 @@ DeviceMatrix = Tensor | Fp8Matrix  # a tensor is BF16 [out, in]
 
 def shape_of(matrix: DeviceMatrix) -> torch.Size:
     return matrix.codes.shape if isinstance(matrix, Fp8Matrix) else matrix.shape
+
+
+def weight_bytes_of(matrix: DeviceMatrix) -> int:
+    return 1 if isinstance(matrix, Fp8Matrix) else 2
 
 
 def operands(matrix: DeviceMatrix) -> dict[str, Any]:
@@ -131,7 +134,7 @@ def load_runs(
     depths = starts + tl.arange(0, RUN)[None, None, :]
     places = weights + rows.to(tl.int64) * DEPTH + depths
     # A step reads each weight once, so they should not displace what the GPU's cache holds.
-    block = tl.load(places, inside & (depths < DEPTH), 0.0, eviction_policy=EVICT)
+    block = tl.load(places, inside & (depths < DEPTH), 0.0, eviction_policy="evict_first")
     return (block,) if scales is None else (block, load_scales(scales, rows, starts, inside, SCALE_ROWS, SCALE_WIDTH))
 
 

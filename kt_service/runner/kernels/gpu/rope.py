@@ -91,7 +91,6 @@ def rotated_heads(
     if head_norms is not None:
         weights = head_norms + tl.where(heads < HEADS, 0, HEAD_DIM)
         own, partners_own = tl.load(weights + dims, inside, 0.0), tl.load(weights + partners, inside & rotates, 0.0)
-        tl.debug_barrier()  # or ptxas would put those loads off until x has come
         factors = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
         x, partner = x * (factors * own), partner * (factors * partners_own)
     return x * cos + partner * tl.where(is_low, -sin, sin)

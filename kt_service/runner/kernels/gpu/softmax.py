@@ -13,7 +13,7 @@ MAX_SPLITS = 64
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-JOIN_COLUMNS, JOIN_WARPS = 128, 8
+JOIN_COLUMNS = 32  # for one warp, which needs no barrier
 
 
 def join_splits(means: Tensor, log_totals: Tensor, out: Tensor, gate: Tensor | None = None) -> None:
@@ -25,7 +25,7 @@ def join_splits(means: Tensor, log_totals: Tensor, out: Tensor, gate: Tensor | N
     columns = min(JOIN_COLUMNS, triton.next_power_of_2(width))
     heads, gate_stride = (1, 0) if gate is None else (queries // len(gate), gate.stride(0))
     _join[queries, triton.cdiv(width, columns)](
-        means, log_totals, splits, gate, gate_stride, out, heads, width, MAX_SPLITS, columns, num_warps=JOIN_WARPS
+        means, log_totals, splits, gate, gate_stride, out, heads, width, MAX_SPLITS, columns, num_warps=1
     )
 
 

@@ -12,14 +12,22 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.checkpoint.formats import FP8_BLOCK
-from kt_service.runner.kernels.gpu.matrices import RUN, DeviceMatrix, load_runs, multiply_runs, operands, shape_of
+from kt_service.runner.kernels.gpu.matrices import (
+    RUN,
+    DeviceMatrix,
+    load_runs,
+    multiply_runs,
+    operands,
+    shape_of,
+    weight_bytes_of,
+)
 from kt_service.runner.kernels.gpu.rows import gated
 from kt_service.runner.kernels.torch_backend import ResidualNorm
 
-TILE_WEIGHTS = 8192  # that a program reads at a time
+# The tilings were measured on an H100, over the projections of Qwen3, Qwen3.5 and DeepSeek-V3.
+TILE_BYTES = 8192  # that a program reads at a time
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 MAX_NORM_DEPTH = 8192  # a longer input does not fit the registers
-MAX_TILES = 8
 
 
 class Tiling(NamedTuple):
@@ -29,21 +37,23 @@ class Tiling(NamedTuple):
     tiles: int = 1  # that one program takes in turn
 
 
-def choose_tiling(width: int, depth: int) -> Tiling:
-    block_depth = min(2048, max(FP8_BLOCK, triton.next_power_of_2(depth)))
-    return Tiling(_columns(width, TILE_WEIGHTS // block_depth), block_depth, 4)
+def choose_tiling(width: int, depth: int, weight_bytes: int) -> Tiling:
+    block_depth = min(1024 if depth % 2048 else 2048, max(FP8_BLOCK, triton.next_power_of_2(depth)))
+    columns = min(TILE_BYTES // (block_depth * weight_bytes), _columns_for(width, FULL_GRID))
+    return Tiling(columns, block_depth, 4 if block_depth > 512 else 2)
 
 
-def choose_norm_tiling(width: int, depth: int) -> Tiling:
-    """Every program computes the norm, so there are few, and each takes several tiles of whole rows."""
+def choose_norm_tiling(width: int, depth: int, weight_bytes: int) -> Tiling:
+    """Every program reads the norm's inputs, so it takes several tiles of whole rows unless the matrix is small."""
     block_depth = max(FP8_BLOCK, triton.next_power_of_2(depth))
-    columns = _columns(width, max(2, TILE_WEIGHTS // block_depth))
-    return Tiling(columns, block_depth, 8, min(MAX_TILES, triton.cdiv(width, columns * FULL_GRID)))
+    columns = min(max(2, min(16, 2 * TILE_BYTES // (block_depth * weight_bytes))), _columns_for(width, FULL_GRID // 2))
+    tiles = min(max(1, (8 if weight_bytes == 2 else 32) // columns), 8, triton.cdiv(width, columns * FULL_GRID))
+    return Tiling(columns, block_depth, max(4, block_depth // 1024) * (2 if width <= 2 * FULL_GRID else 1), tiles)
 
 
-def _columns(width: int, most: int) -> int:
-    """A small matrix gets narrow tiles, so that every multiprocessor reads some of it."""
-    return min(most, triton.next_power_of_2(triton.cdiv(width, FULL_GRID)))
+def _columns_for(width: int, programs: int) -> int:
+    """Keeps a small matrix's tiles narrow, so that every multiprocessor reads some of it."""
+    return 1 << ((width - 1) // programs).bit_length()
 
 
 def vector_product(x: Tensor, matrix: DeviceMatrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -63,8 +73,8 @@ def _launch(
     x: Tensor, matrix: DeviceMatrix, bias: Tensor | None, out: Tensor, activation: str | None, limit: float
 ) -> Tensor:
     rows, depth = shape_of(matrix)
-    tiling = choose_tiling(rows, depth)
-    columns = max(1, tiling.columns // 2) if activation else tiling.columns
+    tiling = choose_tiling(rows, depth, weight_bytes_of(matrix))
+    columns = max(min(2, tiling.columns), tiling.columns // 2) if activation else tiling.columns
     _vector_product[(triton.cdiv(out.shape[1], columns),)](
         x.contiguous(),
         bias=bias,
@@ -87,7 +97,8 @@ def norm_vector_product(
 ) -> Tensor:
     """Does the add and the norm too, and returns the norm's BF16 row. `arrivals` is an int32 zero, and is left so."""
     width, depth = shape_of(matrix)
-    x, tiling = torch.empty(1, depth, dtype=torch.bfloat16, device=out.device), choose_norm_tiling(width, depth)
+    tiling = choose_norm_tiling(width, depth, weight_bytes_of(matrix))
+    x = torch.empty(1, depth, dtype=torch.bfloat16, device=out.device)
     assert norm.residual.stride(1) == 1
     _norm_vector_product[(triton.cdiv(width, tiling.columns * tiling.tiles),)](
         norm.residual,
@@ -181,7 +192,6 @@ def _norm_vector_product(
     columns = tl.program_id(0) * TILES * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :, None]
     starts = RUN * tl.arange(0, BLOCK_DEPTH // RUN)[:, None, None]
     runs = load_runs(weights, scales, columns, columns < width, starts, DEPTH, SCALE_ROWS, SCALE_WIDTH)
-    tl.debug_barrier()  # or ptxas would put those loads off until the residual has come
 
     if delta is not None:
         row += scale * added
@@ -193,7 +203,7 @@ def _norm_vector_product(
         present, later = runs, columns + BLOCK_WIDTH
         if tile + 1 < TILES:
             runs = load_runs(weights, scales, later, later < width, starts, DEPTH, SCALE_ROWS, SCALE_WIDTH)
-            tl.debug_barrier()
+            tl.debug_barrier()  # or ptxas would put those loads off until this tile has been multiplied
         if tile == 0 and delta is not None:
             # A program that has the norm has read the residual, so the last to get here may overwrite it.
             is_last = tl.atomic_add(arrivals, 1, sem="relaxed") == tl.num_programs(0) - 1
