@@ -49,3 +49,14 @@ def test_padded_graphs_read_nothing_on_the_host(gpu, model):
     with gpu_loop(gpu, folder, interpreted=True, max_running_requests=4, max_loras_per_batch=0) as loop:
         assert (our_logprobs(loop, *case) - expected).abs().max() < 0.1
         assert loop.runner.graphs.replays == 2
+
+
+@every_gpu
+def test_a_lone_tokens_shared_expert_runs_on_a_branch_of_the_graph(gpu, tmp_path):
+    folder, case = write_family(tmp_path, "qwen2_moe")[0], (random_texts((6,)), "decode alone")
+    with running_loop(folder) as loop:
+        expected = our_logprobs(loop, *case)
+    with gpu_loop(gpu, folder, max_loras_per_batch=0, cuda_graph_bs=[1], skip_server_warmup=True) as loop:
+        assert (our_logprobs(loop, *case) - expected).abs().max() < 0.1
+        side = loop.runner.graphs.recorder.side_stream
+        assert loop.runner.graphs.replays == 5 and (gpu == "cuda" or side.forks == side.joins > 5)
