@@ -50,6 +50,7 @@ def record_again(runner: Runner) -> None:
         graphs.close()
         runner.graphs = None  # or a failed recording would leave them to be closed again
         runner.record_graphs(graphs.sizes)
+        runner.end_start()
 
 
 class Replay:

@@ -205,4 +205,5 @@ class Pool:
         temporary = max(self._memory.temporary_bytes(), sum(held[use] for use in IN_TORCH))
         size = self._plan.lasting_bytes(self._memory.size(self.mapped), temporary + held[Use.CUDA])
         [(bank, expert_bytes)], size = self._bank.regions, size - self._bytes_of_rows(held)
-        return max(0, min(size - size % bank.piece_bytes, len(bank.data))) // expert_bytes
+        size = max(bank.piece_bytes, size - size % bank.piece_bytes)  # the first piece stays, so pulls can land there
+        return min(size, len(bank.data)) // expert_bytes

@@ -79,6 +79,8 @@ class Runner:
     def end_start(self) -> None:
         """Gives the resident experts all that a decode step leaves. Every rank calls it."""
         self._reset_pool(self._needs([], 0))
+        with self._working():
+            self.executors.forget_counts()
 
     def warm_up(self) -> None:
         """Compiles the kernels. Tokens in an empty LoRA slot launch LoRA's as well as all the base model's."""

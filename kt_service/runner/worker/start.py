@@ -244,7 +244,6 @@ def _prepare_gpu_paths(settings: Settings, runner: Runner) -> list[str]:
         graphs = ["no CUDA graphs" + ("" if settings.disable_cuda_graph else ", since gloo does not fit in them")]
     else:
         graphs = _record_graphs(settings, runner)
-    executors.forget_counts()
     return [*graphs, *executors.paths]
 
 

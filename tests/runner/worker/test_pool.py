@@ -135,11 +135,11 @@ def test_random_needs_never_pass_the_size():
     assert rig.pool.changes > 30 and most - rig.slots < 96 * MIB / EXPERT
 
 
-def test_the_cache_stays_between_no_slot_and_all():
+def test_the_cache_stays_between_its_first_piece_and_all():
     rig = Rig(all_slots=100)
     assert rig.slots == 100
     rig.pool.need({Use.RECEIVING: SIZE})
-    assert rig.slots == 0
+    assert rig.slots == 10
 
 
 def test_mem_fraction_static_bounds_all_but_temporary_tensors():
