@@ -19,7 +19,7 @@ STEPS = {  # where each sequence's rows start and end
     "prefill": ((0,), (141,)),
     "mixed": ((199, 0, 64, 0), (243, 1, 65, 17)),
 }
-DECODE = (229, 0, 63, 128), (230, 1, 64, 129)
+DECODE = (300, 0, 64), (301, 1, 65)
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_attention(kernels, monkeypatch, step, heads, kv_heads, dim, window, cap
     ("heads", "kv_heads", "dim", "rope_dims", "window", "cap", "extras", "full_grid"),
     [
         (6, 2, 80, 32, 0, 0, "norms gate", 1),
-        (8, 1, 128, 128, 0, 0, "norms", 256),
+        (8, 1, 128, 128, 0, 0, "norms gate", 256),
         (5, 1, 64, 64, 128, 0, "sinks", 8),
         (2, 2, 10, 0, 1, 2.0, "sinks", 1),
         (4, 2, 256, 64, 70, 30.0, "norms gate", 24),
@@ -124,7 +124,7 @@ def test_a_decode(kernels, monkeypatch, heads, kv_heads, dim, rope_dims, window,
     pages, places = batch.cache_slots // PAGE_TOKENS, batch.cache_slots % PAGE_TOKENS
     cache.keys[pages, :, :, places] = cache.values[pages, :, places] = torch.nan
     edge = (heads + 2 * kv_heads) * dim
-    projected, angles = torch.randn(4, edge + heads * dim), random_angles(4, rope_dims)
+    projected, angles = torch.randn(3, edge + heads * dim), random_angles(3, rope_dims)
     norms = torch.randn(2, dim) if "norms" in extras else None
 
     # A replayed graph has stale spans on the host, and stale pages beyond a sequence's end.

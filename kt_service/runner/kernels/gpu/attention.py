@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
 
 def choose_tiling(block_dims: int) -> Tiling:
     """Tiles fit the registers, and 99 KB of shared memory: the queries, and up to three blocks of the cache."""
-    return Tiling(64 if block_dims <= 128 else 32, 4, 3)
+    return Tiling(64 if block_dims <= 64 else 32, 4, 3)
 
 
 def decode_attention(

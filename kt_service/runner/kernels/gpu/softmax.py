@@ -13,7 +13,8 @@ MAX_SPLITS = 64
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-JOIN_COLUMNS = 32  # for one warp, which needs no barrier
+# A join's program is one warp, which needs no barrier. It takes more columns where there are few splits.
+FEW_SPLITS, WIDE_COLUMNS, NARROW_COLUMNS = tl.constexpr(8), tl.constexpr(128), tl.constexpr(32)
 
 
 def join_splits(means: Tensor, log_totals: Tensor, out: Tensor, gate: Tensor | None = None) -> None:
@@ -22,10 +23,10 @@ def join_splits(means: Tensor, log_totals: Tensor, out: Tensor, gate: Tensor | N
     The result passes the sigmoid of `gate`, FP32 [tokens, heads * width], if there is one.
     """
     queries, splits, width = means.shape
-    columns = min(JOIN_COLUMNS, triton.next_power_of_2(width))
+    columns = (WIDE_COLUMNS if splits <= FEW_SPLITS else NARROW_COLUMNS).value
     heads, gate_stride = (1, 0) if gate is None else (queries // len(gate), gate.stride(0))
     _join[queries, triton.cdiv(width, columns)](
-        means, log_totals, splits, gate, gate_stride, out, heads, width, MAX_SPLITS, columns, num_warps=1
+        means, log_totals, splits, gate, gate_stride, out, heads, width, MAX_SPLITS, num_warps=1
     )
 
 
@@ -39,6 +40,24 @@ def add_tile(scores, values, top, total, sums):
 
 @triton.jit(do_not_specialize=["splits"])
 def _join(
+    means,
+    log_totals,
+    splits,
+    gate,
+    gate_stride,
+    out,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+):
+    if splits <= FEW_SPLITS:
+        _join_columns(means, log_totals, splits, gate, gate_stride, out, HEADS, WIDTH, FEW_SPLITS, WIDE_COLUMNS)
+    else:
+        _join_columns(means, log_totals, splits, gate, gate_stride, out, HEADS, WIDTH, MAX_SPLITS, NARROW_COLUMNS)
+
+
+@triton.jit
+def _join_columns(
     means,
     log_totals,
     splits,
