@@ -12,8 +12,13 @@ import pytest
 import torch
 
 from kt_service._engine import record_spans
+from kt_service.bench.hooks import Replay, reroute
+from kt_service.bench.inputs import load_trace, rates_of, save_trace
+from kt_service.bench.trials import time_round
+from kt_service.checkpoint.families import read_config
 from kt_service.common.errors import SidecarLostError
 from kt_service.common.records import Request, SamplingParams
+from kt_service.runner.kernels.expert_cache import KEPT
 from kt_service.runner.offload import popularity
 from kt_service.runner.offload.resident import ResidentExperts
 from kt_service.sidecar.process import start_sidecar
@@ -176,3 +181,38 @@ def test_the_simulation_notices_a_careless_copy(folder, reference, monkeypatch, 
         monkeypatch.setattr(ResidentExperts, "_assign", lambda own, at, new: np.ndim(new) and assign(own, at, new))
     with pytest.raises(AssertionError), churning("simulated", folder, kt_gpu_prefill_token_threshold=0) as core:
         assert reference.ratio(core, "decode batched") <= RANDOM_BOUND
+
+
+@every_gpu
+def test_a_whole_set_counts_the_choices_of_short_and_long_steps(gpu, folder, monkeypatch):
+    monkeypatch.setattr("kt_service.runner.offload.dispatch.MAX_HELD_TOKENS", 8)
+    with gpu_loop(gpu, folder, kt_num_gpu_experts=EXPERTS, skip_server_warmup=True, cuda_graph_bs=[4]) as core:
+        reroute(core.runner, lambda layer, ids: torch.arange(layer, layer + 5, device=ids.device).int() + 0 * ids)
+        complete(core, Request("a", [7] * 20, SamplingParams(max_tokens=4, ignore_eos=True)))
+        with torch.inference_mode():
+            reading = core.runner.executors.resident._read()
+    assert reading.chosen.tolist() == [[23 * (0 <= e - layer < 5) for e in range(EXPERTS)] for layer in range(LAYERS)]
+    assert reading.hits == reading.choices
+
+
+def test_layers_that_are_not_pinned_pull_nothing(folder, reference):
+    with gpu_loop("simulated", folder, kt_num_gpu_experts=4, gpu_pull_share=1, skip_server_warmup=True) as core:
+        core.runner.executors._copier.pinned_layers = 2
+        assert reference.ratio(core, "decode batched") <= RANDOM_BOUND
+        assert (core.runner.executors.resident.reviewed.tally[:, KEPT] > 0).tolist() == [True, True, False]
+
+
+@every_gpu
+def test_a_benchmarks_round_gives_the_hits_of_its_decode_alone(gpu, folder, tmp_path, monkeypatch):
+    """The trace has two layers. Both take experts 0 to 4, which stay, but the first takes 2 to 6 in its second half."""
+    monkeypatch.setattr(popularity, "MIN_GAIN", np.inf)
+    trace = np.tile(np.arange(5), (20, 2, 1))
+    trace[10:, 0] += 2
+    save_trace(tmp_path / "trace", trace, EXPERTS)
+    trace = load_trace(tmp_path / "trace", read_config(folder))
+    with gpu_loop(gpu, folder, kt_num_gpu_experts=5, skip_server_warmup=True, cuda_graph_bs=[1]) as core:
+        reroute(core.runner, Replay(trace, core.runner.stream.device))
+        with torch.inference_mode():
+            core.runner.executors.resident.reset(rates_of(trace[:10], EXPERTS))
+        timed = time_round(core, batch=1, prompt_tokens=25, output_tokens=9, seed=0)
+    assert (timed.hit_rate, timed.resident_experts) == ((3 + 5 + 3) / 15, 15)
