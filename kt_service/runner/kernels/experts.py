@@ -36,6 +36,15 @@ class Deltas(NamedTuple):
     table: Tensor  # int64 [LoRA slots from 1 on, experts, PARTS, a FactorEntry]
 
 
+class Rows(NamedTuple):
+    """What a `Work` was started on."""
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    deltas: Deltas | None
+
+
 def scale_dtype(layout: Layout) -> torch.dtype | None:
     return {
         "fp8_block": torch.float32,

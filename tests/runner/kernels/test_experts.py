@@ -1,14 +1,19 @@
 import itertools
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 from ml_dtypes import bfloat16
 
 from kt_service import _engine
+from kt_service.checkpoint.formats import VALUES_OF_BYTE
 from kt_service.runner.kernels import experts as reference
 from kt_service.runner.kernels.gpu import experts as gpu
+from kt_service.runner.kernels.gpu.experts_packed import dot_words
 from tests.engine.harness import arena_of
 from tests.engine.test_formats import DEPTH, ROWS, every_code, picker
 from tests.runner.kernels.banks import bank_of, records_of, run_banks, to_device
@@ -45,33 +50,69 @@ def versions(layout, device, activation="swiglu", limit=0, top_k=TOP_K):
     return [module.GroupedExperts(layout, activation, limit, top_k, device) for module in (reference, gpu)]
 
 
+@pytest.fixture(params=["vectors", "tiles"])
+def path(request, monkeypatch):
+    """Sends any number of rows the one way, and then the other."""
+    monkeypatch.setattr(gpu.GroupedExperts, "vector_rows", 1000 if request.param == "vectors" else 0)
+    return request.param
+
+
 def format_cases():
     """With many rows, the quick suite takes one format for each way of scaling: none, the codes', and the sums'."""
     for encoding in ENCODINGS + OTHER_INT4:
-        yield pytest.param(encoding, [17, 0, 1], gpu.FEW_ROWS_TILE, True, id=f"few-{encoding}")
+        yield pytest.param(encoding, [17, 0, 1, 0], range(1, 17), True, id=f"few-{encoding}")
         marks = () if encoding.format in ("bf16", "nvfp4", "fp8_block") else pytest.mark.long
-        yield pytest.param(encoding, [0, 131, 0], gpu.MANY_ROWS_TILE, False, id=f"many-{encoding}", marks=marks)
+        yield pytest.param(encoding, [0, 131, 0], range(64, 257), False, id=f"many-{encoding}", marks=marks)
 
 
-@pytest.mark.parametrize(("encoding", "rows_per_expert", "tile", "biased"), list(format_cases()))
-def test_every_format(triton_device, encoding, rows_per_expert, tile, biased):
+@pytest.mark.parametrize(("encoding", "rows_per_expert", "places", "biased"), list(format_cases()))
+def test_every_format(triton_device, encoding, rows_per_expert, places, biased):
     experts, arena, batch = layer_of(encoding, rows_per_expert, 160, 160, biased)
     for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [1], [0, 2]), run_experts(experts, *batch))
-    assert grouped.tile(len(batch[0])).places == tile.places
+    assert grouped.tile(len(batch[0])).places in places
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS + OTHER_INT4, ids=str)
+def test_every_format_as_vectors(triton_device, encoding):
+    """One expert is read in the arena, where the two slices' records lie apart."""
+    experts, arena, (x, _, _) = layer_of(encoding, [1, 1, 1], 96, 160, biased=True)
+    batch = x[:1], np.array([[2, 0, 1]], np.int32), np.array([[0.5, 0.2, 0.9]], np.float32)
+    layer = torch.tensor(np.frombuffer(arena, np.uint8), device=triton_device)
+    work = gpu.GroupedExperts(arena.layout, "swiglu", 0, TOP_K, triton_device).start(*to_device(*batch, triton_device))
+    work.run(*bank_of(arena, [0, 1], triton_device))
+    work.run_in_arena(layer, torch.tensor([-1, -1, 2], dtype=torch.int32, device=triton_device))
+    assert_close(work.finish().cpu().numpy(), run_experts(experts, *batch))
+
+
+def test_a_row_has_more_choices_than_a_program_takes_at_once(triton_device):
+    experts, arena, (x, _, _) = layer_of(Encoding("int8"), [1] * 11, 32, 32, biased=True)
+    rng = np.random.default_rng(0)
+    batch = x[:2], np.stack([rng.permutation(11)[:10] for _ in range(2)], dtype=np.int32), rng.random((2, 10), "f")
+    for grouped in versions(arena.layout, triton_device, top_k=10):
+        assert_close(run_banks(grouped, arena, batch, range(11)), run_experts(experts, *batch))
+
+
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "gate_up_vectors"), (2, "multiply")])
+def test_an_expert_in_the_arena_is_read_once_for_all_its_rows(rows, kernel):
+    layout = _engine.Layout(layers=1, experts=8, hidden=64, width=64)
+    with variants_launched() as variants:
+        work = gpu.GroupedExperts(layout, "swiglu", 0, 2, CPU).start(*empty_batch(rows, 64, 2))
+        work.run_in_arena(torch.empty(layout.layer_bytes, dtype=torch.uint8), torch.empty(8, dtype=torch.int32))
+    assert {name for _, name, _ in variants} & {"gate_up_vectors", "multiply"} == {kernel}
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("encoding", [one for one in EVERY_INT4 if one not in ENCODINGS + OTHER_INT4], ids=str)
-def test_any_int4_group_goes_with_any_scale_type(triton_device, encoding):
+def test_any_int4_group_goes_with_any_scale_type(triton_device, path, encoding):
     experts, arena, batch = layer_of(encoding, [2], 160, 32)
     for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [0]), run_experts(experts, *batch))
 
 
 @pytest.mark.parametrize("encoding", [Encoding("fp8_block"), Encoding("nvfp4")], ids=str)
-def test_slices_of_several_blocks(triton_device, encoding):
-    experts, arena, batch = layer_of(encoding, [2], 32, 1184, biased=True)
+def test_slices_of_several_blocks(triton_device, path, encoding):
+    experts, arena, batch = layer_of(encoding, [1], 32, 1184, biased=True)
     assert [part.columns for part in arena.layout.slices] == [256, 256, 256, 256, 160]
     for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [0]), run_experts(experts, *batch))
@@ -87,10 +128,42 @@ def test_every_code_and_scale_is_exact(triton_device, encoding):
             np.testing.assert_array_equal(run_banks(grouped, arena, batch, [0]).T / np.float64(1024), down.values())
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+def test_every_scale_is_exact_in_vectors(triton_device, encoding):
+    batch = np.eye(1, ROWS, 21).astype(bfloat16), np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32)
+    arena = arena_of([[picker(encoding), picker(encoding), down := next(every_code(encoding))]])
+    out = run_banks(gpu.GroupedExperts(arena.layout, "swiglu", 0, 1, triton_device), arena, batch, [0])
+    np.testing.assert_array_equal(out[0] / np.float64(1024), down.values()[:, 21])
+
+
+@triton.jit
+def pick_code(words, out, size, FORMAT: tl.constexpr, CODES: tl.constexpr):
+    """Program j gives each word's code j, times `size`."""
+    inputs, items = (), tl.arange(0, 256)
+    for code in tl.static_range(CODES):
+        inputs += (tl.where(tl.program_id(0) == code, size, 0.0),)
+    tl.store(out + items * CODES + tl.program_id(0), dot_words(tl.load(words + items), inputs, FORMAT))
+
+
+@pytest.mark.parametrize("size", [2.0**-40, -1.5, 2.0**59])
+@pytest.mark.parametrize("format", ["fp8", "int8", "mxfp4", "int4"])
+def test_every_code_is_exact_at_every_place_in_a_word(triton_device, format, size):
+    stored = np.stack([np.random.default_rng(byte).permutation(256) for byte in range(4)], 1).astype(np.uint8)
+    if format == "fp8":
+        stored[stored & 0x7F == 0x7F] = 0  # the loader refuses NaN
+    values = VALUES_OF_BYTE[format][stored].reshape(256, -1)
+    words, out = (
+        torch.from_numpy(stored).view(torch.uint32).to(triton_device),
+        torch.empty(values.shape, device=triton_device),
+    )
+    pick_code[(values.shape[1],)](words, out, size, format, values.shape[1])
+    np.testing.assert_array_equal(out.cpu().numpy(), values * size)
+
+
 @pytest.mark.parametrize(("activation", "limit"), ACTIVATIONS)
-def test_every_activation(triton_device, activation, limit):
+def test_every_activation(triton_device, path, activation, limit):
     """With the rounding to BF16 in the reference too, the bound is tight enough to tell the two GELUs apart."""
-    experts, arena, (x, ids, weights) = layer_of(FP8, [9], width=64, biased=True)
+    experts, arena, (x, ids, weights) = layer_of(FP8, [9 if path == "tiles" else 3], width=64, biased=True)
     gate, up, down = experts[0]
     wide = x[:-1].astype(np.float64)
     inner = activate(gate.apply(wide), up.apply(wide), activation, limit).astype(bfloat16)
@@ -102,7 +175,7 @@ def test_every_activation(triton_device, activation, limit):
 
 
 @pytest.mark.parametrize("expert_sets", [[], [[]], [[3], [], [0]]], ids=str)
-def test_experts_that_no_run_computes_add_nothing(triton_device, expert_sets):
+def test_experts_that_no_run_computes_add_nothing(triton_device, path, expert_sets):
     experts, arena, (x, ids, weights) = layer_of(FP8, [2, 5, 1, 3], 32, 32)
     computed = np.where(np.isin(ids, list(itertools.chain(*expert_sets))), ids, -1)
     for grouped in versions(arena.layout, triton_device):
@@ -112,7 +185,7 @@ def test_experts_that_no_run_computes_add_nothing(triton_device, expert_sets):
 
 
 @pytest.mark.parametrize("rows", [0, 2])
-def test_no_row_chooses_an_expert(triton_device, rows):
+def test_no_row_chooses_an_expert(triton_device, path, rows):
     _, arena, batch = layer_of(FP8, [0, 0], 32, 32)
     for grouped in versions(arena.layout, triton_device):
         grouped.warm_up()
@@ -120,9 +193,8 @@ def test_no_row_chooses_an_expert(triton_device, rows):
         np.testing.assert_array_equal(out, np.zeros((rows, 32), np.float32), strict=True)
 
 
-@pytest.mark.parametrize("rows_per_expert", [[1, 1], [20, 3]], ids=["one", "more"])
-def test_sums_are_added_to_a_given_tensor(triton_device, rows_per_expert):
-    experts, arena, batch = layer_of(FP8, rows_per_expert, 32, 32)
+def test_sums_are_added_to_a_given_tensor(triton_device, path):
+    experts, arena, batch = layer_of(FP8, [3, 1], 32, 32)
     before = torch.randn(batch[0].shape, generator=torch.Generator().manual_seed(0))
     for grouped in versions(arena.layout, triton_device):
         work = grouped.start(*to_device(*batch, triton_device), into=(into := before.to(triton_device, copy=True)))
@@ -131,7 +203,7 @@ def test_sums_are_added_to_a_given_tensor(triton_device, rows_per_expert):
         assert_close((into.cpu() - before).numpy(), run_experts(experts, *batch))
 
 
-def test_a_row_may_choose_an_expert_twice(triton_device):
+def test_a_row_may_choose_an_expert_twice(triton_device, path):
     experts, arena, (x, ids, weights) = layer_of(FP8, [4, 4, 4], 32, 32)
     batch = x, np.minimum(ids, 1), weights
     for grouped in versions(arena.layout, triton_device):
@@ -158,7 +230,7 @@ def test_choices_are_sorted_stably(triton_device):
     assert place_of[order].tolist() == list(range(len(order)))
 
 
-def test_a_slot_may_lie_past_two_gib(triton_device):
+def test_a_slot_may_lie_past_two_gib(triton_device, path):
     experts, arena, batch = layer_of(FP8, [2], 32, 32)
     slot = 2**31 // arena.layout.expert_bytes + 1
     bank = torch.from_numpy(np.zeros((slot + 1, arena.layout.expert_bytes), np.uint8))  # untouched pages cost nothing
@@ -193,16 +265,26 @@ def test_a_long_prefill_of_a_wide_model_takes_little_scratch():
     assert 0.95 * grouped.scratch_bytes(16384) < memory.peak <= grouped.scratch_bytes(16384) < 0.75 * 2**30
 
 
-def test_the_warm_up_compiles_both_tiles():
+def test_the_warm_up_compiles_vectors_and_every_tile():
     layout = _engine.Layout(layers=1, experts=256, hidden=7168, width=2048, format="fp8_block")
     grouped = gpu.GroupedExperts(layout, "swiglu", 0, 8, CPU)
     bank, slot_of = torch.empty(2, layout.expert_bytes, dtype=torch.uint8), torch.empty(256, dtype=torch.int32)
     with variants_launched() as warm:
         grouped.warm_up()
     with variants_launched() as served:
-        for rows in (3, 32768):
+        for rows in (1, 3, *(2**n + 1 for n in range(16))):
             grouped.start(*empty_batch(rows, 7168, 8)).run(bank, slot_of)
-    assert served == warm and len(warm) == 6
+    assert served == warm and len(warm) == 4 + 2 * len(gpu.SCALED_TILES)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "top_k", "rows"),
+    [((128, 2048, 768), 8, 5), ((256, 2048, 512), 8, 9), ((8, 4096, 14336), 2, 1), ((64, 64, 64), 8, 4)],
+    ids=["qwen3-30b", "qwen3.5-35b", "mixtral", "tiny"],
+)
+def test_rows_run_as_vectors_while_they_share_few_experts(sizes, top_k, rows):
+    layout = _engine.Layout(layers=1, **dict(zip(("experts", "hidden", "width"), sizes, strict=True)), format="int4")
+    assert gpu.GroupedExperts(layout, "swiglu", 0, top_k, CPU).vector_rows == rows
 
 
 def compile_layer(target, encoding, activation, limit, row_counts):
@@ -221,9 +303,15 @@ def compile_layer(target, encoding, activation, limit, row_counts):
 def check_product(kernel, target):
     ptx = kernel.asm["ptx"]
     fetched = set(re.findall(r"async_copy_global_to_local .*!tt\.ptr<(\w+)>", kernel.asm["ttgir"]))
-    assert fetched == {"i32", "bf16"}, "lines and inputs must be fetched ahead"
-    assert ("wgmma.mma_async" if target == 90 else "mma.sync") in ptx
+    assert fetched > {"bf16"}, "lines and inputs must be fetched ahead"
+    assert ("wgmma.mma_async" if target == 90 and kernel.metadata.num_warps >= 4 else "mma.sync") in ptx
     assert resources(kernel)["STACK"] <= 256
+
+
+def check_vectors(kernel):
+    assert re.search(r"ld\.global\S*evict_first\S*\.v4", kernel.asm["ptx"]), "quads must be read whole"
+    assert kernel.metadata.shared <= 2048, "threads must exchange nothing but their last sums"
+    assert resources(kernel)["STACK"] <= 32
 
 
 QUICK = {(86, "fp8"), (90, "mxfp4")}
@@ -240,16 +328,22 @@ QUICK = {(86, "fp8"), (90, "mxfp4")}
 )
 def test_one_compilation_for_each_tile_serves_any_rows(target, encoding, activation):
     kernels = compile_layer(target, encoding, *activation, [1, 3, 16, 64, 257, 4096, 16001])
-    assert sorted(kernel.name for kernel in kernels) == ["add_outputs", *["multiply"] * 4, "sort_choices"]
+    names = Counter(kernel.name for kernel in kernels)
+    assert names.pop("multiply") <= 2 * len(gpu.SCALED_TILES)
+    assert names == dict.fromkeys(["gate_up_vectors", "down_vectors", "sort_choices", "add_outputs"], 1)
     for kernel in kernels:
         if kernel.name == "multiply":
             check_product(kernel, target)
+        if kernel.name.endswith("_vectors"):
+            check_vectors(kernel)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
-@pytest.mark.parametrize("rows_per_expert", [[1, 0, 1, 1], [300, 7, 700, 129]], ids=["few", "many"])
-def test_a_graph_replays_with_new_routing_and_the_same_bits(encoding, rows_per_expert):
+@pytest.mark.parametrize(
+    "rows_per_expert", [[1, 0, 1, 1], [30, 7, 40, 1], [300, 7, 700, 129]], ids=["few", "some", "many"]
+)
+def test_a_graph_replays_with_new_routing_and_the_same_bits(encoding, path, rows_per_expert):
     """The loops are long here, so that a fault in their pipelines has room to show."""
     device = torch.device("cuda")
     experts, arena, batch = layer_of(encoding, rows_per_expert, 2080, 1184, biased=True)

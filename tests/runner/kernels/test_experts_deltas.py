@@ -15,7 +15,7 @@ from kt_service.runner.offload.factors import entries_of
 from tests.engine.harness import pack_adapter
 from tests.runner.kernels.banks import POISON, adapter_of, bank_of, to_device
 from tests.runner.kernels.peak_bytes import PeakBytes
-from tests.runner.kernels.test_experts import CPU, FP8, TOP_K, check_product, empty_batch, layer_of
+from tests.runner.kernels.test_experts import CPU, FP8, TOP_K, check_product, check_vectors, empty_batch, layer_of
 from tests.runner.kernels.triton_harness import compiled_for, resources, variants_launched
 from tests.support.reference import Encoding, assert_close, run_experts
 from tests.support.simulated_gpu import NoHostReads
@@ -74,6 +74,14 @@ def test_adapters_of_every_form_and_rank_share_tiles_with_the_base_model(triton_
     assert moved[~unadapted].min() > 0.05
 
 
+def test_adapters_of_every_form_and_rank_run_as_vectors(triton_device, monkeypatch):
+    monkeypatch.setattr(gpu.GroupedExperts, "vector_rows", 7)
+    case = Case(triton_device, [6, 0, 2], 32, 64)
+    case.assert_right(out := case.run(case.versions[1], [0, 2]))
+    base = case.run(case.versions[1], [0, 2], adapted=False)
+    assert [np.array_equal(*rows) for rows in zip(out, base, strict=True)] == [slot in (0, 2) for slot in case.slots]
+
+
 def test_waves_and_few_programs(triton_device, monkeypatch):
     case = Case(triton_device, [20, 0, 9], 32, 32)
     monkeypatch.setattr(gpu, "POOL_BYTES", 5000)
@@ -87,19 +95,19 @@ def test_waves_and_few_programs(triton_device, monkeypatch):
 
 def test_only_factors_that_several_tiles_read_are_gathered(triton_device, monkeypatch):
     """The host's copy of those is poisoned once they are in the pool, and the others must stay where they are."""
-    monkeypatch.setattr(gpu, "MANY_ROWS", 1000)  # tiles of 16 places
+    monkeypatch.setattr(gpu, "TILES", {1000: gpu.TILES[min(gpu.TILES)]})  # of 16 places
     case = Case(triton_device, [20], 32, 32)
     case.deltas.lora_slots[:] = torch.tensor([3, *[1] * 16, 4, 0, 3, 5])
-    case.slots, gather = case.deltas.lora_slots.cpu().numpy(), gpu.Work._gather
+    case.slots, gather = case.deltas.lora_slots.cpu().numpy(), gpu.Tiles._gather
 
-    def gather_and_poison(work, deltas, slot_of):
-        gathered = gather(work, deltas, slot_of)
-        assert (gathered.table != deltas.table).flatten(1).any(1).tolist() == [True, False, True, False, False]
+    def gather_and_poison(tiles, deltas, places, slot_of):
+        gathered = gather(tiles, deltas, places, slot_of)
+        assert (gathered != deltas.table).flatten(1).any(1).tolist() == [True, False, True, False, False]
         case.stored[1].fill_(POISON)
         case.stored[3].fill_(POISON)
         return gathered
 
-    monkeypatch.setattr(gpu.Work, "_gather", gather_and_poison)
+    monkeypatch.setattr(gpu.Tiles, "_gather", gather_and_poison)
     case.assert_right(case.run(case.versions[1], [0]))
 
 
@@ -124,7 +132,10 @@ def test_the_warm_up_compiles_all_that_adapters_need_and_a_graph_can_hold_it():
     with variants_launched() as served, NoHostReads():
         launch(grouped, [1, 3, 16, 129, 512, 513, 16001])
     assert served | base == warm
-    assert Counter(name for _, name, _ in warm - base) == {"shrink": 4, "multiply": 4, "gather_factors": 2}
+    assert Counter(name for _, name, _ in warm - base) == {
+        **dict.fromkeys(["shrink", "multiply"], 2 * len(gpu.TILES)),
+        **{"gather_factors": len(gpu.TILES), "shrink_vectors": 2, "gate_up_vectors": 1, "down_vectors": 1},
+    }
 
 
 @pytest.mark.parametrize("other", [{"hidden": 1024}, {"width": 512}, {"experts": 64}, {"max_rank": 32}], ids=str)
@@ -132,11 +143,12 @@ def test_no_product_is_shared_by_models_of_other_shapes(other):
     def products(max_rank=64, **sizes):
         with variants_launched() as variants:
             launch(
-                gpu.GroupedExperts(_engine.Layout(**QWEN | sizes, format="fp8"), "swiglu", 0, 8, CPU, 3, max_rank), [1]
+                gpu.GroupedExperts(_engine.Layout(**QWEN | sizes, format="fp8"), "swiglu", 0, 8, CPU, 3, max_rank),
+                [1, 16],
             )
-        return {variant for variant in variants if variant[1] == "multiply"}
+        return {variant for variant in variants if variant[1] in ("multiply", "gate_up_vectors", "down_vectors")}
 
-    assert len(products() | products(**other)) == 4
+    assert len(products() | products(**other)) == 8
 
 
 @pytest.mark.parametrize(("rows", "most"), [(1, 7 << 20), (2048, 106 << 20), (4096, 7 << 20), (32768, 7 << 20)])
@@ -153,11 +165,11 @@ def test_being_ready_for_adapters_takes_little_memory(rows, most):
 @pytest.mark.parametrize(
     ("target", "encoding", "row_counts"),
     [
-        (86, FP8, [1]),
+        (86, FP8, [1, 16]),
         pytest.param(86, FP8, [4096], marks=pytest.mark.long),
-        pytest.param(89, Encoding("int4"), [1, 4096], marks=pytest.mark.long),
-        pytest.param(90, Encoding("fp8_block"), [1, 4096], marks=pytest.mark.long),
-        pytest.param(120, Encoding("mxfp4"), [1, 4096], marks=pytest.mark.long),
+        pytest.param(89, Encoding("int4"), [1, 16, 4096], marks=pytest.mark.long),
+        pytest.param(90, Encoding("fp8_block"), [1, 16, 4096], marks=pytest.mark.long),
+        pytest.param(120, Encoding("mxfp4"), [1, 16, 4096], marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -170,16 +182,21 @@ def test_they_compile(target, encoding, row_counts):
         ptx = kernel.asm["ptx"]
         if kernel.name == "multiply":
             check_product(kernel, target)
-        if kernel.name in ("multiply", "shrink", "gather_factors"):
+        if kernel.name in ("multiply", "shrink", "gather_factors", "shrink_vectors"):
             assert not re.search(r"ld\.global\S*\.b16", ptx), "factors must cross PCIe in wide loads"
         if kernel.name == "shrink":
             assert "cp.async" in ptx and resources(kernel)["STACK"] <= 32
-    assert [kernel.name for kernel in kernels].count("shrink") == 2 * len(row_counts)
+        if kernel.name in ("gate_up_vectors", "down_vectors"):
+            check_vectors(kernel)
+    assert [kernel.name for kernel in kernels].count("shrink") == 2 * sum(rows > 1 for rows in row_counts)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows_per_expert", [[7, 0, 1, 6], [300, 7, 700, 129]], ids=["few", "many"])
-def test_a_graph_replays_with_adapters_that_were_set_after_its_capture(rows_per_expert):
+@pytest.mark.parametrize(
+    "rows_per_expert", [[6, 0, 1, 6], [9, 0, 1, 6], [300, 7, 700, 129]], ids=["vectors", "few", "many"]
+)
+def test_a_graph_replays_with_adapters_that_were_set_after_its_capture(rows_per_expert, monkeypatch):
+    monkeypatch.setattr(gpu.GroupedExperts, "vector_rows", 7)
     case = Case(torch.device("cuda"), rows_per_expert, 2080, 1184)
     grouped, inputs = case.versions[1], to_device(*case.batch, case.device)
     case.assert_right(eager := case.run(grouped, range(4)))

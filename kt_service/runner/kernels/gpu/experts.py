@@ -1,27 +1,32 @@
 """Grouped experts on Triton kernels. Nothing here waits for the device, so a CUDA graph can hold it.
 
-Choices are sorted by expert, and computed in waves of consecutive places, which bounds the scratch memory.
+A few rows run as vectors. More are sorted by expert, and run as tiles, in waves of consecutive places, which bounds
+the scratch memory.
 """
 
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from functools import cache, cached_property
 
 import torch
-import triton
 from torch import Tensor
 
-from kt_service.runner.kernels.experts import PARTS, Deltas, ExpertShapes
+from kt_service.runner.kernels.experts import PARTS, Deltas, ExpertShapes, Rows
 from kt_service.runner.kernels.gpu.experts_deltas import gather_factors, shrink
+from kt_service.runner.kernels.gpu.experts_packed import Layer, PackedMatrix, Shape, describe
 from kt_service.runner.kernels.gpu.experts_places import add_outputs, sort_choices
-from kt_service.runner.kernels.gpu.experts_product import PackedMatrix, Tile, describe, multiply
+from kt_service.runner.kernels.gpu.experts_product import Tile, multiply
+from kt_service.runner.kernels.gpu.experts_vectors import Vectors
+from kt_service.runner.kernels.gpu.launch import Launch
 
-# These follow from registers, shared memory and instruction counts, and have not been timed.
-FEW_ROWS_TILE = Tile(places=16, outputs=64, depth=128, warps=4, stages=4)
-MANY_ROWS_TILE = Tile(places=128, outputs=128, depth=64, warps=4, stages=3)  # two fit a multiprocessor
-SCALED_OUTPUTS = 64  # the most in a tile of block FP8 or INT4
-MANY_ROWS = 32  # for each expert, on average
+REREAD_BYTES = (
+    16 << 20
+)  # vectors may be expected to read so much twice. That takes as long as the tiles' two more launches
+# Each tile serves up to so many rows for each expert, on average. They were timed on an H100.
+TILES = {32: Tile(16, 64, 128, 4, 4), 1 << 30: Tile(128, 128, 64, 4, 3)}
+SCALED_TILES = {16: Tile(16, 64, 128, 2, 3, 1), 32: Tile(32, 128, 64, 4, 3, 1), 1 << 30: Tile(64, 128, 64, 4, 3, 1)}
 WAVE_BYTES = 256 << 20  # each wave costs each `run` three launches
 PROGRAMS = 2048  # enough to fill any GPU several times; more would only start and find no work
+ADDED_COLUMNS = 512  # at a time, by a program of `add_outputs`
 RANK_SHARES = 4  # tasks that share the rows of one A
 GATHER_ROWS = 8  # for each expert, on average. With fewer, hardly any factor is read by two tiles
 POOL_BYTES = 96 << 20  # for gathered factors. They come out of WAVE_BYTES, so the memory plan hardly feels them
@@ -30,19 +35,10 @@ POOL_BYTES = 96 << 20  # for gathered factors. They come out of WAVE_BYTES, so t
 class GroupedExperts(ExpertShapes):
     """The Triton version, whose results are the same bits whenever the calls are the same."""
 
-    @cached_property
-    def in_bank(self) -> list[PackedMatrix]:
-        """Describes gate and up, and then down, as they lie in a bank."""
-        return [describe(self.layout, is_down, in_arena=False) for is_down in (False, True)]
-
-    @cached_property
-    def in_arena(self) -> list[PackedMatrix]:
-        return [describe(self.layout, is_down, in_arena=True) for is_down in (False, True)]
-
     def start(
         self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None, into: Tensor | None = None
     ) -> "Work":
-        return Work(self, x.contiguous(), ids.contiguous(), weights.contiguous(), deltas, into, len(x))
+        return Work(self, Rows(x.contiguous(), ids.contiguous(), weights.contiguous(), deltas), into, x.shape[0])
 
     def warm_up(self) -> None:
         layout, device = self.layout, self.device
@@ -50,10 +46,9 @@ class GroupedExperts(ExpertShapes):
         ids = torch.full((1, self.top_k), -1, dtype=torch.int32, device=device)
         bank = torch.empty(0, layout.expert_bytes, dtype=torch.uint8, device=device)
         adapted = [Deltas(ids.new_zeros(1), self.new_table(1)[0])] if self.adapter_slots else []
-        max_few_rows = MANY_ROWS * layout.experts // self.top_k
         for deltas in (None, *adapted):
-            for rows in (max_few_rows, max_few_rows + 1):
-                Work(self, x, ids, ids.float(), deltas, None, rows).run(bank, ids.new_full((layout.experts,), -1))
+            for rows in (1, *self._tiles):
+                Work(self, Rows(x, ids, ids.float(), deltas), None, rows).run(bank, ids.new_full((layout.experts,), -1))
 
     def scratch_bytes(self, rows: int) -> int:
         rounding = 6 << 20  # torch may give each of the six tensors up to 1 MiB more
@@ -73,66 +68,143 @@ class GroupedExperts(ExpertShapes):
         every_factor = self.adapter_slots * layout.experts * PARTS * self.max_rank * (layout.hidden + layout.width)
         return min(POOL_BYTES, 2 * every_factor) if rows * self.top_k > GATHER_ROWS * layout.experts else 0
 
+    @cached_property
+    def vector_rows(self) -> int:
+        """The most rows that run as vectors. Two rows share top_k^2 / experts of their experts, on average."""
+        experts, rows = self.layout.experts, 1
+        pair_bytes = self.top_k**2 * self.layout.expert_bytes / experts
+        while 2 * (rows + 1) * self.top_k <= experts and (rows + 1) * rows / 2 * pair_bytes <= REREAD_BYTES:
+            rows += 1
+        return rows
+
     def tile(self, rows: int) -> Tile:
-        tile = MANY_ROWS_TILE if rows * self.top_k > MANY_ROWS * self.layout.experts else FEW_ROWS_TILE
-        if not (matrix := self.in_bank[0]).scales_sums:
-            return tile
-        # A step then has sums of its own, which take registers, and must stay under one scale.
-        depth = min(tile.depth, matrix.scale_depth)
-        stages = tile.stages if depth == tile.depth else 2 * tile.stages
-        return tile._replace(outputs=min(tile.outputs, SCALED_OUTPUTS), depth=depth, stages=stages)
+        return next(tile for most, tile in self._tiles.items() if rows <= most)
+
+    @cached_property
+    def layers(self) -> dict[tuple[bool, bool], Layer]:
+        """By whether the experts are in the arena, and whether the rows have adapters."""
+        return {
+            (in_arena, adapted): Layer(
+                describe(self.layout, is_down=False, in_arena=in_arena),
+                describe(self.layout, is_down=True, in_arena=in_arena),
+                self.activation,
+                float(self.limit),
+                Shape(self.layout.experts, self.top_k, self.max_rank * adapted),
+            )
+            for in_arena in (False, True)
+            for adapted in (False, True)
+        }
+
+    @cached_property
+    def vectors(self) -> Callable[[Layer], Vectors]:
+        return cache(Vectors)
+
+    @cached_property
+    def tiles(self) -> Callable[[Layer, Tile], "Tiles"]:
+        return cache(Tiles)
+
+    @cached_property
+    def sort(self) -> Launch:
+        return Launch(sort_choices, self.top_k, 2048, num_warps=8)
+
+    @cached_property
+    def _tiles(self) -> dict[int, Tile]:
+        """By the most rows that each serves."""
+        tiles = SCALED_TILES if self.layers[False, False].down.scales_sums else TILES
+        return {most * self.layout.experts // self.top_k: tile for most, tile in tiles.items()}
 
     def _place_bytes(self, adapted: bool) -> int:
         return 2 * self.layout.width + 4 * self.layout.hidden + 4 * self.max_rank * adapted
 
 
 class Work:
-    def __init__(
-        self,
-        grouped: GroupedExperts,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        deltas: Deltas | None,
-        into: Tensor | None,
-        tuned_rows: int,
-    ) -> None:
+    def __init__(self, grouped: GroupedExperts, rows: Rows, into: Tensor | None, tuned_rows: int) -> None:
         """Kernels are chosen as for `tuned_rows`."""
-        self._grouped, self._tile = grouped, grouped.tile(tuned_rows)
-        self._x, self._ids, self._weights, self._deltas = x, ids, weights, deltas
-        layout, choices, places = grouped.layout, ids.numel(), grouped.wave_places(len(x), deltas is not None)
-        self._waves = [(start, min(start + places, choices)) for start in range(0, choices, places)]
-        self._inner, self._outputs = x.new_empty(places, layout.width), weights.new_empty(places, layout.hidden)
-        self._sums, self._sums_written = weights.new_empty(x.shape) if into is None else into, into is not None
-        self._starts, self._row_at, self._place_of = (ids.new_empty(n) for n in (layout.experts + 1, choices, choices))
-        sort_choices[(layout.experts,)](
-            ids, choices, self._starts, self._row_at, self._place_of, TOP_K=grouped.top_k, BLOCK=2048, num_warps=8
-        )
-        self._low = x.new_empty(places, 2, grouped.max_rank) if deltas else None
-        self._pool = x.new_empty(grouped.pool_bytes(tuned_rows) // 2) if deltas else None
+        self._grouped, self._rows, self._tuned_rows = grouped, rows, tuned_rows
+        self._sums, self._is_written = rows.weights.new_empty(rows.x.shape) if into is None else into, into is not None
+        self._places = Places(grouped, rows, tuned_rows) if tuned_rows > grouped.vector_rows else None
 
     def run(self, bank: Tensor, slot_of: Tensor) -> None:
-        self._run(bank, slot_of, *self._grouped.in_bank)
+        self._run(bank, slot_of, in_arena=False)
 
     def run_in_arena(self, layer: Tensor, slot_of: Tensor) -> None:
-        self._run(layer, slot_of, *self._grouped.in_arena)
+        if self._places is None and self._tuned_rows > 1:  # as vectors, an expert would cross PCIe for each of its rows
+            self._places = Places(self._grouped, self._rows, self._tuned_rows)
+        self._run(layer, slot_of, in_arena=True)
 
     def finish(self) -> Tensor:
-        del self._inner, self._outputs, self._low, self._pool
-        return self._sums if self._sums_written else self._sums.zero_()
+        self._places = None
+        return self._sums if self._is_written else self._sums.zero_()
 
-    def _run(self, bank: Tensor, slot_of: Tensor, gate_up: PackedMatrix, down: PackedMatrix) -> None:
-        deltas = self._gather(self._deltas, slot_of) if self._deltas else None
-        for wave in self._waves:
-            self._multiply(gate_up, self._x, self._inner, bank, slot_of, wave, deltas)
-            self._multiply(down, self._inner, self._outputs, bank, slot_of, wave, deltas)
-            self._add_outputs(slot_of, wave)
+    def _run(self, bank: Tensor, slot_of: Tensor, in_arena: bool) -> None:
+        grouped, rows = self._grouped, self._rows
+        layer = grouped.layers[in_arena, rows.deltas is not None]
+        if self._places:
+            tiles = grouped.tiles(layer, grouped.tile(self._tuned_rows))
+            tiles.run(rows, self._places, bank, slot_of, self._sums, self._is_written)
+        elif self._tuned_rows:
+            grouped.vectors(layer).run(rows, bank, slot_of, self._sums, self._is_written)
+        self._is_written = True
 
-    def _gather(self, deltas: Deltas, slot_of: Tensor) -> Deltas:
-        if (pool := self._pool) is None or not len(pool):
-            return deltas
-        layout, gathered = self._grouped.layout, torch.empty_like(deltas.table)
-        gather_factors[layout.experts, len(gathered), PARTS](
+
+class Places:
+    """One layer's choices sorted by expert, and the buffers of a wave."""
+
+    def __init__(self, grouped: GroupedExperts, rows: Rows, tuned_rows: int) -> None:
+        (x, ids, weights, deltas), layout = rows, grouped.layout
+        choices, size = ids.numel(), grouped.wave_places(x.shape[0], deltas is not None)
+        self.waves = [(start, min(start + size, choices)) for start in range(0, choices, size)]
+        self.starts, self.row_at, self.place_of = (ids.new_empty(n) for n in (layout.experts + 1, choices, choices))
+        grouped.sort((layout.experts, 1, 1), ids, choices, self.starts, self.row_at, self.place_of)
+        self.inner, self.outputs = x.new_empty(size, layout.width), weights.new_empty(size, layout.hidden)
+        self.low = x.new_empty(size, 2, grouped.max_rank) if deltas else None
+        self.pool = x.new_empty(pool // 2) if deltas and (pool := grouped.pool_bytes(tuned_rows)) else None
+
+
+class Tiles:
+    """Runs sorted choices on tensor cores, so an expert is read once for each tile of its rows."""
+
+    def __init__(self, layer: Layer, tile: Tile) -> None:
+        self._layer, self._tile, (gate_up, down, activation, limit, shape) = layer, tile, layer
+        self._multiplies = [
+            Launch(
+                multiply, matrix, activation, limit, shape, tile, num_warps=tile.warps, maxnreg=tile.registers or None
+            )
+            for matrix in (gate_up, down)
+        ]
+        self._shrinks = [
+            Launch(shrink, matrix, shape, tile, RANK_SHARES, num_warps=tile.warps) for matrix in (gate_up, down)
+        ]
+        self._add = Launch(add_outputs, down.outputs, shape.top_k, ADDED_COLUMNS)
+
+    def run(self, rows: Rows, places: Places, bank: Tensor, slot_of: Tensor, sums: Tensor, accumulate: bool) -> None:
+        (x, ids, weights, deltas), layer, (count, hidden) = rows, self._layer, sums.shape
+        adapters = (places.low, deltas.lora_slots, self._gather(deltas, places, slot_of)) if deltas else (None,) * 3
+        for wave in places.waves:
+            order = slot_of, places.starts, places.row_at, *wave, *adapters
+            size = wave[1] - wave[0]
+            max_tiles = min(size, size // self._tile.places + min(bank.shape[0], layer.shape.experts))
+            self._multiply(layer.gate_up, x, places.inner, bank, order, max_tiles)
+            self._multiply(layer.down, places.inner, places.outputs, bank, order, max_tiles)
+            grid = count, min(-(-hidden // ADDED_COLUMNS), -(-PROGRAMS // count)), 1
+            self._add(grid, places.outputs, sums, ids, weights, slot_of, places.place_of, *wave, int(accumulate))
+            accumulate = True
+
+    def _multiply(
+        self, matrix: PackedMatrix, inputs: Tensor, out: Tensor, bank: Tensor, order: tuple, max_tiles: int
+    ) -> None:
+        if self._layer.shape.max_rank:
+            programs = min(max_tiles * (1 if matrix.is_down else 2) * RANK_SHARES, PROGRAMS)
+            self._shrinks[matrix.is_down]((programs, 1, 1), inputs, *order)
+        programs = min(max_tiles * -(-matrix.outputs // self._tile.outputs), PROGRAMS)
+        self._multiplies[matrix.is_down]((programs, 1, 1), inputs, out, bank, *order)
+
+    def _gather(self, deltas: Deltas, places: Places, slot_of: Tensor) -> Tensor:
+        """Gives the table of the factors, some of which may now be in the pool."""
+        if (pool := places.pool) is None:
+            return deltas.table
+        down, gathered = self._layer.down, torch.empty_like(deltas.table)
+        gather_factors[self._layer.shape.experts, len(gathered), PARTS](
             deltas.table,
             gathered,
             pool,
@@ -140,52 +212,12 @@ class Work:
             gathered.new_zeros(1),
             deltas.lora_slots,
             slot_of,
-            self._starts,
-            self._row_at,
-            HIDDEN=layout.hidden,
-            WIDTH=layout.width,
+            places.starts,
+            places.row_at,
+            HIDDEN=down.outputs,
+            WIDTH=down.depth,
             PLACES=self._tile.places,
             BLOCK=4096,
             num_warps=8,
         )
-        return Deltas(deltas.lora_slots, gathered)
-
-    def _multiply(
-        self,
-        matrix: PackedMatrix,
-        inputs: Tensor,
-        out: Tensor,
-        bank: Tensor,
-        slot_of: Tensor,
-        wave: tuple[int, int],
-        deltas: Deltas | None,
-    ) -> None:
-        grouped, tile, places = self._grouped, self._tile, wave[1] - wave[0]
-        max_tiles = min(places, places // tile.places + min(len(bank), grouped.layout.experts))
-        tiles = slot_of, self._starts, self._row_at, *wave
-        options: dict[str, Any] = {"EXPERTS": grouped.layout.experts, "TILE": tile, "num_warps": tile.warps}
-        if deltas:
-            programs = min(max_tiles * (1 if matrix.is_down else 2) * RANK_SHARES, PROGRAMS)
-            options["MAX_RANK"] = grouped.max_rank
-            sizes = matrix.depth, matrix.is_down, RANK_SHARES
-            shrink[(programs,)](inputs, self._low, *deltas, *tiles, *sizes, **options)
-            options |= {"low": self._low, "lora_slots": deltas.lora_slots, "table": deltas.table}
-        programs = min(max_tiles * triton.cdiv(matrix.outputs, tile.outputs), PROGRAMS)
-        multiply[(programs,)](inputs, out, bank, *tiles, matrix, grouped.activation, float(grouped.limit), **options)
-
-    def _add_outputs(self, slot_of: Tensor, wave: tuple[int, int]) -> None:
-        (rows, hidden), block = self._x.shape, 512
-        add_outputs[rows, min(triton.cdiv(hidden, block), triton.cdiv(PROGRAMS, rows))](
-            self._outputs,
-            self._sums,
-            self._ids,
-            self._weights,
-            slot_of,
-            self._place_of,
-            *wave,
-            int(self._sums_written),
-            HIDDEN=hidden,
-            TOP_K=self._grouped.top_k,
-            BLOCK=block,
-        )
-        self._sums_written = True
+        return gathered

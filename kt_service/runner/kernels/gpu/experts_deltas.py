@@ -6,11 +6,10 @@ Ranks and addresses come from the table that `Deltas` describes, so one compilat
 import triton
 import triton.language as tl
 
-from kt_service import _engine
 from kt_service.runner.kernels import experts as reference
+from kt_service.runner.kernels.gpu.experts_packed import LANES
 from kt_service.runner.kernels.gpu.experts_places import count_tiles, find_tile
 
-LANES = tl.constexpr(_engine.PANEL_ROWS)  # ranks are multiples of it
 DOWN, PARTS = tl.constexpr(reference.DOWN), tl.constexpr(reference.PARTS)
 FIELDS = tl.constexpr(len(reference.FactorEntry._fields))
 NO_SLOT = tl.constexpr(1 << 30)
@@ -19,38 +18,38 @@ NO_SLOT = tl.constexpr(1 << 30)
 @triton.jit(do_not_specialize=["wave_start", "wave_end"], do_not_specialize_on_alignment=["slot_of", "lora_slots"])
 def shrink(
     inputs,
-    low,
-    lora_slots,
-    table,
     slot_of,
     starts,
     row_at,
     wave_start,
     wave_end,
-    DEPTH: tl.constexpr,
-    IS_DOWN: tl.constexpr,
-    RANK_SHARES: tl.constexpr,
-    MAX_RANK: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    low,
+    lora_slots,
+    table,
+    MATRIX: tl.constexpr,
+    SHAPE: tl.constexpr,
     TILE: tl.constexpr,
+    RANK_SHARES: tl.constexpr,
 ):
-    """Goes before `multiply`, on the same inputs and tiles. `low` is BF16 [places, 2, MAX_RANK], with up's second."""
-    SIDES: tl.constexpr = 1 if IS_DOWN else 2
+    """Goes before `multiply`, on the same inputs and tiles. `low` is BF16 [places, 2, max_rank], with up's second."""
+    DEPTH: tl.constexpr = MATRIX.depth
+    EXPERTS: tl.constexpr = SHAPE.experts
+    SIDES: tl.constexpr = 1 if MATRIX.is_down else 2
     tile_counts, tile_ends = count_tiles(slot_of, starts, wave_start, wave_end, EXPERTS, TILE.places)
     for task in range(tl.program_id(0), tl.sum(tile_counts) * SIDES * RANK_SHARES, tl.num_programs(0)):
         tile, side, share = task // (SIDES * RANK_SHARES), task // RANK_SHARES % SIDES, task % RANK_SHARES
         expert, places, live = find_tile(tile, tile_counts, tile_ends, starts, wave_start, wave_end, TILE.places)
         rows = tl.load(row_at + places, live, 0)
         token_slots = tl.load(lora_slots + rows, live, 0)
-        x = inputs + (places - wave_start if IS_DOWN else rows).to(tl.int64) * DEPTH
-        lows = low + ((places - wave_start) * 2 + side) * MAX_RANK
+        x = inputs + (places - wave_start if MATRIX.is_down else rows).to(tl.int64) * DEPTH
+        lows = low + ((places - wave_start) * 2 + side) * SHAPE.max_rank
 
         slot = _next_slot(token_slots, 0)
         while slot != NO_SLOT:
-            rank, scale, a, _ = _load_entry(table + _entry_at(slot, expert, side + DOWN * IS_DOWN, EXPERTS))
+            rank, scale, a, _ = load_entry(table + entry_at(slot, expert, side + DOWN * MATRIX.is_down, EXPERTS))
             mine = token_slots == slot
             for first in range(share * LANES, tl.where(a != 0, rank, 0), RANK_SHARES * LANES):
-                sums = _panel_product(_factor_at(a) + first * DEPTH, x, mine, DEPTH, TILE)
+                sums = _panel_product(factor_at(a) + first * DEPTH, x, mine, DEPTH, TILE)
                 sums *= scale.to(tl.int32).to(tl.float32, bitcast=True)
                 tl.store(lows[None, :] + first + tl.arange(0, LANES)[:, None], sums.to(tl.bfloat16), mine[None, :])
             slot = _next_slot(token_slots, slot)
@@ -75,9 +74,9 @@ def add_deltas(
     while slot != NO_SLOT:
         mine = (token_slots == slot)[:, None]
         for side in tl.static_range(SIDES):
-            rank, _, a, b = _load_entry(table + _entry_at(slot, expert, side + DOWN * MATRIX.is_down, EXPERTS))
+            rank, _, a, b = load_entry(table + entry_at(slot, expert, side + DOWN * MATRIX.is_down, EXPERTS))
             own_lows = lows[:, None] + tl.where(a != 0, side * MAX_RANK, 0) + tl.arange(0, LANES)[None, :]
-            own_panels = _factor_at(b) + panels // SIDES * rank * LANES
+            own_panels = factor_at(b) + panels // SIDES * rank * LANES
             wanted = ((panels % SIDES == side) & (panels < MATRIX.outputs // LANES))[:, None]
             for step in tl.range(rank // LANES, num_stages=1):
                 run = tl.arange(0, LANES * LANES)[None, :] + step * LANES * LANES
@@ -105,7 +104,7 @@ def gather_factors(
 ):
     """Copies factors that several tiles will read into the pool, so that they cross PCIe once, while there is room.
 
-    The grid is experts by adapter lora_slots by parts. `gathered` becomes the table for the experts that have a slot.
+    The grid is experts by LoRA slots by parts. `gathered` becomes the table for the experts that have a slot.
     """
     expert, slot, part = tl.program_id(0), tl.program_id(1) + 1, tl.program_id(2)
     if tl.load(slot_of + expert) >= 0:
@@ -117,8 +116,8 @@ def gather_factors(
             first_place = tl.minimum(first_place, tl.min(tl.where(mine, places, end)))
             last_place = tl.maximum(last_place, tl.max(tl.where(mine, places, start)))
 
-        at = _entry_at(slot, expert, part, tl.num_programs(0))
-        rank, scale, a, b = _load_entry(table + at)
+        at = entry_at(slot, expert, part, tl.num_programs(0))
+        rank, scale, a, b = load_entry(table + at)
         if (last_place - start) // PLACES > (first_place - start) // PLACES:
             a_size = tl.where(a != 0, rank, 0) * tl.where(part == DOWN, WIDTH, HIDDEN)
             b_size = rank * tl.where(part == DOWN, HIDDEN, WIDTH)
@@ -135,7 +134,7 @@ def gather_factors(
 @triton.jit
 def _copy(address, target, size, BLOCK: tl.constexpr):
     """Copies a factor, and gives its new address."""
-    source = _factor_at(address)
+    source = factor_at(address)
     for first in range(0, size, BLOCK):
         items = first + tl.arange(0, BLOCK)
         tl.store(target + items, tl.load(source + items, items < size), items < size)
@@ -168,15 +167,15 @@ def _next_slot(token_slots, slot):
 
 
 @triton.jit
-def _entry_at(slot, expert, part, experts):
+def entry_at(slot, expert, part, experts):
     return (((slot - 1) * experts + expert) * PARTS + part) * FIELDS
 
 
 @triton.jit
-def _load_entry(entry):
+def load_entry(entry):
     return tl.load(entry).to(tl.int32), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
 
 
 @triton.jit
-def _factor_at(address):
+def factor_at(address):
     return tl.multiple_of(address.to(tl.pointer_type(tl.bfloat16)), 16)
