@@ -6,17 +6,18 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
-from kt_service.runner.kernels.compressor import Entries
+from kt_service.runner.kernels.compressor import Entries, Norm, rope_heads
 from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, AttentionScoring, TorchBackend, rotate_pairs
 
 SCORED_ENTRIES = 8192  # at a time, so that memory does not grow with the context
 
 
-def choose_entries(q: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
+def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
     """The numbers of the best visible entries, as int32 [tokens, top_k]. If there are fewer, anything follows them.
 
-    q is BF16 [tokens, heads, dim], weights FP32 [tokens, heads]. A score is the heads' weighted sum of ReLU(q . key).
+    q, [tokens, heads, dim], is not yet rotated. A score is the heads' weighted sum of ReLU(q . key).
     """
+    q = rope_heads(q, None, cos_sin)
     chosen = torch.zeros(len(q), top_k, dtype=torch.int32, device=q.device)
     visible = (keys.batch.positions[:, None] + 1) // keys.ratio
     for sequence, (first, tokens, end) in enumerate(keys.batch.spans.tolist()):
@@ -40,18 +41,20 @@ def choose_entries(q: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Ten
 
 def attend(
     q: Tensor,
+    norm: Norm,
     scoring: AttentionScoring,
     cos_sin: Tensor,
     recent: Entries,
     compressed: Entries | None,
     chosen: Tensor | None,
 ) -> Tensor:
-    """q and the result are BF16 [tokens, heads, dim]. Without `chosen`, a token reads every visible entry.
+    """q is FP32 [tokens, heads, dim], not yet normalised or rotated. The result is BF16, of the same shape.
 
+    Without `chosen`, a token reads every visible entry.
     An entry was rotated as a key and is the value too, so the result is rotated back by its token's angles.
     """
     assert scoring.sinks is not None
-    batch, device = recent.batch, q.device
+    q, batch, device = rope_heads(q, norm, cos_sin), recent.batch, q.device
     sequences = torch.repeat_interleave(batch.device_spans[:, 1], output_size=len(q))[:, None]
     longest = int(batch.spans[:, 2].max())
     ages = torch.arange(min(scoring.window, longest), device=device)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kt_service.checkpoint.families.deepseek_v4 import LARGEST_RATIO, DeepseekV4, DeepseekV4Config
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.compressed_attention import GroupedLinear, attend, choose_entries
-from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished, cache_tokens, compress, rope_heads
+from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished, cache_tokens, compress
 from kt_service.runner.kernels.lora import Columns
 from kt_service.runner.kernels.torch_backend import AttentionScoring
 from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
@@ -58,7 +58,7 @@ class CompressedAttention(Mixer):
         kernels, family = load.kernels, cast(DeepseekV4, load.family)
         self._config = config = cast(DeepseekV4Config, load.config)
         name = f"{family.layer(layer)}.{family.attention}"
-        self._rope_heads, self._cache_tokens = kernels.operation(rope_heads), kernels.operation(cache_tokens)
+        self._cache_tokens = kernels.operation(cache_tokens)
         self._choose_entries, self._attend = kernels.operation(choose_entries), kernels.operation(attend)
 
         compresses, indexes = config.ratios[layer] > 0, layer in config.indexed_layers
@@ -93,8 +93,8 @@ class CompressedAttention(Mixer):
         self._cache_tokens(kv, self._kv_norm, angles, recent)
         queries = self._queries(self._latent_norm(latent.contiguous(), None), batch.lora_slots)
         q, index_q = queries.tensor_split([config.num_heads * config.head_dim], 1)
-        q = self._rope_heads(q.unflatten(1, (config.num_heads, -1)), self._head_norm, angles)
-        out = self._attend(q, self._scoring, angles, recent, *self._far_entries(x, index_q, batch))
+        q, far = q.unflatten(1, (config.num_heads, -1)), self._far_entries(x, index_q, batch)
+        out = self._attend(q, self._head_norm, self._scoring, angles, recent, *far)
         return self._out(self._project_groups(out.flatten(1), batch), batch.lora_slots)
 
     def _project_groups(self, x: Tensor, batch: ForwardBatch) -> Tensor:
@@ -115,7 +115,7 @@ class CompressedAttention(Mixer):
             return self._compressor(projected, batch), None
         heads = self._config.index_heads
         values, keys, weights = projected.split((self._compressor.width, self._indexer.width, heads), 1)
-        q = self._rope_heads(index_q.unflatten(1, (heads, -1)), None, batch.angles(self._rope))
+        q, angles = index_q.unflatten(1, (heads, -1)), batch.angles(self._rope)
         # The model scales the scores by a positive constant, which cannot change the choice.
-        chosen = self._choose_entries(q, weights, self._indexer(keys, batch), self._config.index_top_k)
+        chosen = self._choose_entries(q, angles, weights, self._indexer(keys, batch), self._config.index_top_k)
         return self._compressor(values, batch), chosen

@@ -68,18 +68,11 @@ def random_mix(hidden, rounds=20):
 def test_a_hyper_connection(device, rows, rounds):
     ours = hyper_connections.expand_residual(torch.randn(rows, 150))
     theirs = ours.clone()
-    for delta in (None, columns(rows, 150)):
+    for delta in (None, columns(rows, 150), columns(rows, 150)):
         mix = random_mix(150, rounds)
         x = gpu_hyper_connections.hyper_connect(ours, delta, mix)
         torch.testing.assert_close(x, hyper_connections.hyper_connect(theirs, delta, mix), **BF16)
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("normalises", [True, False])
-def test_rope_on_heads(device, normalises):
-    norm = Norm(torch.randn(DIM), 0.1) if normalises else None
-    arguments = columns(3, 35 * DIM).unflatten(1, (35, DIM)), norm, random_angles(3, ROPE)
-    torch.testing.assert_close(gpu_compressor.rope_heads(*arguments), compressor.rope_heads(*arguments), **BF16)
 
 
 def test_caching_rows(device):
@@ -128,9 +121,10 @@ def test_the_indexer_chooses_the_best_visible_entries(device, monkeypatch, backe
     monkeypatch.setattr(gpu_attention, "SCORING_PROGRAMS", 2)
     keys, top_k = random_entries(chunks, 4, 8), 9
     rows = len(keys.batch.positions)
-    q, weights = torch.randn(rows, 5, DIM).bfloat16(), columns(rows, 5)
+    raw, angles, weights = columns(rows, 5 * DIM).unflatten(1, (5, DIM)), random_angles(rows, ROPE), columns(rows, 5)
+    q = compressor.rope_heads(raw, None, angles)
     weights[-1], weights[-2] = -weights[-1].abs(), torch.tensor([-1, 0, 0, 0, 0])  # negative scores, and many ties
-    chosen = backend.choose_entries(q, weights, keys if backend is attention else replayed(keys), top_k)
+    chosen = backend.choose_entries(raw, angles, weights, keys if backend is attention else replayed(keys), top_k)
 
     for row, sequence in enumerate(torch.repeat_interleave(keys.batch.device_spans[:, 1]).tolist()):
         visible = keys.vectors[keys.cache_slots(sequence, torch.arange((int(keys.batch.positions[row]) + 1) // 4))]
@@ -145,7 +139,7 @@ def test_any_scores_give_distinct_visible_entries(device):
     keys = random_entries([(200, 206)], 4, 8)
     keys.vectors[::2] = torch.nan
     weights = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0, 1])[:, None]
-    chosen = gpu_attention.choose_entries(torch.randn(6, 1, DIM).bfloat16(), weights, keys, 9)
+    chosen = gpu_attention.choose_entries(torch.randn(6, 1, DIM), random_angles(6, ROPE), weights, keys, 9)
     for numbers, position in zip(chosen.tolist(), range(200, 206), strict=True):
         assert len(set(numbers) & set(range((position + 1) // 4))) == 9
 
@@ -163,8 +157,8 @@ def test_attention(device, monkeypatch, reads, chunks):
             torch.cat((torch.randperm((position + 1) // 4), torch.full((35,), 1 << 30))) for position in positions
         ]
         chosen = torch.stack([order[:35] for order in orders]).int()
-    q = torch.randn(len(positions), 19, DIM).bfloat16()
-    arguments = q, AttentionScoring(0.3, 37, sinks=torch.randn(19) * 3), random_angles(len(q), ROPE)
+    q, norm = columns(len(positions), 19 * DIM).unflatten(1, (19, DIM)) * 3, Norm(torch.rand(DIM) + 0.5, 0.1)
+    arguments = q, norm, AttentionScoring(0.3, 37, sinks=torch.randn(19) * 3), random_angles(len(q), ROPE)
     ours = gpu_attention.attend(*arguments, replayed(recent), replayed(compressed), chosen)
     torch.testing.assert_close(ours, attention.attend(*arguments, recent, compressed, chosen), **BF16)
     assert not ours.isnan().any()
@@ -194,20 +188,19 @@ def test_they_compile_at_full_size_without_spilling(target):
     angles, norm, recent = torch.empty(1, 64), Norm(torch.empty(512), 1e-6), cache(1, 512, 16)
     scoring = AttentionScoring(0.1, 128, sinks=torch.empty(64))
     with compiled_for(target) as kernels:
-        gpu_hyper_connections.hyper_connect(
-            torch.empty(1, 4 * 4096 + hyper_connections.TAIL), torch.empty(1, 4096), random_mix(4096)
-        )
+        for rows in (1, 2):
+            residual = hyper_connections.expand_residual(torch.empty(rows, 4096))
+            gpu_hyper_connections.hyper_connect(residual, torch.empty(rows, 4096), random_mix(4096))
         gpu_compressor.cache_tokens(torch.empty(1, 512), norm, angles, recent)
-        q = gpu_compressor.rope_heads(torch.empty(1, 64, 512), norm, angles)
+        q = torch.empty(1, 64, 512)
         unfinished = compressor.Unfinished(torch.empty(2, 2, 2, 512), recent.batch.cache_slots)
         gpu_compressor.compress(torch.empty(1, 2048), torch.empty(4, 2, 512), norm, angles, unfinished, cache(4, 512))
-        index_q = gpu_compressor.rope_heads(torch.empty(1, 64, 128), None, angles)
-        chosen = gpu_attention.choose_entries(index_q, torch.empty(1, 64), cache(4, 128), 512)
-        gpu_attention.attend(q, scoring, angles, recent, cache(4, 512), chosen)
-        gpu_attention.attend(q, scoring, angles, recent, cache(128, 512), None)
-        gpu_attention.attend(q, scoring, angles, recent, None, None)
+        chosen = gpu_attention.choose_entries(torch.empty(1, 64, 128), angles, torch.empty(1, 64), cache(4, 128), 512)
+        gpu_attention.attend(q, norm, scoring, angles, recent, cache(4, 512), chosen)
+        gpu_attention.attend(q, norm, scoring, angles, recent, cache(128, 512), None)
+        gpu_attention.attend(q, norm, scoring, angles, recent, None, None)
         backend, codes = TritonBackend(torch.device("cpu")), np.empty((8192, 4096), np.uint8)
         stacked = Matrix(Encoding("fp8_block"), codes, np.empty((512, 32), np.float32))
         for rows in (1, 2):
-            backend.operation(GroupedLinear)(backend, stacked, 8)(q.flatten(1).repeat(rows, 1))
+            backend.operation(GroupedLinear)(backend, stacked, 8)(q.flatten(1).bfloat16().repeat(rows, 1))
     assert not [kernel.name for kernel in kernels if resources(kernel)["STACK"]]

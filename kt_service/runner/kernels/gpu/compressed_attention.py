@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
-from kt_service.runner.kernels.compressor import Entries
-from kt_service.runner.kernels.gpu.compressor import load_entries, max_visible, rotated, sequence_of
-from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, tile_product
+from kt_service.runner.kernels.compressor import Entries, Norm
+from kt_service.runner.kernels.gpu.compressor import load_entries, max_visible, normalised, rotated, sequence_of
+from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, shape_of, tile_product
 from kt_service.runner.kernels.gpu.rows import block_of, ordered_bits
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
 from kt_service.runner.kernels.gpu.vector_products import vector_product
@@ -18,13 +18,14 @@ SCORING_PROGRAMS = 512  # enough to fill a GPU
 SCORED_KEYS = tl.constexpr(64)
 BLOCK_SCORES = tl.constexpr(2048)
 PROGRAMS = 256  # with fewer tokens than give this many, a token's entries are split among several
-MAX_SPLITS = 16
+MAX_SPLITS = 32
 MERGED_ITEMS = 4096  # by one program
 BLOCK_HEADS = tl.constexpr(16)
 BLOCK_KEYS = tl.constexpr(32)
+TUNE = {"bisect": 0, "warps": 4}
 
 
-def choose_entries(q: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
+def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
     """The work follows each token's own context, however wide the page table is."""
     (tokens, heads, dim), batch = q.shape, keys.batch
     tiles = max(1, triton.cdiv(max_visible(keys), SCORED_KEYS.value))
@@ -35,6 +36,8 @@ def choose_entries(q: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Ten
         count = min(len(scores), tokens - first)
         _score[count, min(tiles, triton.cdiv(SCORING_PROGRAMS, count))](
             q,
+            q.stride(0),
+            cos_sin,
             weights,
             weights.stride(0),
             keys.pages,
@@ -51,16 +54,29 @@ def choose_entries(q: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Ten
             PAGE=keys.pages.shape[1],
             HEADS=heads,
             DIM=dim,
+            ROPE=cos_sin.shape[1],
             BLOCK_HEADS=block_of(heads),
             BLOCK_DIM=block_of(dim),
         )
-        _choose[(count,)](scores, width, batch.positions, first, chosen, RATIO=keys.ratio, TOP_K=top_k, num_warps=16)
+        _choose[(count,)](
+            scores,
+            width,
+            batch.positions,
+            first,
+            chosen,
+            RATIO=keys.ratio,
+            TOP_K=top_k,
+            BISECT=TUNE["bisect"],
+            num_warps=16,
+        )
     return chosen
 
 
 @triton.jit(do_not_specialize=["table_stride", "sequences", "first"])
 def _score(
     q,
+    q_stride,
+    cos_sin,
     weights,
     weights_stride,
     pages,
@@ -77,6 +93,7 @@ def _score(
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROPE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
@@ -84,9 +101,11 @@ def _score(
     visible = (tl.load(positions + token) + 1) // RATIO
     if (visible > TOP_K) & (tl.program_id(1) * SCORED_KEYS < visible):
         table += sequence_of(token, spans, sequences) * table_stride
-        heads, dims = tl.arange(0, BLOCK_HEADS)[None, :], tl.arange(0, BLOCK_DIM)[:, None]
-        queries = tl.load(q + (token.to(tl.int64) * HEADS + heads) * DIM + dims, (heads < HEADS) & (dims < DIM), 0.0)
-        factors = tl.load(weights + token.to(tl.int64) * weights_stride + heads, heads < HEADS, 0.0)
+        heads, dims = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_DIM)[None, :]
+        own = q + token.to(tl.int64) * q_stride + heads[:, None] * DIM + dims
+        queries = tl.load(own, (heads[:, None] < HEADS) & (dims < DIM), 0.0)
+        queries = rotated(queries, cos_sin + token * ROPE, 1.0, DIM, ROPE).to(tl.bfloat16).T
+        factors = tl.load(weights + token.to(tl.int64) * weights_stride + heads, heads < HEADS, 0.0)[None, :]
         for start in range(tl.program_id(1) * SCORED_KEYS, visible, tl.num_programs(1) * SCORED_KEYS):
             numbers = start + tl.arange(0, SCORED_KEYS)
             keys = load_entries(pages, table, numbers, numbers < visible, PAGE, DIM, BLOCK_DIM)
@@ -95,7 +114,7 @@ def _score(
 
 
 @triton.jit(do_not_specialize=["first"])
-def _choose(scores, width, positions, first, chosen, RATIO: tl.constexpr, TOP_K: tl.constexpr):
+def _choose(scores, width, positions, first, chosen, RATIO: tl.constexpr, TOP_K: tl.constexpr, BISECT: tl.constexpr):
     """Writes the chosen numbers in rising order. Of equal scores, the earlier wins."""
     token = first + tl.program_id(0)
     visible = (tl.load(positions + token) + 1) // RATIO
@@ -106,7 +125,10 @@ def _choose(scores, width, positions, first, chosen, RATIO: tl.constexpr, TOP_K:
             numbers = start + tl.arange(0, BLOCK_SCORES)
             tl.store(chosen + numbers, numbers, numbers < visible)
     else:
-        lowest, ties = _lowest_chosen(scores, visible, TOP_K)
+        if BISECT:
+            lowest, ties = _bisect(scores, visible, TOP_K, BISECT)
+        else:
+            lowest, ties = _lowest_chosen(scores, visible, TOP_K)
         taken = 0
         for start in range(0, visible, BLOCK_SCORES):
             numbers = start + tl.arange(0, BLOCK_SCORES)
@@ -139,12 +161,34 @@ def _lowest_chosen(scores, visible, TOP_K: tl.constexpr):
 
 
 @triton.jit
+def _bisect(scores, visible, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+    """A rank above which all scores are chosen, and how many of just that rank are."""
+    numbers = tl.arange(0, BLOCK)
+    held = tl.where(numbers < visible, _load_ranks(scores, numbers, visible), -(1 << 31))
+    low, high, above = tl.full((), -(1 << 31), tl.int32), tl.full((), (1 << 31) - 1, tl.int32), 0
+    while (low < high) & (above < TOP_K):
+        middle = (low & high) + ((low ^ high) >> 1)
+        counts = (held > middle).to(tl.int32)
+        for start in range(BLOCK, visible, BLOCK):
+            counts += ((_load_ranks(scores, start + numbers, visible) > middle) & (start + numbers < visible)).to(
+                tl.int32
+            )
+        count = counts.sum(0)
+        if count > TOP_K:
+            low = middle + 1
+        else:
+            high, above = middle, count
+    return high, TOP_K - above
+
+
+@triton.jit
 def _load_ranks(scores, numbers, visible):
     return ordered_bits(tl.load(scores + numbers, numbers < visible, 0.0))
 
 
 def attend(
     q: Tensor,
+    norm: Norm,
     scoring: AttentionScoring,
     cos_sin: Tensor,
     recent: Entries,
@@ -159,9 +203,13 @@ def attend(
     splits = min(MAX_SPLITS, tiles, triton.cdiv(PROGRAMS, tokens * head_blocks))
     means = torch.empty(tokens, splits, heads, dim, dtype=torch.float32, device=q.device)
     logits = torch.empty(tokens, splits, heads, dtype=torch.float32, device=q.device)
-    sizes = {"HEADS": heads, "DIM": dim, "BLOCK_DIM": block_of(dim)}
+    sizes = {"HEADS": heads, "DIM": dim, "ROPE": cos_sin.shape[1], "BLOCK_DIM": block_of(dim)}
     _attend[tokens * head_blocks, splits](
         q,
+        q.stride(0),
+        norm.weight,
+        norm.eps,
+        cos_sin,
         scoring.scale * LOG2_E.value,
         batch.positions,
         batch.device_spans,
@@ -182,8 +230,9 @@ def attend(
         TOP_K=0 if chosen is None else chosen.shape[1],
         **sizes,
         num_stages=2,
+        num_warps=TUNE["warps"],
     )
-    out = torch.empty_like(q)
+    out = q.new_empty(q.shape, dtype=torch.bfloat16)
     block_splits = MAX_SPLITS if splits > 1 else 1  # each value is one more kernel to compile
     merged_heads = min(triton.next_power_of_2(heads), triton.cdiv(MERGED_ITEMS, block_splits * block_of(dim)))
     _merge[tokens, triton.cdiv(heads, merged_heads)](
@@ -193,7 +242,6 @@ def attend(
         scoring.sinks,
         cos_sin,
         out,
-        ROPE=cos_sin.shape[1],
         BLOCK_SPLITS=block_splits,
         MERGED_HEADS=merged_heads,
         **sizes,
@@ -204,6 +252,10 @@ def attend(
 @triton.jit(do_not_specialize=["sequences", "recent_stride", "compressed_stride"])
 def _attend(
     q,
+    q_stride,
+    norm,
+    eps,
+    cos_sin,
     scale,
     positions,
     spans,
@@ -224,6 +276,7 @@ def _attend(
     TOP_K: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROPE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
     """Gives the mean of a split's entries, and the base-2 logit of one entry that would weigh as they do together."""
@@ -232,8 +285,9 @@ def _attend(
     heads = tl.program_id(0) % head_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (heads[:, None] < HEADS) & (dims < DIM)
-    queries = tl.load(q + (token.to(tl.int64) * HEADS + heads[:, None]) * DIM + dims, inside, 0.0)
     sequence, end = sequence_of(token, spans, sequences), tl.load(positions + token) + 1
+    queries = tl.load(q + token.to(tl.int64) * q_stride + heads[:, None] * DIM + dims, inside, 0.0)
+    queries = rotated(normalised(queries, norm, eps, DIM), cos_sin + token * ROPE, 1.0, DIM, ROPE).to(tl.bfloat16)
 
     top = tl.full((BLOCK_HEADS,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_HEADS,), tl.float32)
@@ -309,10 +363,10 @@ class GroupedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         matrix = self._matrix
         if len(x) == 1:
-            return vector_product(x, matrix).bfloat16()
+            return vector_product(x, matrix, out=x.new_empty(1, shape_of(matrix)[0]))
         if isinstance(matrix, Fp8Matrix):
             if len(x) <= TILE_PRODUCT_ROWS:
-                return tile_product(x, matrix).bfloat16()
+                return tile_product(x, matrix, x.new_empty(len(x), len(matrix.codes)))
             matrix = expand_rows(matrix, torch.arange(len(matrix.codes), dtype=torch.int32, device=x.device))
         inputs = x.unflatten(1, (self._groups, -1)).transpose(0, 1)
         return torch.bmm(inputs, matrix.unflatten(0, (self._groups, -1)).mT).transpose(0, 1).flatten(1)

@@ -6,128 +6,115 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.checkpoint.families import deepseek_v4
+from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.hyper_connections import HyperConnection
 
 HC_MULT = tl.constexpr(deepseek_v4.HC_MULT)
 MIXES = tl.constexpr(deepseek_v4.MIXES)
 SUMS = tl.constexpr(32)  # that a program gives for a token: its share of each mix, then of the streams' squares
-BLOCK_TOKENS = tl.constexpr(16)
-BLOCK_COLUMNS = tl.constexpr(64)
+TUNE = {"tokens": 16, "columns": 64, "few": 32, "warps": 4, "mix": 8}
 
 
 def hyper_connect(residual: Tensor, delta: Tensor | None, mix: HyperConnection) -> Tensor:
     tokens, hidden, stride = len(residual), len(mix.norm), residual.stride(0)
-    shares, block = triton.cdiv(hidden, BLOCK_COLUMNS.value), triton.next_power_of_2(hidden)
+    block_tokens, columns = (1, TUNE["few"]) if tokens == 1 else (TUNE["tokens"], TUNE["columns"])
+    shares = triton.cdiv(hidden, columns)
     sums = torch.empty(tokens, shares, SUMS.value, dtype=torch.float32, device=residual.device)
-    _add_and_project[triton.cdiv(tokens, BLOCK_TOKENS.value), shares](
-        residual, stride, delta, 0 if delta is None else delta.stride(0), mix.projection, sums, tokens, HIDDEN=hidden
-    )
+    _add_and_project[triton.cdiv(tokens, block_tokens), shares](
+        residual, stride, delta, 0 if delta is None else delta.stride(0), mix.projection, sums, tokens,
+        hidden, block_tokens, columns, num_warps=TUNE["warps"],
+    )  # fmt: skip
     out = torch.empty(tokens, hidden, dtype=torch.bfloat16, device=residual.device)
-    _mix[(tokens,)](
-        residual,
-        stride,
-        sums,
-        mix.scales,
-        mix.biases,
-        mix.norm,
-        out,
-        mix.norm_eps,
-        mix.eps,
-        ROUNDS=mix.rounds,
-        HIDDEN=hidden,
-        BLOCK_HIDDEN=block,
-        SHARES=shares,
-        BLOCK_SHARES=triton.next_power_of_2(shares),
-        num_warps=min(16, max(1, block // 512)),
-    )
+    _weigh_streams[tokens, 2](
+        residual, stride, sums, mix.scales, mix.biases, mix.norm, out, mix.norm_eps, mix.eps,
+        mix.rounds, hidden, shares, num_warps=TUNE["mix"],
+    )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
-def _add_and_project(residual, stride, delta, delta_stride, projection, sums, count, HIDDEN: tl.constexpr):
+def _add_and_project(
+    residual, stride, delta, delta_stride, projection, sums, count,
+    HIDDEN: tl.constexpr, BLOCK_TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     tokens = (tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)[:, None]
-    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    mixes = tl.arange(0, SUMS)[None, :]
-    inside = (tokens < count) & (columns[None, :] < HIDDEN)
-    if delta is not None:
-        added = tl.load(delta + tokens * delta_stride + columns[None, :], inside, 0.0)
-    products = tl.zeros((BLOCK_TOKENS, SUMS), tl.float32)
-    squares = tl.zeros((BLOCK_TOKENS, BLOCK_COLUMNS), tl.float32)
+    columns, mixes = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, SUMS)
+    live, residual = tokens < count, residual + tokens * stride
+    inside, used = live & (columns < HIDDEN), (mixes[:, None] < MIXES) & (columns < HIDDEN)
+    projection += mixes[:, None] * HC_MULT * HIDDEN + columns
+    streams, blocks = (), ()
     for stream in tl.static_range(HC_MULT):
-        places = residual + tokens * stride + stream * HIDDEN + columns[None, :]
-        x = tl.load(places, inside, 0.0)
-        weights = projection + (mixes * HC_MULT + stream) * HIDDEN + columns[:, None]
-        block = tl.load(weights, (mixes < MIXES) & (columns[:, None] < HIDDEN), 0.0)
-        if delta is not None:
-            x += added * tl.load(residual + tokens * stride + HC_MULT * HIDDEN + stream, tokens < count, 0.0)
-            tl.store(places, x, inside)
-        products = tl.dot(x, block, products, input_precision="tf32x3")
-        squares += x * x
-    own = sums + (tokens * tl.num_programs(1) + tl.program_id(1)) * SUMS
-    tl.store(own + mixes, tl.where(mixes < MIXES, products, squares.sum(1)[:, None]), tokens < count)
+        streams += (tl.load(residual + stream * HIDDEN + columns, inside, 0.0),)  # type: ignore[assignment]
+        if BLOCK_TOKENS == 1:
+            blocks += (tl.load(projection + stream * HIDDEN, used, 0.0),)  # type: ignore[assignment]
+    if delta is not None:
+        sources, streams = streams + (tl.load(delta + tokens * delta_stride + columns, inside, 0.0),), ()
+        for stream in tl.static_range(HC_MULT):
+            x = tl.zeros(inside.shape, tl.float32)
+            for source in tl.static_range(HC_MULT + 1):
+                x += sources[source] * tl.load(residual + HC_MULT * (HIDDEN + source) + stream, live, 0.0)
+            streams += (x,)  # type: ignore[assignment]
+        tl.debug_barrier()  # every thread has read the old streams
+        for stream in tl.static_range(HC_MULT):
+            tl.store(residual + stream * HIDDEN + columns, streams[stream], inside)
+
+    squares = tl.zeros(inside.shape, tl.float32)
+    for stream in tl.static_range(HC_MULT):
+        squares += streams[stream] * streams[stream]
+    if BLOCK_TOKENS == 1:
+        terms = tl.zeros((SUMS, COLUMNS), tl.float32)
+        for stream in tl.static_range(HC_MULT):
+            terms += streams[stream] * blocks[stream]
+        products = terms.sum(1)[None, :]
+    else:
+        tl.debug_barrier()  # the new streams are read again, since a dot's operands would not all fit the registers
+        products = tl.zeros((BLOCK_TOKENS, SUMS), tl.float32)
+        for first in range(0, HC_MULT * HIDDEN, HIDDEN):
+            block, rows = tl.load(projection + first, used, 0.0), tl.load(residual + first + columns, inside, 0.0)
+            products = tl.dot(rows, tl.trans(block), products, input_precision="tf32x3")
+    own = sums + (tokens * tl.num_programs(1) + tl.program_id(1)) * SUMS + mixes[None, :]
+    tl.store(own, tl.where(mixes[None, :] < MIXES, products, squares.sum(1)[:, None]), live)
 
 
 @triton.jit
-def _mix(
-    residual,
-    stride,
-    sums,
-    scales,
-    biases,
-    norm,
-    out,
-    norm_eps,
-    eps,
-    ROUNDS: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    BLOCK_HIDDEN: tl.constexpr,
-    SHARES: tl.constexpr,
-    BLOCK_SHARES: tl.constexpr,
-):
+def _weigh_streams(
+    residual, stride, sums, scales, biases, norm, out, norm_eps, eps,
+    ROUNDS: tl.constexpr, HIDDEN: tl.constexpr, SHARES: tl.constexpr,
+):  # fmt: skip
+    """One program makes a token's input to the block. Sinkhorn's iteration takes as long, so a second one does that."""
     token = tl.program_id(0).to(tl.int64)
     residual += token * stride
-    streams, columns, shares = tl.arange(0, HC_MULT), tl.arange(0, BLOCK_HIDDEN), tl.arange(0, BLOCK_SHARES)
-    inside = columns < HIDDEN
-    values = ()
-    for stream in tl.static_range(HC_MULT):
-        values += (tl.load(residual + stream * HIDDEN + columns, inside, 0.0),)  # type: ignore[assignment]
-
+    streams, shares = tl.arange(0, HC_MULT), tl.arange(0, block_of(SHARES))
     sums += (token * SHARES + shares) * SUMS
     live = shares < SHARES
-    factor = tl.rsqrt(tl.load(sums + MIXES, live, 0.0).sum(0) / (HC_MULT * HIDDEN) + norm_eps)
-    into = _mixes(sums, live, factor, scales, biases, streams)
-    out_of = _mixes(sums, live, factor, scales, biases, streams + HC_MULT)
-    among = _mixes(sums, live, factor, scales, biases, tl.arange(0, HC_MULT * HC_MULT) + 2 * HC_MULT)
-
-    x = _weighted_sum(values, tl.sigmoid(into) + eps)
-    x *= tl.rsqrt((x * x).sum(0) / HIDDEN + norm_eps) * tl.load(norm + columns, inside, 0.0)
-    tl.store(out + token * HIDDEN + columns, x, inside)
-
-    matrix = among.reshape(HC_MULT, HC_MULT)
-    matrix = tl.exp(matrix - matrix.max(1)[:, None])
-    matrix = matrix / matrix.sum(1)[:, None] + eps
-    matrix /= matrix.sum(0)[None, :] + eps
-    for _ in range(ROUNDS - 1):
-        matrix /= matrix.sum(1)[:, None] + eps
+    if tl.program_id(1) == 0:
+        columns = tl.arange(0, block_of(HIDDEN))
+        inside, values = columns < HIDDEN, ()
+        for stream in tl.static_range(HC_MULT):
+            values += (tl.load(residual + stream * HIDDEN + columns, inside, 0.0),)  # type: ignore[assignment]
+        gains = tl.load(norm + columns, inside, 0.0)
+        into = tl.sigmoid(_mixes(sums, live, scales, biases, streams, norm_eps, HIDDEN)) + eps
+        # It multiplies by scalars. A [streams, hidden] tile would get the weights' layout, whole in every thread.
+        x = tl.zeros(columns.shape, tl.float32)
+        for stream in tl.static_range(HC_MULT):
+            x += values[stream] * tl.where(streams == stream, into, 0.0).sum(0)
+        tl.store(out + token * HIDDEN + columns, x * tl.rsqrt((x * x).sum(0) / HIDDEN + norm_eps) * gains, inside)
+    else:
+        out_of = _mixes(sums, live, scales, biases, streams + HC_MULT, norm_eps, HIDDEN)
+        among = _mixes(sums, live, scales, biases, tl.arange(0, HC_MULT * HC_MULT) + 2 * HC_MULT, norm_eps, HIDDEN)
+        matrix = among.reshape(HC_MULT, HC_MULT)
+        matrix = tl.exp(matrix - matrix.max(1)[:, None])
+        matrix = matrix / matrix.sum(1)[:, None] + eps
         matrix /= matrix.sum(0)[None, :] + eps
-
-    tl.debug_barrier()  # every thread has read the old streams
-    for stream in tl.static_range(HC_MULT):
-        weights = tl.where(streams[None, :] == stream, matrix, 0.0).sum(1)
-        tl.store(residual + stream * HIDDEN + columns, _weighted_sum(values, weights), inside)
-    tl.store(residual + HC_MULT * HIDDEN + streams, 2 * tl.sigmoid(out_of))
-
-
-@triton.jit
-def _mixes(sums, live, factor, scales, biases, numbers):
-    projected = tl.load(sums[:, None] + numbers[None, :], live[:, None], 0.0).sum(0)
-    return projected * factor * tl.load(scales + numbers) + tl.load(biases + numbers)
+        for _ in range(ROUNDS - 1):
+            matrix /= matrix.sum(1)[:, None] + eps
+            matrix /= matrix.sum(0)[None, :] + eps
+        tl.store(residual + HC_MULT * (HIDDEN + streams[:, None]) + streams[None, :], matrix)
+        tl.store(residual + HC_MULT * (HIDDEN + HC_MULT) + streams, 2 * tl.sigmoid(out_of))
 
 
 @triton.jit
-def _weighted_sum(values, weights):
-    """Multiplies by scalars. A [streams, hidden] tile would get the weights' layout, whole in every thread."""
-    total = tl.zeros_like(values[0])
-    for stream in tl.static_range(HC_MULT):
-        total += values[stream] * tl.where(tl.arange(0, HC_MULT) == stream, weights, 0.0).sum(0)
-    return total
+def _mixes(sums, live, scales, biases, numbers, norm_eps, HIDDEN: tl.constexpr):
+    squares, products = tl.load(sums + MIXES, live, 0.0), tl.load(sums[:, None] + numbers[None, :], live[:, None], 0.0)
+    scale, bias = tl.load(scales + numbers), tl.load(biases + numbers)
+    return products.sum(0) * tl.rsqrt(squares.sum(0) / (HC_MULT * HIDDEN) + norm_eps) * scale + bias

@@ -20,6 +20,7 @@ from kt_service.runner.kernels.torch_backend import PagedBatch, stack_bf16
 PROGRAM_HEADS = 16
 MAX_PROGRAMS = 1024  # enough to fill a GPU; each leaves 32 KB of sums
 MIN_SPLIT_POSITIONS = 128
+TUNE = {"few": (16, 64, 128, 4), "stages": 2, "attend": (32, 4, 3)}
 
 
 def cache_latents(
@@ -108,7 +109,8 @@ class MLAHeads:
         _attend_absorbed[head_groups, splits, tokens](
             latents, q, q.stride(0), cos_sin, cache, page_table, page_table.stride(0), positions, shares, log_totals,
             self._log2_scale, shape.heads, shape.rank, shape.nope, shape.rope,
-            PROGRAM_HEADS, MIN_SPLIT_POSITIONS, PAGE_TOKENS, TILE=32, num_warps=4, num_stages=3,
+            PROGRAM_HEADS, MIN_SPLIT_POSITIONS, PAGE_TOKENS,
+            TILE=TUNE["attend"][0], num_warps=TUNE["attend"][1], num_stages=TUNE["attend"][2],
         )  # fmt: skip
         join_splits(shares, log_totals, latents)
         self._multiply(latents, out, first_row=shape.nope)
@@ -136,9 +138,9 @@ class MLAHeads:
     def _multiply(self, x: Tensor, out: Tensor, first_row: int = 0, transposed: bool = False) -> None:
         """Multiplies each head of x, [tokens, heads, inputs], by that head's rows of `up` from `first_row` on."""
         shape, (tokens, heads, outputs) = self._shape, out.shape
-        tile_tokens, tile_outputs, tile_inputs, warps = (16, 64, 128, 4) if tokens <= 64 else (128, 128, 64, 8)
+        tile_tokens, tile_outputs, tile_inputs, warps = TUNE["few"] if tokens <= 64 else (128, 128, 64, 8)
         # FP32 inputs are rounded in registers, which a pipelined dot may lose on Hopper (triton-lang/triton#9433).
-        stages = 1 if x.dtype == torch.float32 else 2
+        stages = 1 if x.dtype == torch.float32 else TUNE["stages"]
         _multiply[triton.cdiv(tokens, tile_tokens), triton.cdiv(outputs, tile_outputs), heads](
             x, x.stride(0), x.stride(1), self._weights, self._scales, out, tokens,
             heads, x.shape[2], outputs, shape.nope + shape.value, first_row, transposed,
