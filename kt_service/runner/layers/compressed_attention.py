@@ -84,7 +84,7 @@ class CompressedAttention(Mixer):
         self._recent = Cache(CacheGroup(window=self._scoring.window), PAGE_TOKENS, config.head_dim)
         super().__init__(kernels.device, self._recent, *(cache for each in compressors for cache in each.caches))
         queries = config.num_heads * config.head_dim + config.index_heads * config.index_dim
-        self.row_bytes = 20 * (queries + sum(compressor.width for compressor in compressors))
+        self.row_bytes = 16 * (queries + sum(compressor.width for compressor in compressors))
 
     def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         config, angles = self._config, batch.angles(self._rope)

@@ -48,7 +48,8 @@ def _add_and_project(
         if BLOCK_TOKENS == 1:
             blocks += (tl.load(projection + stream * HIDDEN, used, 0.0),)  # type: ignore[assignment]
     if delta is not None:
-        sources, streams = streams + (tl.load(delta + tokens * delta_stride + columns, inside, 0.0),), ()
+        streams += (tl.load(delta + tokens * delta_stride + columns, inside, 0.0),)  # type: ignore[assignment]
+        sources, streams = streams, ()
         for stream in tl.static_range(HC_MULT):
             x = tl.zeros(inside.shape, tl.float32)
             for source in tl.static_range(HC_MULT + 1):
