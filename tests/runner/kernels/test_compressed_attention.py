@@ -119,6 +119,7 @@ def test_the_indexer_chooses_the_best_visible_entries(device, monkeypatch, backe
     monkeypatch.setattr(backend, "SCORE_ITEMS", 1000)
     monkeypatch.setattr(attention, "SCORED_ENTRIES", 100)
     monkeypatch.setattr(gpu_attention, "SCORING_PROGRAMS", 2)
+    monkeypatch.setattr(gpu_attention, "BLOCK_SCORES", 64)  # so that there are several shortlists, and longer ones
     keys, top_k = random_entries(chunks, 4, 8), 9
     rows = len(keys.batch.positions)
     raw, angles, weights = columns(rows, 5 * DIM).unflatten(1, (5, DIM)), random_angles(rows, ROPE), columns(rows, 5)

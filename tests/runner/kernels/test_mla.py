@@ -175,6 +175,7 @@ def test_torch_absorbs_in_pieces_and_blocks(device, monkeypatch):
 def test_triton_decodes_without_the_spans_on_the_host(triton_device, most_programs, monkeypatch):
     """With few programs, the rows go in two pieces, and the first has one split."""
     monkeypatch.setattr(gpu, "MAX_PROGRAMS", most_programs)
+    monkeypatch.setattr(gpu, "FULL_GRID", most_programs)
     check_attention(gpu, triton_device, SMALL, "fp8_block", DECODES, lambda b: replace(b, spans=b.spans.to("meta")))
 
 

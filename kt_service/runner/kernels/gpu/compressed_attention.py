@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
 from kt_service.runner.kernels.compressor import Entries, Norm
-from kt_service.runner.kernels.gpu.compressor import load_entries, max_visible, normalised, rotated, sequence_of
+from kt_service.runner.kernels.gpu.compressor import find_entries, max_visible, normalised, rotated, sequence_of
 from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, shape_of, tile_product
 from kt_service.runner.kernels.gpu.rows import block_of, ordered_bits
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
@@ -16,13 +16,15 @@ from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, AttentionScorin
 
 SCORING_PROGRAMS = 512  # enough to fill a GPU
 SCORED_KEYS = tl.constexpr(64)
-BLOCK_SCORES = tl.constexpr(2048)
+BLOCK_SCORES = 4096  # that a program holds in its registers while it chooses
+SHORTLISTS = 8
+MIN_RANK = tl.constexpr(-(1 << 31))
 PROGRAMS = 256  # with fewer tokens than give this many, a token's entries are split among several
 MAX_SPLITS = 32
 MERGED_ITEMS = 4096  # by one program
 BLOCK_HEADS = tl.constexpr(16)
 BLOCK_KEYS = tl.constexpr(32)
-TUNE = {"bisect": 0, "warps": 4}
+TUNE = {"choose": 8, "warps": 4, "stages": 2}
 
 
 def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
@@ -32,6 +34,8 @@ def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, t
     width = tiles * SCORED_KEYS.value
     scores = torch.empty(min(tokens, max(1, SCORE_ITEMS // width)), width, dtype=torch.float32, device=q.device)
     chosen = torch.empty(tokens, top_k, dtype=torch.int32, device=q.device)
+    listed = chosen.new_empty(len(scores), SHORTLISTS * top_k)
+    sizes = {"RATIO": keys.ratio, "TOP_K": top_k, "LISTS": SHORTLISTS, "BLOCK": max(BLOCK_SCORES, block_of(top_k))}
     for first in range(0, tokens, len(scores)):
         count = min(len(scores), tokens - first)
         _score[count, min(tiles, triton.cdiv(SCORING_PROGRAMS, count))](
@@ -58,17 +62,8 @@ def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, t
             BLOCK_HEADS=block_of(heads),
             BLOCK_DIM=block_of(dim),
         )
-        _choose[(count,)](
-            scores,
-            width,
-            batch.positions,
-            first,
-            chosen,
-            RATIO=keys.ratio,
-            TOP_K=top_k,
-            BISECT=TUNE["bisect"],
-            num_warps=16,
-        )
+        _shortlist[count, SHORTLISTS](scores, width, batch.positions, first, listed, **sizes, num_warps=TUNE["choose"])
+        _choose[(count,)](scores, width, batch.positions, first, listed, chosen, **sizes, num_warps=TUNE["choose"])
     return chosen
 
 
@@ -108,82 +103,76 @@ def _score(
         factors = tl.load(weights + token.to(tl.int64) * weights_stride + heads, heads < HEADS, 0.0)[None, :]
         for start in range(tl.program_id(1) * SCORED_KEYS, visible, tl.num_programs(1) * SCORED_KEYS):
             numbers = start + tl.arange(0, SCORED_KEYS)
-            keys = load_entries(pages, table, numbers, numbers < visible, PAGE, DIM, BLOCK_DIM)
+            starts = find_entries(pages, table, numbers, numbers < visible, PAGE, DIM)
+            keys = tl.load(starts[:, None] + dims, (numbers < visible)[:, None] & (dims < DIM), 0.0)
             products = tl.maximum(tl.dot(keys, queries), 0.0)
             tl.store(scores + tl.program_id(0) * width + numbers, (products * factors).sum(1))
 
 
 @triton.jit(do_not_specialize=["first"])
-def _choose(scores, width, positions, first, chosen, RATIO: tl.constexpr, TOP_K: tl.constexpr, BISECT: tl.constexpr):
-    """Writes the chosen numbers in rising order. Of equal scores, the earlier wins."""
-    token = first + tl.program_id(0)
-    visible = (tl.load(positions + token) + 1) // RATIO
-    scores += tl.program_id(0) * width
-    chosen += token.to(tl.int64) * TOP_K
-    if visible <= TOP_K:
-        for start in range(0, visible, BLOCK_SCORES):
-            numbers = start + tl.arange(0, BLOCK_SCORES)
-            tl.store(chosen + numbers, numbers, numbers < visible)
+def _shortlist(
+    scores, width, positions, first, listed,
+    RATIO: tl.constexpr, TOP_K: tl.constexpr, LISTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Several programs each keep the best of a stretch of entries. Only the last list that has any can be short."""
+    row, part = tl.program_id(0), tl.program_id(1)
+    visible = (tl.load(positions + first + row) + 1) // RATIO
+    stretch = tl.maximum(tl.cdiv(visible, LISTS), BLOCK)
+    start, end = part * stretch, tl.minimum((part + 1) * stretch, visible)
+    _keep_best(scores + row * width, None, start, end, listed + (row * LISTS + part) * TOP_K, TOP_K, BLOCK)
+
+
+@triton.jit(do_not_specialize=["first"])
+def _choose(
+    scores, width, positions, first, listed, chosen,
+    RATIO: tl.constexpr, TOP_K: tl.constexpr, LISTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    visible = (tl.load(positions + first + row) + 1) // RATIO
+    stretch = tl.maximum(tl.cdiv(visible, LISTS), BLOCK)
+    count = visible // stretch * TOP_K + tl.minimum(visible % stretch, TOP_K)
+    chosen += (first + row).to(tl.int64) * TOP_K
+    _keep_best(scores + row * width, listed + row * LISTS * TOP_K, 0, count, chosen, TOP_K, BLOCK)
+
+
+@triton.jit
+def _keep_best(scores, listed, start, end, out, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+    """Writes the numbers of the best candidates, in their order. Of equal scores, the earlier wins."""
+    places = start + tl.arange(0, BLOCK)
+    if end - start <= TOP_K:  # their scores may not have been computed
+        few = start + tl.arange(0, block_of(TOP_K))
+        tl.store(out + few - start, few if listed is None else tl.load(listed + few, few < end), few < end)
     else:
-        if BISECT:
-            lowest, ties = _bisect(scores, visible, TOP_K, BISECT)
-        else:
-            lowest, ties = _lowest_chosen(scores, visible, TOP_K)
-        taken = 0
-        for start in range(0, visible, BLOCK_SCORES):
-            numbers = start + tl.arange(0, BLOCK_SCORES)
-            ranks = _load_ranks(scores, numbers, visible)
-            tied = ((ranks == lowest) & (numbers < visible)).to(tl.int32)
-            takes = tl.where(tied.cumsum(0) <= ties, tied, 0) + ((ranks > lowest) & (numbers < visible)).to(tl.int32)
-            tl.store(chosen + taken + takes.cumsum(0) - 1, numbers, takes > 0)
-            ties -= tied.sum(0)
-            taken += takes.sum(0)
+        # Bisects for the rank above which all are kept.
+        held = _candidates(scores, listed, places, end)[1]
+        low, high, above = tl.full((), MIN_RANK, tl.int32), tl.full((), -1 - MIN_RANK, tl.int32), 0
+        while (low < high) & (above < TOP_K):
+            middle = (low & high) + ((low ^ high) >> 1)
+            counts = (held > middle).to(tl.int32)
+            for offset in range(BLOCK, end - start, BLOCK):
+                counts += (_candidates(scores, listed, places + offset, end)[1] > middle).to(tl.int32)
+            count = counts.sum(0)
+            if count > TOP_K:
+                low = middle + 1
+            else:
+                high, above = middle, count
+
+        ties = TOP_K - above
+        for offset in range(0, end - start, BLOCK):
+            numbers, ranks = _candidates(scores, listed, places + offset, end)
+            marks = tl.where(ranks == high, 1 << 16, (ranks > high).to(tl.int32))  # one scan counts both kinds
+            before, total = marks.cumsum(0) - marks, marks.sum(0)
+            is_kept = (ranks > high) | ((ranks == high) & (before >> 16 < ties))
+            tl.store(out + (before & 0xFFFF) + tl.minimum(before >> 16, ties), numbers, is_kept)
+            out += (total & 0xFFFF) + tl.minimum(total >> 16, ties)
+            ties = tl.maximum(ties - (total >> 16), 0)
 
 
 @triton.jit
-def _lowest_chosen(scores, visible, TOP_K: tl.constexpr):
-    """The lowest chosen score's rank, found byte by byte, and how many scores of just that rank are chosen."""
-    digits = tl.arange(0, 256)
-    wanted, base, found = tl.full((), TOP_K, tl.int32), tl.full((), -128, tl.int32), tl.full((), 0, tl.int32)
-    for byte in range(4):
-        counts = tl.zeros((256,), tl.int32)
-        for start in range(0, visible, BLOCK_SCORES):
-            numbers = start + tl.arange(0, BLOCK_SCORES)
-            own = (_load_ranks(scores, numbers, visible) >> (24 - 8 * byte)) - base
-            # Those with other leading bytes count as zeros: only the counts of higher digits decide.
-            counts += tl.histogram(tl.where((own >= 0) & (own < 256) & (numbers < visible), own, 0), 256)
-        at_least = counts.sum(0) - counts.cumsum(0) + counts
-        digit = tl.where(at_least >= wanted, digits, 0).max(0)
-        wanted -= tl.where(digits > digit, counts, 0).sum(0)
-        found = base + digit
-        base = found << 8
-    return found, wanted
-
-
-@triton.jit
-def _bisect(scores, visible, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
-    """A rank above which all scores are chosen, and how many of just that rank are."""
-    numbers = tl.arange(0, BLOCK)
-    held = tl.where(numbers < visible, _load_ranks(scores, numbers, visible), -(1 << 31))
-    low, high, above = tl.full((), -(1 << 31), tl.int32), tl.full((), (1 << 31) - 1, tl.int32), 0
-    while (low < high) & (above < TOP_K):
-        middle = (low & high) + ((low ^ high) >> 1)
-        counts = (held > middle).to(tl.int32)
-        for start in range(BLOCK, visible, BLOCK):
-            counts += ((_load_ranks(scores, start + numbers, visible) > middle) & (start + numbers < visible)).to(
-                tl.int32
-            )
-        count = counts.sum(0)
-        if count > TOP_K:
-            low = middle + 1
-        else:
-            high, above = middle, count
-    return high, TOP_K - above
-
-
-@triton.jit
-def _load_ranks(scores, numbers, visible):
-    return ordered_bits(tl.load(scores + numbers, numbers < visible, 0.0))
+def _candidates(scores, listed, places, end):
+    """Gives their numbers and their scores' ranks. Places from `end` on have the lowest rank."""
+    numbers = places if listed is None else tl.load(listed + places, places < end, 0)
+    return numbers, tl.where(places < end, ordered_bits(tl.load(scores + numbers, places < end, 0.0)), MIN_RANK)
 
 
 def attend(
@@ -229,7 +218,7 @@ def attend(
         COMPRESSED_PAGE=compressed.pages.shape[1] if compressed else 0,
         TOP_K=0 if chosen is None else chosen.shape[1],
         **sizes,
-        num_stages=2,
+        num_stages=TUNE["stages"],
         num_warps=TUNE["warps"],
     )
     out = q.new_empty(q.shape, dtype=torch.bfloat16)
@@ -292,35 +281,31 @@ def _attend(
     top = tl.full((BLOCK_HEADS,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_HEADS,), tl.float32)
     weighted = tl.zeros((BLOCK_HEADS, BLOCK_DIM), tl.float32)
-    recent_table += sequence * recent_stride
-    # The window's tiles are dealt from the last split down, and the compressed ones from the first up.
-    for start in range(tl.maximum(end - WINDOW, 0) + (splits - 1 - split) * BLOCK_KEYS, end, splits * BLOCK_KEYS):
-        numbers = start + tl.arange(0, BLOCK_KEYS)
-        keys = load_entries(recent, recent_table, numbers, numbers < end, RECENT_PAGE, DIM, BLOCK_DIM)
-        top, total, weighted = _absorb(queries, keys, numbers < end, scale, top, total, weighted)
+    oldest, count = tl.maximum(end - WINDOW, 0), 0
     if compressed is not None:
-        compressed_table += sequence * compressed_stride
-        count = end // RATIO
-        if chosen is not None:
-            count = tl.minimum(count, TOP_K)
-        for start in range(split * BLOCK_KEYS, count, splits * BLOCK_KEYS):
-            numbers = start + tl.arange(0, BLOCK_KEYS)
-            live = numbers < count
+        count = end // RATIO if chosen is None else tl.minimum(end // RATIO, TOP_K)
+    # The window's tiles come first, and then the compressed ones.
+    recent_tiles = tl.cdiv(end - oldest, BLOCK_KEYS)
+    for tile in range(split, recent_tiles + tl.cdiv(count, BLOCK_KEYS), splits):
+        numbers = oldest + tile * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+        live = numbers < end
+        starts = find_entries(recent, recent_table + sequence * recent_stride, numbers, live, RECENT_PAGE, DIM)
+        if compressed is not None:
+            numbers = (tile - recent_tiles) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+            is_far = (numbers >= 0) & (numbers < count)
             if chosen is not None:
-                numbers = tl.load(chosen + token.to(tl.int64) * TOP_K + numbers, live, 0)
-            keys = load_entries(compressed, compressed_table, numbers, live, COMPRESSED_PAGE, DIM, BLOCK_DIM)
-            top, total, weighted = _absorb(queries, keys, live, scale, top, total, weighted)
+                numbers = tl.load(chosen + token.to(tl.int64) * TOP_K + numbers, is_far, 0)
+            table = compressed_table + sequence * compressed_stride
+            far_starts = find_entries(compressed, table, numbers, is_far, COMPRESSED_PAGE, DIM)
+            starts, live = tl.where(is_far, far_starts, starts), live | is_far
+        keys = tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
+        scores = tl.where(live[None, :], tl.dot(queries, keys.T) * scale, float("-inf"))
+        top, total, weighted = add_tile(scores, keys, top, total, weighted)
 
     total = tl.where(total > 0, total, 1.0)  # a split may have no entries
     places = (token.to(tl.int64) * splits + split) * HEADS + heads
     tl.store(logits + places, top + tl.log2(total), heads < HEADS)
     tl.store(means + places[:, None] * DIM + dims, weighted / total[:, None], inside)
-
-
-@triton.jit
-def _absorb(queries, keys, live, scale, top, total, weighted):
-    scores = tl.where(live[None, :], tl.dot(queries, keys.T) * scale, float("-inf"))
-    return add_tile(scores, keys, top, total, weighted)
 
 
 @triton.jit(do_not_specialize=["count"])

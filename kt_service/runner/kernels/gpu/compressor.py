@@ -47,11 +47,9 @@ def entry_starts(cache, pages, numbers, PAGE: tl.constexpr, DIM: tl.constexpr):
 
 
 @triton.jit
-def load_entries(pages, table, numbers, live, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
-    """Gives [numbers, BLOCK_DIM], with zeros for those that are not live. `table` is the sequence's own."""
-    starts = entry_starts(pages, tl.load(table + numbers // PAGE, live, 0), numbers, PAGE, DIM)
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
-    return tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
+def find_entries(pages, table, numbers, live, PAGE: tl.constexpr, DIM: tl.constexpr):
+    """Points to the start of each entry. `table` is the sequence's own."""
+    return entry_starts(pages, tl.load(table + numbers // PAGE, live, 0), numbers, PAGE, DIM)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ CHUNK = 32  # tokens
 COLUMNS = 64  # of a head's state, for each program of a prefill: they do not depend on each other
 CONVOLVED_TOKENS = 16  # by one program
 GATED_ITEMS = 1024  # values of a gate, for each program
-TUNE = {"decode": 8, "regs": 128, "conv": 1, "solve": 1, "walk": 4, "stages": 3}
+TUNE = {"columns": 32, "decode": 4, "regs": 255, "conv": 1, "solve": 1, "walk": 4, "stages": 2}
 
 
 def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor) -> Tensor:
@@ -35,10 +35,14 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, rece
     inputs, gates = (x, x.stride(0), weights.taps, recent), (ab, x.stride(0), weights.rates, weights.biases)
     out = x.new_empty(tokens, heads * value_dim, dtype=torch.bfloat16)
     if batch.is_decode:
-        _advance_token[heads, tokens](
-            *inputs, *gates, batch.positions, batch.cache_slots, states, weights.norm, weights.eps, out, taps, **sizes,
+        columns, mixed = TUNE["columns"], x.new_empty(out.shape)
+        _advance_token[triton.cdiv(value_dim, columns), heads, tokens](
+            *inputs, *gates, batch.positions, batch.cache_slots, states, mixed, taps, columns, **sizes,
             num_warps=TUNE["decode"], maxnreg=TUNE["regs"],
         )  # fmt: skip
+        _gate_heads[tokens, heads](
+            mixed, z, x.stride(0), weights.norm, weights.eps, out, heads, value_dim, 1, num_warps=1
+        )
         return out
 
     qkv = x.new_empty(tokens, channels, dtype=torch.float16)
@@ -80,17 +84,6 @@ def _log_decay(a, rate, bias):
 
 
 @triton.jit
-def _gated_norm(x, gate, weight, eps, DIM: tl.constexpr):
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + eps) * weight * _silu(gate)
-
-
-@triton.jit
-def _load_vector(start, DIM: tl.constexpr):
-    lanes = tl.arange(0, block_of(DIM))
-    return tl.load(start + lanes, lanes < DIM, 0.0)
-
-
-@triton.jit
 def _convolve_token(x, taps, ring, position, channels, inside, TAPS: tl.constexpr, CHANNELS: tl.constexpr):
     """Gives a token's input in those channels, and its output."""
     own = tl.load(x + channels, inside, 0.0)
@@ -103,14 +96,15 @@ def _convolve_token(x, taps, ring, position, channels, inside, TAPS: tl.constexp
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "cache_slots"])
 def _advance_token(
-    x, x_stride, taps, recent, ab, ab_stride, rates, biases, positions, cache_slots, states, norm, eps, out,
-    TAPS: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    x, x_stride, taps, recent, ab, ab_stride, rates, biases, positions, cache_slots, states, out,
+    TAPS: tl.constexpr, COLUMNS: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ):  # fmt: skip
     """The token's place in the ring is one that no tap reads, so heads that share q and k need not wait to write."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
-    head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    head, token = tl.program_id(1), tl.program_id(2).to(tl.int64)
     position, page = tl.load(positions + token), tl.load(cache_slots + token).to(tl.int64)
-    rows, columns = tl.arange(0, block_of(KEY_DIM)), tl.arange(0, block_of(VALUE_DIM))
+    rows, columns = tl.arange(0, block_of(KEY_DIM)), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     stored = states + (page * HEADS + head) * (KEY_DIM * VALUE_DIM) + rows[:, None] * VALUE_DIM + columns[None, :]
     exists = (rows < KEY_DIM)[:, None] & (columns < VALUE_DIM)[None, :]
     state = tl.load(stored, exists & (position > 0), 0.0)
@@ -121,7 +115,6 @@ def _advance_token(
     v_channels = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
     own_qk, qk = _convolve_token(x, taps, ring, position, qk_channels, rows[None, :] < KEY_DIM, TAPS, CHANNELS)
     own_v, v = _convolve_token(x, taps, ring, position, v_channels, columns < VALUE_DIM, TAPS, CHANNELS)
-    gate, weight = _load_vector(x + CHANNELS + head * VALUE_DIM, VALUE_DIM), _load_vector(norm, VALUE_DIM)
     decay = tl.exp(_log_decay(tl.load(ab), tl.load(rates + head), tl.load(biases + head)))
     strength = tl.sigmoid(tl.load(ab + HEADS))
 
@@ -129,7 +122,7 @@ def _advance_token(
     state *= decay
     state += k[:, None] * (strength * (v - tl.sum(k[:, None] * state, 0)))[None, :]
     tl.store(stored, state, exists)
-    result = _gated_norm(tl.sum(q[:, None] * state, 0) * KEY_DIM**-0.5, gate, weight, eps, VALUE_DIM)
+    result = tl.sum(q[:, None] * state, 0) * KEY_DIM**-0.5
     tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, result, columns < VALUE_DIM)
     ring += position % TAPS * CHANNELS
     tl.store(ring + qk_channels, own_qk, rows[None, :] < KEY_DIM)
@@ -248,25 +241,28 @@ def _advance_chunks(
     exists = (rows < KEY_DIM) & (columns < VALUE_DIM)
     state = tl.load(stored, exists & (position > 0), 0.0)
 
-    queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM
-    values = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
+    qkv += first * CHANNELS
+    solved += (first * HEADS + head) * (2 * CHUNK)
+    log_decays += first * HEADS + head
+    out += (first * HEADS + head) * VALUE_DIM
     for start in tl.range(0, count, CHUNK, num_stages=STAGES):
-        tokens, live = first + start + places, start + places < count
-        cells, own = live[None, :] & (columns < VALUE_DIM), tokens * HEADS + head
-        q = _load_rows(queries + tokens * CHANNELS, live, KEY_DIM)
-        k = _load_rows(queries + tokens * CHANNELS + KEY_HEADS * KEY_DIM, live, KEY_DIM)
-        v = tl.load(values + tokens[None, :] * CHANNELS, cells, 0.0)
-        to_writes = _load_rows(solved + own * (2 * CHUNK), live, CHUNK)
-        to_outputs = _load_rows(solved + own * (2 * CHUNK) + CHUNK, live, CHUNK)
-        total = tl.load(log_decays + own, live, -float("inf"))[None, :]
-        whole = tl.load(log_decays + (first + tl.minimum(start + CHUNK, count) - 1) * HEADS + head)
+        live, earlier = start + places < count, tl.cast(start, tl.int64)
+        cells, own = live[None, :] & (columns < VALUE_DIM), qkv + earlier * CHANNELS
+        queries = own + head // (HEADS // KEY_HEADS) * KEY_DIM + places * CHANNELS
+        q, k = _load_rows(queries, live, KEY_DIM), _load_rows(queries + KEY_HEADS * KEY_DIM, live, KEY_DIM)
+        values = own + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM
+        v = tl.load(values + (places[None, :] * CHANNELS + columns), cells, 0.0)
+        matrices = solved + earlier * (HEADS * 2 * CHUNK) + places * (HEADS * 2 * CHUNK)
+        to_writes, to_outputs = _load_rows(matrices, live, CHUNK), _load_rows(matrices + CHUNK, live, CHUNK)
+        total = tl.load(log_decays + (start + places) * HEADS, live, -float("inf"))[None, :]
+        whole = tl.load(log_decays + (tl.minimum(start + CHUNK, count) - 1) * HEADS)
 
         rounded, since_start = state.to(tl.float16), tl.exp(total)
         errors = v - tl.dot(rounded, tl.trans(k)) * since_start
         result = tl.dot(rounded, tl.trans(q)) * since_start
         writes = tl.dot(errors.to(tl.float16), tl.trans(to_writes))
         result = tl.dot(writes.to(tl.float16), tl.trans(to_outputs), result)
-        tl.store(out + own[None, :] * VALUE_DIM + columns, result, cells)
+        tl.store(out + earlier * (HEADS * VALUE_DIM) + (places[None, :] * (HEADS * VALUE_DIM) + columns), result, cells)
         until_end = tl.exp(tl.minimum(whole - total, 0.0))
         state = tl.dot((writes * until_end).to(tl.float16), k, state * tl.exp(whole))
     tl.store(stored, state, exists)
@@ -277,8 +273,9 @@ def _gate_heads(x, gate, gate_stride, norm, eps, out, HEADS: tl.constexpr, DIM: 
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = _load_rows(x + (token * HEADS + heads) * DIM, heads < HEADS, DIM).to(tl.float32)
     gates = _load_rows(gate + token * gate_stride + heads * DIM, heads < HEADS, DIM)
-    result = _gated_norm(values, gates, _load_vector(norm, DIM)[None, :], eps, DIM)
     heads, lanes = heads[:, None], tl.arange(0, block_of(DIM))[None, :]
+    gains = tl.load(norm + lanes, lanes < DIM, 0.0) * _silu(gates)
+    result = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps) * gains
     tl.store(out + (token * HEADS + heads) * DIM + lanes, result, (heads < HEADS) & (lanes < DIM))
 
 

@@ -11,6 +11,7 @@ from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.compressor import entry_starts
 from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, Fp8Matrix, e4m3_to_bf16, load_scales
+from kt_service.runner.kernels.gpu.prefill_attention import pages_of
 from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, join_splits
 from kt_service.runner.kernels.mla import MLAShape, UpPairs, blocks_from_last
@@ -18,8 +19,9 @@ from kt_service.runner.kernels.torch_backend import PagedBatch, stack_bf16
 
 # The absorbed form gives a program one token, this many heads, and one split of the token's context.
 PROGRAM_HEADS = 16
-MAX_PROGRAMS = 1024  # enough to fill a GPU; each leaves 32 KB of sums
-MIN_SPLIT_POSITIONS = 128
+FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
+MAX_PROGRAMS = 1024  # each leaves 32 KB of sums
+MIN_SPLIT_POSITIONS = 32
 TUNE = {"few": (16, 64, 128, 4), "stages": 2, "attend": (32, 4, 3)}
 
 
@@ -99,7 +101,7 @@ class MLAHeads:
         """Each token has its own row of `page_table`."""
         shape, tokens = self._shape, len(q)
         head_groups = triton.cdiv(shape.heads, PROGRAM_HEADS)
-        splits = min(MAX_SPLITS, MAX_PROGRAMS // (tokens * head_groups))
+        splits = min(MAX_SPLITS, max(1, FULL_GRID // (tokens * head_groups)))
         latents = out.new_empty(tokens, shape.heads, shape.rank)  # the absorbed queries, and then what they attend to
         shares = q.new_empty(tokens * shape.heads, splits, shape.rank)
         log_totals = q.new_empty(tokens * shape.heads, splits)
@@ -242,6 +244,9 @@ def _attend_absorbed(
     if start >= length:
         tl.store(log_totals + share, -float("inf"), live)
     else:
+        # Pages are looked up a tile ahead, or the compiler would spend one of its stages of prefetch on them.
+        page_table += token * table_stride
+        pages = pages_of(start // TILE, page_table, end, PAGE, TILE)
         q_latent = _load_rows(absorbed + (token * HEADS + heads) * RANK, live, RANK)
         angles = cos_sin + token * ROPE + tl.zeros_like(heads)
         q_rope = _load_rotated(q + token * q_stride + heads * (NOPE + ROPE) + NOPE, angles, live, ROPE)
@@ -251,8 +256,8 @@ def _attend_absorbed(
         for first in range(start, end, TILE):
             places = first + tl.arange(0, TILE)
             seen = places < end
-            pages = tl.load(page_table + token * table_stride + places // PAGE, seen, 0)
             entries = entry_starts(cache, pages, places, PAGE, RANK + ROPE)
+            pages = pages_of(first // TILE + 1, page_table, end, PAGE, TILE)
             latents, keys = _load_rows(entries, seen, RANK), _load_rows(entries + RANK, seen, ROPE)
             scores = tl.dot(q_rope, tl.trans(keys), tl.dot(q_latent, tl.trans(latents)))
             scores = tl.where(seen[None, :], scores * scale, -float("inf"))
