@@ -6,6 +6,7 @@ keys are split among several, and a second launch joins their results. The grid 
 """
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, join_split
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
 
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
+LARGE_SHARED_BYTES = 228 << 10  # as on an H100
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet subtracts no infinities
 SEARCH_BLOCK = tl.constexpr(128)
@@ -32,18 +34,26 @@ class Tiling(NamedTuple):
     parts: int = 1
 
 
-def choose_tiling(block_dims: int) -> Tiling:
-    """Tiles fit the registers, and 99 KB of shared memory: the queries, and up to three blocks of the cache."""
+def choose_tiling(block_dims: int, shared_bytes: int) -> Tiling:
+    """Shared memory holds the queries, and a block of keys and values for each stage."""
+    if shared_bytes >= LARGE_SHARED_BYTES:
+        return Tiling(128, 64, 8, 2 if block_dims > 128 else 3)
     if block_dims > 128:
-        return Tiling(32, 32, 4)
-    return Tiling(128, 64 if block_dims <= 64 else 32, 8)
+        return Tiling(128, 16, 8, 3, parts=2)
+    return Tiling(128, 64 if block_dims <= 64 else 32, 8, 3)
+
+
+@cache
+def shared_bytes_of(device: torch.device) -> int:
+    """Of one multiprocessor. Off a GPU, kernels are interpreted or compiled as for a consumer's card."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 0
 
 
 def prefill_attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
     tokens, heads, head_dim = q.shape
     sequences, kv_heads = len(batch.device_spans), cache.keys.shape[1]
     group, block_dims = heads // kv_heads, block_of(head_dim)
-    tiling = choose_tiling(block_dims)
+    tiling = choose_tiling(block_dims, shared_bytes_of(q.device))
     tiles = (tokens * group - 1) // tiling.queries + sequences
     max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
     splits = min(MAX_SPLITS, math.ceil(max_keys / tiling.keys), max(1, FULL_GRID // (tiles * kv_heads)))
