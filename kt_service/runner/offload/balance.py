@@ -55,7 +55,8 @@ def divide(sidecar: np.ndarray, copy: float, fetched: int, gap: float, handoff: 
     and `copy` is PCIe's for any one. In the `gap` between two layers' experts, only experts that are fetched ahead
     make progress. If the sidecar takes part, the `handoff` of its sums holds up both sides.
     """
-    left = np.append(sidecar[::-1].cumsum()[::-1], 0)
+    left = np.zeros(len(sidecar) + 1)
+    left[-2::-1] = sidecar[::-1].cumsum()
     copies = max(fetched * copy, gap) + copy * np.arange(len(left))
     periods = np.maximum(gap + left, copies) + handoff * (left > 0)
     best = int(periods.argmin())
@@ -93,10 +94,11 @@ class Balance:
         left[fetched] = 0
         # A copy takes as long for any expert, and the sidecar longer for one with many rows.
         busiest = np.argsort(-left, kind="stable")[: np.count_nonzero(left)]
-        sidecar = self._slowdown.median() * self.times.at(left[busiest])
+        seconds = self.times.at(left[busiest])
+        sidecar = self._slowdown.median() * seconds
         handoff = copy * tokens * 4 * self._layout.hidden / self._layout.expert_bytes
         count, self._period = divide(sidecar if shares else sidecar + np.inf, copy, len(fetched), gap, handoff)
-        self._planned = float(self.times.at(left[busiest[count:]]).sum())
+        self._planned = float(seconds[count:].sum())
         return busiest[:count]
 
     def ahead(self, layer: int, absent: np.ndarray, copy: float, gap: float, most: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from kt_service.runner.offload.balance import Balance, Recent
 from kt_service.runner.offload.dispatch import GpuExperts
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.staging import Staging
-from kt_service.runner.offload.stream import TimedEvent
+from kt_service.runner.offload.stream import Event, TimedEvent
 
 # From this many choices for each expert, so few go unchosen that waiting for the routing costs more than they do.
 FETCH_ALL_CHOICES = 128
@@ -55,8 +55,7 @@ class StreamedDispatch:
         work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
         self._posted = False
         if needs_routing:
-            routed.synchronize()
-            rest = self._divide(layer, x, misses, weights)
+            rest = self._divide(layer, x, misses, routed, weights)
         if self._ended:
             self._gap.note_span(self._ended, stream.record_time())
         staging.fetch(gpu.group.share_of(rest), 1 if takes_all or len(self._fetched) else MIN_GROUPS)
@@ -75,23 +74,27 @@ class StreamedDispatch:
         self._ended = self.staging.stream.record_time()
         return sums
 
-    def _divide(self, layer: int, x: Tensor, misses: Tensor, weights: Tensor) -> np.ndarray:
-        """Hands the sidecar its share of the misses, which are on the host. Gives the experts that are still to copy.
+    def _divide(self, layer: int, x: Tensor, misses: Tensor, routed: Event, weights: Tensor) -> np.ndarray:
+        """Hands the sidecar its share of the misses, once they are on the host. Gives the experts still to be copied.
 
         The leader decides, since a near tie may fall the other way in another rank's routing.
         """
-        group, ids = self.gpu.group, misses.numpy()
+        group, ids = self.gpu.group, misses.numpy().ravel()
         if not group.leads:
             return group.agree(None)
-        rows = np.bincount(ids.ravel() + 1, minlength=self.gpu.experts + 1)[1:]
+        times = self._copy_seconds(layer), self._gap.median()
+        routed.synchronize()  # from here to the hand-off, the sidecar waits for the host
+        places = np.add(ids, 1, dtype=np.intp)
+        rows = np.bincount(places, minlength=self.gpu.experts + 1)[1:]
         if not self.balance:
             return group.agree(np.flatnonzero(rows))
         self.balance.note_sidecar(*self.link.tally[:2].tolist())
-        times = self._copy_seconds(layer), self._gap.median()
         copied = self.balance.choose(layer, rows, self._fetched, len(x), *times, self.shares)
         rows[copied] = rows[self._fetched] = 0
-        if rows.any():
-            ids[:] = np.where(rows[ids] > 0, ids, -1)
+        if len(left := rows.nonzero()[0]):
+            id_at = np.full(len(rows) + 1, -1, np.int32)
+            id_at[left + 1] = left
+            id_at.take(places, out=ids, mode="clip")
             self.link.submit(layer, x, misses, weights, self.slots, always=True)
             self._posted = True
         return group.agree(np.sort(copied))
