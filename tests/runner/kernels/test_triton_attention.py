@@ -8,6 +8,7 @@ import torch
 
 from kt_service.runner.kernels.gpu import attention, prefill_attention
 from kt_service.runner.kernels.gpu.backend import TritonBackend
+from kt_service.runner.kernels.gpu.softmax import MAX_JOINED, join_splits
 from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, AttentionScoring, KVPages, TorchBackend
 from kt_service.runner.scheduler.groups import SPARE_PAGE
 from tests.runner.kernels.batches import batch_of, random_angles
@@ -83,7 +84,7 @@ def test_rope_and_cache(kernels, heads, kv_heads, dim, rope_dims, has_norms):
     theirs = poisoned_cache(kv_heads, dim)
     ours = moved(theirs, kernels.device)
     q = kernels.rope_and_cache(*(moved(x, kernels.device) for x in inputs), ours)
-    torch.testing.assert_close(q.cpu(), TORCH.rope_and_cache(*inputs, theirs))
+    torch.testing.assert_close(q.cpu().float(), TORCH.rope_and_cache(*inputs, theirs), rtol=2**-8 + 1e-5, atol=1e-6)
     torch.testing.assert_close(ours.keys.cpu(), theirs.keys, rtol=2**-7, atol=1e-6, equal_nan=True)
     torch.testing.assert_close(ours.values.cpu(), theirs.values, rtol=0, atol=0, equal_nan=True)
 
@@ -146,6 +147,16 @@ def test_a_decode(kernels, monkeypatch, heads, kv_heads, dim, rope_dims, window,
         for values in (written.values, written.values.abs())
     )
     assert ((ours - theirs).abs() <= 2**-8 * sizes + 2**-7 * theirs.abs()).all()
+
+
+@pytest.mark.parametrize("splits", [2, 8, 9, 64, 65, MAX_JOINED])
+def test_splits_are_joined_by_their_totals(kernels, splits):
+    means, logs = torch.randn(2, splits, 140), 3 * torch.randn(2, splits)
+    logs[1, ::2], out = -torch.inf, torch.full((2, 140), torch.nan, device=kernels.device)
+    exact = ((logs.double() * np.log(2)).softmax(1)[:, :, None] * means).sum(1)
+    means[1, ::2] = torch.nan
+    join_splits(means.to(kernels.device), logs.to(kernels.device), out)
+    torch.testing.assert_close(out.cpu(), exact.float())
 
 
 @pytest.mark.long

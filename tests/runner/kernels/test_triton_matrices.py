@@ -16,6 +16,7 @@ from tests.runner.kernels.triton_harness import compiled_for, every_target, mach
 FINITE_CODES = np.flatnonzero(np.isfinite(E4M3)).astype(np.uint8)
 STACKS = {  # the depth, then each part's kind and rows
     "bf16": (2100, [("bf16", 7), ("bf16", 4)]),
+    "wide bf16": (300, [("bf16", 75)]),
     "rows": (96, [("tensor", 33), ("row", 38)]),
     "blocks": (2208, [("block", 16), ("block", 21)]),
     "ragged blocks": (288, [("block", 137), ("block", 24)]),
@@ -73,6 +74,7 @@ def test_each_piece_gets_its_own_bias(triton_device, rows):
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_product_adds_to_the_residual_once_and_norms_it(triton_device, monkeypatch, stack, rows, has_delta):
     monkeypatch.setattr(vector_products, "FULL_GRID", 2)  # so that a program takes several tiles
+    monkeypatch.setattr(vector_products, "SMALL_WIDTH", 40)
     torch.manual_seed(0)
     depth, kinds = STACKS[stack]
     kernels, parts = TritonBackend(triton_device), random_parts(depth, kinds)

@@ -17,7 +17,7 @@ from torch import Tensor
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.rope import rotated_heads
 from kt_service.runner.kernels.gpu.rows import block_of
-from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, join_splits
+from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_JOINED, add_tile, join_splits
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
 
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
 
 def choose_tiling(block_dims: int) -> Tiling:
     """Tiles fit the registers, and 99 KB of shared memory: the queries, and up to three blocks of the cache."""
-    return Tiling(64 if block_dims <= 64 else 32, 4, 3)
+    return Tiling(64 if block_dims <= 128 else 32, 4, 3)
 
 
 def decode_attention(
@@ -48,7 +48,7 @@ def decode_attention(
     sequences, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
     tiling = choose_tiling(block_of(head_dim))
     max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
-    splits = min(MAX_SPLITS, math.ceil(max_keys / tiling.keys), max(1, FULL_GRID // (sequences * kv_heads)))
+    splits = min(MAX_JOINED, math.ceil(max_keys / tiling.keys), max(1, FULL_GRID // (sequences * kv_heads)))
 
     out = torch.empty(sequences, heads * head_dim, dtype=torch.bfloat16, device=qkv.device)
     parts = torch.empty(sequences * heads if splits > 1 else 0, splits, head_dim, dtype=qkv.dtype, device=qkv.device)

@@ -21,9 +21,9 @@ from kt_service.runner.kernels.gpu.matrices import (
 )
 from kt_service.runner.kernels.gpu.prefill_attention import prefill_attention
 from kt_service.runner.kernels.gpu.vector_products import (
-    MAX_NORM_DEPTH,
     gated_vector_product,
     norm_vector_product,
+    suits_norm,
     vector_product,
 )
 from kt_service.runner.kernels.torch_backend import (
@@ -36,6 +36,8 @@ from kt_service.runner.kernels.torch_backend import (
 )
 
 SLAB_WEIGHTS = 1 << 25  # the most that are expanded at once
+# cuBLAS takes ten times as long over 257 columns as over 256. Above this many rows, the odd ones get their own launch.
+RAGGED_ROWS = 256
 
 StackedMatrix = list[DeviceMatrix]  # a stacked matrix, cut where its parts change between BF16 and FP8
 
@@ -80,8 +82,7 @@ class TritonBackend(TorchBackend):
     def norm_linear(
         self, norm: ResidualNorm, matrix: StackedMatrix, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        tokens, depth = norm.residual.shape
-        if tokens > 1 or depth > MAX_NORM_DEPTH:
+        if len(norm.residual) > 1 or not suits_norm(*shape_of(matrix[0])):
             return super().norm_linear(norm, matrix, bias)
         out = _new_product(norm.residual, matrix)
         first, *others = _by_piece(matrix, bias, out)
@@ -116,10 +117,10 @@ class TritonBackend(TorchBackend):
 
 
 def _new_product(x: Tensor, matrix: StackedMatrix) -> Tensor:
-    """Rows start at multiples of 16 bytes, without which cuBLAS takes a slow kernel."""
+    """Rows start at multiples of 32 bytes, without which cuBLAS takes a slow kernel."""
     width = sum(shape_of(piece)[0] for piece in matrix)
-    out = torch.empty(len(x), width + -width % 4, dtype=torch.float32, device=x.device)
-    return out[:, :width] if width % 4 else out
+    out = torch.empty(len(x), width + -width % 8, dtype=torch.float32, device=x.device)
+    return out[:, :width] if width % 8 else out
 
 
 def _by_piece(
@@ -146,7 +147,10 @@ def _product(x: Tensor, matrix: DeviceMatrix, out: Tensor) -> None:
 
 
 def _library_product(x: Tensor, matrix: Tensor, out: Tensor) -> None:
-    if x.is_cuda:
+    if len(x) > RAGGED_ROWS and len(matrix) % 8 and (edge := len(matrix) // 8 * 8):
+        _library_product(x, matrix[:edge], out[:, :edge])
+        _library_product(x, matrix[edge:], out[:, edge:])
+    elif x.is_cuda:
         torch.mm(x, matrix.T, out_dtype=torch.float32, out=out)
     else:  # torch has that product only for CUDA, and Triton's interpreter runs on the CPU
         out.copy_(x.float() @ matrix.float().T)

@@ -14,10 +14,10 @@ ROPE_ITEMS = 1024  # values that one program rotates
 def rope_and_cache(
     qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
 ) -> Tensor:
-    """The head norms, RoPE and the cache write are one launch."""
+    """The head norms, RoPE and the cache write are one launch. It gives q in BF16, as attention would round it."""
     _, kv_heads, head_dim, _ = cache.keys.shape
     all_heads = qkv.shape[1] // head_dim
-    q = torch.empty(len(qkv), all_heads - 2 * kv_heads, head_dim, dtype=torch.float32, device=qkv.device)
+    q = torch.empty(len(qkv), all_heads - 2 * kv_heads, head_dim, dtype=torch.bfloat16, device=qkv.device)
     block_dims = triton.next_power_of_2(head_dim)
     block_heads = max(1, ROPE_ITEMS // block_dims)
     _rope_and_cache[len(qkv), triton.cdiv(all_heads, block_heads)](

@@ -10,11 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 MAX_SPLITS = 64
+MAX_JOINED = 128  # what GQA's decode needs to fill a GPU with two KV heads
 LOG2_E = tl.constexpr(math.log2(math.e))
-
-
-# A join's program is one warp, which needs no barrier. It takes more columns where there are few splits.
-FEW_SPLITS, WIDE_COLUMNS, NARROW_COLUMNS = tl.constexpr(8), tl.constexpr(128), tl.constexpr(32)
 
 
 def join_splits(means: Tensor, log_totals: Tensor, out: Tensor, gate: Tensor | None = None) -> None:
@@ -23,10 +20,11 @@ def join_splits(means: Tensor, log_totals: Tensor, out: Tensor, gate: Tensor | N
     The result passes the sigmoid of `gate`, FP32 [tokens, heads * width], if there is one.
     """
     queries, splits, width = means.shape
-    columns = (WIDE_COLUMNS if splits <= FEW_SPLITS else NARROW_COLUMNS).value
+    # A program is one warp, which needs no barrier. The more splits there are, the fewer columns it takes.
+    columns = 128 if splits <= 8 else 32 if splits <= 64 else 16
     heads, gate_stride = (1, 0) if gate is None else (queries // len(gate), gate.stride(0))
     _join[queries, triton.cdiv(width, columns)](
-        means, log_totals, splits, gate, gate_stride, out, heads, width, MAX_SPLITS, num_warps=1
+        means, log_totals, splits, gate, gate_stride, out, heads, width, num_warps=1
     )
 
 
@@ -39,21 +37,14 @@ def add_tile(scores, values, top, total, sums):
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _join(
-    means,
-    log_totals,
-    splits,
-    gate,
-    gate_stride,
-    out,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-):
-    if splits <= FEW_SPLITS:
-        _join_columns(means, log_totals, splits, gate, gate_stride, out, HEADS, WIDTH, FEW_SPLITS, WIDE_COLUMNS)
+def _join(means, log_totals, splits, gate, gate_stride, out, HEADS: tl.constexpr, WIDTH: tl.constexpr):
+    """One compilation has all three tiles, so that no length of context waits for the compiler."""
+    if splits <= 8:
+        _join_columns(means, log_totals, splits, gate, gate_stride, out, HEADS, WIDTH, 8, 128)
+    elif splits <= 64:
+        _join_columns(means, log_totals, splits, gate, gate_stride, out, HEADS, WIDTH, 64, 32)
     else:
-        _join_columns(means, log_totals, splits, gate, gate_stride, out, HEADS, WIDTH, MAX_SPLITS, NARROW_COLUMNS)
+        _join_columns(means, log_totals, splits, gate, gate_stride, out, HEADS, WIDTH, 128, 16)
 
 
 @triton.jit

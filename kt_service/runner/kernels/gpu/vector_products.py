@@ -24,10 +24,10 @@ from kt_service.runner.kernels.gpu.matrices import (
 from kt_service.runner.kernels.gpu.rows import gated
 from kt_service.runner.kernels.torch_backend import ResidualNorm
 
-# The tilings were measured on an H100, over the projections of Qwen3, Qwen3.5 and DeepSeek-V3.
+# The tilings were measured on an H100 and an H200, over the projections of Qwen3, Qwen3.5 and DeepSeek-V3.
 TILE_BYTES = 8192  # that a program reads at a time
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
-MAX_NORM_DEPTH = 8192  # a longer input does not fit the registers
+SMALL_WIDTH = 512  # a router's, whose product is all latency
 
 
 class Tiling(NamedTuple):
@@ -38,17 +38,25 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(width: int, depth: int, weight_bytes: int) -> Tiling:
-    block_depth = min(1024 if depth % 2048 else 2048, max(FP8_BLOCK, triton.next_power_of_2(depth)))
+    dividing = next((size for size in (2048, 1024, 512) if depth % size == 0), 1024)
+    block_depth = min(dividing, max(FP8_BLOCK, triton.next_power_of_2(depth)))
     columns = min(TILE_BYTES // (block_depth * weight_bytes), _columns_for(width, FULL_GRID))
     return Tiling(columns, block_depth, 4 if block_depth > 512 else 2)
+
+
+def suits_norm(width: int, depth: int) -> bool:
+    """Each program keeps the whole input in its registers. With a long one, that costs more than the norm's launch."""
+    return depth <= (8192 if width <= SMALL_WIDTH else 2048)
 
 
 def choose_norm_tiling(width: int, depth: int, weight_bytes: int) -> Tiling:
     """Every program reads the norm's inputs, so it takes several tiles of whole rows unless the matrix is small."""
     block_depth = max(FP8_BLOCK, triton.next_power_of_2(depth))
-    columns = min(max(2, min(16, 2 * TILE_BYTES // (block_depth * weight_bytes))), _columns_for(width, FULL_GRID // 2))
-    tiles = min(max(1, (8 if weight_bytes == 2 else 32) // columns), 8, triton.cdiv(width, columns * FULL_GRID))
-    return Tiling(columns, block_depth, max(4, block_depth // 1024) * (2 if width <= 2 * FULL_GRID else 1), tiles)
+    if width <= SMALL_WIDTH:
+        return Tiling(_columns_for(width, FULL_GRID // 2), block_depth, 8 if block_depth <= 4096 else 16)
+    columns = min(16, TILE_BYTES // (block_depth * weight_bytes))
+    warps, tiles = (4, 4) if weight_bytes == 2 else (2, 8)
+    return Tiling(columns, block_depth, warps, min(tiles, triton.cdiv(width, columns * FULL_GRID)))
 
 
 def _columns_for(width: int, programs: int) -> int:
