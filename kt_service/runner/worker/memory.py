@@ -54,6 +54,8 @@ class Costs:
     row_bytes: int  # of a step's activations, for each token
     expert_bytes: int = 0  # 0: no routed expert can run on this device
     prefill_bytes: Callable[[int], int] = lambda tokens: 0  # to take that many through a layer of experts there
+    carried_bytes: int = 0  # of a token's `row_bytes`, those that last through a whole layer
+    mlp_bytes: int = 0  # and those of a dense MLP or a shared expert
     cache_tensors: int = 0
     vocab_size: int = 0
     table_bytes: int = 0  # of an embedding table that stays in RAM
@@ -64,8 +66,9 @@ class Costs:
     def headroom(self, tokens: int, step_tokens: int) -> int:
         """What the pool leaves to torch for a pass over so many tokens, whose mixers take `step_tokens` at a time."""
         tokens = max(tokens, min(SMALL_STEP_TOKENS, step_tokens))
-        estimate = min(tokens, max(step_tokens, MLP_TOKENS)) * self.row_bytes + self.prefill_bytes(tokens)
-        return int((1 + SLACK_SHARE) * estimate) + SLACK_BYTES
+        mixer = min(tokens, step_tokens) * (self.row_bytes - self.carried_bytes)
+        beside_experts = tokens * self.carried_bytes + max(mixer, min(tokens, MLP_TOKENS) * self.mlp_bytes)
+        return int((1 + SLACK_SHARE) * max(beside_experts, self.prefill_bytes(tokens))) + SLACK_BYTES
 
     def logits_bytes(self, requests: int, scores: bool) -> int:
         """What the logits take while a prompt is scored, or while so many requests are sampled."""
@@ -111,12 +114,20 @@ def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | Non
         page_bytes.update(layer.mixer.page_bytes)
     zero = torch.zeros(1, dtype=torch.int32, device=device)
     residual = model.embed(ForwardBatch(zero, zero, {}, cast(Experts, None))).nbytes
-    carried = 2 * residual + 12 * config.hidden_size + 16 * config.num_experts  # by every token, through a whole layer
+    carried = 2 * residual + 12 * config.hidden_size + 16 * config.num_experts
     mlp = 16 * max(config.dense_width, config.shared_width)
     row_bytes = carried + max(mlp, *(layer.mixer.row_bytes for layer in model.layers))
     tensors = sum(len(layer.mixer.caches) for layer in model.layers)
     table = 0 if config.tied_embedding else 2 * config.vocab_size * config.hidden_size
-    costs = Costs(page_bytes, row_bytes, cache_tensors=tensors, vocab_size=config.vocab_size, table_bytes=table)
+    costs = Costs(
+        page_bytes,
+        row_bytes,
+        carried_bytes=carried,
+        mlp_bytes=mlp,
+        cache_tensors=tensors,
+        vocab_size=config.vocab_size,
+        table_bytes=table,
+    )
     if grouped is None:
         return costs
     return replace(

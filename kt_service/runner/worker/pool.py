@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kt_service.runner.distributed.group import Group
+from kt_service.runner.offload.stream import Stream
 from kt_service.runner.worker.device_memory import DeviceMemory, Region
 from kt_service.runner.worker.memory import LARGE_PIECE_BYTES, PIECE_BYTES, MemoryPlan, in_pieces
 
@@ -76,9 +77,12 @@ class Pool:
     Where the plan fixes the resident experts, tensors have all their memory from the start.
     """
 
-    def __init__(self, memory: DeviceMemory, plan: MemoryPlan, wait: Callable[[], None], group: Group) -> None:
+    def __init__(
+        self, memory: DeviceMemory, plan: MemoryPlan, stream: Stream, wait: Callable[[], None], group: Group
+    ) -> None:
         """`wait` returns once the device has done all its queued work."""
         self._memory, self._plan, self._wait, self._group = memory, plan, wait, group
+        self._stream = stream
         self._rows: dict[Hashable, Rows] = {}
         self._bank = Rows()
         self._cache: Resizable | None = None
@@ -176,7 +180,8 @@ class Pool:
     def _order(self, amounts: Mapping[Hashable, int], is_at_rest: bool) -> None:
         rounded = self._rounded(amounts)
         self._group.tell("divide_pool", rounded, is_at_rest)
-        self._divide(rounded, is_at_rest)
+        with torch.inference_mode(), self._stream.current():
+            self._divide(rounded, is_at_rest)
 
     def _divide(self, amounts: list[int], is_at_rest: bool) -> None:
         """Whatever shrinks goes first, so that the process never holds more than before or after."""

@@ -79,8 +79,6 @@ class Runner:
     def end_start(self) -> None:
         """Gives the resident experts all that a decode step leaves. Every rank calls it."""
         self._reset_pool(self._needs([], 0))
-        with self._working():
-            self.executors.forget_counts()
 
     def warm_up(self) -> None:
         """Compiles the kernels. Tokens in an empty LoRA slot launch LoRA's as well as all the base model's."""
@@ -96,7 +94,7 @@ class Runner:
 
     def record_graphs(self, sizes: list[int]) -> DecodeGraphs:
         experts, with_adapters, context = partial(self._dispatch, 0), self.adapter_slots > 0, self.plan.context_length
-        self._need(self._needs_at_start())
+        self.pool.need(self._needs_at_start())
         with self._working(), self._adapters.on_trial() if with_adapters else nullcontext(), self._sidecar_awake():
             self.graphs = DecodeGraphs(
                 self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device
@@ -123,7 +121,7 @@ class Runner:
 
     def hold_pages(self, extents: Mapping[CacheGroup, int]) -> None:
         """Gives memory to so many of each group's first pages. Call it before the copies and the step that use them."""
-        self._need(dict(extents.items()))
+        self.pool.need(dict(extents.items()))
 
     def launch(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Head:
         """Queues a step's layers. `sampled` is from the step that is under way. Then come `sample` and `collect`."""
@@ -148,7 +146,7 @@ class Runner:
     def head_of(self, chunks: list[Chunk]) -> Iterator[Head]:
         """Runs a step whose logits the caller reads. The caller must bring them to the host inside the block."""
         share = self._streamed_share(chunks)
-        self._need(self._needs(chunks, share) | {Use.LOGITS: self._costs.logits_bytes(0, scores=True)})
+        self.pool.need(self._needs(chunks, share) | {Use.LOGITS: self._costs.logits_bytes(0, scores=True)})
         with self._working(), self._sidecar_awake():
             yield self._compute(chunks, share, None)
 
@@ -215,12 +213,7 @@ class Runner:
     def _reset_pool(self, amounts: dict[Hashable, int]) -> None:
         with self._working():
             self.pool.reset(amounts | dict.fromkeys(self.cache_groups, 1))
-            if self.plan.pool_bytes and (resident := self.executors.resident):
-                resident.rewind()  # which fills the new slots at once
-
-    def _need(self, amounts: Mapping[Hashable, int]) -> None:
-        with self._working():
-            self.pool.need(amounts)
+            self.executors.forget_counts()  # which fills the new slots at once
 
     def _needs(self, chunks: list[Chunk], streamed_share: float) -> dict[Hashable, int]:
         """What a step takes from the pool, beside its pages."""

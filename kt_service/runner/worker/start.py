@@ -151,7 +151,7 @@ def _start_rank(
             )
         memory.allow(plan.pool_bytes, ranks_per_device(device, group.size))
         group.gather(None)  # no rank takes memory before all have seen what is free
-        pool, costs = Pool(memory, plan, executors.synchronize, group), costs_with(plan.adapter_slots)
+        pool, costs = Pool(memory, plan, stream, executors.synchronize, group), costs_with(plan.adapter_slots)
         try:
             new_slots = partial(pool.new_tensor, Use.LORA_SLOTS)
             adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings, new_slots)

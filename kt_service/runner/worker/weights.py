@@ -66,8 +66,7 @@ class RankWeights:
     def have_followers_listen(self, name: str, payloads: list[Payload]) -> None:
         """A broadcast needs every member. They drop what they get, and later read their shards from rank 0's copy."""
         self.trainers[name].expect(payloads)
-        with torch.inference_mode(), self._stream.current():
-            self._pool.need(self.gpu_needs)
+        self._pool.need(self.gpu_needs)
         self._ranks.tell("listen", name, payloads)
 
     def close(self) -> None:

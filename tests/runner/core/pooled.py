@@ -4,8 +4,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
-import torch
-
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.core import engine_core
 from kt_service.runner.worker import pool, start
@@ -65,7 +63,6 @@ def squeeze(core, slots):
     [(bank, expert_bytes)], resize = runner.pool._bank.regions, resident.resize
     size = runner.pool.mapped - bank.mapped + bank.bytes_for(slots * expert_bytes)
     runner.pool._plan = replace(runner.plan, static_bytes=size)
-    with torch.inference_mode():
-        runner.pool._order(runner.pool._peaks, True)
+    runner.pool._order(runner.pool._peaks, True)
     core.sizes = [resident.slots]
     resident.resize = lambda slots: (core.sizes.append(slots), resize(slots))

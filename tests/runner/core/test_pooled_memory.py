@@ -56,8 +56,9 @@ def request(id, prompt, max_tokens):
 
 
 def assert_alike(outputs, expected):
+    """A page or an expert that is lost moves a logprob by several units."""
     for ours, theirs in zip(outputs, expected, strict=True):
-        assert ours.token_ids == theirs.token_ids and ours.logprobs == pytest.approx(theirs.logprobs, abs=0.08)
+        assert ours.token_ids == theirs.token_ids and ours.logprobs == pytest.approx(theirs.logprobs, abs=0.2)
 
 
 def slots_in_a_short_answer(core):

@@ -8,6 +8,7 @@ import torch
 
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.offload.executors import ExpertPlan
+from kt_service.runner.offload.stream import Stream
 from kt_service.runner.scheduler.groups import FULL, STATE, CacheSize
 from kt_service.runner.worker.device_memory import DeviceMemory, Region
 from kt_service.runner.worker.memory import MemoryPlan
@@ -27,7 +28,7 @@ class Rig(DeviceMemory):
         super().__init__(torch.device("meta"))
         self.slots, self.is_busy, self.regions, self.in_torch = 0, False, [], 0
         self.allow(SIZE, 1)
-        self.pool = pool = Pool(self, plan, lambda: setattr(self, "is_busy", False), Group())
+        self.pool = pool = Pool(self, plan, Stream(self.device), lambda: setattr(self, "is_busy", False), Group())
         if plan.pool_bytes:
             pool.new_bank(all_slots, EXPERT)
             pool.fill_with(self, None)
