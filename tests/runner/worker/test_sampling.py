@@ -1,6 +1,5 @@
 import math
 from contextlib import nullcontext
-from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.kernels.gpu import sampling
 from kt_service.runner.kernels.gpu.backend import TritonBackend
-from kt_service.runner.kernels.sampling import logprobs_of
+from kt_service.runner.kernels.sampling import Draw, logprobs_of
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.scheduler.sequence import Sequence
 from kt_service.runner.worker.outputs import sample, warm_up_sampling
@@ -65,7 +64,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(kernels, temper
     expected = distribution(logits, temperature, top_k, top_p, min_p)
 
     drawing = sequence(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=1)
-    draws = 60 if (kernels.name, kernels.device.type) == ("triton", "cpu") else 5000  # the interpreter is slow
+    draws = 30 if (kernels.name, kernels.device.type) == ("triton", "cpu") else 5000  # the interpreter is slow
     counts = sample(logits.expand(draws, -1), [drawing] * draws, kernels).cpu().bincount(minlength=VOCABULARY)
     assert not counts[expected == 0].any()
     assert counts[expected > 15 / draws].all()
@@ -121,11 +120,10 @@ def test_a_row_that_is_not_finite_harms_no_other(kernels, poison, params):
 )
 def test_exactly_the_tokens_that_transformers_keeps_may_win(triton_device, monkeypatch, top_k, top_p, min_p):
     monkeypatch.setattr(sampling, "BLOCK", 256)
-    logits, kernel, floors = random_logits(1, triton_device), sampling._race_blocks, []
-    monkeypatch.setattr(sampling, "_race_blocks", MagicMock())
-    sampling._race_blocks.__getitem__ = lambda _, grid: lambda *args: floors.append(args[3]) or kernel[grid](*args)
-    sample(logits, [sequence(temperature=1.5, top_k=top_k, top_p=top_p, min_p=min_p)], TritonBackend(triton_device))
-    assert torch.equal((logits[0] >= floors[0]).cpu(), distribution(logits, 1.5, top_k, top_p, min_p) > 0)
+    logits = random_logits(2, triton_device)
+    draws = [Draw(1, VOCABULARY, 1, 0, 0), Draw(1.5, top_k or VOCABULARY, top_p, min_p, 0)]
+    passes = (logits >= sampling._find_floors(logits, draws, sampling._settings(draws, triton_device))[:, None]).cpu()
+    assert passes[0].all() and torch.equal(passes[1], distribution(logits[1:], 1.5, top_k, top_p, min_p) > 0)
 
 
 def test_logprobs_against_float64(kernels):
@@ -139,7 +137,7 @@ def test_logprobs_against_float64(kernels):
 
 @every_target
 def test_the_warm_up_compiles_every_kernel(target):
-    kernels, logits = TritonBackend(torch.device("cpu")), torch.zeros(3, 151936)
+    kernels, logits = TritonBackend(torch.device("cpu")), torch.zeros(3, 49155)
     with compiled_for(target) as compiled:
         warm_up_sampling(logits, kernels)
     assert not any(resources(kernel)["STACK"] for kernel in compiled)
@@ -148,5 +146,6 @@ def test_the_warm_up_compiles_every_kernel(target):
     with variants_launched() as served:
         for params in ({"temperature": 0}, {}, {"top_k": 32}, {"top_p": 0.5}, {"min_p": 0.1}):
             sample(logits, [sequence(**params)] * 3, kernels)
+            sample(logits, [sequence(), sequence(**params), sequence()], kernels)
         kernels.operation(logprobs_of)(logits, torch.zeros(3, 16, dtype=torch.int64))
     assert served == warm

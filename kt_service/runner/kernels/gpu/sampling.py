@@ -22,11 +22,8 @@ SEED, SHARPNESS, TOP_K, TOP_P, MIN_P, WORDS = map(tl.constexpr, (0, 2, 3, 4, 5, 
 def draw_tokens(logits: Tensor, draws: list[Draw]) -> Tensor:
     logits = as_rows(logits)
     (rows, vocabulary), blocks = logits.shape, math.ceil(logits.shape[1] / BLOCK)
-    settings = _upload(draws, logits.device) if any(draw.temperature for draw in draws) else None
-    floors = None
-    if candidates := max(_candidates(draw, vocabulary) for draw in draws):
-        floors = logits.new_empty(rows)
-        _floors[(rows,)](logits.topk(candidates).values, candidates, vocabulary, settings, floors, BLOCK)
+    settings = _settings(draws, logits.device) if any(draw.temperature for draw in draws) else None
+    floors = _find_floors(logits, draws, settings)
     winners, tokens = logits.new_empty(rows, 3, blocks), logits.new_empty(rows, dtype=torch.int64)
     _race_blocks[rows, blocks](logits, logits.stride(0), settings, floors, winners, vocabulary, BLOCK)
     _race_winners[(rows,)](winners, settings, tokens, vocabulary, blocks, triton.next_power_of_2(blocks))
@@ -44,10 +41,29 @@ def logprobs_of(logits: Tensor, ids: Tensor) -> Tensor:
     return out
 
 
-def _upload(draws: list[Draw], device: torch.device) -> Tensor:
+def _settings(draws: list[Draw], device: torch.device) -> Tensor:
     rows = [(d.seed, d.temperature and max(1 / d.temperature, 2**-126), d.top_k, d.top_p, d.min_p) for d in draws]
-    words = torch.from_numpy(np.array(rows, SETTINGS).view(np.int32))
-    return words.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else words
+    return _on_device(np.array(rows, SETTINGS).view(np.int32), device)
+
+
+def _on_device(values: np.ndarray, device: torch.device) -> Tensor:
+    on_host = torch.from_numpy(values)
+    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host
+
+
+def _find_floors(logits: Tensor, draws: list[Draw], settings: Tensor | None) -> Tensor | None:
+    """The least logit that may win in each row, or None if all may. Only the rows with a limit are ranked."""
+    rows, vocabulary = logits.shape
+    candidates = [_candidates(draw, vocabulary) for draw in draws]
+    if not any(candidates):
+        return None
+    if all(candidates):
+        floors, limited = logits.new_empty(rows), None
+    else:
+        floors, limited = logits.new_full((rows,), -math.inf), _on_device(np.flatnonzero(candidates), logits.device)
+    ranked = (logits if limited is None else logits[limited]).topk(max(candidates)).values
+    _floors[(len(ranked),)](ranked, ranked.shape[1], limited, vocabulary, settings, floors, BLOCK)
+    return floors
 
 
 def _candidates(draw: Draw, vocabulary: int) -> int:
@@ -63,14 +79,14 @@ def _setting(settings, row, WORD: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["candidates"])
-def _floors(ranked, candidates, vocabulary, settings, floors, BLOCK: tl.constexpr):
-    """Finds the least logit that passes in each row. `ranked` has the row's largest logits, in falling order."""
-    row = tl.program_id(0).to(tl.int64)
-    ranked += row * candidates
+def _floors(ranked, candidates, rows, vocabulary, settings, floors, BLOCK: tl.constexpr):
+    """`ranked` has the largest logits of `rows`, or of all rows, in falling order."""
+    number = tl.program_id(0).to(tl.int64)
+    row, ranked = number if rows is None else tl.load(rows + number), ranked + number * candidates
     best, sharpness = tl.load(ranked), _setting(settings, row, SHARPNESS)
     top_k, top_p = tl.load(settings + row * WORDS + TOP_K), _setting(settings, row, TOP_P)
     passing = top_k
-    if (sharpness > 0) & (top_p < 1):
+    if top_p < 1:
         masses = tl.zeros((BLOCK,), tl.float32)
         for start in range(0, top_k, BLOCK):
             masses += _weights(ranked, start, top_k, best, sharpness, BLOCK)
@@ -80,10 +96,8 @@ def _floors(ranked, candidates, vocabulary, settings, floors, BLOCK: tl.constexp
             passing += tl.sum((tl.cumsum(weights) < missing).to(tl.int32))
             missing, start = missing - tl.sum(weights), start + BLOCK
         passing = tl.minimum(passing, top_k)
-    floor = tl.load(ranked + passing - 1, (sharpness > 0) & (passing < vocabulary), -float("inf"))
-    if sharpness > 0:
-        floor = tl.maximum(floor, best + tl.log(_setting(settings, row, MIN_P)) / sharpness)
-    tl.store(floors + row, floor)
+    floor = tl.load(ranked + passing - 1, passing < vocabulary, -float("inf"))
+    tl.store(floors + row, tl.maximum(floor, best + tl.log(_setting(settings, row, MIN_P)) / sharpness))
 
 
 @triton.jit
@@ -92,7 +106,7 @@ def _weights(ranked, start, end, best, sharpness, BLOCK: tl.constexpr):
     return tl.exp((tl.load(ranked + places, places < end, -float("inf")) - best) * sharpness)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stride"])
 def _race_blocks(logits, stride, settings, floors, winners, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
     """Notes the logit, luck and place of each block's winner. Luck is minus the logarithm of the noise."""
     row, block, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
@@ -133,7 +147,7 @@ def _winner(values, luck, settings, row):
     return tl.argmax(tl.where(values == values, values, -float("inf")), 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stride"])
 def _block_totals(logits, stride, totals, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
     row, block, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
@@ -143,7 +157,7 @@ def _block_totals(logits, stride, totals, VOCABULARY: tl.constexpr, BLOCK: tl.co
     tl.store(totals + (row * 2 + 1) * blocks + block, tl.sum(tl.exp(values - best)))
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids"])
+@triton.jit(do_not_specialize=["stride", "count"], do_not_specialize_on_alignment=["ids"])
 def _logprobs(logits, stride, totals, ids, count, out, BLOCKS: tl.constexpr, LANES: tl.constexpr, IDS: tl.constexpr):
     row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     places = tl.program_id(1) * IDS + tl.arange(0, IDS)
