@@ -220,6 +220,14 @@ def test_waves_cut_through_experts_and_few_programs_take_all_tiles(triton_device
     assert grouped.wave_places(len(batch[0])) == 25
 
 
+@pytest.mark.parametrize("encoding", [FP8, Encoding("int4")], ids=str)
+def test_a_last_tile_of_every_size(triton_device, encoding):
+    for rows_per_expert in [8, 9, 17, 0, 0], [1, 16, 17, 32, 33, 64, 65, 129]:
+        experts, arena, batch = layer_of(encoding, rows_per_expert, 32, 32)
+        grouped = gpu.GroupedExperts(arena.layout, "swiglu", 0, TOP_K, triton_device)
+        assert_close(run_banks(grouped, arena, batch, range(len(experts))), run_experts(experts, *batch))
+
+
 def test_choices_are_sorted_stably(triton_device):
     ids = torch.from_numpy(np.random.default_rng(0).integers(-1, 5, 201, np.int32)).to(triton_device)
     starts, row_at, place_of = ids.new_full((7,), -7), ids.new_full((201,), -7), ids.new_full((201,), -7)
@@ -274,7 +282,7 @@ def test_the_warm_up_compiles_vectors_and_every_tile():
     with variants_launched() as served:
         for rows in (1, 3, *(2**n + 1 for n in range(16))):
             grouped.start(*empty_batch(rows, 7168, 8)).run(bank, slot_of)
-    assert served == warm and len(warm) == 4 + 2 * len(gpu.SCALED_TILES)
+    assert served == warm and len(warm) == 8
 
 
 @pytest.mark.parametrize(
@@ -329,7 +337,7 @@ QUICK = {(86, "fp8"), (90, "mxfp4")}
 def test_one_compilation_for_each_tile_serves_any_rows(target, encoding, activation):
     kernels = compile_layer(target, encoding, *activation, [1, 3, 16, 64, 257, 4096, 16001])
     names = Counter(kernel.name for kernel in kernels)
-    assert names.pop("multiply") <= 2 * len(gpu.SCALED_TILES)
+    assert names.pop("multiply") == 4
     assert names == dict.fromkeys(["gate_up_vectors", "down_vectors", "sort_choices", "add_outputs"], 1)
     for kernel in kernels:
         if kernel.name == "multiply":

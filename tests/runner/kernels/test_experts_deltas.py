@@ -95,7 +95,7 @@ def test_waves_and_few_programs(triton_device, monkeypatch):
 
 def test_only_factors_that_several_tiles_read_are_gathered(triton_device, monkeypatch):
     """The host's copy of those is poisoned once they are in the pool, and the others must stay where they are."""
-    monkeypatch.setattr(gpu, "TILES", {1000: gpu.TILES[min(gpu.TILES)]})  # of 16 places
+    monkeypatch.setattr(gpu, "FEW_ROWS", 1000)  # tiles of 16 places
     case = Case(triton_device, [20], 32, 32)
     case.deltas.lora_slots[:] = torch.tensor([3, *[1] * 16, 4, 0, 3, 5])
     case.slots, gather = case.deltas.lora_slots.cpu().numpy(), gpu.Tiles._gather
@@ -132,10 +132,8 @@ def test_the_warm_up_compiles_all_that_adapters_need_and_a_graph_can_hold_it():
     with variants_launched() as served, NoHostReads():
         launch(grouped, [1, 3, 16, 129, 512, 513, 16001])
     assert served | base == warm
-    assert Counter(name for _, name, _ in warm - base) == {
-        **dict.fromkeys(["shrink", "multiply"], 2 * len(gpu.TILES)),
-        **{"gather_factors": len(gpu.TILES), "shrink_vectors": 2, "gate_up_vectors": 1, "down_vectors": 1},
-    }
+    tiles, vectors = {"shrink": 4, "multiply": 4, "gather_factors": 2}, {"gate_up_vectors": 1, "down_vectors": 1}
+    assert Counter(name for _, name, _ in warm - base) == tiles | vectors | {"shrink_vectors": 2}
 
 
 @pytest.mark.parametrize("other", [{"hidden": 1024}, {"width": 512}, {"experts": 64}, {"max_rank": 32}], ids=str)

@@ -18,12 +18,14 @@ from kt_service.runner.kernels.gpu.experts_product import Tile, multiply
 from kt_service.runner.kernels.gpu.experts_vectors import Vectors
 from kt_service.runner.kernels.gpu.launch import Launch
 
-REREAD_BYTES = (
-    16 << 20
-)  # vectors may be expected to read so much twice. That takes as long as the tiles' two more launches
-# Each tile serves up to so many rows for each expert, on average. They were timed on an H100.
-TILES = {32: Tile(16, 64, 128, 4, 4), 1 << 30: Tile(128, 128, 64, 4, 3)}
-SCALED_TILES = {16: Tile(16, 64, 128, 2, 3, 1), 32: Tile(32, 128, 64, 4, 3, 1), 1 << 30: Tile(64, 128, 64, 4, 3, 1)}
+REREAD_BYTES = 16 << 20  # that vectors may be expected to read twice: it takes as long as sorting and adding do
+# The tiles were timed on an H100. The second of each pair serves more than FEW_ROWS for each expert, on average.
+FEW_ROWS = 16
+TILES = Tile(16, 16, outputs=64, depth=128, warps=4, stages=4), Tile(128, 32, outputs=128, depth=64, warps=4, stages=3)
+# Where sums are scaled, each dot has sums of its own, which take registers.
+SCALED_TILES = TILES[0], TILES[1]._replace(places=64, min_places=16)
+# Short dots run better on single warps, which Hopper uses in a program with fewer than four.
+SHORT_DOT_TILES = Tile(16, 8, outputs=64, depth=128, warps=2, stages=3), SCALED_TILES[1]
 WAVE_BYTES = 256 << 20  # each wave costs each `run` three launches
 PROGRAMS = 2048  # enough to fill any GPU several times; more would only start and find no work
 ADDED_COLUMNS = 512  # at a time, by a program of `add_outputs`
@@ -47,7 +49,7 @@ class GroupedExperts(ExpertShapes):
         bank = torch.empty(0, layout.expert_bytes, dtype=torch.uint8, device=device)
         adapted = [Deltas(ids.new_zeros(1), self.new_table(1)[0])] if self.adapter_slots else []
         for deltas in (None, *adapted):
-            for rows in (1, *self._tiles):
+            for rows in (1, self._few_rows, self._few_rows + 1):
                 Work(self, Rows(x, ids, ids.float(), deltas), None, rows).run(bank, ids.new_full((layout.experts,), -1))
 
     def scratch_bytes(self, rows: int) -> int:
@@ -78,7 +80,9 @@ class GroupedExperts(ExpertShapes):
         return rows
 
     def tile(self, rows: int) -> Tile:
-        return next(tile for most, tile in self._tiles.items() if rows <= most)
+        matrix = self.layers[False, False].down
+        tiles = TILES if not matrix.scales_sums else SHORT_DOT_TILES if matrix.scale_depth < 128 else SCALED_TILES
+        return tiles[rows > self._few_rows]
 
     @cached_property
     def layers(self) -> dict[tuple[bool, bool], Layer]:
@@ -108,10 +112,8 @@ class GroupedExperts(ExpertShapes):
         return Launch(sort_choices, self.top_k, 2048, num_warps=8)
 
     @cached_property
-    def _tiles(self) -> dict[int, Tile]:
-        """By the most rows that each serves."""
-        tiles = SCALED_TILES if self.layers[False, False].down.scales_sums else TILES
-        return {most * self.layout.experts // self.top_k: tile for most, tile in tiles.items()}
+    def _few_rows(self) -> int:
+        return FEW_ROWS * self.layout.experts // self.top_k
 
     def _place_bytes(self, adapted: bool) -> int:
         return 2 * self.layout.width + 4 * self.layout.hidden + 4 * self.max_rank * adapted
@@ -167,10 +169,7 @@ class Tiles:
     def __init__(self, layer: Layer, tile: Tile) -> None:
         self._layer, self._tile, (gate_up, down, activation, limit, shape) = layer, tile, layer
         self._multiplies = [
-            Launch(
-                multiply, matrix, activation, limit, shape, tile, num_warps=tile.warps, maxnreg=tile.registers or None
-            )
-            for matrix in (gate_up, down)
+            Launch(multiply, matrix, activation, limit, shape, tile, num_warps=tile.warps) for matrix in (gate_up, down)
         ]
         self._shrinks = [
             Launch(shrink, matrix, shape, tile, RANK_SHARES, num_warps=tile.warps) for matrix in (gate_up, down)

@@ -38,7 +38,8 @@ def shrink(
     tile_counts, tile_ends = count_tiles(slot_of, starts, wave_start, wave_end, EXPERTS, TILE.places)
     for task in range(tl.program_id(0), tl.sum(tile_counts) * SIDES * RANK_SHARES, tl.num_programs(0)):
         tile, side, share = task // (SIDES * RANK_SHARES), task // RANK_SHARES % SIDES, task % RANK_SHARES
-        expert, places, live = find_tile(tile, tile_counts, tile_ends, starts, wave_start, wave_end, TILE.places)
+        expert, start, count = find_tile(tile, tile_counts, tile_ends, starts, wave_start, wave_end, TILE.places)
+        places, live = start + tl.arange(0, TILE.places), tl.arange(0, TILE.places) < count
         rows = tl.load(row_at + places, live, 0)
         token_slots = tl.load(lora_slots + rows, live, 0)
         x = inputs + (places - wave_start if MATRIX.is_down else rows).to(tl.int64) * DEPTH
@@ -56,17 +57,7 @@ def shrink(
 
 
 @triton.jit
-def add_deltas(
-    sums,
-    lows,
-    token_slots,
-    table,
-    expert,
-    first_output,
-    MATRIX: tl.constexpr,
-    MAX_RANK: tl.constexpr,
-    EXPERTS: tl.constexpr,
-):
+def add_deltas(sums, lows, token_slots, table, expert, first_output, MATRIX: tl.constexpr, SHAPE: tl.constexpr):
     """`sums` is a tile [outputs, places] of the base product. Rows of other adapters have zeros added to them."""
     SIDES: tl.constexpr = 1 if MATRIX.is_down else 2  # gate's and up's panels alternate
     panels = tl.arange(0, sums.shape[0] // LANES) + first_output // LANES
@@ -74,8 +65,8 @@ def add_deltas(
     while slot != NO_SLOT:
         mine = (token_slots == slot)[:, None]
         for side in tl.static_range(SIDES):
-            rank, _, a, b = load_entry(table + entry_at(slot, expert, side + DOWN * MATRIX.is_down, EXPERTS))
-            own_lows = lows[:, None] + tl.where(a != 0, side * MAX_RANK, 0) + tl.arange(0, LANES)[None, :]
+            rank, _, a, b = load_entry(table + entry_at(slot, expert, side + DOWN * MATRIX.is_down, SHAPE.experts))
+            own_lows = lows[:, None] + tl.where(a != 0, side * SHAPE.max_rank, 0) + tl.arange(0, LANES)[None, :]
             own_panels = factor_at(b) + panels // SIDES * rank * LANES
             wanted = ((panels % SIDES == side) & (panels < MATRIX.outputs // LANES))[:, None]
             for step in tl.range(rank // LANES, num_stages=1):

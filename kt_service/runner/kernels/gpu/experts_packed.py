@@ -127,14 +127,14 @@ def find_piece(words, slot, number, MATRIX: tl.constexpr):
 
 
 @triton.jit
-def decode_pairs(pairs, FORMAT: tl.constexpr, OPAQUE: tl.constexpr):
+def decode_pairs(pairs, FORMAT: tl.constexpr):
     """Turns uint32 [m, n] into exact BF16 [m, 2 n]. Each holds a code at bit 0 and one at bit 16, among any other bits.
 
     Only integer and BF16 arithmetic is used, since sm_86 has no FP8 type, and each instruction serves both codes.
     """
     # 0x4300 is 128, where the last place of BF16 is 1. An instruction holds only one constant, so a mask and this would
     # take two. The grid's third size is 1, which the compiler cannot know, so it keeps this in a register.
-    base = 0x43004300 * tl.num_programs(2).to(tl.uint32) if OPAQUE else 0x43004300
+    base = 0x43004300 * tl.num_programs(2).to(tl.uint32)
     if FORMAT == "bf16":
         values = _halves(pairs)
     elif FORMAT == "int8":

@@ -42,11 +42,11 @@ def count_tiles(slot_of, starts, wave_start, wave_end, EXPERTS: tl.constexpr, PL
 
 @triton.jit
 def find_tile(tile, tile_counts, tile_ends, starts, wave_start, wave_end, PLACES: tl.constexpr):
-    """Gives a tile's expert, its places, and which of those are that expert's."""
+    """Gives a tile's expert, its first place, and how many places it has."""
     expert = tl.sum((tile_ends <= tile).to(tl.int32))
     own_tile = tile - tl.sum(tl.where(tile_ends <= tile, tile_counts, 0))
-    places = tl.maximum(tl.load(starts + expert), wave_start) + own_tile * PLACES + tl.arange(0, PLACES)
-    return expert, places, places < tl.minimum(tl.load(starts + expert + 1), wave_end)
+    first = tl.maximum(tl.load(starts + expert), wave_start) + own_tile * PLACES
+    return expert, first, tl.minimum(tl.minimum(tl.load(starts + expert + 1), wave_end) - first, PLACES)
 
 
 @triton.jit(

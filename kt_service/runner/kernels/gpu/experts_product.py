@@ -1,6 +1,6 @@
 """The grouped matrix product over packed experts, in a bank or in a layer of the arena.
 
-Weights are the left operand. They are then decoded in registers, and a tile may hold as few as 16 rows of input.
+Weights are the left operand. They are then decoded in registers, and a tile may hold as few as 8 rows of input.
 """
 
 from typing import NamedTuple
@@ -17,13 +17,12 @@ from kt_service.runner.kernels.gpu.rows import gated
 class Tile(NamedTuple):
     """What one task of the product computes. The sizes are powers of two."""
 
-    places: int  # at least 16
+    places: int
+    min_places: int  # at least 8. An expert's last tile is halved, down to this size, for as long as its rows fit
     outputs: int  # 32 to 256: a gate panel stays with its up panel, and a tile within one slice
     depth: int  # 32 to 128: a step stays within one slice
     warps: int
     stages: int
-    bytewise: int = 0
-    registers: int = 0
 
 
 @triton.jit(do_not_specialize=["wave_start", "wave_end"], do_not_specialize_on_alignment=["slot_of", "lora_slots"])
@@ -51,30 +50,42 @@ def multiply(
     Only the device knows how many tiles there are, so programs take them in turn, and any grid will do.
     With adapters, the deltas whose first half `shrink` has left in `low` are added too.
     """
-    PLACES: tl.constexpr = TILE.places
-    OUTPUTS: tl.constexpr = TILE.outputs
-    tile_counts, tile_ends = count_tiles(slot_of, starts, wave_start, wave_end, SHAPE.experts, PLACES)
-
-    BLOCKS: tl.constexpr = triton.cdiv(MATRIX.outputs, OUTPUTS)
+    tile_counts, tile_ends = count_tiles(slot_of, starts, wave_start, wave_end, SHAPE.experts, TILE.places)
+    BLOCKS: tl.constexpr = triton.cdiv(MATRIX.outputs, TILE.outputs)
     for task in range(tl.program_id(0), tl.sum(tile_counts) * BLOCKS, tl.num_programs(0)):
-        tile, first_output = task // BLOCKS, task % BLOCKS * OUTPUTS
-        expert, places, live = find_tile(tile, tile_counts, tile_ends, starts, wave_start, wave_end, PLACES)
+        tile, first_output = task // BLOCKS, task % BLOCKS * TILE.outputs
+        expert, first, count = find_tile(tile, tile_counts, tile_ends, starts, wave_start, wave_end, TILE.places)
         words, slot = bank.to(tl.pointer_type(tl.uint32)), tl.load(slot_of + expert).to(tl.int64)
+        needed = tl.maximum(count, TILE.min_places)
+        for halvings in tl.static_range(_sizes(TILE.places, TILE.min_places)):
+            if (needed - 1) // (TILE.places // 2 >> halvings) == 1:
+                places = tl.arange(0, TILE.places >> halvings)
+                live, in_wave = places < count, first - wave_start + places
+                rows = tl.load(row_at + first + places, live, 0)
+                sources = inputs + (in_wave if MATRIX.is_down else rows).to(tl.int64) * MATRIX.depth
+                sums = _product(sources, live, words, slot, first_output, MATRIX, TILE)
+                if SHAPE.max_rank:
+                    lows, token_slots = low + in_wave * 2 * SHAPE.max_rank, tl.load(lora_slots + rows, live, 0)
+                    sums = add_deltas(sums, lows, token_slots, table, expert, first_output, MATRIX, SHAPE)
+                if MATRIX.is_down:
+                    _store(out, sums, in_wave, live, first_output, MATRIX.outputs)
+                else:
+                    _store(
+                        out, _activate(sums, ACTIVATION, LIMIT), in_wave, live, first_output // 2, MATRIX.outputs // 2
+                    )
 
-        rows = places - wave_start if MATRIX.is_down else tl.load(row_at + places, live, 0)
-        sums = _product(inputs + rows.to(tl.int64) * MATRIX.depth, live, words, slot, first_output, MATRIX, TILE)
-        if SHAPE.max_rank:
-            lows = low + (places - wave_start) * 2 * SHAPE.max_rank
-            token_slots = tl.load(lora_slots + tl.load(row_at + places, live, 0), live, 0)
-            sums = add_deltas(
-                sums, lows, token_slots, table, expert, first_output, MATRIX, SHAPE.max_rank, SHAPE.experts
-            )
-        if MATRIX.is_down:
-            _store(out, sums, places - wave_start, live, first_output, MATRIX.outputs)
-        else:
-            gate, up = sums.reshape(OUTPUTS // (2 * LANES), 2, LANES, PLACES).permute(0, 2, 3, 1).split()
-            inner = gated(gate, up, ACTIVATION, LIMIT).reshape(OUTPUTS // 2, PLACES).to(tl.bfloat16)
-            _store(out, inner, places - wave_start, live, first_output // 2, MATRIX.outputs // 2)
+
+@triton.constexpr_function
+def _sizes(places, min_places):
+    return (places // min_places).bit_length()
+
+
+@triton.jit
+def _activate(sums, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr):
+    """Gate's and up's panels alternate in `sums`."""
+    WIDTH: tl.constexpr = sums.shape[0] // 2
+    gate, up = sums.reshape(WIDTH // LANES, 2, LANES, sums.shape[1]).permute(0, 2, 3, 1).split()
+    return gated(gate, up, ACTIVATION, LIMIT).reshape(WIDTH, sums.shape[1]).to(tl.bfloat16)
 
 
 @triton.jit
@@ -82,7 +93,7 @@ def _product(rows, live, words, slot, first_output, MATRIX: tl.constexpr, TILE: 
     """FP32 [OUTPUTS, rows], with factors and biases. `rows` are pointers. Panels past the end repeat the last."""
     OUTPUTS: tl.constexpr = TILE.outputs
     DEPTH: tl.constexpr = TILE.depth
-    DOT: tl.constexpr = min(DEPTH, MATRIX.scale_depth) if MATRIX.scales_sums else DEPTH
+    DOT: tl.constexpr = min(DEPTH, MATRIX.scale_depth) if MATRIX.scales_sums else DEPTH  # under one scale
     own_slice = 0 if MATRIX.is_down else first_output // MATRIX.slice_span
     slice_start = own_slice * MATRIX.slice_span
     last_panel = (MATRIX.outputs - slice_start) // LANES - 1
@@ -103,7 +114,7 @@ def _product(rows, live, words, slot, first_output, MATRIX: tl.constexpr, TILE: 
         for part in tl.static_range(DEPTH // DOT):
             depths, own_part = tl.arange(0, DOT)[None, :] + part * DOT, own_step * (DEPTH // DOT) + part
             x = tl.load(rows[:, None] + step * DEPTH + depths, live[:, None] & (depths < left), 0.0).T
-            weights = _load_codes(codes, own_part, left - part * DOT, MATRIX, DOT, TILE.bytewise)
+            weights = _load_codes(codes, own_part, left - part * DOT, MATRIX, DOT)
             if MATRIX.scale_bytes:
                 scales = _load_scales(panel_scales, own_part, left - part * DOT, MATRIX, DOT)
             if MATRIX.scales_sums:
@@ -124,39 +135,25 @@ def _product(rows, live, words, slot, first_output, MATRIX: tl.constexpr, TILE: 
 
 
 @triton.jit
-def _load_codes(panels, step, left, MATRIX: tl.constexpr, DEPTH: tl.constexpr, BYTEWISE: tl.constexpr):
-    """BF16 [outputs, DEPTH], of which the matrix has `left` columns. Each panel's lines are one run of memory."""
+def _load_codes(panels, step, left, MATRIX: tl.constexpr, DEPTH: tl.constexpr):
+    """BF16 [outputs, DEPTH], of which the matrix has `left` columns. Each panel's lines are one run of memory.
+
+    A tensor core gives each thread two neighbours, so codes are loaded in pairs.
+    """
     PANELS: tl.constexpr = panels.shape[0]
     BITS: tl.constexpr = MATRIX.code_bits
     LINES: tl.constexpr = DEPTH * BITS // 32
-    if BYTEWISE == 1:
-        PAIRS: tl.constexpr = 16 // BITS
-        run = tl.arange(0, DEPTH // 2 * LANES)[None, :]
-        units = (panels + step * LINES * LANES).to(tl.pointer_type(unsigned(2 * BITS)))
-        pairs = tl.load(units[:, None] + run, run < left // 32 * 16 * LANES, 0)
-        pairs = pairs.reshape(PANELS, LINES, LANES, PAIRS).permute(0, 2, 1, 3).reshape(PANELS * LANES, DEPTH // 2)
-        pairs = pairs.to(tl.uint32)
-    else:
-        run = tl.arange(0, LINES * LANES)[None, :]
-        words = tl.load(panels[:, None] + step * LINES * LANES + run, run < left // 32 * BITS * LANES, 0)
-        words = words.reshape(PANELS, LINES, LANES).permute(0, 2, 1).reshape(PANELS * LANES, LINES)
-    if BYTEWISE == 2:
-        pairs = (
-            words.reshape(PANELS * LANES, LINES // 4, 4)[:, :, None, :]
-            >> (tl.arange(0, 16 // BITS) * BITS).to(tl.uint32)[None, None, :, None]
-        )
-        pairs = pairs.reshape(PANELS * LANES, DEPTH // 2)
-    elif BYTEWISE == 0:
-        # A tensor core gives each thread two neighbours, so several threads read a word and each takes its pair.
-        pairs = words[:, :, None] >> (tl.arange(0, 16 // BITS) * 2 * BITS).to(tl.uint32)
-        pairs = pairs.reshape(PANELS * LANES, DEPTH // 2)
-    if BYTEWISE == 2:
-        pass
-    elif BITS == 4:
-        pairs = (pairs & 0xFF) * 0x1001
+    firsts = (panels + step * LINES * LANES).to(tl.pointer_type(unsigned(2 * BITS)))
+    run = tl.arange(0, DEPTH // 2 * LANES)[None, :]
+    pairs = tl.load(firsts[:, None] + run, run < left // 32 * 16 * LANES, 0)
+    pairs = pairs.reshape(PANELS, LINES, LANES, 16 // BITS).permute(0, 2, 1, 3).reshape(PANELS * LANES, DEPTH // 2)
+    # Without the detour through a third axis, Triton decodes first, and then rearranges in shared memory.
+    pairs = pairs[:, :, None].to(tl.uint32).reshape(pairs.shape)
+    if BITS == 4:
+        pairs *= 0x1001
     elif BITS == 8:
-        pairs = pairs & 0xFF | (pairs & 0xFF00) << 8
-    return decode_pairs(pairs, tl.constexpr(MATRIX.format), BYTEWISE != 1)
+        pairs |= pairs << 8
+    return decode_pairs(pairs, tl.constexpr(MATRIX.format))
 
 
 @triton.jit

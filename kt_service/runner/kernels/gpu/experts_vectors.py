@@ -4,6 +4,7 @@ They have only to read the weights at the memory's rate. A thread reads a quad, 
 of each of four outputs. Tensors are [quads, ...], so that threads exchange nothing before their last sum.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -35,6 +36,7 @@ class Sweep(NamedTuple):
     choices: int  # that it takes at once; a power of two
     lines: int  # of each panel, in a step; a power of two that keeps a step within one slice
     unroll: int  # steps whose loads may be in flight together
+    end: int  # the lines, rounded up to whole runs of those steps
 
 
 class Vectors:
@@ -46,8 +48,9 @@ class Vectors:
         sweep = _sweep(gate_up, 1, 64, 4)
         self._gate_up = Launch(gate_up_vectors, gate_up, activation, limit, shape, sweep, num_warps=8, maxnreg=80)
         choices = min(8, triton.next_power_of_2(shape.top_k))
-        sweep = _sweep(down, choices, min(4 * down.code_bits, 128 // choices), 8)
-        self._down = Launch(down_vectors, down, shape, sweep, num_warps=min(8, choices * sweep.lines // 8), maxnreg=128)
+        sweep = _sweep(down, choices, min(4 * down.code_bits, 128 // choices), 12)
+        warps, registers = choices * sweep.lines // 8, 64 if sweep.unroll <= 6 else 128
+        self._down = Launch(down_vectors, down, shape, sweep, num_warps=warps, maxnreg=registers)
         self._shrinks = [Launch(shrink_vectors, matrix, shape, 512, num_warps=16) for matrix in (gate_up, down)]
 
     def run(self, rows: Rows, bank: Tensor, slot_of: Tensor, sums: Tensor, accumulate: bool) -> None:
@@ -64,8 +67,11 @@ class Vectors:
         self._down(grid, inner, sums, bank, slot_of, ids, weights, int(accumulate), *adapters)
 
 
-def _sweep(matrix: PackedMatrix, choices: int, lines: int, unroll: int) -> Sweep:
-    return Sweep(choices, lines, min(unroll, triton.cdiv(matrix.depth * matrix.code_bits // 32, lines)))
+def _sweep(matrix: PackedMatrix, choices: int, lines: int, max_unroll: int) -> Sweep:
+    steps = math.ceil(matrix.depth * matrix.code_bits / 32 / lines)
+    runs = math.ceil(steps / max_unroll)
+    unroll = math.ceil(steps / runs)
+    return Sweep(choices, lines, unroll, runs * unroll * lines)
 
 
 @triton.jit(do_not_specialize_on_alignment=UNALIGNED)
@@ -94,9 +100,9 @@ def gate_up_vectors(
         record, piece = find_piece(words, slot.to(tl.int64), first_output // MATRIX.slice_span, MATRIX)
         panel, step_lines, every = first_output % MATRIX.slice_span // LANES, quads // QUAD, quads >= 0
         gate, up = _zeros(quads), _zeros(quads)
-        for first in tl.range(0, LINES, SWEEP.lines, loop_unroll_factor=SWEEP.unroll):
+        for first in tl.range(0, SWEEP.end, SWEEP.lines, loop_unroll_factor=SWEEP.unroll):
             lines = first + step_lines
-            live = lines < LINES if LINES % SWEEP.lines else every
+            live = lines < LINES if SWEEP.end > LINES else every
             inputs = _load_inputs(x + row * MATRIX.depth, lines, live, MATRIX.code_bits)
             gate += _multiply(inputs, record, piece, panel, lines, live, MATRIX)
             up += _multiply(inputs, record, piece, panel + 1, lines, live, MATRIX)
@@ -146,8 +152,8 @@ def down_vectors(
         # Each warp looks for itself, which is quicker than asking the others.
         if tl.max(_find_slots(ids, slot_of, row, first_rank + tl.arange(0, SWEEP.choices), SHAPE)[2]) >= 0:
             outputs = _zeros(quads)
-            for first in tl.range(0, LINES, SWEEP.lines, loop_unroll_factor=SWEEP.unroll):
-                live = present & (first + step_lines < LINES) if LINES % SWEEP.lines else present
+            for first in tl.range(0, SWEEP.end, SWEEP.lines, loop_unroll_factor=SWEEP.unroll):
+                live = present & (first + step_lines < LINES) if SWEEP.end > LINES else present
                 inputs = _load_inputs(inner + choices * MATRIX.depth, first + step_lines, live, MATRIX.code_bits)
                 record, piece = find_piece(words, slots.to(tl.int64), first // SLICE_LINES, MATRIX)
                 outputs += _multiply(inputs, record, piece, panel, first % SLICE_LINES + step_lines, live, MATRIX)
