@@ -35,8 +35,8 @@ class Span(NamedTuple):
     size: int
 
 
-def scores_of(rates: np.ndarray) -> np.ndarray:
-    return SHORT_WEIGHT * rates[0] + (1 - SHORT_WEIGHT) * rates[1]
+def scores_of(rates: np.ndarray, short_weight: float = SHORT_WEIGHT) -> np.ndarray:
+    return short_weight * rates[0] + (1 - short_weight) * rates[1]
 
 
 class CacheTables:

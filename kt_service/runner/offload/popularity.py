@@ -7,7 +7,7 @@ import numpy as np
 from kt_service.runner.kernels.expert_cache import EMPTY
 
 # Uses for each token that a swap must gain. Its copy takes DRAM's time from the sidecar, and its slot is away a while.
-MIN_GAIN = 0.02
+MIN_GAIN = 0.025
 KEPT_SHARE = 0.5  # of the misses at most, with those that were pulled
 TRUST_DECAY = 0.97  # at each review
 SAMPLED_PAIRS = 64
@@ -46,7 +46,7 @@ class Swapper:
 
     def observe(self, chosen: np.ndarray, misses: int, pulled: int) -> None:
         """Takes in what has happened since the last review. `chosen` is [layers, experts]."""
-        self._allowance = np.clip(self._allowance + KEPT_SHARE * misses - pulled, -len(chosen), chosen.size)
+        self._allowance = np.clip(self._allowance + int(KEPT_SHARE * misses) - pulled, -len(chosen), chosen.size)
         if self._gain and (tokens := chosen.sum() / (len(chosen) * self._top_k)):
             outside, inside = chosen.ravel()[self._pairs].sum(1)
             self._promised = TRUST_DECAY * self._promised + self._gain

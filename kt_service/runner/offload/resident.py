@@ -24,6 +24,7 @@ from kt_service.runner.offload.stream import Event, Stream, until, upload
 REVIEW_STEPS = 4
 WHOLE_REVIEW_STEPS = 16  # such a review only gathers the statistics
 LATE_STEPS = 2  # from the tables that a review has read until its changes
+LATE_SHORT_WEIGHT = 0.1  # a copy lands some steps later, when little is left of a short burst of use
 BATCH_BYTES = 384 << 20  # of one review's copies. They take about as long as the steps until the next
 RELAYED_BATCH_BYTES = 32 << 20  # where they hold the host up
 SAVE_SECONDS = 30  # a server may end by being killed
@@ -244,7 +245,7 @@ class ResidentExperts:
         is_pinned = self._copier.reaches(len(self.slot_of) - 1)
         most = max(1, (BATCH_BYTES if is_pinned else RELAYED_BATCH_BYTES) // self._copier.layout.expert_bytes)
         spoken_for = news.pulled * LATE_STEPS // REVIEW_STEPS
-        swaps = self._swapper.review(scores_of(now.rates), now.owners[:slots], spoken_for, most)
+        swaps = self._swapper.review(scores_of(now.rates, LATE_SHORT_WEIGHT), now.owners[:slots], spoken_for, most)
         self.swaps += int(np.count_nonzero(now.owners[swaps.slots] >= 0))
         return swaps
 

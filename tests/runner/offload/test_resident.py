@@ -144,7 +144,7 @@ def test_shrinking_keeps_the_best_and_growing_brings_the_next_best(gpu, folder, 
                 resident.resize(slots)
                 for _ in range(20):
                     core.runner.poll()
-                    core.runner.executors._copier.stream.synchronize()
+                    core.runner.executors.synchronize()
                 assert_sound(core)
                 assert (resident.slot_of.flatten() >= 0).tolist() == (ranks >= LAYERS * EXPERTS - slots).tolist()
 
@@ -162,7 +162,7 @@ def test_a_prompt_warms_the_cache_for_its_answer(gpu, tmp_path, threshold, monke
         complete(core, request)
         for _ in range(0 if threshold else 20):
             core.runner.poll()
-            core.runner.stream.synchronize()
+            core.runner.executors.synchronize()
         with torch.inference_mode():
             before = resident._read()
             complete(core, replace(request, id="b"))
