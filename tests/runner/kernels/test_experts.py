@@ -318,6 +318,7 @@ def check_product(kernel, target):
 
 def check_vectors(kernel):
     assert re.search(r"ld\.global\S*evict_first\S*\.v4", kernel.asm["ptx"]), "quads must be read whole"
+    assert not re.search(r"(fma|mul)\S*\.ftz", kernel.asm["ptx"]), "codes are read as subnormal numbers"
     assert kernel.metadata.shared <= 2048, "threads must exchange nothing but their last sums"
     assert resources(kernel)["STACK"] <= 32
 

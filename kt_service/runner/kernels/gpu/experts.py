@@ -19,7 +19,7 @@ from kt_service.runner.kernels.gpu.experts_vectors import Vectors
 from kt_service.runner.kernels.gpu.launch import Launch
 
 REREAD_BYTES = 16 << 20  # that vectors may be expected to read twice: it takes as long as sorting and adding do
-# The tiles were timed on an H100. The second of each pair serves more than FEW_ROWS for each expert, on average.
+# Tiles were timed on Hopper. The second of each pair serves more than FEW_ROWS for each expert, on average.
 FEW_ROWS = 16
 TILES = Tile(16, 16, outputs=64, depth=128, warps=4, stages=4), Tile(128, 32, outputs=128, depth=64, warps=4, stages=3)
 # Where sums are scaled, each dot has sums of its own, which take registers.

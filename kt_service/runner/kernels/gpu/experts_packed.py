@@ -164,16 +164,18 @@ def dot_words(words, inputs, FORMAT: tl.constexpr):
         words ^= 0x80808080 if FORMAT == "int8" else 0
         sums, total = tl.zeros(words.shape, tl.float32), inputs[0]
         for at in tl.static_range(0, 32, BITS):
-            codes = _float(words >> at // 24 * 8 & (1 << BITS) - 1 << at - at // 24 * 8)
-            sums = tl.fma(codes, inputs[at // BITS] * (2.0**64 / (1 << at - at // 24 * 8)), sums)
+            if at < 24:
+                sums = _add_integers(sums, words, inputs[at // BITS], at, BITS)
+            else:
+                sums = _add_integers(sums, words >> 8, inputs[at // BITS], at - 8, BITS)
             if at:
                 total += inputs[at // BITS]
-        sums = tl.fma(sums, 2.0**85, total * -(1 << BITS - 1))
+        sums = tl.fma(sums, 2.0**85, total * (-128 if BITS == 8 else -8))
     else:
         # The sign goes to the top, and the rest under the low end of the wider exponent, as in `decode_pairs`.
         sums, signed = tl.zeros(words.shape, tl.float32), words.to(tl.int32, bitcast=True)
         for at in tl.static_range(0, 32, BITS):
-            top = signed << 32 - (at + BITS)
+            top = signed << (32 - (at + BITS))
             codes = _float(top >> 4 & ~0x780FFFFF if BITS == 8 else top >> 6 & ~0x7E3FFFFF)
             sums = tl.fma(codes, inputs[at // BITS] * 2.0**64, sums)
         sums *= 2.0**56 if BITS == 8 else 2.0**62
@@ -194,6 +196,12 @@ def decode_scales(bits, TYPE: tl.constexpr):
     else:
         scales = _float(bits)
     return scales
+
+
+@triton.jit
+def _add_integers(sums, words, inputs, AT: tl.constexpr, BITS: tl.constexpr):
+    """Adds the codes at that bit of the words, times the inputs and 2^-85."""
+    return tl.fma(_float(words & (((1 << BITS) - 1) << AT)), inputs * (2.0**64 / (1 << AT)), sums)
 
 
 @triton.jit
