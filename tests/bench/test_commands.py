@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from kt_service.bench.inputs import save_trace
+from kt_service.cli.bench import main
 from tests.support.checkpoints import write_random_checkpoint
+from tests.support.simulated_gpu import simulated_gpu
 
 
 @pytest.fixture(scope="module")
@@ -138,3 +140,21 @@ def test_a_trace_of_fewer_layers_is_repeated_and_decoded_to_its_end(folder, tmp_
     save_trace(path := tmp_path / "trace", np.random.default_rng(0).random((12, 2, 7)).argsort()[..., :5], 7)
     [line] = lines("model", folder, "--routing", path, "--prompt-tokens", 9, "--output-tokens", 99, "--rounds", 2)
     assert line["output_tokens"] == 5 and line["resident_gib"] == line["hit_rate"] == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("benchmark", ["model", "resident"])
+def test_a_trace_is_decoded_through_the_cache_of_a_simulated_gpu(folder, tmp_path, monkeypatch, capsys, benchmark):
+    """Every token chooses the same 5 experts of 7, for which there is room."""
+    save_trace(path := tmp_path / "trace", np.tile(np.arange(2, 7), (12, 2, 1)), 7)
+    words = {
+        "model": ["--routing", path, "--prompt-tokens", 9, "--rounds", 2, "--kt-num-gpu-experts", 5],
+        "resident": ["--learn", path, "--replay", path, "--percent", 72, "--decode"],
+    }[benchmark]
+    words += ["--device", "cpu", "--gpu-kernels", "triton", "--context-length", 64, "--cuda-graph-bs", 1, "--json"]
+    monkeypatch.setattr(sys, "argv", ["kt-bench", benchmark, *map(str, [folder, *words])])
+    with simulated_gpu():
+        main()
+    found = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert found and all(line["hit_rate"] == 1 and line["decode_tok_s"] > 0 for line in found)
+    assert not any(line.get("cpu_experts_per_token") for line in found)
