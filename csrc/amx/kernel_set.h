@@ -80,8 +80,10 @@ struct Product {
   void* out;  // row 0, column 0 of the whole result
   size_t out_stride;
   bool past_cache;
-  std::span<const Delta> deltas;         // in order; they cover all rows from the first of them on
-  const std::atomic<int>* shrinks_left;  // if not null, the deltas may be read only once it is zero
+  std::span<const Delta> deltas;                // in order; they cover all rows from the first of them on
+  const std::atomic<int>* shrinks_left;         // if not null, the deltas may be read only once it is zero
+  const std::atomic<int>* rows_left = nullptr;  // the same for the rows
+  uint64_t rows_key = 0;  // unless it is 0, a workspace's products with one key have the same rows
 };
 
 // Compiled once, outside the kernels.

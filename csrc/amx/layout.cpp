@@ -50,7 +50,7 @@ ExpertLayout::ExpertLayout(const ExpertShape& shape, const Encoding& encoding) :
     KT_REQUIRE(size > 0 && size <= 1 << 12, "layers and experts must number 1 to 4096, not " + std::to_string(size));
   for (const int size : {shape.hidden, shape.width})
     KT_REQUIRE(
-        size > 0 && size <= 1 << 17 && size % kStepDepth == 0,
+        size > 0 && size <= kMaxDepth && size % kStepDepth == 0,
         "the hidden size and the expert width must be multiples of 32 up to 131072, not " + std::to_string(size));
   const int columns = round_up(ceil_div(shape.width, kMaxSlices), kBlockDepth);
   for (int first = 0; first < shape.width; first += columns) {

@@ -16,6 +16,7 @@ constexpr int kGroupPanels = 4;  // the narrowest piece of a matrix that a task 
 constexpr int kGroupRows = kGroupPanels * kPanelRows;
 constexpr int kStepDepth = 32;    // one tile deep; every width is a multiple of it
 constexpr int kBlockDepth = 128;  // no scale spans more, so matrices may be cut at its multiples
+constexpr int kMaxDepth = 1 << 17;
 constexpr int kMaxSlices = 8;
 constexpr int kMaxTopK = 64;
 

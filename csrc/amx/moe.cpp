@@ -40,6 +40,8 @@ Engine::Engine(const Arena& arena, const Activation& activation, const KernelSet
                       Mapping::zeros(size_t(wave_rows_) * columns * sizeof(Bf16)),
                       Mapping::zeros(size_t(wave_rows_) * output_stride_ * sizeof(float)),
                       {},
+                      std::vector<std::vector<Task>>(kMaxTopK + 1),
+                      {},
                       {},
                       std::make_unique<Countdown[]>(kMaxWaveJobs),
                       std::make_unique<Countdown[]>(kMaxWaveJobs),
@@ -65,7 +67,7 @@ void Engine::run(const Batch& batch) {
     int jobs = 0, rows = 0;
     while (jobs < std::min<int>(left.size(), kMaxWaveJobs) && rows + left[jobs].rows <= wave_rows_)
       rows += left[jobs++].rows;
-    run_wave({batch, left.first(jobs), place, place + rows});
+    run_wave({batch, left.first(jobs), place, place + rows, ++waves_});
     left = left.subspan(jobs);
     place += rows;
   } while (!left.empty());
@@ -117,23 +119,34 @@ void Engine::adapt(const Wave& wave) {
       node.low_ranks = Mapping::zeros(round_up(2 * values * sizeof(Bf16), kHugePageBytes));
 }
 
+std::span<const Task> Engine::plan(const Wave& wave, Node& node, int threads) {
+  const bool is_plain_token = wave.batch.tokens == 1 && slots_.empty() && int(wave.jobs.size()) == wave.end_place;
+  std::vector<Task>& tasks = is_plain_token ? node.token_plans[wave.jobs.size()] : node.plan;
+  if (is_plain_token && !tasks.empty()) return tasks;
+  tasks.clear();
+  for (int number = 0; number < int(wave.jobs.size()); ++number) {
+    const Job& job = wave.jobs[number];
+    if (job.first_segment == job.end_segment) continue;
+    int shrinks = 0;
+    for (int at = job.first_segment; at < job.end_segment; ++at)
+      shrinks += plan_shrinks(number, at, routing_.segments[at], adapted_[at].input_panels(), tasks);
+    node.shrinks[number].left.store(shrinks, std::memory_order_relaxed);
+  }
+  const int weight_bits = arena_.layout().slices[0].down.storage.code_bits;
+  plan_tasks(wave.jobs, {shape().hidden, node.columns, wave.batch.tokens, threads, weight_bits}, tuning_, tasks);
+  return tasks;
+}
+
 void Engine::run_wave(const Wave& wave) {
   adapt(wave);
   int task_counts[kMaxSlices];
   for (int i = 0; i < pool_.nodes(); ++i) {
     Node& node = nodes_[i];
-    node.tasks.clear();
-    for (int number = 0; number < int(wave.jobs.size()); ++number) {
-      const Job& job = wave.jobs[number];
-      const bool adapted = job.first_segment < job.end_segment;
+    for (size_t number = 0; number < wave.jobs.size(); ++number) {
+      const bool adapted = wave.jobs[number].first_segment < wave.jobs[number].end_segment;
       node.gate_ups[number].left.store(2 * node.columns / kGroupRows + adapted, std::memory_order_relaxed);
-      if (!adapted) continue;
-      int shrinks = 0;
-      for (int at = job.first_segment; at < job.end_segment; ++at)
-        shrinks += plan_shrinks(number, at, routing_.segments[at], adapted_[at].input_panels(), node.tasks);
-      node.shrinks[number].left.store(shrinks, std::memory_order_relaxed);
     }
-    plan_tasks(wave.jobs, {shape().hidden, node.columns, wave.batch.tokens, pool_.threads(i)}, tuning_, node.tasks);
+    node.tasks = plan(wave, node, pool_.threads(i));
     task_counts[i] = node.tasks.size();
     node.downs->left.store(wave.jobs.size() * (output_stride_ / kGroupRows), std::memory_order_relaxed);
   }
@@ -166,6 +179,8 @@ Product Engine::product_of(const Wave& wave, const Node& node, const Task& task,
   }
   product.first_group = task.first, product.end_group = task.end;
   product.rows = rows, product.row_count = job.rows, product.on_tiles = job.on_tiles;
+  // A lone token is the row of every job's gate and up.
+  product.rows_key = (wave.number * (kMaxWaveJobs + 1) + (down || wave.batch.tokens > 1 ? 1 + task.job : 0)) * 2 + down;
   return product;
 }
 
@@ -242,7 +257,7 @@ void Engine::run_down(const Wave& wave, Node& node, const Task& task, uint8_t* w
   const size_t segments = job.end_segment - job.first_segment;
   for (size_t i = 0; i < segments; ++i) deltas[i] = adapted_[job.first_segment + i].down_delta(node.share());
   product.deltas = {deltas, segments};
-  await_zero(node.gate_ups[task.job].left);
+  product.rows_left = &node.gate_ups[task.job].left;
   kernels_.multiply(product, tuning_, workspace);
   node.downs->left.fetch_sub(task.end - task.first, std::memory_order_release);
 }

@@ -57,7 +57,11 @@ class Engine {
     int first_slice, end_slice, first_column, columns;
     Mapping activated, outputs;  // BF16 [rows, columns] and FP32 [rows, padded hidden] of the wave
     Mapping low_ranks;           // BF16, as the wave's segments divide it; it grows on demand
-    std::vector<Task> tasks;
+    // For each number of experts, the tasks of one token without an adapter. These never change, so they need no time
+    // to plan, and stay in every worker's cache.
+    std::vector<std::vector<Task>> token_plans;
+    std::vector<Task> plan;  // of any other wave
+    std::span<const Task> tasks;
     std::unique_ptr<Countdown[]> shrinks;   // tasks left, for each job
     std::unique_ptr<Countdown[]> gate_ups;  // groups left, for each job, and one more for its adapters' down A
     std::unique_ptr<Countdown> downs;
@@ -69,10 +73,12 @@ class Engine {
     const Batch& batch;
     std::span<const Job> jobs;
     int first_place, end_place;
+    uint64_t number;  // of all waves so far, from 1
   };
 
   int read_slots(const Batch& batch);
   void adapt(const Wave& wave);
+  std::span<const Task> plan(const Wave& wave, Node& node, int threads);
   void run_wave(const Wave& wave);
   void find_inputs(const Wave& wave, int first_place, int count, const Bf16** rows) const;
   void find_activated(const Wave& wave, const Node& node, int first_place, int count, const Bf16** rows) const;
@@ -90,10 +96,12 @@ class Engine {
   const int output_stride_;
   int wave_rows_;
   std::vector<Node> nodes_;
+  // Each call writes what follows, so it shares no cache line with what workers only read.
+  alignas(128) uint64_t waves_ = 0;
   std::vector<int32_t> ids_, slots_;
   Routing routing_;
   std::vector<Adapted> adapted_;  // for each segment
-  Counters counters_;
+  alignas(128) Counters counters_;
   Pool pool_;
 };
 

@@ -57,9 +57,11 @@ void Routing::find_segments(std::span<const int32_t> slots, const Tuning& tuning
 
 double job_cost(const Job& job) { return 1 + (job.on_tiles ? round_up(job.rows, 16) / 32.0 : job.rows / 4.0); }
 
-double split_groups(Task task, int groups, double group_cost, double remaining, int shares, std::vector<Task>& tasks) {
+double split_groups(Task task, int groups, double group_cost, double remaining, int shares, std::vector<Task>& tasks,
+                    double min_cost) {
   for (task.first = 0; task.first < groups; task.first = task.end) {
-    const int left = groups - task.first, most = std::clamp(remaining / shares / group_cost, 1.0, double(left));
+    const int left = groups - task.first,
+              most = std::clamp(std::max(remaining / shares, min_cost) / group_cost, 1.0, double(left));
     task.end = task.first + ceil_div(left, ceil_div(left, most));
     remaining -= (task.end - task.first) * group_cost;
     tasks.push_back(task);
@@ -78,18 +80,19 @@ int plan_shrinks(int job, int number, const Segment& segment, int panels, std::v
 void plan_tasks(std::span<const Job> jobs, const TaskShape& shape, const Tuning& tuning, std::vector<Task>& tasks) {
   const int gate_up_groups = 2 * shape.columns / kGroupRows, down_groups = ceil_div(shape.hidden, kGroupRows);
   const int shares = shape.threads * tuning.tasks_per_thread;
+  const double min_cost = job_cost({0, 0, 1, false}) * tuning.min_task_kib * 8192.0 / shape.weight_bits / kGroupRows;
   double remaining = 0;
   for (const Job& job : jobs)
     remaining += job_cost(job) * (gate_up_groups * shape.hidden + down_groups * shape.columns);
 
   for (int job = 0; job < int(jobs.size()); ++job)
     remaining = split_groups({Task::Phase::kGateUp, job, 0, 0, 0, 0}, gate_up_groups,
-                             job_cost(jobs[job]) * shape.hidden, remaining, shares, tasks);
+                             job_cost(jobs[job]) * shape.hidden, remaining, shares, tasks, min_cost);
   for (int job = 0; job < int(jobs.size()); ++job)
     remaining = split_groups({Task::Phase::kDown, job, 0, 0, 0, 0}, down_groups, job_cost(jobs[job]) * shape.columns,
-                             remaining, shares, tasks);
+                             remaining, shares, tasks, min_cost);
 
-  constexpr int kLeastColumns = 128;
+  constexpr int kLeastColumns = 512;  // with more tasks, the threads would only queue to report their end
   const int tokens = ceil_div(shape.tokens, 4 * shape.threads);
   const int columns = round_up(ceil_div(shape.hidden, ceil_div(shape.threads, shape.tokens)), kLeastColumns);
   for (int token = 0; token < shape.tokens; token += tokens)

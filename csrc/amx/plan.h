@@ -53,6 +53,7 @@ struct Task {
 struct TaskShape {
   int hidden, columns;  // columns: this node's share of the experts' width
   int tokens, threads;
+  int weight_bits;
 };
 
 // Appends the tasks that apply a segment's gate and up A, which together have so many panels. Returns their number.
@@ -62,8 +63,10 @@ int plan_shrinks(int job, int number, const Segment& segment, int panels, std::v
 // threads finish together. A task needs only earlier tasks.
 void plan_tasks(std::span<const Job> jobs, const TaskShape& shape, const Tuning& tuning, std::vector<Task>& tasks);
 
-// Appends the tasks for one job's groups, each costing `group_cost`. Returns what then remains of `remaining`.
-double split_groups(Task task, int groups, double group_cost, double remaining, int shares, std::vector<Task>& tasks);
+// Appends the tasks for one job's groups, each costing `group_cost`. A task takes one of so many shares of what
+// remains, but is not cut below `min_cost`. Returns what then remains of `remaining`.
+double split_groups(Task task, int groups, double group_cost, double remaining, int shares, std::vector<Task>& tasks,
+                    double min_cost = 0);
 
 // Cuts rows into the fewest even jobs.
 void split_rows(int expert, int first, int rows, bool has_tiles, const Tuning& tuning, std::vector<Job>& jobs);

@@ -17,11 +17,13 @@ struct Tuning {
   int tile_span_kib = 1280;    // every core with tiles has 2 MiB of L2
   int tile_sums_kib = 5120;    // past L2: they are fetched beside the products, while packing again would hold those up
   int vector_prefetch = 2048;  // bytes ahead in each of a group's four panels
-  int tile_prefetch = 8192;    // bytes ahead in each of a pair's two panels
-  int adapter_prefetch = 4096;  // bytes ahead in a panel of an adapter's A
-  int tasks_per_thread = 2;     // a task takes this fraction of a thread's share of what is left
-  int wave_mib = 256;           // expert outputs held before they are summed
-  int stream_mib = 8;           // larger outputs are written past the cache
+  int waiting_prefetch_kib = 256;  // of down, while gate and up are unfinished
+  int tile_prefetch = 8192;        // bytes ahead in each of a pair's two panels
+  int adapter_prefetch = 4096;     // bytes ahead in a panel of an adapter's A
+  int tasks_per_thread = 2;        // a task takes this fraction of a thread's share of what is left
+  int min_task_kib = 48;           // of weights: starting a task takes as long as reading 16 KiB
+  int wave_mib = 256;              // expert outputs held before they are summed
+  int stream_mib = 8;              // larger outputs are written past the cache
 };
 
 constexpr std::pair<const char*, int Tuning::*> kTuningFields[] = {
@@ -34,6 +36,8 @@ constexpr std::pair<const char*, int Tuning::*> kTuningFields[] = {
     {"vector_prefetch", &Tuning::vector_prefetch},
     {"tile_prefetch", &Tuning::tile_prefetch},
     {"tasks_per_thread", &Tuning::tasks_per_thread},
+    {"waiting_prefetch_kib", &Tuning::waiting_prefetch_kib},
+    {"min_task_kib", &Tuning::min_task_kib},
     {"wave_mib", &Tuning::wave_mib},
     {"stream_mib", &Tuning::stream_mib},
     {"adapter_prefetch", &Tuning::adapter_prefetch},

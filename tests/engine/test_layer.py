@@ -30,6 +30,29 @@ def test_every_row_count_matches_float64(isa, encoding):
 
 
 @every_isa
+@pytest.mark.parametrize("encoding", ENCODINGS[4:] + OTHER_INT4, ids=str)
+def test_a_lone_row_gets_the_bits_that_it_gets_beside_another(isa, encoding):
+    experts, (x, ids, weights) = case(encoding, [2], hidden=288, width=416)
+    harness, chooses = Harness(arena_of(experts), isa, (2,)), (ids >= 0).any(1)
+    x, ids, weights = x[chooses], ids[chooses], weights[chooses]
+    alone = [harness.run(x[row : row + 1], ids[row : row + 1], weights[row : row + 1]) for row in range(len(x))]
+    assert len(alone) == 2
+    np.testing.assert_array_equal(np.vstack(alone), harness.run(x, ids, weights))
+
+
+@every_isa
+@pytest.mark.parametrize("encoding", [BF16, ENCODINGS[6]], ids=str)
+def test_tokens_in_turn_with_any_number_of_experts(isa, encoding):
+    """They share their plans, and the experts of a token share its prepared row."""
+    rng = np.random.default_rng(0)
+    experts = [random_expert(rng, encoding, 160, 160, False) for _ in range(5)]
+    harness = Harness(arena_of(experts), isa, (2,), tuning={"min_task_kib": 1})
+    for chosen in ([0, 1, 2], [4, -1, -1], [3, 1, 0], [-1, 2, -1], [2, 2, 4], [0, -1, 3]):
+        batch = rng.standard_normal((1, 160)).astype(bfloat16), np.int32([chosen]), rng.random((1, 3), np.float32)
+        assert_close(harness.run(*batch), run_experts(experts, *batch))
+
+
+@every_isa
 @every_encoding
 def test_outlier_channels_cost_no_accuracy(isa, encoding):
     experts, (x, ids, weights) = case(encoding, [2, 3, 4, 40], hidden=544, width=416)

@@ -3,8 +3,8 @@
 //   kInputScale                  a power of two on the activations that undoes one left in the weights
 //   kScaleDepth, scale(...)      one strip's scales for the `group`-th run of that many weights in a block
 // For tiles:
-//   decode_half(...)             half the rows of kTileTerms BF16 tiles, whose sum is exactly one step of one panel
-//   kBlockScales, block_scale    whether a scale is left for each block's sums, and that scale
+//   decode_half(...)             half the rows of a BF16 tile that holds one step of one panel exactly
+//   kScalesSums, sum_scale(...)  whether scales are left for the sums, and a panel's for a step of a block
 //   kTileFactor                  a power of two that is left for the finished sums
 #pragma once
 
@@ -14,8 +14,7 @@ namespace kt {
 namespace {
 
 struct FormatDefaults {
-  static constexpr int kTileTerms = 1;
-  static constexpr bool kBlockScales = false;
+  static constexpr bool kScalesSums = false;
 };
 
 struct Bf16Format : FormatDefaults {

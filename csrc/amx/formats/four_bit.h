@@ -15,29 +15,16 @@ struct FourBitFormat : FormatDefaults {
 
   static KT_INLINE U32 pair(U32 line, int j) { return lookup_nibbles(Self::kDoubled, line, j); }
 
-#ifdef KT_TILES
-  // Multiplies in FP32 and keeps the high half. What that drops is the second term; for NVFP4 it is nothing.
-  static KT_INLINE void decode_half(const Encoding& encoding, const uint8_t* codes, const uint8_t* scales, int step,
-                                    int half, U32* tiles) {
-    const U32 values = U32(generate<F32>([](int i) { return Self::kDoubled[i] / 2.f; }));
-    constexpr int kGroups = kStepDepth / Self::kScaleDepth;
-    const F32 scale = Self::scale(encoding, scales, step * kGroups + half * kGroups / 2, 0);
-    codes += 2 * half * kLineBytes, tiles += 8 * half;
-    KT_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const U32 line = load<U32>(codes + i / 4 * kLineBytes);
-      const auto weight = [&](int k) { return F32(permute_lanes(values, line >> 4 * k)) * scale; };
-      const auto dropped = [](F32 whole) { return U32(whole - high_bf16(U32(whole))); };
-      const F32 low = weight(i % 4), high = weight(i % 4 + 4);
-      tiles[i] = join_high_words(U32(low), U32(high));
-      if (Self::kTileTerms == 2) tiles[kTileRows + i] = join_high_words(dropped(low), dropped(high));
-    }
+  // For a lone row: each byte's nibble as an unsigned byte, whose value is (byte - kZeroPoint) * kUnit.
+  static KT_INLINE U8 unsigned_values(U8 nibbles) {
+    return shuffle_bytes(generate<U8>([](int i) { return Self::kDoubled[i % 16] + Self::kZeroPoint; }), nibbles);
   }
-#endif
 };
 
 struct E2m1 {
   static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  static constexpr int kZeroPoint = 12;
+  static constexpr float kUnit = 0.5f;
 };
 
 struct Mxfp4Format : FourBitFormat<Mxfp4Format>, E2m1 {
@@ -73,12 +60,31 @@ struct Nvfp4Format : FourBitFormat<Nvfp4Format>, E2m1 {
   static KT_INLINE F32 scale(const Encoding&, const uint8_t* scales, int group, int row) {
     return e4m3_value(widen_bytes(scales + group * kPanelRows + row));
   }
+
+#ifdef KT_TILES
+  // A code times its scale fits the high half of an FP32.
+  static KT_INLINE void decode_half(const Encoding& encoding, const uint8_t* codes, const uint8_t* scales, int step,
+                                    int half, U32* tile) {
+    const U32 values = U32(generate<F32>([](int i) { return kDoubled[i] / 2.f; }));
+    const F32 factor = scale(encoding, scales, 2 * step + half, 0);
+    KT_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const U32 line = load<U32>(codes + (2 * half + i / 4) * kLineBytes);
+      const auto weight = [&](int k) { return U32(F32(permute_lanes(values, line >> 4 * k)) * factor); };
+      tile[8 * half + i] = join_high_words(weight(i % 4), weight(i % 4 + 4));
+    }
+  }
+#endif
 };
 
 struct Int4Format : FourBitFormat<Int4Format> {
   static constexpr int8_t kDoubled[16] = {-16, -14, -12, -10, -8, -6, -4, -2, 0, 2, 4, 6, 8, 10, 12, 14};
-  static constexpr int kScaleDepth = 32;  // longer groups repeat their scale
-  static constexpr int kTileTerms = 2;    // a code times its scale does not fit one BF16
+  static constexpr int kZeroPoint = 8;
+  static constexpr float kUnit = 1;
+  static constexpr int kScaleDepth = 32;     // longer groups repeat their scale
+  static constexpr bool kScalesSums = true;  // a code times its scale does not fit a BF16
+
+  static KT_INLINE U8 unsigned_values(U8 nibbles) { return nibbles; }
 
   static KT_INLINE F32 scale(const Encoding& encoding, const uint8_t* scales, int group, int row) {
     const int index = (group * kScaleDepth >> __builtin_ctz(encoding.int4_group)) * kPanelRows + row;
@@ -86,6 +92,19 @@ struct Int4Format : FourBitFormat<Int4Format> {
     if (encoding.int4_scale == ScaleType::kF16) return widen_halves(scales + 2 * index);
     return F32(widen_words(scales + 2 * index) << 16);
   }
+
+#ifdef KT_TILES
+  static KT_INLINE F32 sum_scale(const Encoding& encoding, const uint8_t* scales, int step) {
+    return scale(encoding, scales, step, 0);
+  }
+
+  static KT_INLINE void decode_half(const Encoding&, const uint8_t* codes, const uint8_t*, int, int half, U32* tile) {
+    const U16 values = generate<U16>([](int i) { return __builtin_bit_cast(uint32_t, kDoubled[i % 16] / 2.f) >> 16; });
+    const U32 lines[] = {load<U32>(codes + 2 * half * kLineBytes), load<U32>(codes + (2 * half + 1) * kLineBytes)};
+    KT_UNROLL
+    for (int i = 0; i < 8; ++i) tile[8 * half + i] = U32(permute_words(values, U16(lines[i / 4] >> 4 * (i % 4))));
+  }
+#endif
 };
 
 }  // namespace

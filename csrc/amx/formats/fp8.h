@@ -19,13 +19,13 @@ KT_INLINE F32 e4m3_value(U32 codes) { return F32(U32(normalize_e4m3(U8(codes))) 
 
 template <bool kBlocks>
 struct Fp8Format : FormatDefaults {
-  static constexpr bool kBlockScales = kBlocks;
+  static constexpr bool kScalesSums = kBlocks;
   using Dot = FloatDot;
   static constexpr int kPairs = 2, kScaleDepth = kBlockDepth;
   // The missing 2^117 comes in two parts, so that neither activations nor sums leave the range of FP32.
   static constexpr float kInputScale = 0x1p64f, kTileFactor = 1;
 
-  static KT_INLINE float block_scale(const uint8_t* scales) { return kBlockScales ? load<float>(scales) : 1; }
+  static KT_INLINE float block_scale(const uint8_t* scales) { return kBlocks ? load<float>(scales) : 1; }
 
   static KT_INLINE U32 pair(U32 line, int j) {
     const U32 normal = U32(normalize_e4m3(U8(line)));
@@ -36,6 +36,8 @@ struct Fp8Format : FormatDefaults {
   }
 
 #ifdef KT_TILES
+  static KT_INLINE F32 sum_scale(const Encoding&, const uint8_t* scales, int) { return splat(block_scale(scales)); }
+
   // Looks up both bytes of each BF16 value from the code's magnitude.
   static KT_INLINE void decode_half(const Encoding&, const uint8_t* codes, const uint8_t*, int, int half, U32* tile) {
     codes += 4 * half * kLineBytes, tile += 8 * half;

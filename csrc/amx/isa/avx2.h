@@ -18,6 +18,17 @@ KT_INLINE I32 dot_i16(I32 sum, U32 a, U32 b) {
   asm("" : "+x"(sum));  // or GCC reorders the additions into a tree, and spills
   return sum;
 }
+// Sums of unsigned times signed bytes, in two halves for each lane. They may wrap, as long as their results fit.
+using ByteSum = uint16_t;
+KT_INLINE U32 dot_bytes(U32 sums, U8 a, U32 b) {
+  sums = U32(U16(sums) + U16(_mm256_maddubs_epi16(__m256i(a), __m256i(b))));
+  asm("" : "+x"(sums));
+  return sums;
+}
+// Gives low + 256 * high.
+KT_INLINE I32 join_byte_sums(U32 low, U32 high) {
+  return dot_i16(I32(_mm256_madd_epi16(__m256i(low), __m256i(U16{} + 1))), high, U32(U16{} + 256));
+}
 KT_INLINE U8 shuffle_bytes(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
 KT_INLINE U32 permute_lanes(U32 table, U32 index) {
   return U32(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(index)));

@@ -25,6 +25,13 @@ constexpr int kStrips = 4, kBlockRows = 6;
 
 KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 KT_INLINE I32 dot_i16(I32 sum, U32 a, U32 b) { return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b))); }
+// Sums of unsigned times signed bytes.
+using ByteSum = uint32_t;
+KT_INLINE U32 dot_bytes(U32 sums, U8 a, U32 b) {
+  return U32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+// Gives low + 256 * high.
+KT_INLINE I32 join_byte_sums(U32 low, U32 high) { return I32(low + (high << 8)); }
 KT_INLINE U8 shuffle_bytes(U8 table, U8 index) { return U8(_mm512_shuffle_epi8(__m512i(table), __m512i(index))); }
 KT_INLINE U16 permute_words(U16 table, U16 index) {
   return U16(_mm512_permutexvar_epi16(__m512i(index), __m512i(table)));

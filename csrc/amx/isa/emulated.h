@@ -45,6 +45,13 @@ inline __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
   const auto product = [&](int i) { return uint32_t(at<int16_t>(a, i) * at<int16_t>(b, i)); };
   return each<__m512i, uint32_t>([&](int i) { return at<uint32_t>(sum, i) + product(2 * i) + product(2 * i + 1); });
 }
+inline __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+  return each<__m512i, uint32_t>([&](int i) {
+    uint32_t total = at<uint32_t>(sum, i);
+    for (int byte = 4 * i; byte < 4 * i + 4; ++byte) total += at<uint8_t>(a, byte) * at<int8_t>(b, byte);
+    return total;
+  });
+}
 inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   return each<__m512, float>(
       [&](int i) { return add_product(add_product(sum[i], a[2 * i + 1], b[2 * i + 1]), a[2 * i], b[2 * i]); });

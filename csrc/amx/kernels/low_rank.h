@@ -70,7 +70,8 @@ struct PanelSweep {
   void run() const {
     from_zero ? zero_sums() : load_sums<kTwoTiles>(sums);
     for (size_t at = 0, end = size_t(steps) * kTileBytes; at < end; at += kTileBytes)
-      multiply_step<kTwoTiles, 1, Load::kKeep, Load::kKeep>(inputs + at, end, first + at, second + at, [](int) {});
+      multiply_step<kTwoTiles, Load::kKeep, Load::kKeep>(
+          inputs + at, end, first + at, second + at, [](int) {}, [](int) {});
     store_sums<kTwoTiles>(sums);
   }
   void run(int rows) const { rows > kTileRows ? run<true>() : run<false>(); }

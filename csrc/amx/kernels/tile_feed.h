@@ -2,7 +2,7 @@
 // ahead of use. Both move a quarter of a step at a time, between the tile products.
 #pragma once
 
-#include "amx/kernels/block_sums.h"
+#include "amx/kernels/scaled_sums.h"
 #include "amx/kernels/walk.h"
 
 namespace kt {
@@ -52,16 +52,15 @@ class Fetcher {
   int sweeps_, wait_;
 };
 
-// Decoded steps. A slot holds the first panel's terms, then the second's.
-template <class Format>
+// Decoded steps. A slot holds the first panel's tile, then the second's.
 struct Ring {
-  static constexpr int kSlotBytes = 2 * Format::kTileTerms * kTileBytes;
+  static constexpr int kSlotBytes = 2 * kTileBytes;
   static constexpr int kMostSlots = sizeof(Workspace::decoded) / kSlotBytes;
   uint8_t *begin, *end;
-  BlockScales* scales;  // for each slot
+  PairScales* scales;  // for each slot
 
   KT_INLINE uint8_t* after(uint8_t* slot) const { return slot + kSlotBytes == end ? begin : slot + kSlotBytes; }
-  KT_INLINE BlockScales& scales_of(const uint8_t* slot) const { return scales[size_t(slot - begin) / kSlotBytes]; }
+  KT_INLINE PairScales& scales_of(const uint8_t* slot) const { return scales[size_t(slot - begin) / kSlotBytes]; }
 };
 
 // Past the end of its walk it decodes the last block again, into slots that nothing reads.
@@ -70,14 +69,14 @@ class Decoder {
  public:
   Decoder(Walk<2>& walk, const Encoding& encoding, uint8_t* slot) : walk_(&walk), encoding_(&encoding), slot_(slot) {}
 
-  KT_INLINE void decode_quarter(int quarter, const Ring<Format>& ring) {
+  KT_INLINE void decode_quarter(int quarter, const Ring& ring) {
     const int panel = quarter / 2;
     const uint8_t* codes = walk_->codes + panel * walk_->stride + step_ * kStepBytes<Format>;
     const uint8_t* scales = walk_->scales + panel * walk_->scale_stride;
     Format::decode_half(*encoding_, codes, scales, step_, quarter % 2,
-                        reinterpret_cast<U32*>(slot_ + panel * ring.kSlotBytes / 2));
-    if constexpr (Format::kBlockScales)
-      if (quarter % 2) ring.scales_of(slot_)[panel] = Format::block_scale(scales);
+                        reinterpret_cast<U32*>(slot_ + panel * kTileBytes));
+    if constexpr (Format::kScalesSums)
+      if (quarter % 2) ring.scales_of(slot_).panels[panel] = Format::sum_scale(*encoding_, scales, step_);
     if (quarter < 3) return;
     slot_ = ring.after(slot_);
     if (++step_ * kStepDepth < walk_->depth) return;

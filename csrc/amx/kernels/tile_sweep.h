@@ -26,15 +26,16 @@ struct Unfinished {
 // What one sweep leaves for the next.
 template <class Format>
 struct Pipeline {
-  Ring<Format> ring;
+  Ring ring;
   Fetcher<Format> fetcher;
   Decoder<Format> decoder;
-  BlockSums block_sums;
   Unfinished unfinished;
+  HeldTiles held;
 };
 
 struct Sweep {
-  int rows, steps;
+  int rows, tile_rows;
+  int steps, scale_steps;  // so many steps share their scales: a power of two
   const uint8_t* inputs;
   uint8_t* weights;  // a slot of the ring
   float* sums;
@@ -46,46 +47,42 @@ struct Sweep {
 template <class Format, bool kTwoTiles, bool kDecodes>
 __attribute__((noinline)) void run_sweep(const Sweep& sweep, Pipeline<Format>& pipeline) {
   // Copies, which can stay in registers.
-  const Ring<Format> ring = pipeline.ring;
+  const Ring ring = pipeline.ring;
   Fetcher<Format> fetcher = pipeline.fetcher;
   Decoder<Format> decoder = pipeline.decoder;
-  BlockSums block_sums = pipeline.block_sums;
   Unfinished unfinished = pipeline.unfinished;
-  constexpr int kTerms = Format::kTileTerms;
+  ScaledSums scaled(pipeline.held, sweep.sums, sweep.tile_rows);
   constexpr Load kWeights = kDecodes ? Load::kKeep : Load::kStream;
-  // The sweep before this one must have stored its sums, and scaled its last block.
-  constexpr int kFirstFinishingStep = Format::kBlockScales ? kBlockSteps : 1;
-  static_assert((kBlockSteps - 1) * 3 * BlockSums::kRowsAtOnce >= kSweepRows, "a block's steps scale the one before");
-  const int steps = sweep.steps, rows_per_step = ceil_div(kSweepRows, max(1, steps - kFirstFinishingStep));
+  // The first step leaves time for the sums of the sweep before to be stored.
+  const int steps = sweep.steps, rows_per_step = ceil_div(kSweepRows, max(1, steps - 1));
   const size_t input_stride = size_t(steps) * kTileBytes;
   const uint8_t* inputs = sweep.inputs;
   uint8_t* weights = sweep.weights;
 
-  sweep.from_zero || Format::kBlockScales ? zero_sums() : load_sums<kTwoTiles>(sweep.sums);
+  sweep.from_zero || Format::kScalesSums ? zero_sums() : load_sums<kTwoTiles>(sweep.sums, sweep.tile_rows);
+  if (sweep.from_zero && Format::kScalesSums)
+    for (int row = 0; row < sweep.rows; ++row) memset(sweep.sums + row * kGroupRows, 0, kPairRows * sizeof(float));
   for (int step = 0; step < steps; ++step) {
+    const bool rescales = Format::kScalesSums && !(step & (sweep.scale_steps - 1));
+    if (rescales) scaled.begin(ring.scales_of(weights));
+    const auto before = [&](auto tile) KT_INLINE_LAMBDA {
+      if (rescales) scaled.empty<tile>();
+    };
     const auto beside = [&](int quarter) KT_INLINE_LAMBDA {
       if (kDecodes) decoder.decode_quarter(quarter, ring);
       fetcher.tick();
-      // A block's first step leaves time for the tiles of the one before to be stored.
-      const int in_block = step % kBlockSteps;
-      if (Format::kBlockScales && in_block > 0 && (quarter < 3 || in_block == kBlockSteps - 1)) block_sums.add_some();
-      if (quarter == 3 && step >= kFirstFinishingStep) unfinished.finish(rows_per_step);
+      if (quarter == 3 && step > 0) unfinished.finish(rows_per_step);
       if (quarter == 1 && sweep.next_sums && step < kSweepRows)
         for (const int panel : {0, 1}) prefetch_to_l2(sweep.next_sums + step * kGroupRows + panel * kPanelRows);
     };
-    multiply_step<kTwoTiles, kTerms, Load::kStream, kWeights>(inputs, input_stride, weights,
-                                                              weights + kTerms * kTileBytes, beside);
+    multiply_step<kTwoTiles, Load::kStream, kWeights>(inputs, input_stride, weights, weights + kTileBytes, before,
+                                                      beside);
     inputs += kTileBytes;
-    if (Format::kBlockScales && ((step + 1) % kBlockSteps == 0 || step + 1 == steps)) {
-      block_sums.template hold<kTwoTiles>(ring.scales_of(weights), sweep.sums, sweep.rows,
-                                          !sweep.from_zero || step >= kBlockSteps);
-      zero_sums();
-    }
     weights = ring.after(weights);
   }
-  if (!Format::kBlockScales) store_sums<kTwoTiles>(sweep.sums);
+  Format::kScalesSums ? scaled.finish<kTwoTiles>() : store_sums<kTwoTiles>(sweep.sums, sweep.tile_rows);
   unfinished.finish(kSweepRows);
-  pipeline = {ring, fetcher, decoder, block_sums, unfinished};
+  pipeline.fetcher = fetcher, pipeline.decoder = decoder, pipeline.unfinished = unfinished;
 }
 
 }  // namespace

@@ -9,8 +9,6 @@ namespace kt {
 namespace {
 
 constexpr int kDirectRows = 4;
-// A single row needs this many sums, or each FMA waits for the one before.
-constexpr int kLoneRowStrips = 4;
 
 template <class Format>
 KT_INLINE void multiply_decoded(int rows, const StoredWeights<Format>& stored, BlockOperands block, U32* decoded) {
@@ -66,16 +64,13 @@ KT_INLINE void multiply_group(const Encoding& encoding, const Walk<kGroupPanels>
 template <class Format>
 void multiply_on_vectors(const Pass& pass, const Tuning& tuning, Workspace& workspace) {
   using Dot = Format::Dot;
-  constexpr int kRowWords = kBlockPairs * Dot::kOperands, kBlockBytes = kBlockPairs / Format::kPairs * kLineBytes;
+  constexpr int kRowWords = kBlockPairs * Dot::kOperands;
   const Product& product = pass.product;
   const int rows = product.row_count;
   auto* inputs = reinterpret_cast<uint32_t*>(workspace.inputs);  // [block][row][kRowWords]
 
   Walk<kGroupPanels> here(pass), ahead(pass);
-  for (int lead = 0; lead < tuning.vector_prefetch; lead += kBlockBytes) {
-    ahead.prefetch_scales();
-    ahead.next();
-  }
+  ahead.lead_by(tuning.vector_prefetch);
   for (int span = 0; span < pass.blocks; span += pass.span_blocks) {
     const int blocks = min(pass.span_blocks, pass.blocks - span);
     for (int row = 0; row < rows; ++row)

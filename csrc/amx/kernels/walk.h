@@ -7,10 +7,20 @@
 namespace kt {
 namespace {
 
+// A block of a lone row, for lone_row.h.
+struct alignas(64) PlaneBlock {
+  static constexpr int kLines = kBlockDepth / 8;
+  uint32_t lines[kLines][2][2];    // the low and the high bytes, of the inputs that meet a line's even and odd nibbles
+  uint32_t starts[kLines / 2][2];  // for each scale and plane, the sum that cancels the weights' zero point
+  float scale;
+};
+
 struct Workspace {
   alignas(64) uint8_t inputs[1280 << 10];
   alignas(64) uint8_t decoded[320 << 10];
   float row_scales[sizeof inputs / (kBlockDepth * sizeof(Bf16))];
+  uint64_t planes_key;  // of the row that `planes` holds
+  PlaneBlock planes[kMaxDepth / kBlockDepth];
   alignas(64) float sums[(5120 << 10) / sizeof(float)];  // [group][row][kGroupRows]
 };
 static_assert(sizeof(Workspace) <= kWorkspaceBytes);
@@ -56,6 +66,15 @@ class Walk {
   KT_INLINE void prefetch_scales() const {
     for (int panel = 0; panel < kPanels; ++panel)
       for (size_t byte = 0; byte < scale_bytes_; byte += kLineBytes) prefetch(scales + panel * scale_stride + byte);
+  }
+
+  // Fetches the next blocks into L2, and moves past them.
+  KT_INLINE void lead_by(int panel_bytes) {
+    for (int lead = 0; lead < panel_bytes && !done; lead += block_bytes_, next()) {
+      prefetch_scales();
+      for (size_t byte = 0; byte < block_bytes_; byte += kLineBytes)
+        for (int panel = 0; panel < kPanels; ++panel) prefetch_to_l2(codes + panel * stride + byte);
+    }
   }
 
   const uint8_t *codes, *scales;
