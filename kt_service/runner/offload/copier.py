@@ -39,10 +39,14 @@ class Copier(ABC):
         self.stream = stream
         self._weights = np.asarray(memoryview(arena))
         self.pinned_layers = self.layout.layers  # the first so many
-        self._slice_offsets, self._record_bytes = np.array(_engine.record_spans(self.layout, 0)).T
-        self._slice_pitch = np.diff(self._slice_offsets, append=self.layout.layer_bytes)[0]
-        equal = np.count_nonzero(self._record_bytes == self._record_bytes[0])  # only the last may differ
-        self._equal_slices = equal if self._slice_pitch <= MAX_PITCH else 1
+        # The runs of layer 0's first expert into slot 0: one for each slice, and with its equal slices in one.
+        offsets, sizes = np.array(_engine.record_spans(self.layout, 0)).T
+        fields = offsets, sizes.cumsum() - sizes, sizes, 1, sizes, self.layout.expert_bytes
+        self._by_slice = np.stack(np.broadcast_arrays(*fields), -1)
+        pitch = np.diff(offsets, append=self.layout.layer_bytes)[0]
+        self._equal_slices = np.count_nonzero(sizes == sizes[0]) if pitch <= MAX_PITCH else 1  # the last may differ
+        equal_run = offsets[0], 0, sizes[0], self._equal_slices, pitch, sizes[0]
+        self._by_expert = np.vstack([equal_run, self._by_slice[self._equal_slices :]])
 
     def reaches(self, layer: int) -> bool:
         """Whether the GPU reads the layer where it lies. If not, kernels may not, and copies hold the host up."""
@@ -54,22 +58,22 @@ class Copier(ABC):
     def copy(self, bank: Tensor, numbers: np.ndarray, slots: np.ndarray) -> None:
         """Experts are numbered through all layers. Neighbours in both a layer and the bank go together."""
         layers, experts = np.divmod(numbers, self.layout.experts)
-        follows = (np.diff(numbers, prepend=-2) == 1) & (np.diff(slots, prepend=-2) == 1) & (experts > 0)
-        starts = np.flatnonzero(~follows)
-        lengths = np.diff(starts, append=len(numbers))
-        offsets, sizes, size = self._slice_offsets, self._record_bytes, self.layout.expert_bytes
-        sources = layers[:, None] * self.layout.layer_bytes + offsets + experts[:, None] * sizes
-        targets = slots[:, None] * size + sizes.cumsum() - sizes
+        is_edge = np.ones(len(numbers) + 1, bool)
+        is_edge[1:-1] = (numbers[1:] - numbers[:-1] != 1) | (slots[1:] - slots[:-1] != 1) | (experts[1:] == 0)
+        edges = is_edge.nonzero()[0]
+        lengths = edges[1:] - edges[:-1]
+
+        def runs_of(first: np.ndarray, taken: np.ndarray) -> np.ndarray:
+            runs = first[None].repeat(len(taken), 0)
+            runs[..., 0] += layers[taken, None] * self.layout.layer_bytes + experts[taken, None] * first[:, 2]
+            runs[..., 1] += slots[taken, None] * self.layout.expert_bytes
+            return runs.reshape(-1, 6)
+
         # A copy takes one slice of neighbouring experts, or the equal slices of one expert: whichever needs fewer.
-        equal = self._equal_slices
-        is_short = lengths < equal
-        alone, long = np.repeat(is_short, lengths), starts[~is_short]
-        runs = (
-            (sources[long], targets[long], sizes, lengths[~is_short, None], sizes, size),
-            (sources[alone, 0], targets[alone, 0], sizes[0], equal, self._slice_pitch, sizes[0]),
-            (sources[alone, equal:], targets[alone, equal:], sizes[equal:], 1, sizes[equal:], size),
-        )
-        self._move(bank, np.concatenate([np.stack(np.broadcast_arrays(*run), -1).reshape(-1, 6) for run in runs]))
+        is_long = lengths >= self._equal_slices
+        together = runs_of(self._by_slice, edges[:-1][is_long])
+        together[:, 3] = lengths[is_long].repeat(len(self._by_slice))
+        self._move(bank, np.concatenate([together, runs_of(self._by_expert, (~is_long).repeat(lengths).nonzero()[0])]))
 
     def layer_in_place(self, layer: int) -> Tensor:
         """The layer's bytes in the arena. They are read-only, which torch cannot express.
