@@ -1,6 +1,6 @@
 """A balance that ignores the clock, since a simulated GPU's times mean nothing."""
 
-from kt_service.runner.offload.balance import Balance, SidecarTimes
+from kt_service.runner.offload.balance import Balance, Pace, SidecarTimes
 
 
 class EvenBalance(Balance):
@@ -9,11 +9,11 @@ class EvenBalance(Balance):
     def note_sidecar(self, calls, nanoseconds):
         pass
 
-    def choose(self, layer, rows, fetched, tokens, copy, gap, shares):
-        return super().choose(layer, rows, fetched, 1, 1, 0, shares)
+    def choose(self, layer, rows, fetched, tokens, pace, shares):
+        return super().choose(layer, rows, fetched, 1, Pace(1, 1, 0), shares)
 
-    def ahead(self, layer, absent, copy, gap, most):
-        return super().ahead(layer, absent, 1, 1, 1)
+    def ahead(self, layer, absent, pace, most):
+        return super().ahead(layer, absent, Pace(1, 1, 1), 1)
 
 
 def even_balance(layout):

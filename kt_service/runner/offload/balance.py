@@ -12,16 +12,15 @@ from kt_service.runner.offload.stream import TimedEvent
 READINGS = 7  # whose median counts: few enough to follow a change within a prompt
 # Of the copies that run beside the sidecar, the share that is started before the routing is known. It keeps PCIe busy
 # while the GPU computes on the last of a layer's experts, and while the host looks at the next routing.
-BLIND_SHARE = 1 / 3
+BLIND_SHARE = 0.5
 POPULARITY_DECAY = 0.5  # from one prompt to the next
 
 
 class Recent:
-    """The median of a quantity's last few readings."""
+    """The median of a quantity's last few readings, or 0 before the first."""
 
-    def __init__(self, default: float = 0.0) -> None:
-        self._default = default
-        self._readings: deque[float] = deque(maxlen=READINGS)
+    def __init__(self, *first: float) -> None:
+        self._readings = deque(first, maxlen=READINGS)
         self._spans: deque[tuple[TimedEvent, TimedEvent, int]] = deque(maxlen=READINGS)
 
     def note(self, reading: float) -> None:
@@ -35,7 +34,7 @@ class Recent:
         while self._spans and self._spans[0][1].query():
             start, end, items = self._spans.popleft()
             self.note(start.elapsed_time(end) / 1e3 / items)
-        return median_low(self._readings or [self._default])
+        return median_low(self._readings or [0.0])
 
 
 class SidecarTimes(NamedTuple):
@@ -48,19 +47,26 @@ class SidecarTimes(NamedTuple):
         return np.interp(rows, [0, *self.rows], [0, *self.seconds]) * np.maximum(1, rows / self.rows[-1])
 
 
-def divide(sidecar: np.ndarray, copy: float, fetched: int, gap: float, handoff: float) -> tuple[int, float]:
+class Pace(NamedTuple):
+    """The seconds that the GPU's side has lately taken."""
+
+    copy_alone: float  # for one expert, in a layer in which the sidecar takes no part
+    copy_shared: float
+    gap: float  # between two layers' experts. Only those that are fetched ahead make progress in it
+
+
+def divide(sidecar: np.ndarray, fetched: int, pace: Pace, handoff: float) -> tuple[int, float]:
     """Gives how many of the first experts to copy, and the time from this layer's routing to the next one's.
 
-    All times are seconds. `sidecar` has its time for each chosen expert that was not fetched ahead, the longest first,
-    and `copy` is PCIe's for any one. In the `gap` between two layers' experts, only experts that are fetched ahead
-    make progress. If the sidecar takes part, the `handoff` of its sums holds up both sides.
+    `sidecar` has its seconds for each chosen expert that was not fetched ahead, the longest first. If it takes part,
+    the `handoff` of its sums holds up both sides.
     """
-    left = np.zeros(len(sidecar) + 1)
-    left[-2::-1] = sidecar[::-1].cumsum()
-    copies = max(fetched * copy, gap) + copy * np.arange(len(left))
-    periods = np.maximum(gap + left, copies) + handoff * (left > 0)
-    best = int(periods.argmin())
-    return best, float(periods[best])
+    alone = max(fetched * pace.copy_alone, pace.gap) + len(sidecar) * pace.copy_alone
+    copies = max(fetched * pace.copy_shared, pace.gap) + np.arange(len(sidecar)) * pace.copy_shared
+    periods = np.maximum(pace.gap + sidecar[::-1].cumsum()[::-1], copies) + handoff
+    if len(periods) and periods[best := int(periods.argmin())] < alone:
+        return best, float(periods[best])
+    return len(sidecar), alone
 
 
 class Balance:
@@ -71,7 +77,7 @@ class Balance:
 
     def __init__(self, times: SidecarTimes, layout: Layout) -> None:
         self.times, self._layout = times, layout
-        self._slowdown = Recent(1.0)
+        self.slowdown = Recent(1.0)  # the sidecar's time, as a multiple of `times`
         self._popularity = np.zeros((layout.layers, layout.experts))
         self._period = self._planned = 0.0  # of the layer that was divided last: its time, and the sidecar's by `times`
         self._calls = self._nanoseconds = 0
@@ -79,11 +85,11 @@ class Balance:
     def note_sidecar(self, calls: int, nanoseconds: int) -> None:
         """Call it with the sidecar's counts before each `choose`, once the layer before has ended."""
         if self._planned and calls == self._calls + 1:  # or a decode step has come between
-            self._slowdown.note((nanoseconds - self._nanoseconds) / 1e9 / self._planned)
+            self.slowdown.note((nanoseconds - self._nanoseconds) / 1e9 / self._planned)
         self._calls, self._nanoseconds = calls, nanoseconds
 
     def choose(
-        self, layer: int, rows: np.ndarray, fetched: np.ndarray, tokens: int, copy: float, gap: float, shares: bool
+        self, layer: int, rows: np.ndarray, fetched: np.ndarray, tokens: int, pace: Pace, shares: bool
     ) -> np.ndarray:
         """Gives the experts to copy beyond those that were fetched ahead. `rows` counts each absent expert's choices.
 
@@ -95,13 +101,13 @@ class Balance:
         # A copy takes as long for any expert, and the sidecar longer for one with many rows.
         busiest = np.argsort(-left, kind="stable")[: np.count_nonzero(left)]
         seconds = self.times.at(left[busiest])
-        sidecar = self._slowdown.median() * seconds
-        handoff = copy * tokens * 4 * self._layout.hidden / self._layout.expert_bytes
-        count, self._period = divide(sidecar if shares else sidecar + np.inf, copy, len(fetched), gap, handoff)
+        sidecar = self.slowdown.median() * seconds
+        handoff = pace.copy_alone * tokens * 4 * self._layout.hidden / self._layout.expert_bytes
+        count, self._period = divide(sidecar if shares else sidecar + np.inf, len(fetched), pace, handoff)
         self._planned = float(seconds[count:].sum())
         return busiest[:count]
 
-    def ahead(self, layer: int, absent: np.ndarray, copy: float, gap: float, most: int) -> np.ndarray:
+    def ahead(self, layer: int, absent: np.ndarray, pace: Pace, most: int) -> np.ndarray:
         """Gives the experts to fetch before the layer's routing is known, going by the layer before."""
-        count = round((gap + BLIND_SHARE * max(0, self._period - gap)) / copy)
+        count = round((pace.gap + BLIND_SHARE * max(0, self._period - pace.gap)) / pace.copy_shared)
         return absent[np.argsort(-self._popularity[layer, absent], kind="stable")[: min(count, most)]]

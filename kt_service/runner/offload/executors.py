@@ -135,16 +135,17 @@ class Executors:
     def _measure_switch(self, grouped: GroupedExperts, staging: Staging, step_tokens: int, prefill_tokens: int) -> None:
         group, layout, resident = self._group, grouped.layout, self.resident
 
-        def absent_share() -> float:
-            return 1 - (resident.all_slots if resident else 0) / (layout.layers * layout.experts)
+        def load() -> float:
+            resident_share = (resident.all_slots if resident else 0) / (layout.layers * layout.experts)
+            return (1 - resident_share) * balance.slowdown.median()
 
         group.gather(None)  # all ranks copy at once, as they will, and the slowest counts
         copy = max(group.gather(time_copies(staging))) / group.size
         times = time_sidecar(self.link, grouped, self._stream, step_tokens, copy) if group.leads else None
         times = SidecarTimes(*group.agree(times))
-        self.balance = Balance(times, layout)
+        self.balance = balance = Balance(times, layout)
         sizes = layout.experts, grouped.top_k, step_tokens, prefill_tokens
-        self.switch = MeasuredSwitch(times, copy, *sizes, absent_share)
+        self.switch = MeasuredSwitch(times, copy, *sizes, load)
 
     def load_adapter(self, adapter: Adapter, share: Callable[[int], None] | None = None) -> RoutedAdapter | None:
         """Any thread may call it while steps run. It gives None if the adapter leaves the routed experts alone."""

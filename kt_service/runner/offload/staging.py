@@ -31,7 +31,7 @@ class Staging:
         self.buffers = [Buffer(*parts, stream.record_event()) for parts in zip(banks, tables, strict=True)]
         self._free = deque(self.buffers)
         self._filled: deque[Buffer] = deque()
-        self._wanted: deque[np.ndarray] = deque()
+        self._wanted: deque[tuple[np.ndarray, Recent]] = deque()
         self._copy_times = {is_pinned: Recent() for is_pinned in (False, True)}
         self._layer = self.experts_moved = 0
 
@@ -42,7 +42,7 @@ class Staging:
             buffer.bank = bank
 
     def copy_seconds(self, layer: int) -> float:
-        """How long the copy of an expert has lately taken, in layers like this one."""
+        """How long the copy of an expert has lately taken with the sidecar idle, in layers like this one."""
         return self._copy_times[self.copier.reaches(layer)].median()
 
     def begin(self, layer: int) -> None:
@@ -52,10 +52,13 @@ class Staging:
         self._wanted.clear()
         self._layer = layer
 
-    def fetch(self, experts: np.ndarray, min_groups: int = 1) -> None:
-        """Adds these to the experts of the next `run`, and starts as many copies as there is room for."""
-        groups = np.array_split(np.sort(experts), max(min_groups, -(-len(experts) // self.slots)))
-        self._wanted.extend(group for group in groups if len(group))
+    def fetch(self, experts: np.ndarray, min_groups: int = 1, times: Recent | None = None) -> None:
+        """Adds these, in ascending order, to the experts of the next `run`, and starts as many copies as there is room
+        for. With `times`, the copies are timed there, and not for `copy_seconds`.
+        """
+        count, times = len(experts), times or self._copy_times[self.copier.reaches(self._layer)]
+        groups = min(count, max(min_groups, -(-count // self.slots)))
+        self._wanted.extend((experts[i * count // groups : (i + 1) * count // groups], times) for i in range(groups))
         self._fill()
 
     def run(self, work: Work, resident: ResidentExperts | None = None) -> None:
@@ -73,16 +76,16 @@ class Staging:
     def _fill(self) -> None:
         copier = self.copier
         while self._free and self._wanted:
-            buffer, experts = self._free.popleft(), self._wanted.popleft()
+            buffer, (experts, times) = self._free.popleft(), self._wanted.popleft()
             slots = np.arange(len(experts))
-            slot_of = np.full(copier.layout.experts, -1)
+            slot_of = np.full(copier.layout.experts, -1, np.int32)
             slot_of[experts] = slots
             copier.stream.wait_event(buffer.ready)
             # From the other stream, this small copy could wait behind a large one, and the computing with it.
             copier.stream.write(buffer.slot_of, slot_of)
             start = copier.stream.record_time()
             copier.copy(buffer.bank, self._layer * copier.layout.experts + experts, slots)
-            self._copy_times[copier.reaches(self._layer)].note_span(start, copier.stream.record_time(), len(experts))
+            times.note_span(start, copier.stream.record_time(), len(experts))
             buffer.ready = copier.stream.record_event()
             self._filled.append(buffer)
             self.experts_moved += len(experts)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from kt_service.runner.offload.balance import Balance, Recent
+from kt_service.runner.offload.balance import Balance, Pace, Recent
 from kt_service.runner.offload.dispatch import GpuExperts
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.staging import Staging
@@ -37,6 +37,8 @@ class StreamedDispatch:
         self._fetched, self._fetched_for = NONE, -1  # the experts that all ranks have fetched ahead, and their layer
         self._gap = Recent()  # from the end of one layer's experts to the start of the next one's
         self._ended: TimedEvent | None = None
+        # Copies are slower beside the sidecar, by how much depends on the prompt. Pinned and relayed layers differ.
+        self._shared_copies: dict[bool, Recent] = {}
 
     def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         if self.padding is not None:
@@ -58,7 +60,7 @@ class StreamedDispatch:
             rest = self._divide(layer, x, misses, routed, weights)
         if self._ended:
             self._gap.note_span(self._ended, stream.record_time())
-        staging.fetch(gpu.group.share_of(rest), 1 if takes_all or len(self._fetched) else MIN_GROUPS)
+        self._fetch(layer, rest, 1 if takes_all or self._fetches_some(layer) else MIN_GROUPS)
         if gpu.resident:
             work.run(gpu.resident.bank, gpu.resident.own_slot_of[layer])
         staging.run(work, gpu.resident)
@@ -82,14 +84,14 @@ class StreamedDispatch:
         group, ids = self.gpu.group, misses.numpy().ravel()
         if not group.leads:
             return group.agree(None)
-        times = self._copy_seconds(layer), self._gap.median()
+        pace = self._pace(layer)
         routed.synchronize()  # from here to the hand-off, the sidecar waits for the host
         places = np.add(ids, 1, dtype=np.intp)
         rows = np.bincount(places, minlength=self.gpu.experts + 1)[1:]
         if not self.balance:
             return group.agree(np.flatnonzero(rows))
         self.balance.note_sidecar(*self.link.tally[:2].tolist())
-        copied = self.balance.choose(layer, rows, self._fetched, len(x), *times, self.shares)
+        copied = self.balance.choose(layer, rows, self._fetched, len(x), pace, self.shares)
         rows[copied] = rows[self._fetched] = 0
         if len(left := rows.nonzero()[0]):
             id_at = np.full(len(rows) + 1, -1, np.int32)
@@ -102,15 +104,30 @@ class StreamedDispatch:
     def _fetch_ahead(self, layer: int, takes_all: bool) -> None:
         group, staging = self.gpu.group, self.staging
         experts = self.gpu.absent(layer) if takes_all else NONE
-        if not takes_all and self.balance and staging.copier.reaches(layer):  # a relay would hold up the launches
+        if not takes_all and self.balance and self._fetches_some(layer):
             if group.leads:
-                times, room = (self._copy_seconds(layer), self._gap.median()), 2 * staging.slots * group.size
-                experts = np.sort(self.balance.ahead(layer, self.gpu.absent(layer), *times, room))
+                room = 2 * staging.slots * group.size
+                experts = np.sort(self.balance.ahead(layer, self.gpu.absent(layer), self._pace(layer), room))
             experts = group.agree(experts)
         staging.begin(layer)
-        staging.fetch(group.share_of(experts))
+        self._fetch(layer, experts)
         self._fetched, self._fetched_for = experts, layer
 
-    def _copy_seconds(self, layer: int) -> float:
+    def _fetches_some(self, layer: int) -> bool:
+        """Whether a share of such a layer is fetched ahead. A relay would hold up the launches before it."""
+        return self.balance is not None and self.staging.copier.reaches(layer)
+
+    def _fetch(self, layer: int, experts: np.ndarray, min_groups: int = 1) -> None:
+        times = self._shared_copy_times(layer) if self._posted else None
+        self.staging.fetch(self.gpu.group.share_of(experts), min_groups, times)
+
+    def _shared_copy_times(self, layer: int) -> Recent:
+        if (is_pinned := self.staging.copier.reaches(layer)) not in self._shared_copies:
+            alone = self.staging.copy_seconds(layer)
+            self._shared_copies[is_pinned] = Recent(alone, alone)  # so that no single reading decides
+        return self._shared_copies[is_pinned]
+
+    def _pace(self, layer: int) -> Pace:
         """The ranks copy side by side."""
-        return self.staging.copy_seconds(layer) / self.gpu.group.size
+        alone, shared = self.staging.copy_seconds(layer), self._shared_copy_times(layer).median()
+        return Pace(min(alone, shared) / self.gpu.group.size, shared / self.gpu.group.size, self._gap.median())

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, cycle, islice
 
 import numpy as np
 import torch
@@ -15,7 +15,9 @@ from kt_service.runner.offload.staging import Staging
 from kt_service.runner.offload.stream import Stream
 
 MIN_TOKENS = 16
-MIN_SHARED_SECONDS = 1.5e-3  # of the sidecar's time for a layer. With less, waiting for the routing takes the gain
+# Of the sidecar's time for a layer. A shared layer takes a server's core 2.5 ms to divide and launch, and real routing
+# leaves the sidecar less than uniform routing does.
+MIN_SHARED_SECONDS = 4e-3
 TRIAL_BYTES = 128 << 20  # of experts in one trial
 TRIALS = 3
 TRIAL_ROWS = (1, 4, 8, 16, 32, 64, 128, 256)  # for each expert
@@ -41,10 +43,13 @@ class MeasuredSwitch:
         top_k: int,
         step_tokens: int,
         max_tokens: int,
-        absent_share: Callable[[], float],
+        load: Callable[[], float],
     ) -> None:
-        """`copy_seconds` is for one expert. The sidecar takes at most `step_tokens` at once."""
-        self._step_tokens, self._absent_share = step_tokens, absent_share
+        """`copy_seconds` is for one expert. The sidecar takes at most `step_tokens` at once.
+
+        `load` gives its time for a layer now, as a multiple of what `times` says for one with no resident experts.
+        """
+        self._step_tokens, self._load = step_tokens, load
         tokens = np.arange(max(step_tokens, max_tokens) + 1)
         at_once = tokens.clip(1, step_tokens)
         chosen = experts * (1 - (1 - top_k / experts) ** at_once)
@@ -66,8 +71,8 @@ class MeasuredSwitch:
         return float(sidecar / (sidecar + copies)) if tokens >= self._shares_from() else 0
 
     def _shares_from(self) -> int:
-        absent = self._absent_share()
-        return max(MIN_TOKENS, int(self._sidecar.searchsorted(MIN_SHARED_SECONDS / absent if absent else math.inf)))
+        load = self._load()
+        return max(MIN_TOKENS, int(self._sidecar.searchsorted(MIN_SHARED_SECONDS / load if load else math.inf)))
 
 
 Switch = Threshold | MeasuredSwitch
@@ -77,8 +82,8 @@ def time_copies(staging: Staging) -> float:
     """Gives the mean seconds of one expert's copy. The staging remembers them for each kind of layer."""
     copier, layout = staging.copier, staging.copier.layout
     experts = np.arange(min(staging.slots, layout.experts, math.ceil(TRIAL_BYTES / 4 / layout.expert_bytes)))
-    for layer in {copier.reaches(layer): layer for layer in range(layout.layers)}.values():
-        for _ in range(READINGS):
+    for layers in (range(copier.pinned_layers), range(copier.pinned_layers, layout.layers)):
+        for layer in islice(cycle(layers), READINGS):
             staging.begin(layer)
             staging.fetch(experts)
     staging.begin(0)

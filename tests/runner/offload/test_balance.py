@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kt_service.runner.offload.balance import Balance, Recent, SidecarTimes, divide
+from kt_service.runner.offload.balance import Balance, Pace, Recent, SidecarTimes, divide
 
 LAYERS, EXPERTS, TOP_K = 24, 128, 8
 LAYOUT = SimpleNamespace(layers=LAYERS, experts=EXPERTS, hidden=2048, expert_bytes=2_654_208)
@@ -15,14 +15,15 @@ def test_the_division_is_the_best_of_all():
     rng = np.random.default_rng(0)
     for _ in range(200):
         sidecar = np.sort(rng.exponential(1, rng.integers(0, 7)))[::-1]
-        copy, gap, handoff = rng.exponential(1, 3)
+        alone, shared, gap, handoff = rng.exponential(1, 4)
         fetched = rng.integers(0, 4)
         periods = {
             taken: max(gap + sidecar[list(np.logical_not(taken))].sum(), max(fetched * copy, gap) + sum(taken) * copy)
             + handoff * (not all(taken))
             for taken in product([False, True], repeat=len(sidecar))
+            for copy in [alone if all(taken) else shared]
         }
-        count, period = divide(sidecar, copy, fetched, gap, handoff)
+        count, period = divide(sidecar, fetched, Pace(alone, shared, gap), handoff)
         assert period == pytest.approx(min(periods.values()))
         assert period == pytest.approx(periods[tuple(np.arange(len(sidecar)) < count)])
 
@@ -36,7 +37,7 @@ def prefill(balance, rng, tokens, skew, copy, slowdown, gap=0.5e-3):
         ids = (liking + rng.gumbel(size=(tokens, EXPERTS))).argsort()[:, -TOP_K:]
         rows, now = np.bincount(ids.ravel(), minlength=EXPERTS), now + gap
         balance.note_sidecar(layer, round(1e9 * sidecar_busy))
-        copied = balance.choose(layer, rows, fetched, tokens, copy, gap, shares=True)
+        copied = balance.choose(layer, rows, fetched, tokens, Pace(copy, copy, gap), shares=True)
         assert not set(copied) & set(fetched) and rows[copied].all()
         rows[copied] = rows[fetched] = 0
         sidecar = slowdown * TIMES.at(rows).sum()
@@ -44,7 +45,7 @@ def prefill(balance, rng, tokens, skew, copy, slowdown, gap=0.5e-3):
         now = max(now + sidecar, pcie_free)
         sidecar_busy, pcie_busy = sidecar_busy + sidecar, pcie_busy + (len(copied) + len(fetched)) * copy
         if layer + 1 < LAYERS:
-            fetched = balance.ahead(layer + 1, np.arange(EXPERTS), copy, gap, EXPERTS)
+            fetched = balance.ahead(layer + 1, np.arange(EXPERTS), Pace(copy, copy, gap), EXPERTS)
             pcie_free += len(fetched) * copy
     return now, (sidecar_busy + LAYERS * gap) / now, pcie_busy / now
 
@@ -66,7 +67,7 @@ def test_the_next_prompt_gains_from_the_routing_of_the_last():
 
 def test_without_sharing_every_chosen_expert_is_copied():
     rows = np.arange(EXPERTS) % 3
-    copied = Balance(TIMES, LAYOUT).choose(0, rows, np.array([0, 1]), 16, 1, 0, shares=False)
+    copied = Balance(TIMES, LAYOUT).choose(0, rows, np.array([0, 1]), 16, Pace(1, 1, 0), shares=False)
     assert sorted(copied) == [expert for expert in range(2, EXPERTS) if expert % 3]
 
 

@@ -8,8 +8,8 @@ EXPERTS, TOP_K, STEP_TOKENS, MAX_TOKENS = 128, 8, 2048, 16384
 TIMES = SidecarTimes([1, 8, 64], [20e-6, 20e-6, 160e-6])
 
 
-def switch_of(copy_seconds, absent_share=lambda: 1):
-    return MeasuredSwitch(TIMES, copy_seconds, EXPERTS, TOP_K, STEP_TOKENS, MAX_TOKENS, absent_share)
+def switch_of(copy_seconds, load=lambda: 1):
+    return MeasuredSwitch(TIMES, copy_seconds, EXPERTS, TOP_K, STEP_TOKENS, MAX_TOKENS, load)
 
 
 @pytest.mark.parametrize("rows", [20, 100, 400])
@@ -32,7 +32,7 @@ def test_streaming_that_never_wins_has_no_switch_point():
 def test_a_fuller_cache_leaves_longer_prompts_to_the_sidecar():
     absent = [1.0]
     switch = switch_of(50e-6, lambda: absent[0])
-    assert switch.streamed_share(64) > 0
+    assert switch.streamed_share(300) > 0
     absent[0] = MIN_SHARED_SECONDS / (EXPERTS * 160e-6)
     assert switch.streamed_share(1020) == 0 < switch.streamed_share(1028)
     assert switch.point == pytest.approx(1024, abs=1)

@@ -52,6 +52,13 @@ def test_a_long_prompt_takes_the_time_of_one_copy_of_the_experts(forecast):
     assert streamed.switch.point == pytest.approx(256 * DRAM / COPIES, rel=0.01) and on_cpu.switch.point is None
 
 
+def test_a_short_prompt_is_faster_on_both_sides_than_on_either(forecast):
+    shared, streamed, on_cpu = (
+        forecast(DRAM, kt_num_gpu_experts=0, kt_gpu_prefill_token_threshold=n).prefill_rate(256) for n in (None, 2, 0)
+    )
+    assert 1.3 * max(streamed, on_cpu) < shared < streamed + on_cpu
+
+
 def test_advice_names_the_flags_that_hold_it_back_and_no_others(forecast):
     held_back = forecast(kt_num_gpu_experts=0, kt_gpu_prefill_token_threshold=0, gpu_memory=1000)
     lines = dict(line.partition(": ")[::2] for line in advice(held_back, 512, 4096))
