@@ -104,6 +104,7 @@ def test_with_prompts_decodes_and_preemption(gpu, folder, reference):
 
 
 @every_gpu
+@pytest.mark.long
 def test_with_an_adapter_a_weight_update_and_a_killed_sidecar(gpu, folder, reference, tmp_path):
     lora, texts, sidecars = random_lora(folder, 4), reference.texts[:2], []
     adapted = make_reference(lora.save_merged(tmp_path / "merged"), texts)
