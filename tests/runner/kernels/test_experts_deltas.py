@@ -163,8 +163,8 @@ def test_being_ready_for_adapters_takes_little_memory(rows, most):
 @pytest.mark.parametrize(
     ("target", "encoding", "row_counts"),
     [
-        (86, FP8, [1, 16]),
-        pytest.param(86, FP8, [4096], marks=pytest.mark.long),
+        (86, FP8, [1]),
+        pytest.param(86, FP8, [16, 4096], marks=pytest.mark.long),
         pytest.param(89, Encoding("int4"), [1, 16, 4096], marks=pytest.mark.long),
         pytest.param(90, Encoding("fp8_block"), [1, 16, 4096], marks=pytest.mark.long),
         pytest.param(120, Encoding("mxfp4"), [1, 16, 4096], marks=pytest.mark.long),

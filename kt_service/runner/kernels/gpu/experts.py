@@ -23,9 +23,9 @@ REREAD_BYTES = 16 << 20  # that vectors may be expected to read twice: it takes 
 FEW_ROWS = 16
 TILES = Tile(16, 16, outputs=64, depth=128, warps=4, stages=4), Tile(128, 32, outputs=128, depth=64, warps=4, stages=3)
 # Where sums are scaled, each dot has sums of its own, which take registers.
-SCALED_TILES = TILES[0], TILES[1]._replace(places=64, min_places=16)
-# Short dots run better on single warps, which Hopper uses in a program with fewer than four.
-SHORT_DOT_TILES = Tile(16, 8, outputs=64, depth=128, warps=2, stages=3), SCALED_TILES[1]
+SCALED_TILES = TILES[0], Tile(64, 32, outputs=128, depth=128, warps=4, stages=3)
+# Groups under 128 make short dots. With fewer than four warps, Hopper runs those as other GPUs do, and sooner.
+SHORT_DOT_TILES = Tile(16, 8, outputs=64, depth=128, warps=2, stages=3), SCALED_TILES[1]._replace(depth=64)
 WAVE_BYTES = 256 << 20  # each wave costs each `run` three launches
 PROGRAMS = 2048  # enough to fill any GPU several times; more would only start and find no work
 ADDED_COLUMNS = 512  # at a time, by a program of `add_outputs`
