@@ -104,7 +104,7 @@ class GpuMemory(DeviceMemory):
         self._limit = held + min(self._asked - held, self._free() - SPARED_BYTES) // sharers
 
     def size(self, mapped: int) -> int:
-        unused = min(self._limit - self._held(mapped), self._free())
+        unused = min(self._limit - self._held(mapped), self._free() - SPARED_BYTES)
         return int(unused) + mapped + self.temporary_bytes() - MARGIN_BYTES
 
     def temporary_bytes(self) -> int:

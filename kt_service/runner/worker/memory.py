@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import cast
 
 import torch
@@ -141,16 +142,18 @@ def max_step_tokens(settings: Settings, config: ModelConfig) -> int:
     return min(settings.chunked_prefill_size, settings.max_running_requests * wanted_context(settings, config))
 
 
-def _shared_out(settings: Settings, costs: Costs, free: int) -> int:
-    """What steps and LoRA's slots get a share of. The embedding table's room goes to the context and the requests."""
-    return max(0, free - costs.table_bytes // settings.tp_size)
+def _table_room(settings: Settings, costs: Costs) -> int:
+    """What the embedding table leaves free goes to the context and the requests, and to no larger step or extra."""
+    return costs.table_bytes // settings.tp_size
 
 
 def fit_step(settings: Settings, config: ModelConfig, costs: Costs, free: int) -> Settings:
     """--chunked-prefill-size is an upper bound, and launch lines set it far above what a small GPU holds."""
     step_tokens = max_step_tokens(settings, config)
     min_tokens = max(MIN_STEP_TOKENS, settings.max_running_requests)
-    while step_tokens > min_tokens and costs.step_bytes(step_tokens) > STEP_SHARE * _shared_out(settings, costs, free):
+    while step_tokens > min_tokens and costs.step_bytes(step_tokens) > STEP_SHARE * (
+        free - _table_room(settings, costs)
+    ):
         step_tokens = max(min_tokens, step_tokens // 2)
         settings = replace(settings, chunked_prefill_size=step_tokens)
     return settings
@@ -169,28 +172,26 @@ def plan_with_adapters(
 
     `costs_with` takes the number of slots.
     """
-    slots = settings.max_loras_per_batch
+    slots, table = settings.max_loras_per_batch, _table_room(settings, costs_with(0))
+    flags = slots, settings.max_lora_rank
+    is_asked = bool(settings.adapters) or flags != (Settings.max_loras_per_batch, Settings.max_lora_rank)
     if slot_bytes:
-        flags = slots, settings.max_lora_rank
-        is_asked = bool(settings.adapters) or flags != (Settings.max_loras_per_batch, Settings.max_lora_rank)
-        share = ADAPTERS_SHARE * _shared_out(settings, costs_with(0), free if static is None else min(free, static))
+        share = ADAPTERS_SHARE * max(0, (free if static is None else min(free, static)) - table)
         fitting = int(share * (4 if is_asked else 1)) // slot_bytes
         slots = min(slots, max(0, fitting, is_asked or slot_bytes <= 2 * share))
 
-    def plan(slots: int) -> MemoryPlan:
-        size = slots * slot_bytes
+    def plan(settings: Settings, slots: int, less: int = 0) -> MemoryPlan:
+        size = slots * slot_bytes + less
         rest = plan_memory(settings, config, costs_with(slots), free - size, device_type, static and static - size)
-        return replace(
-            rest, adapter_slots=slots, pool_bytes=rest.pool_bytes and rest.pool_bytes + size, static_bytes=static
-        )
+        pool_bytes = rest.pool_bytes and rest.pool_bytes + size
+        return replace(rest, adapter_slots=slots, pool_bytes=pool_bytes, static_bytes=static)
 
-    for count in range(slots, 0, -1):
+    choices = [*((settings, count) for count in range(slots, -1, -1)), (replace(settings, disable_radix_cache=True), 0)]
+    for less, choice in product([0] if is_asked else [table, 0], choices):
         with suppress(StartError):
-            return plan(count)
-    with suppress(StartError):
-        return plan(0)
-    without_snapshots = replace(settings, disable_radix_cache=True)
-    return plan_memory(without_snapshots, config, costs_with(0), free, device_type, static)
+            plan(*choice, less)
+            return plan(*choice)
+    return plan(*choices[-1])  # which says what is lacking
 
 
 def plan_memory(

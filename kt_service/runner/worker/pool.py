@@ -4,7 +4,9 @@ A resident expert is a clean copy, so giving it up costs nothing but its hits.
 """
 
 import math
+import time
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
@@ -20,6 +22,7 @@ from kt_service.runner.worker.memory import LARGE_PIECE_BYTES, PIECE_BYTES, Memo
 MIN_RETURN_BYTES = 96 << 20  # less is not worth a pause
 # How long memory stays unused before it goes back. That doubles each time it is needed again too soon to have paid.
 PATIENCE_STEPS, MAX_PATIENCE_STEPS, PAYING_STEPS = 2, 256, 32
+LOOK_SECONDS = 1.0  # between two looks at what other programs have taken or freed
 PAGE_PATIENCE_STEPS = 48  # a decode takes a snapshot and drops one every 16 steps
 
 
@@ -89,6 +92,7 @@ class Pool:
         self._held: dict[Hashable, int] = dict.fromkeys(Use, 0)  # in the same order on every rank
         self._needs: dict[Hashable, Need] = {}
         self._steps = self.changes = 0
+        self._own_slots, self._looked_at = 0, -math.inf  # what this rank could afford, and when it last looked
         self._patience = PATIENCE_STEPS
         self._given_back_at: int | None = None
         self._staging: Resizable | None = None
@@ -131,7 +135,7 @@ class Pool:
                     lacking.append(use)
         if any(isinstance(use, Use) for use in lacking):  # pages grow whatever the pool does
             self._learn_patience()
-        if lacking:
+        if lacking or self._has_size_changed():
             self._order({use: max(held, self._needs[use].peak) for use, held in self._held.items()}, False)
 
     def poll(self) -> None:
@@ -152,6 +156,16 @@ class Pool:
     @property
     def _peaks(self) -> dict[Hashable, int]:
         return {use: need.peak for use, need in self._needs.items()}
+
+    def _has_size_changed(self) -> bool:
+        """Torch's headroom is only left free, so another program may take it."""
+        if not self._cache or time.monotonic() - self._looked_at < LOOK_SECONDS:
+            return False
+        self._looked_at = time.monotonic()
+        return (
+            abs(self._bank.bytes_for(self._slots_beside(self._held)) - self._bank.bytes_for(self._own_slots))
+            >= MIN_RETURN_BYTES
+        )
 
     def _learn_patience(self) -> None:
         if self._given_back_at is not None:
@@ -190,7 +204,8 @@ class Pool:
         if is_at_rest or self._memory.temporary_bytes() > sum(held[use] for use in IN_TORCH):
             self._memory.trim(is_at_rest)
         if cache := self._cache:
-            slots = min(self._group.gather(self._slots_beside(held)))
+            self._own_slots = self._slots_beside(held)
+            slots = min(self._group.gather(self._own_slots))
             if slots < cache.slots:
                 cache.resize(slots)
                 self._wait()
@@ -200,11 +215,22 @@ class Pool:
             if self._staging:
                 self._staging.resize(max(1, held[Use.STAGING] // 2))
             if slots > cache.slots:
-                self._bank.resize(slots)
-                cache.resize(slots)
+                self._grow(cache, slots)
         self._memory.cap_torch(self.mapped, held[Use.CUDA])
         self._held = held
         self.changes += 1
+
+    def _grow(self, cache: Resizable, slots: int) -> None:
+        """Another program may have been quicker, and nothing depends on more slots."""
+        has_grown = False
+        with suppress(torch.OutOfMemoryError):
+            self._bank.resize(slots)
+            has_grown = True
+        if all(self._group.gather(has_grown)):
+            cache.resize(slots)
+        else:
+            self._bank.resize(cache.slots)
+            self._own_slots = cache.slots
 
     def _slots_beside(self, held: Mapping[Hashable, int]) -> int:
         temporary = max(self._memory.temporary_bytes(), sum(held[use] for use in IN_TORCH))

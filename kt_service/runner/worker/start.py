@@ -217,6 +217,9 @@ def shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str]
         lines.append(f"memory allows {plan.cache.running} requests at once")
     if not (plan.cache.keeps_prefixes or asked.disable_radix_cache):
         lines.append("memory allows no prefix cache")
+    wants_experts = fitted.gpu_kernels == "triton" and asked.kt_num_gpu_experts is asked.kt_gpu_experts_ratio is None
+    if wants_experts and not (plan.pool_bytes or plan.experts.resident_slots):
+        lines.append("memory allows no resident experts")
     return lines
 
 

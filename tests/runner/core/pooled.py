@@ -13,6 +13,7 @@ from tests.support.simulated_gpu import gpu_loop
 
 OPTIONS = {"kt_num_gpu_experts": 1, "kt_gpu_prefill_token_threshold": 48, "chunked_prefill_size": 40}
 OPTIONS |= {"max_lora_rank": 20, "max_loras_per_batch": 2, "skip_server_warmup": True, "max_total_tokens": 512}
+OPTIONS |= {"gpu_pull_share": 0.5}
 STAGING_SLOTS = 2
 
 

@@ -131,7 +131,7 @@ def test_experts_that_come_back_after_a_weight_update_are_the_new_ones(gpu, fold
 
 def test_memory_changes_hands_across_a_killed_sidecar(gpu, folder, reference):
     options = OPTIONS | {"gpu_kernels": "triton", "max_running_requests": 4, "disable_radix_cache": True}
-    settings = Settings(model=str(folder), device="cuda" if gpu == "cuda" else "cpu", gpu_pull_share=0, **options)
+    settings = Settings(model=str(folder), device="cuda" if gpu == "cuda" else "cpu", **options)
     with ExitStack() as stack:
         stack.enter_context(pooled_plans(gpu))
         if gpu != "cuda":

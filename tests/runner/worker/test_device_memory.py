@@ -58,7 +58,7 @@ def test_other_programs_keep_some_room_and_what_they_take(card, gpu_memory):
     memory = opened(gpu_memory)
     assert memory.size(0) == 12 * GIB - SPARED_BYTES - MARGIN_BYTES
     card.others += 3 * GIB
-    assert memory.size(0) == 9 * GIB - MARGIN_BYTES
+    assert memory.size(0) == 9 * GIB - SPARED_BYTES - MARGIN_BYTES
 
 
 def test_a_driver_that_does_not_tell_gets_an_allowance_and_a_warning(card, capsys):

@@ -77,6 +77,16 @@ def test_the_prefix_cache_gives_way_to_a_model_that_would_not_start(config):
     assert [plan.cache.keeps_prefixes for plan in plans] == [False, True]
 
 
+def test_the_embedding_tables_room_goes_to_the_context_and_the_requests(config):
+    costs, settings = Costs({FULL: PAGE_TOKENS * MIB, STATE: 200 * MIB}, 4096), Settings(model="")
+    for free in range(GIB, 6 * GIB, GIB // 4):
+        on_gpu, in_ram = (
+            plan_with_adapters(settings, config, lambda _, c=c: c, GIB // 2, free + c.table_bytes, "cuda").cache
+            for c in (costs, replace(costs, table_bytes=GIB))
+        )
+        assert in_ram.tokens >= on_gpu.tokens and in_ram.running >= on_gpu.running
+
+
 def test_experts_share_a_pool_with_the_cache_and_the_streaming(plan):
     chosen = plan(20, "cuda", WITH_EXPERTS)
     assert chosen.context_length == 2048 < chosen.cache.tokens

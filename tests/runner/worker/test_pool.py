@@ -143,6 +143,34 @@ def test_the_cache_stays_between_its_first_piece_and_all():
     assert rig.slots == 10
 
 
+def test_experts_give_way_to_another_program_and_come_back(monkeypatch):
+    monkeypatch.setattr("kt_service.runner.worker.pool.LOOK_SECONDS", 0)
+    rig = Rig()
+    most = rig.slots
+    for size, slots in ((SIZE - 960 * MIB, most - 320), (SIZE, most)):
+        rig.allow(size, 1)
+        rig.pool.need(DECODE)
+        changes = rig.pool.changes
+        rig.pool.need(DECODE)
+        assert (rig.slots, rig.pool.changes) == (slots, changes)
+
+
+def test_the_cache_stays_as_it_is_where_the_gpu_refuses_more(monkeypatch):
+    rig = Rig()
+    rig.step(PROMPT)
+    bank, few = rig.regions[0], rig.slots
+    resize, mapped = bank.resize, bank.mapped
+
+    def refuse(size):
+        if size > mapped:
+            raise torch.OutOfMemoryError
+        resize(size)
+
+    monkeypatch.setattr(bank, "resize", refuse)
+    rig.step(count=PATIENCE_STEPS + 1)
+    assert rig.slots == few and rig.regions[-1].mapped == 32 * MIB
+
+
 def test_mem_fraction_static_bounds_all_but_temporary_tensors():
     rig = Rig(replace(PLAN, static_bytes=2048 * MIB))
     for needs in (DECODE, PROMPT, {STATE: 20}):
