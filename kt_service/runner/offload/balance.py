@@ -13,6 +13,8 @@ READINGS = 7  # whose median counts: few enough to follow a change within a prom
 # Of the copies that run beside the sidecar, the share that is started before the routing is known. It keeps PCIe busy
 # while the GPU computes on the last of a layer's experts, and while the host looks at the next routing.
 BLIND_SHARE = 0.5
+MIN_GAIN = 0.08  # of sharing. Streaming alone can copy whole layers, which is 5% faster than choosing experts
+HANDOFF_BYTES = 8  # of copies that each value of a row displaces: it leaves in BF16, and a kernel reads it back in FP32
 POPULARITY_DECAY = 0.5  # from one prompt to the next
 
 
@@ -64,7 +66,7 @@ def divide(sidecar: np.ndarray, fetched: int, pace: Pace, handoff: float) -> tup
     alone = max(fetched * pace.copy_alone, pace.gap) + len(sidecar) * pace.copy_alone
     copies = max(fetched * pace.copy_shared, pace.gap) + np.arange(len(sidecar)) * pace.copy_shared
     periods = np.maximum(pace.gap + sidecar[::-1].cumsum()[::-1], copies) + handoff
-    if len(periods) and periods[best := int(periods.argmin())] < alone:
+    if len(periods) and periods[best := int(periods.argmin())] < (1 - MIN_GAIN) * alone:
         return best, float(periods[best])
     return len(sidecar), alone
 
@@ -102,7 +104,7 @@ class Balance:
         busiest = np.argsort(-left, kind="stable")[: np.count_nonzero(left)]
         seconds = self.times.at(left[busiest])
         sidecar = self.slowdown.median() * seconds
-        handoff = pace.copy_alone * tokens * 4 * self._layout.hidden / self._layout.expert_bytes
+        handoff = pace.copy_alone * tokens * HANDOFF_BYTES * self._layout.hidden / self._layout.expert_bytes
         count, self._period = divide(sidecar if shares else sidecar + np.inf, len(fetched), pace, handoff)
         self._planned = float(seconds[count:].sum())
         return busiest[:count]

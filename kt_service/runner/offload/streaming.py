@@ -17,6 +17,7 @@ from kt_service.runner.offload.stream import Event, TimedEvent
 
 # From this many choices for each expert, so few go unchosen that waiting for the routing costs more than they do.
 FETCH_ALL_CHOICES = 128
+RETRY_LAYERS = 8  # with so many choices, a layer that sharing does not help is followed by this many that fetch all
 MIN_GROUPS = 4  # without another layer's copies to hide behind, a layer's computing overlaps its own
 NONE = np.empty(0, np.int64)
 
@@ -37,6 +38,7 @@ class StreamedDispatch:
         self._fetched, self._fetched_for = NONE, -1  # the experts that all ranks have fetched ahead, and their layer
         self._gap = Recent()  # from the end of one layer's experts to the start of the next one's
         self._ended: TimedEvent | None = None
+        self._shares_from = 0  # a layer
         # Copies are slower beside the sidecar, by how much depends on the prompt. Pinned and relayed layers differ.
         self._shared_copies: dict[bool, Recent] = {}
 
@@ -45,7 +47,7 @@ class StreamedDispatch:
             ids = ids | self.padding
         gpu, staging, stream = self.gpu, self.staging, self.staging.stream
         misses, absent = gpu.note_prompt(layer, ids), gpu.absent(layer)
-        takes_all = not self.shares and ids.numel() >= FETCH_ALL_CHOICES * gpu.experts
+        takes_all = self._takes_all(layer, ids)
         rest = np.setdiff1d(absent, self._fetched, assume_unique=True)
         if self._fetched_for != layer or len(rest) + len(self._fetched) > len(absent):
             staging.begin(layer)
@@ -57,7 +59,10 @@ class StreamedDispatch:
         work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
         self._posted = False
         if needs_routing:
-            rest = self._divide(layer, x, misses, routed, weights)
+            # The leader decides, since a near tie may fall the other way in another rank's routing.
+            division = self._divide(layer, x, misses, routed, weights) if gpu.group.leads else None
+            rest, self._posted = gpu.group.agree(division)
+            self._shares_from = 0 if self._posted else layer + 1 + RETRY_LAYERS
         if self._ended:
             self._gap.note_span(self._ended, stream.record_time())
         self._fetch(layer, rest, 1 if takes_all or self._fetches_some(layer) else MIN_GROUPS)
@@ -66,7 +71,7 @@ class StreamedDispatch:
         staging.run(work, gpu.resident)
         self._gpu_sums: Tensor | None = work.finish()
         if layer + 1 < gpu.grouped.layout.layers:
-            self._fetch_ahead(layer + 1, takes_all)
+            self._fetch_ahead(layer + 1, self._takes_all(layer + 1, ids))
 
     def wait(self) -> Tensor:
         sums, self._gpu_sums = self._gpu_sums, None
@@ -76,20 +81,21 @@ class StreamedDispatch:
         self._ended = self.staging.stream.record_time()
         return sums
 
-    def _divide(self, layer: int, x: Tensor, misses: Tensor, routed: Event, weights: Tensor) -> np.ndarray:
-        """Hands the sidecar its share of the misses, once they are on the host. Gives the experts still to be copied.
+    def _takes_all(self, layer: int, ids: Tensor) -> bool:
+        may_share = self.shares and layer >= self._shares_from
+        return not may_share and ids.numel() >= FETCH_ALL_CHOICES * self.gpu.experts
 
-        The leader decides, since a near tie may fall the other way in another rank's routing.
+    def _divide(self, layer: int, x: Tensor, misses: Tensor, routed: Event, weights: Tensor) -> tuple[np.ndarray, bool]:
+        """Hands the sidecar its share of the misses, once they are on the host.
+
+        Gives the experts that are still to be copied, and whether the sidecar got any.
         """
-        group, ids = self.gpu.group, misses.numpy().ravel()
-        if not group.leads:
-            return group.agree(None)
-        pace = self._pace(layer)
+        ids, pace = misses.numpy().ravel(), self._pace(layer)
         routed.synchronize()  # from here to the hand-off, the sidecar waits for the host
         places = np.add(ids, 1, dtype=np.intp)
         rows = np.bincount(places, minlength=self.gpu.experts + 1)[1:]
         if not self.balance:
-            return group.agree(np.flatnonzero(rows))
+            return np.flatnonzero(rows), False
         self.balance.note_sidecar(*self.link.tally[:2].tolist())
         copied = self.balance.choose(layer, rows, self._fetched, len(x), pace, self.shares)
         rows[copied] = rows[self._fetched] = 0
@@ -98,14 +104,13 @@ class StreamedDispatch:
             id_at[left + 1] = left
             id_at.take(places, out=ids, mode="clip")
             self.link.submit(layer, x, misses, weights, self.slots, always=True)
-            self._posted = True
-        return group.agree(np.sort(copied))
+        return np.sort(copied), len(left) > 0
 
     def _fetch_ahead(self, layer: int, takes_all: bool) -> None:
         group, staging = self.gpu.group, self.staging
         experts = self.gpu.absent(layer) if takes_all else NONE
-        if not takes_all and self.balance and self._fetches_some(layer):
-            if group.leads:
+        if not takes_all and self.balance:
+            if group.leads and self._fetches_some(layer):  # ranks may have pinned different layers
                 room = 2 * staging.slots * group.size
                 experts = np.sort(self.balance.ahead(layer, self.gpu.absent(layer), self._pace(layer), room))
             experts = group.agree(experts)

@@ -11,13 +11,15 @@ import torch
 from kt_service.runner.kernels.experts import ExpertShapes
 from kt_service.runner.offload.balance import READINGS, Recent, SidecarTimes
 from kt_service.runner.offload.link import ExpertLink
+from kt_service.runner.offload.pulling import MAX_CHOICES
 from kt_service.runner.offload.staging import Staging
 from kt_service.runner.offload.stream import Stream
 
 MIN_TOKENS = 16
 # Of the sidecar's time for a layer. A shared layer takes a server's core 2.5 ms to divide and launch, and real routing
 # leaves the sidecar less than uniform routing does.
-MIN_SHARED_SECONDS = 4e-3
+MIN_SHARED_SECONDS = 3e-3
+PULLED_GAIN = 1.35  # a step that is small enough to pull experts has some of PCIe's help without sharing
 TRIAL_BYTES = 128 << 20  # of experts in one trial
 TRIALS = 3
 TRIAL_ROWS = (1, 4, 8, 16, 32, 64, 128, 256)  # for each expert
@@ -57,6 +59,7 @@ class MeasuredSwitch:
         self._sidecar = np.maximum.accumulate(chosen * times.at(at_once * top_k / chosen) * tokens / at_once)
         self._copies = chosen * copy_seconds
         self._crossing = int(tokens[self._sidecar <= self._copies][-1]) + 1
+        self._unshared = self._sidecar / np.where(tokens * top_k <= MAX_CHOICES * experts, PULLED_GAIN, 1)
 
     @property
     def point(self) -> int | None:
@@ -72,7 +75,7 @@ class MeasuredSwitch:
 
     def _shares_from(self) -> int:
         load = self._load()
-        return max(MIN_TOKENS, int(self._sidecar.searchsorted(MIN_SHARED_SECONDS / load if load else math.inf)))
+        return max(MIN_TOKENS, int(self._unshared.searchsorted(MIN_SHARED_SECONDS / load if load else math.inf)))
 
 
 Switch = Threshold | MeasuredSwitch

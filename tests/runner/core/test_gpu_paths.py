@@ -16,13 +16,16 @@ from kt_service.common.records import Request, SamplingParams
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.side_stream import IN_ORDER
+from kt_service.runner.offload import streaming
 from kt_service.runner.offload.pulling import best_share
+from kt_service.runner.offload.switch import Threshold
 from kt_service.runner.scheduler import pace
 from kt_service.runner.worker import memory
 from kt_service.runner.worker.graphs import DecodeGraphs
 from kt_service.runner.worker.runner import Runner
 from tests.runner.lora.mixed import load_all, taking
 from tests.support.adapters import random_lora
+from tests.support.balance import even_balance
 from tests.support.checkpoints import write_random_checkpoint
 from tests.support.loops import complete, running_loop
 from tests.support.parity import MODES, RANDOM_BOUND, Reference, make_reference, random_texts
@@ -226,6 +229,29 @@ def test_a_short_prompt_moves_only_the_experts_that_it_chose(gpu, tmp_path):
     with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=2) as core:
         complete(core, request(prompt=[1, 2], max_tokens=1))
         assert LAYERS <= core.runner.executors.streamed_experts <= 2 * LAYERS
+
+
+@every_gpu
+@pytest.mark.long
+def test_layers_fetch_everything_for_a_while_after_one_that_sharing_did_not_help(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "FETCH_ALL_CHOICES", 1)
+    monkeypatch.setattr(streaming, "RETRY_LAYERS", 2)
+    folder = write_random_checkpoint(tmp_path / "model", "qwen3_moe", num_hidden_layers=6)
+    reference = make_reference(folder, random_texts((40,)))
+    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=16) as core:
+        executors, divided = core.runner.executors, []
+        executors.balance = balance = even_balance(executors.link.layout)
+        choose = balance.choose
+
+        def share_from_layer_3(layer, *arguments):
+            divided.append(layer)
+            return choose(layer, *arguments[:-1], layer >= 3)
+
+        monkeypatch.setattr(balance, "choose", share_from_layer_3)
+        monkeypatch.setattr(Threshold, "streamed_share", lambda switch, tokens: 0.5)
+        calls = core.experts.stats()["calls"]
+        assert_parity(core, reference, ["prefill alone"])
+        assert divided == [0, 3, 4, 5] and core.experts.stats()["calls"] == calls + 3
 
 
 @every_gpu

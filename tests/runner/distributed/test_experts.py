@@ -115,6 +115,13 @@ class TestFourRanks:
         assert reference.ratio(loop, "prefill batched") <= RANDOM_BOUND
         assert (executors.streamed_experts > moved, loop.experts.stats()["calls"] > calls) == (share > 0, share < 1)
 
+    def test_the_ranks_may_have_pinned_different_layers(self, loop, reference, monkeypatch):
+        executors = loop.runner.executors
+        monkeypatch.setattr(executors, "switch", Threshold(16))
+        monkeypatch.setattr(executors.staging.copier, "pinned_layers", 1)
+        monkeypatch.setattr(executors, "balance", even_balance(executors.link.layout))
+        assert reference.ratio(loop, "prefill alone") <= RANDOM_BOUND
+
     @pytest.mark.parametrize("aborted", [["a"], ["a", "b"]])
     def test_a_long_prefill_yields_to_decodes_and_loses_requests(self, loop, monkeypatch, aborted):
         monkeypatch.setattr(pace, "LONGEST_GAP_SECONDS", 0)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kt_service.runner.offload.balance import Balance, Pace, Recent, SidecarTimes, divide
+from kt_service.runner.offload.balance import MIN_GAIN, Balance, Pace, Recent, SidecarTimes, divide
 
 LAYERS, EXPERTS, TOP_K = 24, 128, 8
 LAYOUT = SimpleNamespace(layers=LAYERS, experts=EXPERTS, hidden=2048, expert_bytes=2_654_208)
@@ -24,7 +24,8 @@ def test_the_division_is_the_best_of_all():
             for copy in [alone if all(taken) else shared]
         }
         count, period = divide(sidecar, fetched, Pace(alone, shared, gap), handoff)
-        assert period == pytest.approx(min(periods.values()))
+        best, unshared = min(periods.values()), periods[(True,) * len(sidecar)]
+        assert period == pytest.approx(best if best < (1 - MIN_GAIN) * unshared else unshared)
         assert period == pytest.approx(periods[tuple(np.arange(len(sidecar)) < count)])
 
 

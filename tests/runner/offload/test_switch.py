@@ -24,6 +24,11 @@ def test_both_sides_share_a_step_that_the_mailbox_holds():
     assert switch.streamed_share(STEP_TOKENS) == pytest.approx(320 / 370)
 
 
+def test_a_step_that_can_pull_is_shared_later():
+    switch = switch_of(50e-6, lambda: 1.1 * MIN_SHARED_SECONDS / (EXPERTS * 20e-6))
+    assert switch.streamed_share(128) == 0 < switch.streamed_share(129)
+
+
 def test_streaming_that_never_wins_has_no_switch_point():
     switch = switch_of(1)
     assert switch.point is None and switch.streamed_share(STEP_TOKENS) < 0.001
