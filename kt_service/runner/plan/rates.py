@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.offload.balance import SidecarTimes
+from kt_service.runner.offload.balance import HANDOFF_BYTES, SidecarTimes
 from kt_service.runner.offload.pulling import best_share
 from kt_service.runner.offload.streaming import FETCH_ALL_CHOICES
 from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold
@@ -121,7 +121,8 @@ class Forecast:
             return gap + max(copies, on_gpu)
         if share < 1:  # PCIe works all the time, and the sidecar between the gaps
             sidecar += PULL_COST * self._reading_seconds(tokens) * (1 - self.budget.resident_share)
-            copies = min(copies, copies * (sidecar + gap) / (sidecar + copies))
+            handoff = tokens * HANDOFF_BYTES * config.hidden_size / self.budget.outline.layout.expert_bytes
+            copies = min(copies, copies * (sidecar + gap) / (sidecar + copies) + handoff * self._expert_copy_seconds)
         return max(copies, gap + on_gpu)
 
     def _sidecar_seconds(self, tokens: int) -> float:
