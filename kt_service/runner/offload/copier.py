@@ -45,7 +45,7 @@ class Copier(ABC):
         self._by_slice = np.stack(np.broadcast_arrays(*fields), -1)
         pitch = np.diff(offsets, append=self.layout.layer_bytes)[0]
         self._equal_slices = np.count_nonzero(sizes == sizes[0]) if pitch <= MAX_PITCH else 1  # the last may differ
-        equal_run = offsets[0], 0, sizes[0], self._equal_slices, pitch, sizes[0]
+        equal_run = np.array([offsets[0], 0, sizes[0], self._equal_slices, pitch, sizes[0]])
         self._by_expert = np.vstack([equal_run, self._by_slice[self._equal_slices :]])
 
     def reaches(self, layer: int) -> bool:
