@@ -108,7 +108,7 @@ def sample(logits: Tensor, sequences: list[Sequence], kernels: TorchBackend) -> 
 def warm_up_sampling(logits: Tensor, kernels: TorchBackend) -> None:
     """Compiles the kernels that draw and score: for greedy rows, plain ones, limited ones and a mix."""
     vocabulary = logits.shape[1]
-    greedy, plain, limited = Draw(0, vocabulary, 1, 0, 0), Draw(1, vocabulary, 1, 0, 0), Draw(1, 1, 1, 0, 0)
+    greedy, plain, limited = Draw(0, vocabulary, 1, 0, 0), Draw(1, vocabulary, 1, 0, 0), Draw(1, 2, 1, 0, 0)
     for draws in ([greedy, limited], [greedy], [plain], [limited]):
         tokens = kernels.operation(draw_tokens)(logits[:1].repeat(len(draws), 1), draws)
     kernels.operation(logprobs_of)(logits[:1], tokens[:, None])

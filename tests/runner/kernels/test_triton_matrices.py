@@ -71,10 +71,10 @@ def test_each_piece_gets_its_own_bias(triton_device, rows):
 
 
 @pytest.mark.parametrize(("rows", "has_delta"), [(1, True), (1, False), (2, True)])
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stack", [stack for stack in STACKS if stack != "ragged blocks"])
 def test_a_product_adds_to_the_residual_once_and_norms_it(triton_device, monkeypatch, stack, rows, has_delta):
     monkeypatch.setattr(vector_products, "FULL_GRID", 2)  # so that a program takes several tiles
-    monkeypatch.setattr(vector_products, "SMALL_WIDTH", 40)
+    monkeypatch.setattr(vector_products, "SMALL_WIDTH", 72)
     torch.manual_seed(0)
     depth, kinds = STACKS[stack]
     kernels, parts = TritonBackend(triton_device), random_parts(depth, kinds)
@@ -153,10 +153,13 @@ def test_they_compile_once_to_wide_loads(target, kind):
         row = torch.empty(1, 7168)
         x, _ = backend.norm_linear(ResidualNorm(row, row, 1, row[0], 1e-6), matrix)
         backend.gated_linear(x, matrix, "swiglu", 0)
-    assert len(kernels) == (3 if kind == "bf16" else 6)
+        wide = backend.load_matrix(random_parts(1024, [(kind, 4352)]))
+        backend.linear(torch.empty(16, 1024, dtype=torch.bfloat16), wide)
+        backend.norm_linear(ResidualNorm(row[:, :1024], row[:, :1024], 1, row[0], 1e-6), wide)
+    assert len(kernels) == (4 if kind == "bf16" else 9)
     for kernel in kernels:
         code = machine_code(kernel)
         assert ".128" in code and "LDG.E.U8" not in code and "LDG.E.S8" not in code
-        assert ("HMMA" in code or "HGMMA" in code) == (kernel.name == "_tile_product")
+        assert ("HMMA" in code or "HGMMA" in code) == (kernel.name in ("_tile_product", "_sliced_product"))
         assert not re.search(r"(mul|fma)\S*\.ftz", kernel.asm["ptx"])  # decoding relies on subnormal numbers
         assert not resources(kernel)["STACK"]

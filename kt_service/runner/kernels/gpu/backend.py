@@ -82,7 +82,7 @@ class TritonBackend(TorchBackend):
     def norm_linear(
         self, norm: ResidualNorm, matrix: StackedMatrix, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        if len(norm.residual) > 1 or not suits_norm(*shape_of(matrix[0])):
+        if len(norm.residual) > 1 or not suits_norm(matrix[0]):
             return super().norm_linear(norm, matrix, bias)
         out = _new_product(norm.residual, matrix)
         first, *others = _by_piece(matrix, bias, out)

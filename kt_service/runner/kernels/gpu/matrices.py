@@ -81,21 +81,15 @@ def tile_product(x: Tensor, matrix: Fp8Matrix, out: Tensor | None = None) -> Ten
     rows, width = len(x), len(matrix.codes)
     if out is None:
         out = torch.empty(rows, width, dtype=torch.float32, device=x.device)
-    block_rows, block_width = (16, 32) if rows <= 32 else (64, 64)
-    _tile_product[triton.cdiv(rows, block_rows), triton.cdiv(width, block_width)](
-        x.contiguous(),
-        matrix.codes,
-        matrix.scales,
-        out,
-        out.stride(0),
-        rows,
-        width,
-        **matrix.layout,
-        GROUPS=x.shape[1] // matrix.codes.shape[1],
-        BLOCK_ROWS=block_rows,
-        BLOCK_WIDTH=block_width,
-        num_stages=4 if block_rows == 16 else 3,
-    )
+    arguments = x.contiguous(), matrix.codes, matrix.scales, out, out.stride(0), rows, width
+    layout = matrix.layout | {"GROUPS": x.shape[1] // matrix.codes.shape[1]}
+    if rows <= 32:
+        columns = 16 if width <= 4096 else 32
+        grid = triton.cdiv(rows, 16), triton.cdiv(width, columns)
+        _sliced_product[grid](*arguments, **layout, SLICES=4, BLOCK_ROWS=16, BLOCK_WIDTH=columns, num_stages=3)
+    else:
+        grid = triton.cdiv(rows, 64), triton.cdiv(width, 64)
+        _tile_product[grid](*arguments, **layout, BLOCK_ROWS=64, BLOCK_WIDTH=64, num_stages=3)
     return out
 
 
@@ -182,6 +176,40 @@ def _tile_product(
         factors = load_scales(scales, columns, start, columns < width, SCALE_ROWS, SCALE_WIDTH)
         sums += tl.dot(e4m3_to_bf16(block), inputs) * factors
     tl.store(out + tokens * out_stride + columns, sums, (tokens < rows) & (columns < width))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _sliced_product(
+    x,
+    codes,
+    scales,
+    out,
+    out_stride,
+    rows,
+    width,
+    DEPTH: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SLICES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+):
+    """With few rows, a tile is too small to share among warps, so each takes its own slices of the depth."""
+    if GROUPS > 1:
+        x += tl.program_id(1) * BLOCK_WIDTH * GROUPS // width * DEPTH
+    tokens = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[None, None, :]
+    columns = (tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH))[None, :, None]
+    within = tl.arange(0, SCALE_DEPTH)
+    sums = tl.zeros((SLICES, BLOCK_WIDTH, BLOCK_ROWS), tl.float32)
+    for start in range(0, DEPTH, SLICES * SCALE_DEPTH):
+        starts = start + SCALE_DEPTH * tl.arange(0, SLICES)[:, None, None]
+        along, down = starts + within[None, None, :], starts + within[None, :, None]
+        block = tl.load(codes + columns.to(tl.int64) * DEPTH + along, (columns < width) & (along < DEPTH), 0)
+        inputs = tl.load(x + tokens * GROUPS * DEPTH + down, (tokens < rows) & (down < DEPTH), 0.0)
+        factors = load_scales(scales, columns, starts, columns < width, SCALE_ROWS, SCALE_WIDTH)
+        sums += tl.dot(e4m3_to_bf16(block), inputs) * factors
+    tl.store(out + tokens * out_stride + columns, tl.sum(sums, 0, keep_dims=True), (tokens < rows) & (columns < width))
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids"])

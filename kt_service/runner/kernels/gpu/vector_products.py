@@ -38,25 +38,25 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(width: int, depth: int, weight_bytes: int) -> Tiling:
-    dividing = next((size for size in (2048, 1024, 512) if depth % size == 0), 1024)
+    dividing = next((size for size in (2048, 1024, 512) if depth % size == 0), 1024 if depth > 2048 else 2048)
     block_depth = min(dividing, max(FP8_BLOCK, triton.next_power_of_2(depth)))
     columns = min(TILE_BYTES // (block_depth * weight_bytes), _columns_for(width, FULL_GRID))
-    return Tiling(columns, block_depth, 4 if block_depth > 512 else 2)
+    return Tiling(min(columns, 4), block_depth, 4) if block_depth > 512 else Tiling(columns, block_depth, 2)
 
 
-def suits_norm(width: int, depth: int) -> bool:
-    """Each program keeps the whole input in its registers. With a long one, that costs more than the norm's launch."""
-    return depth <= (8192 if width <= SMALL_WIDTH else 2048)
+def suits_norm(matrix: DeviceMatrix) -> bool:
+    """Each program computes the norm for itself. With long rows, or FP8's work, that costs more than a launch."""
+    width, depth = shape_of(matrix)
+    return depth <= 8192 if width <= SMALL_WIDTH else depth <= 2048 and weight_bytes_of(matrix) == 2
 
 
-def choose_norm_tiling(width: int, depth: int, weight_bytes: int) -> Tiling:
+def choose_norm_tiling(width: int, depth: int) -> Tiling:
     """Every program reads the norm's inputs, so it takes several tiles of whole rows unless the matrix is small."""
     block_depth = max(FP8_BLOCK, triton.next_power_of_2(depth))
     if width <= SMALL_WIDTH:
         return Tiling(_columns_for(width, FULL_GRID // 2), block_depth, 8 if block_depth <= 4096 else 16)
-    columns = min(16, TILE_BYTES // (block_depth * weight_bytes))
-    warps, tiles = (4, 4) if weight_bytes == 2 else (2, 8)
-    return Tiling(columns, block_depth, warps, min(tiles, triton.cdiv(width, columns * FULL_GRID)))
+    columns = min(16, TILE_BYTES // (2 * block_depth))
+    return Tiling(columns, block_depth, 4, min(4, triton.cdiv(width, columns * FULL_GRID)))
 
 
 def _columns_for(width: int, programs: int) -> int:
@@ -82,7 +82,7 @@ def _launch(
 ) -> Tensor:
     rows, depth = shape_of(matrix)
     tiling = choose_tiling(rows, depth, weight_bytes_of(matrix))
-    columns = max(min(2, tiling.columns), tiling.columns // 2) if activation else tiling.columns
+    columns = min(tiling.columns, 4) if activation else tiling.columns  # it reads each column in two matrices
     _vector_product[(triton.cdiv(out.shape[1], columns),)](
         x.contiguous(),
         bias=bias,
@@ -105,7 +105,7 @@ def norm_vector_product(
 ) -> Tensor:
     """Does the add and the norm too, and returns the norm's BF16 row. `arrivals` is an int32 zero, and is left so."""
     width, depth = shape_of(matrix)
-    tiling = choose_norm_tiling(width, depth, weight_bytes_of(matrix))
+    tiling = choose_norm_tiling(width, depth)
     x = torch.empty(1, depth, dtype=torch.bfloat16, device=out.device)
     assert norm.residual.stride(1) == 1
     _norm_vector_product[(triton.cdiv(width, tiling.columns * tiling.tiles),)](
