@@ -201,6 +201,16 @@ def test_on_triton_kernels(triton_device, encoding, activation):
         check(TritonBackend(triton_device), encoding, *activation, mixture)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("adapted", [False, True], ids=["base", "adapted"])
+def test_on_triton_vectors(triton_device, adapted, monkeypatch):
+    """A step here has too many rows to run as vectors by itself. The kernels' tests take the other formats."""
+    kernels = TritonBackend(triton_device)
+    monkeypatch.setattr(kernels.operation(GroupedExperts), "vector_rows", 100)
+    for mixture in MIXTURES if triton_device.type == "cuda" else ["all three"]:
+        check(kernels, Encoding("int4"), "gpt_oss", 0.9, mixture, adapted)
+
+
 def adapted_triton_cases():
     """The interpreter is slow, so it takes each format and each activation once, and a GPU takes every pair."""
     for (e, encoding), (a, activation) in product(enumerate(ENCODINGS + OTHER_INT4), enumerate(ACTIVATIONS)):
