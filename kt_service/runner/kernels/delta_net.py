@@ -1,4 +1,4 @@
-"""GatedDeltaNet's operations, and the output gate of the attention layers that alternate with it.
+"""GatedDeltaNet: a short convolution, the gated delta rule, and a gated norm.
 
 The recurrence is all in FP32. A sequence has one page, which is never read when it is at position 0.
 """
@@ -27,6 +27,11 @@ class DeltaNetWeights:
     biases: Tensor  # [value_heads]
     norm: Tensor  # [value_dim]
     eps: float
+
+
+def row_bytes(width: int) -> int:
+    """Bounds a token's x, of that width, and the temporaries that `gated_delta_net` makes of it."""
+    return 16 * width
 
 
 def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor) -> Tensor:
@@ -107,8 +112,3 @@ def _advance_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Te
     out = (q @ state).mul_(since_start).baddbmm_((q @ k.mT).mul_(between), writes)
     state.mul_(since_start[:, -1:]).baddbmm_((until_end * k).mT, writes)
     return out
-
-
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """x is BF16 and gate FP32, both [tokens, width]."""
-    return gate.sigmoid().mul_(x).bfloat16()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
-from kt_service.runner.kernels.delta_net import DeltaNetWeights, gated_delta_net
+from kt_service.runner.kernels.delta_net import DeltaNetWeights, gated_delta_net, row_bytes
 from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.scheduler.groups import STATE
@@ -26,7 +26,8 @@ class GatedDeltaNet(Mixer):
         self._recent = Cache(STATE, config.taps, config.channels, dtype=torch.float32)
         self._states = Cache(STATE, config.value_heads, config.key_dim, config.value_dim, dtype=torch.float32)
         super().__init__(load.kernels.device, self._recent, self._states)
-        self.row_bytes = 16 * (config.channels + config.value_width)
+        width = config.channels + config.value_width + 2 * config.value_heads
+        self.row_bytes = load.kernels.operation(row_bytes)(width) + 4 * load.config.hidden_size
 
     def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         projected = self._in(x, batch.lora_slots)

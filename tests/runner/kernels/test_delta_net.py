@@ -12,6 +12,7 @@ from kt_service.runner.kernels import delta_net as reference
 from kt_service.runner.kernels.gpu import delta_net as gpu
 from kt_service.runner.scheduler.groups import SPARE_PAGE
 from tests.runner.kernels.batches import batch_of
+from tests.runner.kernels.peak_bytes import PeakBytes
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
 
 RAGGED = DeltaNetConfig(key_heads=2, key_dim=24, value_heads=4, value_dim=40, taps=4)
@@ -137,6 +138,17 @@ def test_in_triton_at_the_published_size(case):
     assert largest_error(gpu, torch.device("cuda"), replace(case, taps=4), PUBLISHED, [{1: 700, 2: 5}, *STEPS]) < FP16
 
 
+@pytest.mark.parametrize("kernels", [reference, gpu], ids=["torch", "triton"])
+def test_a_prefill_stays_within_the_bytes_of_its_rows(kernels, monkeypatch):
+    monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *args, **options: None)
+    net = replace(PUBLISHED, key_heads=2, value_heads=4)
+    weights, inputs = random_layer(net, Case(), [{1: 512}])
+    recent, states = torch.empty(2, 4, net.channels), torch.empty(2, net.value_heads, net.key_dim, net.value_dim)
+    with PeakBytes() as used:
+        kernels.gated_delta_net(inputs[1].clone(), weights, state_batch([range(512)], [1], CPU), recent, states)
+    assert 0.5 < used.peak / (512 * kernels.row_bytes(inputs[1].shape[1])) <= 1
+
+
 @every_target
 def test_a_decode_spills_no_registers_and_a_prefill_uses_tensor_cores(target):
     net = PUBLISHED
@@ -146,5 +158,5 @@ def test_a_decode_spills_no_registers_and_a_prefill_uses_tensor_cores(target):
         for rows in (1, 100):
             gpu.gated_delta_net(inputs[1][:rows], weights, state_batch([range(rows)], [1], CPU), recent, states)
     spills = [resources(kernel)["STACK"] for kernel in kernels]
-    assert len(spills) == 5 and spills[0] == 0 and max(spills) <= 32
-    assert all("MMA" in machine_code(kernel) for kernel in kernels[2:4])
+    assert len(spills) == 6 and spills[0] == 0 and max(spills) <= 32
+    assert all("MMA" in machine_code(kernel) for kernel in kernels[3:5])

@@ -1,4 +1,4 @@
-"""GatedDeltaNet, and the output gate of the attention layers that alternate with it.
+"""GatedDeltaNet on Triton.
 
 A decode step is one launch, in FP32 throughout. A prefill convolves, solves every chunk's triangular system at once,
 walks each sequence's chunks with the state in registers, and normalises. Its products read FP16 and sum in FP32, so the
@@ -24,6 +24,10 @@ COLUMNS = 64  # of a head's state, for each program of a prefill: they do not de
 CONVOLVED_TOKENS = 16  # by one program
 GATED_ITEMS = 1024  # values of a gate, for each program
 TUNE = {"columns": 32, "decode": 4, "regs": 255, "conv": 1, "solve": 1, "walk": 4, "stages": 2}
+
+
+def row_bytes(width: int) -> int:
+    return 8 * width
 
 
 def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor) -> Tensor:
@@ -277,21 +281,3 @@ def _gate_heads(x, gate, gate_stride, norm, eps, out, HEADS: tl.constexpr, DIM: 
     gains = tl.load(norm + lanes, lanes < DIM, 0.0) * _silu(gates)
     result = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps) * gains
     tl.store(out + (token * HEADS + heads) * DIM + lanes, result, (heads < HEADS) & (lanes < DIM))
-
-
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    tokens, width = x.shape
-    out = x.new_empty(tokens, width)
-    _sigmoid_gate[tokens, triton.cdiv(width, GATED_ITEMS)](
-        x, x.stride(0), gate, gate.stride(0), out, width, GATED_ITEMS
-    )
-    return out
-
-
-@triton.jit
-def _sigmoid_gate(x, x_stride, gate, gate_stride, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live = columns < WIDTH
-    values = tl.load(x + token * x_stride + columns, live).to(tl.float32)
-    values *= tl.sigmoid(tl.load(gate + token * gate_stride + columns, live))
-    tl.store(out + token * WIDTH + columns, values.to(tl.bfloat16), live)
