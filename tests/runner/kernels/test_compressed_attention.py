@@ -75,6 +75,13 @@ def test_a_hyper_connection(device, rows, rounds):
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("normalises", [True, False])
+def test_rope_on_heads(device, normalises):
+    norm = Norm(torch.randn(DIM), 0.1) if normalises else None
+    arguments = columns(3, 35 * DIM).unflatten(1, (35, DIM)), norm, random_angles(3, ROPE)
+    torch.testing.assert_close(gpu_compressor.rope_heads(*arguments), compressor.rope_heads(*arguments), **BF16)
+
+
 def test_caching_rows(device):
     ours = random_entries([(14, 18), (0, 1)], 1, 16)
     theirs = replace(ours, pages=ours.pages.clone())

@@ -21,7 +21,7 @@ from tests.runner.kernels.triton_harness import compiled_for, every_target, reso
 from tests.support.reference import assert_close, random_matrix
 
 SMALL = MLAShape(heads=3, rank=160, nope=40, rope=12, value=56)
-TWO_GROUPS = MLAShape(heads=18, rank=48, nope=24, rope=8, value=16)
+TWO_GROUPS = MLAShape(heads=34, rank=48, nope=24, rope=8, value=16)
 V3 = MLAShape(heads=128, rank=512, nope=128, rope=64, value=128)
 SCALE, MAGNITUDE = 0.3, 1.1
 # Rows and context length of each sequence.

@@ -56,8 +56,8 @@ def scattered_step(starts, ends, kv_heads, dim, window=0):
     return batch_of(table, starts, ends), cache
 
 
-def check_attention(kernels, heads, scoring, batch, cache):
-    q = torch.randn(len(batch.cache_slots), heads, cache.keys.shape[2]).bfloat16().float()
+def check_attention(kernels, heads, scoring, batch, cache, mean=0):
+    q = (torch.randn(len(batch.cache_slots), heads, cache.keys.shape[2]) + mean).bfloat16().float()
     ours = kernels.attention(*(moved(x, kernels.device) for x in (q, scoring, batch, cache))).cpu().float()
     theirs = TORCH.attention(q, scoring, batch, cache).float()
     # Each weight is rounded to BF16, and each of the two results.
@@ -159,6 +159,37 @@ def test_splits_are_joined_by_their_totals(kernels, splits):
     torch.testing.assert_close(out.cpu(), exact.float())
 
 
+@pytest.mark.parametrize("full_grid", [1, 2])
+@pytest.mark.parametrize("lead", [25, 80, 1000], ids=["large weights", "near overflow", "overflow"])
+def test_early_keys_that_score_far_above_a_prompts_own(kernels, monkeypatch, lead, full_grid):
+    monkeypatch.setattr(prefill_attention, "FULL_GRID", full_grid)
+    batch, cache = scattered_step((400,), (409,), 1, 16)
+    cache.keys[batch.page_table[0, 1]] += lead / 16
+    check_attention(kernels, 3, AttentionScoring(0.25, sinks=torch.randn(3)), batch, cache, mean=4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("shared_bytes", [None, 0], ids=["own tiles", "small tiles"])
+def test_a_long_prompt_at_the_published_sizes(monkeypatch, dim, shared_bytes):
+    if shared_bytes is not None:
+        monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: shared_bytes)
+    torch.manual_seed(0)
+    batch, cache = scattered_step((300,), (1001,), 2, dim)
+    check_attention(TritonBackend(torch.device("cuda")), 16, AttentionScoring(2 / dim**0.5), batch, cache)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dim", [128, 256])
+def test_the_tiles_of_a_large_gpu_compile(monkeypatch, dim):
+    monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: prefill_attention.LARGE_SHARED_BYTES)
+    monkeypatch.setattr("tests.runner.kernels.triton_harness.SHARED_BYTES", 227 * 1024)
+    batch, q = batch_of(torch.zeros(1, 128), [0], [2048]), torch.empty(2048, 16, dim)
+    with compiled_for(90) as kernels:
+        prefill_attention.prefill_attention(q, AttentionScoring(0.1), batch, poisoned_cache(2, dim))
+    assert "HGMMA" in machine_code(kernels[0])
+
+
 @pytest.mark.long
 def test_more_sequences_than_one_search_covers(kernels):
     cache = KVPages(*torch.randn(2, 132, 1, 16, 16).bfloat16())
@@ -203,4 +234,5 @@ def test_they_compile_once_to_wide_loads_and_tensor_cores(target, heads, kv_head
     for kernel in kernels[::3]:
         code = machine_code(kernel)
         assert ("HMMA" in code or "HGMMA" in code) and "LDGSTS.E.BYPASS.128" in code and "LDG.E.U16" not in code
-    assert not any(resources(kernel)["STACK"] for kernel in kernels)
+    *others, prompts = (resources(kernel)["STACK"] for kernel in kernels)
+    assert not any(others) and prompts <= 256  # a few values that wait outside its loops

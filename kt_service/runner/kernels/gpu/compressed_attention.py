@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
 from kt_service.runner.kernels.compressor import Entries, Norm
-from kt_service.runner.kernels.gpu.compressor import find_entries, max_visible, normalised, rotated, sequence_of
+from kt_service.runner.kernels.gpu.compressor import entry_starts, max_visible, rope_heads, rotated, sequence_of
 from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, shape_of, tile_product
 from kt_service.runner.kernels.gpu.rows import block_of, ordered_bits
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
@@ -22,9 +22,9 @@ MIN_RANK = tl.constexpr(-(1 << 31))
 PROGRAMS = 256  # with fewer tokens than give this many, a token's entries are split among several
 MAX_SPLITS = 32
 MERGED_ITEMS = 4096  # by one program
-BLOCK_HEADS = tl.constexpr(16)
+PROGRAM_HEADS = 16
 BLOCK_KEYS = tl.constexpr(32)
-TUNE = {"choose": 8, "warps": 4, "stages": 2}
+TUNE = {"choose": 8, "warps": 4, "stages": 3}
 
 
 def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
@@ -103,7 +103,7 @@ def _score(
         factors = tl.load(weights + token.to(tl.int64) * weights_stride + heads, heads < HEADS, 0.0)[None, :]
         for start in range(tl.program_id(1) * SCORED_KEYS, visible, tl.num_programs(1) * SCORED_KEYS):
             numbers = start + tl.arange(0, SCORED_KEYS)
-            starts = find_entries(pages, table, numbers, numbers < visible, PAGE, DIM)
+            starts = entry_starts(pages, tl.load(table + numbers // PAGE, numbers < visible, 0), numbers, PAGE, DIM)
             keys = tl.load(starts[:, None] + dims, (numbers < visible)[:, None] & (dims < DIM), 0.0)
             products = tl.maximum(tl.dot(keys, queries), 0.0)
             tl.store(scores + tl.program_id(0) * width + numbers, (products * factors).sum(1))
@@ -148,10 +148,9 @@ def _keep_best(scores, listed, start, end, out, TOP_K: tl.constexpr, BLOCK: tl.c
         low, high, above = tl.full((), MIN_RANK, tl.int32), tl.full((), -1 - MIN_RANK, tl.int32), 0
         while (low < high) & (above < TOP_K):
             middle = (low & high) + ((low ^ high) >> 1)
-            counts = (held > middle).to(tl.int32)
+            count = (held > middle).to(tl.int32).sum(0)
             for offset in range(BLOCK, end - start, BLOCK):
-                counts += (_candidates(scores, listed, places + offset, end)[1] > middle).to(tl.int32)
-            count = counts.sum(0)
+                count += (_candidates(scores, listed, places + offset, end)[1] > middle).to(tl.int32).sum(0)
             if count > TOP_K:
                 low = middle + 1
             else:
@@ -188,17 +187,13 @@ def attend(
     (tokens, heads, dim), batch = q.shape, recent.batch
     max_compressed = 0 if compressed is None else max_visible(compressed) if chosen is None else chosen.shape[1]
     tiles = sum(triton.cdiv(count, BLOCK_KEYS.value) for count in (scoring.window, max_compressed))
-    head_blocks = triton.cdiv(heads, BLOCK_HEADS.value)
+    head_blocks = triton.cdiv(heads, PROGRAM_HEADS)
     splits = min(MAX_SPLITS, tiles, triton.cdiv(PROGRAMS, tokens * head_blocks))
     means = torch.empty(tokens, splits, heads, dim, dtype=torch.float32, device=q.device)
     logits = torch.empty(tokens, splits, heads, dtype=torch.float32, device=q.device)
-    sizes = {"HEADS": heads, "DIM": dim, "ROPE": cos_sin.shape[1], "BLOCK_DIM": block_of(dim)}
+    sizes = {"HEADS": heads, "DIM": dim, "BLOCK_DIM": block_of(dim)}
     _attend[tokens * head_blocks, splits](
-        q,
-        q.stride(0),
-        norm.weight,
-        norm.eps,
-        cos_sin,
+        rope_heads(q, norm, cos_sin),
         scoring.scale * LOG2_E.value,
         batch.positions,
         batch.device_spans,
@@ -217,6 +212,7 @@ def attend(
         RATIO=compressed.ratio if compressed else 0,
         COMPRESSED_PAGE=compressed.pages.shape[1] if compressed else 0,
         TOP_K=0 if chosen is None else chosen.shape[1],
+        BLOCK_HEADS=PROGRAM_HEADS,
         **sizes,
         num_stages=TUNE["stages"],
         num_warps=TUNE["warps"],
@@ -231,6 +227,7 @@ def attend(
         scoring.sinks,
         cos_sin,
         out,
+        ROPE=cos_sin.shape[1],
         BLOCK_SPLITS=block_splits,
         MERGED_HEADS=merged_heads,
         **sizes,
@@ -241,10 +238,6 @@ def attend(
 @triton.jit(do_not_specialize=["sequences", "recent_stride", "compressed_stride"])
 def _attend(
     q,
-    q_stride,
-    norm,
-    eps,
-    cos_sin,
     scale,
     positions,
     spans,
@@ -263,9 +256,9 @@ def _attend(
     RATIO: tl.constexpr,
     COMPRESSED_PAGE: tl.constexpr,
     TOP_K: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    ROPE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
     """Gives the mean of a split's entries, and the base-2 logit of one entry that would weigh as they do together."""
@@ -275,8 +268,7 @@ def _attend(
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (heads[:, None] < HEADS) & (dims < DIM)
     sequence, end = sequence_of(token, spans, sequences), tl.load(positions + token) + 1
-    queries = tl.load(q + token.to(tl.int64) * q_stride + heads[:, None] * DIM + dims, inside, 0.0)
-    queries = rotated(normalised(queries, norm, eps, DIM), cos_sin + token * ROPE, 1.0, DIM, ROPE).to(tl.bfloat16)
+    queries = tl.load(q + (token.to(tl.int64) * HEADS + heads[:, None]) * DIM + dims, inside, 0.0)
 
     top = tl.full((BLOCK_HEADS,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_HEADS,), tl.float32)
@@ -284,21 +276,20 @@ def _attend(
     oldest, count = tl.maximum(end - WINDOW, 0), 0
     if compressed is not None:
         count = end // RATIO if chosen is None else tl.minimum(end // RATIO, TOP_K)
-    # The window's tiles come first, and then the compressed ones.
+    near = recent_table + sequence * recent_stride, oldest, end
+    far = None if compressed is None else (compressed_table + sequence * compressed_stride, count)
+    if chosen is not None:
+        chosen += token.to(tl.int64) * TOP_K
     recent_tiles = tl.cdiv(end - oldest, BLOCK_KEYS)
+    # Entries are looked up a tile ahead, so that the compiler can prefetch them.
+    slots = _slots_of(split, recent_tiles, near, far, chosen, RECENT_PAGE, COMPRESSED_PAGE)
     for tile in range(split, recent_tiles + tl.cdiv(count, BLOCK_KEYS), splits):
-        numbers = oldest + tile * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-        live = numbers < end
-        starts = find_entries(recent, recent_table + sequence * recent_stride, numbers, live, RECENT_PAGE, DIM)
-        if compressed is not None:
-            numbers = (tile - recent_tiles) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-            is_far = (numbers >= 0) & (numbers < count)
-            if chosen is not None:
-                numbers = tl.load(chosen + token.to(tl.int64) * TOP_K + numbers, is_far, 0)
-            table = compressed_table + sequence * compressed_stride
-            far_starts = find_entries(compressed, table, numbers, is_far, COMPRESSED_PAGE, DIM)
-            starts, live = tl.where(is_far, far_starts, starts), live | is_far
-        keys = tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
+        pages = recent if compressed is None else tl.where(tile < recent_tiles, recent, compressed)
+        starts = pages + slots.to(tl.int64) * DIM
+        keys = tl.load(starts[:, None] + dims, (slots >= 0)[:, None] & (dims < DIM), 0.0)
+        slots = _slots_of(tile + splits, recent_tiles, near, far, chosen, RECENT_PAGE, COMPRESSED_PAGE)
+        left = tl.where(tile < recent_tiles, end - oldest, count + recent_tiles * BLOCK_KEYS) - tile * BLOCK_KEYS
+        live = tl.arange(0, BLOCK_KEYS) < left
         scores = tl.where(live[None, :], tl.dot(queries, keys.T) * scale, float("-inf"))
         top, total, weighted = add_tile(scores, keys, top, total, weighted)
 
@@ -306,6 +297,24 @@ def _attend(
     places = (token.to(tl.int64) * splits + split) * HEADS + heads
     tl.store(logits + places, top + tl.log2(total), heads < HEADS)
     tl.store(means + places[:, None] * DIM + dims, weighted / total[:, None], inside)
+
+
+@triton.jit
+def _slots_of(tile, recent_tiles, near, far, chosen, RECENT_PAGE: tl.constexpr, COMPRESSED_PAGE: tl.constexpr):
+    """Where a tile's entries lie in their cache, or -1. The window's tiles come first, and then the compressed ones."""
+    table, oldest, end = near
+    numbers = oldest + tile * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+    pages = tl.load(table + numbers // RECENT_PAGE, numbers < end, 0)
+    slots = tl.where(numbers < end, pages * RECENT_PAGE + numbers % RECENT_PAGE, -1)
+    if far is not None:
+        table, count = far
+        numbers = (tile - recent_tiles) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+        live = (numbers >= 0) & (numbers < count)
+        if chosen is not None:
+            numbers = tl.load(chosen + numbers, live, 0)
+        pages = tl.load(table + numbers // COMPRESSED_PAGE, live, 0)
+        slots = tl.where(live, pages * COMPRESSED_PAGE + numbers % COMPRESSED_PAGE, slots)
+    return slots
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -1,5 +1,6 @@
 """Writes compressed attention's entries, and finds a token's entries in their pages."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,19 +8,17 @@ from torch import Tensor
 from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished
 from kt_service.runner.kernels.gpu.rows import block_of
 
+ROPE_ITEMS = 2048  # by one program
+
+
+def rope_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
+    out = torch.empty(x.shape, dtype=torch.bfloat16, device=x.device)
+    _rope_into(x, norm, cos_sin, out, None)
+    return out
+
 
 def cache_tokens(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
-    _cache_tokens[(len(x),)](
-        x,
-        x.stride(0),
-        norm.weight,
-        norm.eps,
-        cos_sin,
-        recent.pages,
-        recent.batch.cache_slots,
-        x.shape[1],
-        cos_sin.shape[1],
-    )
+    _rope_into(x[:, None], norm, cos_sin, recent.pages, recent.batch.cache_slots)
 
 
 def max_visible(entries: Entries) -> int:
@@ -28,6 +27,25 @@ def max_visible(entries: Entries) -> int:
     if batch.is_decode:
         return batch.page_table.shape[1] * entries.pages.shape[1]
     return int(batch.spans[:, 2].max()) // entries.ratio
+
+
+def _rope_into(x: Tensor, norm: Norm | None, cos_sin: Tensor, out: Tensor, cache_slots: Tensor | None) -> None:
+    tokens, heads, dim = x.shape
+    block_heads = min(triton.next_power_of_2(heads), triton.cdiv(ROPE_ITEMS, block_of(dim)))
+    _rope_heads[tokens, triton.cdiv(heads, block_heads)](
+        x,
+        x.stride(0),
+        norm.weight if norm else None,
+        norm.eps if norm else 0.0,
+        cos_sin,
+        out,
+        cache_slots,
+        HEADS=heads,
+        DIM=dim,
+        ROPE=cos_sin.shape[1],
+        BLOCK_HEADS=block_heads,
+        BLOCK_DIM=block_of(dim),
+    )
 
 
 @triton.jit
@@ -44,12 +62,6 @@ def sequence_of(token, spans, sequences):
 def entry_starts(cache, pages, numbers, PAGE: tl.constexpr, DIM: tl.constexpr):
     """With DIM factored out, Triton 3.6 would take every entry to be as aligned as a page is."""
     return cache + pages.to(tl.int64) * (PAGE * DIM) + numbers % PAGE * DIM
-
-
-@triton.jit
-def find_entries(pages, table, numbers, live, PAGE: tl.constexpr, DIM: tl.constexpr):
-    """Points to the start of each entry. `table` is the sequence's own."""
-    return entry_starts(pages, tl.load(table + numbers // PAGE, live, 0), numbers, PAGE, DIM)
 
 
 @triton.jit
@@ -71,11 +83,31 @@ def rotated(x, cos_sin, direction, DIM: tl.constexpr, ROPE: tl.constexpr):
 
 
 @triton.jit
-def _cache_tokens(x, stride, weight, eps, cos_sin, pages, cache_slots, DIM: tl.constexpr, ROPE: tl.constexpr):
-    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, block_of(DIM))[None, :]
-    slot = tl.load(cache_slots + token).to(tl.int64)
-    values = normalised(tl.load(x + token * stride + dims, dims < DIM, 0.0), weight, eps, DIM)
-    tl.store(pages + slot * DIM + dims, rotated(values, cos_sin + token * ROPE, 1.0, DIM, ROPE), dims < DIM)
+def _rope_heads(
+    x,
+    stride,
+    weight,
+    eps,
+    cos_sin,
+    out,
+    cache_slots,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROPE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (heads < HEADS) & (dims < DIM)
+    values = tl.load(x + token * stride + heads * DIM + dims, inside, 0.0)
+    if weight is not None:
+        values = normalised(values, weight, eps, DIM)
+    values = rotated(values, cos_sin + token * ROPE, 1.0, DIM, ROPE)
+    if cache_slots is not None:
+        token = tl.load(cache_slots + token).to(tl.int64)
+    tl.store(out + (token * HEADS + heads) * DIM + dims, values, inside)
 
 
 def compress(

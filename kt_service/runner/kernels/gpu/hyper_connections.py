@@ -12,22 +12,22 @@ from kt_service.runner.kernels.hyper_connections import HyperConnection
 HC_MULT = tl.constexpr(deepseek_v4.HC_MULT)
 MIXES = tl.constexpr(deepseek_v4.MIXES)
 SUMS = tl.constexpr(32)  # that a program gives for a token: its share of each mix, then of the streams' squares
-TUNE = {"tokens": 16, "columns": 64, "few": 32, "warps": 4, "mix": 8}
+BLOCK_TOKENS, BLOCK_COLUMNS = 16, 64  # a lone token has half the columns, and so more programs
 
 
 def hyper_connect(residual: Tensor, delta: Tensor | None, mix: HyperConnection) -> Tensor:
     tokens, hidden, stride = len(residual), len(mix.norm), residual.stride(0)
-    block_tokens, columns = (1, TUNE["few"]) if tokens == 1 else (TUNE["tokens"], TUNE["columns"])
+    block_tokens, columns = (1, BLOCK_COLUMNS // 2) if tokens == 1 else (BLOCK_TOKENS, BLOCK_COLUMNS)
     shares = triton.cdiv(hidden, columns)
     sums = torch.empty(tokens, shares, SUMS.value, dtype=torch.float32, device=residual.device)
     _add_and_project[triton.cdiv(tokens, block_tokens), shares](
         residual, stride, delta, 0 if delta is None else delta.stride(0), mix.projection, sums, tokens,
-        hidden, block_tokens, columns, num_warps=TUNE["warps"],
+        hidden, block_tokens, columns,
     )  # fmt: skip
     out = torch.empty(tokens, hidden, dtype=torch.bfloat16, device=residual.device)
     _weigh_streams[tokens, 2](
         residual, stride, sums, mix.scales, mix.biases, mix.norm, out, mix.norm_eps, mix.eps,
-        mix.rounds, hidden, shares, num_warps=TUNE["mix"],
+        mix.rounds, hidden, shares, num_warps=max(4, block_of(hidden) // 1024),
     )  # fmt: skip
     return out
 
@@ -108,10 +108,17 @@ def _weigh_streams(
         matrix = matrix / matrix.sum(1)[:, None] + eps
         matrix /= matrix.sum(0)[None, :] + eps
         for _ in range(ROUNDS - 1):
-            matrix /= matrix.sum(1)[:, None] + eps
-            matrix /= matrix.sum(0)[None, :] + eps
+            matrix = _divided(matrix, matrix.sum(1)[:, None] + eps)
+            matrix = _divided(matrix, matrix.sum(0)[None, :] + eps)
         tl.store(residual + HC_MULT * (HIDDEN + streams[:, None]) + streams[None, :], matrix)
         tl.store(residual + HC_MULT * (HIDDEN + HC_MULT) + streams, 2 * tl.sigmoid(out_of))
+
+
+@triton.jit
+def _divided(x, positive):
+    """A division would first check its range, which doubles the time of the iteration's long chain."""
+    root = tl.rsqrt(positive)
+    return x * (root * root)
 
 
 @triton.jit

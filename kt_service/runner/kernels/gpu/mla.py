@@ -17,12 +17,11 @@ from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, 
 from kt_service.runner.kernels.mla import MLAShape, UpPairs, blocks_from_last
 from kt_service.runner.kernels.torch_backend import PagedBatch, stack_bf16
 
-# The absorbed form gives a program one token, this many heads, and one split of the token's context.
-PROGRAM_HEADS = 16
+# The absorbed form gives a program one token, up to this many heads, and one split of the token's context.
+PROGRAM_HEADS = 32
 FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
-MAX_PROGRAMS = 1024  # each leaves 32 KB of sums
+MAX_PROGRAMS = 512  # each leaves 64 KB of sums
 MIN_SPLIT_POSITIONS = 32
-TUNE = {"few": (16, 64, 128, 4), "stages": 2, "attend": (32, 4, 3)}
 
 
 def cache_latents(
@@ -46,6 +45,7 @@ def cache_latents(
 class MLAHeads:
     def __init__(self, shape: MLAShape, up: Matrix, scale: float, device: torch.device) -> None:
         self._shape, self._log2_scale = shape, scale * LOG2_E.value
+        self._program_heads = min(PROGRAM_HEADS, block_of(shape.heads))
         if up.encoding == BF16:
             self._weights, self._scales = stack_bf16([up]).to(device), None
             self._layout = {"DEPTH": shape.rank, "SCALE_ROWS": 1, "SCALE_WIDTH": 1}
@@ -64,7 +64,7 @@ class MLAHeads:
         shape = self._shape
         q = q.unflatten(1, (shape.heads, -1))
         out = q.new_empty(len(q), shape.heads, shape.value, dtype=torch.bfloat16)
-        limit = MAX_PROGRAMS // triton.cdiv(shape.heads, PROGRAM_HEADS)
+        limit = MAX_PROGRAMS // triton.cdiv(shape.heads, self._program_heads)
 
         def absorb(first: int, page_table: Tensor) -> None:
             for number, pages in enumerate(page_table.split(limit)):
@@ -100,7 +100,7 @@ class MLAHeads:
     ) -> None:
         """Each token has its own row of `page_table`."""
         shape, tokens = self._shape, len(q)
-        head_groups = triton.cdiv(shape.heads, PROGRAM_HEADS)
+        head_groups = triton.cdiv(shape.heads, self._program_heads)
         splits = min(MAX_SPLITS, max(1, FULL_GRID // (tokens * head_groups)))
         latents = out.new_empty(tokens, shape.heads, shape.rank)  # the absorbed queries, and then what they attend to
         shares = q.new_empty(tokens * shape.heads, splits, shape.rank)
@@ -108,11 +108,11 @@ class MLAHeads:
         self._multiply(q[..., : shape.nope], latents, transposed=True)
         if pairs:
             pairs.absorb(q[..., : shape.nope], latents)
+        stages = 3 if self._program_heads == 16 else 2  # as many as fit in shared memory beside the queries
         _attend_absorbed[head_groups, splits, tokens](
             latents, q, q.stride(0), cos_sin, cache, page_table, page_table.stride(0), positions, shares, log_totals,
             self._log2_scale, shape.heads, shape.rank, shape.nope, shape.rope,
-            PROGRAM_HEADS, MIN_SPLIT_POSITIONS, PAGE_TOKENS,
-            TILE=TUNE["attend"][0], num_warps=TUNE["attend"][1], num_stages=TUNE["attend"][2],
+            self._program_heads, MIN_SPLIT_POSITIONS, PAGE_TOKENS, TILE=32, num_stages=stages,
         )  # fmt: skip
         join_splits(shares, log_totals, latents)
         self._multiply(latents, out, first_row=shape.nope)
@@ -140,9 +140,9 @@ class MLAHeads:
     def _multiply(self, x: Tensor, out: Tensor, first_row: int = 0, transposed: bool = False) -> None:
         """Multiplies each head of x, [tokens, heads, inputs], by that head's rows of `up` from `first_row` on."""
         shape, (tokens, heads, outputs) = self._shape, out.shape
-        tile_tokens, tile_outputs, tile_inputs, warps = TUNE["few"] if tokens <= 64 else (128, 128, 64, 8)
+        tile_tokens, tile_outputs, tile_inputs, warps = (16, 64, 128, 4) if tokens <= 64 else (128, 128, 64, 8)
         # FP32 inputs are rounded in registers, which a pipelined dot may lose on Hopper (triton-lang/triton#9433).
-        stages = 1 if x.dtype == torch.float32 else TUNE["stages"]
+        stages = 1 if x.dtype == torch.float32 else 2
         _multiply[triton.cdiv(tokens, tile_tokens), triton.cdiv(outputs, tile_outputs), heads](
             x, x.stride(0), x.stride(1), self._weights, self._scales, out, tokens,
             heads, x.shape[2], outputs, shape.nope + shape.value, first_row, transposed,

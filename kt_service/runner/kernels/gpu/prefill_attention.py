@@ -3,6 +3,10 @@
 A query is one head of one token. A program takes a tile of one sequence's queries that share a KV head, and folds
 blocks of keys into a running softmax. Where that makes too few programs to fill the GPU, as in a turn, each tile's
 keys are split among several, and a second launch joins their results. The grid depends on shapes alone.
+
+Only a tile's last blocks are careful: they mask, and rescale the sums whenever the best score rises. The quick blocks
+before them keep that best score. A weight may then be far above 1, which loses no bit in floating point. Should one
+come near to overflowing, the tile starts again, with every block careful.
 """
 
 import math
@@ -23,6 +27,7 @@ FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 LARGE_SHARED_BYTES = 228 << 10  # as on an H100
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet subtracts no infinities
+MAX_TOTAL = tl.constexpr(2.0**90)  # of a query's weights; times any likely value, it is within FP32's range
 SEARCH_BLOCK = tl.constexpr(128)
 
 
@@ -36,11 +41,12 @@ class Tiling(NamedTuple):
 
 def choose_tiling(block_dims: int, shared_bytes: int) -> Tiling:
     """Shared memory holds the queries, and a block of keys and values for each stage."""
-    if shared_bytes >= LARGE_SHARED_BYTES:
-        return Tiling(128, 64, 8, 2 if block_dims > 128 else 3)
-    if block_dims > 128:
-        return Tiling(128, 16, 8, 3, parts=2)
-    return Tiling(128, 64 if block_dims <= 64 else 32, 8, 3)
+    is_large = shared_bytes >= LARGE_SHARED_BYTES
+    if block_dims <= 64:
+        return Tiling(128, 64, 4)
+    if block_dims == 128:
+        return Tiling(128, 64, 8) if is_large else Tiling(128, 32, 4)
+    return Tiling(128, 32, 8) if is_large else Tiling(128, 16, 8, parts=2)
 
 
 @cache
@@ -142,48 +148,50 @@ def _attend_prompts(
     first_block = oldest // BLOCK_KEYS + split * share
     stop = tl.minimum(first_block + share, end_block)
 
-    best = tl.full((BLOCK_QUERIES,), NO_SCORE, tl.float32)  # like every logarithm here, to base 2
-    total = tl.zeros((BLOCK_QUERIES,), tl.float32)
-    if sinks is not None:
-        best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads) * LOG2_E, best), best)
-        total += (split == 0).to(tl.float32)
     WIDTH: tl.constexpr = BLOCK_DIMS // PARTS
-    columns, mixed = tl.arange(0, WIDTH)[None, :], ()
-    for _ in tl.static_range(PARTS):
-        mixed += (tl.zeros((BLOCK_QUERIES, WIDTH), tl.float32),)
     table = page_table + sequence.to(tl.int64) * table_stride
-    within = tl.arange(0, BLOCK_KEYS) % PAGE
+    within, columns = tl.arange(0, BLOCK_KEYS) % PAGE, tl.arange(0, WIDTH)[None, :]
     key_places = keys + (kv_head * HEAD_DIM + dims[:, None]) * PAGE + within[None, :]
     value_places = values + (kv_head * PAGE + within[:, None]) * HEAD_DIM + columns
     factor = (CAP if CAP > 0 else scale) * LOG2_E
-    # The blocks that every query sees whole have a loop of their own, without masks.
-    ONE_LOOP: tl.constexpr = WINDOW > 0
-    edge = first_block if ONE_LOOP else tl.minimum(tl.maximum((first_position + 1) // BLOCK_KEYS, first_block), stop)
-    for MASKED in tl.static_range(1 if ONE_LOOP else 0, 2):
-        # Pages are looked up a block ahead, or the compiler would spend one of its two stages of prefetch on them.
-        pages = pages_of(edge if MASKED else first_block, table, end, PAGE, BLOCK_KEYS)
-        for block in range(edge if MASKED else first_block, stop if MASKED else edge):
-            places = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-            starts = pages.to(tl.int64) * (KV_HEADS * PAGE * HEAD_DIM)
-            pages = pages_of(block + 1, table, end, PAGE, BLOCK_KEYS)
-            # Keys are read by whole pages, which keeps the loads wide. An unwanted one spoils only its own score.
-            scores = tl.dot(tile_q, tl.load(key_places + starts[None, :], dims[:, None] < HEAD_DIM, 0.0))
-            if CAP > 0:
-                scores = 2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1  # tanh
-            if MASKED:
-                ages = positions[:, None] - places[None, :]
-                scores = tl.where((ages >= 0) & (ages < WINDOW) if WINDOW else ages >= 0, scores, -float("inf"))
-            new_best = tl.maximum(best, tl.max(scores, 1) * factor)
-            weights, decay = tl.exp2(scores * factor - new_best[:, None]), tl.exp2(best - new_best)
-            total = total * decay + tl.sum(weights, 1)
-            new_mixed = ()
-            for part in tl.static_range(PARTS):
-                wanted = columns < HEAD_DIM - part * WIDTH
-                if MASKED:
-                    wanted &= ((oldest <= places) & (places < end))[:, None]
-                block_values = tl.load(value_places + starts[:, None] + part * WIDTH, wanted, 0.0)
-                new_mixed += (tl.dot(weights.to(tl.bfloat16), block_values, mixed[part] * decay[:, None]),)
-            best, mixed = new_best, new_mixed
+    # From the edge on, blocks are careful. That includes one that every query sees, so that each has a best score.
+    edge = first_block if WINDOW else tl.maximum(tl.minimum((first_position + 1) // BLOCK_KEYS, stop) - 1, first_block)
+
+    best, total, mixed = _no_keys(BLOCK_QUERIES, WIDTH, PARTS)  # like every logarithm here, best is to base 2
+    is_done = tl.full((), False, tl.int1)
+    while not is_done:
+        best, total, mixed = _no_keys(BLOCK_QUERIES, WIDTH, PARTS)
+        if sinks is not None:
+            best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads) * LOG2_E, best), best)
+            total += (split == 0).to(tl.float32)
+        for QUICK in tl.static_range(1 if WINDOW else 2):
+            # Pages are looked up a block ahead, or the compiler would spend one of its stages of prefetch on them.
+            pages = pages_of(first_block if QUICK else edge, table, end, PAGE, BLOCK_KEYS)
+            for block in range(first_block if QUICK else edge, edge if QUICK else stop):
+                places = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+                starts = pages.to(tl.int64) * (KV_HEADS * PAGE * HEAD_DIM)
+                pages = pages_of(block + 1, table, end, PAGE, BLOCK_KEYS)
+                # Keys are read by whole pages, which keeps the loads wide. An unwanted one spoils only its own score.
+                scores = tl.dot(tile_q, tl.load(key_places + starts[None, :], dims[:, None] < HEAD_DIM, 0.0))
+                if CAP > 0:
+                    scores = 2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1  # tanh
+                if not QUICK:
+                    ages = positions[:, None] - places[None, :]
+                    scores = tl.where((ages >= 0) & (ages < WINDOW) if WINDOW else ages >= 0, scores, -float("inf"))
+                    new_best = tl.maximum(best, tl.max(scores, 1) * factor)
+                    best, decay = new_best, tl.exp2(best - new_best)
+                    total *= decay
+                weights, new_mixed = tl.exp2(scores * factor - best[:, None]), ()
+                total += tl.sum(weights, 1)
+                for part in tl.static_range(PARTS):
+                    sums, wanted = mixed[part], columns < HEAD_DIM - part * WIDTH
+                    if not QUICK:
+                        sums *= decay[:, None]
+                        wanted &= ((oldest <= places) & (places < end))[:, None]
+                    block_values = tl.load(value_places + starts[:, None] + part * WIDTH, wanted, 0.0)
+                    new_mixed += (tl.dot(weights.to(tl.bfloat16), block_values, sums),)  # type: ignore[assignment]
+                mixed = new_mixed
+        is_done, edge = (edge == first_block) | (tl.max(total) < MAX_TOTAL), first_block
 
     for part in tl.static_range(PARTS):
         means, own = mixed[part] * tl.where(total == 0, 0.0, 1 / total)[:, None], part * WIDTH + columns
@@ -195,6 +203,14 @@ def _attend_prompts(
             )
     if splits > 1:
         tl.store(log_totals + indices * splits + split, best + tl.log2(total), live)
+
+
+@triton.jit
+def _no_keys(QUERIES: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr):
+    mixed = ()
+    for _ in tl.static_range(PARTS):
+        mixed += (tl.zeros((QUERIES, WIDTH), tl.float32),)  # type: ignore[assignment]
+    return tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32), mixed
 
 
 @triton.jit
