@@ -1,6 +1,6 @@
 """GatedDeltaNet on Triton.
 
-A decode step is one launch, in FP32 throughout. A prefill convolves, solves every chunk's triangular system at once,
+A decode step is two launches, in FP32 throughout. A prefill convolves, solves every chunk's triangular system at once,
 walks each sequence's chunks with the state in registers, and normalises. Its products read FP16 and sum in FP32, so the
 state itself is never rounded. FP16 has three more bits than BF16, and its range is enough: q, k and the chunks'
 matrices lie within 1, values lie far below 65,504, and what underflows is far below the root of the norm's eps.
@@ -20,10 +20,11 @@ from kt_service.runner.kernels.torch_backend import PagedBatch
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 MIN_LOG_DECAY = tl.constexpr(reference.MIN_LOG_DECAY)
 CHUNK = 32  # tokens
-COLUMNS = 64  # of a head's state, for each program of a prefill: they do not depend on each other
+# The columns of a head's state do not depend on each other. One program takes this many.
+DECODE_COLUMNS, COLUMNS = 32, 64
 CONVOLVED_TOKENS = 16  # by one program
 GATED_ITEMS = 1024  # values of a gate, for each program
-TUNE = {"columns": 32, "decode": 4, "regs": 255, "conv": 1, "solve": 1, "walk": 4, "stages": 2}
+TUNE = {"walk": 4, "stages": 3}
 
 
 def row_bytes(width: int) -> int:
@@ -37,16 +38,15 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, rece
     sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "KEY_DIM": key_dim, "VALUE_DIM": value_dim}
     _, z, ab = x.tensor_split([channels, -2 * heads], 1)
     inputs, gates = (x, x.stride(0), weights.taps, recent), (ab, x.stride(0), weights.rates, weights.biases)
+    norm = z, x.stride(0), weights.norm, weights.eps
     out = x.new_empty(tokens, heads * value_dim, dtype=torch.bfloat16)
     if batch.is_decode:
-        columns, mixed = TUNE["columns"], x.new_empty(out.shape)
-        _advance_token[triton.cdiv(value_dim, columns), heads, tokens](
-            *inputs, *gates, batch.positions, batch.cache_slots, states, mixed, taps, columns, **sizes,
-            num_warps=TUNE["decode"], maxnreg=TUNE["regs"],
+        mixed = x.new_empty(out.shape)
+        _advance_token[triton.cdiv(value_dim, DECODE_COLUMNS), heads, tokens](
+            *inputs, *gates, batch.positions, batch.cache_slots, states, mixed, taps, DECODE_COLUMNS, **sizes,
+            maxnreg=255,
         )  # fmt: skip
-        _gate_heads[tokens, heads](
-            mixed, z, x.stride(0), weights.norm, weights.eps, out, heads, value_dim, 1, num_warps=1
-        )
+        _gate_heads[tokens, heads](mixed, *norm, out, heads, value_dim, 1, num_warps=1)
         return out
 
     qkv = x.new_empty(tokens, channels, dtype=torch.float16)
@@ -54,19 +54,17 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, rece
     log_decays = x.new_empty(tokens, heads)
     spans, block = batch.device_spans, max(CONVOLVED_TOKENS, taps)
     _convolve[(tokens - 1) // block + sequences, 2 * key_heads + heads](
-        *inputs, spans, sequences, batch.cache_slots, qkv, taps, block, **sizes, num_warps=TUNE["conv"]
+        *inputs, spans, sequences, batch.cache_slots, qkv, taps, block, **sizes, num_warps=1
     )
     _solve_chunks[(tokens - 1) // CHUNK + sequences, heads](
-        qkv, *gates, spans, sequences, solved, log_decays, CHUNK, **sizes, num_warps=TUNE["solve"]
+        qkv, *gates, spans, sequences, solved, log_decays, CHUNK, **sizes, num_warps=1
     )
     _advance_chunks[triton.cdiv(value_dim, COLUMNS), heads, sequences](
         qkv, solved, log_decays, spans, batch.cache_slots, states, mixed, CHUNK, COLUMNS, TUNE["stages"], **sizes,
         num_warps=TUNE["walk"],
     )  # fmt: skip
     block = triton.cdiv(GATED_ITEMS, block_of(value_dim))
-    _gate_heads[tokens, triton.cdiv(heads, block)](
-        mixed, z, x.stride(0), weights.norm, weights.eps, out, heads, value_dim, block
-    )
+    _gate_heads[tokens, triton.cdiv(heads, block)](mixed, *norm, out, heads, value_dim, block)
     return out
 
 
@@ -239,7 +237,9 @@ def _advance_chunks(
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     first, count, position = _span(spans, tl.program_id(2))
     head, places, rows = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, block_of(KEY_DIM))[None, :]
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    own_columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    columns, across = own_columns[:, None], own_columns[None, :]
+    identity = (places[:, None] == places[None, :]).to(tl.float16)
     page = tl.load(cache_slots + first).to(tl.int64)
     stored = states + (page * HEADS + head) * (KEY_DIM * VALUE_DIM) + rows * VALUE_DIM + columns
     exists = (rows < KEY_DIM) & (columns < VALUE_DIM)
@@ -255,14 +255,15 @@ def _advance_chunks(
         queries = own + head // (HEADS // KEY_HEADS) * KEY_DIM + places * CHANNELS
         q, k = _load_rows(queries, live, KEY_DIM), _load_rows(queries + KEY_HEADS * KEY_DIM, live, KEY_DIM)
         values = own + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM
-        v = tl.load(values + (places[None, :] * CHANNELS + columns), cells, 0.0)
+        v = tl.load(values + (places[:, None] * CHANNELS + across), live[:, None] & (across < VALUE_DIM), 0.0)
         matrices = solved + earlier * (HEADS * 2 * CHUNK) + places * (HEADS * 2 * CHUNK)
         to_writes, to_outputs = _load_rows(matrices, live, CHUNK), _load_rows(matrices + CHUNK, live, CHUNK)
         total = tl.load(log_decays + (start + places) * HEADS, live, -float("inf"))[None, :]
         whole = tl.load(log_decays + (tl.minimum(start + CHUNK, count) - 1) * HEADS)
 
         rounded, since_start = state.to(tl.float16), tl.exp(total)
-        errors = v - tl.dot(rounded, tl.trans(k)) * since_start
+        # v passes through a dot, since only then does the compiler prefetch it into shared memory.
+        errors = tl.dot(tl.trans(v), identity, tl.dot(rounded, tl.trans(k)) * -since_start)
         result = tl.dot(rounded, tl.trans(q)) * since_start
         writes = tl.dot(errors.to(tl.float16), tl.trans(to_writes))
         result = tl.dot(writes.to(tl.float16), tl.trans(to_outputs), result)
