@@ -50,8 +50,8 @@ def attend(
 ) -> Tensor:
     """q is FP32 [tokens, heads, dim], not yet normalised or rotated. The result is BF16, of the same shape.
 
-    Without `chosen`, a token reads every visible entry.
-    An entry was rotated as a key and is the value too, so the result is rotated back by its token's angles.
+    Without `chosen`, a token reads every visible entry. An entry was rotated as a key and is the value too, so the
+    result is rotated back by its token's angles.
     """
     assert scoring.sinks is not None
     q, batch, device = rope_heads(q, norm, cos_sin), recent.batch, q.device

@@ -12,7 +12,7 @@ from kt_service.runner.kernels.compressed_attention import GroupedLinear, attend
 from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished, cache_tokens, compress
 from kt_service.runner.kernels.lora import Columns
 from kt_service.runner.kernels.torch_backend import AttentionScoring
-from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
+from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer, materialized
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.lora.targets import Part
@@ -91,7 +91,8 @@ class CompressedAttention(Mixer):
         latent, kv = self._latent_and_kv(x, batch.lora_slots).split((config.query_rank, config.head_dim), 1)
         recent = Entries(self._recent.pages, 1, batch.paged[self._recent.group])
         self._cache_tokens(kv, self._kv_norm, angles, recent)
-        queries = self._queries(self._latent_norm(latent.contiguous(), None), batch.lora_slots)
+        # The norm has a launch of its own, since it would slow a product with so many short rows by more than that.
+        queries = self._queries(materialized(self._latent_norm(latent.contiguous(), None)), batch.lora_slots)
         q, index_q = queries.tensor_split([config.num_heads * config.head_dim], 1)
         q, far = q.unflatten(1, (config.num_heads, -1)), self._far_entries(x, index_q, batch)
         out = self._attend(q, self._head_norm, self._scoring, angles, recent, *far)

@@ -212,3 +212,18 @@ def test_they_compile_at_full_size_without_spilling(target):
         for rows in (1, 2):
             backend.operation(GroupedLinear)(backend, stacked, 8)(q.flatten(1).bfloat16().repeat(rows, 1))
     assert not [kernel.name for kernel in kernels if resources(kernel)["STACK"]]
+
+
+@pytest.mark.long
+@every_target
+def test_a_prompts_attention_compiles_at_full_size(target):
+    batch = batch_of(torch.zeros(1, 512), [4096], [4160])
+    recent, far = (Entries(torch.empty(2, size, 512).bfloat16(), ratio, batch) for size, ratio in ((16, 1), (64, 4)))
+    q, norm, scoring = (
+        torch.empty(64, 64, 512),
+        Norm(torch.empty(512), 1e-6),
+        AttentionScoring(0.1, 128, 0, torch.empty(64)),
+    )
+    with compiled_for(target) as kernels:
+        gpu_attention.attend(q, norm, scoring, torch.empty(64, 64), recent, far, torch.zeros(64, 512).int())
+    assert max(resources(kernel)["STACK"] for kernel in kernels) <= 64  # its sums take half the registers

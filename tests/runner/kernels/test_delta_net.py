@@ -123,9 +123,9 @@ def test_in_torch(case):
     assert largest_error(reference, CPU, case) < FP32
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_in_triton(triton_device, case):
-    assert largest_error(gpu, triton_device, case) < FP16
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * ("values" in name)) for name in CASES])
+def test_in_triton(triton_device, name):
+    assert largest_error(gpu, triton_device, CASES[name]) < FP16
 
 
 def test_a_triton_decode_rounds_only_its_output(triton_device):

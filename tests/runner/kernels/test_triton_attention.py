@@ -180,13 +180,12 @@ def test_a_long_prompt_at_the_published_sizes(monkeypatch, dim, shared_bytes):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("dim", [128, 256])
-def test_the_tiles_of_a_large_gpu_compile(monkeypatch, dim):
+def test_the_tiles_of_a_large_gpu_compile(monkeypatch):
     monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: prefill_attention.LARGE_SHARED_BYTES)
     monkeypatch.setattr("tests.runner.kernels.triton_harness.SHARED_BYTES", 227 * 1024)
-    batch, q = batch_of(torch.zeros(1, 128), [0], [2048]), torch.empty(2048, 16, dim)
+    batch, q = batch_of(torch.zeros(1, 128), [0], [2048]), torch.empty(2048, 16, 256)
     with compiled_for(90) as kernels:
-        prefill_attention.prefill_attention(q, AttentionScoring(0.1), batch, poisoned_cache(2, dim))
+        prefill_attention.prefill_attention(q, AttentionScoring(0.1), batch, poisoned_cache(2, 256))
     assert "HGMMA" in machine_code(kernels[0])
 
 

@@ -20,11 +20,9 @@ BLOCK_SCORES = 4096  # that a program holds in its registers while it chooses
 SHORTLISTS = 8
 MIN_RANK = tl.constexpr(-(1 << 31))
 PROGRAMS = 256  # with fewer tokens than give this many, a token's entries are split among several
-MAX_SPLITS = 32
+MAX_SPLITS = 16
 MERGED_ITEMS = 4096  # by one program
-PROGRAM_HEADS = 16
 BLOCK_KEYS = tl.constexpr(32)
-TUNE = {"choose": 8, "warps": 4, "stages": 3}
 
 
 def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
@@ -62,8 +60,8 @@ def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, t
             BLOCK_HEADS=block_of(heads),
             BLOCK_DIM=block_of(dim),
         )
-        _shortlist[count, SHORTLISTS](scores, width, batch.positions, first, listed, **sizes, num_warps=TUNE["choose"])
-        _choose[(count,)](scores, width, batch.positions, first, listed, chosen, **sizes, num_warps=TUNE["choose"])
+        _shortlist[count, SHORTLISTS](scores, width, batch.positions, first, listed, **sizes, num_warps=8)
+        _choose[(count,)](scores, width, batch.positions, first, listed, chosen, **sizes, num_warps=8)
     return chosen
 
 
@@ -187,7 +185,8 @@ def attend(
     (tokens, heads, dim), batch = q.shape, recent.batch
     max_compressed = 0 if compressed is None else max_visible(compressed) if chosen is None else chosen.shape[1]
     tiles = sum(triton.cdiv(count, BLOCK_KEYS.value) for count in (scoring.window, max_compressed))
-    head_blocks = triton.cdiv(heads, PROGRAM_HEADS)
+    block_heads = 16 if batch.is_decode else min(32, block_of(heads))  # a decode needs more programs
+    head_blocks = triton.cdiv(heads, block_heads)
     splits = min(MAX_SPLITS, tiles, triton.cdiv(PROGRAMS, tokens * head_blocks))
     means = torch.empty(tokens, splits, heads, dim, dtype=torch.float32, device=q.device)
     logits = torch.empty(tokens, splits, heads, dtype=torch.float32, device=q.device)
@@ -212,10 +211,9 @@ def attend(
         RATIO=compressed.ratio if compressed else 0,
         COMPRESSED_PAGE=compressed.pages.shape[1] if compressed else 0,
         TOP_K=0 if chosen is None else chosen.shape[1],
-        BLOCK_HEADS=PROGRAM_HEADS,
+        BLOCK_HEADS=block_heads,
         **sizes,
-        num_stages=TUNE["stages"],
-        num_warps=TUNE["warps"],
+        num_stages=2,
     )
     out = q.new_empty(q.shape, dtype=torch.bfloat16)
     block_splits = MAX_SPLITS if splits > 1 else 1  # each value is one more kernel to compile

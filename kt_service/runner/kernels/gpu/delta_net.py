@@ -19,12 +19,12 @@ from kt_service.runner.kernels.torch_backend import PagedBatch
 
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 MIN_LOG_DECAY = tl.constexpr(reference.MIN_LOG_DECAY)
-CHUNK = 32  # tokens
+CHUNK_LEVELS = tl.constexpr(5)
+CHUNK = 1 << CHUNK_LEVELS.value  # tokens
 # The columns of a head's state do not depend on each other. One program takes this many.
 DECODE_COLUMNS, COLUMNS = 32, 64
 CONVOLVED_TOKENS = 16  # by one program
 GATED_ITEMS = 1024  # values of a gate, for each program
-TUNE = {"walk": 4, "stages": 3}
 
 
 def row_bytes(width: int) -> int:
@@ -41,10 +41,11 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, rece
     norm = z, x.stride(0), weights.norm, weights.eps
     out = x.new_empty(tokens, heads * value_dim, dtype=torch.bfloat16)
     if batch.is_decode:
+        # With the norm inside, a program would need a whole head, and too few would share the reading.
         mixed = x.new_empty(out.shape)
         _advance_token[triton.cdiv(value_dim, DECODE_COLUMNS), heads, tokens](
             *inputs, *gates, batch.positions, batch.cache_slots, states, mixed, taps, DECODE_COLUMNS, **sizes,
-            maxnreg=255,
+            maxnreg=255,  # or ptxas saves registers by delaying loads
         )  # fmt: skip
         _gate_heads[tokens, heads](mixed, *norm, out, heads, value_dim, 1, num_warps=1)
         return out
@@ -60,9 +61,8 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, rece
         qkv, *gates, spans, sequences, solved, log_decays, CHUNK, **sizes, num_warps=1
     )
     _advance_chunks[triton.cdiv(value_dim, COLUMNS), heads, sequences](
-        qkv, solved, log_decays, spans, batch.cache_slots, states, mixed, CHUNK, COLUMNS, TUNE["stages"], **sizes,
-        num_warps=TUNE["walk"],
-    )  # fmt: skip
+        qkv, solved, log_decays, spans, batch.cache_slots, states, mixed, CHUNK, COLUMNS, **sizes
+    )
     block = triton.cdiv(GATED_ITEMS, block_of(value_dim))
     _gate_heads[tokens, triton.cdiv(heads, block)](mixed, *norm, out, heads, value_dim, block)
     return out
@@ -220,17 +220,15 @@ def _solve_chunks(
     overlaps = tl.dot(k, tl.trans(k)) * between * strength[:, None]
     # Inverts 1 + the overlaps below the diagonal: each level joins pairs of inverted diagonal blocks into one.
     inverse = tl.where(later == earlier, 1.0, tl.where((later ^ earlier) == 1, -overlaps, 0.0))
-    for level in tl.static_range(1, 6):
-        if 1 << level < CHUNK:
-            joins, blocks = tl.where((later ^ earlier) >> level == 1, -overlaps, 0.0), inverse.to(tl.float16)
-            inverse = tl.dot(tl.dot(blocks, joins.to(tl.float16)).to(tl.float16), blocks, inverse)
+    for level in tl.static_range(1, CHUNK_LEVELS):
+        joins, blocks = tl.where((later ^ earlier) >> level == 1, -overlaps, 0.0), inverse.to(tl.float16)
+        inverse = tl.dot(tl.dot(blocks, joins.to(tl.float16)).to(tl.float16), blocks, inverse)
     tl.store(solved, inverse * strength[None, :], live[:, None])
 
 
 @triton.jit(do_not_specialize_on_alignment=["spans", "cache_slots"])
 def _advance_chunks(
     qkv, solved, log_decays, spans, cache_slots, states, out, CHUNK: tl.constexpr, COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ):  # fmt: skip
     """It works on transposes. Then each product's result is the next one's left side, and stays in its registers."""
@@ -249,7 +247,7 @@ def _advance_chunks(
     solved += (first * HEADS + head) * (2 * CHUNK)
     log_decays += first * HEADS + head
     out += (first * HEADS + head) * VALUE_DIM
-    for start in tl.range(0, count, CHUNK, num_stages=STAGES):
+    for start in tl.range(0, count, CHUNK, num_stages=3):
         live, earlier = start + places < count, tl.cast(start, tl.int64)
         cells, own = live[None, :] & (columns < VALUE_DIM), qkv + earlier * CHANNELS
         queries = own + head // (HEADS // KEY_HEADS) * KEY_DIM + places * CHANNELS

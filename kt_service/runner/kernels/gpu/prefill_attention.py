@@ -35,18 +35,17 @@ class Tiling(NamedTuple):
     queries: int
     keys: int
     warps: int
-    stages: int = 3
-    parts: int = 1
+    parts: int = 1  # of the values' dims. Before Hopper, a warp keeps whole rows only of a product that is not wide
 
 
 def choose_tiling(block_dims: int, shared_bytes: int) -> Tiling:
-    """Shared memory holds the queries, and a block of keys and values for each stage."""
-    is_large = shared_bytes >= LARGE_SHARED_BYTES
-    if block_dims <= 64:
-        return Tiling(128, 64, 4)
-    if block_dims == 128:
-        return Tiling(128, 64, 8) if is_large else Tiling(128, 32, 4)
-    return Tiling(128, 32, 8) if is_large else Tiling(128, 16, 8, parts=2)
+    """The fastest on an H200, whose older instructions stood in for a consumer's card.
+
+    Shared memory holds the queries, and up to three blocks of the cache.
+    """
+    if block_dims <= 128:
+        return Tiling(128, 64 if block_dims <= 64 else 32, 4)
+    return Tiling(128, 32, 8) if shared_bytes >= LARGE_SHARED_BYTES else Tiling(128, 16, 8, parts=2)
 
 
 @cache
@@ -91,7 +90,7 @@ def prefill_attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, c
         BLOCK_DIMS=block_dims,
         PARTS=tiling.parts,
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_stages=3,
     )
     if splits > 1:
         join_splits(parts, log_totals, out)
