@@ -71,7 +71,7 @@ def test_each_piece_gets_its_own_bias(triton_device, rows):
 
 
 @pytest.mark.parametrize(("rows", "has_delta"), [(1, True), (1, False), (2, True)])
-@pytest.mark.parametrize("stack", [stack for stack in STACKS if stack != "ragged blocks"])
+@pytest.mark.parametrize("stack", ["bf16", "wide bf16", "blocks", "mixed"])
 def test_a_product_adds_to_the_residual_once_and_norms_it(triton_device, monkeypatch, stack, rows, has_delta):
     monkeypatch.setattr(vector_products, "FULL_GRID", 2)  # so that a program takes several tiles
     monkeypatch.setattr(vector_products, "SMALL_WIDTH", 72)

@@ -16,17 +16,21 @@ from tests.runner.kernels.triton_harness import compiled_for, every_target, inte
 
 VOCABULARY = 600
 BACKENDS = [
-    pytest.param((backend, device), marks=[pytest.mark.gpu] * (device == "cuda"), id=f"{backend.name}-{device}")
-    for backend in (TorchBackend, TritonBackend)
-    for device in ("cpu", "cuda")
+    pytest.param((TorchBackend, "cpu"), id="torch-cpu"),
+    pytest.param((TorchBackend, "cuda"), id="torch-cuda", marks=pytest.mark.gpu),
+    pytest.param((TritonBackend, "cuda"), id="triton-cuda", marks=pytest.mark.gpu),
 ]
+INTERPRETED = (TritonBackend, "cpu")
+slow_if_interpreted = pytest.mark.parametrize(
+    "kernels", [*BACKENDS, pytest.param(INTERPRETED, id="triton-cpu", marks=pytest.mark.long)], indirect=True
+)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[*BACKENDS, pytest.param(INTERPRETED, id="triton-cpu")])
 def kernels(request, monkeypatch):
     backend, device = request.param
     monkeypatch.setattr(sampling, "BLOCK", 256)  # several blocks, of which the last is ragged
-    with interpreted() if request.param == (TritonBackend, "cpu") else nullcontext():
+    with interpreted() if request.param == INTERPRETED else nullcontext():
         yield backend(torch.device(device))
 
 
@@ -59,6 +63,7 @@ def distribution(logits, temperature, top_k, top_p, min_p):
         (1.5, 60, 0.9, 0.15),
     ],
 )
+@slow_if_interpreted
 def test_draws_follow_the_distribution_that_transformers_defines(kernels, temperature, top_k, top_p, min_p):
     logits = random_logits(1, kernels.device)
     expected = distribution(logits, temperature, top_k, top_p, min_p)
@@ -89,6 +94,7 @@ def test_extreme_values_are_greedy(kernels, params):
     assert sample(logits, [sequence(**params) for _ in logits], kernels).tolist() == logits.argmax(-1).tolist()
 
 
+@slow_if_interpreted
 def test_a_seed_gives_the_same_tokens_alone_and_among_others(kernels):
     settings = [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0.5}, {"top_p": 0.9, "temperature": 9}, {"top_k": 400}]
     settings.append({"min_p": 0.2})
@@ -107,6 +113,7 @@ def test_other_seeds_and_no_seed_give_other_tokens(kernels):
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("params", [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0.5}])
+@slow_if_interpreted
 def test_a_row_that_is_not_finite_harms_no_other(kernels, poison, params):
     logits = random_logits(2, kernels.device)
     expected = sample(logits[1:], [sequence(seed=1, **params)], kernels).item()
