@@ -218,7 +218,7 @@ def simulated_gpu(interpreted=False):
         "worker.start.open_stream": lambda device: stream,
         "worker.start.open_memory": lambda device, settings: SimulatedMemory(stream),
         "worker.start.grouped_experts": lambda *args: Watched(grouped_experts(*args), stream),
-        "offload.executors.CudaCopier": lambda link, device: LateCopier(link.arena, stream),
+        "offload.executors.CudaCopier": lambda link, *_: LateCopier(link.arena, stream),
         "worker.graphs.Recorder": lambda device: Rerunner(NoHostReads if interpreted else ExitStack),
     }
     with ExitStack() as stack:

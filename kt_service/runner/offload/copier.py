@@ -3,6 +3,7 @@
 import ctypes
 import logging
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -110,14 +111,15 @@ class Copier(ABC):
 
 
 class CudaCopier(Copier):
-    def __init__(self, link: ExpertLink, device: torch.device) -> None:
+    def __init__(self, link: ExpertLink, device: torch.device, adapter_bytes: int = 0) -> None:
+        """If not all layers can be pinned, it leaves `adapter_bytes` of the cap to adapters, and at most half."""
         from kt_service import _cuda
 
         stream = torch.cuda.Stream(device)
         self._stream_handle = stream.cuda_stream
         read_only = _cuda.pins_read_only(stream.device.index)
         super().__init__(link.arena if read_only else _writable_arena(link), CudaStream(stream))
-        self._registrations = self._pin_layers(read_only)
+        self._registrations = self._pin_layers(read_only, adapter_bytes)
         self.pinned_layers, layers = len(self._registrations), self.layout.layers
         self._relay = _cuda.Relay(RELAY_BYTES) if self.pinned_layers < layers else None
         self.name = "by DMA from the arena"
@@ -125,12 +127,13 @@ class CudaCopier(Copier):
             self.name += f" in {self.pinned_layers} of {layers} layers, and otherwise through two pinned buffers"
 
     def pin(self, data: np.ndarray) -> Reachable:
-        with self.stream.current():  # this thread may be on another device
+        with self.stream.current(), self._sparing(data):  # this thread may be on another device
             registration = register(data)
             return Reachable(registration.device_address, registration)
 
     def pin_copy(self, data: np.ndarray) -> Reachable:
-        copy = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=True)
+        with self.stream.current(), self._sparing(data):
+            copy = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=True)
         copy.numpy()[:] = data
         return Reachable(copy.data_ptr(), copy)  # such memory has one address for the host and the GPU
 
@@ -139,7 +142,11 @@ class CudaCopier(Copier):
         del self._relay, self._registrations  # before the arena is unmapped
         super().close()
 
-    def _pin_layers(self, read_only: bool) -> list["Registration"]:
+    def _sparing(self, data: np.ndarray) -> AbstractContextManager[None]:
+        """Under a cap, an adapter must not take the room that the steps' own copies need."""
+        return leaving_spare(len(data)) if self._relay else nullcontext()
+
+    def _pin_layers(self, read_only: bool, adapter_bytes: int) -> list["Registration"]:
         """Pins layer after layer, for as long as the driver allows."""
         registrations, layers = [], np.split(self._weights, self.layout.layers)
         try:
@@ -147,6 +154,8 @@ class CudaCopier(Copier):
                 for layer in with_progress(layers, "Pinning experts", len(layers)):
                     registrations.append(register(layer, read_only))
         except RuntimeError as error:
+            for _ in range(min(-(-adapter_bytes // self.layout.layer_bytes), len(registrations) // 2)):
+                registrations.pop()
             logger.warning(
                 f"the GPU cannot read the expert arena beyond {len(registrations)} of {len(layers)} layers ({error}), "
                 "so the other layers' experts reach it more slowly, through the CPU"

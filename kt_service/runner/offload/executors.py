@@ -70,8 +70,8 @@ class Executors:
         self.paths: list[str] = []
         self._group.obey("refresh_experts", self.refresh_experts)
 
-    def open_copier(self) -> None:
-        self._copier = CudaCopier(self.link, self._stream.device)
+    def open_copier(self, adapter_bytes: int = 0) -> None:
+        self._copier = CudaCopier(self.link, self._stream.device, adapter_bytes)
         self._resources.callback(self._copier.close)
 
     def add_gpu(

@@ -135,7 +135,7 @@ class ExpertLink(ABC):
 
     @abstractmethod
     def submit(
-        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, always: bool = False
+        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, *, always: bool = False
     ) -> None:
         """`layer` counts MoE layers. x is BF16 [tokens, hidden]; ids (int32) and weights (FP32) are [tokens, top_k].
 
@@ -215,7 +215,7 @@ class CpuLink(ExpertLink):
         super().__init__(address, max_rows, sleeps=True)
 
     def submit(
-        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, always: bool = False
+        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, *, always: bool = False
     ) -> None:
         self._rows, self._skipped = x.shape[0], not always and ids.numpy().max(initial=-1) < 0
         if self._skipped:
@@ -245,7 +245,7 @@ class GpuLink(ExpertLink):
             self._handoff = _cuda.Handoff(self._client.address, self._client.size)
 
     def submit(
-        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, always: bool = False
+        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, *, always: bool = False
     ) -> None:
         self._rows = rows = x.shape[0]
         choices = (rows, self._client.top_k)
@@ -318,7 +318,7 @@ class ArenaLink(ExpertLink):
         pass
 
     def submit(
-        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, always: bool = False
+        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, *, always: bool = False
     ) -> None:
         self._shape, self._device = x.shape, x.device
 

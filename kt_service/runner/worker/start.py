@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from kt_service._engine import Layout, adapter_layer_bounds
 from kt_service.checkpoint.kept_model import KeptModel
 from kt_service.checkpoint.shards import Shard
 from kt_service.checkpoint.weights import Checkpoint
@@ -127,7 +128,8 @@ def _start_rank(
         executors, layout = Executors(link, stream, group), link.layout
         resources.callback(executors.close)
         if has_gpu_paths and may_copy_experts(settings):
-            executors.open_copier()  # before the plan, since mapping the arena takes GPU memory too
+            # Before the plan, since mapping the arena takes GPU memory too.
+            executors.open_copier(_adapter_bytes(settings, layout))
             memory.page_tables = page_table_bytes(layout.layers * layout.layer_bytes)
 
         def grouped_with(slots: int) -> GroupedExperts | None:
@@ -190,6 +192,12 @@ def _link(group: Group, address: str, device: torch.device, max_rows: int, resou
     if group.leads:
         group.agree(Descriptor(link.arena_fd))
     return link
+
+
+def _adapter_bytes(settings: Settings, layout: Layout) -> int:
+    """The most that the routed factors of the first adapters take, or those of one that is loaded later."""
+    count = max(1, len(settings.adapters)) if settings.max_loras_per_batch else 0
+    return count * layout.layers * layout.experts * adapter_layer_bounds(layout, settings.max_lora_rank)[1]
 
 
 def _expert_banks(pool: Pool, plan: MemoryPlan, link: ExpertLink, group: Group) -> tuple[Tensor | None, Tensor]:

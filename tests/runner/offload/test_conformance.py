@@ -136,7 +136,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
     with pytest.MonkeyPatch.context() as patch, closing(Executors(link, stream)) as all_three:
         patch.setattr(streaming, "FETCH_ALL_CHOICES", 0 if ahead else 1000)
         if device.type == "cpu":
-            patch.setattr(executors, "CudaCopier", lambda link, device: LateCopier(link.arena, stream))
+            patch.setattr(executors, "CudaCopier", lambda link, *_: LateCopier(link.arena, stream))
             grouped = Watched(grouped, stream)
         with torch.inference_mode():
             all_three.open_copier()

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from kt_service.runner.kernels import pinning
+from tests.support.adapters import random_lora
 from tests.support.checkpoints import write_random_checkpoint
+from tests.support.loops import load
 from tests.support.parity import make_reference, our_logprobs, random_texts
 from tests.support.simulated_gpu import gpu_loop
 
@@ -43,11 +45,11 @@ def folder(tmp_path_factory):
     return write_random_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe", **shape)
 
 
-def check(folder):
+def check(folder, **options):
     """Gives the start's account of its paths."""
     texts = random_texts((9, 6))
     expected = make_reference(folder, texts).exact
-    with gpu_loop("cuda", folder, **PATHS) as core:
+    with gpu_loop("cuda", folder, **PATHS, **options) as core:
         for mode in ("prefill batched", "decode batched"):
             assert (our_logprobs(core, texts, mode) - expected).abs().mean() < TOLERANCE, mode
         assert core.runner.executors.streamed_experts
@@ -68,9 +70,21 @@ def test_a_cap_leaves_the_layers_that_fit_pinned(folder, monkeypatch, capsys, pi
     with gpu_loop("cuda", folder, **PATHS) as core:
         cap = driver.pinned - core.runner.executors.link.layout.layer_bytes
     driver.cap = cap + driver.pinned  # the closed core may still hold its table
-    paths = check(folder)
+    paths = check(folder, max_loras_per_batch=0)
     assert f"in {LAYERS - 2} of {LAYERS} layers" in paths  # one is over the cap, and one would take what is spared
     assert f"beyond {LAYERS - 2} of {LAYERS} layers (out of memory)" in capsys.readouterr().err
+
+
+def test_a_cap_leaves_room_for_an_adapter(folder, monkeypatch, tmp_path):
+    monkeypatch.setattr(pinning, "SPARE_BYTES", 4096)
+    driver = Driver(monkeypatch)
+    with gpu_loop("cuda", folder, **PATHS) as core:
+        cap = driver.pinned - 1
+    driver.cap = cap + driver.pinned
+    with gpu_loop("cuda", folder, **PATHS, max_lora_rank=16) as core:
+        before = driver.pinned
+        load(core, "tuned", random_lora(folder, rank=16, targets=r"experts\.").save(tmp_path / "adapter"))
+        assert driver.pinned > before and f"in {LAYERS - 2} of {LAYERS} layers" in "; ".join(core.info.paths)
 
 
 def test_nothing_pinned_still_serves(folder, monkeypatch, capsys):
