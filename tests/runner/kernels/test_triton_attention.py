@@ -180,16 +180,6 @@ def test_a_long_prompt_at_the_published_sizes(monkeypatch, dim, shared_bytes):
 
 
 @pytest.mark.long
-def test_the_tiles_of_a_large_gpu_compile(monkeypatch):
-    monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: prefill_attention.LARGE_SHARED_BYTES)
-    monkeypatch.setattr("tests.runner.kernels.triton_harness.SHARED_BYTES", 227 * 1024)
-    batch, q = batch_of(torch.zeros(1, 128), [0], [2048]), torch.empty(2048, 16, 256)
-    with compiled_for(90) as kernels:
-        prefill_attention.prefill_attention(q, AttentionScoring(0.1), batch, poisoned_cache(2, 256))
-    assert "HGMMA" in machine_code(kernels[0])
-
-
-@pytest.mark.long
 def test_more_sequences_than_one_search_covers(kernels):
     cache = KVPages(*torch.randn(2, 132, 1, 16, 16).bfloat16())
     batch = batch_of(torch.randperm(132)[:, None], [2] * 132, [3 + n % 5 for n in range(132)])
@@ -222,7 +212,12 @@ def test_a_cache_of_more_than_2_to_the_31_items(kernels):
     ],
     ids=["128", "64", "256"],
 )
-def test_they_compile_once_to_wide_loads_and_tensor_cores(target, heads, kv_heads, dim, rope_dims, scoring):
+def test_they_compile_once_to_wide_loads_and_tensor_cores(
+    monkeypatch, target, heads, kv_heads, dim, rope_dims, scoring
+):
+    if (target, dim) == (90, 256):  # the one tiling that depends on the GPU
+        monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: prefill_attention.LARGE_SHARED_BYTES)
+        monkeypatch.setattr("tests.runner.kernels.triton_harness.SHARED_BYTES", 227 * 1024)
     backend, cache = TritonBackend(torch.device("cpu")), poisoned_cache(kv_heads, dim)
     with compiled_for(target) as kernels:
         for pages, rows in ((512, [1]), (17, [1] * 16), (1, [16]), (300, [2000, 1, 47])):

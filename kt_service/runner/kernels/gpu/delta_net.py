@@ -167,8 +167,8 @@ def _convolve(
             row += tl.load(ring + then % TAPS * CHANNELS, inside & (place < 0) & (then >= 0), 0.0)
         inputs += (row,)  # type: ignore[assignment]
     for offset in tl.static_range(BLOCK):
-        sums = inputs[offset] * weights[0]
-        for tap in tl.static_range(1, TAPS):
+        sums = tl.zeros(lanes.shape, tl.float32)
+        for tap in tl.static_range(TAPS):
             sums += inputs[offset + tap] * weights[tap]
         made = _silu(sums)
         made = tl.where(is_v, made, _unit(made) * tl.where(part < KEY_HEADS, KEY_DIM**-0.5, 1.0))
