@@ -144,7 +144,7 @@ class CudaCopier(Copier):
 
     def _sparing(self, data: np.ndarray) -> AbstractContextManager[None]:
         """Under a cap, an adapter must not take the room that the steps' own copies need."""
-        return leaving_spare(len(data)) if self._relay else nullcontext()
+        return leaving_spare(len(data)) if 0 < self.pinned_layers < self.layout.layers else nullcontext()
 
     def _pin_layers(self, read_only: bool, adapter_bytes: int) -> list["Registration"]:
         """Pins layer after layer, for as long as the driver allows."""

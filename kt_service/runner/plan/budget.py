@@ -257,7 +257,8 @@ def _beside_experts(outline: Outline, subject: Subject) -> Sizes:
     """What RAM holds beside the routed experts, before any request."""
     settings, meta, workspaces = outline.settings, subject.meta, outline.placement.threads * _engine.WORKSPACE_BYTES
     return {
-        "other weights": settings.tp_size * (meta.weight_bytes if subject.device.type == "cpu" else meta.table_bytes),
+        "other weights": settings.tp_size * meta.weight_bytes * (subject.device.type == "cpu"),
+        "embedding table": settings.tp_size * meta.table_bytes,
         "runner": settings.tp_size * subject.runner_bytes,
         "spare runner": SPARE_BYTES * keeps_spare(outline.config),
         "sidecar": (SIDECAR_BYTES + workspaces) * (settings.experts is None),
