@@ -67,7 +67,9 @@ def test_a_driver_that_does_not_tell_gets_an_allowance_and_a_warning(card, capsy
     assert "counts CUDA by estimate" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("ours", "expected"), [(os.getpid(), GIB), (7, GIB), (None, None)])
+@pytest.mark.parametrize(
+    ("ours", "expected"), [(os.getpid(), GIB), (7, GIB), (None, None)], ids=["own", "host", "none"]
+)
 def test_the_process_is_found_by_its_id_or_by_what_it_takes(monkeypatch, ours, expected):
     sizes = {3: 5 * GIB} | ({ours: GIB} if ours else {})
 
