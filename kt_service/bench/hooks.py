@@ -49,6 +49,7 @@ def record_again(runner: Runner) -> None:
     if graphs := runner.graphs:
         graphs.close()
         runner.graphs = None  # or a failed recording would leave them to be closed again
+        runner.hold_for_recording()
         runner.record_graphs(graphs.sizes)
         runner.end_start()
 
@@ -115,6 +116,7 @@ class Paths:
         if (graphs := runner.graphs) and runner.executors.pulling:
             with self.cpu():
                 sizes = {graphs.size_for(batch) for batch in batches if batch <= graphs.sizes[-1]}
+                runner.hold_for_recording()
                 self._cpu_graphs = runner.record_graphs(sorted(sizes)) if sizes else None
 
     @contextmanager

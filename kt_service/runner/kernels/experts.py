@@ -82,15 +82,12 @@ class ExpertShapes:
 class GroupedExperts(ExpertShapes):
     """For each row, the weighted sum of `down(act(gate(x), up(x)))` over those of its experts that banks supply."""
 
-    def start(
-        self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None, into: Tensor | None = None
-    ) -> "Work":
+    def start(self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
         """x is BF16 [rows, hidden]; ids (int32) and weights (FP32) are [rows, top_k]. Id -1 is skipped.
 
         Each `run` may read all of these again, so they must stay as they are until `finish`.
-        With `into`, a contiguous FP32 [rows, hidden], the sums are added to it in place, and `finish` gives it.
         """
-        return Work(self, x, ids, weights, deltas, into)
+        return Work(self, x, ids, weights, deltas)
 
     def warm_up(self) -> None:
         """Compiles the kernels for any number of rows. In torch there is nothing to compile."""
@@ -111,19 +108,11 @@ class GroupedExperts(ExpertShapes):
 class Work:
     """One layer's rows on their way through its experts."""
 
-    def __init__(
-        self,
-        grouped: GroupedExperts,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        deltas: Deltas | None,
-        into: Tensor | None,
-    ) -> None:
+    def __init__(self, grouped: GroupedExperts, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None) -> None:
         self._grouped, self._x, self._weights, self._deltas = grouped, x, weights.flatten(), deltas
         counts = (ids.flatten() + 1).bincount(minlength=grouped.layout.experts + 1)
         self._choices = ids.flatten().argsort(stable=True).split(counts.tolist())[1:]
-        self._sums = torch.zeros(x.shape, device=x.device) if into is None else into
+        self._sums = torch.zeros(x.shape, device=x.device)
 
     def run(self, bank: Tensor, slot_of: Tensor) -> None:
         """Computes the experts that have a slot in the bank. slot_of is int32 [experts], with -1 for the others.

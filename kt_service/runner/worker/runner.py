@@ -76,6 +76,10 @@ class Runner:
         """Takes the memory for warming up, measuring and recording. Every rank calls it."""
         self._reset_pool(self._needs_at_start())
 
+    def hold_for_recording(self) -> None:
+        """Takes that memory again, to record graphs after the start. Only rank 0 may call it."""
+        self.pool.need(self._needs_at_start())
+
     def end_start(self) -> None:
         """Gives the resident experts all that a decode step leaves. Every rank calls it."""
         self._reset_pool(self._needs([], 0))
@@ -94,7 +98,6 @@ class Runner:
 
     def record_graphs(self, sizes: list[int]) -> DecodeGraphs:
         experts, with_adapters, context = partial(self._dispatch, 0), self.adapter_slots > 0, self.plan.context_length
-        self.pool.need(self._needs_at_start())
         with self._working(), self._adapters.on_trial() if with_adapters else nullcontext(), self._sidecar_awake():
             self.graphs = DecodeGraphs(
                 self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device

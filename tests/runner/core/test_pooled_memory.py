@@ -11,6 +11,7 @@ from kt_service.common.settings import Settings
 from kt_service.runner.core.engine_core import start_core
 from kt_service.runner.scheduler import pace
 from kt_service.runner.scheduler.groups import FULL
+from kt_service.runner.worker.runner import Runner
 from kt_service.sidecar.process import start_sidecar
 from tests.runner.core.pooled import OPTIONS, answer_shortly, pooled_loop, pooled_plans, squeeze
 from tests.runner.distributed.models import write_qwen3
@@ -194,3 +195,17 @@ def test_two_ranks_divide_their_memory_alike(tmp_path):
     with pooled_loop("simulated", folder, 8, ranks=2) as core:
         assert make_reference(folder, TEXTS).ratio(core, "mixed batched") <= RANDOM_BOUND
         assert min(core.sizes) < slots_in_a_short_answer(core) == core.sizes[0]
+
+
+@pytest.mark.timeout(100)
+def test_ranks_start_together_though_one_has_less_room_by_the_recording(tmp_path, monkeypatch):
+    def record_with_less_room(runner, sizes, record=Runner.record_graphs):
+        with monkeypatch.context() as briefly:
+            briefly.setattr(runner.pool._memory, "_size", 0)
+            briefly.setattr(runner.pool, "_looked_at", float("-inf"))
+            briefly.setattr(runner.pool, "_order", lambda *_: pytest.fail("one rank divided the pool alone"))
+            return record(runner, sizes)
+
+    monkeypatch.setattr(Runner, "record_graphs", record_with_less_room)
+    with pooled_loop("simulated", write_qwen3(tmp_path / "model"), SLOTS // 4, ranks=2, cuda_graph_bs=[1]) as core:
+        assert core.runner.graphs.replays

@@ -193,16 +193,6 @@ def test_no_row_chooses_an_expert(triton_device, path, rows):
         np.testing.assert_array_equal(out, np.zeros((rows, 32), np.float32), strict=True)
 
 
-def test_sums_are_added_to_a_given_tensor(triton_device, path):
-    experts, arena, batch = layer_of(FP8, [3, 1], 32, 32)
-    before = torch.randn(batch[0].shape, generator=torch.Generator().manual_seed(0))
-    for grouped in versions(arena.layout, triton_device):
-        work = grouped.start(*to_device(*batch, triton_device), into=(into := before.to(triton_device, copy=True)))
-        work.run(*bank_of(arena, [0, 1], triton_device))
-        assert work.finish() is into
-        assert_close((into.cpu() - before).numpy(), run_experts(experts, *batch))
-
-
 def test_a_row_may_choose_an_expert_twice(triton_device, path):
     experts, arena, (x, ids, weights) = layer_of(FP8, [4, 4, 4], 32, 32)
     batch = x, np.minimum(ids, 1), weights

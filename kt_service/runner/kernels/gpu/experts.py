@@ -37,10 +37,8 @@ POOL_BYTES = 96 << 20  # for gathered factors. They come out of WAVE_BYTES, so t
 class GroupedExperts(ExpertShapes):
     """The Triton version, whose results are the same bits whenever the calls are the same."""
 
-    def start(
-        self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None, into: Tensor | None = None
-    ) -> "Work":
-        return Work(self, Rows(x.contiguous(), ids.contiguous(), weights.contiguous(), deltas), into, x.shape[0])
+    def start(self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
+        return Work(self, Rows(x.contiguous(), ids.contiguous(), weights.contiguous(), deltas), x.shape[0])
 
     def warm_up(self) -> None:
         layout, device = self.layout, self.device
@@ -50,7 +48,7 @@ class GroupedExperts(ExpertShapes):
         adapted = [Deltas(ids.new_zeros(1), self.new_table(1)[0])] if self.adapter_slots else []
         for deltas in (None, *adapted):
             for rows in (1, self._few_rows, self._few_rows + 1):
-                Work(self, Rows(x, ids, ids.float(), deltas), None, rows).run(bank, ids.new_full((layout.experts,), -1))
+                Work(self, Rows(x, ids, ids.float(), deltas), rows).run(bank, ids.new_full((layout.experts,), -1))
 
     def scratch_bytes(self, rows: int) -> int:
         rounding = 6 << 20  # torch may give each of the six tensors up to 1 MiB more
@@ -120,10 +118,10 @@ class GroupedExperts(ExpertShapes):
 
 
 class Work:
-    def __init__(self, grouped: GroupedExperts, rows: Rows, into: Tensor | None, tuned_rows: int) -> None:
+    def __init__(self, grouped: GroupedExperts, rows: Rows, tuned_rows: int) -> None:
         """Kernels are chosen as for `tuned_rows`."""
         self._grouped, self._rows, self._tuned_rows = grouped, rows, tuned_rows
-        self._sums, self._is_written = rows.weights.new_empty(rows.x.shape) if into is None else into, into is not None
+        self._sums, self._is_written = rows.weights.new_empty(rows.x.shape), False
         self._places = Places(grouped, rows, tuned_rows) if tuned_rows > grouped.vector_rows else None
 
     def run(self, bank: Tensor, slot_of: Tensor) -> None:
