@@ -94,9 +94,8 @@ def _measure(args: Namespace, settings: Settings, folder: Path) -> Figures:
             figures[f"prefill_{tokens}_tok_s"] = tokens / min(r.prefill_seconds for r in rounds)
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
-            mapped = core.runner.pool.mapped
-            beside_torch = total - free - torch.cuda.memory_reserved(device) - mapped
-            figures["gpu_mib"] = (beside_torch + mapped + torch.cuda.memory_reserved(device)) >> 20
+            beside_torch = total - free - torch.cuda.memory_reserved(device) - core.runner.pool.mapped
+            figures["gpu_mib"] = (total - free) >> 20
             figures["gpu_beside_torch_mib"] = beside_torch >> 20
         return figures | {
             "ram_mib": proportional_size(psutil.Process()) >> 20,

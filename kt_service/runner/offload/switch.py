@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, cycle, islice
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ TRIALS = 3
 TRIAL_ROWS = (1, 4, 8, 16, 32, 64, 128, 256)  # for each expert
 CLEAR_LEAD = 6  # once a copy is this many times as fast, the sidecar is timed no further
 
+Tokens = TypeVar("Tokens", float, np.ndarray)
+
 
 @dataclass(frozen=True)
 class Threshold:
@@ -32,6 +35,11 @@ class Threshold:
 
     def streamed_share(self, tokens: int) -> float:
         return float(self.point is not None and tokens >= self.point)
+
+
+def chosen_share(tokens: Tokens, top_k: int, experts: int) -> Tokens:
+    """The share of a layer's experts that some token chooses, if routing is uniform."""
+    return 1 - (1 - top_k / experts) ** tokens
 
 
 class MeasuredSwitch:
@@ -54,7 +62,7 @@ class MeasuredSwitch:
         self._step_tokens, self._load = step_tokens, load
         tokens = np.arange(max(step_tokens, max_tokens) + 1)
         at_once = tokens.clip(1, step_tokens)
-        chosen = experts * (1 - (1 - top_k / experts) ** at_once)
+        chosen = experts * chosen_share(at_once, top_k, experts)
         # The seconds of a layer that has no resident experts, on each side alone.
         self._sidecar = np.maximum.accumulate(chosen * times.at(at_once * top_k / chosen) * tokens / at_once)
         self._copies = chosen * copy_seconds

@@ -31,8 +31,8 @@ class MetaModel:
     model: CausalLM
     lora_slot_bytes: int
     weight_bytes: int  # on the runner's device
-    table_bytes: int  # of an embedding table that stays in RAM beside a GPU
     token_bytes: int  # of those, what a decode step reads
+    table_bytes: int  # of an embedding table that stays in RAM beside a GPU
     multiplied_weights: int  # those that every token of a prompt meets
     tensors: int  # each stands for a few operations of a step
 

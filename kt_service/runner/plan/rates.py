@@ -12,7 +12,7 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.offload.balance import HANDOFF_BYTES, SidecarTimes
 from kt_service.runner.offload.pulling import best_share
 from kt_service.runner.offload.streaming import FETCH_ALL_CHOICES
-from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold
+from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, chosen_share
 from kt_service.runner.plan.budget import Budget
 from kt_service.runner.plan.probes import Speeds
 
@@ -158,6 +158,5 @@ class Forecast:
         return max(products, reading) / KERNEL_SHARE / self.budget.settings.tp_size
 
     def _chosen_share(self, tokens: float) -> float:
-        """The share of a layer's experts that some token chooses."""
         config = self.budget.outline.config
-        return 1 - (1 - config.top_k / config.num_experts) ** tokens
+        return chosen_share(tokens, config.top_k, config.num_experts)

@@ -16,11 +16,9 @@ from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.rope import rotated_heads
-from kt_service.runner.kernels.gpu.rows import block_of
+from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_JOINED, add_tile, join_splits
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
-
-FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 
 
 class Tiling(NamedTuple):

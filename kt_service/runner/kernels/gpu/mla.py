@@ -12,14 +12,13 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.compressor import entry_starts
 from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, Fp8Matrix, e4m3_to_bf16, load_scales
 from kt_service.runner.kernels.gpu.prefill_attention import pages_of
-from kt_service.runner.kernels.gpu.rows import block_of
+from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, join_splits
 from kt_service.runner.kernels.mla import MLAShape, UpPairs, blocks_from_last
 from kt_service.runner.kernels.torch_backend import PagedBatch, stack_bf16
 
 # The absorbed form gives a program one token, up to this many heads, and one split of the token's context.
 PROGRAM_HEADS = 32
-FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 MAX_PROGRAMS = 512  # each leaves 64 KB of sums
 MIN_SPLIT_POSITIONS = 32
 

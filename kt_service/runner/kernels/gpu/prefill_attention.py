@@ -19,11 +19,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.gpu.rows import block_of
+from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, join_splits
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
 
-FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 LARGE_SHARED_BYTES = 228 << 10  # as on an H100
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet subtracts no infinities

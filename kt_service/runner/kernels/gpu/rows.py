@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 ROW_BLOCK = 1024
 
 

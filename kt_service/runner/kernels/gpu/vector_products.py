@@ -21,12 +21,11 @@ from kt_service.runner.kernels.gpu.matrices import (
     shape_of,
     weight_bytes_of,
 )
-from kt_service.runner.kernels.gpu.rows import gated
+from kt_service.runner.kernels.gpu.rows import FULL_GRID, gated
 from kt_service.runner.kernels.torch_backend import ResidualNorm
 
 # The tilings were measured on an H100 and an H200, over the projections of Qwen3, Qwen3.5 and DeepSeek-V3.
 TILE_BYTES = 8192  # that a program reads at a time
-FULL_GRID = 256  # programs: two for each multiprocessor of a large GPU
 SMALL_WIDTH = 512  # a router's, whose product is all latency
 
 
