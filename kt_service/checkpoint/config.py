@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -109,6 +111,13 @@ def reading(path: Path) -> Iterator[None]:
         raise StartError(f"cannot read {path} ({error.strerror}); check the path and its permissions") from None
 
 
+def shown(path: Path) -> Path:
+    """A path for a message. What is held open is read through /proc, which would tell the user nothing."""
+    if not (held := re.fullmatch(r"(/proc/\d+/fd/\d+)/?(.*)", str(path))) or not os.path.islink(held[1]):
+        return path
+    return Path(os.readlink(held[1]).removeprefix("/memfd:").removesuffix(" (deleted)"), held[2])
+
+
 def refuse_lfs_pointer(path: Path, first_bytes: bytes) -> None:
     if first_bytes.startswith(b"version https://git-lfs"):
         raise StartError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
@@ -149,9 +158,10 @@ def read_json(path: Path, cure: str = "download it again") -> dict[str, Any]:
 class ConfigFile:
     """A model's config.json. Each getter takes all spellings of a key, and treats null as absent."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
+        """`values` are those that a GGUF at `path` stands for."""
         self.path = path
-        values = read_json(path)
+        values = read_json(path) if values is None else values
         # A multimodal model nests its language model's settings.
         text = values.get("text_config")
         nested = {key: value for key, value in text.items() if value is not None} if isinstance(text, dict) else {}

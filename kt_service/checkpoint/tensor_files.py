@@ -15,7 +15,8 @@ import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from xxhash import xxh3_64
 
-from kt_service.checkpoint.config import read_json, reading, refuse_dead_link, refuse_lfs_pointer
+from kt_service.checkpoint.config import read_json, reading, refuse_dead_link, refuse_lfs_pointer, shown
+from kt_service.checkpoint.gguf.parts import is_gguf, part_paths
 from kt_service.common.errors import StartError
 
 DTYPES: dict[str, np.dtype] = {
@@ -48,7 +49,7 @@ class StoredTensor:
     checksum: str | None = None  # verified whenever the whole tensor is read
 
     def __str__(self) -> str:
-        return f"{self.name} in {_shown(self.path)}"
+        return f"{self.name} in {shown(self.path)}"
 
     @property
     def size(self) -> int:
@@ -116,13 +117,18 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def files_stamp(folder: Path, pattern: str = "*.safetensors") -> str:
-    """Changes whenever such a file of the folder is written, added or removed."""
+def files_stamp(model: Path, pattern: str = "*.safetensors") -> str:
+    """Changes whenever a GGUF's part, or such a file of a folder, is written, added or removed."""
     digest = xxh3_64()
-    for path in sorted(folder.glob(pattern)):
+    files = dict(enumerate(part_paths(model))) if is_gguf(model) else {p.name: p for p in sorted(model.glob(pattern))}
+    for name, path in files.items():
         with suppress(OSError):
-            digest.update(repr((path.name, path.stat().st_size, path.stat().st_mtime_ns)).encode())
+            digest.update(repr((name, path.stat().st_size, path.stat().st_mtime_ns)).encode())
     return digest.hexdigest()
+
+
+def is_file_of(model: Path, path: Path) -> bool:
+    return path in part_paths(model) if is_gguf(model) else path.is_relative_to(model)
 
 
 def shard_names(index: Path) -> list[str]:
@@ -201,11 +207,6 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _shown(path: Path) -> Path:
-    """A folder that is held open is read through /proc, which would tell the user nothing."""
-    return path.parent.resolve() / path.name if path.is_relative_to("/proc") else path
-
-
 def _new_array(count: int, dtype: np.dtype) -> np.ndarray:
     """A large array gets its own anonymous memory: once freed, glibc might keep it rather than give it back."""
     if count * dtype.itemsize <= LARGEST_HEAP_BYTES:
@@ -220,11 +221,9 @@ def _read_into(unread: memoryview, path: Path, offset: int, flags: int = 0) -> N
             while unread:
                 done = os.preadv(file.fileno(), [unread], offset)
                 if not done:
-                    raise StartError(
-                        f"{_shown(path)} was truncated while it was being read; restore it and start again"
-                    )
+                    raise StartError(f"{shown(path)} was truncated while it was being read; restore it and start again")
                 unread, offset = unread[done:], offset + done
     except OSError as error:
         if flags and error.errno == errno.EINVAL:  # not every file system takes direct reads
             return _read_into(unread, path, offset)
-        raise StartError(f"cannot read {_shown(path)} ({error.strerror}); check the file and its disk") from None
+        raise StartError(f"cannot read {shown(path)} ({error.strerror}); check the file and its disk") from None

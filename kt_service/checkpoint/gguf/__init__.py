@@ -1,0 +1,1 @@
+"""GGUF files: finding them, their headers, and what their metadata says of the model and its tokenizer."""
