@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kt_service.checkpoint.formats import Matrix
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.latent_up import LatentUp, mla_dtype
 from kt_service.runner.kernels.lora import Columns, LoRASite, LoRASlots
-from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, rotate_pairs, stack_bf16
+from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, rotate_pairs
 
 Share = tuple[Tensor, Tensor]  # FP32: the attention to some positions, and the logarithm of its softmax's divisor
 
@@ -109,12 +109,10 @@ def blocks_from_last(cache: Tensor, pages: Tensor, length: int, size: int) -> It
 
 
 class MLAHeads:
-    """MLA's attention. `up` is [heads * (nope + value), rank]: for each head, the key's rows and then the value's."""
+    """MLA's attention."""
 
-    def __init__(self, shape: MLAShape, up: Matrix, scale: float, device: torch.device) -> None:
-        self._shape, self._scale = shape, scale
-        self._dtype = torch.bfloat16 if device.type == "cuda" else torch.float32  # few CPUs multiply BF16 quickly
-        self._up = stack_bf16([up]).to(device, self._dtype)
+    def __init__(self, shape: MLAShape, up: LatentUp, scale: float, device: torch.device) -> None:
+        self._shape, self._up, self._scale, self._dtype = shape, up, scale, mla_dtype(device)
 
     @property
     def row_bytes(self) -> int:
@@ -147,8 +145,8 @@ class MLAHeads:
     def _absorbed(self, q: Tensor, cache: Tensor, pages: Tensor, length: int, pairs: UpPairs | None) -> Tensor:
         """Both forms take and give [heads, tokens, dims]. The last token is at the last of `length` positions."""
         shape, (heads, tokens, _) = self._shape, q.shape
-        key_up, value_up = self._up.unflatten(0, (heads, -1)).split((shape.nope, shape.value), 1)
-        absorbed = q[..., : shape.nope] @ key_up
+        absorbed = q.new_empty(heads, tokens, shape.rank)
+        self._up.absorb(q[..., : shape.nope].transpose(0, 1), absorbed.transpose(0, 1))
         if pairs:
             pairs.absorb(q[..., : shape.nope].transpose(0, 1), absorbed.transpose(0, 1))
         q = torch.cat((absorbed, q[..., shape.nope :]), 2).flatten(0, 1)
@@ -165,7 +163,8 @@ class MLAHeads:
         size = max(tokens, min(ABSORBED_POSITIONS, ABSORBED_SCORES // len(q)))
         mixed = self._over_blocks(attend, blocks_from_last(cache, pages, length, size))
         latents = mixed.to(q.dtype).unflatten(0, (heads, tokens))
-        values = latents @ value_up.mT
+        values = q.new_empty(heads, tokens, shape.value)
+        self._up.values(latents.transpose(0, 1), values.transpose(0, 1))
         if pairs:
             pairs.add_values(latents.transpose(0, 1), values.transpose(0, 1))
         return values
@@ -177,10 +176,11 @@ class MLAHeads:
             return (pad(x, (0, self._padded_dims - x.shape[2])) if x.shape[2] < self._padded_dims else x)[None]
 
         def attend(entries: Tensor, is_last: bool) -> Share:
-            made = entries[:, : shape.rank] @ self._up.T
+            made = q.new_empty(len(entries), heads, shape.nope + shape.value)
+            self._up.expand(entries[:, : shape.rank], made)
             if pairs:
-                pairs.expand(entries[:, : shape.rank], made)
-            made = made.unflatten(1, (heads, -1)).transpose(0, 1)
+                pairs.expand(entries[:, : shape.rank], made.flatten(1))
+            made = made.transpose(0, 1)
             keys = torch.cat((made[..., : shape.nope], entries[:, shape.rank :].expand(heads, -1, -1)), 2)
             mixed, log_total, *_ = FLASH_ATTENTION[q.device.type](
                 padded(q), padded(keys), padded(made[..., shape.nope :]), is_causal=is_last, scale=self._scale

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.families.deepseek_v2 import MLAConfig
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.latent_up import LatentUp
 from kt_service.runner.kernels.mla import MLAHeads, MLAShape, UpPairs, cache_latents
 from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
@@ -27,7 +28,7 @@ class MLA(Mixer):
         self._latent_norm = load.norm_weight(f"{name}.kv_a_layernorm")
         self._rope = load.rope(config.rope)
         self._cache_latents = load.kernels.operation(cache_latents)
-        up = load.matrix(f"{name}.kv_b_proj")
+        up = load.kernels.operation(LatentUp)(load.kernels, load.matrix(f"{name}.kv_b_proj"), shape.heads, shape.nope)
         self._up_site = load.targets.add(Part(f"{name}.kv_b_proj"), by_rows=False)
         self._heads = load.kernels.operation(MLAHeads)(shape, up, config.attention_scale, load.kernels.device)
         self._out = load.linear(f"{name}.o_proj")

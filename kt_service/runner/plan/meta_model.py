@@ -15,7 +15,7 @@ from kt_service.checkpoint.layouts import ID_TABLES
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.settings import Settings
 from kt_service.runner.distributed.group import Group
-from kt_service.runner.kernels.mla import MLAHeads, MLAShape
+from kt_service.runner.kernels.latent_up import LatentUp
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
@@ -92,7 +92,7 @@ class _MetaBackend(TorchBackend):
         self.table_bytes = 0
 
     def operation(self, operation: Any) -> Any:
-        return self._mla_heads if operation is MLAHeads else self._real.operation(operation)
+        return self._latent_up if operation is LatentUp else self._real.operation(operation)
 
     def load_matrix(self, parts: Sequence[Matrix], expanded_bytes: int = 2) -> list[int]:
         def size(part: Matrix) -> int:
@@ -110,10 +110,9 @@ class _MetaBackend(TorchBackend):
     def embed(self, ids: Tensor, matrix: list[int]) -> Tensor:
         return torch.zeros(len(ids), *matrix)
 
-    def _mla_heads(self, shape: MLAShape, up: Matrix, scale: float, _: torch.device) -> MLAHeads:
-        """MLA's heads keep their matrix themselves, and on the CPU in FP32."""
+    def _latent_up(self, _: TorchBackend, up: Matrix, heads: int, nope: int) -> None:
+        """On the CPU, it is kept in FP32."""
         self.load_matrix([up], 4 if self._real.device == HOST and not self._keeps_fp8 else 2)
-        return self._real.operation(MLAHeads)(shape, Matrix(BF16, np.zeros((1, 1), bfloat16)), scale, self._real.device)
 
 
 def _nothing(shape: tuple[int, ...], dtype: type) -> np.ndarray:

@@ -12,6 +12,7 @@ from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels import mla as reference
 from kt_service.runner.kernels.gpu import mla as gpu
 from kt_service.runner.kernels.gpu.backend import TritonBackend
+from kt_service.runner.kernels.latent_up import LatentUp
 from kt_service.runner.kernels.lora import LoRASlots, PairStore
 from kt_service.runner.kernels.mla import MLAShape, UpPairs
 from kt_service.runner.kernels.torch_backend import TorchBackend
@@ -34,6 +35,12 @@ def random_up(shape, format):
     up = random_matrix(np.random.default_rng(0), Encoding(format), shape.heads * (shape.nope + shape.value), shape.rank)
     codes = up.codes if format == "bf16" else up.codes.view(np.uint8)
     return Matrix(up.encoding, codes, up.scales, up.factors), torch.from_numpy(up.values())
+
+
+def heads_of(module, shape, up, device):
+    kernels = (TritonBackend if module is gpu else TorchBackend)(torch.device(device))
+    up = kernels.operation(LatentUp)(kernels, up, shape.heads, shape.nope)
+    return module.MLAHeads(shape, up, SCALE, kernels.device)
 
 
 def rotated(x, cos_sin):
@@ -72,7 +79,7 @@ def definition(shape, up, q, cos_sin, spans, entries):
 def check_attention(module, device, shape, format, spans, change_batch=lambda batch: batch):
     up, values = random_up(shape, format)
     (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
-    out = module.MLAHeads(shape, up, SCALE, torch.device(device))(q, cos_sin, change_batch(batch), cache)
+    out = heads_of(module, shape, up, device)(q, cos_sin, change_batch(batch), cache)
     assert out.dtype == torch.bfloat16
     assert_close(out.cpu().double().numpy(), definition(shape, values, q, cos_sin, spans, entries).numpy(), 0.01)
 
@@ -95,6 +102,7 @@ def check_adapters(kernels):
     (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
     row_slots = torch.tensor(slots, dtype=torch.int32).repeat_interleave(torch.tensor([rows for rows, _ in spans]))
     pairs = UpPairs(shape, site, LoRASlots(row_slots.to(device), row_slots))
+    up = kernels.operation(LatentUp)(kernels, up, shape.heads, shape.nope)
     out = kernels.operation(reference.MLAHeads)(shape, up, SCALE, device)(q, cos_sin, batch, cache, pairs)
     exact = torch.stack([definition(shape, own, q, cos_sin, spans, entries) for own in merged])
     expected = exact[row_slots, torch.arange(len(q))]
@@ -190,7 +198,7 @@ def test_the_true_width(module, spans):
 def test_a_long_context_stays_within_the_bytes_of_the_rows(module, monkeypatch):
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *args, **options: None)
     shape, rows = replace(V3, heads=4), 256
-    heads = module.MLAHeads(shape, random_up(shape, "bf16")[0], SCALE, torch.device("cpu"))
+    heads = heads_of(module, shape, random_up(shape, "bf16")[0], "cpu")
     arguments, _ = random_step(shape, [(rows, 10 * rows)], "cpu")
     with PeakBytes() as used:
         heads(*arguments)
@@ -203,7 +211,7 @@ def test_the_true_width_compiles(target, format):
     rows = V3.heads * (V3.nope + V3.value)
     codes, scales = np.zeros((rows, V3.rank), np.uint8), np.ones((rows // 16, 4), np.float32)
     up = Matrix(Encoding(format), *((codes, scales) if format == "fp8_block" else (codes.astype(np.int16),)))
-    heads = gpu.MLAHeads(V3, up, SCALE, torch.device("cpu"))
+    heads = heads_of(gpu, V3, up, "cpu")
     (q, cos_sin, batch, cache), _ = random_step(V3, [(1, 64), (200, 400), (100, 400)], "cpu")
     with compiled_for(target) as kernels:
         norms = torch.empty(1536), torch.empty(V3.rank)

@@ -1,4 +1,4 @@
-"""MLA on Triton. `up` stays in FP8 if it was published so, and serves both forms."""
+"""MLA on Triton."""
 
 from itertools import groupby
 
@@ -7,15 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.compressor import entry_starts
-from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, Fp8Matrix, e4m3_to_bf16, load_scales
+from kt_service.runner.kernels.gpu.latent_up import LatentUp
 from kt_service.runner.kernels.gpu.prefill_attention import pages_of
 from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, join_splits
 from kt_service.runner.kernels.mla import MLAShape, UpPairs, blocks_from_last
-from kt_service.runner.kernels.torch_backend import PagedBatch, stack_bf16
+from kt_service.runner.kernels.torch_backend import PagedBatch
 
 # The absorbed form gives a program one token, up to this many heads, and one split of the token's context.
 PROGRAM_HEADS = 32
@@ -42,15 +41,9 @@ def cache_latents(
 
 
 class MLAHeads:
-    def __init__(self, shape: MLAShape, up: Matrix, scale: float, device: torch.device) -> None:
-        self._shape, self._log2_scale = shape, scale * LOG2_E.value
+    def __init__(self, shape: MLAShape, up: LatentUp, scale: float, device: torch.device) -> None:
+        self._shape, self._up, self._log2_scale = shape, up, scale * LOG2_E.value
         self._program_heads = min(PROGRAM_HEADS, block_of(shape.heads))
-        if up.encoding == BF16:
-            self._weights, self._scales = stack_bf16([up]).to(device), None
-            self._layout = {"DEPTH": shape.rank, "SCALE_ROWS": 1, "SCALE_WIDTH": 1}
-        else:
-            matrix = Fp8Matrix.stack([up], device)
-            self._weights, self._scales, self._layout = matrix.codes, matrix.scales, matrix.layout
 
     @property
     def row_bytes(self) -> int:
@@ -104,7 +97,7 @@ class MLAHeads:
         latents = out.new_empty(tokens, shape.heads, shape.rank)  # the absorbed queries, and then what they attend to
         shares = q.new_empty(tokens * shape.heads, splits, shape.rank)
         log_totals = q.new_empty(tokens * shape.heads, splits)
-        self._multiply(q[..., : shape.nope], latents, transposed=True)
+        self._up.absorb(q[..., : shape.nope], latents)
         if pairs:
             pairs.absorb(q[..., : shape.nope], latents)
         stages = 3 if self._program_heads == 16 else 2  # as many as fit in shared memory beside the queries
@@ -114,7 +107,7 @@ class MLAHeads:
             self._program_heads, MIN_SPLIT_POSITIONS, PAGE_TOKENS, TILE=32, num_stages=stages,
         )  # fmt: skip
         join_splits(shares, log_totals, latents)
-        self._multiply(latents, out, first_row=shape.nope)
+        self._up.values(latents, out)
         if pairs:
             pairs.add_values(latents, out)
 
@@ -125,7 +118,7 @@ class MLAHeads:
         made = out.new_empty(tokens, shape.heads, shape.nope + shape.value)
         mixed, log_totals = q.new_empty(out.shape), q.new_empty(tokens, shape.heads)
         for block, entries in enumerate(blocks_from_last(cache, pages, length, tokens)):
-            self._multiply(entries[:, None, : shape.rank].expand(-1, shape.heads, -1), made[: len(entries)])
+            self._up.expand(entries[:, : shape.rank], made[: len(entries)])
             if pairs:
                 pairs.expand(entries[:, : shape.rank], made[: len(entries)].flatten(1))
             target = mixed if (block + 1) * tokens < length else out
@@ -135,18 +128,6 @@ class MLAHeads:
                 shape.heads, shape.rank, shape.nope, shape.rope, shape.value,
                 tile_tokens, TILE=32, num_warps=8, num_stages=2,
             )  # fmt: skip
-
-    def _multiply(self, x: Tensor, out: Tensor, first_row: int = 0, transposed: bool = False) -> None:
-        """Multiplies each head of x, [tokens, heads, inputs], by that head's rows of `up` from `first_row` on."""
-        shape, (tokens, heads, outputs) = self._shape, out.shape
-        tile_tokens, tile_outputs, tile_inputs, warps = (16, 64, 128, 4) if tokens <= 64 else (128, 128, 64, 8)
-        # FP32 inputs are rounded in registers, which a pipelined dot may lose on Hopper (triton-lang/triton#9433).
-        stages = 1 if x.dtype == torch.float32 else 2
-        _multiply[triton.cdiv(tokens, tile_tokens), triton.cdiv(outputs, tile_outputs), heads](
-            x, x.stride(0), x.stride(1), self._weights, self._scales, out, tokens,
-            heads, x.shape[2], outputs, shape.nope + shape.value, first_row, transposed,
-            tile_tokens, tile_outputs, tile_inputs, **self._layout, num_warps=warps, num_stages=stages,
-        )  # fmt: skip
 
 
 @triton.jit
@@ -196,36 +177,6 @@ def _cache_latents(
     lone = tl.arange(0, 1)
     key = _load_rotated(x + QUERY + RANK + lone, cos_sin + token * ROPE + lone, lone == 0, ROPE)
     _store_rows(entry + RANK + lone, lone == 0, key, ROPE)
-
-
-@triton.jit(do_not_specialize=["token_count"])
-def _multiply(
-    x, x_token_stride, x_head_stride, up, scales, out, token_count,
-    HEADS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    HEAD_ROWS: tl.constexpr, FIRST_ROW: tl.constexpr, TRANSPOSED: tl.constexpr,
-    TILE_TOKENS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
-    DEPTH: tl.constexpr, SCALE_ROWS: tl.constexpr, SCALE_WIDTH: tl.constexpr,
-):  # fmt: skip
-    tl.static_assert(SCALE_DEPTH % TILE_OUTPUTS == 0 and SCALE_DEPTH % TILE_INPUTS == 0)  # a tile's row has one scale
-    tokens = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None]
-    first_output, head = tl.program_id(1) * TILE_OUTPUTS, tl.program_id(2)
-    outputs = first_output + tl.arange(0, TILE_OUTPUTS)[None, :]
-    x += tokens * x_token_stride + head * x_head_stride
-    sums = tl.zeros((TILE_TOKENS, TILE_OUTPUTS), tl.float32)
-    for first_input in range(0, INPUTS, TILE_INPUTS):
-        inputs = first_input + tl.arange(0, TILE_INPUTS)
-        if TRANSPOSED:
-            own_rows, height, columns, first_column = inputs[:, None], INPUTS, outputs, first_output
-        else:
-            own_rows, height, columns, first_column = outputs, OUTPUTS, inputs[:, None], first_input
-        up_rows = head * HEAD_ROWS + FIRST_ROW + own_rows
-        weights = tl.load(up + up_rows * DEPTH + columns, (own_rows < height) & (columns < DEPTH), 0)
-        if scales is not None:
-            factors = load_scales(scales, up_rows, first_column, own_rows < height, SCALE_ROWS, SCALE_WIDTH)
-            weights = (e4m3_to_bf16(weights).to(tl.float32) * factors).to(tl.bfloat16)
-        left = tl.load(x + inputs[None, :], (tokens < token_count) & (inputs[None, :] < INPUTS), 0.0)
-        sums = tl.dot(left.to(tl.bfloat16), weights, sums)
-    tl.store(out + (tokens * HEADS + head) * OUTPUTS + outputs, sums, (tokens < token_count) & (outputs < OUTPUTS))
 
 
 @triton.jit(do_not_specialize=["page_table", "table_stride", "positions"])
