@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from kt_service.bench.launched import launched, proportional_size
 from kt_service.bench.report import positive, report
 from kt_service.checkpoint.families import read_config
+from kt_service.checkpoint.tensor_files import stored_files
 from kt_service.common.settings import Settings
 from kt_service.sidecar.preflight import find_servable_model
 
@@ -34,7 +35,7 @@ def run(args: Namespace) -> None:
         idle = (server.cpu_seconds() - before) / IDLE_SECONDS
     result = {
         "prompt_tokens": args.prompt_tokens,
-        "checkpoint_mib": sum(path.stat().st_size for path in folder.glob("*.safetensors")) >> 20,
+        "checkpoint_mib": sum(path.stat().st_size for path in stored_files(folder)) >> 20,
         "peak_pss_mib": peak >> 20,
         "idle_cpu_percent": round(100 * idle, 2),
     }

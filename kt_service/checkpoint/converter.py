@@ -27,7 +27,9 @@ from kt_service.checkpoint.converted import (
     chunk_sizes,
     is_converted,
 )
+from kt_service.checkpoint.documents import small_files
 from kt_service.checkpoint.formats import Loss
+from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER
 from kt_service.checkpoint.identity import fingerprint
 from kt_service.checkpoint.packer import Packer, layout_of
@@ -159,6 +161,8 @@ class Converter:
 
 
 def _read_small_files(source: Path) -> dict[str, bytes]:
+    if is_gguf(source):
+        return small_files(source)
     files = {}
     for pattern in (*CONFIG_AND_TOKENIZER, "LICENSE*"):
         for name in glob(pattern, root_dir=source):  # unlike Path.glob, it lists every dead link

@@ -11,6 +11,7 @@ from kt_service.checkpoint.config import ConfigFile, ModelConfig, RopeConfig
 from kt_service.checkpoint.families import FAMILIES, check_quantization, read_config
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.families.keys import ACTIVATIONS
+from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.layouts import FLOATS, match_weights, unused
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.tensor_files import DTYPES, StoredTensor, Tensors, read_headers, some, weight_files
@@ -99,7 +100,7 @@ class GenericExperts(PublishedExperts):
 
 
 def lacks_family(folder: Path) -> bool:
-    return str(ConfigFile(folder / "config.json").get("model_type")) not in FAMILIES
+    return not is_gguf(folder) and str(ConfigFile(folder / "config.json").get("model_type")) not in FAMILIES
 
 
 def read_any_config(folder: Path) -> ModelConfig:

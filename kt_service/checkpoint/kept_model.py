@@ -1,7 +1,8 @@
 """A model as it was at the start, for the processes that start later. By then its folder may have changed or moved.
 
 The config is kept as it was parsed, and the tokenizer's files are copied to memory. The weights are too large for
-that. Their folder is held open, which follows a move, and a stamp shows whether they are still the same.
+that. Their folder, or each part of their GGUF, is held open, which follows a move. A stamp shows whether they are
+still the same.
 """
 
 import os
@@ -13,9 +14,12 @@ from pathlib import Path
 
 from xxhash import xxh3_64
 
-from kt_service.checkpoint.config import ModelConfig, reading
+from kt_service.checkpoint.config import ModelConfig, reading, shown
+from kt_service.checkpoint.documents import vocabulary_of
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.folders import files_in
+from kt_service.checkpoint.gguf.parts import is_gguf, new_part_list, part_paths
+from kt_service.checkpoint.gguf.tokenizer import tokenizer_files
 from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER, find_tokenizer
 from kt_service.checkpoint.release import Release, read_release
 from kt_service.checkpoint.tensor_files import files_stamp
@@ -33,7 +37,7 @@ class KeptModel:
     """A model whose paths lead to descriptors of the process that keeps it. Others get it with `KeptModel.at`."""
 
     address: str
-    name: Path  # where the folder was at the start
+    name: Path  # where the folder or the GGUF was at the start
     folder: Path  # wherever it is now
     stamp: str | None  # None for random weights
     config: ModelConfig
@@ -72,15 +76,20 @@ def keep_model(settings: Settings, folder: Path) -> Iterator[KeptModel]:
         config, is_random = read_config(folder), settings.load_format == "dummy"
         source, tokenizer = find_tokenizer(settings, folder), {}
         with reading(source):
-            for path in files_in(source, (*CONFIG_AND_TOKENIZER, *TOKENIZER_FILES)):
-                copy = tokenizer[str(path.relative_to(source))] = hold(new_memory_file("model-file"))
-                copy.write_bytes(path.read_bytes())
+            for name, data in _tokenizer_files(source).items():
+                copy = tokenizer[name] = hold(new_memory_file("model-file"))
+                copy.write_bytes(data)
         with reading(folder):
+            if is_gguf(folder):
+                parts = [hold(os.open(part, os.O_RDONLY)) for part in part_paths(folder)]
+                weights = hold(new_part_list(str(shown(folder)), parts))
+            else:
+                weights = hold(os.open(folder, os.O_RDONLY))
             address = hold(new_memory_file("model-file"))
             kept = KeptModel(
                 address=str(address),
                 name=folder,
-                folder=hold(os.open(folder, os.O_RDONLY)),
+                folder=weights,
                 stamp=None if is_random else files_stamp(folder),
                 config=config,
                 release=read_release(folder) if is_random else None,
@@ -92,8 +101,17 @@ def keep_model(settings: Settings, folder: Path) -> Iterator[KeptModel]:
         yield kept
 
 
+def _tokenizer_files(source: Path) -> dict[str, bytes]:
+    if is_gguf(source):
+        return tokenizer_files(vocabulary_of(source))
+    paths = files_in(source, (*CONFIG_AND_TOKENIZER, *TOKENIZER_FILES))
+    return {str(path.relative_to(source)): path.read_bytes() for path in paths}
+
+
 def tokenizer_digest(folder: Path) -> str:
     """Hashes the files that decide the token ids."""
+    if is_gguf(folder):
+        return vocabulary_of(folder).digest()
     digest = xxh3_64()
     for path in files_in(folder, TOKENIZER_FILES):
         digest.update(os.fsencode(path.name) + path.read_bytes())

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kt_service.checkpoint.config import ConfigFile
+from kt_service.checkpoint.documents import config_file
 from kt_service.checkpoint.families.family import Family
 
 FORMAT_BY_NAME = {  # of a quant_method, a format of compressed-tensors, or a quant_algo of ModelOpt
@@ -38,7 +39,7 @@ class Release:
 
 
 def read_release(folder: Path) -> Release:
-    file = ConfigFile(folder / "config.json")
+    file = config_file(folder)
     names = [file.get(f"quantization_config.{key}") for key in ("quant_method", "format", "quant_algo")]
     if (modelopt := folder / "hf_quant_config.json").exists():
         names.append(ConfigFile(modelopt).get("quantization.quant_algo"))

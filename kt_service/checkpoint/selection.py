@@ -8,6 +8,7 @@ from kt_service.checkpoint.config import reading
 from kt_service.checkpoint.converted import ConvertedExperts, is_converted
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import Encoding
+from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.hub import find_model
 from kt_service.checkpoint.packer import Packer
 from kt_service.checkpoint.published import PublishedExperts
@@ -19,7 +20,7 @@ from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 
 FP8 = ("fp8_block", "fp8")
-FORMATS_OF_METHOD = {  # KTransformers' names; those without a format are its own, or GGUF
+FORMATS_OF_METHOD = {  # KTransformers' names; those without a format are its own
     "BF16": ("bf16",),
     "FP8": FP8,
     "FP8_PERCHANNEL": ("fp8",),
@@ -28,7 +29,8 @@ FORMATS_OF_METHOD = {  # KTransformers' names; those without a format are its ow
     "NVFP4": ("nvfp4",),
     "AMXINT8": ("int8",),
     "MOE_INT8": ("int8",),
-    **dict.fromkeys(("AMXINT4", "MOE_INT4", "GPTQ_INT4", "SYCL_GPTQ_INT4", "MXFP8", "LLAMAFILE"), ()),
+    **dict.fromkeys(("AMXINT4", "MOE_INT4", "GPTQ_INT4", "SYCL_GPTQ_INT4", "MXFP8"), ()),
+    "LLAMAFILE": (),  # GGUF, in any mix of types
 }
 FORMATS_OF_QUANTIZATION = {  # SGLang's names
     "fp8": FP8,
@@ -96,8 +98,6 @@ def _foreign_kind(path: Path) -> str | None:
     if is_converted(path):
         return None
     files = sorted(path.glob("*.safetensors"))
-    if path.suffix == ".gguf" or (not files and any([*path.glob("*.gguf"), *path.glob("*/*.gguf")])):
-        return "GGUF weights"
     merged = any(name.startswith("blk.") and ".numa." in name for file in files for name in read_header(file)[0])
     if merged or (not files and any(path.glob("_layer_*/_numa_*/*.kt"))):
         return "weights converted for KTransformers"
@@ -107,8 +107,10 @@ def _foreign_kind(path: Path) -> str | None:
 def check_declared_formats(settings: Settings, folder: Path, experts: Encoding) -> None:
     """The files decide the format. The flags that declare one select nothing, but must agree."""
     if settings.kt_method is not None:
-        _check_method(settings.kt_method.upper(), experts)
-    if (name := settings.quantization) is not None:
+        method, other = settings.kt_method.upper(), settings.kt_weight_path
+        if method != "LLAMAFILE" or not is_gguf(folder if other is None else find_model(other, "dummy")):
+            _check_method(method, experts)
+    if (name := settings.quantization) is not None and not (name.lower() == "gguf" and is_gguf(folder)):
         release = read_release(folder)
         if not {release.format, release.expert_format} & set(FORMATS_OF_QUANTIZATION.get(name.lower(), ())):
             raise StartError(

@@ -127,6 +127,11 @@ def files_stamp(model: Path, pattern: str = "*.safetensors") -> str:
     return digest.hexdigest()
 
 
+def stored_files(model: Path) -> list[Path]:
+    """The files of weights that are there, of any kind of model."""
+    return part_paths(model) if is_gguf(model) else sorted(model.glob("*.safetensors"))
+
+
 def is_file_of(model: Path, path: Path) -> bool:
     return path in part_paths(model) if is_gguf(model) else path.is_relative_to(model)
 
@@ -146,10 +151,8 @@ def _lack_of_weights(folder: Path) -> str:
             f"has only pickled weights ({pickle.name}), which are never loaded because they can run code; "
             "use a release in safetensors form, or convert these if you trust them"
         )
-    if gguf := min(folder.glob("*.gguf"), default=None):
-        return f"has only GGUF weights ({gguf.name}), which are not supported; use a release in safetensors form"
     return (
-        f"has neither {SINGLE_FILE} nor {INDEX}; download the weights in safetensors form, "
+        f"has neither {SINGLE_FILE} nor {INDEX}; download the weights as safetensors or GGUF, "
         "or pass --load-format dummy for random ones"
     )
 

@@ -93,8 +93,8 @@ def apply_launch_flags(args: Namespace) -> None:
 def _model_after_list(args: Namespace) -> str | None:
     """In `--served-model-name x MODEL`, the list has taken the model for its last value."""
     lists = [values for name in LISTS_BEFORE_A_MODEL if len(values := getattr(args, name) or []) > 1]
-    if len(lists) > 1:  # no origin or host is a folder, or has the form of a hub name
-        lists = [values for values in lists if os.path.isdir(values[-1]) or HUB_NAME.fullmatch(values[-1])]
+    if len(lists) > 1:  # no origin or host is a path, or has the form of a hub name
+        lists = [values for values in lists if os.path.exists(values[-1]) or HUB_NAME.fullmatch(values[-1])]
     return lists[0].pop() if len(lists) == 1 else None
 
 

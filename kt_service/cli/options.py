@@ -9,7 +9,7 @@ from kt_service.common.settings import ServerSettings, Settings, flag_of
 
 AnySettings = TypeVar("AnySettings", Settings, ServerSettings)
 
-MODEL_HELP = "a model's folder, or its name on the Hugging Face hub"
+MODEL_HELP = "a model's folder, its GGUF, or its name on the Hugging Face hub: OWNER/NAME or OWNER/NAME:Q4_K_M"
 OLDER_SPELLINGS = {  # KTransformers'
     "kt_weight_path": ["--kt-amx-weight-path"],
     "kt_method": ["--kt-amx-method"],

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self, overload
 
-from kt_service.checkpoint.hub import find_model
+from kt_service.checkpoint.hub import find_config
 from kt_service.client.shared_core import SharedCore, Submission
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.records import Request, RunnerInfo, SamplingParams
@@ -40,7 +40,7 @@ class LLM:
         options.setdefault("max_queued_requests", sys.maxsize)  # a long list of prompts is no overload
         settings = Settings(model=os.fspath(model), **options)
         # First, so that a tokenizer which cannot load ends the start before the weights are downloaded.
-        folder = find_model(settings.model, "dummy")
+        folder = find_config(settings)
         tokenizer = served_tokenizer(settings, folder)
         self._chat_format = choose_chat_format(tokenizer, folder, "auto", "auto")
         if DEFAULT_NAME in settings.adapters:

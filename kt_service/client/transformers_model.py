@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from kt_service.checkpoint.converted import is_converted
 from kt_service.checkpoint.folders import utf8_folder
 from kt_service.checkpoint.generic import NEEDS_FAMILY, lacks_family, read_any_config
+from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.hub import find_model
 from kt_service.checkpoint.layouts import FLOATS
 from kt_service.checkpoint.tensor_files import read_headers, weight_files
@@ -52,6 +53,8 @@ def load_transformers(
     trust = {"trust_remote_code": options.pop("trust_remote_code", False)}
     try:
         folder = find_model(os.fspath(model), "auto", read_any_config)
+        if is_gguf(folder):
+            raise StartError(f"load_transformers does not read GGUF; give the model that {folder} was made from")
         if is_converted(folder):
             raise StartError(f"transformers cannot read the converted {folder}; give the model as it was published")
         with _experts_replaced(client, check_gate=lacks_family(folder)), utf8_folder(folder, JSON_FILES) as readable:

@@ -14,7 +14,8 @@ FORMATS = ("bf16", "fp8", "fp8_block", "int8", "mxfp4", "nvfp4", "int4")
 PLACEMENTS = ("uniform", "front-loading", "random", "frequency")
 MAX_RANKS = 32
 DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served. As an adapter, it means none
-HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+# Ollama's users put the hub's host first.
+HUB_NAME = re.compile(r"(hf\.co/|huggingface\.co/)?(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<tag>[^:]+))?")
 
 
 def _option(
@@ -41,13 +42,15 @@ class Settings:
     device: str = _option("auto", str, "where all but the routed experts run", choices=("auto", "cuda", "cpu"))
     tp_size: int = _option(1, int, "ranks that share the model, one for each GPU", most=MAX_RANKS)
     isa: str = _option("auto", str, "instruction set of the CPU kernels", choices=("auto", "avx2", "avx512", "amx"))
-    load_format: str = _option("auto", str, "dummy makes random weights from the config", choices=("auto", "dummy"))
+    load_format: str = _option(
+        "auto", str, "gguf prefers GGUF to safetensors; dummy makes random weights", choices=("auto", "gguf", "dummy")
+    )
     trust_remote_code: bool = _option(False, bool, "run the tokenizer's code that came with the model")
     tokenizer_path: str | None = _option(None, str, "take the tokenizer from this folder or hub name")
     chat_template: str | None = _option(None, str, "take the chat template from this Jinja file")
     experts: str | None = _option(None, str, "use the kt-experts at this address, and start no sidecar")
     expert_format: str = _option("auto", str, "quantise the routed experts while loading", choices=("auto", *FORMATS))
-    kt_weight_path: str | None = _option(None, str, "take the routed experts from this converted or published folder")
+    kt_weight_path: str | None = _option(None, str, "take the routed experts from this folder, GGUF or hub name")
     context_length: int | None = _option(None, int, "most tokens in one request (default: the model's)", least=2)
     max_total_tokens: int | None = _option(None, int, "tokens in the KV cache (default: from free memory)", least=2)
     max_running_requests: int = _option(64, int, "most requests in one batch")

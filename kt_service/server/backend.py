@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kt_service.checkpoint.config import read_json
-from kt_service.checkpoint.hub import find_model
+from kt_service.checkpoint.documents import config_values
+from kt_service.checkpoint.hub import find_config
 from kt_service.checkpoint.kept_model import keep_model
 from kt_service.common.errors import RequestError, StartError, UnavailableError
 from kt_service.common.records import RunnerInfo
@@ -134,7 +134,7 @@ class Backend:
             raise StartError(f"{taken.pop()!r} means the base model; rename that adapter with --lora-paths NAME=FOLDER")
         tokenizer, chat_format = await asyncio.to_thread(self._load_text)
         folder, self.dram_rate = await asyncio.to_thread(plan_start, settings)
-        config, defaults = read_json(folder / "config.json"), sampling_defaults(folder)
+        config, defaults = config_values(folder), sampling_defaults(folder)
 
         def offer(info: RunnerInfo, link: RunnerLink) -> None:
             before, ends = self._latest, kept.config.eos_token_ids
@@ -160,6 +160,6 @@ class Backend:
 
     def _load_text(self) -> tuple[Tokenizer | None, ChatFormat]:
         """Loads the tokenizer and the chat format. A fault here ends the start before any weights are downloaded."""
-        flags, folder = self.server_settings, find_model(self.settings.model, "dummy")
+        flags, folder = self.server_settings, find_config(self.settings)
         tokenizer = served_tokenizer(self.settings, folder)
         return tokenizer, choose_chat_format(tokenizer, folder, flags.tool_call_parser, flags.reasoning_parser)

@@ -1,5 +1,6 @@
 """What a sidecar says about its model, so that a client can tell whether it is the client's own."""
 
+import os
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -38,7 +39,7 @@ class Origin(NamedTuple):
 class ModelFingerprint:
     """The routed experts that a sidecar holds."""
 
-    model: str = field(compare=False)  # its folder or hub name
+    model: str = field(compare=False)  # its path or hub name
     model_type: str
     moe_layers: tuple[int, ...]
     hidden_size: int
@@ -57,7 +58,7 @@ class ModelFingerprint:
         else:
             experts = open_generic(folder) if lacks_family(folder) else open_stored(folder).experts
             config, weights = experts.config, published_fingerprint(experts)
-        name = str(folder) if Path(model).expanduser().is_dir() else model
+        name = str(folder) if os.path.exists(os.path.expanduser(model)) else model
         return cls(model=name, fingerprint=weights, **{key: getattr(config, key) for key in _config_keys()})
 
     @classmethod

@@ -13,6 +13,7 @@ from kt_service.checkpoint.formats import Encoding
 from kt_service.checkpoint.hub import find_model, headers_only_copy, is_hub_name, needs_download
 from kt_service.checkpoint.packer import Packer, layout_of
 from kt_service.checkpoint.selection import open_experts, refuse_foreign
+from kt_service.checkpoint.tensor_files import stored_files
 from kt_service.common.settings import Settings
 from kt_service.sidecar import protocol
 from kt_service.sidecar.address import parse_address
@@ -87,7 +88,7 @@ def outlined(settings: Settings, folder: Path) -> Iterator[Outline]:
             experts = open_experts(replace(settings, kt_weight_path=None), source)
         else:
             experts = open_experts(settings, folder)
-        download_bytes = sum(path.stat().st_size for copy in copies for path in copy.glob("*.safetensors"))
+        download_bytes = sum(path.stat().st_size for copy in copies for path in stored_files(copy))
         quantizes = isinstance(experts, Packer) and experts.quantizes
         outline = Outline(settings, folder, read_config(folder), experts.encoding, quantizes, download_bytes)
         del experts  # its description of every tensor is large

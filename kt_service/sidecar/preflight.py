@@ -10,7 +10,7 @@ from kt_service.checkpoint.converted import ConvertedExperts
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import Encoding
 from kt_service.checkpoint.generic import lacks_family, open_generic, read_any_config
-from kt_service.checkpoint.hub import find_model
+from kt_service.checkpoint.hub import find_config, find_model
 from kt_service.checkpoint.packer import Packer
 from kt_service.checkpoint.selection import open_experts
 from kt_service.checkpoint.shards import Shard
@@ -41,7 +41,7 @@ def outline_of(settings: Settings) -> AbstractContextManager[Outline]:
     choose_isa(settings.isa)
     if settings.experts is not None:
         check_attachable(settings)
-    folder = find_model(settings.model, "dummy")
+    folder = find_config(settings)
     config = read_config(folder)
     wanted_context(settings, config)
     if settings.tp_size > 1:
@@ -54,11 +54,11 @@ def outline_of(settings: Settings) -> AbstractContextManager[Outline]:
 def find_servable_experts(settings: Settings) -> tuple[Path, Packer | ConvertedExperts]:
     """Checks and opens the experts for a sidecar alone, which also takes a model that has no family here."""
     choose_isa(settings.isa)
-    if not lacks_family(find_model(settings.model, "dummy", read_any_config)):
+    if not lacks_family(find_config(settings, read_any_config)):
         folder = find_servable_model(settings)
         return folder, open_experts(settings, folder)
     if settings.load_format == "dummy" or settings.kt_weight_path is not None:
-        flag = "--kt-weight-path" if settings.load_format == "auto" else "--load-format dummy"
+        flag = "--load-format dummy" if settings.load_format == "dummy" else "--kt-weight-path"
         raise StartError(f"{flag} needs a model of a supported family; drop it, and give the published weights")
     folder = find_model(settings.model, "auto", read_any_config)
     experts = Packer(open_generic(folder), settings.expert_format)

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, Strict, field_validator
 from pydantic_core import PydanticUseDefault
 
-from kt_service.checkpoint.config import read_json
+from kt_service.checkpoint.documents import generation_values
+from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.common.errors import RequestError
 from kt_service.common.records import SamplingParams
 from kt_service.text.output.stop_regex import compiled
@@ -201,9 +202,8 @@ def _biases(
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
-    """Fields of SamplingParams from generation_config.json, for requests that leave them out."""
-    path = folder / "generation_config.json"
-    values = read_json(path) if path.exists() else {}
+    """Fields of SamplingParams from generation_config.json or a GGUF, for requests that leave them out."""
+    values, path = generation_values(folder), folder if is_gguf(folder) else folder / "generation_config.json"
     defaults = {}
     for name in SHAPE:
         try:

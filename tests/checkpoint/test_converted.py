@@ -340,20 +340,13 @@ def test_weight_path_refuses_another_shape_and_dummy_weights(pristine, tmp_path)
 
 
 def test_weight_path_refuses_the_files_of_other_engines(original, tmp_path):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    for path in (tmp_path, tmp_path / "model.gguf"):
-        with pytest.raises(StartError, match=f"holds GGUF weights.*`kt-convert {original} OUT"):
-            load_arena(original, kt_weight_path=path)
     save_file({"blk.0.ffn_up_exps.0.numa.0.weight": torch.ones(4).char()}, tmp_path / "model-00001.safetensors")
     with pytest.raises(StartError, match=f"converted for KTransformers.*`kt-convert {original} OUT"):
         load_arena(original, kt_weight_path=tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("file", "kind"),
-    [("_layer_3/_numa_0/INT4_down_0_quant_.kt", "converted for KTransformers"), ("Q4_K_M/model.gguf", "GGUF weights")],
-)
-def test_weight_path_knows_those_files_in_subfolders(original, tmp_path, file, kind):
+def test_weight_path_knows_those_files_in_subfolders(original, tmp_path):
+    file, kind = "_layer_3/_numa_0/INT4_down_0_quant_.kt", "converted for KTransformers"
     shutil.copy(original / "config.json", tmp_path)
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).touch()

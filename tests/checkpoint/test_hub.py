@@ -11,8 +11,7 @@ from tests.support.checkpoints import write_random_checkpoint
 def hub(tmp_path, monkeypatch):
     hub = FakeHub(write_random_checkpoint(tmp_path / "repository", "qwen3_moe"), tmp_path / "cache")
     (hub.repository / "pytorch_model.bin").touch()
-    monkeypatch.setattr("huggingface_hub.snapshot_download", hub.snapshot_download)
-    return hub
+    return hub.install(monkeypatch.setattr)
 
 
 def names(folder):

@@ -160,7 +160,6 @@ def test_a_copy_of_the_hub_cache_with_dead_links_is_explained(tmp_path, family, 
     [
         ("pytorch_model-00001-of-00002.bin", r"only pickled weights \(pytorch_model-00001.*safetensors form"),
         ("consolidated.00.pt", "only pickled weights"),
-        ("model-Q4_K_M.gguf", r"only GGUF weights \(model-Q4_K_M"),
         ("model.safetensors", "not a safetensors file"),
     ],
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 from pkgutil import iter_modules
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
+from kt_service.checkpoint.documents import config_file
 from kt_service.checkpoint.families.family import Family
 
 
@@ -21,7 +22,7 @@ QUANT_METHODS = ("fp8", "compressed-tensors", "mxfp4", "modelopt")
 
 
 def read_config(folder: Path) -> ModelConfig:
-    file = ConfigFile(Path(folder) / "config.json")
+    file = config_file(Path(folder))
     model_type = str(file.get("model_type"))
     if model_type not in FAMILIES:
         raise file.error(

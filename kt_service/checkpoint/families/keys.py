@@ -125,7 +125,7 @@ def yarn_gain(factor: float, weight: float = 1.0) -> float:
 def eos_token_ids(file: ConfigFile) -> tuple[int, ...]:
     ids = file.token_ids("eos_token_id")
     generation = file.path.with_name("generation_config.json")
-    if generation.exists():
+    if file.path.name == "config.json" and generation.exists():  # a file beside a GGUF may be any model's
         ids = ids + ConfigFile(generation).token_ids("eos_token_id")
     return tuple(sorted(set(ids)))
 

@@ -60,6 +60,7 @@ MAX_ENTRIES = 1 << 16  # of metadata, and of tensors. The largest models have 2,
 MAX_NAME_BYTES = 1024
 MAX_RANK = 4
 DEFAULT_ALIGNMENT = 32
+GGML_MARKS = (b"lmgg", b"fmgg", b"tjgg")
 AGAIN = "download it again"
 LENGTH = struct.Struct("<Q")
 
@@ -112,21 +113,29 @@ def as_bytes(tensor: StoredTensor) -> StoredTensor:
 
 def read_gguf(model: Path) -> Gguf:
     """Reads and checks the headers of all parts. `model` is any of them."""
+    paths = whole_parts(model)
     with reading(shown(model)):
-        paths = tuple(part_paths(model))
-        if missing := [path for path in paths if not path.exists()]:
-            refuse_dead_link(missing[0])
-            if len(missing) < len(paths):
-                lacks = some([path.name for path in missing])
-                raise StartError(f"{model} is one of {len(paths)} parts, and its folder lacks {lacks}; download all")
         versions = tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths))
     return _read_parts(paths, versions)
 
 
-def read_metadata(path: Path) -> Metadata:
-    """One file's metadata, whatever its tensors are."""
-    with _opened(path) as reader:
+def read_metadata(model: Path) -> Metadata:
+    """A model's metadata, whatever its tensors are."""
+    with _opened(whole_parts(model)[0]) as reader:
         return reader.metadata()
+
+
+def whole_parts(model: Path) -> tuple[Path, ...]:
+    """The paths of all parts; an error unless all are there."""
+    with reading(shown(model)):
+        paths = tuple(part_paths(model))
+        if not (missing := [path for path in paths if not path.exists()]):
+            return paths
+        refuse_dead_link(missing[0])
+    if len(missing) == len(paths):
+        raise StartError(f"there is no file {model}; check the path")
+    names = some([path.name for path in missing])
+    raise StartError(f"{model.parent} lacks {names}, of that model's {len(paths)} parts; finish the download")
 
 
 @lru_cache(maxsize=2)  # a start asks a dozen times, of the model and of --kt-weight-path
@@ -214,7 +223,7 @@ class HeaderReader:
 
     def _check_kind(self) -> None:
         refuse_lfs_pointer(self._name, first := bytes(self._data[:64]))
-        if first[:4] in (b"lmgg", b"fmgg", b"tjgg"):
+        if first[:4] in GGML_MARKS:
             raise StartError(f"{self._name} is in GGML, the format before GGUF; download a newer release")
         if not b"GGUF".startswith(first[:4]):
             raise StartError(f"{self._name} is not a GGUF file; {AGAIN}, or give the folder of a safetensors model")

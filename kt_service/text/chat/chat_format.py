@@ -7,7 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from kt_service.checkpoint.config import read_json
+from kt_service.checkpoint.config import shown
+from kt_service.checkpoint.documents import config_values
 from kt_service.common.errors import RequestError, StartError
 from kt_service.text.chat import history, shown_schemas
 from kt_service.text.chat.capabilities import EFFORTS, TemplateCapabilities, nearest_effort
@@ -187,8 +188,8 @@ def choose_chat_format(
     """Each parser is a name, "auto" or "none"."""
     template = tokenizer.template_source if tokenizer else ""
     if template and (fault := template_fault(template)):  # plain prompts still work
-        logger.warning(f"the chat template in {folder} {fault}; give another with --chat-template")
-    model_type = str(read_json(folder / "config.json").get("model_type")) if template else ""
+        logger.warning(f"the chat template in {shown(folder)} {fault}; give another with --chat-template")
+    model_type = str(config_values(folder).get("model_type")) if template else ""
     return ChatFormat(tokenizer, model_type, tool_parser, reasoning_parser)
 
 

@@ -9,8 +9,11 @@ from typing import Any
 import transformers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from kt_service.checkpoint.config import read_json, read_text, refuse_lfs_pointer
-from kt_service.checkpoint.folders import utf8_folder
+from kt_service.checkpoint.config import read_json, read_text, refuse_lfs_pointer, shown
+from kt_service.checkpoint.documents import vocabulary_of
+from kt_service.checkpoint.folders import linked_folder, utf8_folder
+from kt_service.checkpoint.gguf.parts import is_gguf
+from kt_service.checkpoint.gguf.tokenizer import tokenizer_files
 from kt_service.common.errors import StartError
 
 TEXT_FILES = (  # those that `transformers` reads for a tokenizer
@@ -21,6 +24,16 @@ METASPACE = re.compile(r'\{\s*"type":\s*"Metaspace"[^{}]*\}')
 
 
 def open_tokenizer(folder: Path, trust_code: bool) -> PreTrainedTokenizerBase | None:
+    if not is_gguf(folder):
+        return _open_folder(folder, trust_code)
+    with linked_folder(tokenizer_files(vocabulary_of(folder))) as written:
+        try:
+            return _open_folder(written, trust_code=False)
+        except StartError as error:
+            raise StartError(str(error).replace(str(written), str(shown(folder)))) from None
+
+
+def _open_folder(folder: Path, trust_code: bool) -> PreTrainedTokenizerBase | None:
     path = folder / "tokenizer_config.json"
     settings = read_json(path) if path.exists() else {}
     try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from kt_service.checkpoint.folders import files_in, linked_folder
+from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.kept_model import TOKENIZER_FILES, VOCABULARY_FILES, KeptModel, tokenizer_digest
 from kt_service.common.errors import StartError
 from kt_service.common.processes.child import Child
@@ -17,7 +18,7 @@ class TokenCheck:
     def check(self, folder: Path, end_ids: Collection[int]) -> None:
         """`end_ids` are those of the folder's config. Without generation_config.json, it may name only some."""
         kept, digest = self._kept, tokenizer_digest(folder)
-        has_tokenizer = digest != kept.own_tokenizer and bool(files_in(folder, TOKENIZER_FILES))
+        has_tokenizer = digest != kept.own_tokenizer and (is_gguf(folder) or bool(files_in(folder, TOKENIZER_FILES)))
         names_all = (folder / "generation_config.json").exists()
         case = digest, names_all, *end_ids
         if case in self._passed or not (has_tokenizer or _ends_differ(end_ids, kept.config.eos_token_ids, names_all)):
@@ -44,7 +45,7 @@ def _compare(
         served = load_tokenizer(links, kept.trusts_code)
     old_ends, new_ends = set(kept.config.eos_token_ids), set(ends)
     if served:
-        if not folder or files_in(Path(folder), VOCABULARY_FILES):
+        if not folder or is_gguf(Path(folder)) or files_in(Path(folder), VOCABULARY_FILES):
             brought = (folder and load_tokenizer(Path(folder), kept.trusts_code)) or served
         else:  # settings without a vocabulary speak of the served one
             settings = {path.name: path.absolute() for path in files_in(Path(folder), TOKENIZER_FILES)}

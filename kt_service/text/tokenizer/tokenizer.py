@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from kt_service.checkpoint.config import read_json
+from kt_service.checkpoint.config import read_json, shown
 from kt_service.checkpoint.hub import find_tokenizer
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.settings import Settings
@@ -208,7 +208,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
 
 def served_tokenizer(settings: Settings, model_folder: Path) -> Tokenizer | None:
     folder = find_tokenizer(settings, model_folder)
-    tokenizer = load_tokenizer(folder, settings.trust_remote_code)
+    tokenizer, folder = load_tokenizer(folder, settings.trust_remote_code), shown(folder)
     if tokenizer is None and settings.tokenizer_path is not None:
         raise StartError(f"--tokenizer-path: {folder} holds no tokenizer; give the folder with its tokenizer.json")
     if settings.chat_template is None:

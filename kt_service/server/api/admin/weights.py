@@ -71,7 +71,7 @@ class NewWeights(WeightCommand):
 
 class FromDisk(NewWeights):
     ignored = (*IRRELEVANT, "is_async", "keep_pause", "token_step")  # the last is a trainer's own count
-    unsupported: ClassVar = {"load_format": ["auto", "safetensors"]}
+    unsupported: ClassVar = {"load_format": ["auto", "safetensors", "gguf"]}
     constants: ClassVar = {"num_paused_requests": 0}
 
     model_path: Annotated[Word, _printable(LONGEST_PATH)]
