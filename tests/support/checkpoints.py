@@ -122,11 +122,11 @@ def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     return {name: t.clone() for path in sorted(folder.glob("*.safetensors")) for name, t in load_file(path).items()}
 
 
-def replace_weights(folder: Path, weights: dict[str, torch.Tensor | None]) -> None:
+def replace_weights(folder: Path, weights: dict[str, torch.Tensor | None], shards: int = 2) -> None:
     """Leaves out those that are None."""
     for path in folder.glob("model*.safetensors*"):
         path.unlink()
-    _write_weights(folder, {name: t.contiguous().clone() for name, t in weights.items() if t is not None}, shards=2)
+    _write_weights(folder, {name: t.contiguous().clone() for name, t in weights.items() if t is not None}, shards)
 
 
 def _random_weights(config: dict, seed: int) -> dict[str, torch.Tensor]:
