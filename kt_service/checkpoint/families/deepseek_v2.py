@@ -1,4 +1,4 @@
-"""DeepSeek-V2, and V3 and Kimi, which differ from it in routing: MLA, and dense first layers."""
+"""DeepSeek-V2, and V3, Kimi and GLM-4.7-Flash, which differ from it in routing: MLA, and dense first layers."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -93,7 +93,7 @@ class DeepseekV2(Family):
 
 
 class DeepseekV3(DeepseekV2):
-    model_types: tuple[str, ...] = ("deepseek_v3", "kimi_k2")
+    model_types: tuple[str, ...] = ("deepseek_v3",)
     choice_bias = "mlp.gate.e_score_correction_bias"
 
     @staticmethod
@@ -101,7 +101,32 @@ class DeepseekV3(DeepseekV2):
         return sigmoid_routing(file)
 
 
-class KimiK25(DeepseekV3):
+class Glm4MoeLite(DeepseekV3):
+    """GLM-4.7-Flash."""
+
+    model_types = ("glm4_moe_lite",)
+
+    @classmethod
+    def read_config(cls, file: ConfigFile) -> MLAConfig:
+        file = file.with_defaults(rms_norm_eps=1e-5, first_k_dense_replace=1, num_nextn_predict_layers=1)
+        config = super().read_config(file)
+        file.require(
+            "mlp_layer_types", ["sparse" if n in config.moe_layers else "dense" for n in range(config.num_layers)]
+        )
+        return config
+
+
+class KimiK2(DeepseekV3):
+    """A GGUF of Kimi-K2.5 looks like one of K2, so this takes the adapters of both."""
+
+    model_types: tuple[str, ...] = ("kimi_k2",)
+    trained_roots = ("model", "model.language_model", "language_model.model")
+
+    def skips(self, name: str) -> bool:
+        return name.removeprefix("model.").startswith(("vision_tower.", "mm_projector.")) or super().skips(name)
+
+
+class KimiK25(KimiK2):
     """Kimi-K2.5's text model, without the vision tower."""
 
     model_types = ("kimi_k25",)
@@ -109,16 +134,12 @@ class KimiK25(DeepseekV3):
     layers = "language_model.model.layers"
     head_norm = "language_model.model.norm"
     head = "language_model.lm_head"
-    trained_roots = ("model", "model.language_model", "language_model.model")
 
     def __init__(self, config: ModelConfig, stored: Collection[str] = ()) -> None:
         super().__init__(config, stored)
         resaved = "language_model.model.blocks"  # as transformers 5 writes them
         if f"{resaved}.0.input_layernorm.weight" in stored:
             self.layers = resaved
-
-    def skips(self, name: str) -> bool:
-        return name.removeprefix("model.").startswith(("vision_tower.", "mm_projector.")) or super().skips(name)
 
 
 def _yarn_score_gain(file: ConfigFile, yarn: Yarn | None) -> float:
