@@ -21,12 +21,18 @@ void require_below(std::span<const int32_t> values, int64_t end, const char* mes
   for (const int value : values) KT_REQUIRE(value >= 0 && value < end, message);
 }
 
+// FP8 arrives as bytes, so the last size of each array is twice its words.
 PagedCache cache_of(const py::array& keys, const py::array& values) {
-  const int pages = keys.shape(0), heads = keys.shape(1), dim = keys.shape(2);
+  const bool is_fp8 = keys.itemsize() == 1;
+  const int pages = keys.shape(0), heads = keys.shape(1), words = keys.shape(2), dim = is_fp8 ? 2 * words : words;
   KT_REQUIRE(dim % 16 == 0 && dim <= kMaxHeadDim,
              "the CPU runner needs a head size that is a multiple of 16, up to 512");
-  return {view<Bf16>(keys, "keys", {pages, heads, dim, kPageTokens}),
-          view<Bf16>(values, "values", {pages, heads, kPageTokens, dim}), heads, dim};
+  const auto words_of = [&](const py::array& array, const char* name, int rows, int columns) {
+    return is_fp8 ? reinterpret_cast<uint16_t*>(view<uint8_t>(array, name, {pages, heads, rows, 2 * columns}))
+                  : view<Bf16>(array, name, {pages, heads, rows, columns});
+  };
+  return {words_of(keys, "keys", words, kPageTokens), words_of(values, "values", kPageTokens, words), heads, dim,
+          is_fp8};
 }
 
 Floats embed(const DenseMatrix& matrix, py::array ids) {

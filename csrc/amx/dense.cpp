@@ -12,6 +12,21 @@ Bf16 to_bf16(float value) {
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// Rounds to the nearest even. Whatever is out of range saturates, NaN included.
+uint8_t to_e4m3(float value) {
+  const float size = std::abs(value) < 448 ? std::abs(value) : 448;
+  const auto bits = std::bit_cast<uint32_t>(size);
+  const uint32_t normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  const uint32_t subnormal = std::bit_cast<uint32_t>(size + 0x1p14f) & 15;  // the sum's last bit is worth 2^-9
+  return (size < 0x1p-6f ? subnormal : normal) | std::signbit(value) << 7;
+}
+
+void cache_head(const float* head, const PagedCache& cache, uint16_t* words, int stride) {
+  const int count = cache.head_words();
+  for (int i = 0; i < count; ++i)
+    words[i * stride] = cache.is_fp8 ? to_e4m3(head[i]) | to_e4m3(head[count + i]) << 8 : to_bf16(head[i]);
+}
+
 // Normalises one head if it has a weight, then rotates dimensions i and i + rope_dims / 2 of the first `rope_dims`
 // together.
 void rotate_head(const float* head, const float* norm, float eps, const float* cos_sin, int rope_dims, int dim,
@@ -111,9 +126,9 @@ void Dense::rope_and_cache(const float* qkv, size_t stride, const float* cos_sin
       rotate_head(row + (heads + head) * dim, head_norms ? head_norms + dim : nullptr, eps, angles, rope_dims, dim,
                   key);
       const float* value = row + (heads + cache.kv_heads + head) * dim;
-      const size_t start = (page * cache.kv_heads + head) * dim * kPageTokens;
-      for (int i = 0; i < dim; ++i) cache.keys[start + i * kPageTokens + place] = to_bf16(key[i]);
-      for (int i = 0; i < dim; ++i) cache.values[start + place * dim + i] = to_bf16(value[i]);
+      const size_t start = (page * cache.kv_heads + head) * cache.head_words() * kPageTokens;
+      cache_head(key, cache, cache.keys + start + place, kPageTokens);
+      cache_head(value, cache, cache.values + start + place * cache.head_words(), 1);
     }
   });
 }
@@ -122,7 +137,7 @@ void Dense::attention(const float* q, int heads, const Scoring& scoring, std::sp
                       const int32_t* page_table, size_t table_stride, const PagedCache& cache, Bf16* out) {
   constexpr int kTaskQueries = 64;
   const int dim = cache.head_dim, group_heads = heads / cache.kv_heads;
-  const size_t head_stride = size_t(dim) * kPageTokens, token_stride = size_t(heads) * dim;
+  const size_t head_stride = size_t(cache.head_words()) * kPageTokens, token_stride = size_t(heads) * dim;
   std::vector<Attention> tasks;
   for (const Span& span : spans) {
     const int queries = span.rows * group_heads;
@@ -134,7 +149,8 @@ void Dense::attention(const float* q, int heads, const Scoring& scoring, std::sp
       for (int first = (queries - 1) / kTaskQueries * kTaskQueries; first >= 0; first -= kTaskQueries)
         tasks.push_back({q + start, out + start, cache.keys + head * head_stride, cache.values + head * head_stride,
                          page_table, cache.kv_heads * head_stride, token_stride, dim, group_heads,
-                         span.length - span.rows, first, std::min(first + kTaskQueries, queries), of_group});
+                         span.length - span.rows, first, std::min(first + kTaskQueries, queries), of_group,
+                         cache.is_fp8});
     }
     page_table += table_stride;
   }

@@ -18,9 +18,13 @@ struct DenseMatrix {
   Mapping memory;
 };
 
+// runner/kernels/fp8_cache.py describes the words of FP8.
 struct PagedCache {
-  Bf16 *keys, *values;
+  int head_words() const { return is_fp8 ? head_dim / 2 : head_dim; }
+
+  uint16_t *keys, *values;
   int kv_heads, head_dim;
+  bool is_fp8;
 };
 
 struct Span {

@@ -100,11 +100,12 @@ struct Scoring {
 struct Attention {
   const float* q;  // the sequence's first token, the group's first head
   Bf16* out;
-  const Bf16 *keys, *values;  // page 0, this head
+  const uint16_t *keys, *values;  // page 0, this head
   const int32_t* pages;
   size_t page_stride, token_stride;
   int head_dim, group_heads, first_position, first_query, end_query;
   Scoring scoring;  // its sinks begin at the group's first head
+  bool is_fp8;      // a word of the cache is two E4M3 codes, and not a BF16
 };
 
 struct KernelSet {

@@ -61,7 +61,6 @@ def add_launch_flags(parser: ArgumentParser) -> None:
         off.add_argument(flag_of(name), metavar="X")
     off.add_argument("--kt-max-deferred-experts-per-token", type=int, metavar="N")
     off.add_argument("--record-kt-gpu-expert-distribution", action="store_true")
-    off.add_argument("--kv-cache-dtype", default="auto", choices=("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"))
     off.add_argument("--dtype", default="auto", choices=("auto", "bfloat16", "half", "float16", "float", "float32"))
 
     refused = parser.add_argument_group("KTransformers and SGLang: refused, unless the size is 1")
@@ -114,8 +113,8 @@ def _warn_of_what_is_off(args: Namespace) -> None:
         logger.warning(f"speculative decoding is off, so each step gives one token; drop {speculation}")
     if args.kt_max_deferred_experts_per_token:
         logger.warning("expert deferral is off, since it changes the output; drop --kt-max-deferred-experts-per-token")
-    if args.kv_cache_dtype.startswith("fp8"):
-        logger.warning("the FP8 KV cache is off, and a token takes twice that in BF16; drop --kv-cache-dtype")
+    if args.kv_cache_dtype == "fp8_e5m2":
+        logger.warning("E5M2 is off, and the KV cache takes the same bytes in E4M3; use --kv-cache-dtype fp8_e4m3")
     if args.dtype not in ("auto", "bfloat16"):
         logger.warning(f"{args.dtype} is off: products take BF16 and sum in FP32; drop --dtype")
     if args.record_kt_gpu_expert_distribution:

@@ -11,6 +11,7 @@ from typing import Any
 from kt_service.common.errors import StartError
 
 FORMATS = ("bf16", "fp8", "fp8_block", "int8", "mxfp4", "nvfp4", "int4")
+CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")  # as SGLang and vLLM spell them
 PLACEMENTS = ("uniform", "front-loading", "random", "frequency")
 MAX_RANKS = 32
 DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served. As an adapter, it means none
@@ -53,6 +54,9 @@ class Settings:
     kt_weight_path: str | None = _option(None, str, "take the routed experts from this folder, GGUF or hub name")
     context_length: int | None = _option(None, int, "most tokens in one request (default: the model's)", least=2)
     max_total_tokens: int | None = _option(None, int, "tokens in the KV cache (default: from free memory)", least=2)
+    kv_cache_dtype: str = _option(
+        "auto", str, "fp8_e4m3 halves the KV cache, at some cost in accuracy; auto is BF16", choices=CACHE_DTYPES
+    )
     max_running_requests: int = _option(64, int, "most requests in one batch")
     max_queued_requests: int = _option(1024, int, "most requests that wait; more are refused")
     chunked_prefill_size: int = _option(2048, int, "most tokens in one step")
@@ -130,6 +134,11 @@ class Settings:
                 raise StartError(f"two adapters are named {name!r}; give each its own with --lora-paths NAME=FOLDER")
             adapters[name] = folder
         return adapters
+
+    @property
+    def fp8_cache(self) -> bool:
+        """Every spelling of FP8 gives E4M3."""
+        return self.kv_cache_dtype.startswith("fp8")
 
     @property
     def default_adapter(self) -> str | None:

@@ -47,8 +47,9 @@ def test_a_line_like_the_tutorials_serves(folder, tmp_path):
         assert server.http.get("/get_server_info").json().items() >= chosen.items()
         reply = server.openai.completions.create(model="Tiny", prompt="text", max_tokens=3)
         assert reply.usage.prompt_tokens > 0
-        for off in ("speculative decoding", "expert deferral", "FP8 KV cache"):
+        for off in ("speculative decoding", "expert deferral"):
             assert f"{off} is off" in server.output
+        assert "the KV cache is in FP8" in server.output
         [ignored] = [line for line in server.output.splitlines() if line.startswith("Ignored")]
         assert "--attention-backend" in ignored and "--mem-fraction-static" not in ignored
 
@@ -57,6 +58,12 @@ def test_no_flag_is_needed_and_none_warns(capsys):
     assert read_command_line(["m"]) == (Settings(model="m"), ServerSettings())
     assert settings_of("m --kv-cache-dtype bf16 --dtype auto --kt-max-deferred-experts-per-token 0 --tp 1").model == "m"
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("name", ["auto", "bf16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"])
+def test_every_name_of_a_cache_type_is_taken(name, caplog):
+    assert settings_of(f"m --kv-cache-dtype {name}").fp8_cache == ("fp8" in name)
+    assert ("in E4M3" in caplog.text) == (name == "fp8_e5m2")
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,46 @@ namespace {
 constexpr int kMostQueries = kLanes / 2, kStretch = 256;
 constexpr int kPageStrips = kPageTokens / kLanes;
 
-// sums[query] += the sum over i of left[query][i] * (16 values at right + i * stride). Scores and outputs both are
-// this.
-template <int kQueries, int kWidth>
+// The words of a cache. `key` reads a vector of words, and gives one part of each. `value` reads a vector of values
+// in the order in which they are stored, and `dim_at` gives the dim of each.
+struct Bf16Words {
+  static constexpr int kParts = 1;
+  static constexpr float kScale = 1;
+  static KT_INLINE F32 key(const uint16_t* words, int) { return load_bf16(words); }
+  static KT_INLINE F32 value(const uint16_t* words) { return load_bf16(words); }
+  static KT_INLINE int dim_at(int place, int) { return place; }
+};
+
+// With its sign, exponent and fraction moved into FP16's, a code is its value over kScale, even a subnormal one.
+struct Fp8Words {
+  static constexpr int kParts = 2;
+  static constexpr float kScale = 256;
+  using Codes = int8_t __attribute__((vector_size(kLanes)));
+  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+
+  static KT_INLINE F32 widen(Halves shifted) {
+    shifted &= ~0x407f;
+    return widen_halves(&shifted);
+  }
+  static KT_INLINE F32 key(const uint16_t* words, int part) {
+    return widen((part ? load<Halves>(words) : load<Halves>(words) << 8) >> 1);
+  }
+  static KT_INLINE F32 value(const uint16_t* words) {
+    const Codes codes = load<Codes>(words);
+    return widen(generate<Halves>([&](int i) KT_INLINE_LAMBDA { return codes[i]; }) << 7);
+  }
+  static KT_INLINE int dim_at(int place, int dim) { return place % 2 * (dim / 2) + place / 2; }
+};
+
+// sums[query] += the sum over i of left[query][first + i] * (the 16 values of right's row i). Scores and outputs both
+// are this.
+template <int kQueries, int kWidth, class Read>
 KT_INLINE void add_outer_products(F32 (&sums)[kQueries][kPageStrips], const float (&left)[kQueries][kWidth], int first,
-                                  int count, const Bf16* right, int stride) {
+                                  int count, Read right) {
   for (int i = 0; i < count; ++i) {
     KT_UNROLL
     for (int strip = 0; strip < kPageStrips; ++strip) {
-      const F32 values = load_bf16(right + i * stride + strip * kLanes);
+      const F32 values = right(i, strip * kLanes);
       KT_UNROLL
       for (int query = 0; query < kQueries; ++query)
         sums[query][strip] = fma(values, splat(left[query][first + i]), sums[query][strip]);
@@ -52,9 +83,9 @@ class RunningSoftmax {
   float most_ = -3e38f, total_ = 0;
 };
 
-template <int kQueries>
+template <class Words, int kQueries>
 void attend_queries(const Attention& task, int first) {
-  const int dim = task.head_dim;
+  const int dim = task.head_dim, words = dim / Words::kParts;
   const Scoring& scoring = task.scoring;
   const auto position = [&](int query) { return task.first_position + (first + query) / task.group_heads; };
   const auto oldest = [&](int query) { return scoring.window ? max(0, position(query) + 1 - scoring.window) : 0; };
@@ -66,7 +97,7 @@ void attend_queries(const Attention& task, int first) {
   for (int query = 0; query < kQueries; ++query) {
     if (scoring.sinks) softmax[query].start_with_sink(scoring.sinks[(first + query) % task.group_heads]);
     for (int i = 0; i < dim; i += kLanes) {
-      store(q[query] + i, load<F32>(task.q + offset(query) + i) * scoring.scale);
+      store(q[query] + i, load<F32>(task.q + offset(query) + i) * (scoring.scale * Words::kScale));
       store(output[query] + i, F32{});
     }
   }
@@ -79,12 +110,17 @@ void attend_queries(const Attention& task, int first) {
     for (int key = 0; key < count; key += kPageTokens) {
       // Pages are scattered, so the hardware cannot foresee them.
       const size_t next = page(start + key + kPageTokens < length ? key + kPageTokens : key);
-      for (int i = 0; i < dim * kPageTokens; i += kLineBytes / sizeof(Bf16)) {
+      for (int i = 0; i < words * kPageTokens; i += kLineBytes / sizeof(uint16_t)) {
         prefetch(task.keys + next + i);
         prefetch_to_l2(task.values + page(key) + i);
       }
       F32 sums[kQueries][kPageStrips] = {};
-      add_outer_products(sums, q, 0, dim, task.keys + page(key), kPageTokens);
+      const uint16_t* keys = task.keys + page(key);
+      KT_UNROLL
+      for (int part = 0; part < Words::kParts; ++part)
+        add_outer_products(sums, q, part * words, words, [&](int i, int lane) KT_INLINE_LAMBDA {
+          return Words::key(keys + i * kPageTokens + lane, part);
+        });
       KT_UNROLL
       for (int i = 0; i < kQueries * kPageStrips; ++i)
         store(scores[i / kPageStrips] + key + i % kPageStrips * kLanes, sums[i / kPageStrips][i % kPageStrips]);
@@ -100,8 +136,10 @@ void attend_queries(const Attention& task, int first) {
       F32 sums[kQueries][kPageStrips] = {};
       for (int key = behind, end; key < count; key = end) {
         end = min(count, key - key % kPageTokens + kPageTokens);
-        add_outer_products(sums, scores, key, end - key, task.values + page(key) + key % kPageTokens * dim + column,
-                           dim);
+        const uint16_t* values = task.values + page(key) + key % kPageTokens * words + column / Words::kParts;
+        add_outer_products(sums, scores, key, end - key, [&](int i, int lane) KT_INLINE_LAMBDA {
+          return Words::value(values + i * words + lane / Words::kParts);
+        });
       }
       KT_UNROLL
       for (int i = 0; i < kQueries * kPageStrips; ++i) {
@@ -110,18 +148,23 @@ void attend_queries(const Attention& task, int first) {
       }
     }
   }
-  for (int query = 0; query < kQueries; ++query)
+  for (int query = 0; query < kQueries; ++query) {
+    float* ordered = q[query];
+    for (int i = 0; i < dim; ++i) ordered[Words::dim_at(i, dim)] = output[query][i] * Words::kScale;
     for (int i = 0; i < dim; i += kLanes)
-      store_bf16(task.out + offset(query) + i, load<F32>(output[query] + i) / softmax[query].total());
+      store_bf16(task.out + offset(query) + i, load<F32>(ordered + i) / softmax[query].total());
+  }
 }
 
-template <int kQueries>
+template <class Words, int kQueries = kMostQueries>
 void attend_from(const Attention& task, int first) {
-  for (; first + kQueries <= task.end_query; first += kQueries) attend_queries<kQueries>(task, first);
-  if constexpr (kQueries > 1) attend_from<kQueries / 2>(task, first);
+  for (; first + kQueries <= task.end_query; first += kQueries) attend_queries<Words, kQueries>(task, first);
+  if constexpr (kQueries > 1) attend_from<Words, kQueries / 2>(task, first);
 }
 
-void attend(const Attention& task) { attend_from<kMostQueries>(task, task.first_query); }
+void attend(const Attention& task) {
+  (task.is_fp8 ? attend_from<Fp8Words> : attend_from<Bf16Words>)(task, task.first_query);
+}
 
 }  // namespace
 }  // namespace kt

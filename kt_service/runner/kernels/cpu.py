@@ -19,6 +19,7 @@ from kt_service import _engine
 from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.settings import Settings
+from kt_service.runner.kernels.fp8_cache import FP8_PAIRS
 from kt_service.runner.kernels.lora import LoRASite, LoRASlots, Matrices, NewTensor, PairStore
 from kt_service.runner.kernels.torch_backend import (
     AttentionScoring,
@@ -97,13 +98,13 @@ class CpuBackend(TorchBackend):
         self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
     ) -> Tensor:
         norms = None if head_norms is None else head_norms.numpy()
-        pages = _bits(cache.keys), _bits(cache.values)
+        pages = _pages(cache)
         return torch.from_numpy(
             self._dense.rope_and_cache(qkv.numpy(), cos_sin.numpy(), norms, eps, batch.cache_slots.numpy(), *pages)
         )
 
     def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
-        pages = batch.spans.numpy(), batch.page_table.numpy(), _bits(cache.keys), _bits(cache.values)
+        pages = batch.spans.numpy(), batch.page_table.numpy(), *_pages(cache)
         sinks = None if scoring.sinks is None else scoring.sinks.numpy()
         return _bf16(self._dense.attention(q.numpy(), scoring.scale, *pages, scoring.window, scoring.cap, sinks))
 
@@ -116,6 +117,11 @@ class CpuBackend(TorchBackend):
 
 def _bits(values: Tensor) -> np.ndarray:
     return values.view(torch.int16).numpy()
+
+
+def _pages(cache: KVPages) -> list[np.ndarray]:
+    items = torch.uint8 if cache.keys.dtype == FP8_PAIRS else torch.int16
+    return [pages.view(items).numpy() for pages in (cache.keys, cache.values)]
 
 
 def _bf16(bits: np.ndarray) -> Tensor:

@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA) in torch.
 
-A cache is BF16 [pages, PAGE_TOKENS, entry]: each position's latent, then its rotated key. A matrix, `up`, makes each
-head's value and the rest of its key from the latent. Attention has two forms, which differ only in rounding and cost:
+The cache has an entry for each position: its latent, then its rotated key. A matrix, `up`, makes each head's value and
+the rest of its key from the latent. Attention has two forms, which differ only in rounding and cost:
 
 - Absorbed: `up` is applied to queries and outputs instead, so that the heads attend to the cache as it is.
 - Expanded: keys and values are made, a block of positions at a time. That costs much for each position, but makes
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.fp8_cache import FP8_PAIRS, dims_in_word, from_words, to_words
 from kt_service.runner.kernels.latent_up import LatentUp, mla_dtype
 from kt_service.runner.kernels.lora import Columns, LoRASite, LoRASlots
 from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, rotate_pairs
@@ -55,6 +56,26 @@ class MLAShape:
 
 
 @dataclass(frozen=True)
+class LatentPages:
+    """One layer's cache.
+
+    In FP8, a latent is stored without its norm's weight, so it is in E4M3's range whatever that weight is. The key
+    passes no norm and is a ninth of the entry, so it stays BF16.
+    """
+
+    entries: Tensor  # BF16 or FP8_PAIRS [pages, PAGE_TOKENS, the latent's words + rope]
+    norm: Tensor  # FP32 [rank]
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.entries.dtype == FP8_PAIRS
+
+    @property
+    def latent_words(self) -> int:
+        return len(self.norm) // dims_in_word(self.entries.dtype)
+
+
+@dataclass(frozen=True)
 class UpPairs:
     """What the tokens' adapters add to `up`, in each of its uses. Tensors are [tokens, heads, dims]."""
 
@@ -83,29 +104,36 @@ class UpPairs:
 def cache_latents(
     x: Tensor,
     query_norm: Tensor | None,
-    latent_norm: Tensor,
     eps: float,
     cos_sin: Tensor,
     cache_slots: Tensor,
-    cache: Tensor,
+    cache: LatentPages,
 ) -> Tensor:
     """Each row of x, FP32, is a query, a latent and a key. Caches the latent normalised and the key rotated.
 
     Returns the query: normalised and in BF16 if it has a norm, and otherwise as it is.
     """
-    entry, rank = cache.shape[2], len(latent_norm)
-    q, latent, key = x.split((x.shape[1] - entry, rank, entry - rank), 1)
-    key = rotate_pairs(key[:, None], cos_sin)[:, 0]
-    cache.view(-1, entry)[cache_slots] = torch.cat((rms_norm(latent, latent_norm, eps), key), 1).bfloat16()
+    rank, rope, dtype = len(cache.norm), cos_sin.shape[1], cache.entries.dtype
+    q, latent, key = x.split((x.shape[1] - rank - rope, rank, rope), 1)
+    latent = rms_norm(latent, torch.ones_like(cache.norm) if cache.is_fp8 else cache.norm, eps)
+    key = rotate_pairs(key[:, None], cos_sin)[:, 0].bfloat16()
+    cache.entries.flatten(0, 1)[cache_slots] = torch.cat((to_words(latent, dtype), key.view(dtype)), 1)
     return q if query_norm is None else rms_norm(q, query_norm, eps).bfloat16()
 
 
-def blocks_from_last(cache: Tensor, pages: Tensor, length: int, size: int) -> Iterator[Tensor]:
-    """A sequence's entries, `size` at a time. If that is at least its tokens, only the first block needs a mask."""
-    for end in range(length, 0, -size):
-        start = max(0, end - size)
-        used = pages[start // PAGE_TOKENS : -(-end // PAGE_TOKENS)]
-        yield cache.index_select(0, used).flatten(0, 1).narrow(0, start % PAGE_TOKENS, end - start)
+def read_entries(cache: LatentPages, pages: Tensor, positions: range) -> Tensor:
+    """Some of a sequence's entries, as BF16 [positions, entry]."""
+    used = pages[positions.start // PAGE_TOKENS : -(-positions.stop // PAGE_TOKENS)]
+    entries = cache.entries.index_select(0, used).flatten(0, 1).narrow(0, positions.start % PAGE_TOKENS, len(positions))
+    if not cache.is_fp8:
+        return entries
+    latents, keys = entries.tensor_split([cache.latent_words], 1)
+    return torch.cat((from_words(latents).mul_(cache.norm), keys.view(torch.bfloat16)), 1)
+
+
+def blocks_from_last(length: int, size: int) -> Iterator[range]:
+    """A sequence's positions, `size` at a time. If that is at least its tokens, only the first block needs a mask."""
+    return (range(max(0, end - size), end) for end in range(length, 0, -size))
 
 
 class MLAHeads:
@@ -125,7 +153,7 @@ class MLAHeads:
         return -(-max(self._shape.nope + self._shape.rope, self._shape.value) // 8) * 8
 
     def __call__(
-        self, q: Tensor, cos_sin: Tensor, batch: PagedBatch, cache: Tensor, pairs: UpPairs | None = None
+        self, q: Tensor, cos_sin: Tensor, batch: PagedBatch, cache: LatentPages, pairs: UpPairs | None = None
     ) -> Tensor:
         """q is FP32 [tokens, heads * (nope + rope)], not yet rotated. Gives BF16 [tokens, heads * value]."""
         shape = self._shape
@@ -142,7 +170,7 @@ class MLAHeads:
                 out[piece] = mixed.transpose(0, 1)
         return out.flatten(1)
 
-    def _absorbed(self, q: Tensor, cache: Tensor, pages: Tensor, length: int, pairs: UpPairs | None) -> Tensor:
+    def _absorbed(self, q: Tensor, cache: LatentPages, pages: Tensor, length: int, pairs: UpPairs | None) -> Tensor:
         """Both forms take and give [heads, tokens, dims]. The last token is at the last of `length` positions."""
         shape, (heads, tokens, _) = self._shape, q.shape
         absorbed = q.new_empty(heads, tokens, shape.rank)
@@ -161,7 +189,7 @@ class MLAHeads:
             return _product(scores.sub_(log_total).exp_().to(q.dtype), entries[:, : shape.rank]), log_total
 
         size = max(tokens, min(ABSORBED_POSITIONS, ABSORBED_SCORES // len(q)))
-        mixed = self._over_blocks(attend, blocks_from_last(cache, pages, length, size))
+        mixed = self._over_blocks(attend, cache, pages, blocks_from_last(length, size))
         latents = mixed.to(q.dtype).unflatten(0, (heads, tokens))
         values = q.new_empty(heads, tokens, shape.value)
         self._up.values(latents.transpose(0, 1), values.transpose(0, 1))
@@ -169,7 +197,7 @@ class MLAHeads:
             pairs.add_values(latents.transpose(0, 1), values.transpose(0, 1))
         return values
 
-    def _expanded(self, q: Tensor, cache: Tensor, pages: Tensor, length: int, pairs: UpPairs | None) -> Tensor:
+    def _expanded(self, q: Tensor, cache: LatentPages, pages: Tensor, length: int, pairs: UpPairs | None) -> Tensor:
         shape, (heads, tokens, _) = self._shape, q.shape
 
         def padded(x: Tensor) -> Tensor:
@@ -187,12 +215,14 @@ class MLAHeads:
             )
             return mixed[0, ..., : shape.value].float(), log_total[0, ..., None]
 
-        return self._over_blocks(attend, blocks_from_last(cache, pages, length, tokens))
+        return self._over_blocks(attend, cache, pages, blocks_from_last(length, tokens))
 
-    def _over_blocks(self, attend: Callable[[Tensor, bool], Share], blocks: Iterator[Tensor]) -> Tensor:
-        mixed, log_total = attend(next(blocks).to(self._dtype), True)
-        for entries in blocks:
-            more, log_more = attend(entries.to(self._dtype), False)
+    def _over_blocks(
+        self, attend: Callable[[Tensor, bool], Share], cache: LatentPages, pages: Tensor, blocks: Iterator[range]
+    ) -> Tensor:
+        mixed, log_total = attend(read_entries(cache, pages, next(blocks)).to(self._dtype), True)
+        for positions in blocks:
+            more, log_more = attend(read_entries(cache, pages, positions).to(self._dtype), False)
             mixed.lerp_(more, (log_more - log_total).sigmoid_())
             log_total = log_total.logaddexp(log_more)
             del more

@@ -1,6 +1,6 @@
 """Every operation of the runner in torch: the reference that faster kernels are tested against.
 
-The residual stream is FP32. Inputs of matrix products and the KV cache are BF16; products come out in FP32.
+The residual stream is FP32. Inputs of matrix products are BF16, and products FP32. The KV cache is BF16 or FP8.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +16,7 @@ from torch.nn.functional import gelu, scaled_dot_product_attention, silu, softpl
 from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import Matrix, expand
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.fp8_cache import dims_in_word, from_words, to_words
 from kt_service.runner.kernels.pinning import in_host_memory
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
@@ -27,8 +28,13 @@ SCORE_ITEMS = 1 << 24  # the most attention scores that exist at once
 class KVPages:
     """One layer's cache. Keys are stored transposed, so that a page's tokens are the lanes of a vector."""
 
-    keys: Tensor  # BF16 [pages, kv_heads, head_dim, PAGE_TOKENS]
-    values: Tensor  # BF16 [pages, kv_heads, PAGE_TOKENS, head_dim]
+    keys: Tensor  # BF16 or FP8_PAIRS [pages, kv_heads, a head's words, PAGE_TOKENS]
+    values: Tensor  # the same, [pages, kv_heads, PAGE_TOKENS, a head's words]
+
+    @property
+    def head_shape(self) -> tuple[int, int]:
+        """The KV heads, and the dims of each."""
+        return self.keys.shape[1], self.keys.shape[2] * dims_in_word(self.keys.dtype)
 
 
 @dataclass(frozen=True)
@@ -214,7 +220,7 @@ class TorchBackend:
         qkv is FP32 [tokens, (heads + 2 * kv_heads) * head_dim]. cos_sin is FP32 [tokens, dims], cosines first; of each
         head's first dims, i and i + dims / 2 are a pair. head_norms is FP32 [2, head_dim]: q's weight, then k's.
         """
-        _, kv_heads, head_dim, _ = cache.keys.shape
+        kv_heads, head_dim = cache.head_shape
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         q, k, v = qkv.unflatten(1, (-1, head_dim)).split((heads, kv_heads, kv_heads), 1)
         if head_norms is not None:
@@ -226,8 +232,8 @@ class TorchBackend:
             return torch.cat((low * cos - high * sin, high * cos + low * sin, x[..., cos_sin.shape[1] :]), -1)
 
         pages, places = batch.cache_slots // PAGE_TOKENS, batch.cache_slots % PAGE_TOKENS
-        cache.keys[pages, :, :, places] = rotate(k).bfloat16()
-        cache.values[pages, :, places] = v.bfloat16()
+        cache.keys[pages, :, :, places] = to_words(rotate(k), cache.keys.dtype)
+        cache.values[pages, :, places] = to_words(v, cache.values.dtype)
         return rotate(q)
 
     def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
@@ -238,8 +244,8 @@ class TorchBackend:
             oldest = max(0, length - tokens + 1 - scoring.window) if scoring.window else 0
             used = pages[oldest // PAGE_TOKENS : -(-length // PAGE_TOKENS)]
             seen = slice(oldest % PAGE_TOKENS, oldest % PAGE_TOKENS + length - oldest)
-            keys = cache.keys[used].permute(1, 0, 3, 2).flatten(1, 2)[:, seen]
-            values = cache.values[used].transpose(0, 1).flatten(1, 2)[:, seen]
+            keys = from_words(cache.keys[used].permute(1, 0, 3, 2).flatten(1, 2)[:, seen])
+            values = from_words(cache.values[used].transpose(0, 1).flatten(1, 2)[:, seen])
             mixed = attend(q[first : first + tokens].transpose(0, 1), keys, values, scoring)
             out[first : first + tokens] = mixed.transpose(0, 1)
         return out.flatten(1)

@@ -7,6 +7,7 @@ from torch.nn.functional import rms_norm
 
 from kt_service.checkpoint.formats import PANEL_ROWS, Matrix
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.fp8_cache import dims_in_word
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages
 from kt_service.runner.layers.basic import Linear
 from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
@@ -28,8 +29,9 @@ class Attention(Mixer):
         sinks = load.tensor(f"{name}.sinks") if config.attention_sinks else None
         self._scoring = AttentionScoring(config.attention_scale, config.window_of(layer), config.attention_cap, sinks)
         self._group = CacheGroup(window=self._scoring.window)
-        self._keys = Cache(self._group, config.num_kv_heads, config.head_dim, PAGE_TOKENS)
-        self._values = Cache(self._group, config.num_kv_heads, PAGE_TOKENS, config.head_dim)
+        words = config.head_dim // dims_in_word(load.cache_dtype)
+        self._keys = Cache(self._group, config.num_kv_heads, words, PAGE_TOKENS, dtype=load.cache_dtype)
+        self._values = Cache(self._group, config.num_kv_heads, PAGE_TOKENS, words, dtype=load.cache_dtype)
         super().__init__(load.kernels.device, self._keys, self._values)
         self.row_bytes = 20 * (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
 

@@ -11,6 +11,7 @@ from kt_service.checkpoint.formats import Matrix
 from kt_service.checkpoint.shards import Shard, vocabulary_share
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.runner.distributed.group import Group
+from kt_service.runner.kernels.fp8_cache import FP8_PAIRS
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.basic import AddCentredNorm, AddNorm, Embedding, Linear, SharedEmbedding, SharedHead
 from kt_service.runner.layers.rope import Rope
@@ -23,7 +24,10 @@ class Loader:
     It gives this rank's part of each, and its config counts this rank's heads.
     """
 
-    def __init__(self, checkpoint: Checkpoint, kernels: TorchBackend, group: Group | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: TorchBackend, group: Group | None = None, fp8_cache: bool = False
+    ) -> None:
+        self.cache_dtype = FP8_PAIRS if fp8_cache else torch.bfloat16  # of GQA and MLA
         self.checkpoint = checkpoint
         self.group = group or Group()
         self.shard = Shard(checkpoint, self.group.rank, self.group.size)

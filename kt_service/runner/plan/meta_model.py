@@ -40,7 +40,7 @@ class MetaModel:
 def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings) -> MetaModel:
     """Builds and weighs the model for `kernels`, the backend that a start would choose."""
     backend = _MetaBackend(kernels, keeps_fp8=settings.gpu_kernels == "triton")
-    loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), backend, Group(size=settings.tp_size))
+    loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), backend, Group(size=settings.tp_size), settings.fp8_cache)
     model = load_model(loader)
     (_, head_bytes), *layers = backend.matrices
     table_bytes = backend.table_bytes * (kernels.device != HOST)

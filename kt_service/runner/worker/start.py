@@ -24,6 +24,7 @@ from kt_service.runner.distributed.members import Follower, Leader
 from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.cpu import CpuBackend
 from kt_service.runner.kernels.experts import GroupedExperts
+from kt_service.runner.kernels.fp8_cache import FP8_PAIRS
 from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.adapters import Adapters
@@ -118,7 +119,7 @@ def _start_rank(
             sizes = group.gather(measure())
             return sizes[0] and min(sizes) // ranks_per_device(device, group.size)
 
-        kept, loader = kept_free(device, settings), Loader(checkpoint, kernels, group)
+        kept, loader = kept_free(device, settings), Loader(checkpoint, kernels, group, settings.fp8_cache)
         model = _load(settings, loader)
         free = least(lambda: free_bytes(device, settings))
         settings = fit_step(settings, config, costs_of(model, config, None, device), free)
@@ -157,7 +158,7 @@ def _start_rank(
         try:
             new_slots = partial(pool.new_tensor, Use.LORA_SLOTS)
             adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings, new_slots)
-            paths = [*group.paths, *shortfalls(asked, settings, plan), adapters.path]
+            paths = [*group.paths, *cache_lines(settings, model), *shortfalls(asked, settings, plan), adapters.path]
             kind = Runner if group.is_alone else TPLeader if group.leads else TPWorker
             runner = kind(model, loader, stream, executors, adapters, plan, costs, pool, overlaps=has_gpu_paths)
             resources.callback(runner.release)
@@ -215,6 +216,16 @@ def _resident_lines(runner: Runner) -> list[str]:
     share, size = resident.all_slots / (layout.layers * layout.experts), resident.nbytes / GIB
     line = f"{resident.all_slots:,} resident experts ({share:.0%}, {size:.1f} GiB{each})"
     return [f"up to {line}, which give way to requests" if runner.plan.pool_bytes else line]
+
+
+def cache_lines(settings: Settings, model: CausalLM) -> list[str]:
+    """Says what an FP8 cache, if one is asked for, means for this model."""
+    if not settings.fp8_cache:
+        return []
+    dtypes = {cache.dtype for layer in model.layers for cache in layer.mixer.caches}
+    if FP8_PAIRS not in dtypes:
+        return ["--kv-cache-dtype has no effect, since compressed attention's cache stays BF16"]
+    return ["the KV cache is in FP8 (E4M3)" + ", and recurrent states stay FP32" * (torch.float32 in dtypes)]
 
 
 def shortfalls(asked: Settings, fitted: Settings, plan: MemoryPlan) -> list[str]:

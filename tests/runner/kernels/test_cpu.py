@@ -15,7 +15,7 @@ from kt_service.common.settings import Settings
 from kt_service.runner.kernels.cpu import CpuBackend
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, TorchBackend
 from tests.engine.harness import CPUS, every_isa
-from tests.runner.kernels.batches import batch_of
+from tests.runner.kernels.batches import assert_same_pages, batch_of, every_cache, poison_of, poisoned_pages
 
 TORCH = TorchBackend(torch.device("cpu"))
 
@@ -70,11 +70,12 @@ def poisoned_behind(cache, page_table, starts, window):
     for pages, start in zip(page_table, starts, strict=True):
         behind = torch.arange(max(0, start + 1 - window) if window else 0)
         page, place = pages[behind // PAGE_TOKENS], behind % PAGE_TOKENS
-        keys[page, :, :, place] = values[page, :, place] = torch.nan
+        keys[page, :, :, place] = values[page, :, place] = poison_of(keys.dtype)
     return KVPages(keys, values)
 
 
 @every_isa
+@every_cache
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "rope_dims", "has_norms", "scoring"),
     [
@@ -86,12 +87,9 @@ def poisoned_behind(cache, page_table, starts, window):
         (2, 2, 16, 2, True, AttentionScoring(0.4, 260, 30.0, torch.tensor([4.0, 6]))),
     ],
 )
-def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, rope_dims, has_norms, scoring):
+def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, rope_dims, has_norms, scoring, dtype):
     page_table = torch.randperm(60).view(3, 20)
-    ours, theirs = (
-        KVPages(*(torch.full((60, kv_heads, *page), torch.nan).bfloat16() for page in ((dim, 16), (16, dim))))
-        for _ in range(2)
-    )
+    ours, theirs = (poisoned_pages(60, kv_heads, dim, dtype) for _ in range(2))
     norms = torch.randn(2, dim) if has_norms else None
     for starts, ends in (((0, 0, 0), (250, 17, 1)), ((250, 17, 1), (271, 18, 16)), ((271, 18, 16), (272, 19, 17))):
         batch = batch_of(page_table, starts, ends)
@@ -102,8 +100,7 @@ def test_attention_over_scattered_poisoned_pages(native, heads, kv_heads, dim, r
         cos_sin = torch.cat((angles.cos(), angles.sin()), 1)
         q = native.rope_and_cache(qkv, cos_sin, norms, 0.1, batch, ours)
         torch.testing.assert_close(q, TORCH.rope_and_cache(qkv, cos_sin, norms, 0.1, batch, theirs))
-        assert_same_bf16(ours.keys.nan_to_num(7), theirs.keys.nan_to_num(7))
-        assert_same_bf16(ours.values.nan_to_num(7), theirs.values.nan_to_num(7))
+        assert_same_pages(ours, theirs)
         seen = poisoned_behind(ours, page_table, starts, scoring.window)
         assert_same_bf16(native.attention(q, scoring, batch, seen), TORCH.attention(q, scoring, batch, ours))
     with pytest.raises(ValueError, match="outside the cache"):

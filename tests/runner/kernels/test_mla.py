@@ -10,13 +10,14 @@ from ml_dtypes import bfloat16
 from kt_service.checkpoint.formats import Encoding, Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels import mla as reference
+from kt_service.runner.kernels.fp8_cache import FP8_PAIRS, dims_in_word, from_words, to_words
 from kt_service.runner.kernels.gpu import mla as gpu
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.latent_up import LatentUp
 from kt_service.runner.kernels.lora import LoRASlots, PairStore
-from kt_service.runner.kernels.mla import MLAShape, UpPairs
+from kt_service.runner.kernels.mla import LatentPages, MLAShape, UpPairs
 from kt_service.runner.kernels.torch_backend import TorchBackend
-from tests.runner.kernels.batches import batch_of, random_angles
+from tests.runner.kernels.batches import batch_of, every_cache, poison_of, random_angles
 from tests.runner.kernels.peak_bytes import PeakBytes
 from tests.runner.kernels.triton_harness import compiled_for, every_target, resources
 from tests.support.reference import assert_close, random_matrix
@@ -48,19 +49,27 @@ def rotated(x, cos_sin):
     return torch.view_as_real(torch.view_as_complex(x.double().unflatten(-1, (-1, 2)).contiguous()) * turns).flatten(-2)
 
 
-def random_step(shape, spans, device):
+def poisoned_entries(shape, pages, dtype):
+    return torch.full(
+        (pages, PAGE_TOKENS, shape.rank // dims_in_word(dtype) + shape.rope), poison_of(dtype), dtype=dtype
+    )
+
+
+def random_step(shape, spans, device, dtype=torch.bfloat16):
     """The arguments of `MLAHeads`, and each sequence's entries. Pages are shuffled, and NaN where unwritten."""
     torch.manual_seed(0)
     width = max(length for _, length in spans) // PAGE_TOKENS + 2
     table = torch.randperm(len(spans) * width, dtype=torch.int32).view(len(spans), width)
-    cache = torch.full((table.numel(), PAGE_TOKENS, shape.entry), torch.nan, dtype=torch.bfloat16)
-    entries = [torch.randn(length, shape.entry).bfloat16() for _, length in spans]
-    for pages, own in zip(table, entries, strict=True):
-        places = torch.arange(len(own))
-        cache[pages[places // PAGE_TOKENS], places % PAGE_TOKENS] = own
+    stored, norm, entries = poisoned_entries(shape, table.numel(), dtype), torch.rand(shape.rank) + 0.3, []
+    for pages, (_, length) in zip(table, spans, strict=True):
+        places = torch.arange(length)
+        latents, keys = to_words(torch.randn(length, shape.rank), dtype), torch.randn(length, shape.rope).bfloat16()
+        stored[pages[places // PAGE_TOKENS], places % PAGE_TOKENS] = torch.cat((latents, keys.view(dtype)), 1)
+        entries.append(torch.cat((from_words(latents) * (norm if dtype == FP8_PAIRS else 1), keys), 1))
+    cache = LatentPages(stored.to(device), norm.to(device))
     batch = batch_of(table.to(device), [length - rows for rows, length in spans], [length for _, length in spans])
     q = torch.randn(len(batch.positions), shape.heads * (shape.nope + shape.rope) + 16).to(device)[:, :-16]
-    return (q, random_angles(len(q), shape.rope).to(device) * MAGNITUDE, batch, cache.to(device)), entries
+    return (q, random_angles(len(q), shape.rope).to(device) * MAGNITUDE, batch, cache), entries
 
 
 def definition(shape, up, q, cos_sin, spans, entries):
@@ -76,15 +85,15 @@ def definition(shape, up, q, cos_sin, spans, entries):
     return torch.cat(out)
 
 
-def check_attention(module, device, shape, format, spans, change_batch=lambda batch: batch):
+def check_attention(module, device, shape, format, spans, dtype=torch.bfloat16, change_batch=lambda batch: batch):
     up, values = random_up(shape, format)
-    (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
+    (q, cos_sin, batch, cache), entries = random_step(shape, spans, device, dtype)
     out = heads_of(module, shape, up, device)(q, cos_sin, change_batch(batch), cache)
     assert out.dtype == torch.bfloat16
     assert_close(out.cpu().double().numpy(), definition(shape, values, q, cos_sin, spans, entries).numpy(), 0.01)
 
 
-def check_adapters(kernels):
+def check_adapters(kernels, dtype):
     """Base and two adapters meet both forms in one step. The definition has each one's `up` merged."""
     shape, device = SMALL, kernels.device
     spans, slots = [(1, 40), (1, 9), (3, 70), (20, 20), (50, 65)], [2, 0, 1, 2, 1]
@@ -99,7 +108,7 @@ def check_adapters(kernels):
         a, b = torch.from_numpy(pair.astype(float)).tensor_split([shape.rank], 1)
         merged.append(values + b.T @ a)
 
-    (q, cos_sin, batch, cache), entries = random_step(shape, spans, device)
+    (q, cos_sin, batch, cache), entries = random_step(shape, spans, device, dtype)
     row_slots = torch.tensor(slots, dtype=torch.int32).repeat_interleave(torch.tensor([rows for rows, _ in spans]))
     pairs = UpPairs(shape, site, LoRASlots(row_slots.to(device), row_slots))
     up = kernels.operation(LatentUp)(kernels, up, shape.heads, shape.nope)
@@ -110,22 +119,29 @@ def check_adapters(kernels):
     assert ((expected - exact[0]).norm(dim=1) > 0.075 * expected.norm(dim=1))[row_slots > 0].all()
 
 
-def check_caching(module, device, has_norm):
+def check_caching(module, device, has_norm, dtype):
     torch.manual_seed(0)
     shape, width, eps, slots = SMALL, 72, 0.2, torch.tensor([37, 0, 15, 16], dtype=torch.int32)
     x, cos_sin = torch.randn(4, width + shape.entry + 4), random_angles(4, shape.rope) * MAGNITUDE
     query_norm, latent_norm = torch.rand(width) + 0.5, torch.rand(shape.rank) + 0.5
-    cache = torch.full((3, PAGE_TOKENS, shape.entry), torch.nan, dtype=torch.bfloat16, device=device)
-    norms = query_norm.to(device) if has_norm else None, latent_norm.to(device)
-    q = module.cache_latents(x.to(device)[:, :-4], *norms, eps, cos_sin.to(device), slots.to(device), cache)
+    latent_norm *= 2.0 ** torch.randint(-14, 14, latent_norm.shape)  # far beyond E4M3's range, both ways
+    x[:, -10] = 3000
+    cache = LatentPages(poisoned_entries(shape, 3, dtype).to(device), latent_norm.to(device))
+    norm = query_norm.to(device) if has_norm else None
+    q = module.cache_latents(x.to(device)[:, :-4], norm, eps, cos_sin.to(device), slots.to(device), cache)
 
     def normalised(x, weight):
         return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
 
     query, latent, key, _ = x.split((width, shape.rank, shape.rope, 4), 1)
     expected = torch.full((3 * PAGE_TOKENS, shape.entry), torch.nan, dtype=torch.bfloat16)
-    expected[slots] = torch.cat((normalised(latent, latent_norm), rotated(key, cos_sin)), 1).bfloat16()
-    torch.testing.assert_close(cache.cpu().flatten(0, 1), expected, equal_nan=True)
+    latent = normalised(latent, torch.ones(shape.rank))
+    latent = latent.to(torch.float8_e4m3fn).float() if dtype == FP8_PAIRS else latent
+    expected[slots] = torch.cat((latent * latent_norm, rotated(key, cos_sin)), 1).bfloat16()
+    pages = torch.arange(3, dtype=torch.int32, device=device)
+    read = reference.read_entries(cache, pages, range(len(expected))).cpu()
+    torch.testing.assert_close(read, expected, equal_nan=True)
+    torch.testing.assert_close(module.read_entries(cache, pages, range(15, 17)).cpu(), expected[15:17])
     torch.testing.assert_close(q.cpu(), normalised(query, query_norm).bfloat16() if has_norm else query)
 
 
@@ -143,19 +159,22 @@ def test_the_cheaper_form_is_chosen():
 
 @every_torch_device
 @pytest.mark.parametrize("has_norm", [True, False])
-def test_torch_caching(device, has_norm):
-    check_caching(reference, device, has_norm)
+@every_cache
+def test_torch_caching(device, has_norm, dtype):
+    check_caching(reference, device, has_norm, dtype)
 
 
 @pytest.mark.parametrize("has_norm", [True, False])
-def test_triton_caching(triton_device, has_norm):
-    check_caching(gpu, triton_device, has_norm)
+@every_cache
+def test_triton_caching(triton_device, has_norm, dtype):
+    check_caching(gpu, triton_device, has_norm, dtype)
 
 
 @every_torch_device
 @every_case
-def test_torch_attention(device, shape, format, spans):
-    check_attention(reference, device, shape, format, spans)
+@every_cache
+def test_torch_attention(device, shape, format, spans, dtype):
+    check_attention(reference, device, shape, format, spans, dtype)
 
 
 @every_case
@@ -163,13 +182,20 @@ def test_triton_attention(triton_device, shape, format, spans):
     check_attention(gpu, triton_device, shape, format, spans)
 
 
+@pytest.mark.parametrize("shape", [SMALL, TWO_GROUPS])
+def test_triton_attention_over_fp8(triton_device, shape):
+    check_attention(gpu, triton_device, shape, "bf16", [(1, 70), (2, 35), (9, 9)], FP8_PAIRS)
+
+
 @every_torch_device
-def test_torch_adapters(device):
-    check_adapters(TorchBackend(torch.device(device)))
+@every_cache
+def test_torch_adapters(device, dtype):
+    check_adapters(TorchBackend(torch.device(device)), dtype)
 
 
-def test_triton_adapters(triton_device):
-    check_adapters(TritonBackend(triton_device))
+@every_cache
+def test_triton_adapters(triton_device, dtype):
+    check_adapters(TritonBackend(triton_device), dtype)
 
 
 @every_torch_device
@@ -184,38 +210,47 @@ def test_triton_decodes_without_the_spans_on_the_host(triton_device, most_progra
     """With few programs, the rows go in two pieces, and the first has one split."""
     monkeypatch.setattr(gpu, "MAX_PROGRAMS", most_programs)
     monkeypatch.setattr(gpu, "FULL_GRID", most_programs)
-    check_attention(gpu, triton_device, SMALL, "fp8_block", DECODES, lambda b: replace(b, spans=b.spans.to("meta")))
+    check_attention(
+        gpu, triton_device, SMALL, "fp8_block", DECODES, change_batch=lambda b: replace(b, spans=b.spans.to("meta"))
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("module", [reference, gpu])
 @pytest.mark.parametrize("spans", [[(1, 4096)], [*DECODES, (40, 900), (300, 1000), (200, 200)]])
-def test_the_true_width(module, spans):
-    check_attention(module, "cuda", V3, "fp8_block", spans)
+@every_cache
+def test_the_true_width(module, spans, dtype):
+    check_attention(module, "cuda", V3, "fp8_block", spans, dtype)
 
 
 @pytest.mark.parametrize("module", [reference, gpu])
-def test_a_long_context_stays_within_the_bytes_of_the_rows(module, monkeypatch):
+@every_cache
+def test_a_long_context_stays_within_the_bytes_of_the_rows(module, monkeypatch, dtype):
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *args, **options: None)
     shape, rows = replace(V3, heads=4), 256
     heads = heads_of(module, shape, random_up(shape, "bf16")[0], "cpu")
-    arguments, _ = random_step(shape, [(rows, 10 * rows)], "cpu")
+    arguments, _ = random_step(shape, [(rows, 10 * rows)], "cpu", dtype)
     with PeakBytes() as used:
         heads(*arguments)
     assert 0.5 < used.peak / (rows * heads.row_bytes) <= 1
 
 
 @every_target
-@pytest.mark.parametrize("format", ["fp8_block", pytest.param("bf16", marks=pytest.mark.long)])
-def test_the_true_width_compiles(target, format):
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [("fp8_block", torch.bfloat16), pytest.param("bf16", FP8_PAIRS, marks=pytest.mark.long)],
+    ids=str,
+)
+def test_the_true_width_compiles(target, format, dtype):
     rows = V3.heads * (V3.nope + V3.value)
     codes, scales = np.zeros((rows, V3.rank), np.uint8), np.ones((rows // 16, 4), np.float32)
     up = Matrix(Encoding(format), *((codes, scales) if format == "fp8_block" else (codes.astype(np.int16),)))
     heads = heads_of(gpu, V3, up, "cpu")
-    (q, cos_sin, batch, cache), _ = random_step(V3, [(1, 64), (200, 400), (100, 400)], "cpu")
+    (q, cos_sin, batch, cache), _ = random_step(V3, [(1, 64), (200, 400), (100, 400)], "cpu", dtype)
     with compiled_for(target) as kernels:
-        norms = torch.empty(1536), torch.empty(V3.rank)
-        gpu.cache_latents(torch.empty(len(q), 1536 + V3.entry), *norms, 1e-6, cos_sin, batch.cache_slots, cache)
+        gpu.cache_latents(
+            torch.empty(len(q), 1536 + V3.entry), torch.empty(1536), 1e-6, cos_sin, batch.cache_slots, cache
+        )
         heads(q, cos_sin, batch, cache)
     for kernel in kernels:  # the absorbed form's sums take half the registers, and a few values wait outside its loop
         assert resources(kernel)["STACK"] <= (64 if kernel.name == "_attend_absorbed" else 0)

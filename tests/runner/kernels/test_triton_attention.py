@@ -6,12 +6,20 @@ import numpy as np
 import pytest
 import torch
 
+from kt_service.runner.kernels.fp8_cache import FP8_PAIRS, to_words
 from kt_service.runner.kernels.gpu import attention, prefill_attention
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.gpu.softmax import MAX_JOINED, join_splits
 from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, AttentionScoring, KVPages, TorchBackend
 from kt_service.runner.scheduler.groups import SPARE_PAGE
-from tests.runner.kernels.batches import batch_of, random_angles
+from tests.runner.kernels.batches import (
+    assert_same_pages,
+    batch_of,
+    every_cache,
+    poison_of,
+    poisoned_pages,
+    random_angles,
+)
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
 
 TORCH = TorchBackend(torch.device("cpu"))
@@ -37,31 +45,30 @@ def moved(value, device):
     return replace(value, **{name: moved(tensor, device) for name, tensor in tensors.items()}) if tensors else value
 
 
-def poisoned_cache(kv_heads, dim):
-    shapes = (dim, PAGE_TOKENS), (PAGE_TOKENS, dim)
-    return KVPages(*(torch.full((PAGES + 1, kv_heads, *page), torch.nan, dtype=torch.bfloat16) for page in shapes))
+def magnitudes(words):
+    return words & 0x7F7F if words.dtype == FP8_PAIRS else words.abs()
 
 
-def scattered_step(starts, ends, kv_heads, dim, window=0):
+def scattered_step(starts, ends, kv_heads, dim, window=0, dtype=torch.bfloat16):
     """A batch, and a cache that holds NaN wherever none of its rows looks."""
     table = 1 + torch.randperm(PAGES)[: PAGES // len(ends) * len(ends)].view(len(ends), -1)
     oldest = [max(0, start + 1 - window) if window else 0 for start in starts]
     for pages, first, end in zip(table, oldest, ends, strict=True):
         pages[: first // PAGE_TOKENS] = pages[-(-end // PAGE_TOKENS) :] = SPARE_PAGE
-    cache, slots = poisoned_cache(kv_heads, dim), batch_of(table, oldest, ends).cache_slots
+    cache, slots = poisoned_pages(PAGES + 1, kv_heads, dim, dtype), batch_of(table, oldest, ends).cache_slots
     pages, places = slots // PAGE_TOKENS, slots % PAGE_TOKENS
-    cache.keys[pages, :, :, places], cache.values[pages, :, places] = torch.randn(
-        2, len(slots), kv_heads, dim
-    ).bfloat16()
+    cache.keys[pages, :, :, places], cache.values[pages, :, places] = to_words(
+        torch.randn(2, len(slots), kv_heads, dim), dtype
+    )
     return batch_of(table, starts, ends), cache
 
 
 def check_attention(kernels, heads, scoring, batch, cache, mean=0):
-    q = (torch.randn(len(batch.cache_slots), heads, cache.keys.shape[2]) + mean).bfloat16().float()
+    q = (torch.randn(len(batch.cache_slots), heads, cache.head_shape[1]) + mean).bfloat16().float()
     ours = kernels.attention(*(moved(x, kernels.device) for x in (q, scoring, batch, cache))).cpu().float()
     theirs = TORCH.attention(q, scoring, batch, cache).float()
     # Each weight is rounded to BF16, and each of the two results.
-    sizes = TORCH.attention(q, scoring, batch, replace(cache, values=cache.values.abs())).float()
+    sizes = TORCH.attention(q, scoring, batch, replace(cache, values=magnitudes(cache.values))).float()
     assert ((ours - theirs).abs() <= 2**-8 * sizes + 2**-7 * theirs.abs()).all()
 
 
@@ -77,19 +84,21 @@ def check_attention(kernels, heads, scoring, batch, cache, mean=0):
         (2, 2, 24, 0, False),
     ],
 )
-def test_rope_and_cache(kernels, heads, kv_heads, dim, rope_dims, has_norms):
+@every_cache
+def test_rope_and_cache(kernels, heads, kv_heads, dim, rope_dims, has_norms, dtype):
     batch = batch_of(torch.randperm(PAGES).view(2, -1), (30, 0), (33, 1))
     qkv, angles = torch.randn(4, (heads + 2 * kv_heads) * dim), torch.randn(4, rope_dims // 2)
     inputs = qkv, torch.cat((angles.cos(), angles.sin()), 1), torch.randn(2, dim) if has_norms else None, 0.1, batch
-    theirs = poisoned_cache(kv_heads, dim)
+    theirs = poisoned_pages(PAGES + 1, kv_heads, dim, dtype)
     ours = moved(theirs, kernels.device)
     q = kernels.rope_and_cache(*(moved(x, kernels.device) for x in inputs), ours)
     torch.testing.assert_close(q.cpu().float(), TORCH.rope_and_cache(*inputs, theirs), rtol=2**-8 + 1e-5, atol=1e-6)
-    torch.testing.assert_close(ours.keys.cpu(), theirs.keys, rtol=2**-7, atol=1e-6, equal_nan=True)
-    torch.testing.assert_close(ours.values.cpu(), theirs.values, rtol=0, atol=0, equal_nan=True)
+    assert_same_pages(ours, theirs)
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("step", "dtype"), [*((step, torch.bfloat16) for step in STEPS), ("mixed", FP8_PAIRS)], ids=str
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "cap", "has_sinks", "full_grid"),
     [
@@ -101,10 +110,10 @@ def test_rope_and_cache(kernels, heads, kv_heads, dim, rope_dims, has_norms):
         pytest.param(20, 1, 96, 0, 0, False, 256, marks=pytest.mark.long),
     ],
 )
-def test_attention(kernels, monkeypatch, step, heads, kv_heads, dim, window, cap, has_sinks, full_grid):
+def test_attention(kernels, monkeypatch, step, heads, kv_heads, dim, window, cap, has_sinks, full_grid, dtype):
     monkeypatch.setattr(prefill_attention, "FULL_GRID", full_grid)  # 1 splits nothing
     scoring = AttentionScoring(2 / dim**0.5, window, cap, torch.randn(heads) + 3 if has_sinks else None)
-    check_attention(kernels, heads, scoring, *scattered_step(*STEPS[step], kv_heads, dim, window))
+    check_attention(kernels, heads, scoring, *scattered_step(*STEPS[step], kv_heads, dim, window, dtype))
 
 
 @pytest.mark.parametrize(
@@ -118,12 +127,13 @@ def test_attention(kernels, monkeypatch, step, heads, kv_heads, dim, window, cap
         (20, 1, 96, 96, 0, 0, "", 12),
     ],
 )
-def test_a_decode(kernels, monkeypatch, heads, kv_heads, dim, rope_dims, window, cap, extras, full_grid):
+@every_cache
+def test_a_decode(kernels, monkeypatch, heads, kv_heads, dim, rope_dims, window, cap, extras, full_grid, dtype):
     monkeypatch.setattr(attention, "FULL_GRID", full_grid)
     scoring = AttentionScoring(2 / dim**0.5, window, cap, torch.randn(heads) + 3 if "sinks" in extras else None)
-    batch, cache = scattered_step(*DECODE, kv_heads, dim, window)
+    batch, cache = scattered_step(*DECODE, kv_heads, dim, window, dtype)
     pages, places = batch.cache_slots // PAGE_TOKENS, batch.cache_slots % PAGE_TOKENS
-    cache.keys[pages, :, :, places] = cache.values[pages, :, places] = torch.nan
+    cache.keys[pages, :, :, places] = cache.values[pages, :, places] = poison_of(dtype)
     edge = (heads + 2 * kv_heads) * dim
     projected, angles = torch.randn(3, edge + heads * dim), random_angles(3, rope_dims)
     norms = torch.randn(2, dim) if "norms" in extras else None
@@ -139,12 +149,11 @@ def test_a_decode(kernels, monkeypatch, heads, kv_heads, dim, rope_dims, window,
 
     q = TORCH.rope_and_cache(projected[:, :edge], angles, norms, 0.1, batch, cache).bfloat16().float()
     written = moved(written, "cpu")
-    torch.testing.assert_close(written.keys, cache.keys, rtol=2**-7, atol=1e-6, equal_nan=True)
-    torch.testing.assert_close(written.values, cache.values, rtol=0, atol=0, equal_nan=True)
+    assert_same_pages(written, cache)
     shares = projected[:, edge:].sigmoid() if "gate" in extras else 1
     theirs, sizes = (
         TORCH.attention(q, scoring, batch, replace(written, values=values)).float() * shares
-        for values in (written.values, written.values.abs())
+        for values in (written.values, magnitudes(written.values))
     )
     assert ((ours - theirs).abs() <= 2**-8 * sizes + 2**-7 * theirs.abs()).all()
 
@@ -171,11 +180,12 @@ def test_early_keys_that_score_far_above_a_prompts_own(kernels, monkeypatch, lea
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("shared_bytes", [None, 0], ids=["own tiles", "small tiles"])
-def test_a_long_prompt_at_the_published_sizes(monkeypatch, dim, shared_bytes):
+@every_cache
+def test_a_long_prompt_at_the_published_sizes(monkeypatch, dim, shared_bytes, dtype):
     if shared_bytes is not None:
         monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: shared_bytes)
     torch.manual_seed(0)
-    batch, cache = scattered_step((300,), (1001,), 2, dim)
+    batch, cache = scattered_step((300,), (1001,), 2, dim, dtype=dtype)
     check_attention(TritonBackend(torch.device("cuda")), 16, AttentionScoring(2 / dim**0.5), batch, cache)
 
 
@@ -204,21 +214,25 @@ def test_a_cache_of_more_than_2_to_the_31_items(kernels):
 
 @every_target
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "rope_dims", "scoring"),
+    ("heads", "kv_heads", "dim", "rope_dims", "scoring", "dtype"),
     [
-        (32, 4, 128, 128, AttentionScoring(0.1)),
-        pytest.param(64, 8, 64, 64, AttentionScoring(0.1, 128, 30.0, torch.empty(64)), marks=pytest.mark.long),
-        pytest.param(16, 2, 256, 64, AttentionScoring(0.1), marks=pytest.mark.long),
+        (32, 4, 128, 128, AttentionScoring(0.1), torch.bfloat16),
+        (48, 8, 128, 64, AttentionScoring(0.1), FP8_PAIRS),
+        pytest.param(
+            64, 8, 64, 64, AttentionScoring(0.1, 128, 30.0, torch.empty(64)), torch.bfloat16, marks=pytest.mark.long
+        ),
+        pytest.param(16, 2, 256, 64, AttentionScoring(0.1), torch.bfloat16, marks=pytest.mark.long),
+        pytest.param(16, 2, 256, 64, AttentionScoring(0.1), FP8_PAIRS, marks=pytest.mark.long),
     ],
-    ids=["128", "64", "256"],
+    ids=["128", "128-fp8", "64", "256", "256-fp8"],
 )
 def test_they_compile_once_to_wide_loads_and_tensor_cores(
-    monkeypatch, target, heads, kv_heads, dim, rope_dims, scoring
+    monkeypatch, target, heads, kv_heads, dim, rope_dims, scoring, dtype
 ):
     if (target, dim) == (90, 256):  # the one tiling that depends on the GPU
         monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: prefill_attention.LARGE_SHARED_BYTES)
         monkeypatch.setattr("tests.runner.kernels.triton_harness.SHARED_BYTES", 227 * 1024)
-    backend, cache = TritonBackend(torch.device("cpu")), poisoned_cache(kv_heads, dim)
+    backend, cache = TritonBackend(torch.device("cpu")), poisoned_pages(1, kv_heads, dim, dtype)
     with compiled_for(target) as kernels:
         for pages, rows in ((512, [1]), (17, [1] * 16), (1, [16]), (300, [2000, 1, 47])):
             batch = batch_of(torch.zeros(len(rows), pages), [0] * len(rows), rows)

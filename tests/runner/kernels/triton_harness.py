@@ -16,7 +16,7 @@
 - A load or store outside the storage of the launch's tensors fails, unless the kernel makes pointers from integers.
 - Programs run from last to first, so that one that relies on an earlier one fails.
 
-Neither inline assembly nor libdevice can be interpreted. This file reaches into Triton's internals.
+Inline assembly runs in `ptx.py`, and libdevice cannot be interpreted. This file reaches into Triton's internals.
 """
 
 import inspect
@@ -41,6 +41,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
+
+from tests.runner.kernels.ptx import run_assembly
 
 SHARED_BYTES = 99 * 1024  # the most that a block gets on an RTX 3090, 4090 or 5090
 TARGETS = [86, *(pytest.param(target, marks=pytest.mark.long) for target in (89, 90, 120))]
@@ -236,6 +238,10 @@ class _Builder(interpreter.InterpreterBuilder):
 
     def create_fma(self, x, y, z):
         return TensorHandle((x.data.astype(float) * y.data.astype(float) + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+    def create_inline_asm(self, code, constraints, operands, types, is_pure, pack):
+        result = run_assembly(code, [operand.data for operand in operands], _numpy_type(types[0]), pack)
+        return SimpleNamespace(get_result=lambda _: TensorHandle(result, types[0].scalar))
 
     def create_dot(self, left, right, total, precision, _):
         factors = [x.data.astype(total.data.dtype) for x in (left, right)]

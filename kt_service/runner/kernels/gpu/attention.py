@@ -15,9 +15,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.gpu.fp8_cache import dot_words, store_dims, unpacked
+from kt_service.runner.kernels.gpu.prefill_attention import pages_of
 from kt_service.runner.kernels.gpu.rope import rotated_heads
 from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
-from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_JOINED, add_tile, join_splits
+from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_JOINED, add_parts, join_splits
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
 
 
@@ -42,7 +44,7 @@ def decode_attention(
     cache: KVPages,
     gate: Tensor | None,
 ) -> Tensor:
-    _, kv_heads, head_dim, _ = cache.keys.shape
+    (kv_heads, head_dim), words = cache.head_shape, cache.keys.shape[2]
     sequences, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
     tiling = choose_tiling(block_of(head_dim))
     max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
@@ -76,11 +78,12 @@ def decode_attention(
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
         HEAD_DIM=head_dim,
+        WORDS=words,
         PAIRS=cos_sin.shape[1] // 2,
         PAGE=PAGE_TOKENS,
         BLOCK_GROUP=block_of(heads // kv_heads),
         BLOCK_KEYS=tiling.keys,
-        BLOCK_DIMS=block_of(head_dim),
+        BLOCK_WORDS=block_of(words),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -118,13 +121,15 @@ def _attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    WORDS: tl.constexpr,
     PAIRS: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIMS: tl.constexpr,
+    BLOCK_WORDS: tl.constexpr,
 ):
     HEADS: tl.constexpr = KV_HEADS * GROUP
+    PARTS: tl.constexpr = HEAD_DIM // WORDS
     kv_head, sequence = tl.program_id(0), tl.program_id(1).to(tl.int64)
     split, splits = tl.program_id(2), tl.num_programs(2)
     # The cached keys from `oldest` to `end` are read. Any other place may hold NaN, and any other page be unmapped.
@@ -133,9 +138,12 @@ def _attend(
     oldest = tl.maximum(0, end + 1 - WINDOW) if WINDOW else 0
     first_block, table = oldest // BLOCK_KEYS + split, page_table + sequence * table_stride
     # Pages are looked up a block ahead, or the compiler would spend one of its two stages of prefetch on them.
-    pages = _pages_of(first_block, table, table_width, PAGE, BLOCK_KEYS)
+    # The lookup does not wait for the sequence's length, so pages beyond that are anything.
+    pages = pages_of(first_block, table, table_width * PAGE, PAGE, BLOCK_KEYS)
 
-    members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_DIMS)
+    members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, PARTS * BLOCK_WORDS)
+    if PARTS > 1 and WORDS < BLOCK_WORDS:  # each half of the dims is padded by itself
+        dims = tl.where(dims % BLOCK_WORDS < WORDS, dims // BLOCK_WORDS * WORDS + dims % BLOCK_WORDS, HEAD_DIM)
     heads, live = kv_head * GROUP + members, members < GROUP
     inside, queries = live[:, None] & (dims < HEAD_DIM)[None, :], sequence * HEADS + heads
     row, angles = qkv + sequence * qkv_stride, cos_sin + sequence * 2 * PAIRS
@@ -143,14 +151,14 @@ def _attend(
     q = q.to(tl.bfloat16)
     # Rows that have seen no key yet have a finite `best`, so that no infinities are subtracted.
     best, total = tl.full((BLOCK_GROUP,), -1e30, tl.float32), tl.zeros((BLOCK_GROUP,), tl.float32)
-    mixed = tl.zeros((BLOCK_GROUP, BLOCK_DIMS), tl.float32)
+    mixed = tl.zeros(q.shape, tl.float32)
     if split == splits - 1:
         own = dims[None, :] < HEAD_DIM
-        v = tl.load(row + (HEADS + KV_HEADS + kv_head) * HEAD_DIM + dims[None, :], own, 0.0).to(tl.bfloat16)
+        v = tl.load(row + (HEADS + KV_HEADS + kv_head) * HEAD_DIM + dims[None, :], own, 0.0)
         k = rotated_heads(row, HEADS + kv_head, dims[None, :], own, angles, head_norms, eps, HEADS, HEAD_DIM, PAIRS)
-        k, start = k.to(tl.bfloat16), (slot // PAGE * KV_HEADS + kv_head) * (PAGE * HEAD_DIM)
-        tl.store(keys + start + dims[None, :] * PAGE + slot % PAGE, k, own)
-        tl.store(values + start + slot % PAGE * HEAD_DIM + dims[None, :], v, own)
+        start = (slot // PAGE * KV_HEADS + kv_head) * (PAGE * WORDS)
+        k = store_dims(keys + start + slot % PAGE, dims[None, :], k, own, HEAD_DIM, PAGE)
+        v = store_dims(values + start + slot % PAGE * WORDS, dims[None, :], v, own, HEAD_DIM, 1)
         score = _scores(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, CAP)
         sink = -float("inf") if sinks is None else tl.load(sinks + heads, live, 0.0) * LOG2_E
         best = tl.maximum(score, sink)
@@ -160,19 +168,21 @@ def _attend(
         tl.store(log_totals + queries * splits + split, -float("inf"), live)
         return
 
-    within = tl.arange(0, BLOCK_KEYS)
-    key_places = keys + (kv_head * HEAD_DIM + dims[:, None]) * PAGE + within[None, :] % PAGE
-    value_places = values + (kv_head * PAGE + within[:, None] % PAGE) * HEAD_DIM + dims[None, :]
+    within, words = tl.arange(0, BLOCK_KEYS), tl.arange(0, BLOCK_WORDS)
+    key_places = keys + (kv_head * WORDS + words[:, None]) * PAGE + within[None, :] % PAGE
+    value_places = values + (kv_head * PAGE + within[:, None] % PAGE) * WORDS + words[None, :]
+    q_parts, sums = _cut(q, PARTS), _cut(mixed, PARTS)
     for block in range(first_block, tl.cdiv(end, BLOCK_KEYS), splits):
-        places, starts = block * BLOCK_KEYS + within, pages.to(tl.int64) * (KV_HEADS * PAGE * HEAD_DIM)
-        pages = _pages_of(block + splits, table, table_width, PAGE, BLOCK_KEYS)
+        places, starts = block * BLOCK_KEYS + within, pages.to(tl.int64) * (KV_HEADS * PAGE * WORDS)
+        pages = pages_of(block + splits, table, table_width * PAGE, PAGE, BLOCK_KEYS)
         # Keys are read by whole pages, which keeps the loads wide. An unwanted one spoils only its own score.
         wanted, paged = (oldest <= places) & (places < end), places < tl.cdiv(end, PAGE) * PAGE
-        block_keys = tl.load(key_places + starts[None, :], paged[None, :] & (dims[:, None] < HEAD_DIM), 0.0)
-        block_values = tl.load(value_places + starts[:, None], wanted[:, None] & (dims[None, :] < HEAD_DIM), 0.0)
-        scores = tl.where(wanted[None, :], _scores(tl.dot(q, block_keys), scale, CAP), -float("inf"))
-        best, total, mixed = add_tile(scores, block_values, best, total, mixed)
+        block_keys = tl.load(key_places + starts[None, :], paged[None, :] & (words[:, None] < WORDS), 0)
+        block_values = tl.load(value_places + starts[:, None], wanted[:, None] & (words[None, :] < WORDS), 0)
+        scores = tl.where(wanted[None, :], _scores(dot_words(q_parts, block_keys), scale, CAP), -float("inf"))
+        best, total, sums = add_parts(scores, unpacked(block_values), best, total, sums)
 
+    mixed = sums[0] if PARTS == 1 else tl.join(sums[0], sums[1]).permute(0, 2, 1).reshape(q.shape)
     mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
     if splits == 1:
         columns = heads[:, None] * HEAD_DIM + dims[None, :]
@@ -195,10 +205,6 @@ def _scores(products, scale, CAP: tl.constexpr):
 
 
 @triton.jit
-def _pages_of(block, table, table_width, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr):
-    """Each key's page. It does not wait for the sequence's length, so pages beyond that are anything."""
-    numbers, pages = tl.arange(0, BLOCK_KEYS) // PAGE, tl.zeros((BLOCK_KEYS,), tl.int32)
-    for number in tl.static_range(BLOCK_KEYS // PAGE):
-        page = tl.load(table + tl.minimum(block * (BLOCK_KEYS // PAGE) + number, table_width - 1))
-        pages = tl.where(numbers == number, page, pages)
-    return pages
+def _cut(x, PARTS: tl.constexpr):
+    """Cuts a matrix by its columns into a tuple of one or two."""
+    return (x,) if PARTS == 1 else tl.split(x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1))

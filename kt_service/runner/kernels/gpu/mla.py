@@ -8,36 +8,50 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels import mla
 from kt_service.runner.kernels.gpu.compressor import entry_starts
+from kt_service.runner.kernels.gpu.fp8_cache import dot_words, store_dims, unpacked
 from kt_service.runner.kernels.gpu.latent_up import LatentUp
 from kt_service.runner.kernels.gpu.prefill_attention import pages_of
 from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
-from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_tile, join_splits
-from kt_service.runner.kernels.mla import MLAShape, UpPairs, blocks_from_last
+from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_parts, add_tile, join_splits
+from kt_service.runner.kernels.mla import LatentPages, MLAShape, UpPairs, blocks_from_last
 from kt_service.runner.kernels.torch_backend import PagedBatch
 
 # The absorbed form gives a program one token, up to this many heads, and one split of the token's context.
 PROGRAM_HEADS = 32
 MAX_PROGRAMS = 512  # each leaves 64 KB of sums
 MIN_SPLIT_POSITIONS = 32
+READ_POSITIONS = 8  # that one program expands
 
 
 def cache_latents(
     x: Tensor,
     query_norm: Tensor | None,
-    latent_norm: Tensor,
     eps: float,
     cos_sin: Tensor,
     cache_slots: Tensor,
-    cache: Tensor,
+    cache: LatentPages,
 ) -> Tensor:
-    entry, rank = cache.shape[2], len(latent_norm)
-    width = x.shape[1] - entry
+    rank, rope = len(cache.norm), cos_sin.shape[1]
+    width = x.shape[1] - rank - rope
     q = x[:, :width] if query_norm is None else x.new_empty(len(x), width, dtype=torch.bfloat16)
     _cache_latents[(len(x),)](
-        x, x.stride(0), query_norm, latent_norm, eps, cos_sin, cache_slots, cache, q, width, rank, entry - rank
-    )
+        x, x.stride(0), query_norm, None if cache.is_fp8 else cache.norm, eps, cos_sin, cache_slots, cache.entries, q,
+        width, rank, cache.latent_words, rope,
+    )  # fmt: skip
     return q
+
+
+def read_entries(cache: LatentPages, pages: Tensor, positions: range) -> Tensor:
+    if not cache.is_fp8:
+        return mla.read_entries(cache, pages, positions)
+    words, rope = cache.latent_words, cache.entries.shape[2] - cache.latent_words
+    out = cache.norm.new_empty(len(positions), 2 * words + rope, dtype=torch.bfloat16)
+    _read_fp8[(triton.cdiv(len(positions), READ_POSITIONS),)](
+        cache.entries, cache.norm, pages, positions.start, len(positions), out, words, rope, PAGE_TOKENS, READ_POSITIONS
+    )
+    return out
 
 
 class MLAHeads:
@@ -51,7 +65,7 @@ class MLAHeads:
         return shape.heads * (2 * shape.nope + 8 * shape.value + 4) + 4 * shape.entry
 
     def __call__(
-        self, q: Tensor, cos_sin: Tensor, batch: PagedBatch, cache: Tensor, pairs: UpPairs | None = None
+        self, q: Tensor, cos_sin: Tensor, batch: PagedBatch, cache: LatentPages, pairs: UpPairs | None = None
     ) -> Tensor:
         shape = self._shape
         q = q.unflatten(1, (shape.heads, -1))
@@ -84,7 +98,7 @@ class MLAHeads:
         self,
         q: Tensor,
         cos_sin: Tensor,
-        cache: Tensor,
+        cache: LatentPages,
         page_table: Tensor,
         positions: Tensor,
         out: Tensor,
@@ -102,8 +116,9 @@ class MLAHeads:
             pairs.absorb(q[..., : shape.nope], latents)
         stages = 3 if self._program_heads == 16 else 2  # as many as fit in shared memory beside the queries
         _attend_absorbed[head_groups, splits, tokens](
-            latents, q, q.stride(0), cos_sin, cache, page_table, page_table.stride(0), positions, shares, log_totals,
-            self._log2_scale, shape.heads, shape.rank, shape.nope, shape.rope,
+            latents, q, q.stride(0), cos_sin, cache.entries, cache.norm if cache.is_fp8 else None,
+            page_table, page_table.stride(0), positions, shares, log_totals,
+            self._log2_scale, shape.heads, shape.rank, cache.latent_words, shape.nope, shape.rope,
             self._program_heads, MIN_SPLIT_POSITIONS, PAGE_TOKENS, TILE=32, num_stages=stages,
         )  # fmt: skip
         join_splits(shares, log_totals, latents)
@@ -112,12 +127,20 @@ class MLAHeads:
             pairs.add_values(latents, out)
 
     def _expanded(
-        self, q: Tensor, cos_sin: Tensor, cache: Tensor, pages: Tensor, length: int, out: Tensor, pairs: UpPairs | None
+        self,
+        q: Tensor,
+        cos_sin: Tensor,
+        cache: LatentPages,
+        pages: Tensor,
+        length: int,
+        out: Tensor,
+        pairs: UpPairs | None,
     ) -> None:
         shape, tokens, tile_tokens = self._shape, len(q), 128
         made = out.new_empty(tokens, shape.heads, shape.nope + shape.value)
         mixed, log_totals = q.new_empty(out.shape), q.new_empty(tokens, shape.heads)
-        for block, entries in enumerate(blocks_from_last(cache, pages, length, tokens)):
+        for block, positions in enumerate(blocks_from_last(length, tokens)):
+            entries = read_entries(cache, pages, positions)
             self._up.expand(entries[:, : shape.rank], made[: len(entries)])
             if pairs:
                 pairs.expand(entries[:, : shape.rank], made[: len(entries)].flatten(1))
@@ -133,7 +156,7 @@ class MLAHeads:
 @triton.jit
 def _load_rows(starts, live, WIDTH: tl.constexpr):
     columns = tl.arange(0, block_of(WIDTH))[None, :]
-    return tl.load(starts[:, None] + columns, live[:, None] & (columns < WIDTH), 0.0)
+    return tl.load(starts[:, None] + columns, live[:, None] & (columns < WIDTH), 0)
 
 
 @triton.jit
@@ -160,31 +183,61 @@ def _normalise(x, weight, eps, out, WIDTH: tl.constexpr):
     live = columns < WIDTH
     values = tl.load(x + columns, live, 0.0)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + columns, values * tl.load(weight + columns, live, 0.0), live)
+    if weight is not None:
+        values *= tl.load(weight + columns, live, 0.0)
+    store_dims(out, columns, values, live, WIDTH, 1)
+
+
+@triton.jit
+def _weighted(x, weight, WIDTH: tl.constexpr):
+    """Multiplies each row by the weight, in FP32."""
+    columns = tl.arange(0, block_of(WIDTH))[None, :]
+    return x.to(tl.float32) * tl.load(weight + columns, columns < WIDTH, 0.0)
+
+
+@triton.jit
+def _keys_of(entries, WORDS: tl.constexpr):
+    return (entries + WORDS).to(tl.pointer_type(tl.bfloat16))
 
 
 @triton.jit(do_not_specialize=["cache_slots"])
 def _cache_latents(
     x, x_stride, query_norm, latent_norm, eps, cos_sin, cache_slots, cache, q,
-    QUERY: tl.constexpr, RANK: tl.constexpr, ROPE: tl.constexpr,
+    QUERY: tl.constexpr, RANK: tl.constexpr, WORDS: tl.constexpr, ROPE: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     x += token * x_stride
-    entry = cache + tl.load(cache_slots + token).to(tl.int64) * (RANK + ROPE)
+    entry = cache + tl.load(cache_slots + token).to(tl.int64) * (WORDS + ROPE)
     if query_norm is not None:
         _normalise(x, query_norm, eps, q + token * QUERY, QUERY)
     _normalise(x + QUERY, latent_norm, eps, entry, RANK)
     lone = tl.arange(0, 1)
     key = _load_rotated(x + QUERY + RANK + lone, cos_sin + token * ROPE + lone, lone == 0, ROPE)
-    _store_rows(entry + RANK + lone, lone == 0, key, ROPE)
+    _store_rows(_keys_of(entry + lone, WORDS), lone == 0, key, ROPE)
+
+
+@triton.jit(do_not_specialize=["pages", "first", "count"])
+def _read_fp8(
+    cache, norm, pages, first, count, out,
+    WORDS: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    numbers = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    places, live = first + numbers, numbers < count
+    entries = entry_starts(cache, tl.load(pages + places // PAGE, live, 0), places, PAGE, WORDS + ROPE)
+    halves = unpacked(_load_rows(entries, live, WORDS))
+    out += numbers * (2 * WORDS + ROPE)
+    for half in tl.static_range(2):
+        _store_rows(out + half * WORDS, live, _weighted(halves[half], norm + half * WORDS, WORDS), WORDS)
+    _store_rows(out + 2 * WORDS, live, _load_rows(_keys_of(entries, WORDS), live, ROPE), ROPE)
 
 
 @triton.jit(do_not_specialize=["page_table", "table_stride", "positions"])
 def _attend_absorbed(
-    absorbed, q, q_stride, cos_sin, cache, page_table, table_stride, positions, shares, log_totals, scale,
-    HEADS: tl.constexpr, RANK: tl.constexpr, NOPE: tl.constexpr, ROPE: tl.constexpr,
+    absorbed, q, q_stride, cos_sin, cache, norm, page_table, table_stride, positions, shares, log_totals, scale,
+    HEADS: tl.constexpr, RANK: tl.constexpr, WORDS: tl.constexpr, NOPE: tl.constexpr, ROPE: tl.constexpr,
     PROGRAM_HEADS: tl.constexpr, MIN_POSITIONS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    """A weight `norm` that the cached latents lack goes to the queries and the sums instead."""
     heads = tl.program_id(0) * PROGRAM_HEADS + tl.arange(0, PROGRAM_HEADS)
     split, splits, token, live = tl.program_id(1), tl.num_programs(1), tl.program_id(2), heads < HEADS
     length = tl.load(positions + token) + 1
@@ -197,22 +250,31 @@ def _attend_absorbed(
         # Pages are looked up a tile ahead, or the compiler would spend one of its stages of prefetch on them.
         page_table += token * table_stride
         pages = pages_of(start // TILE, page_table, end, PAGE, TILE)
-        q_latent = _load_rows(absorbed + (token * HEADS + heads) * RANK, live, RANK)
+        q_latent, sums = (), ()
+        for part in tl.static_range(RANK // WORDS):
+            own = _load_rows(absorbed + (token * HEADS + heads) * RANK + part * WORDS, live, WORDS)
+            if norm is not None:
+                own = _weighted(own, norm + part * WORDS, WORDS).to(tl.bfloat16)
+            q_latent += (own,)  # type: ignore[assignment]
+            sums += (tl.zeros(own.shape, tl.float32),)  # type: ignore[assignment]
         angles = cos_sin + token * ROPE + tl.zeros_like(heads)
         q_rope = _load_rotated(q + token * q_stride + heads * (NOPE + ROPE) + NOPE, angles, live, ROPE)
         top = tl.full((PROGRAM_HEADS,), -float("inf"), tl.float32)
         total = tl.zeros((PROGRAM_HEADS,), tl.float32)
-        sums = tl.zeros(q_latent.shape, tl.float32)
         for first in range(start, end, TILE):
             places = first + tl.arange(0, TILE)
             seen = places < end
-            entries = entry_starts(cache, pages, places, PAGE, RANK + ROPE)
+            entries = entry_starts(cache, pages, places, PAGE, WORDS + ROPE)
             pages = pages_of(first // TILE + 1, page_table, end, PAGE, TILE)
-            latents, keys = _load_rows(entries, seen, RANK), _load_rows(entries + RANK, seen, ROPE)
-            scores = tl.dot(q_rope, tl.trans(keys), tl.dot(q_latent, tl.trans(latents)))
+            latents, keys = _load_rows(entries, seen, WORDS), _load_rows(_keys_of(entries, WORDS), seen, ROPE)
+            scores = tl.dot(q_rope, tl.trans(keys), dot_words(q_latent, tl.trans(latents)))
             scores = tl.where(seen[None, :], scores * scale, -float("inf"))
-            top, total, sums = add_tile(scores, latents, top, total, sums)
-        _store_rows(shares + share * RANK, live, sums / total[:, None], RANK)
+            top, total, sums = add_parts(scores, unpacked(latents), top, total, sums)
+        for part in tl.static_range(RANK // WORDS):
+            means = sums[part] / total[:, None]
+            if norm is not None:
+                means = _weighted(means, norm + part * WORDS, WORDS)
+            _store_rows(shares + share * RANK + part * WORDS, live, means, WORDS)
         tl.store(log_totals + share, top + tl.log2(total), live)
 
 

@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.gpu.fp8_cache import dot_words, unpacked
 from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, join_splits
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
@@ -55,9 +56,8 @@ def shared_bytes_of(device: torch.device) -> int:
 
 def prefill_attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
     tokens, heads, head_dim = q.shape
-    sequences, kv_heads = len(batch.device_spans), cache.keys.shape[1]
-    group, block_dims = heads // kv_heads, block_of(head_dim)
-    tiling = choose_tiling(block_dims, shared_bytes_of(q.device))
+    sequences, (_, kv_heads, words, _) = len(batch.device_spans), cache.keys.shape
+    group, tiling = heads // kv_heads, choose_tiling(block_of(head_dim), shared_bytes_of(q.device))
     tiles = (tokens * group - 1) // tiling.queries + sequences
     max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
     splits = min(MAX_SPLITS, math.ceil(max_keys / tiling.keys), max(1, FULL_GRID // (tiles * kv_heads)))
@@ -83,11 +83,12 @@ def prefill_attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, c
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
+        WORDS=words,
         PAGE=PAGE_TOKENS,
         BLOCK_QUERIES=tiling.queries,
         BLOCK_KEYS=tiling.keys,
-        BLOCK_DIMS=block_dims,
-        PARTS=tiling.parts,
+        BLOCK_WORDS=block_of(words),
+        PARTS=max(tiling.parts, head_dim // words),
         num_warps=tiling.warps,
         num_stages=3,
     )
@@ -115,10 +116,11 @@ def _attend_prompts(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    WORDS: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIMS: tl.constexpr,
+    BLOCK_WORDS: tl.constexpr,
     PARTS: tl.constexpr,
 ):
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
@@ -130,12 +132,14 @@ def _attend_prompts(
     if first_query >= tokens * GROUP:
         return
 
-    queries, dims = first_query + tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIMS)
+    IS_FP8: tl.constexpr = WORDS < HEAD_DIM
+    queries, words = first_query + tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_WORDS)
     live = queries < tokens * GROUP
-    inside = live[:, None] & (dims < HEAD_DIM)[None, :]
+    inside = live[:, None] & (words < WORDS)[None, :]
     heads, positions = kv_head * GROUP + queries % GROUP, length - tokens + queries // GROUP
     indices = (first_token + queries // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
-    tile_q = tl.load(q + indices[:, None] * HEAD_DIM + dims[None, :], inside, 0.0)
+    q += indices[:, None] * HEAD_DIM + words[None, :]
+    tile_q = (tl.load(q, inside, 0.0), tl.load(q + WORDS, inside, 0.0)) if IS_FP8 else (tl.load(q, inside, 0.0),)
 
     # The tile reads the keys from `oldest` to `end`; any other place may hold NaN.
     first_position = length - tokens + first_query // GROUP
@@ -146,11 +150,13 @@ def _attend_prompts(
     first_block = oldest // BLOCK_KEYS + split * share
     stop = tl.minimum(first_block + share, end_block)
 
-    WIDTH: tl.constexpr = BLOCK_DIMS // PARTS
+    # The values' dims come in parts, which begin STEP apart. In FP8, the words' two bytes are the parts.
+    WIDTH: tl.constexpr = BLOCK_WORDS if IS_FP8 else BLOCK_WORDS // PARTS
+    STEP: tl.constexpr = WORDS if IS_FP8 else WIDTH
     table = page_table + sequence.to(tl.int64) * table_stride
     within, columns = tl.arange(0, BLOCK_KEYS) % PAGE, tl.arange(0, WIDTH)[None, :]
-    key_places = keys + (kv_head * HEAD_DIM + dims[:, None]) * PAGE + within[None, :]
-    value_places = values + (kv_head * PAGE + within[:, None]) * HEAD_DIM + columns
+    key_places = keys + (kv_head * WORDS + words[:, None]) * PAGE + within[None, :]
+    value_places = values + (kv_head * PAGE + within[:, None]) * WORDS + columns
     factor = (CAP if CAP > 0 else scale) * LOG2_E
     # From the edge on, blocks are careful. That includes one that every query sees, so that each has a best score.
     edge = first_block if WINDOW else tl.maximum(tl.minimum((first_position + 1) // BLOCK_KEYS, stop) - 1, first_block)
@@ -167,10 +173,10 @@ def _attend_prompts(
             pages = pages_of(first_block if QUICK else edge, table, end, PAGE, BLOCK_KEYS)
             for block in range(first_block if QUICK else edge, edge if QUICK else stop):
                 places = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-                starts = pages.to(tl.int64) * (KV_HEADS * PAGE * HEAD_DIM)
+                starts = pages.to(tl.int64) * (KV_HEADS * PAGE * WORDS)
                 pages = pages_of(block + 1, table, end, PAGE, BLOCK_KEYS)
                 # Keys are read by whole pages, which keeps the loads wide. An unwanted one spoils only its own score.
-                scores = tl.dot(tile_q, tl.load(key_places + starts[None, :], dims[:, None] < HEAD_DIM, 0.0))
+                scores = dot_words(tile_q, tl.load(key_places + starts[None, :], words[:, None] < WORDS, 0))
                 if CAP > 0:
                     scores = 2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1  # tanh
                 if not QUICK:
@@ -181,24 +187,25 @@ def _attend_prompts(
                     total *= decay
                 weights, new_mixed = tl.exp2(scores * factor - best[:, None]), ()
                 total += tl.sum(weights, 1)
-                for part in tl.static_range(PARTS):
-                    sums, wanted = mixed[part], columns < HEAD_DIM - part * WIDTH
+                for load in tl.static_range(BLOCK_WORDS // WIDTH):
+                    wanted = columns < WORDS - load * WIDTH
                     if not QUICK:
-                        sums *= decay[:, None]
                         wanted &= ((oldest <= places) & (places < end))[:, None]
-                    block_values = tl.load(value_places + starts[:, None] + part * WIDTH, wanted, 0.0)
-                    new_mixed += (tl.dot(weights.to(tl.bfloat16), block_values, sums),)  # type: ignore[assignment]
+                    block_values = unpacked(tl.load(value_places + starts[:, None] + load * WIDTH, wanted, 0))
+                    for byte in tl.static_range(len(block_values)):
+                        sums = mixed[load + byte] if QUICK else mixed[load + byte] * decay[:, None]
+                        sums = tl.dot(weights.to(tl.bfloat16), block_values[byte], sums)
+                        new_mixed += (sums,)  # type: ignore[assignment]
                 mixed = new_mixed
         is_done, edge = (edge == first_block) | (tl.max(total) < MAX_TOTAL), first_block
 
     for part in tl.static_range(PARTS):
-        means, own = mixed[part] * tl.where(total == 0, 0.0, 1 / total)[:, None], part * WIDTH + columns
+        means, own = mixed[part] * tl.where(total == 0, 0.0, 1 / total)[:, None], part * STEP + columns
+        stored = live[:, None] & (columns < STEP) & (own < HEAD_DIM)
         if splits == 1:
-            tl.store(out + indices[:, None] * HEAD_DIM + own, means, live[:, None] & (own < HEAD_DIM))
+            tl.store(out + indices[:, None] * HEAD_DIM + own, means, stored)
         else:
-            tl.store(
-                parts + (indices[:, None] * splits + split) * HEAD_DIM + own, means, live[:, None] & (own < HEAD_DIM)
-            )
+            tl.store(parts + (indices[:, None] * splits + split) * HEAD_DIM + own, means, stored)
     if splits > 1:
         tl.store(log_totals + indices * splits + split, best + tl.log2(total), live)
 

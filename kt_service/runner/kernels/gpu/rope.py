@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.runner.kernels.gpu.fp8_cache import store_dims
 from kt_service.runner.kernels.torch_backend import KVPages, PagedBatch
 
 ROPE_ITEMS = 1024  # values that one program rotates
@@ -15,7 +16,7 @@ def rope_and_cache(
     qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
 ) -> Tensor:
     """The head norms, RoPE and the cache write are one launch. It gives q in BF16, as attention would round it."""
-    _, kv_heads, head_dim, _ = cache.keys.shape
+    kv_heads, head_dim = cache.head_shape
     all_heads = qkv.shape[1] // head_dim
     q = torch.empty(len(qkv), all_heads - 2 * kv_heads, head_dim, dtype=torch.bfloat16, device=qkv.device)
     block_dims = triton.next_power_of_2(head_dim)
@@ -33,6 +34,7 @@ def rope_and_cache(
         HEADS=q.shape[1],
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
+        WORDS=cache.keys.shape[2],
         PAIRS=cos_sin.shape[1] // 2,
         PAGE=PAGE_TOKENS,
         BLOCK_HEADS=block_heads,
@@ -55,6 +57,7 @@ def _rope_and_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    WORDS: tl.constexpr,
     PAIRS: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -72,9 +75,9 @@ def _rope_and_cache(
 
     tl.store(q + (token * HEADS + heads) * HEAD_DIM + dims, x, inside & is_q)
     page, place = slot // PAGE, slot % PAGE
-    starts = (page * KV_HEADS + heads - tl.where(is_v, HEADS + KV_HEADS, HEADS)) * (PAGE * HEAD_DIM)
-    tl.store(keys + starts + dims * PAGE + place, x, inside & ~is_q & ~is_v)
-    tl.store(values + starts + place * HEAD_DIM + dims, raw, inside & is_v)
+    starts = (page * KV_HEADS + heads - tl.where(is_v, HEADS + KV_HEADS, HEADS)) * (PAGE * WORDS)
+    store_dims(keys + starts + place, dims, x, inside & ~is_q & ~is_v, HEAD_DIM, PAGE)
+    store_dims(values + starts + place * WORDS, dims, raw, inside & is_v, HEAD_DIM, 1)
 
 
 @triton.jit

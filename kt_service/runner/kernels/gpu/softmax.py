@@ -31,9 +31,19 @@ def join_splits(means: Tensor, log_totals: Tensor, out: Tensor, gate: Tensor | N
 @triton.jit
 def add_tile(scores, values, top, total, sums):
     """One step of a running softmax. A row's first tile must have a score that is not masked."""
+    top, total, parts = add_parts(scores, (values,), top, total, (sums,))
+    return top, total, parts[0]
+
+
+@triton.jit
+def add_parts(scores, values, top, total, sums):
+    """As `add_tile`, where the values and the sums are tuples, cut alike by their columns."""
     now = tl.maximum(top, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - now[:, None]), tl.exp2(top - now)
-    return now, total * decay + tl.sum(weights, 1), tl.dot(weights.to(tl.bfloat16), values, sums * decay[:, None])
+    total, rounded, added = total * decay + tl.sum(weights, 1), weights.to(tl.bfloat16), ()
+    for part in tl.static_range(len(values)):
+        added += (tl.dot(rounded, values[part], sums[part] * decay[:, None]),)  # type: ignore[assignment]
+    return now, total, added
 
 
 @triton.jit(do_not_specialize=["splits"])
