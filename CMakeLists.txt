@@ -36,7 +36,8 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC)
-foreach(name adapted adapter arena client dense dispatch layout limits memory moe pack plan pool quantize server shelf)
+foreach(name adapted adapter arena client decode dense dispatch gguf layout limits memory moe pack plan pool quantize
+             server shelf)
   target_sources(engine PRIVATE csrc/amx/${name}.cpp)
 endforeach()
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -76,7 +77,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir OUTPUT_VARIA
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
 pybind11_add_module(_engine bindings/engine.cpp bindings/experts.cpp bindings/mailbox.cpp bindings/dense.cpp
-                    bindings/adapters.cpp bindings/convert.cpp)
+                    bindings/adapters.cpp bindings/convert.cpp bindings/layout.cpp)
 target_link_libraries(_engine PRIVATE engine)
 
 if(KT_CUDA STREQUAL "AUTO")

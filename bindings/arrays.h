@@ -44,6 +44,7 @@ T* view(const std::optional<py::array>& array, const char* name, Shape shape) {
   return array ? view<T>(*array, name, shape) : nullptr;
 }
 
+void bind_layout(py::module_& module);
 void bind_experts(py::module_& module);
 void bind_adapters(py::module_& module);
 void bind_mailbox(py::module_& module);

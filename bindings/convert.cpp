@@ -1,7 +1,8 @@
-// What converting a checkpoint needs: changes of format, and where an expert lies in a layer.
-#include "amx/layout.h"
+// What converting a checkpoint needs: changes of format.
+#include "amx/decode.h"
+#include "amx/gguf.h"
 #include "amx/quantize.h"
-#include "arrays.h"
+#include "matrices.h"
 
 namespace kt {
 namespace {
@@ -29,28 +30,31 @@ Sums quantize_by_group(py::array weights, py::array codes, py::array scales) {
   return {loss.error, loss.size};
 }
 
-Sums expand_codes(py::array codes, py::array values, py::array scales, int group, py::array weights) {
-  const int rows = weights.shape(0), depth = weights.shape(1), per_byte = values.shape(1);
-  KT_REQUIRE(group > 0 && (per_byte == 1 || per_byte == 2), "a group holds weights, and a byte one or two codes");
-  const Quantized matrix{rows,
-                         depth,
-                         group,
-                         per_byte,
-                         view<const uint8_t>(codes, "codes", {rows, depth / per_byte}),
-                         view<const float>(values, "values", {256, per_byte}),
-                         view<const float>(scales, "scales", {rows, ceil_div(depth, group)})};
-  auto* to = view<uint16_t>(weights, "weights", {rows, depth});
+Sums expand_matrix(py::object matrix, py::array weights) {
+  const auto [encoding, source] = described(matrix);
+  auto* to = view<uint16_t>(weights, "weights", {source.rows, source.depth});
   const py::gil_scoped_release unlocked;
-  const Loss loss = expand(matrix, to);
+  const Loss loss = expand(encoding, source, to);
   return {loss.error, loss.size};
 }
 
-std::vector<std::pair<size_t, size_t>> record_spans(const ExpertLayout& layout, int expert) {
-  KT_REQUIRE(expert >= 0 && expert < layout.shape.experts, "no such expert");
-  std::vector<std::pair<size_t, size_t>> spans;
-  for (int slice = 0; slice < layout.slice_count; ++slice)
-    spans.emplace_back(layout.record_offset(0, expert, slice), layout.slices[slice].record_bytes);
-  return spans;
+template <class T>
+void decode_as(py::object matrix, py::array values) {
+  const auto [encoding, source] = described(matrix);
+  T* to = view<T>(values, "values", {source.rows, source.depth});
+  const py::gil_scoped_release unlocked;
+  for (int row = 0; row < source.rows; ++row) decode_row(encoding, source, row, to + size_t(row) * source.depth);
+}
+
+void transcode(const std::string& format, py::array blocks, py::array codes, py::array scales) {
+  const GgufType& type = gguf_type(format_named(format));
+  const Storage storage = storage_of({type.format});
+  const py::ssize_t rows = blocks.shape(0), count = blocks.shape(1) / type.bytes, depth = count * type.weights;
+  const auto* from = view<const uint8_t>(blocks, "blocks", {rows, count * type.bytes});
+  auto* to_codes = view<uint8_t>(codes, "codes", {rows, depth * storage.code_bits / 8});
+  auto* to_scales = view<uint8_t>(scales, "scales", {rows, depth / storage.scale_depth * storage.scale_bytes});
+  const py::gil_scoped_release unlocked;
+  from_gguf(type, from, rows * count, to_codes, to_scales);
 }
 
 }  // namespace
@@ -59,8 +63,15 @@ void bind_convert(py::module_& module) {
   module.def("quantize_fp8", &quantize_by_row<quantize_fp8>);
   module.def("quantize_int8", &quantize_by_row<quantize_int8>);
   module.def("quantize_mxfp4", &quantize_by_group);
-  module.def("expand", &expand_codes);
-  module.def("record_spans", &record_spans);
+  module.def("expand", &expand_matrix);
+  module.def("decode", [](py::object matrix, py::array values) {
+    values.itemsize() == sizeof(double) ? decode_as<double>(matrix, values) : decode_as<float>(matrix, values);
+  });
+  module.def("from_gguf", &transcode);
+  py::dict types;
+  for (const auto& [format, weights, bytes, first_half, halves] : kGgufTypes)
+    types[name_of(format)] = py::make_tuple(weights, bytes, first_half, halves);
+  module.attr("GGUF_TYPES") = types;
 }
 
 }  // namespace kt

@@ -1,6 +1,6 @@
 #include "amx/dense.h"
 
-#include "arrays.h"
+#include "matrices.h"
 
 namespace kt {
 namespace {
@@ -45,7 +45,9 @@ Floats embed(const DenseMatrix& matrix, py::array ids) {
 }
 
 void copy_from(DenseMatrix& matrix, const DenseMatrix& other) {
-  KT_REQUIRE(matrix.rows == other.rows && matrix.layout.depth == other.layout.depth, "the matrices differ in shape");
+  KT_REQUIRE(matrix.rows == other.rows && matrix.layout.depth == other.layout.depth &&
+                 matrix.layout.encoding == other.layout.encoding,
+             "the matrices differ in shape or format");
   unlocked([&] { std::copy_n(other.memory.data(), other.layout.bytes, matrix.memory.data()); });
 }
 
@@ -127,13 +129,12 @@ py::tuple route(Dense& dense, py::array logits, int top_k, bool renormalize) {
 
 void bind_dense(py::module_& module) {
   py::class_<DenseMatrix>(module, "DenseMatrix")
-      .def(py::init([](py::array values) {
-             const int rows = values.shape(0), depth = values.shape(1);
-             const auto* data = view<const Bf16>(values, "values", {rows, depth});
+      .def(py::init([](py::object matrix) {
+             const auto [encoding, source] = described(matrix);
              const py::gil_scoped_release released;
-             return DenseMatrix(data, rows, depth);
+             return DenseMatrix(encoding, source);
            }),
-           "values"_a)
+           "matrix"_a)
       .def("copy_from", &copy_from, "other"_a)
       .def("embed", &embed, "ids"_a);
 

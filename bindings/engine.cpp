@@ -16,6 +16,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def("kernel_choice_note", &kt::kernel_choice_note);
   module.def("dram_read_rate", &kt::dram_read_rate, kt::Unlocked());
   module.def("tile_rate", &kt::tile_rate, kt::Unlocked());
+  kt::bind_layout(module);
   kt::bind_experts(module);
   kt::bind_adapters(module);
   kt::bind_mailbox(module);

@@ -3,6 +3,10 @@ from typing import Any
 
 from numpy import ndarray
 
+_Encoding = tuple[str, int, str]
+
+FORMATS: list[str]
+GGUF_TYPES: dict[str, tuple[int, int, int, int]]
 MAX_SLOTS: int
 PANEL_ROWS: int
 WORKSPACE_BYTES: int
@@ -16,9 +20,9 @@ def tile_rate(cpus: Sequence[int], seconds: float, /) -> float: ...
 def quantize_fp8(weights: ndarray, codes: ndarray, factors: ndarray, /) -> tuple[float, float]: ...
 def quantize_int8(weights: ndarray, codes: ndarray, factors: ndarray, /) -> tuple[float, float]: ...
 def quantize_mxfp4(weights: ndarray, codes: ndarray, scales: ndarray, /) -> tuple[float, float]: ...
-def expand(
-    codes: ndarray, values: ndarray, scales: ndarray, group: int, weights: ndarray, /
-) -> tuple[float, float]: ...
+def expand(matrix: Any, weights: ndarray, /) -> tuple[float, float]: ...
+def decode(matrix: Any, values: ndarray, /) -> None: ...
+def from_gguf(format: str, blocks: ndarray, codes: ndarray, scales: ndarray | None, /) -> None: ...
 def record_spans(layout: Layout, expert: int, /) -> list[tuple[int, int]]:
     """The offset within a layer, and the size, of each of an expert's records."""
 
@@ -31,22 +35,50 @@ class Storage:
     scale_bytes: int
     scale_lanes: int
     factor_lanes: int
+    def __init__(self, encoding: _Encoding) -> None: ...
 
 class MatrixLayout:
+    encoding: _Encoding
+    biased: bool
+    storage: Storage
     panels: int
     depth: int
     panel_bytes: int
     panel_scale_bytes: int
+    codes_offset: int
     scales_offset: int
     factors_offset: int
     bias_offset: int
+    codes_stride: int
+    scales_stride: int
+    factors_stride: int
+    bias_stride: int
     bytes: int
+    def __init__(self, encoding: _Encoding, rows: int, depth: int, biased: bool = False) -> None: ...
+    def pack(self, matrix: Any, packed: ndarray) -> None:
+        """`packed` must start as zeros, which padding stays."""
+
+    def unpack(self, packed: ndarray, into: Any) -> None: ...
 
 class Slice:
     columns: int
-    gate_up: MatrixLayout
+    gate: MatrixLayout
+    up: MatrixLayout
+    gate_up: MatrixLayout | None
     down: MatrixLayout
     record_bytes: int
+
+class LayerLayout:
+    experts: int
+    hidden: int
+    width: int
+    biased: bool
+    encodings: tuple[_Encoding, _Encoding, _Encoding]
+    slices: list[Slice]
+    expert_bytes: int  # of one expert's records together
+    bytes: int
+    def record_spans(self, expert: int) -> list[tuple[int, int]]:
+        """The offset within the layer, and the size, of each of an expert's records."""
 
 class Layout:
     """`csrc/amx/layout.h` explains it and its parts."""
@@ -63,6 +95,10 @@ class Layout:
     expert_bytes: int  # of one expert's records together
     slice_count: int
     layer_bytes: int
+    kinds: list[LayerLayout]
+    kind_of: list[int]
+    layer_offsets: list[int]
+    bytes: int
     def __init__(
         self,
         *,
@@ -74,7 +110,9 @@ class Layout:
         int4_group: int = 32,
         int4_scale: str = "bfloat16",
         biased: bool = False,
+        encodings: Sequence[Sequence[_Encoding]] | None = None,
     ) -> None: ...
+    def layer(self, index: int, /) -> LayerLayout: ...
 
 class Arena:
     """As a buffer, it is the layers' bytes."""
@@ -92,6 +130,7 @@ class Arena:
     def bind_to_nodes(self, node_of_pool: Sequence[int]) -> None: ...
     def populate_huge_pages(self, offset: int, size: int, /) -> int: ...
     def pack(self, layer: int, expert: int, gate: Any, up: Any, down: Any) -> None: ...
+    def unpack(self, layer: int, expert: int, part: int, into: Any) -> None: ...
     def begin_update(self) -> None: ...
     def commit(self, note: bytes = b"") -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
@@ -187,7 +226,7 @@ class Client:
     def wait(self) -> None: ...
 
 class DenseMatrix:
-    def __init__(self, values: ndarray) -> None: ...
+    def __init__(self, matrix: Any) -> None: ...
     def copy_from(self, other: DenseMatrix) -> None: ...
     def embed(self, ids: ndarray) -> ndarray: ...
 

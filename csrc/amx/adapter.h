@@ -18,9 +18,6 @@ namespace kt {
 
 constexpr int kMaxRank = 512;
 
-enum Part { kGate, kUp, kDown };
-constexpr int kParts = 3;
-
 // What the header stores of a layer. All offsets follow from it.
 struct AdapterForm {
   struct {

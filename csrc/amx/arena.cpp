@@ -7,43 +7,52 @@
 namespace kt {
 namespace {
 
-constexpr uint64_t kMagic = 0x31'616e657261'746b;  // "ktarena1"; the digit is the layout's version
+constexpr uint64_t kMagic = 0x32'616e657261'746b;  // "ktarena2"; the digit is the layout's version
 
-size_t arena_bytes(const ExpertLayout& layout) { return kPageBytes + layout.shape.layers * layout.layer_bytes; }
+size_t arena_bytes(const ExpertLayout& layout) { return Arena::kHeaderBytes + layout.bytes(); }
 
 }  // namespace
 
 Arena Arena::create(int empty_memfd, const ExpertLayout& layout) {
   Arena arena(Mapping::of_new_file(empty_memfd, arena_bytes(layout)), layout);
-  new (&arena.header()) Header{kMagic, layout.shape, layout.encoding, 0, false, 0, {}};
+  Header& header = *new (&arena.header()) Header{kMagic, layout.shape, 0, false, 0, {}, {}};
+  for (int layer = 0; layer < layout.shape.layers; ++layer) header.encodings[layer] = layout.layer(layer).encodings;
   return arena;
 }
 
 Arena Arena::open(int fd) {
   Mapping mapping = Mapping::of_file(fd);
   const auto& header = *reinterpret_cast<const Header*>(mapping.data());
-  KT_REQUIRE(mapping.size() >= kPageBytes && header.magic == kMagic, "this is not an expert arena of this version");
-  const ExpertLayout layout(header.shape, header.encoding);
+  KT_REQUIRE(mapping.size() >= kHeaderBytes && header.magic == kMagic, "this is not an expert arena of this version");
+  const ExpertShape shape = header.shape;
+  const ExpertLayout layout(shape, {header.encodings, header.encodings + std::clamp(shape.layers, 0, kMaxLayers)});
   KT_REQUIRE(mapping.size() == arena_bytes(layout), "the arena's size contradicts its header");
   return Arena(std::move(mapping), layout);
 }
 
 void Arena::bind_to_nodes(const std::vector<int>& node_of_pool) const {
   const int pools = node_of_pool.size();
-  const auto start = [&](int pool) {
-    return pool == pools ? layout_.layer_bytes : layout_.slices[layout_.first_slice(pool, pools)].offset;
-  };
-  for (int layer = 0; layer < layout_.shape.layers; ++layer)
+  for (int layer = 0; layer < layout_.shape.layers; ++layer) {
+    const auto start = [&](int pool) {
+      if (pool == pools) return layout_.layer_offsets[layer + 1];
+      return layout_.record_offset(layer, 0, layout_.first_slice(pool, pools));
+    };
     for (int pool = 0; pool < pools; ++pool)
-      mapping_.bind_to_node(kPageBytes + layer * layout_.layer_bytes + start(pool), start(pool + 1) - start(pool),
-                            node_of_pool[pool]);
+      mapping_.bind_to_node(kHeaderBytes + start(pool), start(pool + 1) - start(pool), node_of_pool[pool]);
+  }
 }
 
-void Arena::pack(int layer, int expert, const Source& gate, const Source& up, const Source& down) const {
-  KT_REQUIRE(layer >= 0 && layer < layout_.shape.layers && expert >= 0 && expert < layout_.shape.experts,
-             "no such layer or expert");
-  for (int slice = 0; slice < layout_.slice_count; ++slice)
-    pack_record(layout_.slices[slice], gate, up, down, weights() + layout_.record_offset(layer, expert, slice));
+// Slices cut down along its columns, and gate and up along their rows.
+void Arena::pack(int layer, int expert, int part, const Source& source) const {
+  for (int i = 0; const Slice& slice : layout_.layer(layer).slices)
+    pack_matrix(slice.part(part), source, weights() + layout_.record_offset(layer, expert, i++),
+                part == kDown ? 0 : slice.first_column, part == kDown ? slice.first_column : 0);
+}
+
+void Arena::unpack(int layer, int expert, int part, const Source& target) const {
+  for (int i = 0; const Slice& slice : layout_.layer(layer).slices)
+    unpack_matrix(slice.part(part), weights() + layout_.record_offset(layer, expert, i++), target,
+                  part == kDown ? 0 : slice.first_column, part == kDown ? slice.first_column : 0);
 }
 
 std::string_view Arena::note() const {

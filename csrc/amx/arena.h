@@ -1,4 +1,4 @@
-// The shared memory that holds every routed expert once: a header page, then the layers.
+// The shared memory that holds every routed expert once: a header, then the layers.
 #pragma once
 
 #include <atomic>
@@ -13,13 +13,15 @@ namespace kt {
 
 class Arena {
  public:
+  static constexpr size_t kHeaderBytes = 4 * kPageBytes;
+
   static Arena create(int empty_memfd, const ExpertLayout& layout);
   static Arena open(int fd);
 
   // Gives each pool's slices to its node. Call it before the first write.
   void bind_to_nodes(const std::vector<int>& node_of_pool) const;
-  // A source without rows leaves that matrix as it is.
-  void pack(int layer, int expert, const Source& gate, const Source& up, const Source& down) const;
+  void pack(int layer, int expert, int part, const Source& source) const;
+  void unpack(int layer, int expert, int part, const Source& target) const;
   // Says that the experts are about to change. Until `commit`, they may be a mixture of two models.
   void begin_update() const { header().whole = false; }
   // Says that every expert is in place. The note tells later readers which weights these are.
@@ -31,18 +33,18 @@ class Arena {
   bool whole() const { return header().whole; }
   const ExpertLayout& layout() const { return layout_; }
   const Mapping& mapping() const { return mapping_; }
-  uint8_t* weights() const { return mapping_.data() + kPageBytes; }
+  uint8_t* weights() const { return mapping_.data() + kHeaderBytes; }
 
  private:
   struct Header {
     uint64_t magic;
     ExpertShape shape;
-    Encoding encoding;
     std::atomic<uint32_t> weight_version, whole;
     uint32_t note_bytes;
+    LayerEncoding encodings[kMaxLayers];
     char note[3072];
   };
-  static_assert(sizeof(Header) <= kPageBytes);
+  static_assert(sizeof(Header) <= kHeaderBytes);
 
   Arena(Mapping mapping, const ExpertLayout& layout) : mapping_(std::move(mapping)), layout_(layout) {}
   Header& header() const { return *reinterpret_cast<Header*>(mapping_.data()); }

@@ -49,19 +49,12 @@ void rotate_head(const float* head, const float* norm, float eps, const float* c
 
 }  // namespace
 
-DenseMatrix::DenseMatrix(const Bf16* values, int rows, int depth)
-    : rows(rows), layout({}, rows, depth), memory(Mapping::zeros(layout.bytes)) {
-  pack_matrix(layout, {rows, depth, reinterpret_cast<const uint8_t*>(values)}, memory.data());
+DenseMatrix::DenseMatrix(const Encoding& encoding, const Source& source)
+    : rows(source.rows), layout(encoding, rows, source.depth), memory(Mapping::zeros(layout.bytes)) {
+  pack_matrix(layout, source, memory.data());
 }
 
-void DenseMatrix::read_row(int row, float* out) const {
-  const auto* words = reinterpret_cast<const uint32_t*>(memory.data() + row / kPanelRows * layout.panel_bytes);
-  for (int pair = 0; pair < layout.depth / 2; ++pair) {
-    const uint32_t word = words[pair * kPanelRows + row % kPanelRows];
-    out[2 * pair] = std::bit_cast<float>(word << 16);
-    out[2 * pair + 1] = std::bit_cast<float>(word & 0xffff0000);
-  }
-}
+void DenseMatrix::read_row(int row, float* out) const { kt::read_row(layout, memory.data(), row, out); }
 
 template <class Function>
 void Dense::for_each_token(int tokens, Function function) {

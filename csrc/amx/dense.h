@@ -7,9 +7,9 @@
 
 namespace kt {
 
-// A BF16 matrix in the packed layout.
+// A matrix in the packed layout.
 struct DenseMatrix {
-  DenseMatrix(const Bf16* values, int rows, int depth);
+  DenseMatrix(const Encoding& encoding, const Source& source);
   int padded_rows() const { return layout.panels * kPanelRows; }
   void read_row(int row, float* out) const;
 

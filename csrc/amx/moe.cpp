@@ -26,16 +26,17 @@ Engine::Engine(const Arena& arena, const Activation& activation, const KernelSet
       output_stride_(round_up(shape().hidden, kGroupRows)),
       pool_(cpus) {
   const ExpertLayout& layout = arena_.layout();
+  for (const LayerLayout& kind : layout.kinds) KT_REQUIRE(kind.fuses_gate_up(), "gate and up differ in format");
   const int nodes = pool_.nodes();
   const size_t row_bytes = nodes * output_stride_ * sizeof(float) + shape().width * sizeof(Bf16);
   wave_rows_ = std::max<size_t>(kMaxJobRows, (size_t(tuning.wave_mib) << 20) / row_bytes);
   for (int node = 0; node < nodes; ++node) {
     const int first = layout.first_slice(node, nodes), end = layout.first_slice(node + 1, nodes);
-    const Slice& last = layout.slices[end - 1];
-    const int columns = last.first_column + last.columns - layout.slices[first].first_column;
+    const std::vector<Slice>& slices = layout.layer(0).slices;
+    const int columns = slices[end - 1].first_column + slices[end - 1].columns - slices[first].first_column;
     nodes_.push_back({first,
                       end,
-                      layout.slices[first].first_column,
+                      slices[first].first_column,
                       columns,
                       Mapping::zeros(size_t(wave_rows_) * columns * sizeof(Bf16)),
                       Mapping::zeros(size_t(wave_rows_) * output_stride_ * sizeof(float)),
@@ -132,7 +133,7 @@ std::span<const Task> Engine::plan(const Wave& wave, Node& node, int threads) {
       shrinks += plan_shrinks(number, at, routing_.segments[at], adapted_[at].input_panels(), tasks);
     node.shrinks[number].left.store(shrinks, std::memory_order_relaxed);
   }
-  const int weight_bits = arena_.layout().slices[0].down.storage.code_bits;
+  const int weight_bits = arena_.layout().layer(wave.batch.layer).slices[0].down.storage.code_bits;
   plan_tasks(wave.jobs, {shape().hidden, node.columns, wave.batch.tokens, threads, weight_bits}, tuning_, tasks);
   return tasks;
 }
@@ -172,10 +173,9 @@ Product Engine::product_of(const Wave& wave, const Node& node, const Task& task,
   product.matrix.cut_along_depth = down;
   product.matrix.depth = down ? node.columns : shape().hidden;
   for (int i = node.first_slice; i < node.end_slice; ++i) {
-    const Slice& slice = arena_.layout().slices[i];
+    const Slice& slice = arena_.layout().layer(wave.batch.layer).slices[i];
     const uint8_t* record = arena_.weights() + arena_.layout().record_offset(wave.batch.layer, job.expert, i);
-    product.matrix.pieces[i - node.first_slice] =
-        down ? Matrix::Piece{record + slice.gate_up.bytes, &slice.down} : Matrix::Piece{record, &slice.gate_up};
+    product.matrix.pieces[i - node.first_slice] = {record, down ? &slice.down : &slice.gate_up};
   }
   product.first_group = task.first, product.end_group = task.end;
   product.rows = rows, product.row_count = job.rows, product.on_tiles = job.on_tiles;

@@ -3,48 +3,60 @@
 #include <algorithm>
 #include <cstring>
 
+#include "amx/decode.h"
 #include "amx/require.h"
 
 namespace kt {
 namespace {
 
-template <size_t kBytes>
-void interleave(const uint8_t* source, size_t stride, int rows, size_t items, uint8_t* target) {
-  for (size_t item = 0; item < items; ++item, source += kBytes, target += kPanelRows * kBytes)
-    for (int row = 0; row < rows; ++row) memcpy(target + row * kBytes, source + row * stride, kBytes);
+// Packing and unpacking visit the same bytes.
+template <bool kPacks>
+void move(const void* plain, const uint8_t* packed, size_t bytes) {
+  kPacks ? memcpy(const_cast<uint8_t*>(packed), plain, bytes) : memcpy(const_cast<void*>(plain), packed, bytes);
 }
 
-// The target starts as zeros, which is what padding rows stay.
-void pack_panel(const MatrixLayout& layout, int panel, const Source& source, int first_row, int first_column,
-                uint8_t* target) {
+// Moves so many items of each row, and leaves both pointers behind them.
+template <bool kPacks, size_t kBytes>
+void interleave(const uint8_t*& plain, size_t stride, int lane, int rows, size_t items, const uint8_t*& packed) {
+  for (size_t item = 0; item < items; ++item, plain += kBytes, packed += kPanelRows * kBytes)
+    for (int row = 0; row < rows; ++row) move<kPacks>(plain + row * stride, packed + (lane + row) * kBytes, kBytes);
+}
+
+// Moves the rows of `plain` from `first_row` on, as many as fit, to or from a panel's rows from `lane` on.
+template <bool kPacks>
+void move_panel(const MatrixLayout& layout, const uint8_t* packed, int panel, int lane, const Source& plain,
+                int first_row, int first_column) {
   const Storage& storage = layout.storage;
-  const int rows = std::min(kPanelRows, source.rows - first_row);
+  const int rows = std::min(kPanelRows - lane, plain.rows - first_row);
   if (rows <= 0) return;
 
-  const size_t stride = size_t(source.depth) * storage.code_bits / 8;
-  interleave<4>(source.codes + first_row * stride + first_column * storage.code_bits / 8, stride, rows,
-                layout.panel_bytes / kLineBytes, target + panel * layout.panel_bytes);
+  const size_t stride = size_t(plain.depth) * storage.code_bits / 8;
+  const uint8_t* codes = plain.codes + first_row * stride + first_column * storage.code_bits / 8;
+  const uint8_t* lines = packed + layout.codes_offset + panel * layout.codes_stride;
+  interleave<kPacks, 4>(codes, stride, lane, rows, layout.panel_bytes / kLineBytes, lines);
 
-  if (storage.scale_bytes) {
-    const size_t scale_stride = ceil_div(source.depth, storage.scale_depth) * storage.scale_bytes;
-    const uint8_t* from = source.scales + first_column / storage.scale_depth * storage.scale_bytes;
-    uint8_t* to = target + layout.scales_offset + panel * layout.panel_scale_bytes;
-    if (storage.scale_lanes == 1) {
-      memcpy(to, from + first_row / kPanelRows * scale_stride, layout.panel_scale_bytes);
-    } else {
-      const auto copy = storage.scale_bytes == 1   ? interleave<1>
-                        : storage.scale_bytes == 2 ? interleave<2>
-                                                   : interleave<4>;
-      copy(from + first_row * scale_stride, scale_stride, rows, ceil_div(layout.depth, storage.scale_depth), to);
+  const size_t scale_stride = ceil_div(plain.depth, storage.scale_depth) * storage.scale_bytes;
+  const uint8_t* records = plain.scales + first_column / storage.scale_depth * storage.scale_bytes;
+  const uint8_t* parts = packed + layout.scales_offset + panel * layout.scales_stride;
+  if (storage.scale_lanes == 1) {
+    move<kPacks>(records + first_row / kPanelRows * scale_stride, parts, layout.panel_scale_bytes);
+  } else if (storage.scale_bytes) {
+    records += first_row * scale_stride;
+    for (int groups = ceil_div(layout.depth, storage.scale_depth); groups--;) {
+      interleave<kPacks, 4>(records, scale_stride, lane, rows, storage.scale_bytes / 4, parts);
+      interleave<kPacks, 2>(records, scale_stride, lane, rows, storage.scale_bytes / 2 % 2, parts);
+      interleave<kPacks, 1>(records, scale_stride, lane, rows, storage.scale_bytes % 2, parts);
     }
   }
-  if (storage.factor_lanes)
-    memcpy(target + layout.factors_offset + panel * storage.factor_lanes * sizeof(float), source.factors + first_row,
-           std::min(rows, storage.factor_lanes) * sizeof(float));
+
+  const uint8_t* factors = packed + layout.factors_offset + panel * layout.factors_stride;
+  for (int row = 0; row < rows && storage.factor_lanes; ++row)
+    move<kPacks>(plain.factors + first_row + row, factors + (lane + row) % storage.factor_lanes * sizeof(float),
+                 sizeof(float));
   // Pieces along the depth are summed, so only the first carries the bias.
-  if (layout.encoding.biased && first_column == 0)
-    memcpy(target + layout.bias_offset + panel * kPanelRows * sizeof(float), source.bias + first_row,
-           rows * sizeof(float));
+  if (plain.bias && first_column == 0)
+    move<kPacks>(plain.bias + first_row,
+                 packed + layout.bias_offset + panel * layout.bias_stride + lane * sizeof(float), rows * sizeof(float));
 }
 
 template <class T = uint8_t>
@@ -74,15 +86,23 @@ void check_finite(const Encoding& encoding, const Source& source) {
     KT_REQUIRE(largest(source.scales, weights / 32, 0xff) <= 252, "an MXFP4 scale is NaN or overflows FP32");
 }
 
-void pack_matrix(const MatrixLayout& layout, const Source& source, uint8_t* target) {
-  for (int panel = 0; panel < layout.panels; ++panel) pack_panel(layout, panel, source, panel * kPanelRows, 0, target);
+void pack_matrix(const MatrixLayout& layout, const Source& source, uint8_t* packed, int first_row, int first_column) {
+  for (int panel = 0; panel < layout.panels; ++panel)
+    move_panel<true>(layout, packed, panel, 0, source, first_row + panel * kPanelRows, first_column);
 }
 
-void pack_record(const Slice& slice, const Source& gate, const Source& up, const Source& down, uint8_t* record) {
-  for (int panel = 0; panel < slice.gate_up.panels; ++panel)
-    pack_panel(slice.gate_up, panel, panel % 2 ? up : gate, slice.first_column + panel / 2 * kPanelRows, 0, record);
-  for (int panel = 0; panel < slice.down.panels; ++panel)
-    pack_panel(slice.down, panel, down, panel * kPanelRows, slice.first_column, record + slice.gate_up.bytes);
+void unpack_matrix(const MatrixLayout& layout, const uint8_t* packed, const Source& target, int first_row,
+                   int first_column) {
+  for (int panel = 0; panel < layout.panels; ++panel)
+    move_panel<false>(layout, packed, panel, 0, target, first_row + panel * kPanelRows, first_column);
+}
+
+void read_row(const MatrixLayout& layout, const uint8_t* packed, int row, float* out) {
+  std::vector<uint8_t> codes(layout.panel_bytes / kPanelRows), scales(layout.panel_scale_bytes);
+  float factor = 1;
+  const Source plain{1, layout.depth, codes.data(), scales.data(), &factor};
+  move_panel<false>(layout, packed, row / kPanelRows, row % kPanelRows, plain, 0, 0);
+  decode_row(layout.encoding, plain, 0, out);
 }
 
 }  // namespace kt

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <vector>
 
+#include "amx/decode.h"
 #include "amx/require.h"
 
 #define KT_AVX2 __attribute__((target("avx2,fma")))
@@ -162,27 +164,21 @@ KT_AVX2 Loss quantize_groups(const uint16_t* weights, size_t groups, uint8_t* co
   return loss;
 }
 
-template <int kPerByte>
-KT_AVX2 Loss expand_rows(const Quantized& matrix, uint16_t* out) {
-  const int groups = (matrix.depth + matrix.group - 1) / matrix.group;
-  const uint8_t* codes = matrix.codes;
+KT_AVX2 Loss expand_rows(const Encoding& encoding, const Source& matrix, uint16_t* out) {
+  std::vector<float> values(matrix.depth);
   Loss loss;
   for (int row = 0; row < matrix.rows; ++row) {
+    decode_row(encoding, matrix, row, values.data());
     Floats error = {}, size = {};
-    for (int group = 0; group < groups; ++group) {
-      const float scale = matrix.scales[size_t(row) * groups + group];
-      const int count = std::min(matrix.group, matrix.depth - group * matrix.group);
-      for (int k = 0; k < count; k += 8, codes += 8 / kPerByte, out += 8) {
-        const auto value = [&](int i) { return matrix.values[codes[i / kPerByte] * kPerByte + i % kPerByte]; };
-        const Floats x = Floats{value(0), value(1), value(2), value(3), value(4), value(5), value(6), value(7)} * scale;
-        const Words rounded = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
-        const Floats change = x - Floats(rounded << 16);
-        error = _mm256_fmadd_ps(change, change, error);
-        size = _mm256_fmadd_ps(x, x, size);
-        const __m256i halves = __m256i(rounded);
-        _mm_storeu_si128(reinterpret_cast<__m128i*>(out),
-                         _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
-      }
+    for (int k = 0; k < matrix.depth; k += 8, out += 8) {
+      const Floats x = _mm256_loadu_ps(&values[k]);
+      const Words rounded = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
+      const Floats change = x - Floats(rounded << 16);
+      error = _mm256_fmadd_ps(change, change, error);
+      size = _mm256_fmadd_ps(x, x, size);
+      const __m256i halves = __m256i(rounded);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out),
+                       _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
     }
     add(loss, total(error), total(size), 1);
   }
@@ -212,10 +208,9 @@ Loss quantize_mxfp4(const uint16_t* weights, int rows, int depth, uint8_t* codes
   return quantize_groups(weights, size_t(rows) * depth / kStep, codes, scales);
 }
 
-Loss expand(const Quantized& matrix, uint16_t* weights) {
+Loss expand(const Encoding& encoding, const Source& matrix, uint16_t* weights) {
   check(matrix.depth);
-  KT_REQUIRE(matrix.group % 8 == 0, "a scale must cover a multiple of 8 weights");
-  return matrix.codes_per_byte == 1 ? expand_rows<1>(matrix, weights) : expand_rows<2>(matrix, weights);
+  return expand_rows(encoding, matrix, weights);
 }
 
 }  // namespace kt

@@ -1,7 +1,7 @@
 // Takes matrices between BF16 and the row-major forms in which checkpoints store the other formats.
 #pragma once
 
-#include <cstdint>
+#include "amx/encoding.h"
 
 namespace kt {
 
@@ -15,13 +15,7 @@ Loss quantize_fp8(const uint16_t* weights, int rows, int depth, uint8_t* codes, 
 Loss quantize_int8(const uint16_t* weights, int rows, int depth, uint8_t* codes, float* factors);
 Loss quantize_mxfp4(const uint16_t* weights, int rows, int depth, uint8_t* codes, uint8_t* scales);
 
-// Any format: a weight is its code's value times its group's scale.
-struct Quantized {
-  int rows, depth, group, codes_per_byte;
-  const uint8_t* codes;
-  const float* values;  // [256, codes_per_byte]
-  const float* scales;  // [rows, groups]; the last group may be short
-};
-Loss expand(const Quantized& matrix, uint16_t* weights);
+// Rounds a matrix in any encoding to BF16. Throws if a weight is not finite.
+Loss expand(const Encoding& encoding, const Source& matrix, uint16_t* weights);
 
 }  // namespace kt

@@ -82,7 +82,7 @@ void time_engines(const char* suite, const Options& options, const RandomExperts
         for (size_t i = 0; i < engines.size(); ++i) {
           if (turn == 0) rows.reroute(shape.layers), engines[i]->run(rows.batch);  // touches the scratch memory
           for (double spent = 0; spent < options.seconds * 1e6 / kTurns; spent += times[i].back()) {
-            const double bytes = double(rows.reroute(shape.layers)) * layout.layer_bytes / shape.experts;
+            const double bytes = double(rows.reroute(shape.layers)) * layout.layer(0).bytes / shape.experts;
             times[i].push_back(microseconds([&] { engines[i]->run(rows.batch); }));
             rates[i].push_back(bytes / times[i].back() / 1e3);
           }
@@ -94,8 +94,8 @@ void time_engines(const char* suite, const Options& options, const RandomExperts
         printf(R"({"suite": "%s", "isa": "%s", "threads": %zu, "format": "%s", "tokens": %d, "variant": "%s", )"
                R"("us": %.1f, "gb_per_s": %.1f, "tflops": %.3f, "rel_error": %s})"
                "\n",
-               suite, engines[i]->kernels().name, cpus.size(), kFormatNames[int(layout.encoding.format)], tokens,
-               options.variants[i].name.c_str(), us, median(rates[i]),
+               suite, engines[i]->kernels().name, cpus.size(), kFormatNames[int(layout.layer(0).encodings[0].format)],
+               tokens, options.variants[i].name.c_str(), us, median(rates[i]),
                6e-6 * tokens * top_k * shape.hidden * shape.width / us,
                options.check ? std::to_string(errors[i]).c_str() : "null");
         if (!(errors[i] < 0.004)) fputs("kt-microbench: that result is wrong\n", stderr), exit(1);
@@ -119,7 +119,8 @@ void time_kernels(const Options& options) {
 void time_layer(const Options& options) {
   for (const Format format : options.formats) {
     ExpertShape shape = options.shape;
-    shape.layers = std::max(1.0, std::ceil(options.working_set_gb * 1e9 / ExpertLayout(shape, {format}).layer_bytes));
+    shape.layers =
+        std::max(1.0, std::ceil(options.working_set_gb * 1e9 / ExpertLayout(shape, Encoding{format}).layer(0).bytes));
     const RandomExperts experts(shape, format, options.cpus);
     for (const auto& isa : options.isas.empty() ? std::vector<std::string>{"auto"} : options.isas)
       time_engines("layer", options, experts, isa, options.cpus, options.top_k);

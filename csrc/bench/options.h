@@ -8,7 +8,7 @@
 
 namespace kt {
 
-constexpr const char* kFormatNames[kFormats] = {"bf16", "fp8_channel", "fp8", "int8", "mxfp4", "nvfp4", "int4"};
+constexpr const char* kFormatNames[] = {"bf16", "fp8_channel", "fp8", "int8", "mxfp4", "nvfp4", "int4"};
 
 struct Options {
   struct Variant {

@@ -15,7 +15,7 @@ constexpr size_t kWindows = 1 << 16, kWindowStep = 4;
 
 Arena new_arena(const ExpertShape& shape, Format format) {
   const int fd = memfd_create("kt-microbench", MFD_ALLOW_SEALING);
-  const Arena arena = Arena::create(fd, ExpertLayout(shape, {format}));
+  const Arena arena = Arena::create(fd, ExpertLayout(shape, Encoding{format}));
   close(fd);
   return arena;
 }
@@ -74,7 +74,7 @@ RandomExperts::RandomExperts(const ExpertShape& shape, Format format, const std:
            [&](int, int task, uint8_t*) { arena_.mapping().populate_huge_pages(task * kStretch, kStretch); });
   pool.run(shape.layers * shape.experts, [&](int, int task, uint8_t*) {
     const int layer = task / shape.experts, expert = task % shape.experts;
-    arena_.pack(layer, expert, source(layer, expert, kGate), source(layer, expert, kUp), source(layer, expert, kDown));
+    for (const Part part : {kGate, kUp, kDown}) arena_.pack(layer, expert, part, source(layer, expert, part));
   });
 }
 

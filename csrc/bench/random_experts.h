@@ -16,8 +16,6 @@ class RandomExperts {
   double error(const Batch& batch, int token) const;
 
  private:
-  enum Part { kGate, kUp, kDown };
-  // Each matrix is a different window into the same random codes and scales.
   Source source(int layer, int expert, Part part) const;
   double weight(const Source& source, int row, int column) const;
 

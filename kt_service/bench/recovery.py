@@ -40,7 +40,7 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
     with launched(settings) as server:
         expected = _probe(server)
         shared = {"first_start_s": round(time.monotonic() - began, 1), "device": _info(server)["device"]}
-        shared["experts_gb"] = round(layout.layers * layout.layer_bytes / 1e9, 2)
+        shared["experts_gb"] = round(layout.bytes / 1e9, 2)
         for _, number, victim in product(range(args.rounds), signals, ("sidecar", "runner")):
             before = _info(server)["pids"]
             struck, told = _strike_in_decode(server, before[victim], number)

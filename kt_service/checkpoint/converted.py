@@ -9,13 +9,15 @@ from typing import Self
 from xxhash import xxh3_64
 
 from kt_service.checkpoint.config import ModelConfig, read_json
-from kt_service.checkpoint.formats import Encoding
+from kt_service.checkpoint.formats import BLOCK_FORMATS, Encoding, ExpertEncoding
 from kt_service.checkpoint.identity import Identity, shape_of
 from kt_service.checkpoint.packer import layout_of
 from kt_service.checkpoint.tensor_files import StoredTensor, Tensors, read_header, some
 from kt_service.common.errors import StartError
 
-VERSION = 1  # a change to these files or to the packed layout needs a new one, and a way to read the old
+# A change to these files or to the packed layout needs a new version, and a way to read the old. Version 1 has one
+# encoding for all experts, and none of the formats with offsets or from GGUF. A folder takes the lowest that holds it.
+VERSIONS = (1, 2)
 MANIFEST = "converted.json"
 DENSE_FILE = "dense.safetensors"
 EXPERT_FILE = "experts-{:03}.safetensors"
@@ -35,27 +37,37 @@ def chunk_sizes(index: int, layer_bytes: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Manifest:
-    encoding: Encoding
+    version: int
+    encoding: ExpertEncoding
     identity: Identity  # of the checkpoint that was converted
     source: str  # its fingerprint, so that only the same checkpoint resumes a conversion
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def new(cls, encoding: ExpertEncoding, identity: Identity, source: str) -> Self:
+        first, *others = encoding.distinct
+        return cls(2 if others or first.format in ("uint4", *BLOCK_FORMATS) else 1, encoding, identity, source)
+
+    @classmethod
+    def read(cls, folder: Path, layers: int) -> Self:
         path = folder / MANIFEST
         cure = "convert the model again into an empty folder"
         fields = read_json(path, cure)
-        if (version := fields.get("version")) != VERSION:
-            raise StartError(f"{path} is of version {version}, and this release reads version {VERSION}; {cure}")
+        if (version := fields.get("version")) not in VERSIONS:
+            raise StartError(f"{path} is of version {version}, and this release reads versions 1 and 2; {cure}")
         try:
-            return cls(Encoding(**fields["encoding"]), Identity.from_json(fields["identity"]), fields["source"])
+            if version == 1:
+                encoding = ExpertEncoding.uniform(Encoding(**fields["encoding"]), layers)
+            else:
+                encoding = ExpertEncoding.of(fields["encoding"])
+            return cls(version, encoding, Identity.from_json(fields["identity"]), fields["source"])
         except (KeyError, TypeError, ValueError, AttributeError):
             raise StartError(f"{path} is damaged; {cure}") from None
 
     @cached_property
     def text(self) -> str:
         fields = {
-            "version": VERSION,
-            "encoding": self.encoding._asdict(),
+            "version": self.version,
+            "encoding": self.encoding.distinct[0]._asdict() if self.version == 1 else self.encoding.layers,
             "identity": self.identity.to_json(),
             "source": self.source,
         }
@@ -64,7 +76,7 @@ class Manifest:
     @cached_property
     def stamp(self) -> dict[str, str]:
         """Each file's metadata holds this, which ties it to one model and format."""
-        return {"version": str(VERSION), "manifest": xxh3_64(self.text.encode()).hexdigest()}
+        return {"version": str(self.version), "manifest": xxh3_64(self.text.encode()).hexdigest()}
 
     def open_file(self, path: Path) -> tuple[Tensors, dict[str, str]]:
         tensors, metadata = read_header(path, REWRITE)
@@ -79,9 +91,9 @@ class ConvertedExperts:
     """The experts of a converted folder. Opening checks every header. `chunks`, end to end, are the arena's bytes."""
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self.config, self.manifest = config, Manifest.read(folder)
+        self.config, self.manifest = config, Manifest.read(folder, len(config.moe_layers))
         files = [EXPERT_FILE.format(index) for index in range(len(config.moe_layers))]
-        if self.manifest.identity.shape != shape_of(config):
+        if self.manifest.identity.shape != shape_of(config) or len(self.manifest.encoding.layers) != len(files):
             raise StartError(f"{folder / 'config.json'} is not that of the converted model; {REWRITE}")
         if missing := [name for name in (DENSE_FILE, *files) if not (folder / name).exists()]:
             raise StartError(f"{folder} lacks {some(missing)}; run the same kt-convert command again to finish it")
@@ -90,7 +102,7 @@ class ConvertedExperts:
         self.layout = layout_of(config, self.encoding)
         self.chunks: list[StoredTensor] = []
         for index, tensors in enumerate(layers):
-            expected = chunk_sizes(index, self.layout.layer_bytes)
+            expected = chunk_sizes(index, self.layout.layer(index).bytes)
             if {name: tensor.size for name, tensor in tensors.items()} != expected:
                 raise StartError(f"{folder / files[index]} does not hold MoE layer {index} of this model; {REWRITE}")
             self.chunks += [tensors[name] for name in expected]

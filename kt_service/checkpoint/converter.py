@@ -28,7 +28,7 @@ from kt_service.checkpoint.converted import (
     is_converted,
 )
 from kt_service.checkpoint.documents import small_files
-from kt_service.checkpoint.formats import Loss
+from kt_service.checkpoint.formats import ExpertEncoding, Loss
 from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER
 from kt_service.checkpoint.identity import fingerprint
@@ -52,12 +52,13 @@ class Converter:
             raise StartError(f"{source} is already converted; give the model as it was published")
         self._small_files, self._out = _read_small_files(source), out
         self.packer, self.rounded_from = Packer(model.experts, format), model.experts.rounded_from
-        self._manifest = Manifest(self.packer.encoding, model.experts.identity(), fingerprint(model.experts.tensors))
+        self._manifest = Manifest.new(
+            self.packer.encoding, model.experts.identity(), fingerprint(model.experts.tensors)
+        )
         self._dense = [tensor for weight in model.dense.values() for tensor in weight.tensors]
         self._layer_files = [EXPERT_FILE.format(index) for index in range(len(self.packer.config.moe_layers))]
         self._sizes = {DENSE_FILE: sum(tensor.size for tensor in self._dense)}
-        self._sizes |= dict.fromkeys(self._layer_files, self.packer.layout.layer_bytes)
-        self._scratch = threading.local()
+        self._sizes |= {name: self.packer.layout.layer(index).bytes for index, name in enumerate(self._layer_files)}
         self.total_bytes = sum(self._sizes.values())
 
     def kept_bytes(self) -> int:
@@ -88,7 +89,7 @@ class Converter:
     def _claim_folder(self, advance: Advance) -> None:
         out = self._out
         if is_converted(out):
-            if Manifest.read(out) != self._manifest:
+            if Manifest.read(out, len(self._layer_files)) != self._manifest:
                 raise StartError(f"{out} holds a conversion of another model or format; give another folder")
         elif any(path.name not in (MANIFEST + PARTIAL, "lost+found") for path in out.iterdir()):
             raise StartError(f"{out} is not empty; give an empty or a new folder")
@@ -124,19 +125,19 @@ class Converter:
                     advance(len(piece))
 
     def _write_layer(self, index: int, threads: int, advance: Advance) -> None:
-        layout, experts = self.packer.layout, self.packer.config.num_experts
-        entries = {
-            name: TensorSpec("U8", (size,), size) for name, size in chunk_sizes(index, layout.layer_bytes).items()
-        }
-        metadata = dict(self._manifest.stamp)
+        layout, experts = self.packer.layout.layer(index), self.packer.config.num_experts
+        entries = {name: TensorSpec("U8", (size,), size) for name, size in chunk_sizes(index, layout.bytes).items()}
+        metadata, scratch = dict(self._manifest.stamp), threading.local()
 
         def write_expert(expert: int) -> Loss:
-            arena = self._own_arena()
+            if not hasattr(scratch, "arena"):
+                scratch.arena = self._room_for_one(index)
+            arena = scratch.arena
             loss = self.packer.pack(index, expert, arena, (0, 0))
-            spans = zip(_engine.record_spans(arena.layout, 0), _engine.record_spans(layout, expert), strict=True)
+            spans = zip(arena.layout.layer(0).record_spans(0), layout.record_spans(expert), strict=True)
             for (start, size), (offset, _) in spans:
                 write(memoryview(arena)[start : start + size], offset)
-            advance(layout.layer_bytes // experts)
+            advance(layout.bytes // experts)
             return loss
 
         path = self._out / self._layer_files[index]
@@ -144,13 +145,10 @@ class Converter:
             loss = sum(pool.map(write_expert, range(experts)), Loss())
             metadata |= {"squared_error": repr(loss.error), "squared_size": repr(loss.size)}
 
-    def _own_arena(self) -> _engine.Arena:
-        """This thread's room for one expert."""
-        if not hasattr(self._scratch, "arena"):
-            layout = layout_of(self.packer.config, self.packer.encoding, single_expert=True)
-            with os.fdopen(new_memory_file("kt-convert")) as memory:
-                self._scratch.arena = _engine.Arena.create(memory.fileno(), layout)
-        return self._scratch.arena
+    def _room_for_one(self, index: int) -> _engine.Arena:
+        layout = layout_of(self.packer.config, ExpertEncoding((self.packer.encoding.layers[index],)), experts=1)
+        with os.fdopen(new_memory_file("kt-convert")) as memory:
+            return _engine.Arena.create(memory.fileno(), layout)
 
     def _loss_in(self, name: str) -> Loss:
         _, metadata = self._manifest.open_file(self._out / name)

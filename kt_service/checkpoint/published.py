@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from kt_service.checkpoint.families.family import Block, Family
-from kt_service.checkpoint.formats import BF16, Expert, Matrix
+from kt_service.checkpoint.formats import BF16, Encoding, Expert, ExpertEncoding, Matrix
 from kt_service.checkpoint.identity import Identity, Sample, shape_of
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.common.errors import StartError
@@ -17,19 +17,9 @@ class PublishedExperts:
         self._family, self._weights = family, weights
         # Those of the whole checkpoint, not only the experts'.
         self.tensors = [tensor for weight in weights.values() for tensor in weight.tensors]
-        first, *others = (weights[name] for layer in self.config.moe_layers for name in family.expert_shapes(layer))
-        self.encoding = first.encoding
-        self.rounded_from = sorted({weight.codes.dtype for weight in (first, *others)} & {"F16", "F32"})
-        if other := next((weight for weight in others if weight.encoding != self.encoding), None):
-            raise StartError(
-                f"{other.codes} is {other.encoding}, but {first.codes.name} is {first.encoding}; "
-                "use a release whose routed experts all have one format"
-            )
-        if self.encoding != BF16 and any(b.transposed for b in family.expert_blocks(self.config.moe_layers[0], 0)):
-            raise StartError(
-                f"{first.codes} is {self.encoding}, which is not supported for this architecture; "
-                "use the model's BF16 release, which --expert-format can quantise"
-            )
+        stored = [weights[name] for layer in self.config.moe_layers for name in family.expert_shapes(layer)]
+        self.rounded_from = sorted({weight.codes.dtype for weight in stored} & {"F16", "F32"})
+        self.encoding = ExpertEncoding(tuple(map(self._encodings_of, self.config.moe_layers)))
 
     def read(self, layer: int, expert: int) -> Expert:
         """`layer` is one of `config.moe_layers`. Reads may come from several threads."""
@@ -48,6 +38,23 @@ class PublishedExperts:
         routers = Sample.of([(weights[self._family.router_tensor(layer)], 0) for layer in layers])
         experts = Sample.of([(weights[down.tensor], down.place) for down in downs])
         return Identity(shape_of(self.config), {"routers": routers, "experts": experts})
+
+    def _encodings_of(self, layer: int) -> tuple[Encoding, ...]:
+        encodings = []
+        for blocks in zip(*(self._family.expert_blocks(layer, e) for e in range(self.config.num_experts)), strict=True):
+            first, *others = (self._weights[block.tensor] for block in blocks)
+            if other := next((weight for weight in others if weight.encoding != first.encoding), None):
+                raise StartError(
+                    f"{other.codes} is {other.encoding}, but {first.codes.name} is {first.encoding}; "
+                    "use a release in which the experts of a layer are all alike"
+                )
+            if first.encoding != BF16 and blocks[0].transposed:
+                raise StartError(
+                    f"{first.codes} is {first.encoding}, which is not supported for this architecture; "
+                    "use the model's BF16 release, which --expert-format can quantise"
+                )
+            encodings.append(first.encoding)
+        return tuple(encodings)
 
     def _read_block(self, block: Block) -> Matrix:
         matrix = read_block(self._weights[block.tensor], block)

@@ -7,7 +7,7 @@ from pathlib import Path
 from kt_service.checkpoint.config import reading
 from kt_service.checkpoint.converted import ConvertedExperts, is_converted
 from kt_service.checkpoint.families import read_config
-from kt_service.checkpoint.formats import Encoding
+from kt_service.checkpoint.formats import FORMATS, Encoding, ExpertEncoding
 from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.hub import find_model
 from kt_service.checkpoint.packer import Packer
@@ -54,7 +54,10 @@ def _choose(settings: Settings, folder: Path) -> Packer | ConvertedExperts:
     wanted = settings.expert_format
     if settings.load_format == "dummy":
         config, published = read_config(folder), Encoding(read_release(folder).expert_format)
-        return Packer(RandomExperts(config, published.format if published.satisfies(wanted) else wanted), wanted)
+        try:
+            return Packer(RandomExperts(config, published.format if published.satisfies(wanted) else wanted), "auto")
+        except ValueError as error:
+            raise StartError(f"--expert-format: {error}; random experts come in {', '.join(FORMATS)}") from None
     experts = open_stored(folder).experts
     if settings.kt_weight_path is not None:
         experts = _replacement(experts, settings.kt_weight_path, settings.model)
@@ -104,7 +107,7 @@ def _foreign_kind(path: Path) -> str | None:
     return None
 
 
-def check_declared_formats(settings: Settings, folder: Path, experts: Encoding) -> None:
+def check_declared_formats(settings: Settings, folder: Path, experts: ExpertEncoding) -> None:
     """The files decide the format. The flags that declare one select nothing, but must agree."""
     if settings.kt_method is not None:
         method, other = settings.kt_method.upper(), settings.kt_weight_path
@@ -119,10 +122,10 @@ def check_declared_formats(settings: Settings, folder: Path, experts: Encoding) 
             )
 
 
-def _check_method(method: str, experts: Encoding) -> None:
+def _check_method(method: str, experts: ExpertEncoding) -> None:
     if method not in FORMATS_OF_METHOD:
         raise StartError(f"--kt-method must be one of {', '.join(FORMATS_OF_METHOD)}, not {method!r}; or drop it")
-    if experts.format not in FORMATS_OF_METHOD[method]:
+    if not any(encoding.format in FORMATS_OF_METHOD[method] for encoding in experts.distinct):
         smaller = {"INT8": "int8", "INT4": "mxfp4"}.get(method[-4:]) if experts.format == "bf16" else None
         cure = f", and add --expert-format {smaller} to quantise them while loading" if smaller else ""
         raise StartError(f"--kt-method is {method}, but the experts are {experts}; drop the flag{cure}")

@@ -10,7 +10,6 @@ from typing import Any
 
 from kt_service.common.errors import StartError
 
-FORMATS = ("bf16", "fp8", "fp8_block", "int8", "mxfp4", "nvfp4", "int4")
 CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")  # as SGLang and vLLM spell them
 PLACEMENTS = ("uniform", "front-loading", "random", "frequency")
 MAX_RANKS = 32
@@ -50,7 +49,9 @@ class Settings:
     tokenizer_path: str | None = _option(None, str, "take the tokenizer from this folder or hub name")
     chat_template: str | None = _option(None, str, "take the chat template from this Jinja file")
     experts: str | None = _option(None, str, "use the kt-experts at this address, and start no sidecar")
-    expert_format: str = _option("auto", str, "quantise the routed experts while loading", choices=("auto", *FORMATS))
+    expert_format: str = _option(
+        "auto", str, "quantise the routed experts while loading: bf16, fp8, int8, mxfp4 or int4"
+    )
     kt_weight_path: str | None = _option(None, str, "take the routed experts from this folder, GGUF or hub name")
     context_length: int | None = _option(None, int, "most tokens in one request (default: the model's)", least=2)
     max_total_tokens: int | None = _option(None, int, "tokens in the KV cache (default: from free memory)", least=2)

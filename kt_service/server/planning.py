@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kt_service.checkpoint.families import read_config
-from kt_service.checkpoint.formats import Encoding
+from kt_service.checkpoint.formats import ExpertEncoding
 from kt_service.common.processes.child import Child
 from kt_service.common.settings import Settings
 from kt_service.runner.plan.summary import host_lines, show
@@ -38,7 +38,11 @@ def plan_start(settings: Settings) -> Planned:
         nonlocal rate
         show(host_lines(outline))
         if outline.loads_slowly:
-            arguments = {"settings": asdict(settings), "folder": str(outline.folder), "encoding": outline.encoding}
+            arguments = {
+                "settings": asdict(settings),
+                "folder": str(outline.folder),
+                "encoding": outline.encoding.layers,
+            }
             with Child("runner", _plan_memory, arguments) as child:
                 show(child.wait_ready())
         if outline.is_large:
@@ -52,5 +56,5 @@ def _plan_memory(on_ready: Callable[[Any], None], settings: dict[str, Any], fold
     from kt_service.runner.plan.budget import budget_of, subject_of  # only the child needs torch
     from kt_service.runner.plan.report import memory_lines
 
-    outline = Outline(Settings(**settings), Path(folder), read_config(Path(folder)), Encoding(*encoding))
+    outline = Outline(Settings(**settings), Path(folder), read_config(Path(folder)), ExpertEncoding.of(encoding))
     on_ready(list(memory_lines(budget_of(outline, subject_of(outline)), in_full=False)))

@@ -84,8 +84,10 @@ def _pack(arena: _engine.Arena, wait_for: Wait, packer: Packer, threads: int) ->
     slots = list(product(range(len(packer.config.moe_layers)), range(packer.config.num_experts)))
     title = f"Quantising experts to {packer.encoding}" if packer.quantizes else "Loading experts"
 
+    offsets = arena.layout.layer_offsets
+
     def pack(slot: tuple[int, int]) -> None:
-        wait_for(slot[0] * arena.layout.layer_bytes, (slot[0] + 1) * arena.layout.layer_bytes)
+        wait_for(offsets[slot[0]], offsets[slot[0] + 1])
         packer.pack(*slot, arena, slot)
 
     _run_all(title, pack, slots, threads)

@@ -9,7 +9,7 @@ from pathlib import Path
 from kt_service import _engine
 from kt_service.checkpoint.config import ModelConfig
 from kt_service.checkpoint.families import read_config
-from kt_service.checkpoint.formats import Encoding
+from kt_service.checkpoint.formats import ExpertEncoding
 from kt_service.checkpoint.hub import find_model, headers_only_copy, is_hub_name, needs_download
 from kt_service.checkpoint.packer import Packer, layout_of
 from kt_service.checkpoint.selection import open_experts, refuse_foreign
@@ -29,7 +29,7 @@ class Outline:
     settings: Settings
     folder: Path  # only its config and headers may be read
     config: ModelConfig
-    encoding: Encoding  # of the experts as they are served
+    encoding: ExpertEncoding  # of the experts as they are served
     quantizes: bool = False
     download_bytes: int = 0
     sidecar_threads: int | None = None  # of one that runs already
@@ -45,7 +45,7 @@ class Outline:
 
     @property
     def arena_bytes(self) -> int:
-        return self.layout.layers * self.layout.layer_bytes
+        return self.layout.bytes
 
     @property
     def new_arena_bytes(self) -> int:
@@ -100,4 +100,8 @@ def _as_running(outline: Outline, address: str) -> Outline:
     if protocol.ask(address, "model")["loading"]:
         return outline
     running = protocol.ask(address, "describe")
-    return replace(outline, encoding=Encoding(running["format"]), sidecar_threads=sum(running["threads"]))
+    if running["format"] != outline.encoding.format:  # it has quantised them, or has read another release
+        outline = replace(
+            outline, encoding=ExpertEncoding.parse(running["format"].split("+")[0], outline.layout.layers)
+        )
+    return replace(outline, sidecar_threads=sum(running["threads"]))

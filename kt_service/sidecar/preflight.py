@@ -8,10 +8,9 @@ from pathlib import Path
 from kt_service.checkpoint.config import wanted_context
 from kt_service.checkpoint.converted import ConvertedExperts
 from kt_service.checkpoint.families import read_config
-from kt_service.checkpoint.formats import Encoding
 from kt_service.checkpoint.generic import lacks_family, open_generic, read_any_config
 from kt_service.checkpoint.hub import find_config, find_model
-from kt_service.checkpoint.packer import Packer
+from kt_service.checkpoint.packer import Packer, quantized
 from kt_service.checkpoint.selection import open_experts
 from kt_service.checkpoint.shards import Shard
 from kt_service.checkpoint.weights import open_checkpoint
@@ -22,7 +21,7 @@ from kt_service.sidecar.outline import Outline, outlined
 from kt_service.sidecar.placement import choose_isa, place
 from kt_service.sidecar.running import check_attachable, require_config
 
-SMALLER_FORMATS = {16: ("int8", "mxfp4"), 8: ("mxfp4",)}  # by the bits of a weight
+SMALLER_FORMATS = {16: ("int8", "mxfp4"), 8: ("mxfp4",)}  # by the bits of most codes
 
 
 def find_servable_model(settings: Settings, check: Callable[[Outline], object] | None = None) -> Path:
@@ -79,13 +78,18 @@ def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> No
     needs += [f"the runner and the server need {gib(beside)}{' more' if experts else ' of RAM'}"] * (beside > 0)
     is_limited = free_in_cgroup() <= free_memory()
     cures = ["raise the memory limit of this container or service" if is_limited else "free some memory"]
-    for format in SMALLER_FORMATS.get(outline.layout.storage.code_bits, ()) if experts else ():
-        if (size := replace(outline, encoding=Encoding(format)).arena_bytes) + beside <= free:
+    for format in smaller_formats(outline):
+        if (size := replace(outline, encoding=quantized(outline.encoding, format)).arena_bytes) + beside <= free:
             cures.insert(-1, f"quantise the experts to {gib(size)} with --expert-format {format}")
     raise StartError(
         f"{', '.join(needs)}, and {gib(free)} is free{' within the cgroup limit' * is_limited}; "
         f"{', '.join(cures)}, or use a smaller model"
     )
+
+
+def smaller_formats(outline: Outline) -> tuple[str, ...]:
+    """The values of --expert-format that would save much of this start's RAM."""
+    return SMALLER_FORMATS.get(outline.encoding.distinct[0].storage.code_bits, ()) if outline.new_arena_bytes else ()
 
 
 def gib(size: float) -> str:

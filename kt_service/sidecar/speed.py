@@ -13,6 +13,7 @@ from ml_dtypes import bfloat16
 
 from kt_service import _engine
 from kt_service.checkpoint.config import ModelConfig
+from kt_service.checkpoint.formats import ExpertEncoding
 from kt_service.checkpoint.packer import Packer
 from kt_service.checkpoint.random_weights import RandomExperts
 from kt_service.common.memory_file import new_memory_file
@@ -59,12 +60,15 @@ def typical_seconds(call: Callable[[], object]) -> float:
 def time_layer(
     config: ModelConfig, layout: _engine.Layout, placement: Placement, isa: str, max_rows: int
 ) -> LayerTimes:
-    """Times some random experts of the model's size and format. Each gets as many rows as in the whole layer."""
-    room = probe_bytes(placement.threads) // layout.expert_bytes
+    """Times some random experts of the model's size and formats. Each gets as many rows as in the whole layer."""
+    room = probe_bytes(placement.threads) // (layout.bytes // layout.layers // layout.experts)
     experts = min(max(config.top_k, room // 2), config.num_experts)
     layers = min(max(2, room // experts), layout.layers)
     part = replace(config, num_experts=experts, moe_layers=tuple(range(layers)))
-    arena, scale = _random_arena(part, layout.format, placement), config.num_experts / experts
+    by_size = sorted(range(layout.layers), key=lambda layer: layout.layer(layer).bytes)
+    typical = (layout.layer(by_size[(2 * number + 1) * layout.layers // (2 * layers)]) for number in range(layers))
+    encoding = ExpertEncoding.of(layer.encodings for layer in typical)
+    arena, scale = _random_arena(part, encoding, placement), config.num_experts / experts
 
     def climb() -> LayerTimes:
         os.sched_setaffinity(0, placement.all_cpus[:1])  # this thread is the engine's first worker
@@ -82,8 +86,8 @@ def time_layer(
         return thread.submit(climb).result()
 
 
-def _random_arena(config: ModelConfig, format: str, placement: Placement) -> _engine.Arena:
-    packer = Packer(RandomExperts(config, format), "auto")
+def _random_arena(config: ModelConfig, encoding: ExpertEncoding, placement: Placement) -> _engine.Arena:
+    packer = Packer(RandomExperts(config, encoding), "auto")
     with os.fdopen(new_memory_file("kt-probe")) as memory:
         arena = new_arena(memory.fileno(), packer.layout, placement)
     with huge_pages(arena, placement.threads) as wait_for, ThreadPoolExecutor(placement.threads) as pool:

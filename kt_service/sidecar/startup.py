@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kt_service import _engine
 from kt_service.checkpoint.converted import ConvertedExperts
-from kt_service.checkpoint.packer import Packer
+from kt_service.checkpoint.packer import Packer, encoding_of
 from kt_service.common.settings import Settings
 from kt_service.sidecar.arena import fill, new_arena
 from kt_service.sidecar.machine import read_machine
@@ -61,7 +61,7 @@ def _start_engine(
     engine = _engine.Engine(arena, isa=isa, cpus=placement.cpus, activation=formula.activation, limit=formula.limit)
     description = {
         "kernels": engine.kernels,
-        "format": arena.layout.format,
+        "format": encoding_of(arena.layout).format,
         "asked_format": settings.expert_format,
         "threads": [len(cpus) for cpus in placement.cpus],
         "nodes": placement.nodes,

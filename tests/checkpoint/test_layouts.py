@@ -108,7 +108,7 @@ def changed_release(original, folder, layout, changes):
         ("int4", {"weight_g_idx": torch.ones(192).int()}, "is quantisation with reordered groups"),
         ("int4", {"weight_packed": None, "qweight": torch.ones(24, 320).int()}, "is AWQ or GPTQ"),
         ("int4", {"weight_scale": torch.ones(320, 12)}, "not whole groups of 32, 64 or 128"),
-        ("int4", {"weight_scale": torch.ones(320, 3)}, "groups of 64.*groups of 32.*one format"),
+        ("int4", {"weight_scale": torch.ones(320, 3)}, "groups of 64.*groups of 32.*all alike"),
         ("int4", {"weight_packed": torch.ones(320, 48).int()}, "INT8 packed into words"),
         ("block fp8", {"weight_scale_inv": torch.ones(320, 6).byte()}, "is MXFP8"),
         ("block fp8", {"weight_scale_inv": torch.ones(2, 3)}, r"scales of shape \[2, 3\]"),

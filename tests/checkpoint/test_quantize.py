@@ -6,11 +6,11 @@ from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import BF16, Matrix, quantize
 from kt_service.checkpoint.random_weights import RandomExperts, weight_deviation
 from kt_service.common.errors import StartError
-from kt_service.common.settings import FORMATS
 from tests.checkpoint.serving import batch, exact_output, load_arena
 from tests.checkpoint.test_layouts import values_of
 from tests.engine.harness import Harness
 from tests.support.checkpoints import read_weights, write_random_checkpoint
+from tests.support.reference import ENCODINGS
 from tests.support.releases import write_gpt_oss_release, write_release
 
 QUANTISED = ["fp8", "int8", "mxfp4"]
@@ -111,7 +111,7 @@ def test_a_format_without_a_quantiser_is_refused(original):
         load_arena(original, expert_format="nvfp4")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [encoding.format for encoding in ENCODINGS])
 def test_dummy_experts_are_made_in_their_format_seeded_and_distinct(original, format, monkeypatch):
     config = read_config(original)
     experts = RandomExperts(config, format)

@@ -43,7 +43,8 @@ def empty_arena(layout):
 def arena_of(*layers):
     gate, _, down = layers[0][0]
     sizes = {"layers": len(layers), "experts": len(layers[0]), "hidden": len(down.codes), "width": len(gate.codes)}
-    arena = empty_arena(_engine.Layout(**sizes, **gate.encoding._asdict(), biased=gate.bias is not None))
+    encodings = [[matrix.encoding for matrix in experts[0]] for experts in layers]
+    arena = empty_arena(_engine.Layout(**sizes, encodings=encodings, biased=gate.bias is not None))
     for layer, experts in enumerate(layers):
         for number, expert in enumerate(experts):
             arena.pack(layer, number, *expert)

@@ -1,14 +1,18 @@
 """The float64 reference that judges every executor of experts, and random weights in every format.
 
-It decodes each format from its definition, and shares no code with the engine.
+It decodes each format from its definition, and shares no code with the engine. GGUF's types are decoded by `gguf`.
 """
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
+
+from kt_service.checkpoint.formats import BLOCK_FORMATS, from_gguf
+from kt_service.checkpoint.random_matrices import random_blocks
 
 E2M1 = np.arange(16, dtype=np.uint8).view(float4_e2m1fn).astype(np.float64)
 FINITE_E4M3 = np.array([code for code in range(256) if code & 0x7F != 0x7F], np.uint8)
@@ -20,11 +24,13 @@ class Encoding(NamedTuple):
     int4_scale: str = "bfloat16"
 
     def __str__(self):
-        return f"int4-{self.int4_group}-{self.int4_scale}" if self.format == "int4" else self.format
+        return "-".join(map(str, self)) if self.format in ("int4", "uint4") else self.format
 
 
 ENCODINGS = [Encoding(name) for name in ("bf16", "fp8", "fp8_block", "int8", "mxfp4", "nvfp4", "int4")]
 OTHER_INT4 = [Encoding("int4", 64, "float16"), Encoding("int4", 128, "float32")]
+UINT4 = [Encoding("uint4", 128, "float16"), Encoding("uint4", 32), Encoding("uint4", 64, "float32")]
+BLOCK_ENCODINGS = [Encoding(name) for name in BLOCK_FORMATS]
 PARTS = ("gate", "up", "down")
 
 
@@ -41,8 +47,11 @@ class Matrix:
     scales: np.ndarray | None = None
     factors: np.ndarray | None = None
     bias: np.ndarray | None = None
+    known: np.ndarray | None = None  # the values, where the parts were made from a file's form
 
     def values(self):
+        if self.known is not None:
+            return self.known
         format = self.encoding.format
         if format in ("mxfp4", "nvfp4", "int4"):
             nibbles = np.stack((self.codes & 15, self.codes >> 4), -1).reshape(len(self.codes), -1)
@@ -59,6 +68,20 @@ class Matrix:
         return x @ self.values().T + (0 if self.bias is None else self.bias)
 
 
+def gguf_values(type, blocks):
+    """The values of rows of GGUF blocks."""
+    if type.lower() != "q2_0":
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[type.upper()]).astype(np.float64)
+    each = blocks.reshape(-1, 18)
+    codes = (each[:, 2:, None] >> np.arange(0, 8, 2) & 3).reshape(-1, 64)
+    return (each[:, :2].copy().view(np.float16) * (codes - 1.0)).reshape(len(blocks), -1)
+
+
+def gguf_matrix(type, blocks, bias=None):
+    read = from_gguf(type, blocks)
+    return Matrix(Encoding(*read.encoding), read.codes, read.scales, read.factors, bias, gguf_values(type, blocks))
+
+
 def random_matrix(rng, encoding, rows, depth, biased=False):
     """Outputs come out about as large as inputs."""
     size = depth**-0.5
@@ -66,7 +89,15 @@ def random_matrix(rng, encoding, rows, depth, biased=False):
     def around(mean, shape, dtype=np.float32):
         return (mean * rng.uniform(0.5, 1.5, shape)).astype(dtype)
 
-    normal = rng.standard_normal((rows, depth), np.float32)
+    if encoding.format in BLOCK_FORMATS:
+        # Blocks run on through the rows, so that the depth need only be whole groups, as a rank's share is.
+        whole = gguf_matrix(
+            encoding.format, random_blocks(rng, encoding.format, math.ceil(rows * depth / 256), 256, size)
+        )
+        share, arrays = rows * depth / whole.known.size, (whole.codes, whole.scales, whole.known)
+        codes, scales, known = (it.ravel()[: round(it.size * share)].reshape(rows, -1) for it in arrays)
+        return Matrix(encoding, codes, scales, None, rng.standard_normal(rows, np.float32) if biased else None, known)
+    normal, known = rng.standard_normal((rows, depth), np.float32), None
     fp8 = (normal * 64).clip(-448, 448).astype(float8_e4m3fn)
     nibbles = rng.integers(0, 256, (rows, depth // 2), np.uint8)
     match encoding.format:
@@ -86,13 +117,20 @@ def random_matrix(rng, encoding, rows, depth, biased=False):
             parts = nibbles, around(64, (rows, depth // 16), float8_e4m3fn), around(size / 192, 1).repeat(rows)
         case "int4":
             parts = nibbles, around(size / 5, (rows, math.ceil(depth / encoding.int4_group)), encoding.int4_scale)
-    return Matrix(encoding, *parts, bias=rng.standard_normal(rows, np.float32) if biased else None)
+        case "uint4":
+            scales = around(size / 7, (rows, math.ceil(depth / encoding.int4_group), 1), encoding.int4_scale)
+            zeros = rng.integers(0, 17, scales.shape, np.uint8)
+            parts = nibbles, np.concatenate((scales.view(np.uint8), zeros), -1).reshape(rows, -1)
+            zero, scale = (it[..., 0].astype(float).repeat(encoding.int4_group, 1)[:, :depth] for it in (zeros, scales))
+            known = (np.stack((nibbles & 15, nibbles >> 4), -1).reshape(rows, -1) - zero) * scale
+    return Matrix(encoding, *parts, bias=rng.standard_normal(rows, np.float32) if biased else None, known=known)
 
 
 def random_expert(rng, encoding, hidden, width, biased=False):
-    return [
-        random_matrix(rng, encoding, *shape, biased) for shape in ((width, hidden), (width, hidden), (hidden, width))
-    ]
+    """`encoding` may be a list, with those of gate, up and down."""
+    encodings = encoding if isinstance(encoding, list) else [encoding] * 3
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    return [random_matrix(rng, it, *shape, biased) for it, shape in zip(encodings, shapes, strict=True)]
 
 
 def random_factors(rng, experts, hidden, width, rank, parts=PARTS, shared_outer=False, size=0.5):

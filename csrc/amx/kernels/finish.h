@@ -33,15 +33,16 @@ class PairFinisher {
       : activation_(product.activation), past_cache_(product.past_cache) {
     const auto [piece, panel, block] = locate(product.matrix, 2 * pair, 0);
     const MatrixLayout& layout = *piece.layout;
-    const uint8_t* factors = piece.data + layout.factors_offset + panel * layout.storage.factor_lanes * sizeof(float);
-    const uint8_t* biases = piece.data + layout.bias_offset + panel * kLineBytes;
+    const uint8_t* factors = piece.data + layout.factors_offset + panel * layout.factors_stride;
+    const uint8_t* biases = piece.data + layout.bias_offset + panel * layout.bias_stride;
     if (layout.storage.factor_lanes > 1)  // the same pair of the next group
-      for (const int i : {0, 1}) prefetch(factors + (kGroupPanels + i) * kLineBytes);
+      for (const int i : {0, 1}) prefetch(factors + (kGroupPanels + i) * layout.factors_stride);
     for (int strip = 0; strip < kPairStrips; ++strip) {
       F32& factor = factors_[strip] = splat(format_factor);
-      if (layout.storage.factor_lanes == 1) factor *= load<float>(factors + strip / kPanelStrips * sizeof(float));
-      if (layout.storage.factor_lanes > 1) factor *= load<F32>(factors + strip * kVectorBytes);
-      biases_[strip] = layout.encoding.biased ? load<F32>(biases + strip * kVectorBytes) : F32{};
+      const int second = strip / kPanelStrips, within = strip % kPanelStrips * kVectorBytes;
+      if (layout.storage.factor_lanes == 1) factor *= load<float>(factors + second * layout.factors_stride);
+      if (layout.storage.factor_lanes > 1) factor *= load<F32>(factors + second * layout.factors_stride + within);
+      biases_[strip] = layout.encoding.biased ? load<F32>(biases + second * layout.bias_stride + within) : F32{};
     }
     const size_t value_bytes = activation_ ? sizeof(Bf16) : sizeof(float);
     const size_t outputs = activation_ ? kPanelRows : 2 * kPanelRows;

@@ -64,6 +64,7 @@ void multiply(const Product& product, const Tuning& tuning, uint8_t* workspace) 
       multiply_as<Bf16Format>,  multiply_as<Fp8Format<false>>, multiply_as<Fp8Format<true>>, multiply_as<Int8Format>,
       multiply_as<Mxfp4Format>, multiply_as<Nvfp4Format>,      multiply_as<Int4Format>};
   const Format format = product.matrix.pieces[0].layout->encoding.format;
+  if (!kByFormat[int(format)]) __builtin_trap();
   if (product.rows_left) await_rows(product, tuning);
   kByFormat[int(format)](product, tuning, *reinterpret_cast<Workspace*>(workspace));
   if (product.past_cache) finish_stores();

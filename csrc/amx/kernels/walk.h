@@ -100,8 +100,8 @@ class Walk {
   KT_INLINE void find() {
     const auto [piece, panel, block] = locate(pass_.product.matrix, panel_, block_);
     const MatrixLayout& layout = *piece.layout;
-    stride = layout.panel_bytes, scale_stride = layout.panel_scale_bytes, scale_bytes_ = layout.block_scale_bytes;
-    codes = piece.data + panel * stride + block * layout.block_bytes;
+    stride = layout.codes_stride, scale_stride = layout.scales_stride, scale_bytes_ = layout.block_scale_bytes;
+    codes = piece.data + layout.codes_offset + panel * stride + block * layout.block_bytes;
     scales = piece.data + layout.scales_offset + panel * scale_stride + block * scale_bytes_;
     depth = pass_.block_depth(block_);
     block_bytes_ = layout.block_bytes;

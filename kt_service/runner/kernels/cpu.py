@@ -74,7 +74,7 @@ class CpuBackend(TorchBackend):
         return own.get(reference, reference)
 
     def load_matrix(self, parts: Sequence[Matrix]) -> _engine.DenseMatrix:
-        return _engine.DenseMatrix(_bits(stack_bf16(parts)))
+        return _engine.DenseMatrix(Matrix(BF16, _bits(stack_bf16(parts))))
 
     def load_table(self, matrix: Matrix) -> _engine.DenseMatrix:
         return self.load_matrix([matrix])

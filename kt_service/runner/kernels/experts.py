@@ -138,8 +138,9 @@ class Work:
         inners: dict[Tensor, list[Tensor]] = {some: [] for some in choices.split(ROWS_AT_ONCE)}
         columns = slice(0, 0)
         for part, record in zip(layout.slices, records.split([s.record_bytes for s in layout.slices]), strict=True):
-            gate_up, gate_up_bias = _unpack(layout, part.gate_up, record[: part.gate_up.bytes])
-            down, down_bias = _unpack(layout, part.down, record[part.gate_up.bytes :])
+            assert part.gate_up is not None
+            gate_up, gate_up_bias = _unpack(layout, part.gate_up, record)
+            down, down_bias = _unpack(layout, part.down, record)
             columns = slice(columns.stop, columns.stop + part.columns)
             for some, pieces in inners.items():
                 rows = some // grouped.top_k
@@ -187,7 +188,7 @@ def _unpack(layout: Layout, matrix: MatrixLayout, data: Tensor) -> tuple[Tensor,
         items = data[offset : offset + matrix.panels * panel_bytes].view(dtype).view(matrix.panels, -1, lanes)
         return items.mT.expand(-1, PANEL_ROWS, -1).contiguous().view(rows, -1)
 
-    words = by_row(0, matrix.panel_bytes, PANEL_ROWS, torch.int32)
+    words = by_row(matrix.codes_offset, matrix.panel_bytes, PANEL_ROWS, torch.int32)
     if layout.format == "bf16":
         values = words.view(torch.bfloat16).float()
     else:
@@ -200,4 +201,4 @@ def _unpack(layout: Layout, matrix: MatrixLayout, data: Tensor) -> tuple[Tensor,
         values *= by_row(matrix.factors_offset, 4 * storage.factor_lanes, storage.factor_lanes, torch.float32)
     if not layout.biased:
         return values, values.new_zeros(rows)
-    return values, data[matrix.bias_offset : matrix.bytes].view(torch.float32)
+    return values, data[matrix.bias_offset :][: 4 * rows].view(torch.float32)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kt_service import _engine
-from kt_service.checkpoint.formats import Encoding
+from kt_service.checkpoint.packer import quantized
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings, flag_of
 from kt_service.runner.plan.budget import Budget, Sizes, budget_of, subject_of
@@ -20,7 +20,7 @@ from kt_service.runner.worker.start import cache_lines
 from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.outline import Outline
 from kt_service.sidecar.placement import choose_isa, place
-from kt_service.sidecar.preflight import SMALLER_FORMATS, gib
+from kt_service.sidecar.preflight import gib, smaller_formats
 
 PROMPTS = (512, 4096, 32768)  # tokens. Decoding is foreseen after the first, and memory and advice are for the second
 BUSY_SHARE = 0.1
@@ -132,8 +132,9 @@ def _changes(budget: Budget) -> Iterator[tuple[str, Outline]]:
     def with_flags(**flags: Any) -> Outline:
         return replace(outline, settings=replace(outline.settings, **flags))
 
-    for format in SMALLER_FORMATS.get(outline.layout.storage.code_bits, ()) if outline.new_arena_bytes else ():
-        yield f"--expert-format {format}, which costs some accuracy", replace(outline, encoding=Encoding(format))
+    for format in smaller_formats(outline):
+        smaller = replace(outline, encoding=quantized(outline.encoding, format))
+        yield f"--expert-format {format}, which costs some accuracy", smaller
     for name in LIMITING_FLAGS:
         if getattr(outline.settings, name) != (default := getattr(Settings, name)):
             yield f"without {flag_of(name)}", with_flags(**{name: default})

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -41,15 +42,18 @@ class ExpertWeights:
         return Origin.of(self._link.arena)
 
     def check_stored(self, stored: PublishedExperts | ConvertedExperts) -> None:
-        self._require_fit("each routed expert", stored.encoding, isinstance(stored, PublishedExperts))
+        for given, served in zip(chain(*stored.encoding.layers), chain(*self._encoding.layers), strict=True):
+            self._require_fit("a routed expert", given, served, isinstance(stored, PublishedExperts))
 
     def check(self, names: WeightNames, weights: Mapping[str, StoredWeight]) -> None:
         for name, weight in weights.items():
             tensor = names.experts[name]
             if weight.encoding != BF16 and (tensor.is_bias or names.family.flat_experts):
                 raise StartError(f"{name} is {weight.encoding}, which this architecture does not allow; send BF16")
-            if not tensor.is_bias:
-                self._require_fit(name, weight.encoding)
+            for served in {
+                self._encoding.layers[part.layer][part.matrix] for part in tensor.blocks if not part.is_bias
+            }:
+                self._require_fit(name, weight.encoding, served)
 
     def borrow(self) -> None:
         """Gets the arena for writing. No other client may have it, and none can attach until it is given back."""
@@ -76,7 +80,8 @@ class ExpertWeights:
         origin.commit_to(self._arena)
 
     def write_all(self, stored: PublishedExperts | ConvertedExperts) -> None:
-        source = Packer(stored, self._encoding.format) if isinstance(stored, PublishedExperts) else stored
+        format = "auto" if stored.encoding == self._encoding else self._asked
+        source = Packer(stored, format) if isinstance(stored, PublishedExperts) else stored
         write_experts(self._arena, source, self._threads)
 
     def write(self, names: WeightNames, weights: Mapping[str, StoredWeight]) -> None:
@@ -104,15 +109,18 @@ class ExpertWeights:
         return out.swapaxes(1, 2) if names.family.transposed_experts and not tensor.is_bias else out
 
     @property
+    def _asked(self) -> str:
+        return self._link.description["asked_format"]
+
+    @property
     def _arena(self) -> _engine.Arena:
         assert self._borrowed is not None
         return self._borrowed
 
-    def _require_fit(self, name: str, encoding: Encoding, may_convert: bool = True) -> None:
+    def _require_fit(self, name: str, encoding: Encoding, served: Encoding, may_convert: bool = True) -> None:
         """Nothing is quantised unless the sidecar's --expert-format asks for it."""
-        served, asked = self._encoding, self._link.description["asked_format"]
         may_convert &= served.format in QUANTIZER_FORMATS and not encoding.satisfies(served.format)
-        if encoding != served and not (may_convert and asked == served.format):
+        if encoding != served and not (may_convert and self._asked == served.format):
             option = f", or start with --expert-format {served.format} to have them converted" * may_convert
             raise StartError(f"{name} is {encoding}, but the served experts are {served}; give them so{option}")
 
@@ -125,8 +133,8 @@ class ExpertWeights:
         if not (codes or bias):
             return None
         matrix = read_block(*codes) if codes else unpack(self._arena, *slot, number)
-        if matrix.encoding != self._encoding:
-            matrix, _ = quantize(matrix, self._encoding.format)
+        if matrix.encoding != self._encoding.layers[slot[0]][number]:
+            matrix, _ = quantize(matrix, self._asked)
         if not self._arena.layout.biased:
             return matrix
         return replace(matrix, bias=read_bias(*bias) if bias else unpack(self._arena, *slot, number).bias)

@@ -131,7 +131,7 @@ def _start_rank(
         if has_gpu_paths and may_copy_experts(settings):
             # Before the plan, since mapping the arena takes GPU memory too.
             executors.open_copier(_adapter_bytes(settings, layout))
-            memory.page_tables = page_table_bytes(layout.layers * layout.layer_bytes)
+            memory.page_tables = page_table_bytes(layout.bytes)
 
         def grouped_with(slots: int) -> GroupedExperts | None:
             return grouped_experts(kernels, layout, config, slots, settings.max_lora_rank) if has_gpu_paths else None

@@ -232,7 +232,7 @@ def write_scales_as_bf16(arena):
     layout, weights = arena.layout, np.frombuffer(arena, np.uint8)
     for layer, expert in product(range(LAYERS), range(EXPERTS)):
         for part, (offset, _) in zip(layout.slices, _engine.record_spans(layout, expert), strict=True):
-            start = layer * layout.layer_bytes + offset + part.gate_up.scales_offset
+            start = layer * layout.layer_bytes + offset + part.gate.scales_offset
             scales = weights[start:][: part.gate_up.panels * part.gate_up.panel_scale_bytes]
             narrow = scales.view(np.float32).astype(bfloat16).view(np.uint8)
             scales[:] = np.pad(narrow, (0, len(narrow)))

@@ -71,14 +71,15 @@ def describe(layout: _engine.Layout, is_down: bool, in_arena: bool) -> PackedMat
     """A bank keeps each expert's records together, and the arena each slice's."""
 
     def piece(part: _engine.Slice) -> SliceOffsets:
-        at, matrix = (part.gate_up.bytes, part.down) if is_down else (0, part.gate_up)
+        matrix = part.down if is_down else part.gate_up
+        assert matrix is not None
         return SliceOffsets(
-            codes=at // 4,
+            codes=matrix.codes_offset // 4,
             panel_codes=matrix.panel_bytes // 4,
-            scales=(at + matrix.scales_offset) // 4,
+            scales=matrix.scales_offset // 4,
             panel_scales=matrix.panel_scale_bytes // 4,
-            factors=(at + matrix.factors_offset) // 4,
-            biases=(at + matrix.bias_offset) // 4,
+            factors=matrix.factors_offset // 4,
+            biases=matrix.bias_offset // 4,
         )
 
     first, last, storage = layout.slices[0], layout.slices[-1], layout.storage
