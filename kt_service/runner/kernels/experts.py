@@ -1,8 +1,8 @@
 """Routed experts on the runner's device, read straight from the engine's packed layout.
 
-A bank is a uint8 tensor [slots, layout.expert_bytes]. A bank slot holds one expert's records end to end, in slice
-order. The roundings are the engine's: the inputs of down and of an adapter's B are BF16, sums are FP32, and
-weights are exact.
+A bank is a uint8 tensor [slots, at least the layer's expert_bytes]. A bank slot holds one expert's records end to end,
+in slice order. The inputs of down and of an adapter's B are BF16, sums are FP32, and weights are exact, except that
+Triton's tiles round those of block formats to BF16.
 """
 
 import ctypes
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service._engine import PANEL_ROWS, Layout, MatrixLayout, record_spans
-from kt_service.checkpoint.formats import VALUES_OF_BYTE
+from kt_service._engine import PANEL_ROWS, LayerLayout, Layout, MatrixLayout
+from kt_service.checkpoint.formats import Encoding, empty_matrix, exact_values
 from kt_service.runner.kernels.torch_backend import activate
 
 ROWS_AT_ONCE = 1024
@@ -45,15 +45,6 @@ class Rows(NamedTuple):
     deltas: Deltas | None
 
 
-def scale_dtype(layout: Layout) -> torch.dtype | None:
-    return {
-        "fp8_block": torch.float32,
-        "mxfp4": torch.float8_e8m0fnu,
-        "nvfp4": torch.float8_e4m3fn,
-        "int4": getattr(torch, layout.int4_scale),
-    }.get(layout.format)
-
-
 class ExpertShapes:
     """The sizes from which every backend builds its `GroupedExperts`."""
 
@@ -82,20 +73,20 @@ class ExpertShapes:
 class GroupedExperts(ExpertShapes):
     """For each row, the weighted sum of `down(act(gate(x), up(x)))` over those of its experts that banks supply."""
 
-    def start(self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
-        """x is BF16 [rows, hidden]; ids (int32) and weights (FP32) are [rows, top_k]. Id -1 is skipped.
+    def start(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
+        """Starts on a MoE layer. x is BF16 [rows, hidden]; ids (int32) and weights (FP32) are [rows, top_k].
 
-        Each `run` may read all of these again, so they must stay as they are until `finish`.
+        Id -1 is skipped. Each `run` may read all of these again, so they must stay as they are until `finish`.
         """
-        return Work(self, x, ids, weights, deltas)
+        return Work(self, self.layout.layer(layer), Rows(x, ids, weights, deltas))
 
     def warm_up(self) -> None:
-        """Compiles the kernels for any number of rows. In torch there is nothing to compile."""
+        """Compiles the kernels for all layers and any number of rows. In torch there is nothing to compile."""
 
     def scratch_bytes(self, rows: int) -> int:
         """A bound on what the work on this many rows allocates, its result and the adapters' table included."""
-        hidden, columns = self.layout.hidden, self.layout.slices[0].columns
-        unpacked = 16 * 3 * hidden * columns
+        hidden, columns = self.layout.hidden, self.layout.layer(0).slices[0].columns
+        unpacked = 8 * 3 * hidden * columns
         products = 16 * min(rows * self.top_k, ROWS_AT_ONCE) * (hidden + 2 * columns)
         adapters = 0
         if self.adapter_slots:
@@ -108,8 +99,9 @@ class GroupedExperts(ExpertShapes):
 class Work:
     """One layer's rows on their way through its experts."""
 
-    def __init__(self, grouped: GroupedExperts, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None) -> None:
-        self._grouped, self._x, self._weights, self._deltas = grouped, x, weights.flatten(), deltas
+    def __init__(self, grouped: GroupedExperts, layer: LayerLayout, rows: Rows) -> None:
+        x, ids, weights, self._deltas = rows
+        self._grouped, self._layer, self._x, self._weights = grouped, layer, x, weights.flatten()
         counts = (ids.flatten() + 1).bincount(minlength=grouped.layout.experts + 1)
         self._choices = ids.flatten().argsort(stable=True).split(counts.tolist())[1:]
         self._sums = torch.zeros(x.shape, device=x.device)
@@ -126,31 +118,29 @@ class Work:
     def run_in_arena(self, layer: Tensor, slot_of: Tensor) -> None:
         """Does what `run` does, on one layer of the arena. There, an expert's bank slot is its own number."""
         for expert in (slot_of >= 0).nonzero().flatten().tolist():
-            records = [layer[start : start + size] for start, size in record_spans(self._grouped.layout, expert)]
-            self._add_expert(expert, torch.cat(records).to(self._x.device), self._choices[expert])
+            records = [layer[start : start + size] for start, size in self._layer.record_spans(expert)]
+            self._add_expert(expert, torch.cat(records), self._choices[expert])
 
     def finish(self) -> Tensor:
         """Gives the sums, as FP32 [rows, hidden]. Experts that no `run` computed add nothing."""
         return self._sums
 
     def _add_expert(self, expert: int, records: Tensor, choices: Tensor) -> None:
-        grouped, layout = self._grouped, self._grouped.layout
+        grouped, hidden, device = self._grouped, self._layer.hidden, self._x.device
         inners: dict[Tensor, list[Tensor]] = {some: [] for some in choices.split(ROWS_AT_ONCE)}
-        columns = slice(0, 0)
-        for part, record in zip(layout.slices, records.split([s.record_bytes for s in layout.slices]), strict=True):
-            assert part.gate_up is not None
-            gate_up, gate_up_bias = _unpack(layout, part.gate_up, record)
-            down, down_bias = _unpack(layout, part.down, record)
-            columns = slice(columns.stop, columns.stop + part.columns)
+        columns, record = slice(0, 0), records.cpu().numpy()
+        for part in self._layer.slices:
+            gate_up = [_unpack(matrix, record, part.columns, device) for matrix in (part.gate, part.up)]
+            down, down_bias = _unpack(part.down, record, hidden, device)
+            columns, record = slice(columns.stop, columns.stop + part.columns), record[part.record_bytes :]
             for some, pieces in inners.items():
                 rows = some // grouped.top_k
-                both = gate_up_bias.addmm(self._x[rows].float(), gate_up.T)
-                gate, up = (half.flatten(1) for half in both.unflatten(1, (-1, 2, PANEL_ROWS)).unbind(2))
+                gate, up = (bias.addmm(self._x[rows].float(), values.T) for values, bias in gate_up)
                 if self._deltas:
                     gate = gate + self._delta(expert, GATE, rows, self._x[rows])[:, columns]
                     up = up + self._delta(expert, UP, rows, self._x[rows])[:, columns]
                 inner = activate(gate, up, grouped.activation, grouped.limit).bfloat16()
-                self._add(some, down_bias.addmm(inner.float(), down.T)[:, : layout.hidden])
+                self._add(some, down_bias.addmm(inner.float(), down.T))
                 if self._deltas:
                     pieces.append(inner)
         if self._deltas:
@@ -179,26 +169,9 @@ def _read_factor(address: int, rows: int, depth: int) -> Tensor:
     return stored.view(-1, depth // 2, PANEL_ROWS, 2).transpose(1, 2).reshape(rows, depth).float()
 
 
-def _unpack(layout: Layout, matrix: MatrixLayout, data: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights [rows, depth] and biases [rows] in FP32, padding rows included."""
-    storage, rows = layout.storage, matrix.panels * PANEL_ROWS
-
-    def by_row(offset: int, panel_bytes: int, lanes: int, dtype: torch.dtype) -> Tensor:
-        """A panel interleaves the items of its rows, or has one lane for all of them."""
-        items = data[offset : offset + matrix.panels * panel_bytes].view(dtype).view(matrix.panels, -1, lanes)
-        return items.mT.expand(-1, PANEL_ROWS, -1).contiguous().view(rows, -1)
-
-    words = by_row(matrix.codes_offset, matrix.panel_bytes, PANEL_ROWS, torch.int32)
-    if layout.format == "bf16":
-        values = words.view(torch.bfloat16).float()
-    else:
-        table = torch.from_numpy(VALUES_OF_BYTE[layout.format]).to(data.device)
-        values = table[words.view(torch.uint8).int()].flatten(1)
-    if dtype := scale_dtype(layout):
-        scales = by_row(matrix.scales_offset, matrix.panel_scale_bytes, storage.scale_lanes, dtype).float()
-        values *= scales.repeat_interleave(storage.scale_depth, 1)[:, : matrix.depth]
-    if storage.factor_lanes:
-        values *= by_row(matrix.factors_offset, 4 * storage.factor_lanes, storage.factor_lanes, torch.float32)
-    if not layout.biased:
-        return values, values.new_zeros(rows)
-    return values, data[matrix.bias_offset :][: 4 * rows].view(torch.float32)
+def _unpack(layout: MatrixLayout, record: np.ndarray, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The weights [rows, depth] and biases [rows] in FP32."""
+    matrix = empty_matrix(Encoding(*layout.encoding), rows, layout.depth, layout.biased)
+    layout.unpack(record, matrix)
+    bias = np.zeros(rows, np.float32) if matrix.bias is None else matrix.bias
+    return torch.from_numpy(exact_values(matrix, np.float32)).to(device, copy=True), torch.from_numpy(bias).to(device)

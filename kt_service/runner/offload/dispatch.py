@@ -100,7 +100,7 @@ class Dispatch:
             if pulling:
                 rest, in_arena = gpu.take_share(rest, pulling.pulls(layer))
             self._post(layer, x, rest, weights)
-        work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
+        work = gpu.grouped.start(layer, x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
         if resident:
             work.run(resident.bank, resident.own_slot_of[layer])
         if pulling and in_arena is not None:

@@ -56,7 +56,7 @@ class StreamedDispatch:
         needs_routing = len(rest) > 0 and not takes_all
         if needs_routing:
             misses, routed = stream.download(misses), stream.record_event()
-        work = gpu.grouped.start(x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
+        work = gpu.grouped.start(layer, x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
         self._posted = False
         if needs_routing:
             # The leader decides, since a near tie may fall the other way in another rank's routing.

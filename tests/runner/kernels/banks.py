@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from kt_service import _engine
 from tests.support.reference import PARTS, RoutedAdapter, random_factors
 
 POISON = 0xFF  # NaN as a float of any width, as an FP8 code and as a scale
@@ -11,12 +10,12 @@ POISON = 0xFF  # NaN as a float of any width, as an FP8 code and as a scale
 
 def records_of(arena, expert):
     stored = np.frombuffer(arena, np.uint8)
-    return np.concatenate([stored[at : at + size] for at, size in _engine.record_spans(arena.layout, expert)])
+    return np.concatenate([stored[at : at + size] for at, size in arena.layout.layer(0).record_spans(expert)])
 
 
 def bank_of(arena, experts, device="cpu"):
     """A bank with these experts in its odd slots, last first, and their slot_of."""
-    bank = np.full((2 * len(experts) + 1, arena.layout.expert_bytes), POISON, np.uint8)
+    bank = np.full((2 * len(experts) + 1, arena.layout.layer(0).expert_bytes), POISON, np.uint8)
     slot_of = np.full(arena.layout.experts, -1, np.int32)
     for place, expert in enumerate(reversed(experts)):
         slot_of[expert] = 2 * place + 1
@@ -42,7 +41,7 @@ def to_device(x, ids, weights, device="cpu"):
 
 def run_banks(grouped, arena, batch, *expert_sets):
     """One `run` for each set. Each bank is spoilt right after its run, as a staging buffer would be."""
-    work = grouped.start(*to_device(*batch, grouped.device))
+    work = grouped.start(0, *to_device(*batch, grouped.device))
     for experts in expert_sets:
         bank, slot_of = bank_of(arena, experts, grouped.device)
         work.run(bank, slot_of)

@@ -13,15 +13,18 @@ from kt_service import _engine
 from kt_service.checkpoint.formats import VALUES_OF_BYTE
 from kt_service.runner.kernels import experts as reference
 from kt_service.runner.kernels.gpu import experts as gpu
-from kt_service.runner.kernels.gpu.experts_packed import dot_words
+from kt_service.runner.kernels.gpu.panels import format_of
+from kt_service.runner.kernels.gpu.word_formats import dot_words
 from tests.engine.harness import arena_of
 from tests.engine.test_formats import DEPTH, ROWS, every_code, picker
 from tests.runner.kernels.banks import bank_of, records_of, run_banks, to_device
 from tests.runner.kernels.peak_bytes import PeakBytes
 from tests.runner.kernels.triton_harness import compiled_for, resources, variants_launched
 from tests.support.reference import (
+    BLOCK_ENCODINGS,
     ENCODINGS,
     OTHER_INT4,
+    UINT4,
     Encoding,
     activate,
     assert_close,
@@ -35,6 +38,7 @@ FP8 = Encoding("fp8")
 ACTIVATIONS = [("swiglu", 0), ("swiglu", 0.75), ("gpt_oss", 0.75), ("gelu", 0), ("gelu_tanh", 0)]
 EVERY_INT4 = [Encoding("int4", *kind) for kind in itertools.product((32, 64, 128), ("bfloat16", "float16", "float32"))]
 TOP_K = 3
+ROUNDED_BOUND = 2 * 2**-8 / 3**0.5 * 1.5  # four roundings to BF16, of which the activation magnifies gate's
 
 
 def layer_of(encoding, rows_per_expert, hidden=96, width=160, biased=False):
@@ -48,6 +52,10 @@ def layer_of(encoding, rows_per_expert, hidden=96, width=160, biased=False):
 
 def versions(layout, device, activation="swiglu", limit=0, top_k=TOP_K):
     return [module.GroupedExperts(layout, activation, limit, top_k, device) for module in (reference, gpu)]
+
+
+def tile_of(grouped, rows):
+    return gpu.choose_tile([format_of(grouped.layout.layer(0).slices[0].down)], grouped.has_many_rows(rows))
 
 
 @pytest.fixture(params=["vectors", "tiles"])
@@ -70,7 +78,7 @@ def test_every_format(triton_device, encoding, rows_per_expert, places, biased):
     experts, arena, batch = layer_of(encoding, rows_per_expert, 160, 160, biased)
     for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [1], [0, 2]), run_experts(experts, *batch))
-    assert grouped.tile(len(batch[0])).places in places
+    assert tile_of(grouped, len(batch[0])).places in places
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS + OTHER_INT4, ids=str)
@@ -79,10 +87,33 @@ def test_every_format_as_vectors(triton_device, encoding):
     experts, arena, (x, _, _) = layer_of(encoding, [1, 1, 1], 96, 160, biased=True)
     batch = x[:1], np.array([[2, 0, 1]], np.int32), np.array([[0.5, 0.2, 0.9]], np.float32)
     layer = torch.tensor(np.frombuffer(arena, np.uint8), device=triton_device)
-    work = gpu.GroupedExperts(arena.layout, "swiglu", 0, TOP_K, triton_device).start(*to_device(*batch, triton_device))
+    work = gpu.GroupedExperts(arena.layout, "swiglu", 0, TOP_K, triton_device).start(
+        0, *to_device(*batch, triton_device)
+    )
     work.run(*bank_of(arena, [0, 1], triton_device))
     work.run_in_arena(layer, torch.tensor([-1, -1, 2], dtype=torch.int32, device=triton_device))
     assert_close(work.finish().cpu().numpy(), run_experts(experts, *batch))
+
+
+@pytest.mark.parametrize(
+    ("names", "hidden", "width"),
+    [
+        ("q4_k,q4_k,q6_k", 128, 128),
+        ("q5_0,nvfp4,uint4", 96, 160),
+        pytest.param("q8_0,q4_1,iq4_nl", 96, 160, marks=pytest.mark.long),
+        pytest.param("uint4,int8,q2_0", 32, 320, marks=pytest.mark.long),
+    ],
+)
+def test_each_matrix_has_its_own_encoding(triton_device, path, names, hidden, width):
+    """One expert is read in the arena, and one in a bank whose slots are wider than it."""
+    experts, arena, (x, ids, weights) = layer_of([*map(Encoding, names.split(","))], [1, 1], hidden, width, biased=True)
+    batch, layer = (x[:1], ids[:1], weights[:1]), torch.tensor(np.frombuffer(arena, np.uint8), device=triton_device)
+    bank, slot_of = bank_of(arena, [0], triton_device)
+    for grouped in versions(arena.layout, triton_device):
+        work = grouped.start(0, *to_device(*batch, triton_device))
+        work.run(torch.cat((bank, bank[:, :64]), 1), slot_of)
+        work.run_in_arena(layer, torch.tensor([-1, 1], dtype=torch.int32, device=triton_device))
+        assert_close(work.finish().cpu().numpy(), run_experts(experts, *batch), ROUNDED_BOUND)
 
 
 def test_a_row_has_more_choices_than_a_program_takes_at_once(triton_device):
@@ -97,8 +128,8 @@ def test_a_row_has_more_choices_than_a_program_takes_at_once(triton_device):
 def test_an_expert_in_the_arena_is_read_once_for_all_its_rows(rows, kernel):
     layout = _engine.Layout(layers=1, experts=8, hidden=64, width=64)
     with variants_launched() as variants:
-        work = gpu.GroupedExperts(layout, "swiglu", 0, 2, CPU).start(*empty_batch(rows, 64, 2))
-        work.run_in_arena(torch.empty(layout.layer_bytes, dtype=torch.uint8), torch.empty(8, dtype=torch.int32))
+        work = gpu.GroupedExperts(layout, "swiglu", 0, 2, CPU).start(0, *empty_batch(rows, 64, 2))
+        work.run_in_arena(torch.empty(layout.bytes, dtype=torch.uint8), torch.empty(8, dtype=torch.int32))
     assert {name for _, name, _ in variants} & {"gate_up_vectors", "multiply"} == {kernel}
 
 
@@ -113,7 +144,7 @@ def test_any_int4_group_goes_with_any_scale_type(triton_device, path, encoding):
 @pytest.mark.parametrize("encoding", [Encoding("fp8_block"), Encoding("nvfp4")], ids=str)
 def test_slices_of_several_blocks(triton_device, path, encoding):
     experts, arena, batch = layer_of(encoding, [1], 32, 1184, biased=True)
-    assert [part.columns for part in arena.layout.slices] == [256, 256, 256, 256, 160]
+    assert [part.columns for part in arena.layout.layer(0).slices] == [256, 256, 256, 256, 160]
     for grouped in versions(arena.layout, triton_device):
         assert_close(run_banks(grouped, arena, batch, [0]), run_experts(experts, *batch))
 
@@ -142,7 +173,7 @@ def pick_code(words, out, size, FORMAT: tl.constexpr, CODES: tl.constexpr):
     inputs, items = (), tl.arange(0, 256)
     for code in tl.static_range(CODES):
         inputs += (tl.where(tl.program_id(0) == code, size, 0.0),)
-    tl.store(out + items * CODES + tl.program_id(0), dot_words(tl.load(words + items), inputs, FORMAT))
+    tl.store(out + items * CODES + tl.program_id(0), dot_words(tl.load(words + items), None, inputs, FORMAT))
 
 
 @pytest.mark.parametrize("size", [2.0**-40, -1.5, 2.0**59])
@@ -230,10 +261,14 @@ def test_choices_are_sorted_stably(triton_device):
 
 def test_a_slot_may_lie_past_two_gib(triton_device, path):
     experts, arena, batch = layer_of(FP8, [2], 32, 32)
-    slot = 2**31 // arena.layout.expert_bytes + 1
-    bank = torch.from_numpy(np.zeros((slot + 1, arena.layout.expert_bytes), np.uint8))  # untouched pages cost nothing
+    slot = 2**31 // arena.layout.layer(0).expert_bytes + 1
+    bank = torch.from_numpy(
+        np.zeros((slot + 1, arena.layout.layer(0).expert_bytes), np.uint8)
+    )  # untouched pages cost nothing
     bank[slot] = torch.from_numpy(records_of(arena, 0))
-    work = gpu.GroupedExperts(arena.layout, "swiglu", 0, TOP_K, triton_device).start(*to_device(*batch, triton_device))
+    work = gpu.GroupedExperts(arena.layout, "swiglu", 0, TOP_K, triton_device).start(
+        0, *to_device(*batch, triton_device)
+    )
     work.run(bank.to(triton_device), torch.tensor([slot], dtype=torch.int32, device=triton_device))
     assert_close(work.finish().cpu().numpy(), run_experts(experts, *batch))
 
@@ -244,7 +279,7 @@ def test_the_torch_version_stays_within_its_scratch(rows):
     grouped = reference.GroupedExperts(arena.layout, "gpt_oss", 1, TOP_K, CPU)
     batch, bank = to_device(*batch), bank_of(arena, [0])
     with PeakBytes() as memory:
-        grouped.start(*batch).run(*bank)
+        grouped.start(0, *batch).run(*bank)
     assert grouped.scratch_bytes(rows + 1) / 4 < memory.peak <= grouped.scratch_bytes(rows + 1)
 
 
@@ -259,20 +294,38 @@ def test_a_long_prefill_of_a_wide_model_takes_little_scratch():
     layout = _engine.Layout(layers=1, experts=256, hidden=7168, width=2048, format="fp8_block")
     grouped, batch = gpu.GroupedExperts(layout, "swiglu", 0, 8, CPU), empty_batch(16384, 7168, 8)
     with compiled_for(86), PeakBytes() as memory:
-        grouped.start(*batch)
+        grouped.start(0, *batch)
     assert 0.95 * grouped.scratch_bytes(16384) < memory.peak <= grouped.scratch_bytes(16384) < 0.75 * 2**30
 
 
 def test_the_warm_up_compiles_vectors_and_every_tile():
     layout = _engine.Layout(layers=1, experts=256, hidden=7168, width=2048, format="fp8_block")
     grouped = gpu.GroupedExperts(layout, "swiglu", 0, 8, CPU)
-    bank, slot_of = torch.empty(2, layout.expert_bytes, dtype=torch.uint8), torch.empty(256, dtype=torch.int32)
+    bank, slot_of = torch.empty(2, layout.layer(0).expert_bytes, dtype=torch.uint8), torch.empty(256, dtype=torch.int32)
     with variants_launched() as warm:
         grouped.warm_up()
     with variants_launched() as served:
         for rows in (1, 3, *(2**n + 1 for n in range(16))):
-            grouped.start(*empty_batch(rows, 7168, 8)).run(bank, slot_of)
+            grouped.start(0, *empty_batch(rows, 7168, 8)).run(bank, slot_of)
     assert served == warm and len(warm) == 8
+
+
+def test_layers_share_the_kernels_of_the_matrices_in_which_they_agree():
+    kinds = [
+        [Encoding(name) for name in (first, first, down)] for first in ("q4_k", "q5_k") for down in ("q6_k", "q8_0")
+    ]
+    layout = _engine.Layout(layers=8, experts=128, hidden=2048, width=768, encodings=kinds * 2)
+    grouped, memory = gpu.GroupedExperts(layout, "swiglu", 0, 8, CPU), torch.empty(2, 1 << 20, dtype=torch.uint8)
+    with variants_launched() as warm:
+        grouped.warm_up()
+    with variants_launched() as served:
+        for layer, rows in itertools.product(range(8), (1, 100, 1000)):
+            work = grouped.start(layer, *empty_batch(rows, 2048, 8))
+            work.run(memory, torch.empty(128, dtype=torch.int32))
+            work.run_in_arena(memory[0], torch.empty(128, dtype=torch.int32))
+    assert served == warm
+    products = {"gate_up_vectors": 2, "down_vectors": 2, "multiply": 8}
+    assert Counter(name for _, name, _ in warm) == products | {"sort_choices": 1, "add_outputs": 1}
 
 
 @pytest.mark.parametrize(
@@ -287,12 +340,13 @@ def test_rows_run_as_vectors_while_they_share_few_experts(sizes, top_k, rows):
 
 def compile_layer(target, encoding, activation, limit, row_counts):
     """At gpt-oss's sizes, which have a short slice, ragged tiles and biases."""
-    layout = _engine.Layout(layers=1, experts=32, hidden=2880, width=2880, biased=True, **encoding._asdict())
+    size = 2944 if encoding in BLOCK_ENCODINGS and _engine.Storage(encoding).scale_depth == 128 else 2880
+    layout = _engine.Layout(layers=1, experts=32, hidden=size, width=size, biased=True, **encoding._asdict())
     grouped = gpu.GroupedExperts(layout, activation, limit, 4, CPU)
-    bank, slots = torch.empty(2, layout.expert_bytes, dtype=torch.uint8), torch.empty(40, dtype=torch.int32)
+    bank, slots = torch.empty(2, layout.layer(0).expert_bytes, dtype=torch.uint8), torch.empty(40, dtype=torch.int32)
     with compiled_for(target) as kernels:
         for shift, rows in enumerate(row_counts):
-            work = grouped.start(*empty_batch(rows, layout.hidden, 4))
+            work = grouped.start(0, *empty_batch(rows, layout.hidden, 4))
             work.run(bank, slots[shift:])
             work.run(bank[1:], slots)
     return kernels
@@ -323,6 +377,10 @@ QUICK = {(86, "fp8")}
         pytest.param(target, encoding, activation, marks=() if (target, str(encoding)) in QUICK else pytest.mark.long)
         for target in (86, 89, 90, 120)
         for encoding, activation in zip(ENCODINGS + OTHER_INT4, itertools.cycle(ACTIVATIONS))
+    ]
+    + [
+        pytest.param(target, Encoding(format), ACTIVATIONS[0], marks=pytest.mark.long)
+        for target, format in ((86, "q4_k"), (89, "uint4"), (90, "iq4_nl"), (120, "q6_k"))
     ],
     ids=str,
 )
@@ -339,19 +397,20 @@ def test_one_compilation_for_each_tile_serves_any_rows(target, encoding, activat
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+@pytest.mark.parametrize("encoding", [*ENCODINGS, UINT4[0], *map(Encoding, ("q4_k", "q6_k", "q5_0"))], ids=str)
 @pytest.mark.parametrize(
     "rows_per_expert", [[1, 0, 1, 1], [30, 7, 40, 1], [300, 7, 700, 129]], ids=["few", "some", "many"]
 )
 def test_a_graph_replays_with_new_routing_and_the_same_bits(encoding, path, rows_per_expert):
     """The loops are long here, so that a fault in their pipelines has room to show."""
     device = torch.device("cuda")
-    experts, arena, batch = layer_of(encoding, rows_per_expert, 2080, 1184, biased=True)
+    sizes = (2176, 1152) if encoding.format.endswith("_k") else (2080, 1184)
+    experts, arena, batch = layer_of(encoding, rows_per_expert, *sizes, biased=True)
     grouped, inputs = gpu.GroupedExperts(arena.layout, "gpt_oss", 7, TOP_K, device), to_device(*batch, device)
     bank, slot_of = bank_of(arena, range(4), device)
 
     def compute():
-        work = grouped.start(*inputs)
+        work = grouped.start(0, *inputs)
         work.run(bank, slot_of)
         return work.finish()
 
@@ -359,7 +418,8 @@ def test_a_graph_replays_with_new_routing_and_the_same_bits(encoding, path, rows
     before = torch.cuda.memory_allocated()
     eager = compute()
     assert torch.cuda.max_memory_allocated() - before <= grouped.scratch_bytes(len(eager))
-    assert_close(eager.cpu().numpy(), run_experts(experts, *batch, activation="gpt_oss", limit=7))
+    expected = run_experts(experts, *batch, activation="gpt_oss", limit=7)
+    assert_close(eager.cpu().numpy(), expected, *[ROUNDED_BOUND] * (encoding in BLOCK_ENCODINGS))
 
     ids, graph = inputs[1].clone(), torch.cuda.CUDAGraph()
     inputs[1].fill_(-1)

@@ -15,7 +15,16 @@ from kt_service.runner.offload.factors import entries_of
 from tests.engine.harness import pack_adapter
 from tests.runner.kernels.banks import POISON, adapter_of, bank_of, to_device
 from tests.runner.kernels.peak_bytes import PeakBytes
-from tests.runner.kernels.test_experts import CPU, FP8, TOP_K, check_product, check_vectors, empty_batch, layer_of
+from tests.runner.kernels.test_experts import (
+    CPU,
+    FP8,
+    TOP_K,
+    check_product,
+    check_vectors,
+    empty_batch,
+    layer_of,
+    tile_of,
+)
 from tests.runner.kernels.triton_harness import compiled_for, resources, variants_launched
 from tests.support.reference import Encoding, assert_close, run_experts
 from tests.support.simulated_gpu import NoHostReads
@@ -51,7 +60,7 @@ class Case:
             self.deltas.table[slot - 1] = torch.from_numpy(entries)
 
     def run(self, grouped, *expert_sets, adapted=True):
-        work = grouped.start(*to_device(*self.batch, self.device), self.deltas if adapted else None)
+        work = grouped.start(0, *to_device(*self.batch, self.device), self.deltas if adapted else None)
         for experts in expert_sets:
             work.run(*bank_of(self.arena, experts, self.device))
         return work.finish().cpu().numpy()
@@ -66,7 +75,7 @@ def test_adapters_of_every_form_and_rank_share_tiles_with_the_base_model(triton_
     case = Case(triton_device, rows_per_expert, 160, 160)
     for grouped in case.versions:
         case.assert_right(out := case.run(grouped, [1], [0, 2]))
-    assert grouped.tile(len(out)).places == places
+    assert tile_of(grouped, len(out)).places == places
 
     base, unadapted = case.run(grouped, [1], [0, 2], adapted=False)[:-1], np.isin(case.slots[:-1], (0, 2))
     np.testing.assert_array_equal(out[:-1][unadapted], base[unadapted])
@@ -117,10 +126,13 @@ def shaped(format="fp8", **adapters):
 
 def launch(grouped, row_counts):
     layout, table = grouped.layout, grouped.new_table(2)
-    bank, numbers = torch.empty(2, layout.expert_bytes, dtype=torch.uint8), torch.empty(20000, dtype=torch.int32)
+    bank, numbers = (
+        torch.empty(2, layout.layer(0).expert_bytes, dtype=torch.uint8),
+        torch.empty(20000, dtype=torch.int32),
+    )
     for shift, rows in enumerate(row_counts):
         deltas = Deltas(numbers[shift:][:rows], table[shift % 2])
-        grouped.start(*empty_batch(rows, layout.hidden, grouped.top_k), deltas).run(bank, numbers[shift:])
+        grouped.start(0, *empty_batch(rows, layout.hidden, grouped.top_k), deltas).run(bank, numbers[shift:])
 
 
 def test_the_warm_up_compiles_all_that_adapters_need_and_a_graph_can_hold_it():
@@ -153,10 +165,10 @@ def test_no_product_is_shared_by_models_of_other_shapes(other):
 def test_being_ready_for_adapters_takes_little_memory(rows, most):
     grouped = shaped(adapter_slots=4, max_rank=64)
     assert grouped.scratch_bytes(rows) - shaped().scratch_bytes(rows) < most
-    batch, bank = empty_batch(rows, 2048, 8), torch.empty(2, grouped.layout.expert_bytes, dtype=torch.uint8)
+    batch, bank = empty_batch(rows, 2048, 8), torch.empty(2, grouped.layout.layer(0).expert_bytes, dtype=torch.uint8)
     with variants_launched(), PeakBytes() as memory:
         table = grouped.new_table(48)
-        grouped.start(*batch, Deltas(batch[1][:, 0].contiguous(), table[0])).run(bank, batch[1].new_empty(128))
+        grouped.start(0, *batch, Deltas(batch[1][:, 0].contiguous(), table[0])).run(bank, batch[1].new_empty(128))
     assert memory.peak <= grouped.scratch_bytes(rows)
 
 
@@ -201,7 +213,7 @@ def test_a_graph_replays_with_adapters_that_were_set_after_its_capture(rows_per_
     bank, graph = bank_of(case.arena, range(4), case.device), torch.cuda.CUDAGraph()
     held = Deltas(*map(torch.zeros_like, case.deltas))
     with torch.cuda.graph(graph):
-        work = grouped.start(*inputs, held)
+        work = grouped.start(0, *inputs, held)
         work.run(*bank)
         out = work.finish()
     for target, values in zip(held, case.deltas, strict=True):

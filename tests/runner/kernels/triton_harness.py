@@ -78,7 +78,7 @@ def compiled_for(target):
 
     def compile_only(function, *args, grid, warmup, **options):
         kernel = run(function, *args, grid=grid, warmup=True, **options)
-        if kernel not in kernels:
+        if not warmup and kernel not in kernels:
             _check(kernel)
             kernels.append(kernel)
 
@@ -180,6 +180,8 @@ class _Builder(interpreter.InterpreterBuilder):
         bound = inspect.signature(function.fn).bind(
             *args, **{k: options[k] for k in function.arg_names if k in options}
         )
+        if warmup:
+            return
         bound.apply_defaults()
         grid = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
         assert max(grid[1:]) < 1 << 16, f"CUDA refuses the grid {grid}"

@@ -4,19 +4,29 @@ A few rows run as vectors. More are sorted by expert, and run as tiles, in waves
 the scratch memory.
 """
 
-from collections.abc import Callable
 from functools import cache, cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.experts import PARTS, Deltas, ExpertShapes, Rows
 from kt_service.runner.kernels.gpu.experts_deltas import gather_factors, shrink
-from kt_service.runner.kernels.gpu.experts_packed import Layer, PackedMatrix, Shape, describe
+from kt_service.runner.kernels.gpu.experts_packed import (
+    Bank,
+    Kind,
+    MatrixShape,
+    Packing,
+    Records,
+    Shape,
+    describe,
+    matrix_shapes,
+)
 from kt_service.runner.kernels.gpu.experts_places import add_outputs, sort_choices
 from kt_service.runner.kernels.gpu.experts_product import Tile, multiply
 from kt_service.runner.kernels.gpu.experts_vectors import Vectors
-from kt_service.runner.kernels.gpu.launch import Launch
+from kt_service.runner.kernels.gpu.launch import Launch, compiling
+from kt_service.runner.kernels.gpu.panels import Format, grids_for
 
 REREAD_BYTES = 16 << 20  # that vectors may be expected to read twice: it takes as long as sorting and adding do
 # Tiles were timed on Hopper. The second of each pair serves more than FEW_ROWS for each expert, on average.
@@ -26,6 +36,10 @@ TILES = Tile(16, 16, outputs=64, depth=128, warps=4, stages=4), Tile(128, 32, ou
 SCALED_TILES = TILES[0], Tile(64, 32, outputs=128, depth=128, warps=4, stages=3)
 # Groups under 128 make short dots. With fewer than four warps, Hopper runs those as other GPUs do, and sooner.
 SHORT_DOT_TILES = Tile(16, 8, outputs=64, depth=128, warps=2, stages=3), SCALED_TILES[1]._replace(depth=64)
+BLOCK_TILES = (
+    Tile(16, 16, outputs=64, depth=128, warps=4, stages=3),
+    Tile(128, 32, outputs=128, depth=64, warps=4, stages=3),
+)
 WAVE_BYTES = 256 << 20  # each wave costs each `run` three launches
 PROGRAMS = 2048  # enough to fill any GPU several times; more would only start and find no work
 ADDED_COLUMNS = 512  # at a time, by a program of `add_outputs`
@@ -37,18 +51,14 @@ POOL_BYTES = 96 << 20  # for gathered factors. They come out of WAVE_BYTES, so t
 class GroupedExperts(ExpertShapes):
     """The Triton version, whose results are the same bits whenever the calls are the same."""
 
-    def start(self, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
-        return Work(self, Rows(x.contiguous(), ids.contiguous(), weights.contiguous(), deltas), x.shape[0])
+    def start(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
+        rows = Rows(x.contiguous(), ids.contiguous(), weights.contiguous(), deltas)
+        return Work(self, self._kinds[layer], rows, x.shape[0])
 
     def warm_up(self) -> None:
-        layout, device = self.layout, self.device
-        x = torch.empty(1, layout.hidden, dtype=torch.bfloat16, device=device)
-        ids = torch.full((1, self.top_k), -1, dtype=torch.int32, device=device)
-        bank = torch.empty(0, layout.expert_bytes, dtype=torch.uint8, device=device)
-        adapted = [Deltas(ids.new_zeros(1), self.new_table(1)[0])] if self.adapter_slots else []
-        for deltas in (None, *adapted):
-            for rows in (1, self._few_rows, self._few_rows + 1):
-                Work(self, Rows(x, ids, ids.float(), deltas), rows).run(bank, ids.new_full((layout.experts,), -1))
+        with compiling():
+            self._run_every_kernel()
+        self._run_every_kernel()
 
     def scratch_bytes(self, rows: int) -> int:
         rounding = 6 << 20  # torch may give each of the six tensors up to 1 MiB more
@@ -72,38 +82,28 @@ class GroupedExperts(ExpertShapes):
     def vector_rows(self) -> int:
         """The most rows that run as vectors. Two rows share top_k^2 / experts of their experts, on average."""
         experts, rows = self.layout.experts, 1
-        pair_bytes = self.top_k**2 * self.layout.expert_bytes / experts
+        pair_bytes = self.top_k**2 * max(kind.expert_bytes for kind in self.layout.kinds) / experts
         while 2 * (rows + 1) * self.top_k <= experts and (rows + 1) * rows / 2 * pair_bytes <= REREAD_BYTES:
             rows += 1
         return rows
 
-    def tile(self, rows: int) -> Tile:
-        matrix = self.layers[False, False].down
-        tiles = TILES if not matrix.scales_sums else SHORT_DOT_TILES if matrix.scale_depth < 128 else SCALED_TILES
-        return tiles[rows > self._few_rows]
+    def has_many_rows(self, rows: int) -> bool:
+        return rows > self._few_rows
 
     @cached_property
-    def layers(self) -> dict[tuple[bool, bool], Layer]:
-        """By whether the experts are in the arena, and whether the rows have adapters."""
-        return {
-            (in_arena, adapted): Layer(
-                describe(self.layout, is_down=False, in_arena=in_arena),
-                describe(self.layout, is_down=True, in_arena=in_arena),
-                self.activation,
-                float(self.limit),
-                Shape(self.layout.experts, self.top_k, self.max_rank * adapted),
-            )
-            for in_arena in (False, True)
-            for adapted in (False, True)
-        }
+    def vectors(self) -> list[Vectors]:
+        """By whether the rows have adapters."""
+        return [Vectors(*self._constants(adapted)) for adapted in (False, True)]
 
     @cached_property
-    def vectors(self) -> Callable[[Layer], Vectors]:
-        return cache(Vectors)
+    def tiles(self) -> list[list["Tiles"]]:
+        """By whether the rows have adapters, and whether they are many."""
+        return [[Tiles(*self._constants(adapted), many) for many in (False, True)] for adapted in (False, True)]
 
     @cached_property
-    def tiles(self) -> Callable[[Layer, Tile], "Tiles"]:
-        return cache(Tiles)
+    def grids(self) -> Tensor | None:
+        tables = (grids_for(one.format, self.device) for kind in self._kinds for one in (kind.gate, kind.up, kind.down))
+        return next((table for table in tables if table is not None), None)
 
     @cached_property
     def sort(self) -> Launch:
@@ -113,37 +113,57 @@ class GroupedExperts(ExpertShapes):
     def _few_rows(self) -> int:
         return FEW_ROWS * self.layout.experts // self.top_k
 
+    @cached_property
+    def _kinds(self) -> list[Kind]:
+        """Of each layer."""
+        distinct = [describe(kind) for kind in self.layout.kinds]
+        return [distinct[number] for number in self.layout.kind_of]
+
+    def _constants(self, adapted: bool) -> tuple[tuple[MatrixShape, MatrixShape], str, float, Shape]:
+        shape = Shape(self.layout.experts, self.top_k, self.max_rank * adapted)
+        return matrix_shapes(self.layout), self.activation, float(self.limit), shape
+
+    def _run_every_kernel(self) -> None:
+        layout, device = self.layout, self.device
+        x = torch.empty(1, layout.hidden, dtype=torch.bfloat16, device=device)
+        ids = torch.full((1, self.top_k), -1, dtype=torch.int32, device=device)
+        bank, slot_of = torch.empty(0, 64, dtype=torch.uint8, device=device), ids.new_full((layout.experts,), -1)
+        adapted = [Deltas(ids.new_zeros(1), self.new_table(1)[0])] if self.adapter_slots else []
+        sizes = self._few_rows + 1, self._few_rows, 1  # the slowest to compile comes first
+        for rows, deltas, kind in product(sizes, (*adapted, None), dict.fromkeys(self._kinds)):
+            Work(self, kind, Rows(x, ids, ids.float(), deltas), rows).run(bank, slot_of)
+
     def _place_bytes(self, adapted: bool) -> int:
         return 2 * self.layout.width + 4 * self.layout.hidden + 4 * self.max_rank * adapted
 
 
 class Work:
-    def __init__(self, grouped: GroupedExperts, rows: Rows, tuned_rows: int) -> None:
+    def __init__(self, grouped: GroupedExperts, kind: Kind, rows: Rows, tuned_rows: int) -> None:
         """Kernels are chosen as for `tuned_rows`."""
-        self._grouped, self._rows, self._tuned_rows = grouped, rows, tuned_rows
+        self._grouped, self._kind, self._rows, self._tuned_rows = grouped, kind, rows, tuned_rows
         self._sums, self._is_written = rows.weights.new_empty(rows.x.shape), False
         self._places = Places(grouped, rows, tuned_rows) if tuned_rows > grouped.vector_rows else None
 
     def run(self, bank: Tensor, slot_of: Tensor) -> None:
-        self._run(bank, slot_of, in_arena=False)
+        self._run(bank, self._kind.in_bank(bank.stride(0)), slot_of)
 
     def run_in_arena(self, layer: Tensor, slot_of: Tensor) -> None:
         if self._places is None and self._tuned_rows > 1:  # as vectors, an expert would cross PCIe for each of its rows
             self._places = Places(self._grouped, self._rows, self._tuned_rows)
-        self._run(layer, slot_of, in_arena=True)
+        self._run(layer, self._kind.in_arena, slot_of)
 
     def finish(self) -> Tensor:
         self._places = None
         return self._sums if self._is_written else self._sums.zero_()
 
-    def _run(self, bank: Tensor, slot_of: Tensor, in_arena: bool) -> None:
-        grouped, rows = self._grouped, self._rows
-        layer = grouped.layers[in_arena, rows.deltas is not None]
+    def _run(self, memory: Tensor, records: tuple[Records, Records], slot_of: Tensor) -> None:
+        grouped, rows, adapted = self._grouped, self._rows, self._rows.deltas is not None
+        bank = Bank(self._kind, memory, grouped.grids, records, slot_of)
         if self._places:
-            tiles = grouped.tiles(layer, grouped.tile(self._tuned_rows))
-            tiles.run(rows, self._places, bank, slot_of, self._sums, self._is_written)
+            tiles = grouped.tiles[adapted][grouped.has_many_rows(self._tuned_rows)]
+            tiles.run(rows, self._places, bank, self._sums, self._is_written)
         elif self._tuned_rows:
-            grouped.vectors(layer).run(rows, bank, slot_of, self._sums, self._is_written)
+            grouped.vectors[adapted].run(rows, bank, self._sums, self._is_written)
         self._is_written = True
 
 
@@ -164,57 +184,57 @@ class Places:
 class Tiles:
     """Runs sorted choices on tensor cores, so an expert is read once for each tile of its rows."""
 
-    def __init__(self, layer: Layer, tile: Tile) -> None:
-        self._layer, self._tile, (gate_up, down, activation, limit, shape) = layer, tile, layer
-        self._multiplies = [
-            Launch(multiply, matrix, activation, limit, shape, tile, num_warps=tile.warps) for matrix in (gate_up, down)
-        ]
-        self._shrinks = [
-            Launch(shrink, matrix, shape, tile, RANK_SHARES, num_warps=tile.warps) for matrix in (gate_up, down)
-        ]
-        self._add = Launch(add_outputs, down.outputs, shape.top_k, ADDED_COLUMNS)
+    def __init__(
+        self, matrices: tuple[MatrixShape, MatrixShape], activation: str, limit: float, shape: Shape, many_rows: bool
+    ) -> None:
+        self._matrices, self._activation, self._shape = matrices, (activation, limit), shape
+        self._many_rows, self._products = many_rows, cache(self._new_product)
+        hidden, width, self._shrink_tile = matrices[1].outputs, matrices[1].depth, TILES[many_rows]
+        self._shrinks = [Launch(shrink, matrix, shape, self._shrink_tile, RANK_SHARES) for matrix in matrices]
+        self._gather_factors = Launch(gather_factors, hidden, width, self._shrink_tile.places, 4096, num_warps=8)
+        self._add = Launch(add_outputs, hidden, shape.top_k, ADDED_COLUMNS)
 
-    def run(self, rows: Rows, places: Places, bank: Tensor, slot_of: Tensor, sums: Tensor, accumulate: bool) -> None:
-        (x, ids, weights, deltas), layer, (count, hidden) = rows, self._layer, sums.shape
+    def run(self, rows: Rows, places: Places, bank: Bank, sums: Tensor, accumulate: bool) -> None:
+        (x, ids, weights, deltas), kind, slot_of, (count, hidden) = rows, bank.kind, bank.slot_of, sums.shape
         adapters = (places.low, deltas.lora_slots, self._gather(deltas, places, slot_of)) if deltas else (None,) * 3
+        gate_up = (kind.gate_up, None) if kind.gate_up else (kind.gate, kind.up)
+        products = (gate_up, x, places.inner), ((kind.down, None), places.inner, places.outputs)
+        experts = min(bank.memory.shape[0], self._shape.experts)
         for wave in places.waves:
-            order = slot_of, places.starts, places.row_at, *wave, *adapters
-            size = wave[1] - wave[0]
-            max_tiles = min(size, size // self._tile.places + min(bank.shape[0], layer.shape.experts))
-            self._multiply(layer.gate_up, x, places.inner, bank, order, max_tiles)
-            self._multiply(layer.down, places.inner, places.outputs, bank, order, max_tiles)
+            order, size = (slot_of, places.starts, places.row_at, *wave, *adapters), wave[1] - wave[0]
+            for matrix, records, (packings, inputs, out) in zip(self._matrices, bank.records, products, strict=True):
+                if deltas:
+                    tasks = (1 if matrix.is_down else 2) * RANK_SHARES
+                    self._shrinks[matrix.is_down](_grid(size, experts, self._shrink_tile, tasks), inputs, *order)
+                launch, tile = self._products(matrix, *packings)
+                grid = _grid(size, experts, tile, -(-matrix.outputs // tile.outputs))
+                launch(grid, inputs, out, bank.memory, bank.grids, records, *order)
             grid = count, min(-(-hidden // ADDED_COLUMNS), -(-PROGRAMS // count)), 1
             self._add(grid, places.outputs, sums, ids, weights, slot_of, places.place_of, *wave, int(accumulate))
             accumulate = True
 
-    def _multiply(
-        self, matrix: PackedMatrix, inputs: Tensor, out: Tensor, bank: Tensor, order: tuple, max_tiles: int
-    ) -> None:
-        if self._layer.shape.max_rank:
-            programs = min(max_tiles * (1 if matrix.is_down else 2) * RANK_SHARES, PROGRAMS)
-            self._shrinks[matrix.is_down]((programs, 1, 1), inputs, *order)
-        programs = min(max_tiles * -(-matrix.outputs // self._tile.outputs), PROGRAMS)
-        self._multiplies[matrix.is_down]((programs, 1, 1), inputs, out, bank, *order)
+    def _new_product(self, matrix: MatrixShape, packing: Packing, up: Packing | None) -> tuple[Launch, Tile]:
+        tile = choose_tile([one.format for one in (packing, up) if one], self._many_rows)
+        return Launch(multiply, matrix, packing, up, *self._activation, self._shape, tile, num_warps=tile.warps), tile
 
     def _gather(self, deltas: Deltas, places: Places, slot_of: Tensor) -> Tensor:
         """Gives the table of the factors, some of which may now be in the pool."""
         if (pool := places.pool) is None:
             return deltas.table
-        down, gathered = self._layer.down, torch.empty_like(deltas.table)
-        gather_factors[self._layer.shape.experts, len(gathered), PARTS](
-            deltas.table,
-            gathered,
-            pool,
-            len(pool),
-            gathered.new_zeros(1),
-            deltas.lora_slots,
-            slot_of,
-            places.starts,
-            places.row_at,
-            HIDDEN=down.outputs,
-            WIDTH=down.depth,
-            PLACES=self._tile.places,
-            BLOCK=4096,
-            num_warps=8,
-        )
+        gathered = torch.empty_like(deltas.table)
+        tables, order = (deltas.table, gathered), (deltas.lora_slots, slot_of, places.starts, places.row_at)
+        grid = self._shape.experts, len(gathered), PARTS
+        self._gather_factors(grid, *tables, pool, len(pool), gathered.new_zeros(1), *order)
         return gathered
+
+
+def choose_tile(formats: list[Format], many_rows: bool) -> Tile:
+    """The tile for a product that reads those formats."""
+    if scaled := [one.scale_depth for one in formats if one.scales_sums]:
+        return (SHORT_DOT_TILES if min(scaled) < 128 else SCALED_TILES)[many_rows]
+    return (BLOCK_TILES if any(one.is_block for one in formats) else TILES)[many_rows]
+
+
+def _grid(places: int, experts: int, tile: Tile, tasks: int) -> tuple[int, int, int]:
+    """For that many tasks in each of the most tiles that the places of those experts can make."""
+    return min(tasks * min(places, places // tile.places + experts), PROGRAMS), 1, 1

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from kt_service.runner.kernels import experts as reference
-from kt_service.runner.kernels.gpu.experts_packed import LANES
 from kt_service.runner.kernels.gpu.experts_places import count_tiles, find_tile
+from kt_service.runner.kernels.gpu.panels import LANES
 
 DOWN, PARTS = tl.constexpr(reference.DOWN), tl.constexpr(reference.PARTS)
 FIELDS = tl.constexpr(len(reference.FactorEntry._fields))

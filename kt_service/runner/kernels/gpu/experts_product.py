@@ -1,7 +1,4 @@
-"""The grouped matrix product over packed experts, in a bank or in a layer of the arena.
-
-Weights are the left operand. They are then decoded in registers, and a tile may hold as few as 8 rows of input.
-"""
+"""The grouped matrix product over packed experts, in a bank or in a layer of the arena."""
 
 from typing import NamedTuple
 
@@ -9,8 +6,9 @@ import triton
 import triton.language as tl
 
 from kt_service.runner.kernels.gpu.experts_deltas import add_deltas
-from kt_service.runner.kernels.gpu.experts_packed import LANES, decode_pairs, decode_scales, find_piece, unsigned
+from kt_service.runner.kernels.gpu.experts_packed import find_panels
 from kt_service.runner.kernels.gpu.experts_places import count_tiles, find_tile
+from kt_service.runner.kernels.gpu.panels import LANES, add_tile, finish_tile, load_floats
 from kt_service.runner.kernels.gpu.rows import gated
 
 
@@ -30,6 +28,8 @@ def multiply(
     inputs,
     out,
     bank,
+    grids,
+    records,
     slot_of,
     starts,
     row_at,
@@ -39,6 +39,8 @@ def multiply(
     lora_slots,
     table,
     MATRIX: tl.constexpr,
+    PACKING: tl.constexpr,
+    UP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -47,6 +49,7 @@ def multiply(
     """Computes those places of a wave whose experts have a slot. Buffers hold a row for each place of the wave.
 
     Gate and up read x and write the activation in BF16; down reads that and writes FP32.
+    Where gate and up differ in their encodings, PACKING is gate's alone, and UP is given too.
     Only the device knows how many tiles there are, so programs take them in turn, and any grid will do.
     With adapters, the deltas whose first half `shrink` has left in `low` are added too.
     """
@@ -55,7 +58,7 @@ def multiply(
     for task in range(tl.program_id(0), tl.sum(tile_counts) * BLOCKS, tl.num_programs(0)):
         tile, first_output = task // BLOCKS, task % BLOCKS * TILE.outputs
         expert, first, count = find_tile(tile, tile_counts, tile_ends, starts, wave_start, wave_end, TILE.places)
-        words, slot = bank.to(tl.pointer_type(tl.uint32)), tl.load(slot_of + expert).to(tl.int64)
+        weights = bank, records, tl.load(slot_of + expert)
         needed = tl.maximum(count, TILE.min_places)
         for halvings in tl.static_range(_sizes(TILE.places, TILE.min_places)):
             if (needed - 1) // (TILE.places // 2 >> halvings) == 1:
@@ -63,7 +66,12 @@ def multiply(
                 live, in_wave = places < count, first - wave_start + places
                 rows = tl.load(row_at + first + places, live, 0)
                 sources = inputs + (in_wave if MATRIX.is_down else rows).to(tl.int64) * MATRIX.depth
-                sums = _product(sources, live, words, slot, first_output, MATRIX, TILE)
+                if UP is None:
+                    sums = _product(sources, live, weights, grids, first_output, MATRIX, PACKING, TILE, 1)
+                else:
+                    gate = _product(sources, live, weights, grids, first_output, MATRIX, PACKING, TILE, 2)
+                    up = _product(sources, live, weights, grids, first_output, MATRIX, UP, TILE, 2)
+                    sums = _alternate(gate, up)
                 if SHAPE.max_rank:
                     lows, token_slots = low + in_wave * 2 * SHAPE.max_rank, tl.load(lora_slots + rows, live, 0)
                     sums = add_deltas(sums, lows, token_slots, table, expert, first_output, MATRIX, SHAPE)
@@ -89,17 +97,37 @@ def _activate(sums, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr):
 
 
 @triton.jit
-def _product(rows, live, words, slot, first_output, MATRIX: tl.constexpr, TILE: tl.constexpr):
-    """FP32 [OUTPUTS, rows], with factors and biases. `rows` are pointers. Panels past the end repeat the last."""
-    OUTPUTS: tl.constexpr = TILE.outputs
+def _alternate(gate, up):
+    both = tl.join(gate, up).reshape(gate.shape[0] // LANES, LANES, gate.shape[1], 2)
+    return both.permute(0, 3, 1, 2).reshape(2 * gate.shape[0], gate.shape[1])
+
+
+@triton.jit
+def _product(
+    rows,
+    live,
+    weights,
+    grids,
+    first_output,
+    MATRIX: tl.constexpr,
+    PACKING: tl.constexpr,
+    TILE: tl.constexpr,
+    SHARES: tl.constexpr,
+):
+    """FP32 [outputs, rows], with factors and biases. `rows` are pointers. Panels past the end repeat the last.
+
+    If there are two shares, the packing holds only every other panel of the matrix.
+    """
+    FORMAT: tl.constexpr = PACKING.format
+    PANELS: tl.constexpr = TILE.outputs // LANES // SHARES
     DEPTH: tl.constexpr = TILE.depth
-    DOT: tl.constexpr = min(DEPTH, MATRIX.scale_depth) if MATRIX.scales_sums else DEPTH  # under one scale
+    bank, records, slot = weights
     own_slice = 0 if MATRIX.is_down else first_output // MATRIX.slice_span
     slice_start = own_slice * MATRIX.slice_span
-    last_panel = (MATRIX.outputs - slice_start) // LANES - 1
-    panels = tl.minimum((first_output - slice_start) // LANES + tl.arange(0, OUTPUTS // LANES), last_panel)
+    last_panel = (MATRIX.outputs - slice_start) // (LANES * SHARES) - 1
+    panels = tl.minimum((first_output - slice_start) // (LANES * SHARES) + tl.arange(0, PANELS), last_panel)
 
-    sums = tl.zeros((OUTPUTS, rows.shape[0]), tl.float32)
+    sums = tl.zeros((PANELS * LANES, rows.shape[0]), tl.float32)
     # Stages given at the launch would fetch only a dot's operands ahead, and not the scales of its sums.
     for step in tl.range(triton.cdiv(MATRIX.depth, DEPTH), num_stages=TILE.stages):
         left = MATRIX.depth - step * DEPTH if MATRIX.depth % DEPTH else DEPTH
@@ -108,77 +136,14 @@ def _product(rows, live, words, slot, first_output, MATRIX: tl.constexpr, TILE: 
             number, own_step = step // SLICE_STEPS, step % SLICE_STEPS
         else:
             number, own_step = own_slice, step
-        record, piece = find_piece(words, slot, number, MATRIX)
-        codes = record + piece.codes + panels * piece.panel_codes
-        panel_scales = record + piece.scales + panels * piece.panel_scales
-        for part in tl.static_range(DEPTH // DOT):
-            depths, own_part = tl.arange(0, DOT)[None, :] + part * DOT, own_step * (DEPTH // DOT) + part
-            x = tl.load(rows[:, None] + step * DEPTH + depths, live[:, None] & (depths < left), 0.0).T
-            weights = _load_codes(codes, own_part, left - part * DOT, MATRIX, DOT)
-            if MATRIX.scale_bytes:
-                scales = _load_scales(panel_scales, own_part, left - part * DOT, MATRIX, DOT)
-            if MATRIX.scales_sums:
-                sums += tl.dot(weights, x) * scales
-            else:
-                if MATRIX.scale_bytes:
-                    weights *= _repeat(scales, MATRIX.scale_depth)
-                # The select costs nothing, but makes Hopper wait for each dot. Otherwise Triton lets the next step
-                # decode into registers that the dot is still reading (triton-lang/triton#9433).
-                sums = tl.where(step >= 0, tl.dot(weights, x, sums), sums)
+        parts = find_panels(bank, records, slot, number, panels, MATRIX, PACKING)
+        sums = add_tile(sums, rows + step * DEPTH, live, parts[0], parts[1], grids, own_step, left, FORMAT, DEPTH)
 
-    record, piece = find_piece(words, slot, own_slice, MATRIX)
-    if MATRIX.factor_lanes:
-        sums *= _load_floats(record + piece.factors, panels, MATRIX.factor_lanes)
+    parts = find_panels(bank, records, slot, own_slice, panels, MATRIX, PACKING)
+    sums = finish_tile(sums, parts[2], FORMAT)
     if MATRIX.biased:
-        sums += _load_floats(record + piece.biases, panels, LANES)
+        sums += load_floats(parts[3], LANES)
     return sums
-
-
-@triton.jit
-def _load_codes(panels, step, left, MATRIX: tl.constexpr, DEPTH: tl.constexpr):
-    """BF16 [outputs, DEPTH], of which the matrix has `left` columns. Each panel's lines are one run of memory.
-
-    A tensor core gives each thread two neighbours, so codes are loaded in pairs.
-    """
-    PANELS: tl.constexpr = panels.shape[0]
-    BITS: tl.constexpr = MATRIX.code_bits
-    LINES: tl.constexpr = DEPTH * BITS // 32
-    firsts = (panels + step * LINES * LANES).to(tl.pointer_type(unsigned(2 * BITS)))
-    run = tl.arange(0, DEPTH // 2 * LANES)[None, :]
-    pairs = tl.load(firsts[:, None] + run, run < left // 32 * 16 * LANES, 0)
-    pairs = pairs.reshape(PANELS, LINES, LANES, 16 // BITS).permute(0, 2, 1, 3).reshape(PANELS * LANES, DEPTH // 2)
-    # Without the detour through a third axis, Triton decodes first, and then rearranges in shared memory.
-    pairs = pairs[:, :, None].to(tl.uint32).reshape(pairs.shape)
-    if BITS == 4:
-        pairs *= 0x1001
-    elif BITS == 8:
-        pairs |= pairs << 8
-    return decode_pairs(pairs, tl.constexpr(MATRIX.format))
-
-
-@triton.jit
-def _load_scales(panels, step, left, MATRIX: tl.constexpr, DEPTH: tl.constexpr):
-    """Gives [outputs, the step's groups]. Whole words are loaded, since nothing smaller can be fetched ahead."""
-    PANELS: tl.constexpr = panels.shape[0]
-    GROUPS: tl.constexpr = triton.cdiv(DEPTH, MATRIX.scale_depth)
-    groups, lanes = tl.arange(0, GROUPS)[None, :, None], tl.arange(0, LANES)[None, None, :] % MATRIX.scale_lanes
-    items = (step * DEPTH // MATRIX.scale_depth + groups) * MATRIX.scale_lanes + lanes
-    words = tl.load(panels[:, None, None] + items * MATRIX.scale_bytes // 4, groups * MATRIX.scale_depth < left, 0)
-    bits = words >> (lanes * MATRIX.scale_bytes % 4 * 8).to(tl.uint32)
-    return decode_scales(bits, tl.constexpr(MATRIX.scale_type)).permute(0, 2, 1).reshape(PANELS * LANES, GROUPS)
-
-
-@triton.jit
-def _repeat(scales, TIMES: tl.constexpr):
-    repeated = scales[:, :, None].broadcast_to(scales.shape[0], scales.shape[1], TIMES)
-    return repeated.reshape(scales.shape[0], scales.shape[1] * TIMES)
-
-
-@triton.jit
-def _load_floats(words, panels, PANEL_LANES: tl.constexpr):
-    """Loads each output's factor or bias, as FP32 [outputs, 1]."""
-    items = panels[:, None] * PANEL_LANES + tl.arange(0, LANES)[None, :] % PANEL_LANES
-    return tl.load(words + items.reshape(panels.shape[0] * LANES)).to(tl.float32, bitcast=True)[:, None]
 
 
 @triton.jit

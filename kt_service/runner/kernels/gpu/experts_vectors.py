@@ -1,10 +1,10 @@
 """The experts of a few rows, as products of matrices and vectors: two launches, with no sort and no tensor core.
 
-They have only to read the weights at the memory's rate. A thread reads a quad, which is 16 bytes of a line: one word
-of each of four outputs. Tensors are [quads, ...], so that threads exchange nothing before their last sum.
+They have only to read the weights at the memory's rate. A thread reads a unit of four outputs at a time.
 """
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import triton
@@ -13,20 +13,22 @@ from torch import Tensor
 
 from kt_service._engine import PANEL_ROWS
 from kt_service.runner.kernels.experts import Rows
+from kt_service.runner.kernels.gpu.bits import as_float
 from kt_service.runner.kernels.gpu.experts_deltas import DOWN, FIELDS, entry_at, load_entry
-from kt_service.runner.kernels.gpu.experts_packed import (
-    LANES,
-    Layer,
-    PackedMatrix,
-    decode_scales,
-    dot_words,
-    find_piece,
-    unsigned,
-)
+from kt_service.runner.kernels.gpu.experts_packed import Bank, MatrixShape, Packing, Shape, find_panels
 from kt_service.runner.kernels.gpu.launch import Launch
+from kt_service.runner.kernels.gpu.panels import (
+    LANES,
+    LINE_THREADS,
+    THREAD_LANES,
+    dot_loaded,
+    load_inputs,
+    load_lanes,
+    load_units,
+)
 from kt_service.runner.kernels.gpu.rows import gated
+from kt_service.runner.kernels.gpu.word_formats import dot_words
 
-QUAD = tl.constexpr(4)  # words in a quad, and quads in a line
 UNALIGNED = ["slot_of", "ids", "weights", "lora_slots"]
 
 
@@ -34,44 +36,62 @@ class Sweep(NamedTuple):
     """How a program reads its panels."""
 
     choices: int  # that it takes at once; a power of two
-    lines: int  # of each panel, in a step; a power of two that keeps a step within one slice
-    unroll: int  # steps whose loads may be in flight together
-    end: int  # the lines, rounded up to whole runs of those steps
+    units: int  # of each panel, in a pass; a power of two
+    unroll: int  # passes whose loads may be in flight together
+    end: int  # the units, rounded up to whole runs of those passes
+    eager: bool  # all weights of a run are asked for before any is multiplied
 
 
 class Vectors:
     """Runs each choice by itself, so an expert is read once for each row that chose it."""
 
-    def __init__(self, layer: Layer) -> None:
-        self._layer, (gate_up, down, activation, limit, shape) = layer, layer
-        # These sizes were timed on an H100. Without a limit on registers, ptxas takes few, and fetches little ahead.
-        sweep = _sweep(gate_up, 1, 64, 4)
-        self._gate_up = Launch(gate_up_vectors, gate_up, activation, limit, shape, sweep, num_warps=8, maxnreg=80)
-        choices = min(8, triton.next_power_of_2(shape.top_k))
-        sweep = _sweep(down, choices, min(4 * down.code_bits, 128 // choices), 12)
-        warps, registers = choices * sweep.lines // 8, 64 if sweep.unroll <= 6 else 128
-        self._down = Launch(down_vectors, down, shape, sweep, num_warps=warps, maxnreg=registers)
-        self._shrinks = [Launch(shrink_vectors, matrix, shape, 512, num_warps=16) for matrix in (gate_up, down)]
+    def __init__(self, matrices: tuple[MatrixShape, MatrixShape], activation: str, limit: float, shape: Shape) -> None:
+        self._matrices, self._activation, self._shape = matrices, (activation, limit), shape
+        self._gate_up, self._down = cache(self._new_gate_up), cache(self._new_down)
+        self._shrinks = [Launch(shrink_vectors, matrix, shape, 512, num_warps=16) for matrix in matrices]
 
-    def run(self, rows: Rows, bank: Tensor, slot_of: Tensor, sums: Tensor, accumulate: bool) -> None:
-        (x, ids, weights, deltas), down, max_rank = rows, self._layer.down, self._layer.shape.max_rank
-        choices = ids.numel()
+    def run(self, rows: Rows, bank: Bank, sums: Tensor, accumulate: bool) -> None:
+        (x, ids, weights, deltas), down, max_rank = rows, self._matrices[1], self._shape.max_rank
+        (kind, memory, grids, records, slot_of), choices = bank, ids.numel()
         inner = x.new_empty(choices, down.depth)
         adapters = (x.new_empty(choices, 2, max_rank), *deltas) if deltas else (None, None, None)
         if deltas:
             self._shrinks[0]((max_rank // PANEL_ROWS, choices, 2), x, slot_of, ids, *adapters)
-        self._gate_up((down.depth // PANEL_ROWS, choices, 1), x, inner, bank, slot_of, ids, *adapters)
+        grid = down.depth // PANEL_ROWS, choices, 1
+        self._gate_up(kind.gate, kind.up)(grid, x, inner, memory, grids, records[0], slot_of, ids, *adapters)
         if deltas:
             self._shrinks[1]((max_rank // PANEL_ROWS, choices, 1), inner, slot_of, ids, *adapters)
         grid = down.outputs // PANEL_ROWS, x.shape[0], 1
-        self._down(grid, inner, sums, bank, slot_of, ids, weights, int(accumulate), *adapters)
+        self._down(kind.down)(
+            grid, inner, sums, memory, grids, records[1], slot_of, ids, weights, int(accumulate), *adapters
+        )
+
+    # These sizes were timed on an H100. Without a limit on registers, ptxas takes few, and fetches little ahead.
+    def _new_gate_up(self, gate: Packing, up: Packing) -> Launch:
+        matrix, has_blocks = self._matrices[0], gate.format.is_block or up.format.is_block
+        units, registers = (
+            (32, 168 if max(gate.format.code_bits, up.format.code_bits) <= 5 else 255) if has_blocks else (64, 80)
+        )
+        sweeps = [_sweep(matrix, one, 1, units, 2 if one.format.is_block else 4) for one in (gate, up)]
+        fixed = matrix, gate, up, *self._activation, self._shape, *sweeps
+        return Launch(gate_up_vectors, *fixed, num_warps=units // 8, maxnreg=registers)
+
+    def _new_down(self, down: Packing) -> Launch:
+        matrix, choices = self._matrices[1], min(8, triton.next_power_of_2(self._shape.top_k))
+        if down.format.is_block:
+            sweep, registers = _sweep(matrix, down, choices, 64 // choices, 3), 255
+        else:
+            sweep = _sweep(matrix, down, choices, min(4 * down.format.code_bits, 128 // choices), 12)
+            registers = 64 if sweep.unroll <= 6 else 128
+        warps = choices * sweep.units // 8
+        return Launch(down_vectors, matrix, down, self._shape, sweep, num_warps=warps, maxnreg=registers)
 
 
-def _sweep(matrix: PackedMatrix, choices: int, lines: int, max_unroll: int) -> Sweep:
-    steps = math.ceil(matrix.depth * matrix.code_bits / 32 / lines)
-    runs = math.ceil(steps / max_unroll)
-    unroll = math.ceil(steps / runs)
-    return Sweep(choices, lines, unroll, runs * unroll * lines)
+def _sweep(matrix: MatrixShape, packing: Packing, choices: int, units: int, max_unroll: int) -> Sweep:
+    passes = math.ceil(matrix.depth / packing.format.unit_depth / units)
+    runs = math.ceil(passes / max_unroll)
+    unroll = math.ceil(passes / runs)
+    return Sweep(choices, units, unroll, runs * unroll * units, packing.format.is_block)
 
 
 @triton.jit(do_not_specialize_on_alignment=UNALIGNED)
@@ -79,42 +99,45 @@ def gate_up_vectors(
     x,
     inner,
     bank,
+    grids,
+    records,
     slot_of,
     ids,
     low,
     lora_slots,
     table,
     MATRIX: tl.constexpr,
+    GATE: tl.constexpr,
+    UP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     SHAPE: tl.constexpr,
     SWEEP: tl.constexpr,
+    UP_SWEEP: tl.constexpr,
 ):
     """Writes the activation of each choice that has a slot, in BF16. The grid is gate's panels by the choices."""
     first_output, choice = tl.program_id(0) * 2 * LANES, tl.program_id(1)
     expert, row = tl.load(ids + choice), choice // SHAPE.top_k
     slot = tl.load(slot_of + expert, expert >= 0, -1)
     if slot >= 0:
-        LINES: tl.constexpr = MATRIX.depth * MATRIX.code_bits // 32
-        words, quads = bank.to(tl.pointer_type(tl.uint32)), tl.arange(0, SWEEP.lines * QUAD)
-        record, piece = find_piece(words, slot.to(tl.int64), first_output // MATRIX.slice_span, MATRIX)
-        panel, step_lines, every = first_output % MATRIX.slice_span // LANES, quads // QUAD, quads >= 0
-        gate, up = _zeros(quads), _zeros(quads)
-        for first in tl.range(0, SWEEP.end, SWEEP.lines, loop_unroll_factor=SWEEP.unroll):
-            lines = first + step_lines
-            live = lines < LINES if SWEEP.end > LINES else every
-            inputs = _load_inputs(x + row * MATRIX.depth, lines, live, MATRIX.code_bits)
-            gate += _multiply(inputs, record, piece, panel, lines, live, MATRIX)
-            up += _multiply(inputs, record, piece, panel + 1, lines, live, MATRIX)
-        gate = _finish(gate, record, piece, panel, step_lines, every, MATRIX)
-        up = _finish(up, record, piece, panel + 1, step_lines, every, MATRIX)
+        own_units = tl.arange(0, SWEEP.units * LINE_THREADS) // LINE_THREADS
+        number, panel = first_output // MATRIX.slice_span, first_output % MATRIX.slice_span // (2 * LANES)
+        gates = find_panels(bank, records, slot, number, panel, MATRIX, GATE)
+        ups = find_panels(bank, records, slot, number, panel, MATRIX, UP)
+        inputs, every = x + row * MATRIX.depth, own_units >= 0
+        if GATE.format.unit_depth == UP.format.unit_depth:
+            gate, up = _sweep_panels(inputs, gates, ups, grids, own_units, MATRIX, GATE, UP, SWEEP)
+        else:
+            gate, _ = _sweep_panels(inputs, gates, None, grids, own_units, MATRIX, GATE, None, SWEEP)
+            up, _ = _sweep_panels(inputs, ups, None, grids, own_units, MATRIX, UP, None, UP_SWEEP)
+        gate, up = _finish(gate, gates, own_units, every, MATRIX, GATE), _finish(up, ups, own_units, every, MATRIX, UP)
         if SHAPE.max_rank:
             lora_slot, lows = tl.load(lora_slots + row), low + choice * 2 * SHAPE.max_rank
             if lora_slot > 0:
                 entry = table + entry_at(lora_slot, expert, 0, SHAPE.experts)
-                gate += _delta(entry, lows, 0, tl.program_id(0), step_lines, every, SHAPE, SWEEP)
-                up += _delta(entry + FIELDS, lows, 1, tl.program_id(0), step_lines, every, SHAPE, SWEEP)
-        gate, up = tl.sum(tl.join(gate, up).reshape(SWEEP.lines, LANES, 2), 0).split()
+                gate += _delta(entry, lows, 0, tl.program_id(0), own_units, every, SHAPE, SWEEP)
+                up += _delta(entry + FIELDS, lows, 1, tl.program_id(0), own_units, every, SHAPE, SWEEP)
+        gate, up = tl.sum(tl.join(gate, up).reshape(SWEEP.units, LANES, 2), 0).split()
         targets = inner + (choice * MATRIX.outputs + first_output) // 2 + tl.arange(0, LANES)
         tl.store(targets, gated(gate, up, ACTIVATION, LIMIT).to(tl.bfloat16))
 
@@ -124,6 +147,8 @@ def down_vectors(
     inner,
     sums,
     bank,
+    grids,
+    records,
     slot_of,
     ids,
     weights,
@@ -132,6 +157,7 @@ def down_vectors(
     lora_slots,
     table,
     MATRIX: tl.constexpr,
+    PACKING: tl.constexpr,
     SHAPE: tl.constexpr,
     SWEEP: tl.constexpr,
 ):
@@ -139,32 +165,45 @@ def down_vectors(
 
     The grid is the panels by the rows. A program takes all choices of its row, so their order is fixed.
     """
-    LINES: tl.constexpr = MATRIX.depth * MATRIX.code_bits // 32
-    SLICE_LINES: tl.constexpr = MATRIX.slice_span * MATRIX.code_bits // 32
+    FORMAT: tl.constexpr = PACKING.format
+    UNITS: tl.constexpr = MATRIX.depth // FORMAT.unit_depth
+    SLICE_UNITS: tl.constexpr = MATRIX.slice_span // FORMAT.unit_depth
     panel, row = tl.program_id(0), tl.program_id(1)
-    words, quads = bank.to(tl.pointer_type(tl.uint32)), tl.arange(0, SWEEP.choices * SWEEP.lines * QUAD)
-    targets, step_lines = sums + row * MATRIX.outputs + panel * LANES + tl.arange(0, LANES), quads // QUAD % SWEEP.lines
+    lines = tl.arange(0, SWEEP.choices * SWEEP.units * LINE_THREADS) // LINE_THREADS
+    targets, own_units = sums + row * MATRIX.outputs + panel * LANES + tl.arange(0, LANES), lines % SWEEP.units
     total = tl.load(targets, accumulate != 0, 0.0)
     for first_rank in range(0, SHAPE.top_k, SWEEP.choices):
-        choices, experts, slots = _find_slots(ids, slot_of, row, first_rank + quads // (SWEEP.lines * QUAD), SHAPE)
+        choices, experts, slots = _find_slots(ids, slot_of, row, first_rank + lines // SWEEP.units, SHAPE)
         present = slots >= 0
         weight = tl.load(weights + choices, present, 0.0)
         # Each warp looks for itself, which is quicker than asking the others.
         if tl.max(_find_slots(ids, slot_of, row, first_rank + tl.arange(0, SWEEP.choices), SHAPE)[2]) >= 0:
-            outputs = _zeros(quads)
-            for first in tl.range(0, SWEEP.end, SWEEP.lines, loop_unroll_factor=SWEEP.unroll):
-                live = present & (first + step_lines < LINES) if SWEEP.end > LINES else present
-                inputs = _load_inputs(inner + choices * MATRIX.depth, first + step_lines, live, MATRIX.code_bits)
-                record, piece = find_piece(words, slots.to(tl.int64), first // SLICE_LINES, MATRIX)
-                outputs += _multiply(inputs, record, piece, panel, first % SLICE_LINES + step_lines, live, MATRIX)
-            record, piece = find_piece(words, slots.to(tl.int64), 0, MATRIX)
-            outputs = _finish(outputs, record, piece, panel, step_lines, present, MATRIX)
+            outputs = _zeros(lines)
+            for start in range(0, SWEEP.end, SWEEP.unroll * SWEEP.units):
+                loads = ()
+                for turn in tl.static_range(tl.constexpr(SWEEP.unroll)):
+                    first = start + turn * SWEEP.units
+                    live = present & (first + own_units < UNITS) if SWEEP.end > UNITS else present
+                    if SLICE_UNITS % SWEEP.units:
+                        number, units = (first + own_units) // SLICE_UNITS, (first + own_units) % SLICE_UNITS
+                    else:  # a pass stays within one slice
+                        number, units = first // SLICE_UNITS, first % SLICE_UNITS + own_units
+                    parts = find_panels(bank, records, slots, number, panel, MATRIX, PACKING)
+                    loads += ((first + own_units, live, load_units(parts[0], parts[1], units, live, FORMAT)),)
+                if SWEEP.eager:
+                    tl.debug_barrier()
+                for turn in tl.static_range(tl.constexpr(SWEEP.unroll)):
+                    units, live, loaded = loads[turn]
+                    inputs = load_inputs(inner + choices * MATRIX.depth, units, live, FORMAT.unit_depth)
+                    outputs += dot_loaded(inputs, loaded, grids, units, FORMAT)
+            parts = find_panels(bank, records, slots, 0, panel, MATRIX, PACKING)
+            outputs = _finish(outputs, parts, own_units, present, MATRIX, PACKING)
             if SHAPE.max_rank:
                 lora_slot, lows = tl.load(lora_slots + row), low + choices * 2 * SHAPE.max_rank
                 if lora_slot > 0:
                     entries = table + entry_at(lora_slot, tl.maximum(experts, 0), DOWN, SHAPE.experts)
-                    outputs += _delta(entries, lows, 0, panel, step_lines, present, SHAPE, SWEEP)
-            total += tl.sum((outputs * weight[:, None]).reshape(SWEEP.choices * SWEEP.lines, LANES), 0)
+                    outputs += _delta(entries, lows, 0, panel, own_units, present, SHAPE, SWEEP)
+            total += tl.sum((outputs * weight[:, None]).reshape(SWEEP.choices * SWEEP.units, LANES), 0)
     tl.store(targets, total)
 
 
@@ -179,10 +218,10 @@ def shrink_vectors(
         rank, scale, a, _ = load_entry(table + entry_at(lora_slot, expert, side + DOWN * MATRIX.is_down, SHAPE.experts))
         if (a != 0) & (panel * LANES < rank):
             row = inputs + (choice if MATRIX.is_down else choice // SHAPE.top_k) * MATRIX.depth
-            step_lines = tl.arange(0, LINES * QUAD) // QUAD
-            sums = _zeros(step_lines)
+            own_lines = tl.arange(0, LINES * LINE_THREADS) // LINE_THREADS
+            sums = _zeros(own_lines)
             for first in range(0, MATRIX.depth // 2, LINES):
-                lines = first + step_lines
+                lines = first + own_lines
                 sums += _multiply_factor(a + panel * LANES * MATRIX.depth * 2, row, lines, lines < MATRIX.depth // 2)
             lows = tl.sum(sums.reshape(LINES, LANES), 0) * scale.to(tl.int32).to(tl.float32, bitcast=True)
             targets = low + (choice * 2 + side) * SHAPE.max_rank + panel * LANES + tl.arange(0, LANES)
@@ -198,80 +237,71 @@ def _find_slots(ids, slot_of, row, ranks, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def _multiply(inputs, record, piece, panel, lines, live, MATRIX: tl.constexpr):
-    """Each word's codes times their inputs, summed and scaled: FP32 [quads, QUAD]."""
-    words = _load_lanes(record + piece.codes + panel * piece.panel_codes + lines * LANES, live, LANES)
-    sums = dot_words(words, inputs, tl.constexpr(MATRIX.format))
-    if MATRIX.scale_bytes:
-        scales = record + piece.scales + panel * piece.panel_scales
-        items = lines // (MATRIX.scale_depth * MATRIX.code_bits // 32) * MATRIX.scale_lanes
-        bits = _load_lanes(
-            scales.to(tl.pointer_type(unsigned(8 * MATRIX.scale_bytes))) + items, live, MATRIX.scale_lanes
-        )
-        sums *= decode_scales(bits.to(tl.uint32), tl.constexpr(MATRIX.scale_type)).to(tl.float32)
-    return sums
+def _sweep_panels(
+    row,
+    parts,
+    other_parts,
+    grids,
+    own_units,
+    MATRIX: tl.constexpr,
+    PACKING: tl.constexpr,
+    OTHER: tl.constexpr,
+    SWEEP: tl.constexpr,
+):
+    """Each thread's share of a panel's product with the row, and of another's with equal units, if there is one."""
+    FORMAT: tl.constexpr = PACKING.format
+    OTHER_FORMAT: tl.constexpr = None if OTHER is None else OTHER.format
+    UNITS: tl.constexpr = MATRIX.depth // FORMAT.unit_depth
+    sums, other_sums = _zeros(own_units), _zeros(own_units)
+    for start in range(0, SWEEP.end, SWEEP.unroll * SWEEP.units):
+        loads, other_loads = (), ()
+        for turn in tl.static_range(tl.constexpr(SWEEP.unroll)):
+            units = own_units + start + turn * SWEEP.units
+            live = units < UNITS if SWEEP.end > UNITS else own_units >= 0
+            loads += ((units, live, load_units(parts[0], parts[1], units, live, FORMAT)),)
+            if OTHER is not None:
+                other_loads += (load_units(other_parts[0], other_parts[1], units, live, OTHER_FORMAT),)
+        if SWEEP.eager:
+            tl.debug_barrier()
+        for turn in tl.static_range(tl.constexpr(SWEEP.unroll)):
+            units, live, loaded = loads[turn]
+            inputs = load_inputs(row, units, live, FORMAT.unit_depth)
+            sums += dot_loaded(inputs, loaded, grids, units, FORMAT)
+            if OTHER is not None:
+                other_sums += dot_loaded(inputs, other_loads[turn], grids, units, OTHER_FORMAT)
+    return sums, other_sums
 
 
 @triton.jit
-def _finish(sums, record, piece, panel, step_lines, live, MATRIX: tl.constexpr):
-    """Applies the factors to all quads' sums, and adds the biases to those of the first line."""
-    if MATRIX.factor_lanes:
-        factors = _load_lanes(record + piece.factors + panel * MATRIX.factor_lanes, live, MATRIX.factor_lanes)
-        sums *= factors.to(tl.float32, bitcast=True)
+def _finish(sums, parts, own_units, live, MATRIX: tl.constexpr, PACKING: tl.constexpr):
+    """Applies the factors to all threads' sums, and adds the biases to those of the first unit."""
+    _, _, factors, biases = parts
+    if PACKING.format.factor_lanes:
+        sums *= as_float(load_lanes(factors, live, PACKING.format.factor_lanes))
     if MATRIX.biased:
-        biases = _load_lanes(record + piece.biases + panel * LANES, live & (step_lines == 0), LANES)
-        sums += biases.to(tl.float32, bitcast=True)
+        sums += as_float(load_lanes(biases, live & (own_units == 0), LANES))
     return sums
 
 
 @triton.jit
-def _delta(entry, lows, side, panel, step_lines, live, SHAPE: tl.constexpr, SWEEP: tl.constexpr):
-    """Each quad's share of a panel of B times `low`. `entry` and `lows` are one for all quads, or one for each."""
+def _delta(entry, lows, side, panel, own_lines, live, SHAPE: tl.constexpr, SWEEP: tl.constexpr):
+    """Each thread's share of a panel of B times `low`. `entry` and `lows` are one for all threads, or one for each."""
     rank, _, a, b = load_entry(entry)
     lows += tl.where(a != 0, side * SHAPE.max_rank, 0)
-    sums = _zeros(step_lines)
-    for first in range(0, SHAPE.max_rank // 2, SWEEP.lines):
-        lines = first + step_lines
+    sums = _zeros(own_lines)
+    for first in range(0, SHAPE.max_rank // 2, SWEEP.units):
+        lines = first + own_lines
         sums += _multiply_factor(b + panel * LANES * rank * 2, lows, lines, live & (lines < rank // 2))
     return sums
 
 
 @triton.jit
 def _multiply_factor(address, row, lines, live):
-    """Does what `_multiply` does, for the panel of an adapter's factor that is at that address."""
+    """Does what `dot_units` does, for the panel of an adapter's factor that is at that address."""
     first = tl.multiple_of((address + lines * LANES * 4).to(tl.pointer_type(tl.uint32)), 16)
-    return dot_words(_load_lanes(first, live, LANES), _load_inputs(row, lines, live, 16), "bf16")
+    return dot_words(load_lanes(first, live, LANES), None, load_inputs(row, lines, live, 2), "bf16")
 
 
 @triton.jit
-def _load_inputs(row, lines, live, BITS: tl.constexpr):
-    """The inputs that meet the codes of each quad's words, as a tuple of FP32 [quads, 1]."""
-    pairs = row.to(tl.pointer_type(tl.uint32)) + lines * (16 // BITS)
-    return _columns(tl.load(pairs[:, None] + tl.arange(0, 16 // BITS)[None, :], live[:, None], 0))
-
-
-@triton.jit
-def _columns(pairs):
-    if pairs.shape[1] == 1:
-        columns = (pairs << 16).to(tl.float32, bitcast=True), (pairs & 0xFFFF0000).to(tl.float32, bitcast=True)
-    else:
-        first, second = pairs.reshape(pairs.shape[0], 2, pairs.shape[1] // 2).permute(0, 2, 1).split()
-        columns = _columns(first) + _columns(second)
-    return columns
-
-
-@triton.jit
-def _load_lanes(first, live, PANEL_LANES: tl.constexpr):
-    """Loads the items of each quad's outputs, from where a panel has one for each output, or one for all."""
-    quads = tl.arange(0, live.shape[0])
-    if PANEL_LANES == 1:
-        items = tl.load(first + tl.zeros_like(quads), live, 0)[:, None]
-    else:
-        lanes = (first + quads % QUAD * QUAD)[:, None] + tl.arange(0, QUAD)[None, :]
-        items = tl.load(lanes, live[:, None], 0, eviction_policy="evict_first")  # it is read only once
-    return items
-
-
-@triton.jit
-def _zeros(quads):
-    return tl.zeros((quads.shape[0], QUAD), tl.float32)
+def _zeros(threads):
+    return tl.zeros((threads.shape[0], THREAD_LANES), tl.float32)
