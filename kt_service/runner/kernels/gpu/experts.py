@@ -201,7 +201,8 @@ class Tiles:
         products = (gate_up, x, places.inner), ((kind.down, None), places.inner, places.outputs)
         experts = min(bank.memory.shape[0], self._shape.experts)
         for wave in places.waves:
-            order, size = (slot_of, places.starts, places.row_at, *wave, *adapters), wave[1] - wave[0]
+            order: tuple = slot_of, places.starts, places.row_at, *wave, *adapters
+            size = wave[1] - wave[0]
             for matrix, records, (packings, inputs, out) in zip(self._matrices, bank.records, products, strict=True):
                 if deltas:
                     tasks = (1 if matrix.is_down else 2) * RANK_SHARES

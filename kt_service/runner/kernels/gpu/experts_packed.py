@@ -107,7 +107,7 @@ def describe(layer: _engine.LayerLayout) -> Kind:
         gate=_packing(first.gate, last.gate),
         up=_packing(first.up, last.up),
         down=_packing(first.down, last.down, *down_starts),
-        gate_up=first.gate_up and last.gate_up and _packing(first.gate_up, last.gate_up),
+        gate_up=_packing(first.gate_up, last.gate_up) if first.gate_up and last.gate_up else None,
         record_words=first.record_bytes // 4,
         in_arena=(Records(*strides, 0, 0), Records(*strides, *down_starts)),
     )
