@@ -1,5 +1,6 @@
 """The routed experts of a checkpoint as it was published."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +11,17 @@ from kt_service.checkpoint.identity import Identity, Sample, shape_of
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.common.errors import StartError
 
+FindBlocks = Callable[[int, int], tuple[Block, Block, Block]]  # from a layer and an expert
+
 
 class PublishedExperts:
-    def __init__(self, family: Family, weights: dict[str, StoredWeight]) -> None:
+    def __init__(self, family: Family, weights: dict[str, StoredWeight], blocks: FindBlocks | None = None) -> None:
+        """`blocks` says where an expert is among the weights, if not where the family's own releases have it."""
         self.config = family.config
-        self._family, self._weights = family, weights
+        self._family, self._weights, self._blocks = family, weights, blocks or family.expert_blocks
         # Those of the whole checkpoint, not only the experts'.
         self.tensors = [tensor for weight in weights.values() for tensor in weight.tensors]
-        stored = [weights[name] for layer in self.config.moe_layers for name in family.expert_shapes(layer)]
+        stored = (weights[block.tensor] for layer in self.config.moe_layers for block in self._blocks(layer, 0))
         self.rounded_from = sorted({weight.codes.dtype for weight in stored} & {"F16", "F32"})
         self.encoding = ExpertEncoding(tuple(map(self._encodings_of, self.config.moe_layers)))
 
@@ -25,23 +29,25 @@ class PublishedExperts:
         """`layer` is one of `config.moe_layers`. Reads may come from several threads."""
         if layer not in self.config.moe_layers or not 0 <= expert < self.config.num_experts:
             raise IndexError(f"the model has no expert {expert} in layer {layer}")
-        return Expert(*map(self._read_block, self._family.expert_blocks(layer, expert)))
+        return Expert(*map(self._read_block, self._blocks(layer, expert)))
 
     def origin(self, layer: int, expert: int) -> str:
         """Where an expert is stored, for error messages."""
-        tensors = (self._weights[block.tensor].codes for block in self._family.expert_blocks(layer, expert))
+        tensors = (self._weights[block.tensor].codes for block in self._blocks(layer, expert))
         return " or ".join(dict.fromkeys(map(str, tensors)))
 
     def identity(self) -> Identity:
         layers, weights = self.config.moe_layers, self._weights
-        downs = [self._family.expert_blocks(layer, layer % self.config.num_experts)[2] for layer in layers]
+        # Where the releases have a layer's experts in one matrix, its corner is the first one's, transposed.
+        flat = self._family.flat_experts
+        downs = [self._blocks(layer, 0 if flat else layer % self.config.num_experts)[2] for layer in layers]
         routers = Sample.of([(weights[self._family.router_tensor(layer)], 0) for layer in layers])
-        experts = Sample.of([(weights[down.tensor], down.place) for down in downs])
+        experts = Sample.of([(weights[down.tensor], down.place) for down in downs], flat and not downs[0].transposed)
         return Identity(shape_of(self.config), {"routers": routers, "experts": experts})
 
     def _encodings_of(self, layer: int) -> tuple[Encoding, ...]:
         encodings = []
-        for blocks in zip(*(self._family.expert_blocks(layer, e) for e in range(self.config.num_experts)), strict=True):
+        for blocks in zip(*(self._blocks(layer, e) for e in range(self.config.num_experts)), strict=True):
             first, *others = (self._weights[block.tensor] for block in blocks)
             if other := next((weight for weight in others if weight.encoding != first.encoding), None):
                 raise StartError(

@@ -4,10 +4,10 @@ import math
 import mmap
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
+from kt_service.checkpoint.formats import GGUF_TYPES
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import DTYPES, PIECE_BYTES, StoredTensor
 from kt_service.common.errors import StartError
@@ -30,9 +30,9 @@ class Spool:
         self.path, self._end = shared_path(self._file), 0
         self._tensors: dict[int, StoredTensor] = {}  # by their starts
 
-    def reserve(self, name: str, dtype: str, shape: tuple[int, ...]) -> StoredTensor:
-        """It takes memory only once it is written."""
-        start, size = self._end, math.prod(shape) * DTYPES[dtype].itemsize
+    def reserve(self, name: str, dtype: str, shape: tuple[int, ...], size: int = 0) -> StoredTensor:
+        """It takes memory only once it is written. A type of GGUF's needs its `size`."""
+        start, size = self._end, size or math.prod(shape) * DTYPES[dtype].itemsize
         self._end += -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         os.ftruncate(self._file, self._end)
         self._tensors[start] = SpooledTensor(name, self.path, dtype, shape, start, start + size)
@@ -42,19 +42,17 @@ class Spool:
         return np.frombuffer(self._map(tensor), np.uint8)
 
     def copy(self, weight: StoredWeight) -> StoredWeight:
-        stored = {part: tensor for part in ("codes", "scales", "factors") if (tensor := getattr(weight, part))}
-        copies: dict = {part: self.reserve(tensor.name, tensor.dtype, tensor.shape) for part, tensor in stored.items()}
-        for part, tensor in stored.items():
-            target = self._map(copies[part])
-            for piece in tensor.pieces(0, tensor.size):
-                target.write(piece)
-        return replace(weight, **copies)
+        return weight.moved(self._copy)
 
     def require_finite(self, tensor: StoredTensor) -> None:
         if bits := NOT_FINITE.get(tensor.dtype):
             values = self.bytes_of(tensor).view(f"u{DTYPES[tensor.dtype].itemsize}")
             if any((values[at : at + PIECE_BYTES] & bits).max() == bits for at in range(0, len(values), PIECE_BYTES)):
                 raise StartError(f"{tensor} holds a NaN or an infinity; check whether the training has diverged")
+        elif block := GGUF_TYPES.get(tensor.dtype.lower()):
+            halves = self.bytes_of(tensor).reshape(-1, block.bytes)[:, block.first_half :][:, : 2 * block.halves]
+            if not np.isfinite(halves.view(np.float16)).all():
+                raise StartError(f"{tensor} holds a NaN or an infinite scale; quantise the model again")
 
     def keep_only(self, tensors: Iterable[StoredTensor]) -> None:
         """Frees every tensor but these."""
@@ -67,6 +65,12 @@ class Spool:
 
     def close(self) -> None:
         os.close(self._file)
+
+    def _copy(self, tensor: StoredTensor) -> StoredTensor:
+        target = self._map(copy := self.reserve(tensor.name, tensor.dtype, tensor.shape, tensor.size))
+        for piece in tensor.pieces(0, tensor.size):
+            target.write(piece)
+        return copy
 
     def _map(self, tensor: StoredTensor) -> mmap.mmap:
         return mmap.mmap(self._file, tensor.size, offset=tensor.start)

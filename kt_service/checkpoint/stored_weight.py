@@ -1,7 +1,8 @@
 """One weight of a model as the tensors that hold it, read into the engine's form with no code changed."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,6 +30,11 @@ class StoredWeight:
     @property
     def tensors(self) -> list[StoredTensor]:
         return [tensor for tensor in (self.codes, self.scales, self.factors) if tensor]
+
+    def moved(self, move: Callable[[StoredTensor], StoredTensor]) -> Self:
+        """The same weight, with each tensor replaced by a copy."""
+        held: dict[str, Any] = {name: move(it) for name, it in vars(self).items() if isinstance(it, StoredTensor)}
+        return replace(self, **held)
 
     def to_message(self) -> list[Any]:
         """Gives the weight's description as plain values, for another process."""

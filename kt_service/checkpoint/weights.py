@@ -6,18 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from kt_service.checkpoint.config import ModelConfig
+from kt_service.checkpoint.config import ModelConfig, shown
 from kt_service.checkpoint.converted import DENSE_FILE, ConvertedExperts, is_converted
 from kt_service.checkpoint.families import FAMILIES, read_config
 from kt_service.checkpoint.families.family import Family, Shapes
 from kt_service.checkpoint.formats import Matrix
+from kt_service.checkpoint.gguf.header import read_gguf
+from kt_service.checkpoint.gguf.parts import is_gguf
+from kt_service.checkpoint.gguf.tensors import EMBEDDING, GgufTensors
 from kt_service.checkpoint.identity import fingerprint
 from kt_service.checkpoint.layouts import match_weights
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.random_weights import RandomWeight, random_weights
 from kt_service.checkpoint.release import Release, read_release
 from kt_service.checkpoint.stored_weight import StoredWeight
-from kt_service.checkpoint.tensor_files import files_stamp, read_headers, weight_files
+from kt_service.checkpoint.tensor_files import files_stamp, is_file_of, read_headers, weight_files
 from kt_service.common.errors import StartError
 
 
@@ -49,11 +52,11 @@ class Checkpoint:
     def require_unchanged(self, names: Iterable[str]) -> None:
         """Call it before a read that comes after the start. Weights that an update has brought need no folder."""
         for name in names:
-            if isinstance(weight := self.weights[name], StoredWeight) and weight.codes.path.is_relative_to(self.folder):
+            if isinstance(weight := self.weights[name], StoredWeight) and is_file_of(self.folder, weight.codes.path):
                 if files_stamp(self.folder) == self.stamp:
                     return
                 raise StartError(
-                    f"this needs {name} from {self.folder.resolve()}, whose files have changed since the start; "
+                    f"this needs {name} from {shown(self.folder).resolve()}, whose files have changed since the start; "
                     "update from disk first"
                 )
 
@@ -84,12 +87,18 @@ def stored_checkpoint(config: ModelConfig, folder: Path) -> Checkpoint:
 
 
 def open_stored(folder: Path, config: ModelConfig | None = None) -> StoredModel:
-    """A published or a converted folder, from its headers."""
+    """A GGUF, a published folder or a converted one, from its headers."""
     config = config or read_config(folder)
+    if is_gguf(folder):
+        family, gguf = _family_of(config, ()), read_gguf(folder)
+        found = GgufTensors(gguf.name, family, gguf.tensors)
+        return StoredModel(family, in_file := found.dense(), found.experts(in_file))
     if is_converted(folder):
         experts = ConvertedExperts(folder, config)
         tensors, _ = experts.manifest.open_file(folder / DENSE_FILE)
         family = _family_of(config, tensors)
+        if EMBEDDING in tensors:  # copied from a GGUF as they were
+            return StoredModel(family, GgufTensors(folder, family, tensors).dense(), experts)
         return StoredModel(family, match_weights(folder, tensors, family.dense_shapes(), family.skips, set()), experts)
 
     tensors = read_headers(weight_files(folder))

@@ -133,6 +133,7 @@ RENAMES = [  # applied in turn
     (r"ffn_(output_linear\.weight|experts\.down_proj)$", "ffn_down_exps.weight"),
     (r"ffn_experts\.(\w+)_proj_bias", r"ffn_\1_exps.bias"),
 ]
+TYPES_OF_32 = ("Q8_0", "Q4_0", "Q5_1", "BF16", "Q4_1", "MXFP4", "Q5_0")
 KEPT_IN_F32 = re.compile(r"\.bias$|gate_inp|conv1d|_ape|hc_")
 # The gguf package cannot quantise to these, so they get random blocks. Each FP16 field has its offset and its size.
 FP16_FIELDS = {
@@ -164,6 +165,11 @@ class Conversion:
         writer.write_tensors_to_file()
         writer.close()
         return writer.format_shard_names(path)[0]
+
+
+def mixed(name: str, turns=TYPES_OF_32) -> str:
+    """Types differ between layers and between projections, but not among a layer's experts."""
+    return turns[sum(map(ord, "".join(name.split(".")[:3]))) % len(turns)]
 
 
 def write_gguf_model(root: Path, name: str, types: Types = "Q8_0", wide: bool = False, **changes) -> tuple[Path, Path]:

@@ -12,8 +12,8 @@ from kt_service.checkpoint.adapter.folder import AdapterFolder, GilSharer, read_
 from kt_service.checkpoint.adapter.options import MERGE
 from kt_service.checkpoint.adapter.pairs import StoredPair, shape_of
 from kt_service.checkpoint.families.family import Family
-from kt_service.checkpoint.formats import FP8_BLOCK
-from kt_service.checkpoint.identity import TOLERANCE
+from kt_service.checkpoint.formats import BLOCK_FORMATS, FP8_BLOCK
+from kt_service.checkpoint.identity import tolerance_of
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import StoredTensor
 from kt_service.checkpoint.weights import Checkpoint
@@ -22,6 +22,7 @@ from kt_service.common.errors import RequestError, StartError
 LONGEST_MESSAGE = 2000
 BF16_ROUNDING = 2.0**-8
 FP16_SPACING = 2.0**-24  # of its smallest values
+LARGEST_MULTIPLE = 2**12  # of a block's FP16 scale, in Q6_K. An unused token's row is too small for such a scale
 
 
 class StoredAdapter(Adapter):
@@ -120,12 +121,13 @@ def check_copy(copy: StoredTensor, table: str, checkpoint: Checkpoint, saved_by:
     if not isinstance(base := checkpoint.weights[name], StoredWeight):  # random weights stand for any
         return
     checkpoint.require_unchanged([name])
+    spacing = FP16_SPACING * (LARGEST_MULTIPLE if base.format in BLOCK_FORMATS else 1)
     for first in range(0, copy.shape[0], FP8_BLOCK):
         rows = range(first, min(first + FP8_BLOCK, copy.shape[0]))
         ours = base.read_rows_bf16(0, slice(rows.start, rows.stop)).astype(np.float32)
-        bounds = (TOLERANCE[base.encoding.format] + BF16_ROUNDING) * _lengths(ours)
+        bounds = (tolerance_of(base) + BF16_ROUNDING) * _lengths(ours)
         # Row by row, since training may have changed only a few tokens.
-        differs = _lengths(read_floats(copy, rows) - ours) > bounds + FP16_SPACING * config.hidden_size**0.5
+        differs = _lengths(read_floats(copy, rows) - ours) > bounds + spacing * config.hidden_size**0.5
         if differs.any():
             cause = f"{saved_by} is not supported" if saved_by else "it was trained too, or is another model's"
             raise StartError(

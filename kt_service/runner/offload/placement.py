@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -75,7 +76,9 @@ class Profile:
         config = checkpoint.config
         router = checkpoint.read(checkpoint.family.router_tensor(config.moe_layers[-1]))
         cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        return cls(cache / "kt-service" / "routing" / f"{config.model_type}-{xxh3_64_hexdigest(router.tobytes())}.json")
+        folder, ending = cache / "kt-service" / "routing", f"-{xxh3_64_hexdigest(router.tobytes())}.json"
+        # A GGUF may give the same model another type's name.
+        return cls(folder / min(glob(f"*{ending}", root_dir=folder), default=config.model_type + ending))
 
     def load(self, shape: tuple[int, int]) -> np.ndarray | None:
         try:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from kt_service.checkpoint.formats import BF16, exact_values
+from kt_service.checkpoint.gguf.weights import GgufWeight, SplitWeight
 from kt_service.checkpoint.layouts import ID_TABLES
 from kt_service.checkpoint.random_weights import RandomWeight
 from kt_service.checkpoint.spool import Spool
@@ -58,6 +59,8 @@ class DenseWeights:
             return weight.read_exact()[:count]
         if weight.encoding != BF16:
             return exact_values(weight.read(0, slice(count)))
+        if isinstance(weight, GgufWeight | SplitWeight):
+            return weight.read_exact()[:count]
         return weight.codes.read(0, count * math.prod(weight.shape[1:])).reshape(count, *weight.shape[1:])
 
     def _layer_of(self, name: str) -> int | None:

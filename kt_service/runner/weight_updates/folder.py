@@ -4,6 +4,7 @@ from dataclasses import fields
 
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.hub import find_model
+from kt_service.checkpoint.identity import differ
 from kt_service.checkpoint.tensor_files import files_stamp
 from kt_service.checkpoint.weights import open_stored, published_fingerprint
 from kt_service.common.errors import StartError
@@ -20,7 +21,7 @@ class NewCheckpoint:
         self._stamp = files_stamp(self.path)
         model = open_stored(self.path)
         for key in (key.name for key in fields(served.config) if key.name not in FREE_SETTINGS):
-            if (new := getattr(model.family.config, key)) != (old := getattr(served.config, key)):
+            if differ(key, new := getattr(model.family.config, key), old := getattr(served.config, key)):
                 raise StartError(
                     f"{model_path} is another model: its {key} is {new}, not {old}; restart the server to serve it"
                 )

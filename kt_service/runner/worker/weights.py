@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kt_service import _engine
+from kt_service.checkpoint.gguf.weights import weight_from_message
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.common.errors import StartError
 from kt_service.common.records import GroupAddress
@@ -44,7 +45,7 @@ class RankWeights:
 
     def rewrite(self, layer: int | None, weights: dict[str, StoredWeight]) -> None:
         """Replaces some weights of a layer, or with None, of the embedding and the head."""
-        described = {name: weight.to_message() for name, weight in weights.items()}
+        described = {name: (type(weight).__name__, weight.to_message()) for name, weight in weights.items()}
         self._ranks.tell("rewrite", layer, described)
         if problems := self._rewrite(layer, described):
             raise StartError(f"{next(iter(weights))} could not be replaced ({problems[0]}); check its format")
@@ -75,7 +76,7 @@ class RankWeights:
         del self._loader, self._model
 
     def _rewrite(self, layer: int | None, described: dict[str, Any]) -> list[str]:
-        self.checkpoint.weights.update({name: StoredWeight.from_message(one) for name, one in described.items()})
+        self.checkpoint.weights.update({name: weight_from_message(*one) for name, one in described.items()})
         problem = None
         try:
             with torch.inference_mode(), self._stream.current():

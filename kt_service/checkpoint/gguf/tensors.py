@@ -1,0 +1,143 @@
+"""Finds each of a family's weights among a GGUF's tensors. Every tensor is used, skipped by a rule, or an error."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from kt_service.checkpoint.families.deepseek_v2 import MLAConfig
+from kt_service.checkpoint.families.family import Block, Family
+from kt_service.checkpoint.formats import BF16, Encoding
+from kt_service.checkpoint.gguf.families import ARCHITECTURE_OF_TYPE
+from kt_service.checkpoint.gguf.families.architecture import MLP_PARTS
+from kt_service.checkpoint.gguf.families.metadata import CONVERT_AGAIN
+from kt_service.checkpoint.gguf.header import TYPES
+from kt_service.checkpoint.gguf.weights import UNCHANGED, Changes, GgufWeight, SplitWeight
+from kt_service.checkpoint.layouts import FLOATS, ID_TABLES, WRONG_CONFIG, Shape
+from kt_service.checkpoint.published import PublishedExperts
+from kt_service.checkpoint.stored_weight import StoredWeight
+from kt_service.checkpoint.tensor_files import Tensors, some
+from kt_service.common.errors import StartError
+
+EMBEDDING = "token_embd.weight"
+OTHER_SPELLINGS = {"layer_output_norm": "post_ffw_norm"}
+FUSED_QKV = ("attn_q", "attn_k", "attn_v")
+UNREAD = re.compile(
+    r".*\.input_scale"  # activations are never quantised with a fixed scale
+    r"|.*\.exp_probs_b_vl\.bias"  # it routes an image's tokens
+    r"|.*\.attn_[kv]_b\.weight"  # halves of attn_kv_b, where the file has that too
+)
+
+
+class GgufTensors:
+    def __init__(self, path: Path, family: Family, tensors: Tensors) -> None:
+        """`path` names the model in errors."""
+        self._path, self._family, self._tensors = path, family, tensors
+        if family.config.model_type not in ARCHITECTURE_OF_TYPE:
+            raise StartError(
+                f"{path} holds a GGUF's tensors, which no {family.config.model_type} model has; {WRONG_CONFIG}"
+            )
+        self._architecture = ARCHITECTURE_OF_TYPE[family.config.model_type](family)
+        self._top_names, self._layer_names = self._architecture.top_names(), self._architecture.layer_names()
+        self._shapes = family.dense_shapes()
+
+    def dense(self) -> dict[str, StoredWeight]:
+        """By the family's names, and in their order."""
+        return {name: self._dense(name, shape) for name, shape in self._shapes.items()}
+
+    def experts(self, dense: dict[str, StoredWeight]) -> PublishedExperts:
+        """Also checks that the file holds nothing but these and the dense weights."""
+        config = self._family.config
+        weights = dict(dense)
+        for layer in config.moe_layers:
+            weights |= self._expert_weights(layer)
+        used = {tensor.name for weight in weights.values() for tensor in weight.tensors}
+        mtp_layers = tuple(f"blk.{config.num_layers + extra}." for extra in range(config.mtp_layers))
+        skipped = (name for name in self._tensors if name.startswith(mtp_layers) or UNREAD.fullmatch(name))
+        if unknown := sorted(self._tensors.keys() - used - set(skipped)):
+            raise StartError(
+                f"{self._path} holds {some(unknown)}, which {config.model_type} models do not have; "
+                "this variant of the architecture is not supported, so use another model"
+            )
+        return PublishedExperts(self._family, weights, self._blocks)
+
+    def _dense(self, name: str, shape: Shape) -> StoredWeight:
+        prefix, inner, names = "", name, self._top_names
+        if name.startswith(f"{self._family.layers}."):
+            layer, _, inner = name.removeprefix(f"{self._family.layers}.").partition(".")
+            prefix, names = f"blk.{layer}.", self._layer_names
+        module, _, end = inner.rpartition(".")
+        stored = names[inner] if inner in names else f"{names[module]}.{'bias' if end == 'bias' else 'weight'}"
+        stem, dot, end = stored.partition(".")
+        changes = self._architecture.changes(stem)
+
+        if prefix + stored not in self._tensors:
+            if stem == "attn_kv_b":
+                return self._split(prefix, shape)
+            if stem in FUSED_QKV and f"{prefix}attn_qkv.{end}" in self._tensors:
+                own = FUSED_QKV.index(stem)
+                heights = [self._shapes[name.replace(f".{'qkv'[own]}_proj.", f".{p}_proj.")][0] for p in "qkv"]
+                changes = changes._replace(first_row=sum(heights[:own]))
+                return replace(
+                    self._weight(f"{prefix}attn_qkv.{end}", (sum(heights), *shape[1:]), changes), shape=shape
+                )
+            stored = OTHER_SPELLINGS.get(stem, stem) + dot + end
+        return self._weight(prefix + stored, shape, changes, holds_ids=name.endswith(ID_TABLES))
+
+    def _split(self, prefix: str, shape: Shape) -> SplitWeight:
+        config = self._family.config
+        assert isinstance(config, MLAConfig)
+        heads, rank = config.num_heads, config.latent_rank
+        keys = self._weight(f"{prefix}attn_k_b.weight", (heads * rank, config.head_dim - config.rope.dims))
+        return SplitWeight.of(shape, keys, self._weight(f"{prefix}attn_v_b.weight", (heads * config.value_dim, rank)))
+
+    def _expert_weights(self, layer: int) -> dict[str, StoredWeight]:
+        config = self._family.config
+        width, hidden, experts = config.expert_width, config.hidden_size, config.num_experts
+        gate, up, down = self._blocks(layer, 0)
+        stack = (experts,) if "_exps." in down.tensor else ()
+        gate_up = (2 * width if gate.tensor == up.tensor else width, hidden)
+        weights: dict[str, StoredWeight] = {}
+        for expert in range(1 if stack else experts):
+            for block, shape in zip(self._blocks(layer, expert), (gate_up, gate_up, (hidden, width)), strict=True):
+                weights[block.tensor] = self._weight(block.tensor, (*stack, *shape))
+                if block.bias:
+                    weights[block.bias] = self._weight(block.bias, (*stack, shape[0]))
+        return weights
+
+    def _blocks(self, layer: int, expert: int) -> tuple[Block, Block, Block]:
+        config, whole = self._family.config, slice(None)
+        gate, up, down = (f"blk.{layer}.{part}" for part in MLP_PARTS)
+        if f"{down}.0.weight" in self._tensors:  # Mixtral's first files have a tensor for each expert
+            return Block(f"{gate}.{expert}.weight"), Block(f"{up}.{expert}.weight"), Block(f"{down}.{expert}.weight")
+
+        def block(part: str, rows: slice = whole) -> Block:
+            return Block(f"{part}_exps.weight", expert, rows, f"{part}_exps.bias" if config.expert_bias else None)
+
+        if f"{gate}_up_exps.weight" in self._tensors:
+            width = config.expert_width
+            return block(f"{gate}_up", slice(width)), block(f"{gate}_up", slice(width, None)), block(down)
+        return block(gate), block(up), block(down)
+
+    def _weight(self, name: str, shape: Shape, changes: Changes = UNCHANGED, holds_ids: bool = False) -> GgufWeight:
+        if not (tensor := self._tensors.get(name)):
+            raise StartError(f"{self._path} lacks {name}; {CONVERT_AGAIN}")
+        # The conversion drops axes of size 1, and may keep heads or groups as an axis of their own.
+        if tensor.shape[-1] != shape[-1] or math.prod(tensor.shape) != math.prod(shape):
+            expected = f"the file's metadata says {list(shape)}"
+            raise StartError(f"{tensor} has shape {list(tensor.shape)} where {expected}; {CONVERT_AGAIN}")
+        is_matrix = name.endswith(".weight") and len(shape) > 1 and "conv1d" not in name
+        is_plain = tensor.dtype in FLOATS or tensor.dtype in ("I32", "I64")
+        if holds_ids != (tensor.dtype in ("I32", "I64")) or not (is_plain or (is_matrix and tensor.dtype in TYPES)):
+            raise StartError(f"{tensor} cannot be of type {tensor.dtype}; {CONVERT_AGAIN}")
+
+        encoding = BF16 if is_plain else Encoding(tensor.dtype.lower())
+        if changes.columns and not is_plain and changes.columns.run % max(encoding.scale_depth, 32):
+            raise StartError(
+                f"{tensor} is {tensor.dtype}, whose blocks span heads of {changes.columns.run} columns; "
+                "use a file that has it as Q8_0 or BF16"
+            )
+        factors = self._tensors.get(f"{name.removesuffix('.weight')}.scale") if tensor.dtype == "NVFP4" else None
+        if factors and (factors.dtype not in FLOATS or math.prod(factors.shape) not in (1, math.prod(shape[:-2]))):
+            raise StartError(f"{factors} must hold one number for each matrix of {name}; {CONVERT_AGAIN}")
+        return GgufWeight(shape, encoding, tensor, factors=factors, changes=changes)
