@@ -4,6 +4,7 @@ Each format gives unsigned bytes, scales and offsets, and a weight is its byte t
 elementwise on tensors of uint32: `words` are a step's, `record` the parts of its scale record, and `step` its place in
 its group.
 """
+# mypy: disable-error-code="assignment, var-annotated"
 
 import triton
 import triton.language as tl
@@ -19,14 +20,14 @@ def dot_step(words, record, step, grids, inputs, NAME: tl.constexpr):
     """Multiplies a step's weights by `inputs`, a tuple of 32 FP32 tensors below 2^60. No weight is rounded."""
     quads, scales, offsets = unpack_step(words, record, step, grids, NAME)
     SPAN: tl.constexpr = STEP // len(scales)
+    sums = tl.zeros(words[0].shape, tl.float32)
     for run in tl.static_range(len(scales)):
         products, total = tl.zeros(words[0].shape, tl.float32), inputs[run * SPAN]
         for k in tl.static_range(run * SPAN, (run + 1) * SPAN):
             products = tl.fma(_tiny_byte(quads, k, NAME), inputs[k] * 2.0**64, products)
             if k > run * SPAN:
                 total += inputs[k]
-        sums = tl.fma(offsets[run], -total, sums) if run else offsets[run] * -total  # noqa: F821
-        sums = tl.fma(products, scales[run] * 2.0**85, sums)
+        sums = tl.fma(products, scales[run] * 2.0**85, tl.fma(offsets[run], -total, sums))
     return sums
 
 

@@ -2,6 +2,7 @@
 
 What depends on a layer's other matrices is told at run time, so a kernel serves all layers that share its own formats.
 """
+# mypy: disable-error-code="assignment, var-annotated"
 
 from typing import NamedTuple
 

@@ -2,6 +2,7 @@
 
 They have only to read the weights at the memory's rate. A thread reads a unit of four outputs at a time.
 """
+# mypy: disable-error-code="assignment, var-annotated"
 
 import math
 from functools import cache

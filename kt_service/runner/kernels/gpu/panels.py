@@ -3,6 +3,7 @@
 Routed experts and dense matrices are both read through this file, so none of their kernels names a format. `codes` and
 `scales` point to where a panel's codes and scale records begin, as uint32.
 """
+# mypy: disable-error-code="assignment, var-annotated"
 
 from typing import NamedTuple
 
