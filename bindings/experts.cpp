@@ -98,7 +98,7 @@ void bind_experts(py::module_& module) {
         return py::dict("calls"_a = counters.calls.load(), "rows"_a = counters.rows.load(),
                         "adapted_rows"_a = counters.adapted_rows.load(), "vector_jobs"_a = counters.vector_jobs.load(),
                         "tile_jobs"_a = counters.tile_jobs.load(), "expert_reads"_a = counters.expert_reads.load(),
-                        "nanoseconds"_a = counters.nanoseconds.load());
+                        "bytes_read"_a = counters.bytes_read.load(), "nanoseconds"_a = counters.nanoseconds.load());
       });
 }
 

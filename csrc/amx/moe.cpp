@@ -82,6 +82,7 @@ void Engine::run(const Batch& batch) {
   int experts = 0, previous = -1;
   for (const Job& job : routing_.jobs) experts += std::exchange(previous, job.expert) != job.expert;
   counters_.expert_reads += experts;
+  counters_.bytes_read += experts * arena_.layout().layer(batch.layer).expert_bytes;
   counters_.nanoseconds += std::chrono::nanoseconds(Clock::now() - start).count();
 }
 

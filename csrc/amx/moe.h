@@ -33,7 +33,7 @@ class Engine {
  public:
   struct Counters {
     std::atomic<uint64_t> calls{0}, rows{0}, adapted_rows{0}, vector_jobs{0}, tile_jobs{0}, expert_reads{0},
-        nanoseconds{0};
+        bytes_read{0}, nanoseconds{0};
   };
 
   Engine(const Arena& arena, const Activation& activation, const KernelSet& kernels, const CpuLists& cpus,

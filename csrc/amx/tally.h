@@ -10,7 +10,7 @@ namespace kt {
 class Tally {
  public:
   // After these words come [layers, experts]: the rows that chose each expert. runner/worker/meter.py reads them.
-  enum Word { kCalls, kNanoseconds, kExpertReads, kFirstExpert };
+  enum Word { kCalls, kNanoseconds, kBytesRead, kFirstExpert };
 
   explicit Tally(const Engine& engine) : engine_(engine) {}
 
@@ -18,11 +18,11 @@ class Tally {
 
   // Follows each call that the engine has accepted.
   void add(uint64_t* words, int layer) {
-    const uint64_t nanoseconds = engine_.counters().nanoseconds, expert_reads = engine_.counters().expert_reads;
+    const uint64_t nanoseconds = engine_.counters().nanoseconds, bytes_read = engine_.counters().bytes_read;
     raise(words[kCalls], 1);
     raise(words[kNanoseconds], nanoseconds - nanoseconds_);
-    raise(words[kExpertReads], expert_reads - expert_reads_);
-    nanoseconds_ = nanoseconds, expert_reads_ = expert_reads;
+    raise(words[kBytesRead], bytes_read - bytes_read_);
+    nanoseconds_ = nanoseconds, bytes_read_ = bytes_read;
     uint64_t* const choices = words + kFirstExpert + layer * engine_.shape().experts;
     for (const int id : engine_.last_ids())
       if (id >= 0) raise(choices[id], 1);
@@ -35,7 +35,7 @@ class Tally {
   }
 
   const Engine& engine_;
-  uint64_t nanoseconds_ = engine_.counters().nanoseconds, expert_reads_ = engine_.counters().expert_reads;
+  uint64_t nanoseconds_ = engine_.counters().nanoseconds, bytes_read_ = engine_.counters().bytes_read;
 };
 
 }  // namespace kt
