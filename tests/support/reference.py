@@ -31,6 +31,9 @@ ENCODINGS = [Encoding(name) for name in ("bf16", "fp8", "fp8_block", "int8", "mx
 OTHER_INT4 = [Encoding("int4", 64, "float16"), Encoding("int4", 128, "float32")]
 UINT4 = [Encoding("uint4", 128, "float16"), Encoding("uint4", 32), Encoding("uint4", 64, "float32")]
 BLOCK_ENCODINGS = [Encoding(name) for name in BLOCK_FORMATS]
+# An input rounded to a byte errs by the largest of its 32, over 127 * sqrt(12). That is 0.0054 of normal inputs, and
+# 0.009 of SwiGLU's outputs. Through gate (whose errors grow by 1.25), up and down, an expert then errs by 0.013.
+BLOCK_BOUND = 0.018
 PARTS = ("gate", "up", "down")
 
 

@@ -33,6 +33,13 @@ KT_INLINE U8 lookup_bytes(U8 first, U8 second, U8 index) {
 KT_INLINE U16 subtract_to_zero(U16 a, U16 b) { return U16(_mm512_subs_epu16(__m512i(a), __m512i(b))); }
 // The bits of `set` under the mask, and those of `clear` elsewhere.
 KT_INLINE U32 select(uint32_t mask, U32 set, U32 clear) { return clear ^ ((set ^ clear) & mask); }
+// Each lane of `into`, with its byte kTo replaced by that lane's byte `from` of `bytes`.
+template <int kTo>
+KT_INLINE U32 insert_byte(U32 into, U8 bytes, int from) {
+  if (from == kTo) return select(0xffu << 8 * kTo, U32(bytes), into);
+  const U8 index = generate<U8>([&](int i) { return i % 16 / 4 * 4 + from; });
+  return U32(_mm512_mask_shuffle_epi8(__m512i(into), 0x1111111111111111ull << kTo, __m512i(bytes), __m512i(index)));
+}
 // Each lane gets the high word of `low` below the high word of `high`.
 KT_INLINE U32 join_high_words(U32 low, U32 high) {
   const U8 index = generate<U8>([](int i) { return (i + 2) % 16; });

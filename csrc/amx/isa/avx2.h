@@ -29,6 +29,11 @@ KT_INLINE U32 dot_bytes(U32 sums, U8 a, U32 b) {
 KT_INLINE I32 join_byte_sums(U32 low, U32 high) {
   return dot_i16(I32(_mm256_madd_epi16(__m256i(low), __m256i(U16{} + 1))), high, U32(U16{} + 256));
 }
+// Weights that take a byte's whole range stay signed, and lend their signs to the inputs.
+constexpr int kSignedZero = 0;
+KT_INLINE U32 dot_wide_bytes(U32 sums, U8 a, U32 b) {
+  return dot_bytes(sums, U8(_mm256_abs_epi8(__m256i(a))), U32(_mm256_sign_epi8(__m256i(b), __m256i(a))));
+}
 KT_INLINE U8 shuffle_bytes(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
 KT_INLINE U32 permute_lanes(U32 table, U32 index) {
   return U32(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(index)));
@@ -39,6 +44,11 @@ KT_INLINE F32 widen_halves(const void* from) { return _mm256_cvtph_ps(load<__m12
 // Every lane must be below 65536.
 KT_INLINE void store_words(void* to, U32 lanes) {
   store(to, _mm_packus_epi32(_mm256_castsi256_si128(__m256i(lanes)), _mm256_extracti128_si256(__m256i(lanes), 1)));
+}
+KT_INLINE F32 low_fp16(U32 lanes) {
+  uint16_t halves[kLanes];
+  store_words(halves, lanes & 0xffff);
+  return widen_halves(halves);
 }
 KT_INLINE void store_past_cache(float* to, F32 lanes) { _mm256_stream_ps(to, lanes); }
 KT_INLINE void finish_stores() { _mm_sfence(); }

@@ -32,6 +32,9 @@ KT_INLINE U32 dot_bytes(U32 sums, U8 a, U32 b) {
 }
 // Gives low + 256 * high.
 KT_INLINE I32 join_byte_sums(U32 low, U32 high) { return I32(low + (high << 8)); }
+// Weights that take a byte's whole range are made unsigned by adding this.
+constexpr int kSignedZero = 128;
+KT_INLINE U32 dot_wide_bytes(U32 sums, U8 a, U32 b) { return dot_bytes(sums, a, b); }
 KT_INLINE U8 shuffle_bytes(U8 table, U8 index) { return U8(_mm512_shuffle_epi8(__m512i(table), __m512i(index))); }
 KT_INLINE U16 permute_words(U16 table, U16 index) {
   return U16(_mm512_permutexvar_epi16(__m512i(index), __m512i(table)));
@@ -43,6 +46,7 @@ KT_INLINE U32 widen_bytes(const void* from) { return U32(_mm512_cvtepu8_epi32(lo
 KT_INLINE U32 widen_words(const void* from) { return U32(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
 KT_INLINE F32 widen_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 KT_INLINE void store_words(void* to, U32 lanes) { store(to, _mm512_cvtepi32_epi16(__m512i(lanes))); }
+KT_INLINE F32 low_fp16(U32 lanes) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(lanes))); }
 KT_INLINE void store_past_cache(float* to, F32 lanes) { _mm512_stream_ps(to, lanes); }
 KT_INLINE void finish_stores() { _mm_sfence(); }
 

@@ -79,6 +79,7 @@ struct PanelSweep {
 
 void shrink_on_tiles(const Shrink& shrink, Workspace& workspace) {
   const TileScope tiles;
+  workspace.rounded_key = 0;
   const int all_steps = shrink.depth / kStepDepth;
   const int span_steps = sizeof workspace.inputs / (ceil_div(shrink.row_count, kTileRows) * kTileBytes);
   for (int span = 0; span < all_steps; span += span_steps) {

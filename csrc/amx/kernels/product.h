@@ -5,6 +5,7 @@
 #include "amx/formats/four_bit.h"
 #include "amx/formats/fp8.h"
 #include "amx/formats/int8.h"
+#include "amx/kernels/byte_product.h"
 #include "amx/kernels/lone_row.h"
 #include "amx/kernels/vector_product.h"
 #ifdef KT_TILES
@@ -14,20 +15,20 @@
 namespace kt {
 namespace {
 
-template <class Format>
-void multiply_in_passes(const Product& product, const Tuning& tuning, Workspace& workspace) {
-  auto* run = multiply_on_vectors<Format>;
-  int rows = product.row_count, input_bytes = sizeof(Bf16) * Format::Dot::kOperands, most_blocks = INT32_MAX;
+// `run` takes each pass. It packs a block of each row into `block_bytes`.
+void multiply_in_passes(void (*run)(const Pass&, const Tuning&, Workspace&), int block_bytes, const Product& product,
+                        const Tuning& tuning, Workspace& workspace) {
+  int rows = product.row_count, most_blocks = INT32_MAX;
   int span_kib = tuning.vector_span_kib, sums_kib = tuning.vector_sums_kib;
 #ifdef KT_TILES
   if (product.on_tiles) {
-    run = multiply_on_tiles<Format>, rows = round_up(rows, kTileRows), input_bytes = sizeof(Bf16);
-    most_blocks = most_span_blocks(rows), span_kib = tuning.tile_span_kib, sums_kib = tuning.tile_sums_kib;
+    rows = round_up(rows, kTileRows), most_blocks = most_span_blocks(rows);
+    span_kib = tuning.tile_span_kib, sums_kib = tuning.tile_sums_kib;
   }
 #endif
   const int blocks = ceil_div(product.matrix.depth, kBlockDepth);
   const int input_room = min<int>(span_kib << 10, sizeof workspace.inputs);
-  const int spans = ceil_div(blocks, max(1, min(most_blocks, input_room / (rows * kBlockDepth * input_bytes))));
+  const int spans = ceil_div(blocks, max(1, min(most_blocks, input_room / (rows * block_bytes))));
 
   const int groups = product.end_group - product.first_group;
   const int sums_room = min<int>(sums_kib << 10, sizeof workspace.sums);
@@ -40,9 +41,25 @@ void multiply_in_passes(const Product& product, const Tuning& tuning, Workspace&
 
 template <class Format>
 void multiply_as(const Product& product, const Tuning& tuning, Workspace& workspace) {
+  constexpr int kBytes = kBlockDepth * sizeof(Bf16);
+  workspace.rounded_key = 0;
+#ifdef KT_TILES
+  if (product.on_tiles) return multiply_in_passes(multiply_on_tiles<Format>, kBytes, product, tuning, workspace);
+#endif
   if constexpr (requires { Format::kZeroPoint; })
-    if (product.row_count == 1 && !product.on_tiles) return multiply_lone_row<Format>(product, tuning, workspace);
-  multiply_in_passes<Format>(product, tuning, workspace);
+    if (product.row_count == 1) return multiply_lone_row<Format>(product, tuning, workspace);
+  multiply_in_passes(multiply_on_vectors<Format>, kBytes * Format::Dot::kOperands, product, tuning, workspace);
+}
+
+void multiply_blocks(const Product& product, const Tuning& tuning, Workspace& workspace) {
+#ifdef KT_TILES
+  if (product.on_tiles) {
+    workspace.rounded_key = 0;
+    return multiply_in_passes(multiply_on_tiles<AnyBlockFormat>, kBlockDepth * sizeof(Bf16), product, tuning,
+                              workspace);
+  }
+#endif
+  multiply_in_passes(multiply_on_bytes, kBlockSteps * sizeof(ByteStep), product, tuning, workspace);
 }
 
 // Fetches weights for as long as the rows are not ready.
@@ -60,13 +77,14 @@ void await_rows(const Product& product, const Tuning& tuning) {
 
 void multiply(const Product& product, const Tuning& tuning, uint8_t* workspace) {
   // In the order of enum Format.
-  static constexpr decltype(&multiply_as<Bf16Format>) kByFormat[kFormats] = {
+  static constexpr decltype(&multiply_as<Bf16Format>) kByFormat[int(Format::kQ8_0)] = {
       multiply_as<Bf16Format>,  multiply_as<Fp8Format<false>>, multiply_as<Fp8Format<true>>, multiply_as<Int8Format>,
       multiply_as<Mxfp4Format>, multiply_as<Nvfp4Format>,      multiply_as<Int4Format>};
   const Format format = product.matrix.pieces[0].layout->encoding.format;
-  if (!kByFormat[int(format)]) __builtin_trap();
+  if (is_block_format(format) ? !kBlockKernels[format].rows : !kByFormat[int(format)]) __builtin_trap();
   if (product.rows_left) await_rows(product, tuning);
-  kByFormat[int(format)](product, tuning, *reinterpret_cast<Workspace*>(workspace));
+  const auto multiply_in_format = is_block_format(format) ? multiply_blocks : kByFormat[int(format)];
+  multiply_in_format(product, tuning, *reinterpret_cast<Workspace*>(workspace));
   if (product.past_cache) finish_stores();
 }
 

@@ -8,8 +8,11 @@
 namespace kt {
 namespace {
 
+// Of one panel's codes. The block formats share their tile kernels, so theirs is no constant.
 template <class Format>
-constexpr int kStepBytes = kTileBytes / Format::kPairs;  // of one panel's codes
+KT_INLINE int step_bytes(const Walk<2>& walk) {
+  return Format::kAnyCodeBits ? walk.block_bytes / kBlockSteps : kTileBytes / Format::kPairs;
+}
 
 // Brings codes from DRAM to L2, at an even pace over all the sweeps that use them.
 template <class Format>
@@ -25,12 +28,12 @@ class Fetcher {
   }
 
   KT_INLINE void fetch_quarter() {
-    KT_UNROLL
-    for (int byte = 0; byte < kQuarterBytes; byte += kLineBytes) {
+    const int quarter_bytes = step_bytes<Format>(*walk_) / 4;
+    for (int byte = 0; byte < quarter_bytes; byte += kLineBytes) {
       prefetch_to_l2(codes_ + byte);
       prefetch_to_l2(codes_ + byte + stride_);
     }
-    codes_ += kQuarterBytes;
+    codes_ += quarter_bytes;
     if (codes_ != end_) [[likely]]
       return;
     walk_->next();
@@ -38,12 +41,10 @@ class Fetcher {
   }
 
  private:
-  static constexpr int kQuarterBytes = kStepBytes<Format> / 4;
-
   KT_INLINE void enter_block() {
     walk_->prefetch_scales();
     codes_ = walk_->codes, stride_ = walk_->stride;
-    end_ = codes_ + walk_->depth / kStepDepth * kStepBytes<Format>;
+    end_ = codes_ + walk_->depth / kStepDepth * step_bytes<Format>(*walk_);
   }
 
   Walk<2>* walk_;
@@ -71,7 +72,7 @@ class Decoder {
 
   KT_INLINE void decode_quarter(int quarter, const Ring& ring) {
     const int panel = quarter / 2;
-    const uint8_t* codes = walk_->codes + panel * walk_->stride + step_ * kStepBytes<Format>;
+    const uint8_t* codes = walk_->codes + panel * walk_->stride + step_ * step_bytes<Format>(*walk_);
     const uint8_t* scales = walk_->scales + panel * walk_->scale_stride;
     Format::decode_half(*encoding_, codes, scales, step_, quarter % 2,
                         reinterpret_cast<U32*>(slot_ + panel * kTileBytes));

@@ -35,7 +35,7 @@ void multiply_on_tiles(const Pass& pass, const Tuning& tuning, Workspace& worksp
                             {},
                             {}};
   // A first sweep decodes faster than the fetcher moves, so that must start further ahead.
-  const int lead_steps = kept_steps - kept_steps / sweeps + tuning.tile_prefetch / kStepBytes<Format>;
+  const int lead_steps = kept_steps - kept_steps / sweeps + tuning.tile_prefetch / step_bytes<Format>(here);
   for (int quarter = 0; quarter < 4 * lead_steps && !ahead.done; ++quarter) pipeline.fetcher.fetch_quarter();
   for (int quarter = 0; quarter < 4 * kLeadSteps; ++quarter)
     pipeline.decoder.decode_quarter(quarter % 4, pipeline.ring);

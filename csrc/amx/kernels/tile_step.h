@@ -2,11 +2,11 @@
 #pragma once
 
 #include "amx/kernels/dots.h"
+#include "amx/kernels/walk.h"
 
 namespace kt {
 namespace {
 
-constexpr int kBlockSteps = kBlockDepth / kStepDepth;
 constexpr int kSweepRows = 2 * kTileRows, kPairRows = 2 * kPanelRows;
 
 // As [tile of rows][step][kTileRows], with `tile_rows` in use.

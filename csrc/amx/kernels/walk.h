@@ -7,6 +7,8 @@
 namespace kt {
 namespace {
 
+constexpr int kBlockSteps = kBlockDepth / kStepDepth;
+
 // A block of a lone row, for lone_row.h.
 struct alignas(64) PlaneBlock {
   static constexpr int kLines = kBlockDepth / 8;
@@ -19,7 +21,8 @@ struct Workspace {
   alignas(64) uint8_t inputs[1280 << 10];
   alignas(64) uint8_t decoded[320 << 10];
   float row_scales[sizeof inputs / (kBlockDepth * sizeof(Bf16))];
-  uint64_t planes_key;  // of the row that `planes` holds
+  uint64_t rounded_key;  // of the rows that `inputs` holds as bytes, or 0
+  uint64_t planes_key;   // of the row that `planes` holds
   PlaneBlock planes[kMaxDepth / kBlockDepth];
   alignas(64) float sums[(5120 << 10) / sizeof(float)];  // [group][row][kGroupRows]
 };
@@ -59,7 +62,7 @@ class Walk {
   KT_INLINE void next() {
     if (--run_ <= 0) return leave_run();
     ++block_;
-    codes += block_bytes_, scales += scale_bytes_;
+    codes += block_bytes, scales += scale_bytes_;
     depth = pass_.block_depth(block_);
   }
 
@@ -70,15 +73,16 @@ class Walk {
 
   // Fetches the next blocks into L2, and moves past them.
   KT_INLINE void lead_by(int panel_bytes) {
-    for (int lead = 0; lead < panel_bytes && !done; lead += block_bytes_, next()) {
+    for (int lead = 0; lead < panel_bytes && !done; lead += block_bytes, next()) {
       prefetch_scales();
-      for (size_t byte = 0; byte < block_bytes_; byte += kLineBytes)
+      for (size_t byte = 0; byte < block_bytes; byte += kLineBytes)
         for (int panel = 0; panel < kPanels; ++panel) prefetch_to_l2(codes + panel * stride + byte);
     }
   }
 
   const uint8_t *codes, *scales;
   size_t stride, scale_stride;  // from one panel to the next
+  size_t block_bytes;           // of one panel's codes
   int depth;
   bool done = false;
 
@@ -104,14 +108,14 @@ class Walk {
     codes = piece.data + layout.codes_offset + panel * stride + block * layout.block_bytes;
     scales = piece.data + layout.scales_offset + panel * scale_stride + block * scale_bytes_;
     depth = pass_.block_depth(block_);
-    block_bytes_ = layout.block_bytes;
+    block_bytes = layout.block_bytes;
     run_ = min(span_end() - block_, ceil_div(layout.depth, kBlockDepth) - block);
   }
 
   const Pass& pass_;
   int panel_, block_ = 0, span_ = 0;
   int run_;  // how many blocks follow each other in memory, from this one on
-  size_t block_bytes_, scale_bytes_;
+  size_t scale_bytes_;
 };
 
 }  // namespace

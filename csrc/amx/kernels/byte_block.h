@@ -1,0 +1,158 @@
+// The inner loops for block formats on vectors. A step of weights is unpacked into registers, and the rows pass by it.
+#pragma once
+
+#include <bit>
+
+#include "amx/kernels/byte_rows.h"
+#include "amx/kernels/vector_block.h"
+
+namespace kt {
+namespace {
+
+// Sums the products of bytes under one scale.
+template <class Format>
+class ByteDot {
+  static constexpr int kQuads = Format::kScaleDepth / 4;
+  // AVX2 sums in 16 bits. If all quads fit at once, the start takes the zero out of those sums. If not, a few at a time
+  // move on to sums of 32 bits.
+  static constexpr bool kShort = sizeof(ByteSum) == 2;
+  static constexpr unsigned quads_in_16_bits(int largest) { return INT16_MAX / (2 * 127 * largest); }
+  static constexpr bool kAtOnce = !kShort || quads_in_16_bits(Format::kLargest) >= kQuads;
+  static constexpr int kRun = kAtOnce ? kQuads : std::bit_floor(quads_in_16_bits(Format::kZero + Format::kLargest));
+
+ public:
+  static constexpr ByteRowForm kForm{Format::kScaleDepth, Format::kZero, kIsEvenOdd<Format>, kShort && kAtOnce};
+
+  KT_INLINE void begin(uint32_t start) {
+    const U32 starts = U32{} + (Format::kZero ? start : 0);
+    sums_ = kAtOnce ? starts : U32{}, total_ = I32(kAtOnce ? U32{} : starts);
+  }
+  KT_INLINE void add(int t, U8 weights, U32 inputs) {
+    sums_ = Format::kLargest == 128 ? dot_wide_bytes(sums_, weights, inputs) : dot_bytes(sums_, weights, inputs);
+    if (kShort && (t + 1) % kRun == 0) total_ = dot_i16(total_, std::exchange(sums_, U32{}), U32(U16{} + 1));
+  }
+  KT_INLINE F32 value() const { return to_float(kShort ? total_ : I32(sums_)); }
+
+ private:
+  U32 sums_;
+  I32 total_;
+};
+
+// One step of kWidth strips.
+template <class Format, int kWidth>
+class UnpackedStep {
+ public:
+  KT_INLINE void unpack(int strip, const Format& format, int step) {
+    format.unpack(step, quads_[strip]);
+    KT_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      scales_[strip][run] = format.scale(step * kRuns + run);
+      if constexpr (kHasOffsets<Format>) offsets_[strip][run] = format.offset(step * kRuns + run);
+    }
+  }
+
+  // The rows' instructions alternate, as the core finds too few independent ones by itself.
+  template <int kRows>
+  KT_INLINE void add_products(const ByteStep* rows, float* totals) const {
+    F32 scaled[kRows * kWidth] = {};
+    KT_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      ByteDot<Format> dots[kRows * kWidth];
+      KT_UNROLL
+      for (int i = 0; i < kRows * kWidth; ++i) dots[i].begin(rows[i / kWidth].starts[run]);
+      KT_UNROLL
+      for (int t = run * kRunQuads; t < (run + 1) * kRunQuads; ++t) {
+        KT_UNROLL
+        for (int i = 0; i < kRows * kWidth; ++i)
+          dots[i].add(t, quads_[i % kWidth][t], U32{} + rows[i / kWidth].quads[t]);
+      }
+      KT_UNROLL
+      for (int i = 0; i < kRows * kWidth; ++i) {
+        const F32 scale = scales_[i % kWidth][run];
+        scaled[i] = run ? fma(dots[i].value(), scale, scaled[i]) : dots[i].value() * scale;
+      }
+    }
+    KT_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const float scale = rows[row].scale, sums[] = {rows[row].sums[0], rows[row].sums[1]};
+      KT_UNROLL
+      for (int strip = 0; strip < kWidth; ++strip) {
+        float* at = totals + row * kGroupRows + strip * kLanes;
+        F32 total = load<F32>(at);
+        KT_UNROLL
+        for (int run = 0; run < kRuns * kHasOffsets<Format>; ++run)
+          total = fma(offsets_[strip][run], splat(sums[run]), total);
+        store(at, fma(scaled[row * kWidth + strip], splat(scale), total));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRuns = kStepDepth / Format::kScaleDepth, kRunQuads = kStepQuads / kRuns;
+  Quads quads_[kWidth];
+  F32 scales_[kWidth][kRuns], offsets_[kWidth][kRuns];
+};
+
+// One block of a group's panels, and some rows.
+struct ByteBlock {
+  const Walk<kGroupPanels>&here, &ahead;
+  const ByteStep* inputs;
+  int rows, step_stride;
+  float* sums;
+
+  KT_INLINE Strip strip(int number) const {
+    const int panel = number / kPanelStrips;
+    return {here.codes + panel * here.stride, here.scales + panel * here.scale_stride, number % kPanelStrips * kLanes};
+  }
+
+  // A panel's strips share the lines of a later block between them.
+  template <class Format>
+  KT_INLINE void fetch_ahead(int strip, int step) const {
+    constexpr int kBytes = Format::kCodeBits * kVectorBytes;
+    const uint8_t* codes = ahead.codes + strip / kPanelStrips * ahead.stride;
+    KT_UNROLL
+    for (int byte = 0; byte < kBytes; byte += kLineBytes)
+      __builtin_prefetch(codes + (strip % kPanelStrips * kBlockSteps + step) * kBytes + byte, 0, kWeightLocality);
+  }
+};
+
+template <class Format>
+void multiply_lone_byte_row(const ByteBlock& block) {
+  const int steps = block.here.depth / kStepDepth;
+  for (int strip = 0; strip < kGroupRows / kLanes; ++strip) {
+    const Format format(block.strip(strip));
+    F32 total = load<F32>(block.sums + strip * kLanes);
+    KT_UNROLL
+    for (int step = 0; step < kBlockSteps; ++step) {
+      block.fetch_ahead<Format>(strip, step);
+      if (step >= steps) continue;
+      UnpackedStep<Format, 1> weights;
+      weights.unpack(0, format, step);
+      weights.template add_products<1>(block.inputs + step, reinterpret_cast<float*>(&total));
+    }
+    store(block.sums + strip * kLanes, total);
+  }
+}
+
+// A row gets the same bits as when it is alone.
+template <class Format>
+void multiply_byte_rows(const ByteBlock& block) {
+  constexpr int kWidth = 2, kRows = 2;
+  const int steps = block.here.depth / kStepDepth, rows = block.rows;
+  for (int strip = 0; strip < kGroupRows / kLanes; strip += kWidth) {
+    const Format formats[] = {Format(block.strip(strip)), Format(block.strip(strip + 1))};
+    for (int step = 0; step < steps; ++step) {
+      UnpackedStep<Format, kWidth> weights;
+      KT_UNROLL
+      for (int i = 0; i < kWidth; ++i) block.fetch_ahead<Format>(strip + i, step), weights.unpack(i, formats[i], step);
+      const ByteStep *row = block.inputs + step * block.step_stride, *end = row + rows;
+      float* sums = block.sums + strip * kLanes;
+      for (; row + kRows <= end; row += kRows, sums += kRows * kGroupRows)
+        weights.template add_products<kRows>(row, sums);
+      for (; row < end; ++row, sums += kGroupRows) weights.template add_products<1>(row, sums);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kt
