@@ -30,6 +30,15 @@ Sums quantize_by_group(py::array weights, py::array codes, py::array scales) {
   return {loss.error, loss.size};
 }
 
+Sums quantize_with_offsets(py::array weights, py::object matrix) {
+  const auto [encoding, to] = described(matrix);
+  const auto* from = view<const uint16_t>(weights, "weights", {to.rows, to.depth});
+  const py::gil_scoped_release unlocked;
+  const Loss loss = quantize_int4(encoding.format, from, to.rows, to.depth, const_cast<uint8_t*>(to.codes),
+                                  const_cast<uint8_t*>(to.scales));
+  return {loss.error, loss.size};
+}
+
 Sums expand_matrix(py::object matrix, py::array weights) {
   const auto [encoding, source] = described(matrix);
   auto* to = view<uint16_t>(weights, "weights", {source.rows, source.depth});
@@ -63,6 +72,7 @@ void bind_convert(py::module_& module) {
   module.def("quantize_fp8", &quantize_by_row<quantize_fp8>);
   module.def("quantize_int8", &quantize_by_row<quantize_int8>);
   module.def("quantize_mxfp4", &quantize_by_group);
+  module.def("quantize_int4", &quantize_with_offsets);
   module.def("expand", &expand_matrix);
   module.def("decode", [](py::object matrix, py::array values) {
     values.itemsize() == sizeof(double) ? decode_as<double>(matrix, values) : decode_as<float>(matrix, values);

@@ -188,10 +188,14 @@ KT_AVX2 Loss expand_rows(const Encoding& encoding, const Source& matrix, uint16_
 
 void check(int depth) {
   KT_REQUIRE(depth % kStep == 0, "a matrix's depth must be a multiple of 32");
-  KT_REQUIRE(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), "changing formats needs a CPU with AVX2");
+  require_avx2();
 }
 
 }  // namespace
+
+void require_avx2() {
+  KT_REQUIRE(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), "changing formats needs a CPU with AVX2");
+}
 
 Loss quantize_fp8(const uint16_t* weights, int rows, int depth, uint8_t* codes, float* factors) {
   check(depth);

@@ -14,6 +14,10 @@ struct Loss {
 Loss quantize_fp8(const uint16_t* weights, int rows, int depth, uint8_t* codes, float* factors);
 Loss quantize_int8(const uint16_t* weights, int rows, int depth, uint8_t* codes, float* factors);
 Loss quantize_mxfp4(const uint16_t* weights, int rows, int depth, uint8_t* codes, uint8_t* scales);
+// `format` is q4_k or q4_1.
+Loss quantize_int4(Format format, const uint16_t* weights, int rows, int depth, uint8_t* codes, uint8_t* scales);
+
+void require_avx2();
 
 // Rounds a matrix in any encoding to BF16. Throws if a weight is not finite.
 Loss expand(const Encoding& encoding, const Source& matrix, uint16_t* weights);

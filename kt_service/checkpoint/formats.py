@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 
 from kt_service import _engine
 
-QUANTIZER_FORMATS = ("bf16", "fp8", "int8", "mxfp4")
+QUANTIZER_FORMATS = ("bf16", "fp8", "int8", "mxfp4", "int4")
 FP8_BLOCK = 128
 PANEL_ROWS = _engine.PANEL_ROWS  # the engine takes block scales once for this many rows
 
@@ -71,6 +71,8 @@ class Encoding(NamedTuple):
 
     def satisfies(self, wanted: str) -> bool:
         """Whether a user who asks for `wanted` gets these weights unchanged."""
+        if wanted == "int4":
+            return self.storage.code_bits <= 4 and not self.format.endswith("fp4")
         return wanted in ("auto", self.format) or (wanted, self.format) == ("fp8", "fp8_block")
 
 
@@ -191,19 +193,27 @@ def exact_values(matrix: Matrix, dtype: type = np.float64) -> np.ndarray:
     return values
 
 
+def quantized_encoding(format: str, depth: int) -> Encoding:
+    """What `quantize` makes. Four-bit integers need an offset to be accurate, and q4_k stores that in the least room."""
+    if format != "int4":
+        return Encoding(format)
+    return Encoding("q4_1" if depth % Encoding("q4_k").scale_depth else "q4_k")
+
+
 def quantize(matrix: Matrix, format: str) -> tuple[Matrix, Loss]:
     """`format` is one of QUANTIZER_FORMATS. Raises ValueError if a weight is not finite."""
     weights, rounding = expand(matrix)
     if format == "bf16":
         return Matrix(BF16, weights, bias=matrix.bias), rounding
-    rows, depth = weights.shape
-    if format == "mxfp4":
-        codes, scales = np.empty((rows, depth // 2), np.uint8), np.empty((rows, depth // 32), np.uint8)
-        result, sums = Matrix(Encoding(format), codes, scales), _engine.quantize_mxfp4(weights, codes, scales)
+    result = empty_matrix(quantized_encoding(format, weights.shape[1]), *weights.shape)
+    codes, scales, factors = result.codes, result.scales, result.factors
+    if format == "int4":
+        sums = _engine.quantize_int4(weights, result)
+    elif scales is not None:
+        sums = _engine.quantize_mxfp4(weights, codes, scales)
     else:
-        codes, factors = np.empty((rows, depth), np.uint8), np.empty(rows, np.float32)
-        by_row = {"fp8": _engine.quantize_fp8, "int8": _engine.quantize_int8}[format]
-        result, sums = Matrix(Encoding(format), codes, factors=factors), by_row(weights, codes, factors)
+        assert factors is not None
+        sums = {"fp8": _engine.quantize_fp8, "int8": _engine.quantize_int8}[format](weights, codes, factors)
     return replace(result, bias=matrix.bias), Loss(*sums) + Loss(rounding.error)
 
 

@@ -11,6 +11,7 @@ from kt_service.checkpoint.formats import (
     Matrix,
     empty_matrix,
     quantize,
+    quantized_encoding,
 )
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.random_weights import RandomExperts
@@ -33,10 +34,14 @@ def layout_of(config: ModelConfig, encoding: ExpertEncoding, experts: int | None
         raise StartError(f"this model's experts cannot be served: {error}") from None
 
 
-def quantized(encoding: ExpertEncoding, format: str) -> ExpertEncoding:
+def quantized(config: ModelConfig, encoding: ExpertEncoding, format: str) -> ExpertEncoding:
     """What `--expert-format` makes of it."""
+    made = [
+        quantized_encoding(format, depth) for depth in (config.hidden_size, config.hidden_size, config.expert_width)
+    ]
     return ExpertEncoding.of(
-        [it if it.satisfies(format) else Encoding(format) for it in parts] for parts in encoding.layers
+        [old if old.satisfies(format) else new for old, new in zip(layer, made, strict=True)]
+        for layer in encoding.layers
     )
 
 
@@ -51,7 +56,7 @@ class Packer:
                 * (format in FORMATS)
             )
         self.source, self.config, self.format = source, source.config, format
-        self.encoding = quantized(source.encoding, format)
+        self.encoding = quantized(self.config, source.encoding, format)
         self.layout = layout_of(self.config, self.encoding)
 
     def pack(self, index: int, expert: int, arena: _engine.Arena, slot: tuple[int, int]) -> Loss:

@@ -94,7 +94,7 @@ def refuse_foreign(path: str, published: str) -> None:
 
 
 def _conversion(published: str) -> str:
-    return f"run `kt-convert {shlex.quote(published)} OUT --format int8` (or bf16, fp8, mxfp4) and give OUT"
+    return f"run `kt-convert {shlex.quote(published)} OUT --format int8` (or bf16, fp8, int4, mxfp4) and give OUT"
 
 
 def _foreign_kind(path: Path) -> str | None:
@@ -126,6 +126,6 @@ def _check_method(method: str, experts: ExpertEncoding) -> None:
     if method not in FORMATS_OF_METHOD:
         raise StartError(f"--kt-method must be one of {', '.join(FORMATS_OF_METHOD)}, not {method!r}; or drop it")
     if not any(encoding.format in FORMATS_OF_METHOD[method] for encoding in experts.distinct):
-        smaller = {"INT8": "int8", "INT4": "mxfp4"}.get(method[-4:]) if experts.format == "bf16" else None
+        smaller = {"INT8": "int8", "INT4": "int4"}.get(method[-4:]) if experts.format == "bf16" else None
         cure = f", and add --expert-format {smaller} to quantise them while loading" if smaller else ""
         raise StartError(f"--kt-method is {method}, but the experts are {experts}; drop the flag{cure}")

@@ -21,7 +21,8 @@ from kt_service.sidecar.outline import Outline, outlined
 from kt_service.sidecar.placement import choose_isa, place
 from kt_service.sidecar.running import check_attachable, require_config
 
-SMALLER_FORMATS = {16: ("int8", "mxfp4"), 8: ("mxfp4",)}  # by the bits of most codes
+# By the bits of most codes.
+SMALLER_FORMATS = {16: ("int8", "int4", "mxfp4"), 8: ("int4", "mxfp4"), 6: ("int4",), 5: ("int4",)}
 
 
 def find_servable_model(settings: Settings, check: Callable[[Outline], object] | None = None) -> Path:
@@ -79,7 +80,9 @@ def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> No
     is_limited = free_in_cgroup() <= free_memory()
     cures = ["raise the memory limit of this container or service" if is_limited else "free some memory"]
     for format in smaller_formats(outline):
-        if (size := replace(outline, encoding=quantized(outline.encoding, format)).arena_bytes) + beside <= free:
+        if (
+            size := replace(outline, encoding=quantized(outline.config, outline.encoding, format)).arena_bytes
+        ) + beside <= free:
             cures.insert(-1, f"quantise the experts to {gib(size)} with --expert-format {format}")
     raise StartError(
         f"{', '.join(needs)}, and {gib(free)} is free{' within the cgroup limit' * is_limited}; "

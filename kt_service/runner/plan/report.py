@@ -133,7 +133,7 @@ def _changes(budget: Budget) -> Iterator[tuple[str, Outline]]:
         return replace(outline, settings=replace(outline.settings, **flags))
 
     for format in smaller_formats(outline):
-        smaller = replace(outline, encoding=quantized(outline.encoding, format))
+        smaller = replace(outline, encoding=quantized(outline.config, outline.encoding, format))
         yield f"--expert-format {format}, which costs some accuracy", smaller
     for name in LIMITING_FLAGS:
         if getattr(outline.settings, name) != (default := getattr(Settings, name)):
