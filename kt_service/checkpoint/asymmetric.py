@@ -41,14 +41,18 @@ class AsymmetricWeight(StoredWeight):
         points = (zeros[:, None] >> 4 * nibbles[:, None] & 15).reshape(-1, scales.shape[1], 1)[: len(scales)]
         records = np.concatenate((np.ascontiguousarray(scales)[..., None].view(np.uint8), points.astype(np.uint8)), 2)
         records = records[rows].repeat(math.ceil(self.shape[1] / self.encoding.int4_group) // scales.shape[1], 1)
-        return Matrix(self.encoding, np.ascontiguousarray(words[rows]).view(np.uint8), records.reshape(len(records), -1))
+        return Matrix(
+            self.encoding, np.ascontiguousarray(words[rows]).view(np.uint8), records.reshape(len(records), -1)
+        )
 
     def _check_extras(self) -> None:
         depth, groups = self.shape[1], math.prod(self.scales.shape) // self.shape[0]
         if (order := self.group_of_column) and (order.read() != np.arange(depth) // (depth // groups)).any():
             raise StartError(f"{self.codes} {REORDERED}")
         if self.spare_bias and self.spare_bias.read().any():
-            raise StartError(f"{self.spare_bias} is not zero, but this architecture has no such bias; use another release")
+            raise StartError(
+                f"{self.spare_bias} is not zero, but this architecture has no such bias; use another release"
+            )
 
 
 def _by_row(words: np.ndarray) -> np.ndarray:

@@ -194,7 +194,7 @@ def exact_values(matrix: Matrix, dtype: type = np.float64) -> np.ndarray:
 
 
 def quantized_encoding(format: str, depth: int) -> Encoding:
-    """What `quantize` makes. Four-bit integers need an offset to be accurate, and q4_k stores that in the least room."""
+    """What `quantize` makes. Four-bit integers need an offset to be accurate, which q4_k stores compactly."""
     if format != "int4":
         return Encoding(format)
     return Encoding("q4_1" if depth % Encoding("q4_k").scale_depth else "q4_k")

@@ -1,9 +1,11 @@
 """Recognises the published layouts, weight by weight, from the names, types and shapes in the headers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
+from kt_service.checkpoint.asymmetric import REORDERED, AsymmetricWeight
+from kt_service.checkpoint.config import ConfigFile
 from kt_service.checkpoint.families.family import Shapes
 from kt_service.checkpoint.formats import BF16, FP8_BLOCK, Encoding
 from kt_service.checkpoint.stored_weight import StoredWeight
@@ -16,12 +18,6 @@ FLOATS = ("BF16", "F16", "F32")
 EXPONENTS = ("F8_E8M0", "U8")
 ID_TABLES = (".tid2eid",)
 INT4_GROUPS = (32, 64, 128)
-UNREADABLE_BY_SUFFIX = {
-    ".qweight": "AWQ or GPTQ packing",
-    ".weight_zero_point": "asymmetric quantisation",
-    ".weight_g_idx": "quantisation with reordered groups",
-    ".pre_quant_scale": "AWQ scaling",
-}
 WRONG_CONFIG = "check that config.json belongs to these weights"
 
 
@@ -30,12 +26,20 @@ def match_weights(
 ) -> dict[str, StoredWeight]:
     """Every tensor is used, or skipped by a rule, or an error. Weights in `transposed` are so unless quantised."""
     for name, tensor in tensors.items():
-        if scheme := UNREADABLE_BY_SUFFIX.get(name[name.rfind(".") :]):
-            raise _unreadable(tensor, scheme)
-    codes = {name: found for name in expected if (found := _first(tensors, name, f"{name}_packed", f"{name}_blocks"))}
+        if name.endswith(".weight_g_idx"):
+            raise StartError(f"{tensor} {REORDERED}")
+        if name.endswith(".pre_quant_scale"):
+            raise _unreadable(tensor, "ModelOpt's AWQ scaling")
+    codes = {name: found for name in expected if (found := _codes_of(tensors, name))}
     if missing := [name for name in expected if name not in codes]:
         raise StartError(f"{folder} lacks {some(missing)}; {WRONG_CONFIG}")
-    weights = {name: _recognise(tensors, name, codes[name], expected[name], name in transposed) for name in expected}
+    packing = _packing_in(folder) if any(name.endswith(".qweight") for name in tensors) else ""
+    weights = {
+        name: _gptq_or_awq(tensors, codes[name], shape, packing, expected)
+        if codes[name].name.endswith(".qweight")
+        else _recognise(tensors, name, codes[name], shape, name in transposed)
+        for name, shape in expected.items()
+    }
     if unknown := [name for name in unused(tensors, weights) if not may_skip(name)]:
         raise StartError(f"{folder} holds {some(unknown)}, which this architecture does not use; {WRONG_CONFIG}")
     return weights
@@ -45,6 +49,10 @@ def unused(tensors: Tensors, weights: dict[str, StoredWeight]) -> list[str]:
     used = {tensor.name for weight in weights.values() for tensor in weight.tensors}
     used |= {f"{name}_shape" for name, weight in weights.items() if weight.encoding != BF16}  # repeats the config
     return [name for name in tensors if name not in used]
+
+
+def _codes_of(tensors: Tensors, name: str) -> StoredTensor | None:
+    return _first(tensors, name, f"{name}_packed", f"{name}_blocks", f"{name.removesuffix('.weight')}.qweight")
 
 
 def _recognise(tensors: Tensors, name: str, codes: StoredTensor, shape: Shape, transposed: bool) -> StoredWeight:
@@ -57,8 +65,11 @@ def _recognise(tensors: Tensors, name: str, codes: StoredTensor, shape: Shape, t
     if not (scales := _first(tensors, *spellings)):
         raise StartError(f"{codes} is {codes.dtype}, but there is no {spellings[0]}; download the model again")
 
+    zeros = tensors.get(f"{name}_zero_point")
     if codes.dtype == "I32":
-        return _int4(codes, scales, shape)
+        return _int4(codes, scales, zeros, shape)
+    if zeros:
+        raise _unreadable(zeros, f"asymmetric {codes.dtype}")
     if codes.dtype == "F8_E4M3" or (codes.dtype == "I8" and scales.dtype in FLOATS):
         return _eight_bit(codes, scales, shape)
     *rows, depth = shape
@@ -96,17 +107,70 @@ def _nvfp4(tensors: Tensors, name: str, codes: StoredTensor, scales: StoredTenso
     return StoredWeight(shape, Encoding("nvfp4"), codes, scales, factor, factors_divide=factor.name == divisor)
 
 
-def _int4(codes: StoredTensor, scales: StoredTensor, shape: Shape) -> StoredWeight:
+def _int4(codes: StoredTensor, scales: StoredTensor, zeros: StoredTensor | None, shape: Shape) -> StoredWeight:
     *rows, depth = shape
     if codes.shape == (*rows, depth // 4):
         raise _unreadable(codes, "INT8 packed into words")
     _require_shape(codes, (*rows, depth // 8))
-    group_of_shape = {(*rows, 1): INT4_GROUPS[-1]}  # a row's only scale is repeated
-    group_of_shape |= {(*rows, depth // group): group for group in INT4_GROUPS if depth % group == 0}
-    if scales.dtype not in FLOATS or scales.shape not in group_of_shape:
+    encoding = _int4_encoding(codes, scales, scales.shape, shape)
+    if not zeros:
+        return StoredWeight(shape, encoding, codes, scales)
+    if len(rows) > 1:
+        raise _unreadable(codes, "asymmetric INT4 in stacked experts")
+    _require_words(zeros, (math.ceil(rows[0] / 8), scales.shape[1]))
+    encoding = encoding._replace(format="uint4")
+    return AsymmetricWeight(shape, encoding, codes, scales=scales, zeros=zeros, packing="compressed-tensors")
+
+
+def _packing_in(folder: Path) -> str:
+    """The tensors do not show whether GPTQ's zero points were lowered by one."""
+    file = ConfigFile(folder / "config.json")
+    method = str(file.get("quantization_config.quant_method")).lower()
+    if method not in ("gptq", "awq"):
+        raise file.error(
+            "quantization_config does not say whether the weights are GPTQ or AWQ; use the published config"
+        )
+    is_v2 = "gptq_v2" in (file.get(f"quantization_config.{key}") for key in ("checkpoint_format", "format"))
+    return "gptq_v2" if is_v2 else method
+
+
+def _gptq_or_awq(
+    tensors: Tensors, codes: StoredTensor, shape: Shape, packing: str, expected: Container[str]
+) -> StoredWeight:
+    module = codes.name.removesuffix("qweight")
+    scales, zeros, order = (tensors.get(module + end) for end in ("scales", "qzeros", "g_idx"))
+    if len(shape) != 2:
+        raise _unreadable(codes, f"{packing.upper()} in stacked experts")
+    if not scales or not zeros:
+        raise StartError(f"{codes} needs {module}scales and {module}qzeros; download the model again")
+    rows, depth = shape
+    if packing != "awq" and codes.shape == (depth // 4, rows):
+        raise _unreadable(codes, "8-bit GPTQ")
+    _require_words(codes, (depth, rows // 8) if packing == "awq" else (depth // 8, rows))
+    encoding = _int4_encoding(codes, scales, scales.shape[::-1], shape)._replace(format="uint4")
+    _require_words(zeros, (scales.shape[0], math.ceil(rows / 8)))
+    if order:
+        _require_words(order, (depth,))
+    bias = None if f"{module}bias" in expected else tensors.get(f"{module}bias")
+    return AsymmetricWeight(
+        shape, encoding, codes, scales=scales, zeros=zeros, packing=packing, group_of_column=order, spare_bias=bias
+    )
+
+
+def _int4_encoding(codes: StoredTensor, scales: StoredTensor, grid: Shape, shape: Shape) -> Encoding:
+    *rows, depth = shape
+    group_of_grid = {(*rows, 1): INT4_GROUPS[-1]}  # a row's only scale is repeated
+    group_of_grid |= {(*rows, depth // group): group for group in INT4_GROUPS if depth % group == 0}
+    if scales.dtype not in FLOATS or grid not in group_of_grid:
         found = f"{scales.dtype} scales of shape {list(scales.shape)}"
         raise _unreadable(codes, f"INT4 with {found}, not whole groups of 32, 64 or 128")
-    return StoredWeight(shape, Encoding("int4", group_of_shape[scales.shape], DTYPES[scales.dtype].name), codes, scales)
+    return Encoding("int4", group_of_grid[grid], DTYPES[scales.dtype].name)
+
+
+def _require_words(tensor: StoredTensor, shape: Shape) -> None:
+    if tensor.dtype != "I32":
+        raise _unreadable(tensor, f"packed as {tensor.dtype}")
+    _require_shape(tensor, shape)
 
 
 def _first(tensors: Tensors, *names: str) -> StoredTensor | None:

@@ -14,6 +14,8 @@ FORMAT_BY_NAME = {  # of a quant_method, a format of compressed-tensors, or a qu
     "float-quantized": "fp8",
     "int-quantized": "int8",
     "pack-quantized": "int4",
+    "gptq": "uint4",
+    "awq": "uint4",
     "mxfp4": "mxfp4",
     "mxfp4-pack-quantized": "mxfp4",
     "nvfp4": "nvfp4",

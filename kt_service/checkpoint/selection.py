@@ -29,7 +29,9 @@ FORMATS_OF_METHOD = {  # KTransformers' names; those without a format are its ow
     "NVFP4": ("nvfp4",),
     "AMXINT8": ("int8",),
     "MOE_INT8": ("int8",),
-    **dict.fromkeys(("AMXINT4", "MOE_INT4", "GPTQ_INT4", "SYCL_GPTQ_INT4", "MXFP8"), ()),
+    **dict.fromkeys(("GPTQ_INT4", "SYCL_GPTQ_INT4"), ("uint4",)),
+    **dict.fromkeys(("AMXINT4", "MOE_INT4"), ("int4", "uint4", "q4_k", "q4_1")),
+    **dict.fromkeys(("MXFP8"), ()),
     "LLAMAFILE": (),  # GGUF, in any mix of types
 }
 FORMATS_OF_QUANTIZATION = {  # SGLang's names
@@ -37,6 +39,7 @@ FORMATS_OF_QUANTIZATION = {  # SGLang's names
     "w8a8_fp8": FP8,
     "modelopt_fp8": FP8,
     "w8a8_int8": ("int8",),
+    **dict.fromkeys(("gptq", "gptq_marlin", "awq", "awq_marlin", "moe_wna16"), ("uint4",)),
     "mxfp4": ("mxfp4",),
     "modelopt_fp4": ("nvfp4",),
     "modelopt": (*FP8, "nvfp4"),

@@ -100,10 +100,10 @@ class StoredWeight:
         if self.encoding.format == "fp8_block":
             height, width = tensor.shape[-2:]
             grid = tensor.read(place * height * width, height * width).reshape(height, width)
-            return _finite_floats(grid, tensor)[np.array(rows[::PANEL_ROWS]) // FP8_BLOCK]
+            return finite_floats(grid, tensor)[np.array(rows[::PANEL_ROWS]) // FP8_BLOCK]
         scales = self._rows(tensor, place, rows)
         if self.encoding.format == "int4":
-            _finite_floats(scales, tensor)
+            finite_floats(scales, tensor)
             if scales.shape[1] == 1:
                 return scales.repeat(math.ceil(self.shape[-1] / self.encoding.int4_group), 1)
         return scales
@@ -111,14 +111,14 @@ class StoredWeight:
     def _factors(self, tensor: StoredTensor, place: int, rows: range) -> np.ndarray:
         count = math.prod(tensor.shape)
         if count == math.prod(self.shape[:-1]):
-            factors = _finite_floats(self._rows(tensor, place, rows).ravel(), tensor)
+            factors = finite_floats(self._rows(tensor, place, rows).ravel(), tensor)
         else:
-            factors = _finite_floats(tensor.read(place % count, 1), tensor).repeat(len(rows))
+            factors = finite_floats(tensor.read(place % count, 1), tensor).repeat(len(rows))
         with np.errstate(divide="ignore", over="ignore"):
-            return _finite_floats(1 / factors, tensor) if self.factors_divide else factors
+            return finite_floats(1 / factors, tensor) if self.factors_divide else factors
 
 
-def _finite_floats(scales: np.ndarray, tensor: StoredTensor) -> np.ndarray:
+def finite_floats(scales: np.ndarray, tensor: StoredTensor) -> np.ndarray:
     floats = E8M0[scales.view(np.uint8)] if scales.itemsize == 1 else scales.astype(np.float32)
     if not np.isfinite(floats).all():
         raise StartError(f"{tensor} gives a NaN or infinite scale; download the file again, or use another release")

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kt_service.checkpoint.formats import BLOCK_FORMATS, exact_values
 from kt_service.checkpoint.weights import open_checkpoint, open_stored
 from kt_service.common.errors import StartError
 from tests.checkpoint.serving import batch, exact_output, load_arena, run_sidecar
@@ -23,6 +25,8 @@ CODE_TYPES = {"fp8": "float8_e4m3fn", "fp8_block": "float8_e4m3fn", "int8": "int
 
 
 def values_of(matrix):
+    if matrix.encoding.format in ("uint4", *BLOCK_FORMATS):
+        return exact_values(matrix)  # test_encodings.py checks these
     codes = matrix.codes.view(CODE_TYPES.get(matrix.encoding.format, matrix.codes.dtype))
     scales = matrix.scales.view(np.uint8) if matrix.encoding.format == "mxfp4" else matrix.scales
     return reference.Matrix(reference.Encoding(*matrix.encoding), codes, scales, matrix.factors).values()
@@ -104,9 +108,12 @@ def changed_release(original, folder, layout, changes):
 @pytest.mark.parametrize(
     ("layout", "changes", "message"),
     [
-        ("int4", {"weight_zero_point": torch.ones(40, 6).int()}, "is asymmetric.*BF16 or FP8 release"),
-        ("int4", {"weight_g_idx": torch.ones(192).int()}, "is quantisation with reordered groups"),
-        ("int4", {"weight_packed": None, "qweight": torch.ones(24, 320).int()}, "is AWQ or GPTQ"),
+        ("int8", {"weight_zero_point": torch.ones(320, 1).char()}, "is asymmetric I8.*BF16 or FP8 release"),
+        ("uint4", {"weight_zero_point": torch.ones(320, 6).int()}, r"where \[40, 6\] is expected"),
+        ("int4", {"weight_g_idx": torch.ones(192).int()}, "has reordered groups"),
+        ("gptq", {"qweight": torch.ones(48, 320).int()}, "is 8-bit GPTQ"),
+        ("gptq", {"qzeros": None}, "needs .*qzeros"),
+        ("awq", {"qweight": torch.ones(24, 320).int()}, r"where \[192, 40\] is expected"),
         ("int4", {"weight_scale": torch.ones(320, 12)}, "not whole groups of 32, 64 or 128"),
         ("int4", {"weight_scale": torch.ones(320, 3)}, "groups of 64.*groups of 32.*all alike"),
         ("int4", {"weight_packed": torch.ones(320, 48).int()}, "INT8 packed into words"),
@@ -126,6 +133,40 @@ def test_what_cannot_be_read_is_refused_from_the_headers(original, tmp_path, lay
         open_stored(folder)
 
 
+def test_gptq_may_hold_a_bias_of_zeros_where_the_model_has_none(original, tmp_path):
+    folder = changed_release(original, tmp_path / "release", "gptq", {f"{UP}.bias": torch.zeros(320).half()})
+    assert open_stored(folder).experts.read(1, 4).up.bias is None
+
+
+@pytest.mark.parametrize(
+    ("end", "tensor", "message"),
+    [("g_idx", torch.arange(192).int() % 3, "has reordered groups"), ("bias", torch.ones(320).half(), "is not zero")],
+)
+def test_what_would_change_a_gptq_matrix_is_refused(original, tmp_path, end, tensor, message):
+    with pytest.raises(StartError, match=f"{UP}.*{message}"):
+        load_arena(changed_release(original, tmp_path / "release", "gptq", {f"{UP}.{end}": tensor}))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "message"),
+    [
+        ({"quant_method": "gptq", "desc_act": True, "group_size": 128}, "has reordered groups"),
+        (
+            {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"actorder": "group"}}}},
+            "reordered",
+        ),
+        ({"quant_method": "gptq", "bits": 8}, "bits = 8 is not supported"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "the marlin packing"),
+        ({"quant_method": "awq", "version": "GEMV"}, "the GEMV packing"),
+    ],
+)
+def test_an_integer_release_that_cannot_be_read_is_refused_from_its_config(original, tmp_path, quantization, message):
+    config = json.loads((original / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    with pytest.raises(StartError, match=message):
+        open_stored(tmp_path)
+
+
 @pytest.mark.parametrize("module", [UP, QUERY])
 @pytest.mark.parametrize(
     ("layout", "end", "byte"),
@@ -138,6 +179,7 @@ def test_what_cannot_be_read_is_refused_from_the_headers(original, tmp_path, lay
         ("nvfp4", "weight_scale", 0x7F),
         ("nvfp4", "weight_global_scale", 0),
         ("int4", "weight_scale", 0xFF),
+        ("awq", "scales", 0xFF),
     ],
 )
 def test_a_value_that_is_not_finite_is_refused_with_its_tensor(original, tmp_path, module, layout, end, byte):

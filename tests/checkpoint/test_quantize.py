@@ -13,7 +13,7 @@ from tests.support.checkpoints import read_weights, write_random_checkpoint
 from tests.support.reference import ENCODINGS
 from tests.support.releases import write_gpt_oss_release, write_release
 
-QUANTISED = ["fp8", "int8", "mxfp4"]
+QUANTISED = ["fp8", "int8", "mxfp4", "int4"]
 
 
 def weights_with_hard_rows():
@@ -73,6 +73,21 @@ def test_the_search_beats_the_standard_scale_and_never_loses_to_it(format, group
     assert (our_errors < 0.9 * standard_errors).mean() > 0.03
 
 
+@pytest.mark.parametrize(("depth", "format"), [(384, "q4_k"), (288, "q4_1")])
+def test_int4_beats_rounding_between_each_groups_ends_and_its_loss_is_true(depth, format):
+    weights = np.random.default_rng(0).standard_t(4, (33, depth)) * np.geomspace(1e-3, 1e3, 33)[:, None]
+    weights[0], weights[1, 32:], weights[2], weights[3] = 0, 0, abs(weights[2]), -abs(weights[3])
+    exact = weights.astype(bfloat16).astype(np.float64)
+    matrix, loss = quantize(Matrix(BF16, weights.astype(bfloat16)), "int4")
+    errors = np.linalg.norm(values_of(matrix) - exact, axis=1)
+    assert matrix.encoding.format == format and errors[0] == 0
+    assert loss.relative == pytest.approx(np.linalg.norm(errors) / np.linalg.norm(exact), rel=1e-4)
+    groups = exact[1:].reshape(32, -1, 32)
+    low, step = groups.min(2, keepdims=True), np.ptp(groups, axis=2, keepdims=True) / 15 + 1e-30
+    plain = np.linalg.norm(low + step * np.rint((groups - low) / step) - groups, axis=(1, 2))
+    assert (errors[1:] < 1.1 * plain).all() and np.median(errors[1:] / plain) < 0.94
+
+
 @pytest.mark.parametrize("format", QUANTISED)
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_a_weight_that_is_not_finite_is_refused(format, value):
@@ -89,7 +104,8 @@ def output_error(folder, exact, hidden, format, **activation):
 
 
 @pytest.mark.parametrize(
-    ("format", "least", "most"), [("int8", 0.006, 0.02), ("fp8", 0.03, 0.06), ("mxfp4", 0.1, 0.25)]
+    ("format", "least", "most"),
+    [("int8", 0.006, 0.02), ("fp8", 0.03, 0.06), ("mxfp4", 0.1, 0.25), ("int4", 0.08, 0.15)],
 )
 def test_experts_are_quantised_while_loading(original, format, least, most):
     assert least < output_error(original, read_weights(original), 192, format) < most

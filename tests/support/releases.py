@@ -99,8 +99,36 @@ def int4(weight, group, dtype):
     scales = _scales(weight, 1, group, 7.5).to(dtype)
     spread = _spread(scales, 1, group, weight)
     whole = (weight / spread).round().clamp(-8, 7)
-    words = ((whole.long() + 8).unflatten(-1, (-1, 8)) << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+    words = _words(whole + 8)
     return {"weight_packed": words, "weight_scale": scales, "weight_shape": torch.tensor(weight.shape)}, whole * spread
+
+
+def _words(nibbles, order=range(8)):
+    """Packs along the last axis. `order` tells which of 8 neighbours each nibble holds, from the lowest up."""
+    return (nibbles.long().unflatten(-1, (-1, 8))[..., list(order)] << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+
+
+def asymmetric(weight, packing, group, dtype=torch.float16):
+    group = group or weight.shape[-1]
+    scales = _scales(weight, 1, group, 7.5).to(dtype)
+    zeros = torch.randint(5, 11, scales.shape)
+    zeros.view(-1)[::13], zeros.view(-1)[5::17] = 0, 15
+    spread, points = _spread(scales, 1, group, weight), _spread(zeros, 1, group, weight)
+    codes = ((weight / spread).round() + points).clamp(0, 15)
+    if packing == "compressed-tensors":
+        tensors = {"weight_packed": _words(codes), "weight_scale": scales, "weight_zero_point": _words(zeros.T).T}
+        tensors["weight_shape"] = torch.tensor(weight.shape)
+    elif packing == "awq":
+        order = 0, 2, 4, 6, 1, 3, 5, 7
+        tensors = {"qweight": _words(codes.T, order), "scales": scales.T, "qzeros": _words(zeros.T, order)}
+    else:
+        tensors = {
+            "qweight": _words(codes).T,
+            "scales": scales.T,
+            "g_idx": torch.arange(weight.shape[1]).int() // group,
+        }
+        tensors["qzeros"] = _words(zeros.T) - 0x11111111 * (packing == "gptq")
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}, (codes - points) * spread
 
 
 LAYOUTS = {  # the engine's format, the config's quant_method, and the layout
@@ -122,6 +150,14 @@ LAYOUTS = {  # the engine's format, the config's quant_method, and the layout
     "int4": ("int4", "compressed-tensors", partial(int4, group=32, dtype=torch.bfloat16)),
     "int4, groups of 64": ("int4", "compressed-tensors", partial(int4, group=64, dtype=torch.float16)),
     "int4, channel": ("int4", "compressed-tensors", partial(int4, group=None, dtype=torch.float32)),
+    "uint4": (
+        "uint4",
+        "compressed-tensors",
+        partial(asymmetric, packing="compressed-tensors", group=32, dtype=torch.bfloat16),
+    ),
+    "gptq": ("uint4", "gptq", partial(asymmetric, packing="gptq", group=64)),
+    "gptq_v2": ("uint4", "gptq", partial(asymmetric, packing="gptq_v2", group=None)),
+    "awq": ("uint4", "awq", partial(asymmetric, packing="awq", group=32)),
 }
 
 
@@ -134,7 +170,8 @@ def write_release(original, folder, layout, is_quantised=lambda name: name.endsw
     for name in filter(is_quantised, exact):
         tensors, exact[name] = quantize(stored.pop(name).float())
         stored |= {name.removesuffix("weight") + end: tensor for end, tensor in tensors.items()}
-    _write(original, folder, stored, quantization or {"quant_method": method})
+    version = {"checkpoint_format": layout} if method == "gptq" else {}
+    _write(original, folder, stored, quantization or {"quant_method": method, **version})
     return exact
 
 

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
+from typing import Any
 
+from kt_service.checkpoint.asymmetric import REORDERED
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
 from kt_service.checkpoint.documents import config_file
 from kt_service.checkpoint.families.family import Family
@@ -18,7 +20,7 @@ def _find_families() -> Iterator[tuple[str, type[Family]]]:
 
 
 FAMILIES = dict(sorted(_find_families(), key=lambda pair: pair[0]))
-QUANT_METHODS = ("fp8", "compressed-tensors", "mxfp4", "modelopt")
+QUANT_METHODS = ("fp8", "compressed-tensors", "mxfp4", "modelopt", "gptq", "awq")
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -48,3 +50,23 @@ def check_quantization(file: ConfigFile) -> None:
     if file.get("quantization_config.transform_config"):
         raise file.error("quantization_config.transform_config is not supported; use a release without rotations")
     file.require("quantization_config.weight_block_size", [128, 128])
+    if method in ("gptq", "awq"):
+        _check_gptq_or_awq(file)
+    groups = file.get("quantization_config.config_groups")
+    for name in groups if isinstance(groups, dict) else ():
+        if file.get(f"quantization_config.config_groups.{name}.weights.actorder") in (True, "group", "dynamic"):
+            raise file.error(f"the model {REORDERED}")
+
+
+def _check_gptq_or_awq(file: ConfigFile) -> None:
+    def setting(key: str) -> Any:
+        return file.get(f"quantization_config.{key}")
+
+    file.require("quantization_config.bits", 4)
+    if setting("desc_act") and not setting("static_groups") and setting("group_size") != -1:
+        raise file.error(f"the model {REORDERED}")
+    if setting("zero_point") is False:
+        raise file.error("AWQ without zero points is not supported; use a release with them")
+    for key in ("checkpoint_format", "format", "version" if setting("quant_method") == "awq" else "format"):
+        if str(setting(key)).lower() not in ("none", "gptq", "gptq_v2", "gemm"):
+            raise file.error(f"the {setting(key)} packing is not supported; use a release in plain GPTQ, or AWQ's GEMM")

@@ -119,9 +119,10 @@ class ExpertWeights:
 
     def _require_fit(self, name: str, encoding: Encoding, served: Encoding, may_convert: bool = True) -> None:
         """Nothing is quantised unless the sidecar's --expert-format asks for it."""
-        may_convert &= served.format in QUANTIZER_FORMATS and not encoding.satisfies(served.format)
-        if encoding != served and not (may_convert and self._asked == served.format):
-            option = f", or start with --expert-format {served.format} to have them converted" * may_convert
+        format = "int4" if served.format in ("q4_k", "q4_1") else served.format
+        may_convert &= format in QUANTIZER_FORMATS and served.format != "int4" and not encoding.satisfies(format)
+        if encoding != served and not (may_convert and self._asked == format):
+            option = f", or start with --expert-format {format} to have them converted" * may_convert
             raise StartError(f"{name} is {encoding}, but the served experts are {served}; give them so{option}")
 
     def _write_expert(self, slot: tuple[int, int], sources: Sources) -> None:
