@@ -9,15 +9,16 @@ from typing import Self
 from xxhash import xxh3_64
 
 from kt_service.checkpoint.config import ModelConfig, read_json
-from kt_service.checkpoint.formats import BLOCK_FORMATS, Encoding, ExpertEncoding
+from kt_service.checkpoint.formats import Encoding, ExpertEncoding
 from kt_service.checkpoint.identity import Identity, shape_of
 from kt_service.checkpoint.packer import layout_of
 from kt_service.checkpoint.tensor_files import StoredTensor, Tensors, read_header, some
 from kt_service.common.errors import StartError
 
 # A change to these files or to the packed layout needs a new version, and a way to read the old. Version 1 has one
-# encoding for all experts, and none of the formats with offsets or from GGUF. A folder takes the lowest that holds it.
+# encoding for all experts, and only these formats. A folder takes the lowest version that holds it.
 VERSIONS = (1, 2)
+FORMATS_OF_VERSION_1 = {"bf16", "fp8", "fp8_block", "int8", "mxfp4", "nvfp4", "int4"}
 MANIFEST = "converted.json"
 DENSE_FILE = "dense.safetensors"
 EXPERT_FILE = "experts-{:03}.safetensors"
@@ -41,11 +42,6 @@ class Manifest:
     encoding: ExpertEncoding
     identity: Identity  # of the checkpoint that was converted
     source: str  # its fingerprint, so that only the same checkpoint resumes a conversion
-
-    @classmethod
-    def new(cls, encoding: ExpertEncoding, identity: Identity, source: str) -> Self:
-        first, *others = encoding.distinct
-        return cls(2 if others or first.format in ("uint4", *BLOCK_FORMATS) else 1, encoding, identity, source)
 
     @classmethod
     def read(cls, folder: Path, layers: int) -> Self:

@@ -21,6 +21,7 @@ from kt_service.checkpoint.config import reading, refuse_dead_link, refuse_lfs_p
 from kt_service.checkpoint.converted import (
     DENSE_FILE,
     EXPERT_FILE,
+    FORMATS_OF_VERSION_1,
     MANIFEST,
     REWRITE,
     Manifest,
@@ -52,8 +53,11 @@ class Converter:
             raise StartError(f"{source} is already converted; give the model as it was published")
         self._small_files, self._out = _read_small_files(source), out
         self.packer, self.rounded_from = Packer(model.experts, format), model.experts.rounded_from
-        self._manifest = Manifest.new(
-            self.packer.encoding, model.experts.identity(), fingerprint(model.experts.tensors)
+        experts = self.packer.encoding
+        formats = {weight.format for weight in model.dense.values()} | {experts.format}
+        is_plain = len(experts.distinct) == 1 and formats <= FORMATS_OF_VERSION_1 and not is_gguf(source)
+        self._manifest = Manifest(
+            1 if is_plain else 2, experts, model.experts.identity(), fingerprint(model.experts.tensors)
         )
         self._dense = [tensor for weight in model.dense.values() for tensor in weight.tensors]
         self._layer_files = [EXPERT_FILE.format(index) for index in range(len(self.packer.config.moe_layers))]

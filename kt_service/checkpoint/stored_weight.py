@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -35,21 +34,6 @@ class StoredWeight:
         """The same weight, with each tensor replaced by a copy."""
         held: dict[str, Any] = {name: move(it) for name, it in vars(self).items() if isinstance(it, StoredTensor)}
         return replace(self, **held)
-
-    def to_message(self) -> list[Any]:
-        """Gives the weight's description as plain values, for another process."""
-        three = self.codes, self.scales, self.factors
-        tensors = [t and (t.name, str(t.path), t.dtype, t.shape, t.start, t.end, t.checksum) for t in three]
-        return [self.shape, self.encoding, tensors, self.factors_divide, self.transposed]
-
-    @classmethod
-    def from_message(cls, message: list[Any]) -> Self:
-        def tensor(name: str, path: str, dtype: str, shape: list[int], *rest: Any) -> StoredTensor:
-            return StoredTensor(name, Path(path), dtype, tuple(shape), *rest)
-
-        shape, encoding, tensors, divide, transposed = message
-        codes, scales, factors = (fields and tensor(*fields) for fields in tensors)
-        return cls(tuple(shape), Encoding(*encoding), codes, scales, factors, divide, transposed)
 
     def read_bf16(self) -> np.ndarray:
         """The whole of a vector or of a single matrix."""

@@ -25,6 +25,7 @@ from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from tests.checkpoint.serving import batch, exact_output, load_arena, run_sidecar
 from tests.support.checkpoints import change_config, read_weights, replace_weights, write_random_checkpoint
+from tests.support.gguf_models import write_gguf_model
 from tests.support.reference import assert_close
 from tests.support.releases import LAYOUTS, QWEN_SIZES, write_gpt_oss_release, write_release
 
@@ -52,19 +53,34 @@ def converted(pristine, tmp_path):
     return shutil.copytree(pristine, tmp_path / "a modèl")
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8", "int8", "mxfp4"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "int8", "mxfp4", "int4"])
 def test_a_converted_folder_fills_the_arena_as_its_source_does(original, tmp_path, format, monkeypatch):
     monkeypatch.setattr("kt_service.checkpoint.converted.CHUNK_BYTES", 1 << 17)
     assert bytes(load_arena(convert(original, tmp_path, format))) == bytes(load_arena(original, expert_format=format))
 
 
-@pytest.mark.parametrize("layout", ["block fp8, e8m0 scales", "nvfp4", "int4, groups of 64"])
+@pytest.mark.parametrize("layout", ["block fp8, e8m0 scales", "nvfp4", "int4, groups of 64", "gptq"])
 def test_a_release_keeps_its_formats(original, tmp_path, layout):
     release = tmp_path / "release"
     write_release(original, release, layout)
     out = convert(release, tmp_path / "out")
     assert bytes(load_arena(out)) == bytes(load_arena(release))
     assert np.array_equal(*(open_checkpoint(folder, "auto").read(QUERY) for folder in (out, release)))
+
+
+@pytest.mark.parametrize(("name", "format"), [("deepseek_v3", "auto"), ("qwen3_5_moe", "int8")])
+def test_a_converted_gguf_stands_alone(tmp_path, name, format):
+    def type_of(tensor):
+        return "Q6_K" if "down" in tensor and "blk.2" not in tensor else "Q3_K" if "up_exps" in tensor else "Q4_K"
+
+    path, _ = write_gguf_model(tmp_path, name, type_of, wide=True)
+    arena = bytes(load_arena(path, expert_format=format))
+    dense = {name: weight.read_exact() for name, weight in open_stored(path).dense.items()}
+    out = convert(path, tmp_path / "out", format)
+    shutil.rmtree(path.parent)
+    assert json.loads((out / "converted.json").read_text())["version"] == 2
+    assert bytes(load_arena(out)) == arena
+    assert all(np.array_equal(open_checkpoint(out, "auto").read_exact(name), dense[name]) for name in dense)
 
 
 @pytest.mark.parametrize("pools", [1, 2])
@@ -187,7 +203,8 @@ def edit(path, old, new):
         (lambda f: shutil.copy(f / "experts-000.safetensors", f / LAYER), "does not hold MoE layer 1"),
         (lambda f: edit(f / LAYER, b"xxh3:", b"xxh4:"), "lacks a checksum"),
         (lambda f: edit(f / "converted.json", b'"int8"', b'"fp8"'), "not from the conversion"),
-        (lambda f: edit(f / "converted.json", b'"version": 1', b'"version": 2'), "version 2.*reads version 1"),
+        (lambda f: edit(f / "converted.json", b'"version": 1', b'"version": 3'), "version 3.*reads versions 1 and 2"),
+        (lambda f: edit(f / "converted.json", b'"version": 1', b'"version": 2'), "is damaged"),
         (lambda f: edit(f / "converted.json", b'"samples"', b'"other"'), "converted.json is damaged"),
         (lambda f: edit(f / "config.json", b'"num_experts": 7', b'"num_experts": 6'), "not that of the converted"),
     ],
@@ -362,7 +379,7 @@ def test_weight_path_refuses_a_model_with_fewer_moe_layers(original, tmp_path):
         load_arena(original, kt_weight_path=other)
 
 
-# If one of these changes, users' converted folders would be misread: raise VERSION, and keep reading version 1.
+# If one of these changes, users' converted folders would be misread: add a version, and keep reading the old ones.
 VERSION_1 = {
     "block fp8": "63d71a7263d85269",
     "channel fp8": "124f59deea4ae1d9",

@@ -98,7 +98,7 @@ def test_a_fine_tune_of_anything_is_another_model(tmp_path):
         ({"num_experts_per_tok": 4}, "at most the 3 experts"),
         ({"num_experts_per_tok": [1, 2]}, "must be a whole number"),
         ({"hidden_size": 128}, "has shape"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],
 )
 def test_a_config_that_leaves_the_experts_open_is_refused(tmp_path, change, message):

@@ -91,7 +91,7 @@ def test_int4_beats_rounding_between_each_groups_ends_and_its_loss_is_true(depth
 @pytest.mark.parametrize("format", QUANTISED)
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_a_weight_that_is_not_finite_is_refused(format, value):
-    weights = weights_with_hard_rows()
+    weights = weights_with_hard_rows()[6:]
     weights[-1, -1] = value
     with pytest.raises(ValueError, match="NaN or infinite"):
         quantize(Matrix(BF16, weights), format)

@@ -1,8 +1,8 @@
 """A model's weights as a GGUF holds them. They read as they were before the conversion, with no code changed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -46,15 +46,6 @@ class GgufWeight(StoredWeight):
     """`codes` is the GGUF's tensor, scales and all."""
 
     changes: Changes = UNCHANGED
-
-    def to_message(self) -> list[Any]:
-        return [*super().to_message(), self.changes]
-
-    @classmethod
-    def from_message(cls, message: list[Any]) -> Self:
-        *common, (rows, columns, *others) = message
-        changes = Changes(rows and Order(*rows), columns and Order(*columns), *others)
-        return replace(super().from_message(common), changes=changes)
 
     def read_bf16(self) -> np.ndarray:
         return self.read_rows_bf16(0, slice(None)) if len(self.shape) == 2 else self.read_exact().astype(bfloat16)
@@ -132,13 +123,6 @@ class SplitWeight(StoredWeight):
     def moved(self, move: Callable[[StoredTensor], StoredTensor]) -> Self:
         return self.of(self.shape, self.keys.moved(move), self.values.moved(move))
 
-    def to_message(self) -> list[Any]:
-        return [self.shape, self.keys.to_message(), self.values.to_message()]
-
-    @classmethod
-    def from_message(cls, message: list[Any]) -> Self:
-        return cls.of(tuple(message[0]), *map(GgufWeight.from_message, message[1:]))
-
     def read_bf16(self) -> np.ndarray:
         return self._joined(self.keys.read_bf16(), self.values.read_bf16())
 
@@ -156,8 +140,3 @@ class SplitWeight(StoredWeight):
         heads = len(keys) // rank
         by_head = keys.reshape(heads, rank, -1).swapaxes(1, 2), values.reshape(heads, -1, rank)
         return np.ascontiguousarray(np.concatenate(by_head, 1)).reshape(self.shape)
-
-
-def weight_from_message(kind: str, message: list[Any]) -> StoredWeight:
-    """`kind` is the name of the weight's class."""
-    return {one.__name__: one for one in (StoredWeight, GgufWeight, SplitWeight)}[kind].from_message(message)

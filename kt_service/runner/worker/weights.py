@@ -1,5 +1,6 @@
 """What each rank does in a weight update. Rank 0 is called between steps, and tells the others."""
 
+import pickle
 from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor
 
 from kt_service import _engine
-from kt_service.checkpoint.gguf.weights import weight_from_message
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.common.errors import StartError
 from kt_service.common.records import GroupAddress
@@ -45,7 +45,7 @@ class RankWeights:
 
     def rewrite(self, layer: int | None, weights: dict[str, StoredWeight]) -> None:
         """Replaces some weights of a layer, or with None, of the embedding and the head."""
-        described = {name: (type(weight).__name__, weight.to_message()) for name, weight in weights.items()}
+        described = pickle.dumps(weights)
         self._ranks.tell("rewrite", layer, described)
         if problems := self._rewrite(layer, described):
             raise StartError(f"{next(iter(weights))} could not be replaced ({problems[0]}); check its format")
@@ -75,8 +75,8 @@ class RankWeights:
             self.trainers.popitem()[1].leave()
         del self._loader, self._model
 
-    def _rewrite(self, layer: int | None, described: dict[str, Any]) -> list[str]:
-        self.checkpoint.weights.update({name: weight_from_message(*one) for name, one in described.items()})
+    def _rewrite(self, layer: int | None, described: bytes) -> list[str]:
+        self.checkpoint.weights.update(pickle.loads(described))
         problem = None
         try:
             with torch.inference_mode(), self._stream.current():

@@ -1,11 +1,11 @@
 """A GGUF of each family reads as the config and the weights that it was converted from."""
 
+import pickle
 import shutil
 from dataclasses import replace
 from functools import partial
 
 import gguf
-import msgpack
 import numpy as np
 import pytest
 
@@ -13,7 +13,6 @@ from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.families import FAMILIES, read_config
 from kt_service.checkpoint.formats import exact_values
 from kt_service.checkpoint.gguf.families import ARCHITECTURE_OF_TYPE
-from kt_service.checkpoint.gguf.weights import weight_from_message
 from kt_service.checkpoint.spool import Spool
 from kt_service.checkpoint.weights import open_stored, published_fingerprint
 from kt_service.common.errors import StartError
@@ -297,6 +296,5 @@ def test_a_weight_outlives_its_file_in_the_spool_and_reaches_another_rank(tmp_pa
     copies = {name: spool.copy(weight) for name, weight in dense.items()}
     shutil.rmtree(path.parent)
     for name, weight in copies.items():
-        message = msgpack.unpackb(msgpack.packb([type(weight).__name__, weight.to_message()]))
-        assert np.array_equal(weight_from_message(*message).read_exact(), expected[name]), name
+        assert np.array_equal(pickle.loads(pickle.dumps(weight)).read_exact(), expected[name]), name
     spool.close()
