@@ -17,6 +17,7 @@ TARGETS = {
     "mailbox_headers": (400, {"refused", "answered", "not opened", "opened"}),
     "control_messages": (400, {"refused", "answered"}),
     "converted_files": (150, {"refused", "loaded"}),
+    "gguf_files": (600, {"refused", "opened"}),
     "reply_streams": (1500, {"text", "broken call", "calls"}),
 }
 LONGER = 10

@@ -41,7 +41,7 @@ DEEPSEEK_LLM = (
     "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"\s+$",
     IDEOGRAPHS,
-    DIGIT,
+    r"\p{N}+",
 )
 DEEPSEEK_V3 = (
     THREE_DIGITS,
