@@ -46,6 +46,8 @@ def find_model(
     """
     needs_weights = needs_weights and load_format != "dummy"
     if path := _find_local(model, load_format):
+        if is_gguf(path):
+            check_config(path)  # first, or an unknown architecture would be refused for its tokenizer
         return path
     if not (name := HUB_NAME.fullmatch(model)):
         raise StartError(
@@ -57,12 +59,10 @@ def find_model(
         with _asking_hub(repository):
             found = find_gguf(repository, tag, only_gguf)
             path = headers_only(found) if isinstance(found, RemoteGguf) else found
-        if path and isinstance(found, RemoteGguf):
+        if path:
             check_config(path)  # refuses an unsupported model before its weights are downloaded
             with _asking_hub(repository):
-                return found.download() if needs_weights else path
-        if path:
-            return path
+                return found.download() if needs_weights and isinstance(found, RemoteGguf) else path
     return _find_safetensors(repository, check_config, needs_weights)
 
 

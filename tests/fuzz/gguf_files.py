@@ -46,8 +46,9 @@ def check(path):
     tensors = sorted(read_gguf(path).tensors.values(), key=lambda tensor: (tensor.path, tensor.start))
     assert all(before.end <= after.start or before.path != after.path for before, after in pairwise(tensors))
     assert all(as_bytes(tensor).read().size == tensor.size for tensor in tensors)
+    config = read_config(path)
     small_files(path)
-    open_stored(path, read_config(path))
+    open_stored(path, config)
 
 
 def damaged_file(rng, keys):

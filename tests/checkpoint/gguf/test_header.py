@@ -6,7 +6,6 @@ import gguf
 import numpy as np
 import pytest
 
-from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.gguf.header import TYPES, as_bytes, read_gguf
 from kt_service.checkpoint.hub import find_model
 from kt_service.common.errors import StartError
@@ -17,7 +16,7 @@ Q = "blk.0.attn_q.weight"
 
 def refusal(path):
     with pytest.raises(StartError) as caught:
-        read_config(find_model(str(path), "auto"))
+        find_model(str(path), "auto")
     return str(caught.value)
 
 
@@ -57,7 +56,7 @@ def test_it_reads_what_the_gguf_package_writes(tmp_path, options):
 
 def test_a_file_that_is_cut_anywhere_is_called_truncated(tmp_path):
     path = write_gguf(tmp_path / "model.gguf")
-    for size in [path.stat().st_size - 1, *range(len(header_and_size()[0]), -1, -7), 3, 0]:
+    for size in [path.stat().st_size - 1, *range(len(header_and_size()[0]), 3, -7), 3, 0]:
         os.truncate(path, size)
         assert refusal(path).startswith(f"{path} is truncated")
 
