@@ -88,7 +88,6 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         info, cases = core.info, list(product(args.batch, args.prompt_tokens))
         check_room(info, *max(cases), args.output_tokens)
         paths = resources.enter_context(closing(Paths(core.runner, args.batch))) if args.each_path else None
-        expert_gb = core.experts.expert_bytes / 1e9
         setup: dict[str, Any] = {
             "device": info.device,
             "dense_kernels": info.dense_kernels,
@@ -105,7 +104,7 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         for batch, prompt_tokens in cases:
             rounds = _time_case(core, args, paths, batch, prompt_tokens, rewind)
             line = setup | {"batch": batch, "prompt_tokens": prompt_tokens, "output_tokens": args.output_tokens}
-            line |= _rates(rounds, batch, batch * prompt_tokens, expert_gb, config.num_layers)
+            line |= _rates(rounds, batch, batch * prompt_tokens, config.num_layers)
             line |= _beside_a_stream(core, prompt_tokens, args.rounds) if args.beside_stream else {}
             for name, limit in (("decode", limits.get(DRAM)), ("streamed", limits.get(PCIE))):
                 line |= {f"{name}_share_of_limit": round(line[f"{name}_gb_per_s"] / limit, 3)} if limit else {}
@@ -188,7 +187,7 @@ def _time_case(
     return rounds
 
 
-def _rates(rounds: dict[str, list[Round]], batch: int, tokens: int, expert_gb: float, layers: int) -> dict[str, Any]:
+def _rates(rounds: dict[str, list[Round]], batch: int, tokens: int, layers: int) -> dict[str, Any]:
     prefills = {way: min(own, key=lambda r: r.prefill_seconds) for way, own in rounds.items()}
     decodes = {way: min(own, key=lambda r: r.step_seconds) for way, own in rounds.items() if way != "streamed"}
     line = {}
@@ -204,10 +203,10 @@ def _rates(rounds: dict[str, list[Round]], batch: int, tokens: int, expert_gb: f
         line["adapter_decode_share"] = round(decodes["usual"].step_seconds / decodes["adapter"].step_seconds, 3)
     prefill, decode = prefills["usual"], decodes.get("cpu", decodes["usual"])
     return line | {
-        "resident_gib": round(decodes["usual"].resident_experts * expert_gb * 1e9 / 2**30, 2),
+        "resident_gib": round(decodes["usual"].resident_bytes / 2**30, 2),
         "hit_rate": round(decodes["usual"].hit_rate, 4),
-        "streamed_gb_per_s": round(prefill.streamed_experts * expert_gb / prefill.prefill_seconds, 2),
-        "decode_gb_per_s": round(decode.expert_reads * expert_gb / decode.step_seconds, 2),
+        "streamed_gb_per_s": round(prefill.streamed_bytes / 1e9 / prefill.prefill_seconds, 2),
+        "decode_gb_per_s": round(decode.engine_bytes / 1e9 / decode.step_seconds, 2),
         "us_outside_engine_per_layer": round((decode.step_seconds - decode.engine_seconds) / layers * 1e6, 1),
     }
 

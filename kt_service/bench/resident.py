@@ -29,6 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--replay", **traces, required=True, help="one after another")
     parser.add_argument("--learn", **traces, help="both sets start as the best for these")
     parser.add_argument("--percent", type=positives, default=[10, 25, 50], metavar="P[,P]", help="of the experts")
+    sizes: dict[str, Any] = {"type": positives, "default": [2048], "metavar": "K[,K]"}
+    parser.add_argument("--expert-kib", **sizes, help="the experts' sizes, which the simulated layers take in turn")
     parser.add_argument("--decode", action="store_true", help="also decode what is scored, on a GPU")
 
 
@@ -48,15 +50,16 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
     learnt, scored = np.split(whole, [sum(map(len, traces[: len(args.learn)])) if args.learn else len(whole) // 2])
     rates, sets = rates_of(learnt, experts), (False, True) if args.learn else (True,)
     pull_share = PULL_SHARE if settings.gpu_pull_share is None else settings.gpu_pull_share
+    sizes = [kib << 10 for kib in args.expert_kib]
     for percent in args.percent:
         slots = max(1, round(percent / 100 * rates.size))
         sized = replace(settings, kt_gpu_experts_ratio=slots / rates.size)
         timed = _decode(sized, whole, len(learnt), rates, sets) if args.decode else {}
         for adapts in sets:
-            cache = SimulatedCache(rates if args.learn else 0 * rates, whole.shape[2], slots, pull_share, adapts)
+            cache = SimulatedCache(rates if args.learn else 0 * rates, whole.shape[2], slots, pull_share, adapts, sizes)
             if not args.learn:
                 cache.decode(learnt)
-            choices, hits, pulled, swaps = cache.decode(scored)
+            choices, hits, pulled, swaps, byte_hit_rate, filled_share = cache.decode(scored)
             yield {
                 "percent": percent,
                 "set": "adaptive" if adapts else "fixed",
@@ -64,6 +67,8 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
                 "kept_share": round((pulled + swaps) / max(1, choices - hits), 4),
                 "swaps": swaps,
                 "hit_rate_less_swaps": round((hits - swaps) / choices, 4),  # each reads an expert, as a miss does
+                "byte_hit_rate": round(byte_hit_rate, 4),
+                "filled_share": round(filled_share, 4),
             } | timed.get(adapts, {})
 
 

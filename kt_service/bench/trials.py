@@ -50,12 +50,13 @@ def trial_core(settings: Settings, folder: Path, routing: "ChooseExperts | None"
 @dataclass(frozen=True)
 class Round:
     prefill_seconds: float  # until every request has its first token
-    streamed_experts: int
-    step_seconds: float  # of one decode step, as are the next two
+    streamed_bytes: int
+    step_seconds: float  # of one decode step, as are the next three
     engine_seconds: float
     expert_reads: float  # by the sidecar
+    engine_bytes: float
     hit_rate: float  # of the decode steps' choices
-    resident_experts: int  # on all ranks, at the end
+    resident_bytes: int  # on all ranks, at the end
 
 
 def check_room(info: RunnerInfo, batch: int, prompt_tokens: int, output_tokens: int) -> None:
@@ -85,6 +86,8 @@ def time_round(
     core: "EngineCore", batch: int, prompt_tokens: int, output_tokens: int, seed: int, adapters: Sequence[str] = ()
 ) -> Round:
     """The requests take the adapters in turn."""
+    from kt_service.runner.offload.size_classes import expert_bytes_of  # imports torch
+
     rng = random.Random(seed)
     names = [str(i) for i in range(batch)]
     for name, adapter in zip(names, cycle(adapters or [None]), strict=False):
@@ -98,13 +101,13 @@ def time_round(
             raise StartError("the requests ran out of context; raise --context-length")
         return {output.id for output in outputs}
 
-    streamed = core.runner.executors.streamed_experts
+    streamed = core.runner.executors.streamed_bytes
     start, in_prefill = time.perf_counter(), set(names)
     while in_prefill:
         in_prefill -= step()
     prefill_seconds = time.perf_counter() - start
 
-    streamed = core.runner.executors.streamed_experts - streamed
+    streamed = core.runner.executors.streamed_bytes - streamed
     first_reading = _read_cache(core)
     while not step():  # so that the clock starts between two decode steps, even where steps overlap
         pass
@@ -120,10 +123,11 @@ def time_round(
     hit_rate, resident = 0.0, 0
     if first_reading and last_reading:
         hit_rate = (last_reading.hits - first_reading.hits) / max(1, last_reading.choices - first_reading.choices)
-        resident = int(last_reading.held.sum())
+        resident = int(last_reading.held.sum(1) @ expert_bytes_of(core.experts.layout))
 
-    nanoseconds, reads = ((after[name] - before[name]) / output_tokens for name in ("nanoseconds", "expert_reads"))
-    return Round(prefill_seconds, streamed, step_seconds, nanoseconds / 1e9, reads, hit_rate, resident)
+    counters = "nanoseconds", "expert_reads", "bytes_read"
+    nanoseconds, reads, size = ((after[name] - before[name]) / output_tokens for name in counters)
+    return Round(prefill_seconds, streamed, step_seconds, nanoseconds / 1e9, reads, size, hit_rate, resident)
 
 
 def _read_cache(core: "EngineCore") -> "Reading | None":

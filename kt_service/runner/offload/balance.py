@@ -1,12 +1,13 @@
 """Divides a layer's experts between the sidecar and PCIe so that both end together, by times measured while serving."""
 
 from collections import deque
-from statistics import median_low
+from statistics import median_low, mode
 from typing import NamedTuple
 
 import numpy as np
 
 from kt_service._engine import Layout
+from kt_service.runner.offload.size_classes import expert_bytes_of
 from kt_service.runner.offload.stream import TimedEvent
 
 READINGS = 7  # whose median counts: few enough to follow a change within a prompt
@@ -40,13 +41,15 @@ class Recent:
 
 
 class SidecarTimes(NamedTuple):
-    """The sidecar's seconds for one of many experts, by its number of rows."""
+    """The sidecar's seconds for one of many experts of the model's commonest size, by its number of rows."""
 
     rows: list[float]
     seconds: list[float]
 
-    def at(self, rows: np.ndarray) -> np.ndarray:
-        return np.interp(rows, [0, *self.rows], [0, *self.seconds]) * np.maximum(1, rows / self.rows[-1])
+    def at(self, rows: np.ndarray, scale: float = 1.0) -> np.ndarray:
+        """An expert of `scale` times that size takes another time to read, which is about all that one row costs."""
+        seconds = np.interp(rows, [0, *self.rows], [0, *self.seconds]) * np.maximum(1, rows / self.rows[-1])
+        return seconds + (scale - 1) * np.minimum(seconds, self.seconds[0])
 
 
 class Pace(NamedTuple):
@@ -78,7 +81,8 @@ class Balance:
     """
 
     def __init__(self, times: SidecarTimes, layout: Layout) -> None:
-        self.times, self._layout = times, layout
+        self.times, self._hidden, self._expert_bytes = times, layout.hidden, expert_bytes_of(layout)
+        self._timed_bytes = mode(self._expert_bytes)
         self.slowdown = Recent(1.0)  # the sidecar's time, as a multiple of `times`
         self._popularity = np.zeros((layout.layers, layout.experts))
         self._period = self._planned = 0.0  # of the layer that was divided last: its time, and the sidecar's by `times`
@@ -102,9 +106,10 @@ class Balance:
         left[fetched] = 0
         # A copy takes as long for any expert, and the sidecar longer for one with many rows.
         busiest = np.argsort(-left, kind="stable")[: np.count_nonzero(left)]
-        seconds = self.times.at(left[busiest])
+        size = self._expert_bytes[layer]
+        seconds = self.times.at(left[busiest], size / self._timed_bytes)
         sidecar = self.slowdown.median() * seconds
-        handoff = pace.copy_alone * tokens * HANDOFF_BYTES * self._layout.hidden / self._layout.expert_bytes
+        handoff = pace.copy_alone * tokens * HANDOFF_BYTES * self._hidden / size
         count, self._period = divide(sidecar if shares else sidecar + np.inf, len(fetched), pace, handoff)
         self._planned = float(seconds[count:].sum())
         return busiest[:count]

@@ -14,6 +14,7 @@ from kt_service import _engine
 from kt_service.common.progress import with_progress
 from kt_service.runner.kernels.pinning import leaving_spare, register
 from kt_service.runner.offload.link import ExpertLink
+from kt_service.runner.offload.size_classes import expert_bytes_of
 from kt_service.runner.offload.stream import CudaStream, Stream
 
 if TYPE_CHECKING:
@@ -40,24 +41,30 @@ class Copier(ABC):
         self.stream = stream
         self._weights = np.asarray(memoryview(arena))
         self.pinned_layers = self.layout.layers  # the first so many
-        # The runs of layer 0's first expert into slot 0: one for each slice, and with its equal slices in one.
-        offsets, sizes = np.array(_engine.record_spans(self.layout, 0)).T
-        fields = offsets, sizes.cumsum() - sizes, sizes, 1, sizes, self.layout.expert_bytes
+        self.expert_bytes = expert_bytes_of(self.layout)
+        layers = [self.layout.layer(layer) for layer in range(self.layout.layers)]
+        self._bounds = np.cumsum([0, *(layer.bytes for layer in layers)])  # of the layers in the arena
+        # The runs of each layer's first expert into slot 0: one for each slice, and with its equal slices in one.
+        offsets, sizes = np.array([layer.record_spans(0) for layer in layers]).transpose(2, 0, 1)
+        offsets += self._bounds[:-1, None]
+        fields = offsets, sizes.cumsum(1) - sizes, sizes, 1, sizes, sizes.sum(1, keepdims=True)
         self._by_slice = np.stack(np.broadcast_arrays(*fields), -1)
-        pitch = np.diff(offsets, append=self.layout.layer_bytes)[0]
-        self._equal_slices = np.count_nonzero(sizes == sizes[0]) if pitch <= MAX_PITCH else 1  # the last may differ
-        equal_run = np.array([offsets[0], 0, sizes[0], self._equal_slices, pitch, sizes[0]])
-        self._by_expert = np.vstack([equal_run, self._by_slice[self._equal_slices :]])
+        pitches = np.diff(offsets, append=self._bounds[1:, None])[:, 0]
+        equal_slices = np.count_nonzero((sizes == sizes[:, :1]).all(0))  # the last may differ
+        self._equal_slices = equal_slices if pitches.max() <= MAX_PITCH else 1
+        fields = offsets[:, 0], 0, sizes[:, 0], self._equal_slices, pitches, sizes[:, 0]
+        equal_run = np.stack(np.broadcast_arrays(*fields), -1)
+        self._by_expert = np.hstack([equal_run[:, None], self._by_slice[:, self._equal_slices :]])
 
     def reaches(self, layer: int) -> bool:
         """Whether the GPU reads the layer where it lies. If not, kernels may not, and copies hold the host up."""
         return layer < self.pinned_layers
 
-    def new_bank(self, slots: int) -> Tensor:
-        return torch.empty(slots, self.layout.expert_bytes, dtype=torch.uint8, device=self.stream.device)
-
     def copy(self, bank: Tensor, numbers: np.ndarray, slots: np.ndarray) -> None:
-        """Experts are numbered through all layers. Neighbours in both a layer and the bank go together."""
+        """Experts are numbered through all layers, and have the size of the bank's slots.
+
+        Neighbours in both a layer and the bank go together.
+        """
         layers, experts = np.divmod(numbers, self.layout.experts)
         is_edge = np.ones(len(numbers) + 1, bool)
         is_edge[1:-1] = (numbers[1:] - numbers[:-1] != 1) | (slots[1:] - slots[:-1] != 1) | (experts[1:] == 0)
@@ -65,15 +72,15 @@ class Copier(ABC):
         lengths = edges[1:] - edges[:-1]
 
         def runs_of(first: np.ndarray, taken: np.ndarray) -> np.ndarray:
-            runs = first[None].repeat(len(taken), 0)
-            runs[..., 0] += layers[taken, None] * self.layout.layer_bytes + experts[taken, None] * first[:, 2]
-            runs[..., 1] += slots[taken, None] * self.layout.expert_bytes
+            runs = first[layers[taken]]
+            runs[..., 0] += experts[taken, None] * runs[..., 2]
+            runs[..., 1] += slots[taken, None] * bank.stride(0)
             return runs.reshape(-1, 6)
 
         # A copy takes one slice of neighbouring experts, or the equal slices of one expert: whichever needs fewer.
         is_long = lengths >= self._equal_slices
         together = runs_of(self._by_slice, edges[:-1][is_long])
-        together[:, 3] = lengths[is_long].repeat(len(self._by_slice))
+        together[:, 3] = lengths[is_long].repeat(self._by_slice.shape[1])
         self._move(bank, np.concatenate([together, runs_of(self._by_expert, (~is_long).repeat(lengths).nonzero()[0])]))
 
     def layer_in_place(self, layer: int) -> Tensor:
@@ -81,8 +88,8 @@ class Copier(ABC):
 
         Give a kernel the tensor itself: Triton finds the GPU's address for it, which in WSL2 is not the host's.
         """
-        size = self.layout.layer_bytes
-        stored = (ctypes.c_uint8 * size).from_address(self._weights[layer * size :].ctypes.data)
+        start, end = self._bounds[layer : layer + 2].tolist()
+        stored = (ctypes.c_uint8 * (end - start)).from_address(self._weights[start:].ctypes.data)
         return torch.frombuffer(stored, dtype=torch.uint8)
 
     def upload(self, data: np.ndarray) -> Reachable:
@@ -148,14 +155,16 @@ class CudaCopier(Copier):
 
     def _pin_layers(self, read_only: bool, adapter_bytes: int) -> list["Registration"]:
         """Pins layer after layer, for as long as the driver allows."""
-        registrations, layers = [], np.split(self._weights, self.layout.layers)
+        registrations, layers = [], np.split(self._weights, self._bounds[1:-1])
         try:
             with leaving_spare(len(self._weights)):
                 for layer in with_progress(layers, "Pinning experts", len(layers)):
                     registrations.append(register(layer, read_only))
         except RuntimeError as error:
-            for _ in range(min(-(-adapter_bytes // self.layout.layer_bytes), len(registrations) // 2)):
-                registrations.pop()
+            for _ in range(len(registrations) // 2):
+                if adapter_bytes > 0:
+                    registrations.pop()
+                    adapter_bytes -= len(layers[len(registrations)])
             logger.warning(
                 f"the GPU cannot read the expert arena beyond {len(registrations)} of {len(layers)} layers ({error}), "
                 "so the other layers' experts reach it more slowly, through the CPU"
@@ -165,7 +174,7 @@ class CudaCopier(Copier):
     def _move(self, bank: Tensor, runs: np.ndarray) -> None:
         from kt_service import _cuda
 
-        is_pinned = runs[:, 0] < self.pinned_layers * self.layout.layer_bytes
+        is_pinned = runs[:, 0] < self._bounds[self.pinned_layers]
         addresses = self._weights.ctypes.data, bank.data_ptr()
         _cuda.copy_runs(*addresses, runs[is_pinned].tolist(), None, self._stream_handle)
         if self._relay:

@@ -102,7 +102,7 @@ class Dispatch:
             self._post(layer, x, rest, weights)
         work = gpu.grouped.start(layer, x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
         if resident:
-            work.run(resident.bank, resident.own_slot_of[layer])
+            work.run(resident.banks[layer], resident.own_slot_of[layer])
         if pulling and in_arena is not None:
             work.run_in_arena(pulling.copier.layer_in_place(layer), in_arena)
         self._gpu_sums = work.finish()

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kt_service._engine import Layout, PackedAdapter
@@ -22,6 +23,7 @@ from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.placement import Profile
 from kt_service.runner.offload.pulling import Pulling
 from kt_service.runner.offload.resident import ResidentExperts
+from kt_service.runner.offload.size_classes import SizeClasses
 from kt_service.runner.offload.staging import Staging
 from kt_service.runner.offload.stream import Stream
 from kt_service.runner.offload.streaming import StreamedDispatch
@@ -30,8 +32,9 @@ from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, 
 
 @dataclass(frozen=True)
 class ExpertPlan:
-    resident_slots: int = 0  # like all of these, on each rank
-    staging_slots: int = 0  # in each of two buffers; 0: nothing is streamed
+    # Like all of these, on each rank. The bank has the bytes of so many experts, taken from the layers in turn.
+    resident_slots: int = 0
+    staging_slots: int = 0  # for the largest experts, in each of two buffers; 0: nothing is streamed
     prefill_tokens: int = 0  # the most that share one pass of the streamed weights
     spare_bytes: int = 0  # that nothing else needs. Adapters are kept on the GPU as far as they fit in them
 
@@ -86,18 +89,19 @@ class Executors:
     ) -> None:
         """`rates` choose the first resident experts in place of the profile's.
 
-        With a `bank`, the plan's slots are the fewest that it will have, and `resident.resize` changes their number.
+        Of a given `bank`, only the bytes of the plan's slots have memory, until `resident.resize` says otherwise.
         """
         if (copier := self._copier) is None:
             return
-        layout, device = copier.layout, self._stream.device
-        if bank is None and plan.resident_slots:
-            bank = copier.new_bank(plan.resident_slots)
+        classes = SizeClasses(copier.expert_bytes, copier.layout.experts, self._group.size)
+        size = classes.bank_bytes(plan.resident_slots)
+        if bank is None and size:
+            bank = torch.empty(size, dtype=torch.uint8, device=self._stream.device)
         if bank is not None:
-            max_slots = min(len(bank) * self._group.size, layout.layers * layout.experts)
-            tables = kernels.operation(CacheTables)(layout.layers, layout.experts, grouped.top_k, max_slots, device)
+            shape = classes.class_of.tolist(), copier.layout.experts, grouped.top_k, classes.max_slots(len(bank))
+            tables = kernels.operation(CacheTables)(*shape, self._stream.device)
             self.resident = ResidentExperts(
-                self._stream, copier, tables, bank, plan.resident_slots, profile, rates, self._group
+                self._stream, copier, classes, tables, bank, size, profile, rates, self._group
             )
             self.resident.warm_up()
             self._resources.callback(self.resident.close)
@@ -209,6 +213,10 @@ class Executors:
     @property
     def streamed_experts(self) -> int:
         return self.staging.experts_moved if self.staging else 0
+
+    @property
+    def streamed_bytes(self) -> int:
+        return self.staging.bytes_moved if self.staging else 0
 
     def synchronize(self) -> None:
         """Waits for all the queued computing and copying."""

@@ -62,10 +62,6 @@ class ExpertLink(ABC):
         return self.arena.layout
 
     @property
-    def expert_bytes(self) -> int:
-        return self.layout.expert_bytes
-
-    @property
     def arena_fd(self) -> int:
         """A read-only descriptor of the arena."""
         return self._descriptors.arena

@@ -20,11 +20,16 @@ class Swaps(NamedTuple):
     slots: np.ndarray
 
 
-def best(scores: np.ndarray, count: int) -> np.ndarray:
-    """The best experts' numbers, in ascending order. `scores` is [layers, experts]; ties go to each layer in turn."""
+def ranking(scores: np.ndarray) -> np.ndarray:
+    """The experts' numbers, the best first. `scores` is [layers, experts]; ties go to each layer in turn."""
     layers, experts = scores.shape
-    expert, layer = np.divmod(np.argsort(-scores.T, axis=None, kind="stable")[:count], layers)
-    return np.sort(layer * experts + expert)
+    expert, layer = np.divmod(np.argsort(-scores.T, axis=None, kind="stable"), layers)
+    return layer * experts + expert
+
+
+def best(scores: np.ndarray, count: int) -> np.ndarray:
+    """The best experts' numbers, in ascending order."""
+    return np.sort(ranking(scores)[:count])
 
 
 class Swapper:

@@ -7,18 +7,19 @@ order with the steps, and closes a slot while it copies an expert there.
 import time
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service._engine import record_spans
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.expert_cache import CLOSED, EMPTY, HITS, KEPT, CacheTables, Span, scores_of
 from kt_service.runner.offload.copier import Copier
 from kt_service.runner.offload.placement import Profile
 from kt_service.runner.offload.popularity import Swapper, Swaps, best
+from kt_service.runner.offload.size_classes import SizeClasses
 from kt_service.runner.offload.stream import Event, Stream, until, upload
 
 REVIEW_STEPS = 4
@@ -27,6 +28,8 @@ LATE_STEPS = 2  # from the tables that a review has read until its changes
 LATE_SHORT_WEIGHT = 0.1  # a copy lands some steps later, when little is left of a short burst of use
 BATCH_BYTES = 384 << 20  # of one review's copies. They take about as long as the steps until the next
 RELAYED_BATCH_BYTES = 32 << 20  # where they hold the host up
+DIVISION_REVIEWS = 16  # between two looks at how the size classes share the bank
+MIN_DIVISION_GAIN = 0.002  # of the experts' bytes that a token reads. A new division waits for the GPU
 SAVE_SECONDS = 30  # a server may end by being killed
 
 
@@ -62,34 +65,50 @@ class Reading(NamedTuple):
         return held
 
 
+def as_bank(memory: Tensor, expert_bytes: int) -> Tensor:
+    """Views bytes as the slots that fit in them."""
+    return memory.as_strided((len(memory) // expert_bytes, expert_bytes), (expert_bytes, 1))
+
+
 class ResidentExperts:
     """Slots are numbered through the ranks in turn, so that each layer's experts spread over them. Every rank knows
     the whole set, holds its own slots, and changes them when the leader says so.
+
+    Here a slot is a place in the tables' owners, so it tells its size class too.
     """
 
     def __init__(
         self,
         stream: Stream,
         copier: Copier,
+        classes: SizeClasses,
         tables: CacheTables,
-        bank: Tensor,
-        slots: int,
+        memory: Tensor,
+        capacity: int,
         profile: Profile | None = None,
         rates: np.ndarray | None = None,
         group: Group | None = None,
     ) -> None:
-        """Only the first `slots` of a rank's bank have memory. `rates` choose the first set, not the profile's."""
+        """Only the first `capacity` bytes of a rank's bank exist. `rates` choose the first set, not the profile's."""
         self._group = group = group or Group()
         self._stream, self._copier, self._profile = stream, copier, profile
-        self.tables, self.bank, self.slots = tables, bank, slots
+        self.classes, self.tables, self.memory, self.capacity = classes, tables, memory, capacity
+        self._banks = [as_bank(memory, size) for size in classes.sizes]
+        self.banks = [self._banks[number] for number in classes.class_of]  # as each layer sees the memory
+        self.division = [0] * len(self._banks)
+        self._runs = self._runs_of(self.division)  # each class's slots on all ranks
         self.slot_of, self.counts = tables.slot_of, tables.counts
         layers, experts = shape = copier.layout.layers, copier.layout.experts
-        self.is_whole = self.all_slots == layers * experts
+        self.is_whole = capacity >= classes.bank_bytes(classes.all_slots)
+        # Each class is reviewed as a model of its own, whose experts have these numbers in the whole one.
+        self._numbers = [np.arange(layers * experts).reshape(shape)[own].ravel() for own in classes.layers]
+        self._own_numbers = np.zeros(layers * experts, int)
+        for numbers in self._numbers:
+            self._own_numbers[numbers] = np.arange(len(numbers))
         # This rank's slot in its bank, and that of an expert which another rank holds.
         self.own_slot_of, self.other_slot_of = self.slot_of, None
         if group.size > 1:
             self.own_slot_of, self.other_slot_of = torch.full((2, *shape), -1, dtype=torch.int32, device=stream.device)
-        self._in_bank = (Span(0, bank.stride(0), bank.shape[1]),)
         self._incoming: tuple[Swaps, Event] | None = None
         self._is_frozen = False  # steps pull nothing, so that the host can know the set
         self._held: np.ndarray | None = None  # which experts are resident, if it does
@@ -99,17 +118,23 @@ class ResidentExperts:
         saved = profile.load(shape) if profile else None  # even if unused: a later release's must be left alone
         self._fill(group.agree(next(first for first in (rates, saved, np.zeros(shape)) if first is not None)), True)
         group.obey("fill_bank", self._fill)
+        group.obey("divide_bank", self._divide)
         group.obey("copy_in", self._copy_in)
         group.obey("publish", self._publish)
 
     @property
-    def all_slots(self) -> int:
-        """Those of all ranks."""
-        return min(self.slots * self._group.size, self.slot_of.numel())
+    def slots(self) -> int:
+        return sum(self.division)
 
     @property
-    def nbytes(self) -> int:
-        return self.slots * self.bank.shape[1]
+    def all_slots(self) -> int:
+        """Those of all ranks."""
+        return sum(map(len, self._runs))
+
+    @property
+    def all_bytes(self) -> int:
+        """What those slots hold when they are full."""
+        return sum(len(run) * size for run, size in zip(self._runs, self.classes.sizes, strict=True))
 
     @property
     def keeps_pulled(self) -> bool:
@@ -117,8 +142,9 @@ class ResidentExperts:
         return self._adapts and self._group.size == 1
 
     @cached_property
-    def _in_arena(self) -> tuple[Span, ...]:
-        return tuple(Span(offset, size, size) for offset, size in record_spans(self._copier.layout, 0))
+    def _in_arena(self) -> list[tuple[Span, ...]]:
+        layers = map(self._copier.layout.layer, range(len(self.banks)))
+        return [tuple(Span(offset, size, size) for offset, size in layer.record_spans(0)) for layer in layers]
 
     def reading(self) -> Reading:
         """Queues a reading, and does not wait for it. `reviewed` is the last that a review has taken."""
@@ -128,11 +154,12 @@ class ResidentExperts:
 
     def warm_up(self) -> None:
         """Compiles what no made-up step launches."""
-        self.tables.copy(self.bank, self._in_bank, self.bank, self.tables.admit_offered(0, self.slot_of[0]))
+        for bank in self._banks:
+            self._copy_between(bank, bank, self.tables.admit_offered(0, self.slot_of[0]))
 
     def pull(self, layer: int, moves: Tensor) -> None:
         """Copies the experts that `tables.admit` has given slots from the arena, on the steps' stream."""
-        self.tables.copy(self._copier.layer_in_place(layer), self._in_arena, self.bank, moves)
+        self.tables.copy(self._copier.layer_in_place(layer), self._in_arena[layer], self.banks[layer], moves)
 
     def offer(self, layer: int, bank: Tensor, slot_of: Tensor) -> None:
         """Keeps those of a layer's streamed experts that deserve it, in place of others of the same layer.
@@ -140,8 +167,7 @@ class ResidentExperts:
         Call it after `GpuExperts.note_prompt` and the layer's runs on both banks, and before that one is filled again.
         """
         if self.keeps_pulled and self.slots and not self.is_whole:
-            spans = (Span(0, bank.stride(0), bank.shape[1]),)
-            self.tables.copy(bank, spans, self.bank, self.tables.admit_offered(layer, slot_of))
+            self._copy_between(bank, self.banks[layer], self.tables.admit_offered(layer, slot_of))
             self._offered.add(layer)
 
     def absent(self, layer: int) -> np.ndarray:
@@ -155,24 +181,19 @@ class ResidentExperts:
         return np.flatnonzero(~self._held[layer])
 
     def poll(self) -> None:
-        """Call it between steps. It waits for the GPU only where copies go through pinned buffers."""
+        """Call it between steps. It waits for the GPU only to divide the bank anew, or to relay a copy."""
         if self._is_frozen:
             self._freeze(False)
         next(self._cycle)
 
-    def resize(self, slots: int) -> None:
-        """Every rank calls it at once, between steps or layers. No later work touches a slot beyond the new number.
+    def resize(self, capacity: int) -> None:
+        """Every rank calls it at once, between steps or layers. No later work touches a byte beyond the new capacity.
 
-        Shrinking waits for the device, and keeps the best experts. New slots are filled at the next reviews.
+        Where slots are lost, it waits for the device, and keeps the best experts. The next reviews fill new slots.
         """
-        assert not self.is_whole or slots >= self.slots, "a whole set's graphs have no hand-off"
-        before, self.slots = self.all_slots, slots
-        if self.all_slots > before:
-            self.tables.owners[before : self.all_slots] = EMPTY
-        elif self.all_slots < before:
-            self._publish(discards=True)  # a prefill may already be streaming those experts
-            self._move_down(before)
-        self._freeze(self._is_frozen)
+        assert not self.is_whole or capacity >= self.capacity, "a whole set's graphs have no hand-off"
+        self.capacity = capacity
+        self._divide_by(scores_of(self.reviewed.rates, LATE_SHORT_WEIGHT))
 
     def reset(self, rates: np.ndarray, adapts: bool = True) -> None:
         """Forgets all routing, fills the bank with the experts of the highest rates, and waits for that.
@@ -204,24 +225,31 @@ class ResidentExperts:
     def _fill(self, rates: np.ndarray, adapts: bool) -> None:
         tables, self._first_rates, self._adapts = self.tables, rates, adapts
         self._publish()
-        tables.owners[: self.all_slots].clamp_(min=EMPTY)
-        owners, wanted = self._read().owners[: self.all_slots], best(rates, self.all_slots)
-        self._copy_in(np.setdiff1d(wanted, owners), np.flatnonzero(~np.isin(owners, wanted)))
+        self._divide_by(rates)
+        owners, swaps = self._read().owners, []
+        for run, layers, numbers in zip(self._runs, self.classes.layers, self._numbers, strict=True):
+            held, wanted = owners[run.start : run.stop], numbers[best(rates[layers], len(run))]
+            swaps.append(Swaps(np.setdiff1d(wanted, held), run.start + np.flatnonzero(~np.isin(held, wanted))))
+        self._copy_in(*map(np.concatenate, zip(*swaps, strict=True)))
         self._publish()
         self._stream.write(tables.rates, np.stack([rates, rates]))
         tables.tally.zero_()
         self._freeze(False)
         self.reviewed, self.swaps = self._read(), 0
         self._held = self.reviewed.held if self.is_whole else None
-        self._swapper, self._cycle = Swapper(tables.top_k), self._follow_routing()
+        self._swappers, self._cycle = [Swapper(tables.top_k) for _ in self._runs], self._follow_routing()
 
     def _freeze(self, is_frozen: bool) -> None:
-        self.tables.open_slots.fill_(0 if is_frozen else self.all_slots)
+        if is_frozen:
+            self.tables.open_slots.zero_()
+        else:
+            runs = self.classes.runs(self.division)  # only a lone rank's steps take slots
+            self._stream.write(self.tables.open_slots, [(run.start, len(run)) for run in runs])
         self._is_frozen, self._held = is_frozen, self._held if is_frozen else None
 
     def _follow_routing(self) -> Iterator[None]:
-        while True:
-            slots, reading = self.all_slots, self.reading()
+        for review in count(1):
+            runs, reading = self._runs, self.reading()
             yield from until(self._stream.record_event())
             before, self.reviewed = self.reviewed, reading
             if time.monotonic() - self._saved_at > SAVE_SECONDS:
@@ -229,7 +257,11 @@ class ResidentExperts:
             if self.is_whole or not self._adapts:
                 yield from [None] * (WHOLE_REVIEW_STEPS - 1)
                 continue
-            if len((swaps := self._choose(before, reading, slots)).slots):
+            scores = scores_of(reading.rates, LATE_SHORT_WEIGHT)
+            if review % DIVISION_REVIEWS == 0 and (division := self._better_division(scores)):
+                self._group.tell("divide_bank", division)
+                self._divide(division)
+            elif len((swaps := self._choose(before, reading, scores, runs)).slots):
                 self._group.tell("copy_in", *swaps)
                 self._copy_in(*swaps)
             for _ in range(REVIEW_STEPS - 1):
@@ -239,13 +271,18 @@ class ResidentExperts:
                 yield
                 self._publish_if_copied()
 
-    def _choose(self, before: Reading, now: Reading, slots: int) -> Swaps:
-        news = now._replace(tally=now.tally - before.tally)
-        self._swapper.observe(news.chosen, news.choices - news.hits, news.pulled)
-        is_pinned = self._copier.reaches(len(self.slot_of) - 1)
-        most = max(1, (BATCH_BYTES if is_pinned else RELAYED_BATCH_BYTES) // self._copier.layout.expert_bytes)
-        spoken_for = news.pulled * LATE_STEPS // REVIEW_STEPS
-        swaps = self._swapper.review(scores_of(now.rates, LATE_SHORT_WEIGHT), now.owners[:slots], spoken_for, most)
+    def _choose(self, before: Reading, now: Reading, scores: np.ndarray, runs: list[range]) -> Swaps:
+        batch = BATCH_BYTES if self._copier.reaches(len(scores) - 1) else RELAYED_BATCH_BYTES
+        tally, found = now.tally - before.tally, []
+        for swapper, run, layers, numbers in zip(self._swappers, runs, self.classes.layers, self._numbers, strict=True):
+            news, held = now._replace(tally=tally[layers]), now.owners[run.start : run.stop]
+            swapper.observe(news.chosen, news.choices - news.hits, news.pulled)
+            most = max(1, batch * len(layers) // sum(self._copier.expert_bytes))
+            spoken_for = news.pulled * LATE_STEPS // REVIEW_STEPS
+            held = np.where(held >= 0, self._own_numbers[held], held)
+            incoming, slots = swapper.review(scores[layers], held, spoken_for, most)
+            found.append(Swaps(numbers[incoming], run.start + slots))
+        swaps = Swaps(*map(np.concatenate, zip(*found, strict=True)))
         self.swaps += int(np.count_nonzero(now.owners[swaps.slots] >= 0))
         return swaps
 
@@ -257,9 +294,9 @@ class ResidentExperts:
     def _copy(self, swaps: Swaps) -> Event:
         # Steps that are under way may still use these slots.
         self._copier.stream.wait_event(self._stream.record_event())
-        places, ranks = np.divmod(swaps.slots, self._group.size)
-        if (own := ranks == self._group.rank).any():
-            self._copier.copy(self.bank, swaps.incoming[own], places[own])
+        for number, bank in enumerate(self._banks):
+            if (own := self._is_own(swaps.slots, number)).any():
+                self._copier.copy(bank, swaps.incoming[own], self._in_bank(swaps.slots[own]))
         return self._copier.stream.record_event()
 
     def _publish_if_copied(self) -> None:
@@ -274,24 +311,59 @@ class ResidentExperts:
             self._stream.wait_event(copied)
             self._assign(swaps.slots, EMPTY if discards else swaps.incoming)
 
-    def _move_down(self, before: int) -> None:
-        """Each rank keeps the best experts of its own slots."""
-        (owners, rates, _), size, after = self._read(), self._group.size, self.all_slots
+    def _better_division(self, scores: np.ndarray) -> list[int] | None:
+        if (division := self.classes.divide(scores, self.capacity)) == self.division:
+            return None
+        gain = self.classes.hit_share(scores, division) - self.classes.hit_share(scores, self.division)
+        return division if gain > MIN_DIVISION_GAIN else None
+
+    def _divide_by(self, scores: np.ndarray) -> None:
+        """Only the leader reviews, so only its scores are up to date."""
+        self._divide(self._group.agree(self.classes.divide(scores, self.capacity) if self._group.leads else None))
+
+    def _divide(self, division: list[int]) -> None:
+        """Every rank calls it at once, with the same division."""
+        before, self._runs, self.division = self._runs, self._runs_of(division), division
+        was_open, is_open = masks = np.zeros((2, len(self.tables.owners)), bool)
+        for mask, runs in zip(masks, (before, self._runs), strict=True):
+            for run in runs:
+                mask[run.start : run.stop] = True
+        self._assign(np.flatnonzero(is_open & ~was_open), EMPTY)
+        if len(lost := np.flatnonzero(was_open & ~is_open)):
+            self._publish(discards=True)  # a prefill may already be streaming those experts
+            self._move(before, lost)
+            self._cycle = self._follow_routing()  # a review under way has seen the old slots
+        self._freeze(self._is_frozen)
+
+    def _move(self, before: list[range], lost: np.ndarray) -> None:
+        """Brings the experts that are kept into their class's new run, and closes the lost slots."""
+        owners, rates, _ = self._read()
         worth = np.where(owners >= 0, scores_of(rates).ravel()[owners], -1)
-        sources, targets = [], []
-        for rank in range(size):
-            own = np.arange(rank, before, size)
-            kept = own[np.argsort(-worth[own], kind="stable")[: self.slots]]
-            sources.append(kept[kept >= after])
-            targets.append(np.setdiff1d(own[: self.slots], kept))
-        source, target = self._group.agree([np.concatenate(sources), np.concatenate(targets)])
-        moved = np.stack([source, target], 1)[source % size == self._group.rank] // size
-        if len(moved):
-            moves = upload(np.append(len(moved), moved), torch.int32, self._stream.device)
-            self.tables.copy(self.bank, self._in_bank, self.bank, moves)
-        self._assign(np.arange(after, before), CLOSED)
-        self._assign(target, owners[source])
-        self._cycle = self._follow_routing()  # a review under way has seen the old slots
+        moves = self._group.agree(_moves(before, self._runs, worth, self._group.size) if self._group.leads else None)
+        # As in memmove: a run may enter bytes only once its neighbour has left them.
+        is_falling = [after.stop < run.stop for run, after in zip(before, self._runs, strict=True)]
+        for number in sorted(range(len(before)), key=lambda at: (0, at) if is_falling[at] else (1, -at)):
+            if len(own := self._in_bank(moves[self._is_own(moves[:, 0], number)])):
+                bank = self._banks[number]
+                self._copy_between(bank, bank, upload(np.append(len(own), own), torch.int32, self._stream.device))
+        self._assign(lost, CLOSED)
+        self._assign(moves[:, 1], owners[moves[:, 0]])
+
+    def _copy_between(self, source: Tensor, bank: Tensor, moves: Tensor) -> None:
+        self.tables.copy(source, (Span(0, source.stride(0), source.shape[1]),), bank, moves)
+
+    def _runs_of(self, division: list[int]) -> list[range]:
+        ranks, runs = self._group.size, []
+        for number, (run, layers) in enumerate(zip(self.classes.runs(division), self.classes.layers, strict=True)):
+            first = number * self.tables.max_slots + run.start * ranks
+            runs.append(range(first, first + min(len(run) * ranks, len(layers) * self.tables.experts)))
+        return runs
+
+    def _is_own(self, slots: np.ndarray, size_class: int) -> np.ndarray:
+        return (slots // self.tables.max_slots == size_class) & (slots % self._group.size == self._group.rank)
+
+    def _in_bank(self, slots: np.ndarray) -> np.ndarray:
+        return slots % self.tables.max_slots // self._group.size
 
     def _assign(self, slots: np.ndarray, owners: np.ndarray | int) -> None:
         if not len(slots):
@@ -308,3 +380,16 @@ class ResidentExperts:
         reading = self.reading()
         self._stream.synchronize()
         return reading
+
+
+def _moves(before: list[range], after: list[range], worth: np.ndarray, ranks: int) -> np.ndarray:
+    """Pairs of a lost slot and a free one. In each class, each rank keeps the best experts of its own slots."""
+    pairs = []
+    for old, new in zip(before, after, strict=True):
+        for rank in range(ranks):
+            own, room = (np.arange(run.start + rank, run.stop, ranks) for run in (old, new))
+            kept = own[np.argsort(-worth[own], kind="stable")[: len(room)]]
+            sources = kept[((kept < new.start) | (kept >= new.stop)) & (worth[kept] >= 0)]
+            targets = room[~np.isin(room, kept[worth[kept] >= 0])]
+            pairs.append(np.stack([sources, targets[: len(sources)]], 1))
+    return np.concatenate(pairs)

@@ -67,7 +67,7 @@ class StreamedDispatch:
             self._gap.note_span(self._ended, stream.record_time())
         self._fetch(layer, rest, 1 if takes_all or self._fetches_some(layer) else MIN_GROUPS)
         if gpu.resident:
-            work.run(gpu.resident.bank, gpu.resident.own_slot_of[layer])
+            work.run(gpu.resident.banks[layer], gpu.resident.own_slot_of[layer])
         staging.run(work, gpu.resident)
         self._gpu_sums: Tensor | None = work.finish()
         if layer + 1 < gpu.grouped.layout.layers:
@@ -111,7 +111,7 @@ class StreamedDispatch:
         experts = self.gpu.absent(layer) if takes_all else NONE
         if not takes_all and self.balance:
             if group.leads and self._fetches_some(layer):  # ranks may have pinned different layers
-                room = 2 * staging.slots * group.size
+                room = 2 * staging.room(layer) * group.size
                 experts = np.sort(self.balance.ahead(layer, self.gpu.absent(layer), self._pace(layer), room))
             experts = group.agree(experts)
         staging.begin(layer)
@@ -128,11 +128,12 @@ class StreamedDispatch:
 
     def _shared_copy_times(self, layer: int) -> Recent:
         if (is_pinned := self.staging.copier.reaches(layer)) not in self._shared_copies:
-            alone = self.staging.copy_seconds(layer)
+            alone = self.staging.byte_seconds(layer)
             self._shared_copies[is_pinned] = Recent(alone, alone)  # so that no single reading decides
         return self._shared_copies[is_pinned]
 
     def _pace(self, layer: int) -> Pace:
         """The ranks copy side by side."""
-        alone, shared = self.staging.copy_seconds(layer), self._shared_copy_times(layer).median()
-        return Pace(min(alone, shared) / self.gpu.group.size, shared / self.gpu.group.size, self._gap.median())
+        alone, shared = self.staging.byte_seconds(layer), self._shared_copy_times(layer).median()
+        size = self.staging.copier.expert_bytes[layer] / self.gpu.group.size
+        return Pace(min(alone, shared) * size, shared * size, self._gap.median())

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, cycle, islice
+from statistics import mode
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from kt_service.runner.kernels.experts import ExpertShapes
 from kt_service.runner.offload.balance import READINGS, Recent, SidecarTimes
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.offload.pulling import MAX_CHOICES
+from kt_service.runner.offload.size_classes import expert_bytes_of
 from kt_service.runner.offload.staging import Staging
 from kt_service.runner.offload.stream import Stream
 
@@ -43,7 +45,7 @@ def chosen_share(tokens: Tokens, top_k: int, experts: int) -> Tokens:
 
 
 class MeasuredSwitch:
-    """Reckons with uniform routing. Where the sidecar and PCIe share a layer, its own routing decides how."""
+    """Reckons with uniform routing and one size of expert. The balance divides a shared layer by its own."""
 
     def __init__(
         self,
@@ -90,16 +92,16 @@ Switch = Threshold | MeasuredSwitch
 
 
 def time_copies(staging: Staging) -> float:
-    """Gives the mean seconds of one expert's copy. The staging remembers them for each kind of layer."""
+    """Gives the mean seconds of a copy of an expert of the commonest size. The staging remembers their rates."""
     copier, layout = staging.copier, staging.copier.layout
-    experts = np.arange(min(staging.slots, layout.experts, math.ceil(TRIAL_BYTES / 4 / layout.expert_bytes)))
     for layers in (range(copier.pinned_layers), range(copier.pinned_layers, layout.layers)):
         for layer in islice(cycle(layers), READINGS):
+            enough = math.ceil(TRIAL_BYTES / 4 / copier.expert_bytes[layer])
             staging.begin(layer)
-            staging.fetch(experts)
+            staging.fetch(np.arange(min(staging.room(layer), layout.experts, enough)))
     staging.begin(0)
     copier.stream.synchronize()
-    return float(np.mean([staging.copy_seconds(layer) for layer in range(layout.layers)]))
+    return float(np.mean([staging.byte_seconds(layer) for layer in range(layout.layers)])) * mode(copier.expert_bytes)
 
 
 def time_sidecar(
@@ -107,7 +109,9 @@ def time_sidecar(
 ) -> SidecarTimes:
     """Gives some experts the same number of random rows each. Every trial takes other ones, which come from DRAM."""
     layout, top_k, device = shapes.layout, shapes.top_k, stream.device
-    sets = max(1, min(TRIAL_BYTES // (top_k * layout.expert_bytes), layout.experts // top_k, step_tokens))
+    timed_bytes = mode(sizes := expert_bytes_of(layout))
+    layers = [layer for layer, size in enumerate(sizes) if size == timed_bytes]
+    sets = max(1, min(TRIAL_BYTES // (top_k * timed_bytes), layout.experts // top_k, step_tokens))
     generator, trials = torch.Generator(device).manual_seed(0), count()
 
     def seconds(rows: int) -> float:
@@ -116,10 +120,10 @@ def time_sidecar(
         weights, each = torch.ones(choices.shape, device=device), Recent()
         link.begin_step()
         for _ in range(TRIALS):
-            lap, layer = divmod(next(trials), layout.layers)
+            lap, turn = divmod(next(trials), len(layers))
             ids = (choices + lap * sets * top_k) % layout.experts
             start = stream.record_time()
-            link.submit(layer, x, ids, weights)
+            link.submit(layers[turn], x, ids, weights)
             link.wait()
             each.note_span(start, stream.record_time(), sets * top_k)
         stream.synchronize()

@@ -19,6 +19,7 @@ from kt_service.runner.distributed.collectives import ranks_per_device
 from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.executors import grouped_experts
+from kt_service.runner.offload.size_classes import SizeClasses, expert_bytes_of
 from kt_service.runner.plan.meta_model import HOST, MetaModel, meta_model
 from kt_service.runner.worker.device import (
     choose_device,
@@ -87,10 +88,14 @@ class Budget:
 
     @cached_property
     def resident_slots(self) -> int:
-        """How many experts are resident on each rank, beside one request."""
+        """How many experts are resident on each rank, beside one request, if routing is uniform."""
         if self.prompt_tokens and self.plan.pool_bytes:
-            return self.gpu(self.prompt_tokens)["resident experts"] // self.costs.expert_bytes
+            return self._classes.slots_in(self.gpu(self.prompt_tokens)["resident experts"])
         return self._slots_beside(self._mapped_bytes(SHORT_PROMPT), self._temporary_bytes(1))
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._classes.bank_bytes(self.resident_slots)
 
     @property
     def resident_experts(self) -> int:
@@ -137,13 +142,13 @@ class Budget:
         at_once = max(step, min(tokens, plan.experts.prefill_tokens))
         if plan.pool_bytes:
             cache, slots, temporary = self._mapped_bytes(tokens), 0, self._temporary_bytes(at_once)
-            staging = plan.staging_slots(at_once, costs.expert_bytes) * costs.expert_bytes
+            staging = plan.staging_slots(at_once, costs.slot_bytes) * costs.slot_bytes
         else:
             cache, slots = self.cache_bytes, plan.adapter_slots
             temporary = max(step * costs.row_bytes, costs.prefill_bytes(at_once))
-            staging = 2 * plan.experts.staging_slots * costs.expert_bytes
+            staging = 2 * plan.experts.staging_slots * costs.slot_bytes
         return {
-            "resident experts": self._slots_beside(cache + staging, temporary) * costs.expert_bytes,
+            "resident experts": self._classes.bank_bytes(self._slots_beside(cache + staging, temporary)),
             "other weights": self.subject.meta.weight_bytes,
             "KV cache": cache,
             "staging": staging,
@@ -165,8 +170,12 @@ class Budget:
         if not plan.pool_bytes:
             return plan.experts.resident_slots
         size = plan.lasting_bytes(min(plan.pool_bytes, self.max_pool_bytes), temporary) - lasting
-        all_slots = -(-self._all_experts // self.settings.tp_size)
-        return max(0, min(all_slots, size // self.costs.expert_bytes))
+        return self._classes.slots_in(size)
+
+    @cached_property
+    def _classes(self) -> SizeClasses:
+        layout = self.outline.layout
+        return SizeClasses(expert_bytes_of(layout), layout.experts, self.settings.tp_size)
 
     def _on_all_ranks(self, slots: int) -> int:
         return min(slots * self.settings.tp_size, self._all_experts)

@@ -5,12 +5,14 @@ Routing is taken as uniform. Real text chooses some experts more often, so resid
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.offload.balance import HANDOFF_BYTES, SidecarTimes
 from kt_service.runner.offload.pulling import best_share
+from kt_service.runner.offload.size_classes import expert_bytes_of
 from kt_service.runner.offload.streaming import FETCH_ALL_CHOICES
 from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, chosen_share
 from kt_service.runner.plan.budget import Budget
@@ -38,7 +40,7 @@ class Forecast:
         device, meta, config = budget.subject.device.type, budget.subject.meta, budget.outline.config
         has_graph = budget.settings.gpu_kernels == "triton" and not budget.settings.disable_cuda_graph
         from_ram = self._from_ram_seconds(self.pull_share) + HANDOFF_SECONDS * (budget.resident_share < 1)
-        on_gpu = config.top_k * budget.resident_share * layout.expert_bytes / (KERNEL_SHARE * speeds.read_rate)
+        on_gpu = config.top_k * budget.resident_share * self._expert_bytes / (KERNEL_SHARE * speeds.read_rate)
         experts = layout.layers * max(from_ram, on_gpu)
         reading = (meta.token_bytes + budget.sequence_bytes(context)) / speeds.read_rate
         operations = meta.tensors * TENSOR_SECONDS["graph" if budget.on_gpu else device]
@@ -84,6 +86,11 @@ class Forecast:
             return 0
         return best_share(self._from_ram_seconds, self.budget.outline.config.top_k) if share is None else share
 
+    @cached_property
+    def _expert_bytes(self) -> float:
+        """Every layer is reckoned with experts of the mean size."""
+        return fmean(expert_bytes_of(self.budget.outline.layout))
+
     def _from_ram_seconds(self, pull_share: float) -> float:
         """The time of one token's experts in a layer, but for the resident ones."""
         if not pull_share:
@@ -121,7 +128,7 @@ class Forecast:
             return gap + max(copies, on_gpu)
         if share < 1:  # PCIe works all the time, and the sidecar between the gaps
             sidecar += PULL_COST * self._reading_seconds(tokens) * (1 - self.budget.resident_share)
-            handoff = tokens * HANDOFF_BYTES * config.hidden_size / self.budget.outline.layout.expert_bytes
+            handoff = tokens * HANDOFF_BYTES * config.hidden_size / self._expert_bytes
             copies = min(copies, copies * (sidecar + gap) / (sidecar + copies) + handoff * self._expert_copy_seconds)
         return max(copies, gap + on_gpu)
 
@@ -131,14 +138,14 @@ class Forecast:
 
     def _all_on_sidecar_seconds(self, tokens: float) -> float:
         """In a format other than the timed one, only the reading takes another time."""
-        timed_share = self.speeds.expert_bytes / self.budget.outline.layout.expert_bytes
+        timed_share = self.speeds.expert_bytes / self._expert_bytes
         return self.speeds.layer.at(tokens) + self._reading_seconds(tokens) * (1 - timed_share)
 
     def _reading_seconds(self, tokens: float) -> float:
         """The part of the sidecar's time for a whole layer that goes to reading the weights."""
         layer, config = self.speeds.layer, self.budget.outline.config
         reading = min(layer.at(tokens), layer.at(1) * self._chosen_share(tokens) * config.num_experts / config.top_k)
-        return reading * self.budget.outline.layout.expert_bytes / self.speeds.expert_bytes
+        return reading * self._expert_bytes / self.speeds.expert_bytes
 
     def _copy_seconds(self, tokens: int) -> float:
         chosen = self.budget.outline.config.num_experts * self._chosen_share(tokens)
@@ -148,13 +155,13 @@ class Forecast:
     def _expert_copy_seconds(self) -> float:
         assert self.speeds.pcie_rate
         rate = self.budget.settings.tp_size * PCIE_SHARE * self.speeds.pcie_rate
-        return self.budget.outline.layout.expert_bytes / rate
+        return self._expert_bytes / rate
 
     def _gpu_seconds(self, tokens: int) -> float:
         """The GPU's time for a layer, if it computed all the experts."""
         config, speeds = self.budget.outline.config, self.speeds
         products = 6 * tokens * config.top_k * config.hidden_size * config.expert_width / speeds.product_rate
-        reading = self.budget.outline.layout.layer_bytes * self._chosen_share(tokens) / speeds.read_rate
+        reading = config.num_experts * self._expert_bytes * self._chosen_share(tokens) / speeds.read_rate
         return max(products, reading) / KERNEL_SHARE / self.budget.settings.tp_size
 
     def _chosen_share(self, tokens: float) -> float:

@@ -67,7 +67,7 @@ def memory_lines(budget: Budget, in_full: bool = True) -> Iterator[Line]:
 
 
 def _resident_text(budget: Budget) -> str:
-    size, fewer = gib(budget.resident_slots * budget.costs.expert_bytes), budget.resident_experts_beside_prefixes
+    size, fewer = gib(budget.resident_bytes), budget.resident_experts_beside_prefixes
     text = f"{budget.resident_experts:,} experts ({budget.resident_share:.0%}) are on the GPU as well"
     if not budget.plan.pool_bytes:
         return text

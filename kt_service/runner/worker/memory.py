@@ -1,6 +1,5 @@
 """The memory plan: the most that the caches and the streamed prefill may take, which must all fit at once."""
 
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,6 +17,7 @@ from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
 from kt_service.runner.layers.moe import MLP_TOKENS
 from kt_service.runner.offload.executors import ExpertPlan
+from kt_service.runner.offload.size_classes import SizeClasses, expert_bytes_of, most
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize
 
 GIB = 1 << 30
@@ -53,13 +53,18 @@ MAX_PREFILL_TOKENS = 32768  # where computing takes several times as long as the
 class Costs:
     page_bytes: Mapping[CacheGroup, int]  # of all layers together
     row_bytes: int  # of a step's activations, for each token
-    expert_bytes: int = 0  # 0: no routed expert can run on this device
+    expert_bytes: tuple[int, ...] = ()  # for each MoE layer; none: no routed expert can run on this device
     prefill_bytes: Callable[[int], int] = lambda tokens: 0  # to take that many through a layer of experts there
     carried_bytes: int = 0  # of a token's `row_bytes`, those that last through a whole layer
     mlp_bytes: int = 0  # and those of a dense MLP or a shared expert
     cache_tensors: int = 0
     vocab_size: int = 0
     table_bytes: int = 0  # of an embedding table that stays in RAM
+
+    @property
+    def slot_bytes(self) -> int:
+        """Those of a slot in the staging buffers."""
+        return max(self.expert_bytes, default=0)
 
     def step_bytes(self, tokens: int) -> int:
         return tokens * self.row_bytes + self.prefill_bytes(tokens)
@@ -94,10 +99,10 @@ class MemoryPlan:
     pool_bytes: int = 0
     static_bytes: int | None = None  # what --mem-fraction-static allows of it, for all but temporary tensors
 
-    def staging_slots(self, tokens: int, expert_bytes: int) -> int:
+    def staging_slots(self, tokens: int, slot_bytes: int) -> int:
         """The slots of both buffers, while a pool lends them to so many tokens."""
         slots = self.experts.staging_slots
-        return 2 * (slots if tokens > SMALL_BUFFER_TOKENS else min(slots, max(1, SMALL_BUFFER_BYTES // expert_bytes)))
+        return 2 * (slots if tokens > SMALL_BUFFER_TOKENS else min(slots, max(1, SMALL_BUFFER_BYTES // slot_bytes)))
 
     def lasting_bytes(self, pool_bytes: int, temporary_bytes: int) -> int:
         """What a pool of that size has for pages, slots, staging and resident experts."""
@@ -133,7 +138,7 @@ def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | Non
         return costs
     return replace(
         costs,
-        expert_bytes=grouped.layout.expert_bytes,
+        expert_bytes=expert_bytes_of(grouped.layout),
         prefill_bytes=lambda tokens: tokens * carried + grouped.scratch_bytes(tokens),
     )
 
@@ -223,12 +228,12 @@ def plan_memory(
             f"{cure}, or lower --chunked-prefill-size and --max-running-requests"
         )
     asked_slots = _asked_slots(settings, config, costs, min(room, certain) - costs.cache_bytes(least), cure)
-    room, certain = (size - (asked_slots or 0) * costs.expert_bytes for size in (room, certain))
+    room, certain = (size - _bank_bytes(settings, config, costs, asked_slots or 0) for size in (room, certain))
     usable, room = min(int(room * share), certain), min(room, certain)
 
     def tokens_in(size: float, running: int) -> int:
         max_pages = settings.max_running_requests * FULL.pages_for(context)
-        return PAGE_TOKENS * _most(max_pages, size, lambda pages: bytes_of(pages * PAGE_TOKENS, running))
+        return PAGE_TOKENS * most(max_pages, size, lambda pages: bytes_of(pages * PAGE_TOKENS, running))
 
     def bytes_of(tokens: int, running: int) -> int:
         return costs.cache_bytes(cache_of(tokens, running))
@@ -241,7 +246,7 @@ def plan_memory(
             f"{room / GIB:.2f} GiB is left; {cure}, or lower it to {tokens_in(room, 1)}"
         )
     for_requests = bytes_of(asked_tokens, 1) + REQUESTS_SHARE * max(0, usable - bytes_of(asked_tokens, 1))
-    running = _most(settings.max_running_requests, for_requests, lambda count: bytes_of(asked_tokens, count))
+    running = most(settings.max_running_requests, for_requests, lambda count: bytes_of(asked_tokens, count))
 
     all_slots = -(-len(config.moe_layers) * config.num_experts // settings.tp_size)
     streaming = ExpertPlan()
@@ -258,16 +263,22 @@ def plan_memory(
     # What the streaming has so far, and what nobody has.
     left = _streaming_bytes(streaming, costs, step_tokens) + max(0, usable - bytes_of(tokens, running))
     cache, context = cache_of(tokens, running), min(context, tokens)
-    if fills_with_experts and left >= all_slots * costs.expert_bytes:
-        return MemoryPlan(cache, context, ExpertPlan(all_slots, spare_bytes=left - all_slots * costs.expert_bytes))
+    if fills_with_experts and (spare := left - _bank_bytes(settings, config, costs, all_slots)) >= 0:
+        return MemoryPlan(cache, context, ExpertPlan(all_slots, spare_bytes=spare))
 
     in_whole_pieces = certain - costs.cache_bytes(cache) - costs.rounding_bytes
     is_pooled = fills_with_experts and in_whole_pieces >= _streaming_bytes(streaming, costs, step_tokens)
     if streaming.staging_slots:  # a long prefill may have all the rest, since it gives it back
-        size = (min(left, in_whole_pieces) if is_pooled else left) - 2 * streaming.staging_slots * costs.expert_bytes
+        size = (min(left, in_whole_pieces) if is_pooled else left) - 2 * streaming.staging_slots * costs.slot_bytes
         streaming = replace(streaming, prefill_tokens=_prefill_tokens(settings, config, costs, size))
     experts = replace(streaming, resident_slots=asked_slots or 0)
     return MemoryPlan(cache, context, experts, pool_bytes=pool_bytes * is_pooled, static_bytes=static)
+
+
+def _bank_bytes(settings: Settings, config: ModelConfig, costs: Costs, slots: int) -> int:
+    if not costs.expert_bytes:
+        return 0
+    return SizeClasses(costs.expert_bytes, config.num_experts, settings.tp_size).bank_bytes(slots)
 
 
 def _asked_slots(settings: Settings, config: ModelConfig, costs: Costs, room: int, cure: str) -> int | None:
@@ -279,10 +290,10 @@ def _asked_slots(settings: Settings, config: ModelConfig, costs: Costs, room: in
     else:
         return None
     slots = -(-slots // settings.tp_size)
-    if slots * costs.expert_bytes > room:
+    if (size := _bank_bytes(settings, config, costs, slots)) > room:
         raise StartError(
-            f"{flag} asks for {slots * costs.expert_bytes / GIB:.2f} GiB of experts on the GPU, and {room / GIB:.2f} "
-            f"GiB is left; {cure}, lower it, or drop it to keep as many as fit"
+            f"{flag} asks for {size / GIB:.2f} GiB of experts on the GPU, and {room / GIB:.2f} GiB is left; "
+            f"{cure}, lower it, or drop it to keep as many as fit"
         )
     return slots
 
@@ -290,13 +301,13 @@ def _asked_slots(settings: Settings, config: ModelConfig, costs: Costs, room: in
 def _plan_streaming(settings: Settings, config: ModelConfig, costs: Costs, spare: int, cure: str) -> ExpertPlan:
     if not costs.expert_bytes or settings.kt_gpu_prefill_token_threshold == 0:
         return ExpertPlan()
-    if 2 * costs.expert_bytes > 2 * STAGING_SHARE * spare:  # the least that works may take twice the share
+    if 2 * costs.slot_bytes > 2 * STAGING_SHARE * spare:  # the least that works may take twice the share
         if settings.kt_gpu_prefill_token_threshold:
             raise StartError(
                 f"--kt-gpu-prefill-token-threshold needs GPU memory for two experts; {cure}, or set it to 0"
             )
         return ExpertPlan()
-    slots = int(min(STAGING_BUFFER_BYTES, STAGING_SHARE * spare / 2)) // costs.expert_bytes
+    slots = int(min(STAGING_BUFFER_BYTES, STAGING_SHARE * spare / 2)) // costs.slot_bytes
     step_tokens = _prefill_tokens(settings, config, costs, PREFILL_SHARE * spare)
     return ExpertPlan(staging_slots=min(max(1, slots), config.num_experts), prefill_tokens=step_tokens)
 
@@ -306,15 +317,10 @@ def _prefill_tokens(settings: Settings, config: ModelConfig, costs: Costs, size:
     step_tokens = max_step_tokens(settings, config)
     longest = min(MAX_PREFILL_TOKENS, settings.max_running_requests * wanted_context(settings, config))
     max_steps, allowed = -(-longest // step_tokens), costs.prefill_bytes(step_tokens) + size
-    return step_tokens * _most(max_steps, allowed, lambda steps: costs.prefill_bytes(steps * step_tokens))
+    return step_tokens * most(max_steps, allowed, lambda steps: costs.prefill_bytes(steps * step_tokens))
 
 
 def _streaming_bytes(plan: ExpertPlan, costs: Costs, step_tokens: int) -> int:
     """What streaming takes beyond the memory of an ordinary step."""
     activations = costs.prefill_bytes(max(plan.prefill_tokens, step_tokens)) - costs.prefill_bytes(step_tokens)
-    return 2 * plan.staging_slots * costs.expert_bytes + activations
-
-
-def _most(limit: int, size: float, bytes_of: Callable[[int], int]) -> int:
-    """The largest count up to the limit that fits in the size; 0 if none does."""
-    return bisect_right(range(1, limit + 1), size, key=bytes_of)
+    return 2 * plan.staging_slots * costs.slot_bytes + activations

@@ -29,7 +29,7 @@ class Reading(NamedTuple):
     seconds: float
     calls: int
     engine_nanoseconds: int
-    expert_reads: int
+    engine_bytes: int
 
 
 class Meter:
@@ -52,7 +52,7 @@ class Meter:
         self._steps = self._prefilled = 0
         self._sum = Reading(0, 0.0, 0, 0, 0)
         self._trip_seconds = 0.0
-        self._sidecar_counts, self._sidecar_asked_at = {"expert_reads": 0, "nanoseconds": 0}, -math.inf
+        self._sidecar_counts, self._sidecar_asked_at = {"bytes_read": 0, "nanoseconds": 0}, -math.inf
 
     def time_handoff(self) -> None:
         """Measures the price at which a step's hand-offs are counted. No step may be under way."""
@@ -87,7 +87,7 @@ class Meter:
             "timed_seconds": self._sum.seconds,
             "timed_engine_seconds": self._sum.engine_nanoseconds / 1e9,
             "timed_handoff_seconds": self._sum.calls * self._trip_seconds,
-            "timed_engine_bytes": self._sum.expert_reads * self._link.expert_bytes,
+            "timed_engine_bytes": self._sum.engine_bytes,
         }
 
     def expert_counts(self, is_idle: bool) -> dict[str, Any]:
@@ -97,13 +97,12 @@ class Meter:
                 self._sidecar_counts = self._link.stats()
             self._sidecar_asked_at = time.monotonic()
         resident = self._executors.resident
-        slots = resident.all_slots if resident else 0
         return {
-            "resident_slots": slots,
-            "resident_bytes": slots * self._link.expert_bytes,
+            "resident_slots": resident.all_slots if resident else 0,
+            "resident_bytes": resident.all_bytes if resident else 0,
             "expert_choices": resident.reviewed.choices if resident else 0,
             "resident_hits": resident.reviewed.hits if resident else 0,
-            "engine_bytes": self._sidecar_counts["expert_reads"] * self._link.expert_bytes,
+            "engine_bytes": self._sidecar_counts["bytes_read"],
             "engine_seconds": self._sidecar_counts["nanoseconds"] / 1e9,
         }
 

@@ -41,9 +41,11 @@ IN_TORCH = (Use.LAYERS, Use.LOGITS, Use.RECEIVING)
 
 
 class Resizable(Protocol):
-    slots: int
+    def resize(self, amount: int, /) -> None: ...
 
-    def resize(self, slots: int) -> None: ...
+
+class Cache(Resizable, Protocol):
+    capacity: int  # in bytes, which `resize` changes
 
 
 @dataclass
@@ -87,12 +89,12 @@ class Pool:
         self._memory, self._plan, self._wait, self._group = memory, plan, wait, group
         self._stream = stream
         self._rows: dict[Hashable, Rows] = {}
-        self._bank = Rows()
-        self._cache: Resizable | None = None
+        self._bank = Rows()  # of one byte each
+        self._cache: Cache | None = None
         self._held: dict[Hashable, int] = dict.fromkeys(Use, 0)  # in the same order on every rank
         self._needs: dict[Hashable, Need] = {}
         self._steps = self.changes = 0
-        self._own_slots, self._looked_at = 0, -math.inf  # what this rank could afford, and when it last looked
+        self._affordable, self._looked_at = 0, -math.inf  # this rank's bytes for the bank, and when it last looked
         self._patience = PATIENCE_STEPS
         self._given_back_at: int | None = None
         self._staging: Resizable | None = None
@@ -110,11 +112,11 @@ class Pool:
         piece = LARGE_PIECE_BYTES if isinstance(use, Use) else PIECE_BYTES
         return self._add_region(self._rows.setdefault(use, Rows()), shape, dtype, piece)
 
-    def new_bank(self, slots: int, expert_bytes: int) -> Tensor:
-        """Gives the tensor for the cache that `fill_with` will name, which starts without a slot."""
-        return self._add_region(self._bank, (slots, expert_bytes), torch.uint8, LARGE_PIECE_BYTES)
+    def new_bank(self, size: int) -> Tensor:
+        """Gives the bytes for the cache that `fill_with` will name, which starts with none of them."""
+        return self._add_region(self._bank, (size,), torch.uint8, LARGE_PIECE_BYTES)
 
-    def fill_with(self, cache: Resizable, staging: Resizable | None) -> None:
+    def fill_with(self, cache: Cache, staging: Resizable | None) -> None:
         self._cache, self._staging = cache, staging
 
     def reset(self, amounts: Mapping[Hashable, int]) -> None:
@@ -162,10 +164,7 @@ class Pool:
         if not self._cache or time.monotonic() - self._looked_at < LOOK_SECONDS:
             return False
         self._looked_at = time.monotonic()
-        return (
-            abs(self._bank.bytes_for(self._slots_beside(self._held)) - self._bank.bytes_for(self._own_slots))
-            >= MIN_RETURN_BYTES
-        )
+        return abs(self._bank_beside(self._held) - self._affordable) >= MIN_RETURN_BYTES
 
     def _learn_patience(self) -> None:
         if self._given_back_at is not None:
@@ -204,37 +203,37 @@ class Pool:
         if is_at_rest or self._memory.temporary_bytes() > sum(held[use] for use in IN_TORCH):
             self._memory.trim(is_at_rest)
         if cache := self._cache:
-            self._own_slots = self._slots_beside(held)
-            slots = min(self._group.gather(self._own_slots))
-            if slots < cache.slots:
-                cache.resize(slots)
+            self._affordable = self._bank_beside(held)
+            size = min(self._group.gather(self._affordable))
+            if size < cache.capacity:
+                cache.resize(size)
                 self._wait()
-                self._bank.resize(slots)
+                self._bank.resize(size)
             for use in sorted(self._rows, key=lambda use: held[use] > before[use]):
                 self._rows[use].resize(held[use])
             if self._staging:
                 self._staging.resize(max(1, held[Use.STAGING] // 2))
-            if slots > cache.slots:
-                self._grow(cache, slots)
+            if size > cache.capacity:
+                self._grow(cache, size)
         self._memory.cap_torch(self.mapped, held[Use.CUDA])
         self._held = held
         self.changes += 1
 
-    def _grow(self, cache: Resizable, slots: int) -> None:
-        """Another program may have been quicker, and nothing depends on more slots."""
+    def _grow(self, cache: Cache, size: int) -> None:
+        """Another program may have been quicker, and nothing depends on a larger bank."""
         has_grown = False
         with suppress(torch.OutOfMemoryError):
-            self._bank.resize(slots)
+            self._bank.resize(size)
             has_grown = True
         if all(self._group.gather(has_grown)):
-            cache.resize(slots)
+            cache.resize(size)
         else:
-            self._bank.resize(cache.slots)
-            self._own_slots = cache.slots
+            self._bank.resize(cache.capacity)
+            self._affordable = cache.capacity
 
-    def _slots_beside(self, held: Mapping[Hashable, int]) -> int:
+    def _bank_beside(self, held: Mapping[Hashable, int]) -> int:
         temporary = max(self._memory.temporary_bytes(), sum(held[use] for use in IN_TORCH))
         size = self._plan.lasting_bytes(self._memory.size(self.mapped), temporary + held[Use.CUDA])
-        [(bank, expert_bytes)], size = self._bank.regions, size - self._bytes_of_rows(held)
+        [(bank, _)], size = self._bank.regions, size - self._bytes_of_rows(held)
         size = max(bank.piece_bytes, size - size % bank.piece_bytes)  # the first piece stays, so pulls can land there
-        return min(size, len(bank.data)) // expert_bytes
+        return min(size, len(bank.data))

@@ -224,7 +224,7 @@ class Runner:
         return {
             Use.LAYERS: self._headroom(tokens),
             Use.LOGITS: self._costs.logits_bytes(max(1, len(chunks)), any(chunk.scored for chunk in chunks)),
-            Use.STAGING: self.plan.staging_slots(tokens, self._costs.expert_bytes) if streamed_share else 0,
+            Use.STAGING: self.plan.staging_slots(tokens, self._costs.slot_bytes) if streamed_share else 0,
             Use.LORA_SLOTS: max(self._filled_slots, default=0),
         } | self.weights.gpu_needs
 

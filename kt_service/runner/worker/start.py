@@ -33,6 +33,7 @@ from kt_service.runner.offload.executors import Executors, grouped_experts
 from kt_service.runner.offload.link import ArenaLink, ExpertLink, attach
 from kt_service.runner.offload.placement import Profile, first_rates
 from kt_service.runner.offload.resident import ResidentExperts
+from kt_service.runner.offload.size_classes import SizeClasses, expert_bytes_of
 from kt_service.runner.offload.stream import open_stream
 from kt_service.runner.worker.device import (
     choose_device,
@@ -203,17 +204,16 @@ def _adapter_bytes(settings: Settings, layout: Layout) -> int:
 
 def _expert_banks(pool: Pool, plan: MemoryPlan, link: ExpertLink, group: Group) -> tuple[Tensor | None, Tensor]:
     """The resident experts' bank, if it changes its size, and the staging buffers'."""
-    layout = link.layout
-    staging = pool.new_tensor(Use.STAGING, (2 * plan.experts.staging_slots, layout.expert_bytes), torch.uint8)
-    all_slots = -(-layout.layers * layout.experts // group.size)
-    return pool.new_bank(all_slots, layout.expert_bytes) if plan.pool_bytes else None, staging
+    classes = SizeClasses(expert_bytes_of(link.layout), link.layout.experts, group.size)
+    staging = pool.new_tensor(Use.STAGING, (2 * plan.experts.staging_slots, max(classes.sizes)), torch.uint8)
+    return pool.new_bank(classes.bank_bytes(classes.all_slots)) if plan.pool_bytes else None, staging
 
 
 def _resident_lines(runner: Runner) -> list[str]:
     if (resident := runner.executors.resident) is None:
         return []
     layout, each = runner.experts.layout, " on each rank" * (runner.group.size > 1)
-    share, size = resident.all_slots / (layout.layers * layout.experts), resident.nbytes / GIB
+    share, size = resident.all_slots / (layout.layers * layout.experts), resident.capacity / GIB
     line = f"{resident.all_slots:,} resident experts ({share:.0%}, {size:.1f} GiB{each})"
     return [f"up to {line}, which give way to requests" if runner.plan.pool_bytes else line]
 

@@ -3,6 +3,7 @@
 One program decides for a layer. Its threads meet at a barrier before they read what others have stored.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -34,9 +35,9 @@ DECIDING_WARPS = 4
 
 
 class CacheTables(reference.CacheTables):
-    def __init__(self, layers: int, experts: int, top_k: int, max_slots: int, device: torch.device) -> None:
-        super().__init__(layers, experts, top_k, max_slots, device)
-        self._sizes = {"LAYERS": layers, "EXPERTS": experts}
+    def __init__(self, class_of: Sequence[int], experts: int, top_k: int, max_slots: int, device: torch.device) -> None:
+        super().__init__(class_of, experts, top_k, max_slots, device)
+        self._sizes = {"LAYERS": len(class_of), "EXPERTS": experts}
 
     def learn(self, layers: range) -> None:
         tables = self.slot_of, self.rates, self.tally
@@ -44,19 +45,19 @@ class CacheTables(reference.CacheTables):
 
     def admit(self, ids: Tensor, pulls: Pulls) -> tuple[Tensor, Tensor]:
         rest, moves, scratch = torch.empty_like(ids), self._new_moves(), ids.new_empty(self.experts)
-        tables = self.slot_of, self.owners, self.rates, self.tally, self.open_slots, self.hand
+        tables = self.slot_of, self.rates, self.tally, *self._slots[pulls.layer]
         given = ids, ids.numel(), *pulls, len(pulls.log)
         _admit[(1,)](*given, *tables, scratch, rest, moves, TOP_K=self.top_k, num_warps=DECIDING_WARPS, **self._sizes)
         return rest, moves
 
     def admit_offered(self, layer: int, offered: Tensor) -> Tensor:
-        moves = self._new_moves()
-        _admit_offered[(1,)](layer, offered, self.slot_of, self.owners, self.rates, moves, num_warps=1, **self._sizes)
+        moves, owners = self._new_moves(), self._slots[layer].owners
+        _admit_offered[(1,)](layer, offered, self.slot_of, owners, self.rates, moves, num_warps=1, **self._sizes)
         return moves
 
     def assign(self, changes: Tensor) -> None:
         count = changes.shape[1]
-        _assign[(triton.cdiv(count, ID_BLOCK.value),)](changes, count, self.slot_of, self.owners)
+        _assign[(triton.cdiv(count, ID_BLOCK.value),)](changes, count, self.slot_of, self.owners, self.max_slots)
 
     def copy(self, source: Tensor, spans: tuple[Span, ...], bank: Tensor, moves: Tensor) -> None:
         offsets, strides, sizes = (tuple(size // UNIT_BYTES for size in column) for column in zip(*spans, strict=True))
@@ -126,7 +127,7 @@ def _move(moves, move, source, number, slot, slot_of, owners):
     tl.store(owners + slot, number)
 
 
-@triton.jit(do_not_specialize=["choices", "layer"], do_not_specialize_on_alignment=["ids"])
+@triton.jit(do_not_specialize=["choices", "layer"], do_not_specialize_on_alignment=["ids", *reference.Slots._fields])
 def _admit(
     ids,
     choices,
@@ -135,9 +136,9 @@ def _admit(
     log,
     log_rows,
     slot_of,
-    owners,
     rates,
     tally,
+    owners,
     open_slots,
     hand,
     scratch,
@@ -147,7 +148,8 @@ def _admit(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
 ):
-    now, logged, open_count, hand_at = clock(), tl.load(log), tl.load(open_slots), tl.load(hand)
+    now, logged, hand_at = clock(), tl.load(log), tl.load(hand)
+    first_open, open_count = tl.load(open_slots), tl.load(open_slots + 1)
     experts, first = tl.arange(0, triton.next_power_of_2(EXPERTS)), layer * EXPERTS
     slots = tl.load(slot_of + first + experts, experts < EXPERTS, -1)
     counts = histogram(ids, choices, experts)
@@ -159,7 +161,7 @@ def _admit(
     pulled = misses * 0
     if (wanted > 0) & (open_count > 0):
         lanes, start = tl.arange(0, WINDOW), hand_at % open_count
-        held = tl.load(owners + _wrapped(start + lanes, open_count), lanes < open_count, CLOSED)
+        held = tl.load(owners + first_open + _wrapped(start + lanes, open_count), lanes < open_count, CLOSED)
         tl.store(scratch + experts, counts, experts < EXPERTS)
         tl.debug_barrier()
         is_hit = tl.load(scratch + held - first, (held >= first) & (held < first + EXPERTS), 0) > 0
@@ -171,7 +173,7 @@ def _admit(
         worth, scores = tl.where(may_go, worth, NEVER), tl.where(missed, scores, -1.0)
         for move in range(pulled):
             best, worst = tl.argmax(scores, 0), tl.argmin(worth, 0)
-            _move(moves, move, best, first + best, _wrapped(start + worst, open_count), slot_of, owners)
+            _move(moves, move, best, first + best, first_open + _wrapped(start + worst, open_count), slot_of, owners)
             worth, scores = tl.where(lanes == worst, NEVER, worth), tl.where(experts == best, -1.0, scores)
         tl.store(slot_of + held, -1, may_go & (worth == NEVER) & (held >= 0))
         tl.store(hand, (start + WINDOW) % open_count)
@@ -188,7 +190,7 @@ def _admit(
         note(log, log_rows, logged, now, layer, choices, misses, pulled)
 
 
-@triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["offered"])
+@triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["offered", "owners"])
 def _admit_offered(layer, offered, slot_of, owners, rates, moves, LAYERS: tl.constexpr, EXPERTS: tl.constexpr):
     experts, first = tl.arange(0, triton.next_power_of_2(EXPERTS)), layer * EXPERTS
     slots = tl.load(slot_of + first + experts, experts < EXPERTS, -1)
@@ -206,15 +208,15 @@ def _admit_offered(layer, offered, slot_of, owners, rates, moves, LAYERS: tl.con
     tl.store(moves, count)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _assign(changes, count, slot_of, owners):
+@triton.jit(do_not_specialize=["count", "max_slots"])
+def _assign(changes, count, slot_of, owners, max_slots):
     places = tl.program_id(0) * ID_BLOCK + tl.arange(0, ID_BLOCK)
     inside = places < count
     slots, numbers = tl.load(changes + places, inside, 0), tl.load(changes + count + places, inside, EMPTY)
     leaving = tl.load(owners + slots, inside, EMPTY)
     numbers = tl.where(tl.load(slot_of + numbers, numbers >= 0, -1) >= 0, EMPTY, numbers)
     tl.store(slot_of + leaving, -1, leaving >= 0)
-    tl.store(slot_of + numbers, slots, numbers >= 0)
+    tl.store(slot_of + numbers, slots % max_slots, numbers >= 0)
     tl.store(owners + slots, numbers, inside)
 
 
