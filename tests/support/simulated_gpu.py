@@ -248,7 +248,7 @@ def gpu_loop(gpu, folder, interpreted=False, **options):
         if not core.runner.plan.pool_bytes and (staging := core.runner.executors.staging):
             with torch.inference_mode():
                 for buffer in staging.buffers:
-                    poisoned(buffer.bank)
+                    poisoned(buffer.memory)
             if gpu == "cuda":
                 torch.cuda.synchronize()
         yield core

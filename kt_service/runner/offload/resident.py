@@ -29,7 +29,7 @@ LATE_SHORT_WEIGHT = 0.1  # a copy lands some steps later, when little is left of
 BATCH_BYTES = 384 << 20  # of one review's copies. They take about as long as the steps until the next
 RELAYED_BATCH_BYTES = 32 << 20  # where they hold the host up
 DIVISION_REVIEWS = 16  # between two looks at how the size classes share the bank
-MIN_DIVISION_GAIN = 0.002  # of the experts' bytes that a token reads. A new division waits for the GPU
+MIN_DIVISION_GAIN = 0.001  # of the experts' bytes that a token reads. A new division waits for the GPU
 SAVE_SECONDS = 30  # a server may end by being killed
 
 

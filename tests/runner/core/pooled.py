@@ -61,9 +61,9 @@ def answer_shortly(core):
 
 def squeeze(core, slots):
     runner, resident = core.runner, core.runner.executors.resident
-    [(bank, expert_bytes)], resize = runner.pool._bank.regions, resident.resize
-    size = runner.pool.mapped - bank.mapped + bank.bytes_for(slots * expert_bytes)
+    [(bank, _)], resize = runner.pool._bank.regions, resident.resize
+    size = runner.pool.mapped - bank.mapped + bank.bytes_for(resident.classes.bank_bytes(slots))
     runner.pool._plan = replace(runner.plan, static_bytes=size)
     runner.pool._order(runner.pool._peaks, True)
-    core.sizes = [resident.slots]
-    resident.resize = lambda slots: (core.sizes.append(slots), resize(slots))
+    core.sizes = [resident.classes.slots_in(resident.capacity)]
+    resident.resize = lambda size: (core.sizes.append(resident.classes.slots_in(size)), resize(size))

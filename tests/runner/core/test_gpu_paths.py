@@ -218,7 +218,7 @@ def test_a_long_prompt_skips_resident_experts_and_fits_through_small_buffers(gpu
     with gpu_loop(
         gpu, folder, kt_gpu_prefill_token_threshold=16, kt_num_gpu_experts=2, chunked_prefill_size=100
     ) as core:
-        assert [len(buffer.bank) for buffer in core.runner.executors.staging.buffers] == [1, 1]
+        assert core.runner.executors.staging.room(0) == 1
         assert_parity(core, reference, ["prefill batched"])
         assert core.runner.executors.streamed_experts == LAYERS * (EXPERTS - 2)
 
@@ -260,7 +260,7 @@ def test_the_switch_point_is_measured_unless_it_is_given(gpu, folder, reference)
         assert any("(measured)" in path for path in core.info.paths)
         executors = core.runner.executors
         assert executors.balance.times.rows[:2] == [1, 4] and min(executors.balance.times.seconds) > 0
-        assert executors.staging.copy_seconds(0) > 0
+        assert executors.staging.byte_seconds(0) > 0
         assert_parity(core, reference)
 
 
@@ -290,7 +290,7 @@ def test_resident_experts_follow_the_routing_and_are_kept_for_the_next_start(gpu
     with gpu_loop(gpu, folder, kt_gpu_experts_ratio=0.3, kt_num_gpu_experts=7) as core:
         resident = core.runner.executors.resident
         first = resident.slot_of.tolist()
-        assert len(resident.bank) == 6
+        assert len(resident.banks[0]) == 6
         assert_parity(core, reference, ["decode alone", "decode batched"])
         assert resident.swaps > 0 and resident.reviewed.hits > 0 and resident.slot_of.tolist() != first
     [path] = profiles.iterdir()

@@ -98,7 +98,7 @@ def request(id, length, tokens=3):
 class TestFourRanks:
     def test_the_resident_set_changes_on_all_at_once(self, loop, reference):
         resident = loop.runner.executors.resident
-        assert len(resident.bank) == 2 and (resident.slot_of >= 0).sum() == 8
+        assert len(resident.banks[0]) == 2 and (resident.slot_of >= 0).sum() == 8
         assert reference.ratio(loop, "decode alone") <= RANDOM_BOUND
         assert resident.swaps and loop.runner.graphs.replays
         assert (resident.own_slot_of >= 0).sum() <= 2 < (resident.other_slot_of >= 0).sum()

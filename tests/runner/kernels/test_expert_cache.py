@@ -30,9 +30,9 @@ def pairs(moves):
 def tables(request, triton_device):
     """Layer 1's experts 0 and 1 score lowest, then expert 5 of layer 0. One slot is closed, and one has no memory."""
     module, device = (reference, CPU) if request.param == "reference" else (gpu, triton_device)
-    tables = module.CacheTables(LAYERS, EXPERTS, TOP_K, 6, device)
+    tables = module.CacheTables([0] * LAYERS, EXPERTS, TOP_K, 6, device)
     tables.assign(ints([[0, 1, 2, 3, 5], [11, 12, 5, 30, EMPTY]], device))
-    tables.open_slots.fill_(5)
+    tables.open_slots[0, 1] = 5
     for number, rate in {11: 0, 12: 0.01, 5: 0.5, 30: 0.9, 11 + 7: 0.3, 11 + 9: 0.2}.items():
         tables.rates.view(2, -1)[:, number] = rate
     return tables
@@ -51,7 +51,7 @@ def test_the_best_misses_take_the_worst_slots_but_no_hits(tables):
 @pytest.mark.parametrize(("open_slots", "pulled"), [(0, 0), (5, 3), (6, 4)])
 def test_no_more_are_pulled_than_there_are_slots_for(tables, open_slots, pulled):
     device = tables.owners.device
-    tables.open_slots.fill_(open_slots)
+    tables.open_slots[0, 1] = open_slots
     rest, moves = tables.admit(ints([[0, 2, 3], [4, 5, 6]], device), pulls_of(1, 9, device))
     assert moves[0] == pulled and (rest >= 0).sum() == 5 - pulled and tables.owners[4] == CLOSED
 
@@ -79,20 +79,23 @@ def test_a_prompt_moves_the_rates_as_far_as_its_tokens_would(tables):
 
 
 def test_the_kernels_follow_the_reference_through_many_steps(triton_device, monkeypatch):
+    """The first layer is a size class of its own, whose few slots do not start at its first."""
     layers, experts, slots = (40, 250, 3000) if triton_device.type == "cuda" else (LAYERS, EXPERTS, 19)
     if triton_device.type == "cpu":
         monkeypatch.setattr(reference, "WINDOW", 8)
         monkeypatch.setattr(gpu, "WINDOW", tl.constexpr(8))
     rng = np.random.default_rng(0)
-    rates, first = rng.random((2, layers, experts)) / 9, rng.permutation(layers * experts)[: slots - 1]
+    rates, first = rng.random((2, layers, experts)) / 9, experts + rng.permutation((layers - 1) * experts)[: slots - 1]
+    class_of = [1] + [0] * (layers - 1)
     both = (
-        reference.CacheTables(layers, experts, TOP_K, slots, CPU),
-        gpu.CacheTables(layers, experts, TOP_K, slots, triton_device),
+        reference.CacheTables(class_of, experts, TOP_K, slots, CPU),
+        gpu.CacheTables(class_of, experts, TOP_K, slots, triton_device),
     )
     for tables in both:
         tables.rates.copy_(torch.tensor(rates))
         tables.assign(ints([range(1, slots), first], tables.owners.device))
-        tables.open_slots.fill_(slots)
+        tables.assign(ints([range(slots + 4, slots + 9), [0, 1, EMPTY, 2, 3]], tables.owners.device))
+        tables.open_slots.copy_(torch.tensor([[0, slots], [4, 5]]))
     for step in range(6 * layers):
         ids = rng.random((rng.choice([1, 2, 5]), experts)).argsort()[:, :TOP_K]
         offered, outcomes = rng.permutation(experts) - experts // 2, []
@@ -103,6 +106,7 @@ def test_the_kernels_follow_the_reference_through_many_steps(triton_device, monk
             outcomes.append((rest.tolist(), pairs(moves), kept, tables.owners.tolist(), tables.slot_of.tolist()))
         assert outcomes[0] == outcomes[1], step
     assert both[0].tally.tolist() == both[1].tally.tolist() and both[0].tally[:, reference.KEPT].sum() > 2 * layers
+    assert sorted(both[0].slot_of[0].tolist())[-6:] == [-1, 4, 5, 6, 7, 8] and both[0].tally[0, reference.KEPT] > 2
     torch.testing.assert_close(both[0].rates, both[1].rates.cpu())
 
 
@@ -119,9 +123,9 @@ def test_experts_are_copied_from_slices_of_unequal_size(tables):
 
 @every_target
 def test_it_compiles_with_wide_copies(target):
-    tables, bank = gpu.CacheTables(40, 384, 8, 5000, CPU), torch.empty(2, 1 << 20, dtype=torch.uint8)
+    tables, bank = gpu.CacheTables([0] * 40, 384, 8, 5000, CPU), torch.empty(2, 1 << 20, dtype=torch.uint8)
     with compiled_for(target) as kernels:
-        tables.copy(bank, (Span(0, 1 << 19, 1 << 19), Span(1 << 27, 1 << 19, 1 << 19)), bank, tables.hand)
+        tables.copy(bank, (Span(0, 1 << 19, 1 << 19), Span(1 << 27, 1 << 19, 1 << 19)), bank, tables.counts[0])
         tables.admit(ints([[0] * 8], CPU), pulls_of(0, 1, CPU, 40, 384))
         tables.admit_offered(0, tables.slot_of[0])
         tables.assign(tables.counts[:2])

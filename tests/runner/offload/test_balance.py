@@ -4,10 +4,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from kt_service._engine import Layout
 from kt_service.runner.offload.balance import MIN_GAIN, Balance, Pace, Recent, SidecarTimes, divide
 
 LAYERS, EXPERTS, TOP_K = 24, 128, 8
-LAYOUT = SimpleNamespace(layers=LAYERS, experts=EXPERTS, hidden=2048, expert_bytes=2_654_208)
+LAYOUT = Layout(layers=LAYERS, experts=EXPERTS, hidden=2048, width=768, format="int4")
 TIMES = SidecarTimes([1, 8, 64], [20e-6, 20e-6, 160e-6])
 
 
@@ -64,6 +65,10 @@ def test_the_next_prompt_gains_from_the_routing_of_the_last():
     balance, rng = Balance(TIMES, LAYOUT), np.random.default_rng(0)
     first, second = (prefill(balance, rng, 128, 2, 50e-6, 1)[0] for _ in range(2))
     assert second < 0.96 * first
+
+
+def test_a_larger_expert_takes_the_sidecar_longer_to_read_but_not_to_multiply():
+    assert TIMES.at(np.array([0, 1, 64]), scale=1.5) == pytest.approx([0, 30e-6, 170e-6])
 
 
 def test_without_sharing_every_chosen_expert_is_copied():

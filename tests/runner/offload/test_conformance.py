@@ -146,7 +146,7 @@ def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=
             if 0 < share < 1:
                 all_three.balance = even_balance(arena.layout)
             for buffer in all_three.staging.buffers:
-                poisoned(buffer.bank)
+                poisoned(buffer.memory)
                 buffer.ready = stream.record_event()
         yield Rig(all_three, layers, {"activation": activation, "limit": limit}, share, device)
 

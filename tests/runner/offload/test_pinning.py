@@ -68,7 +68,7 @@ def test_a_cap_leaves_the_layers_that_fit_pinned(folder, monkeypatch, capsys, pi
     monkeypatch.setattr(pinning, "SPARE_BYTES", 4096)
     driver = Driver(monkeypatch, pins_read_only)
     with gpu_loop("cuda", folder, **PATHS) as core:
-        cap = driver.pinned - core.runner.executors.link.layout.layer_bytes
+        cap = driver.pinned - core.runner.executors.link.layout.layer(0).bytes
     driver.cap = cap + driver.pinned  # the closed core may still hold its table
     paths = check(folder, max_loras_per_batch=0)
     assert f"in {LAYERS - 2} of {LAYERS} layers" in paths  # one is over the cap, and one would take what is spared

@@ -13,6 +13,7 @@ from kt_service.common.settings import Settings
 from kt_service.runner.kernels.expert_cache import CacheTables
 from kt_service.runner.offload.placement import Profile, first_rates
 from kt_service.runner.offload.resident import ResidentExperts
+from kt_service.runner.offload.size_classes import SizeClasses
 from tests.engine.harness import empty_arena
 from tests.support.checkpoints import write_random_checkpoint
 from tests.support.loops import complete, running_loop
@@ -33,8 +34,9 @@ def first_set(tmp_path, rates):
     profile.save(saved := np.array([[0.0] * 4, [0.5] * 4]))
     arena = empty_arena(_engine.Layout(layers=2, experts=4, hidden=32, width=32, format="bf16"))
     with closing(LateCopier(arena, stream)) as copier:
-        tables = CacheTables(copier.layout.layers, copier.layout.experts, CONFIG.top_k, 4, stream.device)
-        resident = ResidentExperts(stream, copier, tables, copier.new_bank(4), 4, profile, rates)
+        classes, tables = SizeClasses(copier.expert_bytes, 4), CacheTables([0, 0], 4, CONFIG.top_k, 4, stream.device)
+        bank = torch.empty(classes.bank_bytes(4), dtype=torch.uint8)
+        resident = ResidentExperts(stream, copier, classes, tables, bank, len(bank), profile, rates)
         resident.close()
     assert (profile.load((2, 4)) == saved).all()
     return np.flatnonzero(resident.slot_of >= 0).tolist()
@@ -114,7 +116,7 @@ def test_a_start_takes_the_counts_and_reports_the_hits_of_its_set(gpu, folder, t
         assert core.stats().expert_choices == 0
         reroute(core.runner, lambda layer, ids: torch.arange(2, 7).to(ids).repeat(len(ids), 1))
         complete(core, Request("a", [1, 2, 3], SamplingParams(max_tokens=24, ignore_eos=True)))
-        stats, expert_bytes = core.stats(), core.experts.expert_bytes
+        stats, expert_bytes = core.stats(), core.experts.layout.layer(0).expert_bytes
     assert 15 * stats.resident_hits == 2 * stats.expert_choices > 0
     assert (stats.resident_slots, stats.resident_bytes) == (3, 3 * expert_bytes)
 

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 
-from kt_service._engine import record_spans
 from kt_service.bench.hooks import Replay, reroute
 from kt_service.bench.inputs import load_trace, rates_of, save_trace
 from kt_service.bench.trials import time_round
@@ -22,6 +21,7 @@ from kt_service.runner.kernels.expert_cache import KEPT
 from kt_service.runner.offload import popularity
 from kt_service.runner.offload.resident import ResidentExperts
 from kt_service.sidecar.process import start_sidecar
+from tests.runner.offload.mixed import assert_holds_its_experts
 from tests.runner.weight_updates.training import from_disk, trained
 from tests.support.adapters import random_lora
 from tests.support.checkpoints import write_random_checkpoint
@@ -56,35 +56,26 @@ def restless(tmp_path, monkeypatch):
 
 
 def assert_sound(core):
-    """The tables agree with each other, and each resident's slot holds its bytes."""
-    resident, arena = core.runner.executors.resident, core.experts.arena
     core.runner.stream.synchronize()
-    owners, slot_of = resident.tables.owners.cpu().numpy(), resident.slot_of.cpu().numpy().ravel()
-    slots = np.flatnonzero(owners >= 0)
-    assert (slot_of[owners[slots]] == slots).all() and (slot_of >= 0).sum() == len(slots)
-    assert (slots < resident.slots).all()
-    layers = np.asarray(memoryview(arena)).reshape(LAYERS, -1)
-    for slot, (layer, expert) in zip(slots, zip(*np.divmod(owners[slots], EXPERTS), strict=True), strict=True):
-        stored = [layers[layer, at : at + size] for at, size in record_spans(arena.layout, expert)]
-        assert np.array_equal(resident.bank[slot].cpu(), np.concatenate(stored))
+    assert_holds_its_experts(core.runner.executors.resident, core.experts.arena)
 
 
 @contextmanager
 def churning(gpu, folder, **options):
-    """A core whose bank changes size every few steps or layers. Slots without memory must keep their poison."""
+    """A core whose bank changes size every few steps or layers. Bytes without memory must keep their poison."""
     usual = {"kt_num_gpu_experts": SLOTS // LAYERS, "gpu_pull_share": 0.4, "kt_gpu_prefill_token_threshold": 12}
     usual |= {"skip_server_warmup": True, "cuda_graph_bs": [1, 4]}
     with gpu_loop(gpu, folder, **usual | options) as core:
         resident, step = core.runner.executors.resident, core.step
-        sizes = cycle(np.repeat(SIZES, STEPS_AT_A_SIZE).tolist())
+        sizes = cycle(map(resident.classes.bank_bytes, np.repeat(SIZES, STEPS_AT_A_SIZE).tolist()))
 
         def resize_and_step():
-            if not core.weights.is_busy and (slots := next(sizes)) != resident.slots:
-                assert (resident.bank[resident.slots :] == 0xFF).all()
+            if not core.weights.is_busy and (size := next(sizes)) != resident.capacity:
+                assert (resident.memory[resident.capacity :] == 0xFF).all()
                 with torch.inference_mode():
-                    resident.resize(slots)
+                    resident.resize(size)
                     core.runner.stream.synchronize()
-                    poisoned(resident.bank[slots:])
+                    poisoned(resident.memory[size:])
                 assert_sound(core)
             return step()
 
@@ -142,7 +133,7 @@ def test_shrinking_keeps_the_best_and_growing_brings_the_next_best(gpu, folder, 
         with torch.inference_mode():
             resident.reset(ranks.reshape(LAYERS, EXPERTS) / 99)
             for slots in (5, 9):
-                resident.resize(slots)
+                resident.resize(resident.classes.bank_bytes(slots))
                 for _ in range(20):
                     core.runner.poll()
                     core.runner.executors.synchronize()
@@ -216,4 +207,5 @@ def test_a_benchmarks_round_gives_the_hits_of_its_decode_alone(gpu, folder, tmp_
         with torch.inference_mode():
             core.runner.executors.resident.reset(rates_of(trace[:10], EXPERTS))
         timed = time_round(core, batch=1, prompt_tokens=25, output_tokens=9, seed=0)
-    assert (timed.hit_rate, timed.resident_experts) == ((3 + 5 + 3) / 15, 15)
+        expert_bytes = core.experts.layout.layer(0).expert_bytes
+    assert (timed.hit_rate, timed.resident_bytes) == ((3 + 5 + 3) / 15, 15 * expert_bytes)

@@ -188,7 +188,7 @@ def test_experts_have_what_requests_leave_of_a_small_gpu(
     pretend_ram(monkeypatch, 100 * GIB)
     pretend_gpu(79)
     planned = budget(tmp_path, load_format="dummy", gpu_kernels="triton", expert_format=format, gpu_memory=gpu_memory)
-    in_decode, in_prompt = planned.resident_slots * planned.costs.expert_bytes, planned.gpu(context)
+    in_decode, in_prompt = planned.resident_bytes, planned.gpu(context)
     assert in_decode > cached_gib * GIB > in_prompt["resident experts"]
     assert planned.plan.context_length >= context and planned.plan.cache.running >= requests
     assert (gpu_memory - 0.1) * GIB < sum(in_prompt.values()) <= gpu_memory * GIB

@@ -108,7 +108,7 @@ def test_recorded_graphs_and_resident_experts_follow_an_update(gpu, tmp_path, na
         def check(folder):
             replays = loop.runner.graphs.replays
             assert (decode(loop) - expected[folder]).abs().quantile(0.75) < 0.1  # rounding may tip a routing over
-            assert loop.runner.graphs.replays > replays and len(loop.runner.executors.resident.bank)
+            assert loop.runner.graphs.replays > replays and loop.runner.executors.resident.slots
 
         check(old)
         for tensors in in_calls(read_weights(new)):

@@ -98,11 +98,11 @@ def test_a_model_fills_gpu_memory_and_never_passes_it(monkeypatch):
     settings = Settings(model=None, expert_format="int8", gpu_memory=bound, max_running_requests=2)
     with shaped(settings, "qwen3-30b", 5) as settings, trial_core(settings, find_servable_model(settings)) as core:
         resident = core.runner.executors.resident
-        most = resident.nbytes
+        most = resident.capacity
         for batch, tokens in ((1, 8192), (2, 700)):
             time_round(core, batch, tokens, output_tokens=1, seed=0)
             peaks.append(read())
-            assert resident.nbytes < most
+            assert resident.capacity < most
         time_round(core, 1, 8, output_tokens=100, seed=0)
-        assert core.runner.plan.pool_bytes and resident.nbytes > most - GIB / 8
+        assert core.runner.plan.pool_bytes and resident.capacity > most - GIB / 8
     assert bound - 0.5 < max(peaks) / GIB <= bound

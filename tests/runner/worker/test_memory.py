@@ -15,8 +15,9 @@ from tests.support.checkpoints import write_random_checkpoint
 
 MIB = 1 << 20
 COSTS = Costs({FULL: PAGE_TOKENS * MIB}, row_bytes=4096)
-WITH_EXPERTS = replace(COSTS, expert_bytes=100 * MIB, prefill_bytes=lambda rows: rows * 100_000)
 LAYERS, EXPERTS = 3, 64
+WITH_EXPERTS = replace(COSTS, expert_bytes=(100 * MIB,) * LAYERS, prefill_bytes=lambda rows: rows * 100_000)
+MIXED = replace(WITH_EXPERTS, expert_bytes=(50 * MIB, 100 * MIB, 50 * MIB))
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +30,9 @@ def config(tmp_path_factory):
 def plan(config):
     def plan(free_gib, device="cpu", costs=COSTS, static=None, **options):
         result = plan_memory(Settings(model="", **options), config, costs, int(free_gib * GIB), device, static)
-        slots = result.experts.resident_slots + 2 * result.experts.staging_slots
+        resident = result.experts.resident_slots // LAYERS * sum(costs.expert_bytes)
         activations = 2048 * costs.row_bytes + costs.prefill_bytes(result.experts.prefill_tokens)
-        experts = slots * costs.expert_bytes + result.experts.spare_bytes
+        experts = resident + 2 * result.experts.staging_slots * costs.slot_bytes + result.experts.spare_bytes
         assert costs.cache_bytes(result.cache) + experts + activations <= free_gib * GIB
         if result.pool_bytes:
             assert costs.cache_bytes(result.cache) + experts + activations + costs.rounding_bytes <= result.pool_bytes
@@ -106,6 +107,14 @@ def test_nothing_is_streamed_when_every_expert_fits_or_none_does(plan):
     whole, none = (plan(free, "cuda", WITH_EXPERTS).experts for free in (80, 0.6))
     assert (whole.resident_slots, whole.staging_slots) == (LAYERS * EXPERTS, 0)
     assert (none.resident_slots, none.staging_slots) == (0, 0)
+
+
+def test_smaller_experts_are_not_counted_as_the_largest(plan):
+    assert (
+        plan(26, "cuda", WITH_EXPERTS).pool_bytes and plan(26, "cuda", MIXED).experts.resident_slots == LAYERS * EXPERTS
+    )
+    with pytest.raises(StartError, match=r"--kt-num-gpu-experts asks for 7\.81 GiB"):
+        plan(6, "cuda", MIXED, kt_num_gpu_experts=40)
 
 
 def test_adapters_get_gpu_memory_only_once_every_expert_has_it(plan):

@@ -17,7 +17,7 @@ def chunk(start, rows, prompt_length=8):
 
 
 def test_only_decode_steps_between_two_others_are_timed():
-    link = SimpleNamespace(tally=np.zeros(3, np.uint64), expert_bytes=10)
+    link = SimpleNamespace(tally=np.zeros(3, np.uint64))
     meter = Meter(link, None, None, "cpu", (2.0**step for step in count()).__next__)
     decode, last_of_a_prompt, recomputed = chunk(8, 1), chunk(7, 1), chunk(8, 4)
     steps = [[chunk(0, 7)], [last_of_a_prompt], [decode], [decode] * 2, [decode] * 3, [decode], [decode, recomputed]]
@@ -32,7 +32,7 @@ def test_only_decode_steps_between_two_others_are_timed():
         "timed_seconds": 4 - 1,
         "timed_engine_seconds": (10**3 + 10**4) / 1e9,
         "timed_handoff_seconds": 0,
-        "timed_engine_bytes": (3 + 4) * 10,
+        "timed_engine_bytes": 3 + 4,
     }
 
 
@@ -50,7 +50,7 @@ def test_the_counts_are_those_of_the_rows_that_were_sent(tmp_path, monkeypatch):
         monkeypatch.undo()
         core.meter.time_handoff()  # chooses no expert, and follows the count of the last layer
         routing, stats = core.meter.routing(), core.stats()
-        expert_bytes = core.experts.expert_bytes
+        expert_bytes = core.experts.layout.layer(0).expert_bytes
 
     assert sent.sum() == (30 + 20) * LAYERS * 5
     assert routing == {"layers": [0, 1, 2], "experts": EXPERTS, "choices": sent.ravel().tolist(), "resident": []}

@@ -1,4 +1,4 @@
-"""The pool's accounting, with a cache that only counts its slots."""
+"""The pool's accounting, with a cache that only counts its bytes."""
 
 from dataclasses import replace
 from random import Random
@@ -26,11 +26,11 @@ class Rig(DeviceMemory):
 
     def __init__(self, plan=PLAN, all_slots=2000):
         super().__init__(torch.device("meta"))
-        self.slots, self.is_busy, self.regions, self.in_torch = 0, False, [], 0
+        self.capacity, self.is_busy, self.regions, self.in_torch = 0, False, [], 0
         self.allow(SIZE, 1)
         self.pool = pool = Pool(self, plan, Stream(self.device), lambda: setattr(self, "is_busy", False), Group())
         if plan.pool_bytes:
-            pool.new_bank(all_slots, EXPERT)
+            pool.new_bank(all_slots * EXPERT)
             pool.fill_with(self, None)
         for _ in range(4):
             pool.new_tensor(FULL, (1024, 16, 4096), torch.bfloat16)  # 16 pages to a piece
@@ -45,7 +45,7 @@ class Rig(DeviceMemory):
             def resize(self, size):
                 assert not rig.is_busy or self.bytes_for(size) >= self.mapped
                 super().resize(size)
-                assert rig.pool.mapped + rig.in_torch <= SIZE and rig.slots * EXPERT <= rig.regions[0].mapped
+                assert rig.pool.mapped + rig.in_torch <= SIZE and rig.capacity <= rig.regions[0].mapped
 
         self.regions.append(Checked(torch.empty(size, dtype=torch.uint8, device="meta"), piece_bytes))
         return self.regions[-1]
@@ -56,9 +56,13 @@ class Rig(DeviceMemory):
     def trim(self, is_at_rest):
         self.in_torch = 0
 
-    def resize(self, slots):
-        assert slots * EXPERT <= self.regions[0].mapped
-        self.slots, self.is_busy = slots, True  # it moves experts down
+    @property
+    def slots(self):
+        return self.capacity // EXPERT
+
+    def resize(self, capacity):
+        assert capacity <= self.regions[0].mapped
+        self.capacity, self.is_busy = capacity, True  # it moves experts down
 
     def step(self, needs=DECODE, count=1):
         for _ in range(count):
