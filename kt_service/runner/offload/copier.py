@@ -43,7 +43,7 @@ class Copier(ABC):
         self.pinned_layers = self.layout.layers  # the first so many
         self.expert_bytes = expert_bytes_of(self.layout)
         layers = [self.layout.layer(layer) for layer in range(self.layout.layers)]
-        self._bounds = np.cumsum([0, *(layer.bytes for layer in layers)])  # of the layers in the arena
+        self._bounds = np.array(self.layout.layer_offsets)
         # The runs of each layer's first expert into slot 0: one for each slice, and with its equal slices in one.
         offsets, sizes = np.array([layer.record_spans(0) for layer in layers]).transpose(2, 0, 1)
         offsets += self._bounds[:-1, None]

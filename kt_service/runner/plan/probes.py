@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from ml_dtypes import bfloat16
 from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.runner.kernels.cpu import CpuBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
+from kt_service.runner.offload.size_classes import expert_bytes_of
 from kt_service.runner.plan.budget import Budget
 from kt_service.sidecar.placement import choose_isa
 from kt_service.sidecar.speed import LayerTimes, probe_bytes, time_layer, typical_seconds
@@ -30,7 +32,7 @@ SHORTEST_WATCH_SECONDS = 0.5  # the kernel counts in hundredths
 @dataclass(frozen=True)
 class Speeds:
     layer: LayerTimes  # of the sidecar
-    expert_bytes: int  # with which that was timed
+    expert_bytes: float  # on average, with which that was timed
     read_rate: float  # bytes a second, of a one-row product on the runner's device
     product_rate: float  # operations a second, of one with many rows
     pcie_rate: float | None  # bytes a second
@@ -49,7 +51,7 @@ def measure_speeds(budget: Budget) -> Speeds:
         read_rate = _product_rate(kernels, 1, height)  # two operations, and two bytes, for each weight
         product_rate = _product_rate(kernels, PRODUCT_ROWS[device.type], min(height, SIDE))
     pcie_rate = copy_rate(device, GPU_BYTES) if budget.settings.gpu_kernels == "triton" else None
-    return Speeds(layer, outline.layout.expert_bytes, read_rate, product_rate, pcie_rate, others_share())
+    return Speeds(layer, fmean(expert_bytes_of(outline.layout)), read_rate, product_rate, pcie_rate, others_share())
 
 
 def watch_others(cpus: Sequence[int]) -> Callable[[], float]:

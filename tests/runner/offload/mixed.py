@@ -24,7 +24,7 @@ def write_mixed(root, **sizes):
 
 
 def records_of(arena, layer, expert):
-    stored = np.asarray(memoryview(arena))[sum(arena.layout.layer(before).bytes for before in range(layer)) :]
+    stored = np.asarray(memoryview(arena))[arena.layout.layer_offsets[layer] :]
     return np.concatenate([stored[at : at + size] for at, size in arena.layout.layer(layer).record_spans(expert)])
 
 
