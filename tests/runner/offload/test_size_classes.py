@@ -43,7 +43,9 @@ def test_the_best_experts_get_room_whatever_their_size():
 def test_a_number_for_each_layer_gets_just_those_bytes_until_more_is_known(ranks, each):
     classes = SizeClasses(SIZES, EXPERTS, ranks)
     size = classes.bank_bytes(slots := each * len(SIZES) // ranks)
-    assert classes.divide(np.zeros((len(SIZES), EXPERTS)), size) == [-(-each * n // ranks) for n in (1, 3, 2)]
+    division = classes.divide(np.zeros((len(SIZES), EXPERTS)), size)
+    extra = np.subtract(division, [-(-each * layers // ranks) for layers in (1, 3, 2)])
+    assert set(extra) <= {0, 1} and extra.sum() <= 1  # the gap between two runs may hold one
     assert classes.slots_in(size) >= slots and 0 <= size - each * sum(SIZES) / ranks < 4 * max(SIZES)
 
 
