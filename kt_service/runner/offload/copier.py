@@ -52,8 +52,8 @@ class Copier(ABC):
         pitches = np.diff(offsets, append=self._bounds[1:, None])[:, 0]
         equal_slices = np.count_nonzero((sizes == sizes[:, :1]).all(0))  # the last may differ
         self._equal_slices = equal_slices if pitches.max() <= MAX_PITCH else 1
-        fields = offsets[:, 0], 0, sizes[:, 0], self._equal_slices, pitches, sizes[:, 0]
-        equal_run = np.stack(np.broadcast_arrays(*fields), -1)
+        first = offsets[:, 0], 0, sizes[:, 0], self._equal_slices, pitches, sizes[:, 0]
+        equal_run = np.stack(np.broadcast_arrays(*first), -1)
         self._by_expert = np.hstack([equal_run[:, None], self._by_slice[:, self._equal_slices :]])
 
     def reaches(self, layer: int) -> bool:

@@ -317,7 +317,7 @@ def test_a_benchmark_times_each_path_alone(folder):
             streamed = timed(5)
         usual = timed(10)
     assert (on_cpu.expert_reads, usual.expert_reads) == (LAYERS * TOP_K, LAYERS * (TOP_K - 2))
-    assert not on_cpu.streamed_experts and streamed.streamed_experts and usual.streamed_experts
+    assert not on_cpu.streamed_bytes and streamed.streamed_bytes and usual.streamed_bytes
 
 
 @pytest.mark.parametrize(("times", "share"), [([9, 9], 0), ([9, 8, 7, 6.9], 0.5), ([9, 8, 7, 6], 0.75)])
