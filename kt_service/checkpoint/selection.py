@@ -55,6 +55,9 @@ def open_experts(settings: Settings, folder: Path) -> Packer | ConvertedExperts:
 
 def _choose(settings: Settings, folder: Path) -> Packer | ConvertedExperts:
     wanted = settings.expert_format
+    if settings.load_format == "dummy" and is_gguf(folder) and wanted == "auto":
+        stored = open_stored(folder).experts  # only its headers say which types it has
+        return Packer(RandomExperts(stored.config, stored.encoding), "auto")
     if settings.load_format == "dummy":
         config, published = read_config(folder), Encoding(read_release(folder).expert_format)
         try:

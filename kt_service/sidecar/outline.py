@@ -85,7 +85,8 @@ def outlined(settings: Settings, folder: Path) -> Iterator[Outline]:
             refuse_foreign(other, settings.model)
             source = headers_of(other, find_model(other, "dummy"))
         if copies:  # whether two folders hold the same model shows only in their weights
-            experts = open_experts(replace(settings, kt_weight_path=None), source)
+            quantization = settings.quantization if source == folder else None  # it speaks of the model alone
+            experts = open_experts(replace(settings, kt_weight_path=None, quantization=quantization), source)
         else:
             experts = open_experts(settings, folder)
         download_bytes = sum(path.stat().st_size for copy in copies for path in stored_files(copy))

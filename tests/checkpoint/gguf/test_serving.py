@@ -67,6 +67,11 @@ def test_llamafile_is_refused_for_experts_in_safetensors(original):
         open_experts(Settings(model=str(original), kt_method="LLAMAFILE"), original)
 
 
+def test_random_experts_have_the_files_types(original, tmp_path):
+    path = convert(original, lambda name: "Q5_1" if "down" in name else "Q4_0").write(tmp_path / "model.gguf")
+    assert open_experts(Settings(model=str(path), load_format="dummy"), path).encoding.format == "q4_0+q5_1"
+
+
 @pytest.mark.long
 def test_a_plan_reads_only_headers_from_the_hub(parts, tmp_path, monkeypatch, capsys):
     hub = FakeHub(parts[0].parent, tmp_path / "cache").install(monkeypatch.setattr)
