@@ -311,15 +311,19 @@ class ResidentExperts:
             self._stream.wait_event(copied)
             self._assign(swaps.slots, EMPTY if discards else swaps.incoming)
 
+    def _best_division(self, scores: np.ndarray) -> list[int]:
+        """A layer can pull only into slots of its own size, and a pull saves more than a rare hit does."""
+        return self.classes.divide(scores, self.capacity, self.tables.top_k // 2 * self.keeps_pulled)
+
     def _better_division(self, scores: np.ndarray) -> list[int] | None:
-        if (division := self.classes.divide(scores, self.capacity)) == self.division:
+        if (division := self._best_division(scores)) == self.division:
             return None
         gain = self.classes.hit_share(scores, division) - self.classes.hit_share(scores, self.division)
         return division if gain > MIN_DIVISION_GAIN else None
 
     def _divide_by(self, scores: np.ndarray) -> None:
         """Only the leader reviews, so only its scores are up to date."""
-        self._divide(self._group.agree(self.classes.divide(scores, self.capacity) if self._group.leads else None))
+        self._divide(self._group.agree(self._best_division(scores) if self._group.leads else None))
 
     def _divide(self, division: list[int]) -> None:
         """Every rank calls it at once, with the same division."""

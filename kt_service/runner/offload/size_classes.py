@@ -52,16 +52,20 @@ class SizeClasses:
         """The inverse of `bank_bytes`."""
         return most(self.all_slots, size, self.bank_bytes)
 
-    def divide(self, scores: np.ndarray, size: int) -> list[int]:
+    def divide(self, scores: np.ndarray, size: int, min_slots: int = 0) -> list[int]:
         """Makes room for the best experts that fit in a bank of that size. `scores` is [layers, experts].
 
-        A hit saves as many bytes of reading as its expert takes, so size is no reason to prefer one.
+        A hit saves as many bytes of reading as its expert takes, so size is no reason to prefer one. As far as there
+        is room, each class gets `min_slots` whatever its scores.
         """
         if len(self.sizes) == 1:
             return [min(size // self.sizes[0], self.all_slots)]
         classes = self.class_of[ranking(scores) // self._experts]
-        count = most(len(classes), size, lambda count: self._bytes(self._division(classes[:count])))
-        return self._division(classes[:count])
+
+        def division(count: int) -> list[int]:
+            return [max(slots, min(min_slots, count // len(self.sizes))) for slots in self._division(classes[:count])]
+
+        return division(most(len(classes), size, lambda count: self._bytes(division(count))))
 
     def hit_share(self, scores: np.ndarray, division: Sequence[int]) -> float:
         """Of the bytes that routing by these scores reads, the share that the best experts in those slots supply."""

@@ -49,6 +49,12 @@ def test_a_number_for_each_layer_gets_just_those_bytes_until_more_is_known(ranks
     assert classes.slots_in(size) >= slots and 0 <= size - each * sum(SIZES) / ranks < 4 * max(SIZES)
 
 
+def test_every_size_has_room_for_its_pulls_though_its_experts_are_the_worst():
+    rates = np.outer([1, 0.01, 1, 1], np.ones(EXPERTS))
+    cache = SimulatedCache(rates, 4, 12, pull_share=0.5, sizes=(2 << 20, 3 << 20, 2 << 20, 2 << 20))
+    assert cache.decode(np.arange(40, 56, dtype=np.int32).reshape(1, 4, 4)).pulled == 4 * 2
+
+
 def test_memory_follows_the_routing_from_one_size_to_another():
     """One layer keeps to 4 experts and the other to 24, and then they change parts."""
     rng, cache = np.random.default_rng(0), SimulatedCache(np.zeros((2, EXPERTS)), 4, 32, 0.5, sizes=(3 << 20, 2 << 20))
