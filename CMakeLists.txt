@@ -37,7 +37,7 @@ endif()
 find_package(Threads REQUIRED)
 add_library(engine STATIC)
 foreach(name adapted adapter arena client decode dense dispatch gguf layout limits memory moe pack plan pool quantize
-             quantize_int4 server shelf)
+             quantize_int4 quantize_q8_0 server shelf)
   target_sources(engine PRIVATE csrc/amx/${name}.cpp)
 endforeach()
 target_link_libraries(engine PUBLIC Threads::Threads)

@@ -1,5 +1,6 @@
 #include "amx/dense.h"
 
+#include "amx/quantize.h"
 #include "matrices.h"
 
 namespace kt {
@@ -35,6 +36,21 @@ PagedCache cache_of(const py::array& keys, const py::array& values) {
           is_fp8};
 }
 
+void check_matrix(py::object matrix) {
+  const auto [encoding, source] = described(matrix);
+  const py::gil_scoped_release released;
+  check_finite(encoding, source);
+}
+
+void quantize(py::array weights, py::array codes, py::array scales) {
+  const int rows = weights.shape(0), depth = weights.shape(1), steps = depth / kStepDepth;
+  KT_REQUIRE(depth % kStepDepth == 0, "its columns are no multiple of 32");
+  const auto* from = view<const Bf16>(weights, "weights", {rows, depth});
+  auto* to_codes = view<uint8_t>(codes, "codes", {rows, depth});
+  auto* to_scales = reinterpret_cast<uint16_t*>(view<uint8_t>(scales, "scales", {rows, 2 * steps}));
+  unlocked([&] { quantize_q8_0(from, size_t(rows) * steps, to_codes, to_scales); });
+}
+
 Floats embed(const DenseMatrix& matrix, py::array ids) {
   const int tokens = ids.shape(0);
   const std::span rows(view<const int32_t>(ids, "ids", {tokens}), tokens);
@@ -51,13 +67,28 @@ void copy_from(DenseMatrix& matrix, const DenseMatrix& other) {
   unlocked([&] { std::copy_n(other.memory.data(), other.layout.bytes, matrix.memory.data()); });
 }
 
-Floats linear(Dense& dense, py::array x, const DenseMatrix& matrix) {
-  const int tokens = x.shape(0);
-  const auto* rows = view<const Bf16>(x, "x", {tokens, matrix.layout.depth});
-  Floats padded({tokens, matrix.padded_rows()});
-  unlocked([&] { dense.linear(rows, tokens, matrix, padded.mutable_data()); });
-  if (matrix.rows == matrix.padded_rows()) return padded;
-  return Floats({tokens, matrix.rows}, {padded.strides(0), padded.strides(1)}, padded.data(), padded);
+Floats linear(Dense& dense, py::array x, const std::vector<const DenseMatrix*>& matrices) {
+  const int tokens = x.shape(0), width = x.shape(1), count = matrices.size();
+  int outputs = 0, stride = 0;
+  for (const DenseMatrix* matrix : matrices) {
+    const int depth = matrix->layout.depth;
+    KT_REQUIRE(depth == matrices[0]->layout.depth && (width == depth || width == count * depth),
+               "x must hold one input for all the matrices, or one for each");
+    outputs += matrix->rows, stride += matrix->padded_rows();
+  }
+  const auto* rows = view<const Bf16>(x, "x", {tokens, width});
+  Floats padded({tokens, stride});
+  float* data = padded.mutable_data();
+  unlocked([&] {
+    dense.linear(rows, tokens, width, matrices, data);
+    for (int from = 0, to = 0; const DenseMatrix* matrix : matrices) {  // closes the gaps that padding has left
+      for (size_t token = 0; from > to && token < size_t(tokens); ++token)
+        std::copy_n(data + token * stride + from, matrix->rows, data + token * stride + to);
+      from += matrix->padded_rows(), to += matrix->rows;
+    }
+  });
+  if (outputs == stride) return padded;
+  return Floats({tokens, outputs}, {padded.strides(0), padded.strides(1)}, data, padded);
 }
 
 Bf16s add_norm(Dense& dense, py::array residual, Optional delta, float scale, py::array weight, float eps) {
@@ -128,6 +159,9 @@ py::tuple route(Dense& dense, py::array logits, int top_k, bool renormalize) {
 }  // namespace
 
 void bind_dense(py::module_& module) {
+  module.def("check_finite", &check_matrix);
+  module.def("quantize_q8_0", &quantize);
+
   py::class_<DenseMatrix>(module, "DenseMatrix")
       .def(py::init([](py::object matrix) {
              const auto [encoding, source] = described(matrix);

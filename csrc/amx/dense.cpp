@@ -64,35 +64,51 @@ void Dense::for_each_token(int tokens, Function function) {
   });
 }
 
-void Dense::linear(const Bf16* x, int tokens, const DenseMatrix& matrix, float* out) {
-  const int groups = matrix.layout.panels / kGroupPanels, depth = matrix.layout.depth;
+void Dense::linear(const Bf16* x, int tokens, int x_width, std::span<const DenseMatrix* const> matrices, float* out) {
+  struct Share {
+    const DenseMatrix* matrix;
+    Job job;
+    int first_input, first_output;
+    uint64_t rows_key;
+  };
+  const int depth = matrices[0]->layout.depth;
   std::vector<Job> jobs;
-  std::vector<Task> tasks;
   split_rows(0, 0, tokens, kernels_.has_tiles, tuning_, jobs);
+  std::vector<Share> shares;
+  size_t stride = 0;
   double remaining = 0;
-  for (const Job& job : jobs) remaining += groups * job_cost(job);
-  for (int job = 0; job < int(jobs.size()); ++job)
-    remaining = split_groups({Task::Phase::kDown, job, 0, 0, 0, 0}, groups, job_cost(jobs[job]), remaining,
-                             pool_.threads(0) * tuning_.tasks_per_thread, tasks);
+  for (int first_input = 0; const DenseMatrix* matrix : matrices) {
+    for (uint64_t key = next_key_; const Job& job : jobs) {
+      shares.push_back({matrix, job, first_input, int(stride), key++});
+      remaining += matrix->padded_rows() / kGroupRows * job_cost(job);
+    }
+    stride += matrix->padded_rows();
+    if (x_width > depth) first_input += depth, next_key_ += jobs.size();
+  }
+  next_key_ += jobs.size();
+  std::vector<Task> tasks;
+  for (int number = 0; const Share& share : shares)
+    remaining = split_groups({Task::Phase::kDown, number++, 0, 0, 0, 0}, share.matrix->padded_rows() / kGroupRows,
+                             job_cost(share.job), remaining, pool_.threads(0) * tuning_.tasks_per_thread, tasks);
 
   pool_.run(tasks.size(), [&](int, int index, uint8_t* workspace) {
     const Task& task = tasks[index];
-    const Job& job = jobs[task.job];
+    const auto& [matrix, job, first_input, first_output, rows_key] = shares[task.job];
     const Bf16* rows[kMaxJobRows];
-    for (int i = 0; i < job.rows; ++i) rows[i] = x + size_t(job.first + i) * depth;
-    const size_t stride = matrix.padded_rows();
-    kernels_.multiply({.matrix = {{{matrix.memory.data(), &matrix.layout}}, false, depth},
+    for (int i = 0; i < job.rows; ++i) rows[i] = x + size_t(job.first + i) * x_width + first_input;
+    kernels_.multiply({.matrix = {{{matrix->memory.data(), &matrix->layout}}, false, depth},
                        .first_group = task.first,
                        .end_group = task.end,
                        .rows = rows,
                        .row_count = job.rows,
                        .on_tiles = job.on_tiles,
                        .activation = nullptr,
-                       .out = out + job.first * stride,
+                       .out = out + job.first * stride + first_output,
                        .out_stride = stride,
                        .past_cache = false,
                        .deltas = {},
-                       .shrinks_left = nullptr},
+                       .shrinks_left = nullptr,
+                       .rows_key = rows_key},
                       tuning_, workspace);
   });
 }

@@ -35,8 +35,9 @@ class Dense {
  public:
   Dense(const KernelSet& kernels, const std::vector<int>& cpus) : kernels_(kernels), pool_({cpus}) {}
 
-  // `out` is [tokens, matrix.padded_rows()].
-  void linear(const Bf16* x, int tokens, const DenseMatrix& matrix, float* out);
+  // Gives the matrices' products side by side, each in its `padded_rows()` columns of `out`. A row of x is one input
+  // for them all, or an input for each.
+  void linear(const Bf16* x, int tokens, int x_width, std::span<const DenseMatrix* const> matrices, float* out);
   void add_norm(float* residual, const float* delta, float scale, const float* weight, float eps, int tokens, int width,
                 Bf16* out);
   // `cos_sin` is [tokens, rope_dims].
@@ -57,6 +58,7 @@ class Dense {
   const KernelSet& kernels_;
   const Tuning tuning_;
   Pool pool_;
+  uint64_t next_key_ = 1;  // lets a thread round some inputs once for all its tasks
 };
 
 }  // namespace kt

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kt_service.checkpoint.formats import FP8_BLOCK, PANEL_ROWS, Matrix
+from kt_service.checkpoint.formats import PANEL_ROWS, Encoding, Matrix
+
+COLUMN_STEP = 32  # the kernels take matrices whose columns are a multiple of it
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,33 @@ class Cut:
         return np.concatenate(spans) if array.flags.c_contiguous or len(spans) > 1 else spans[0]
 
     def of_matrix(self, matrix: Matrix) -> Matrix:
-        """Cuts a BF16 or FP8 matrix together with its scales."""
+        """Cuts a matrix together with its scales, and keeps the columns in its `margins` too."""
         if self == WHOLE:
             return matrix
-        panels = tuple(_in_units(rows, PANEL_ROWS) for rows in self.rows)
-        blocks = Cut(panels, self.columns and _in_units(self.columns, FP8_BLOCK))
-        scales = None if matrix.scales is None else blocks.of(matrix.scales)
+        storage = matrix.encoding.storage
+        columns = self.columns and _widened(self.columns, column_step(matrix.encoding))
+
+        def part(array: np.ndarray, rows: tuple[slice, ...], weights: int, size: int) -> np.ndarray:
+            """Each run of so many weights takes `size` bytes of a row of the array."""
+            runs, items = columns and _in_units(columns, weights), size // array.itemsize
+            return Cut(rows, runs and slice(runs.start * items, runs.stop * items)).of(array)
+
+        codes, scales = part(matrix.codes, self.rows, 8, storage.code_bits), matrix.scales
+        if scales is not None:
+            scale_rows = tuple(_in_units(rows, PANEL_ROWS // storage.scale_lanes) for rows in self.rows)
+            scales = part(scales, scale_rows, storage.scale_depth, storage.scale_bytes)
         factors = None if matrix.factors is None else Cut(self.rows).of(matrix.factors)
-        return Matrix(matrix.encoding, self.of(matrix.codes), scales, factors)
+        return Matrix(matrix.encoding, codes, scales, factors)
+
+    def margins(self, encoding: Encoding, depth: int) -> tuple[int, int]:
+        """Where the cut falls inside a group, `of_matrix` keeps so many more columns on the left and on the right.
+
+        The rank multiplies those by zeros.
+        """
+        if self.columns is None:
+            return 0, 0
+        own, kept = range(depth)[self.columns], range(depth)[_widened(self.columns, column_step(encoding))]
+        return own.start - kept.start, kept.stop - own.stop
 
     def of_pair(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The factors whose product is this cut of `b @ a`."""
@@ -81,6 +102,24 @@ def stacked_rows(*parts: tuple[int, range, int]) -> Cut:
         spans.append(slice(first + items.start * width, first + items.stop * width))
         first += count * width
     return Cut(tuple(spans))
+
+
+def column_step(encoding: Encoding) -> int:
+    """A matrix can be cut at the multiples of so many columns."""
+    storage = encoding.storage
+    return max(COLUMN_STEP, storage.scale_depth) if storage.scale_bytes else COLUMN_STEP
+
+
+def take_rows(matrix: Matrix, rows: np.ndarray) -> Matrix:
+    """Where a panel shares its scales, `rows` must be whole panels."""
+    scale_rows = rows[::PANEL_ROWS] // PANEL_ROWS if matrix.encoding.storage.scale_lanes == 1 else rows
+    scales = None if matrix.scales is None else matrix.scales[scale_rows]
+    return Matrix(matrix.encoding, matrix.codes[rows], scales, None if matrix.factors is None else matrix.factors[rows])
+
+
+def _widened(span: slice, unit: int) -> slice:
+    units = _in_units(span, unit)
+    return slice(units.start * unit, units.stop * unit)
 
 
 def _in_units(span: slice, unit: int) -> slice:

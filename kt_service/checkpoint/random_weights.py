@@ -41,6 +41,10 @@ class RandomWeight:
     config: ModelConfig
     format: str  # bf16, fp8 or fp8_block
 
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.format)
+
     def read_bf16(self) -> np.ndarray:
         if self.format != "bf16":
             return expand(self.read_matrix())[0]

@@ -30,14 +30,20 @@ class Release:
     exempt: tuple[str, ...]  # modules, as globs, or after `re:` as regular expressions
 
     def format_of(self, family: Family, name: str, shape: tuple[int, ...]) -> str:
-        """How the runner gets a weight that is no routed expert's: FP8 stays so, and all else becomes BF16."""
+        """The format of a random weight that is no routed expert's: FP8 in an FP8 release, and otherwise BF16."""
         if self.format not in ("fp8", "fp8_block") or len(shape) != 2:
             return "bf16"
         module = name.removesuffix(".weight")
         if module == name or not module.startswith(f"{family.layers}."):
             return "bf16"
-        exempt = (family.router, family.shared_gate, *family.never_quantised, *self.exempt)
-        return "bf16" if any(_covers(pattern, module) for pattern in exempt if pattern) else self.format
+        is_exempt = stays_exact(family, module) or any(_covers(pattern, module) for pattern in self.exempt if pattern)
+        return "bf16" if is_exempt else self.format
+
+
+def stays_exact(family: Family, module: str) -> bool:
+    """Routers and their like are small, and a slight error in them changes a choice."""
+    patterns = family.router, family.shared_gate, *family.never_quantised
+    return any(_covers(pattern, module) for pattern in patterns if pattern)
 
 
 def read_release(folder: Path) -> Release:

@@ -7,14 +7,22 @@ from dataclasses import replace
 from typing import Any
 
 from kt_service.checkpoint.config import ModelConfig
-from kt_service.checkpoint.cuts import WHOLE, Cut, Cuts, IndivisibleError, Rank, columns_of, rows_of
+from kt_service.checkpoint.cuts import (
+    COLUMN_STEP,
+    WHOLE,
+    Cut,
+    Cuts,
+    IndivisibleError,
+    Rank,
+    column_step,
+    columns_of,
+    rows_of,
+)
 from kt_service.checkpoint.families.family import under
-from kt_service.checkpoint.formats import FP8_BLOCK, PANEL_ROWS
+from kt_service.checkpoint.formats import PANEL_ROWS, Encoding
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.settings import MAX_RANKS
-
-COLUMN_STEP = 32  # the kernels take matrices whose columns are a multiple of it
 
 
 class Shard:
@@ -55,7 +63,7 @@ def _cuts_and_config(checkpoint: Checkpoint, number: int, size: int) -> tuple[Cu
         counts |= mixer_counts
         for name, cut in (under(family.layer(layer), mixer) | _mlp_cuts(checkpoint, layer, rank)).items():
             if name in checkpoint.weights:
-                _check_blocks(name, cut, _column_step(checkpoint, name))
+                _check_panels(name, cut, checkpoint.weights[name].encoding)
                 cuts[name] = cut
     return cuts, replace(config, **counts)
 
@@ -68,14 +76,19 @@ def _vocabulary_cut(config: ModelConfig, rank: Rank) -> Cut:
 
 
 def _mlp_cuts(checkpoint: Checkpoint, layer: int, rank: Rank) -> Cuts:
-    """A dense MLP or a shared expert is cut in whole blocks, of which the first ranks may get one more."""
+    """A dense MLP or a shared expert is cut in blocks, of which the first ranks may get one more.
+
+    They are whole groups if there are enough of those.
+    """
     config, family = checkpoint.config, checkpoint.family
     is_dense = layer not in config.moe_layers
     module, width = ("mlp", config.dense_width) if is_dense else (family.shared_expert, config.shared_width)
     if not width:
         return {}
     gate, up, down = (f"{family.layer(layer)}.{module}.{part}.weight" for part in family.mlp_parts)
-    step = _column_step(checkpoint, down)
+    step = column_step(checkpoint.weights[down].encoding)
+    if -(-width // step) < rank.size:
+        step = COLUMN_STEP
     each, extra = divmod(-(-width // step), rank.size)
     if not each:
         raise IndivisibleError(f"{down} has {width} columns, and each rank needs a block of {step}")
@@ -83,13 +96,7 @@ def _mlp_cuts(checkpoint: Checkpoint, layer: int, rank: Rank) -> Cuts:
     return {gate: rows_of(blocks, step), up: rows_of(blocks, step), down: columns_of(blocks, step)}
 
 
-def _check_blocks(name: str, cut: Cut, step: int) -> None:
-    if cut.columns and cut.columns.start % step:
-        raise IndivisibleError(f"{name} would be cut at column {cut.columns.start}, inside a block of {step}")
-    for rows in cut.rows:
-        if step == FP8_BLOCK and (row := rows.start or 0) % PANEL_ROWS:
+def _check_panels(name: str, cut: Cut, encoding: Encoding) -> None:
+    for rows in cut.rows if encoding.storage.scale_lanes == 1 else ():
+        if (row := rows.start or 0) % PANEL_ROWS:
             raise IndivisibleError(f"{name} would be cut at row {row}, inside a block of scales")
-
-
-def _column_step(checkpoint: Checkpoint, name: str) -> int:
-    return FP8_BLOCK if checkpoint.weights[name].format == "fp8_block" else COLUMN_STEP

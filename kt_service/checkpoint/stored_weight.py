@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from kt_service import _engine
 from kt_service.checkpoint.formats import BF16, E8M0, FP8_BLOCK, PANEL_ROWS, Encoding, Matrix, exact_values, expand
 from kt_service.checkpoint.tensor_files import StoredTensor
 from kt_service.common.errors import StartError
@@ -47,11 +48,14 @@ class StoredWeight:
         return self.codes.read().astype(np.int32 if self.codes.dtype == "I64" else np.float32).reshape(self.shape)
 
     def read_matrix(self) -> Matrix:
-        if self.encoding.format not in ("fp8", "fp8_block"):
+        """The whole of a single matrix, in its own encoding."""
+        if self.encoding == BF16:
             return Matrix(BF16, self.read_bf16())
         matrix = self.read(0, slice(None))
-        if (matrix.codes & 0x7F).max() == 0x7F:
-            raise StartError(f"{self.codes}: an FP8 weight is NaN; download the file again, or use another release")
+        try:
+            _engine.check_finite(matrix)
+        except ValueError as error:
+            raise StartError(f"{self.codes}: {error}; download the file again, or use another release") from None
         return matrix
 
     def read_rows_bf16(self, place: int, rows: slice) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A model's weights, wherever they come from."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,8 +46,15 @@ class Checkpoint:
         return self.weights[name].read_exact()
 
     def read_matrix(self, name: str) -> Matrix:
-        """Reads a matrix in FP8 if it is stored so, and otherwise in BF16."""
+        """Reads a matrix in its own encoding. Any float becomes BF16."""
         return self.weights[name].read_matrix()
+
+    def halves_of(self, name: str) -> Sequence[StoredWeight]:
+        """The keys' and the values' weights, where a GGUF holds MLA's `up` as two quantised ones. Otherwise none."""
+        return getattr(self.weights[name], "halves", None) or ()
+
+    def read_halves(self, name: str) -> list[Matrix]:
+        return [half.read_matrix() for half in self.halves_of(name)]
 
     def require_unchanged(self, names: Iterable[str]) -> None:
         """Call it before a read that comes after the start. Weights that an update has brought need no folder."""

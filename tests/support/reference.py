@@ -64,7 +64,7 @@ class Matrix:
         if self.scales is not None:
             scales = np.exp2(self.scales - 127.0) if format == "mxfp4" else self.scales.astype(np.float64)
             rows, depth = {"fp8_block": (16, 128), "nvfp4": (1, 16)}.get(format, (1, self.encoding.int4_group))
-            values = values * scales.repeat(rows, 0).repeat(depth, 1)[:, : values.shape[1]]
+            values = values * scales.repeat(rows, 0).repeat(depth, 1)[: len(values), : values.shape[1]]
         return values if self.factors is None else values * self.factors[:, None]
 
     def apply(self, x):
@@ -110,7 +110,7 @@ def random_matrix(rng, encoding, rows, depth, biased=False):
             parts = fp8, None, around(size / 64, rows)
         case "fp8_block":
             grid = around(size / 64, (math.ceil(rows / 128), math.ceil(depth / 128)))
-            parts = fp8, grid.repeat(8, 0)[: rows // 16].copy()
+            parts = fp8, grid.repeat(8, 0)[: math.ceil(rows / 16)].copy()
         case "int8":
             parts = (normal * 40).clip(-128, 127).astype(np.int8), None, around(size / 40, rows)
         case "mxfp4":

@@ -12,7 +12,11 @@ OLDEST_TRITON = (3, 6)
 
 def choose_backend(device: torch.device, settings: Settings) -> TorchBackend:
     if settings.gpu_kernels != "triton":
-        return CpuBackend(settings) if device.type == "cpu" else TorchBackend(device)
+        if device.type == "cpu":
+            return CpuBackend(settings)
+        if settings.dense_format != "auto":
+            raise StartError("--dense-format saves nothing with --gpu-kernels torch, which keeps BF16; drop one")
+        return TorchBackend(device)
     if obstacle := _triton_obstacle(device):
         raise StartError(f"--gpu-kernels triton {obstacle}, or use --gpu-kernels torch")
     from kt_service.runner.kernels.gpu.backend import TritonBackend

@@ -17,9 +17,11 @@ from torch import Tensor
 
 from kt_service import _engine
 from kt_service.checkpoint.config import Routing
-from kt_service.checkpoint.formats import BF16, Matrix
+from kt_service.checkpoint.cuts import Cut
+from kt_service.checkpoint.formats import BF16, Matrix, expand
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.fp8_cache import FP8_PAIRS
+from kt_service.runner.kernels.latent_up import Halves, LatentUp
 from kt_service.runner.kernels.lora import LoRASite, LoRASlots, Matrices, NewTensor, PairStore
 from kt_service.runner.kernels.torch_backend import (
     AttentionScoring,
@@ -27,15 +29,20 @@ from kt_service.runner.kernels.torch_backend import (
     Operation,
     PagedBatch,
     TorchBackend,
-    stack_bf16,
+    join_alike,
+    stored_bytes,
 )
 from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.placement import choose_isa, place
 
 DEPTH_STEP = 32  # the inputs of the engine's matrices are a multiple of it
 
+Stack = list[_engine.DenseMatrix]  # a stacked matrix, cut where its encoding changes
+
 
 class CpuBackend(TorchBackend):
+    matrix_bytes = staticmethod(stored_bytes)
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(torch.device("cpu"))
         self._isa = choose_isa(settings.isa)
@@ -70,24 +77,25 @@ class CpuBackend(TorchBackend):
         vars(self).pop("_dense", None)
 
     def operation(self, reference: Operation) -> Operation:
-        own: dict[Any, Any] = {LoRASite: CpuLoRASite, PairStore: CpuPairStore}
+        own: dict[Any, Any] = {LoRASite: CpuLoRASite, PairStore: CpuPairStore, LatentUp: CpuLatentUp}
         return own.get(reference, reference)
 
-    def load_matrix(self, parts: Sequence[Matrix]) -> _engine.DenseMatrix:
-        return _engine.DenseMatrix(Matrix(BF16, _bits(stack_bf16(parts))))
+    def load_matrix(self, parts: Sequence[Matrix]) -> Stack:
+        return [_engine.DenseMatrix(part) for part in join_alike(parts)]
 
-    def load_table(self, matrix: Matrix) -> _engine.DenseMatrix:
+    def load_table(self, matrix: Matrix) -> Stack:
         return self.load_matrix([matrix])
 
-    def embed(self, ids: Tensor, matrix: _engine.DenseMatrix) -> Tensor:
-        return torch.from_numpy(matrix.embed(ids.numpy()))
+    def embed(self, ids: Tensor, matrix: Stack) -> Tensor:
+        (table,) = matrix
+        return torch.from_numpy(table.embed(ids.numpy()))
 
-    def linear(self, x: Tensor, matrix: _engine.DenseMatrix, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, matrix: Stack, bias: Tensor | None = None) -> Tensor:
         out = torch.from_numpy(self.product(_bits(x), matrix))
         return out if bias is None else out.add_(bias)
 
-    def product(self, bits: np.ndarray, matrix: _engine.DenseMatrix) -> np.ndarray:
-        """Does what `linear` does, without torch. BF16 is given as int16."""
+    def product(self, bits: np.ndarray, matrix: Stack) -> np.ndarray:
+        """Does what `linear` does, without torch. BF16 is given as int16. A row may hold an input for each piece."""
         return self._dense.linear(bits, matrix)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> Tensor:
@@ -126,6 +134,64 @@ def _pages(cache: KVPages) -> list[np.ndarray]:
 
 def _bf16(bits: np.ndarray) -> Tensor:
     return torch.from_numpy(bits).view(torch.bfloat16)
+
+
+class CpuLatentUp(LatentUp):
+    """Each head has two of the engine's matrices, laid out as `Halves`, since those are what decoding multiplies by.
+
+    The engine cannot multiply by a transpose. So the keys of a whole `up` are transposed while loading, into BF16.
+    """
+
+    def __new__(cls, kernels: CpuBackend, up: Matrix | Halves, heads: int, nope: int) -> Any:
+        return super().__new__(cls) if _fits_engine(up, heads, nope) else LatentUp(kernels, up, heads, nope)
+
+    def __init__(self, kernels: CpuBackend, up: Matrix | Halves, heads: int, nope: int) -> None:
+        self._kernels, self._nope = kernels, nope
+        if isinstance(up, Halves):
+            keys, values = (_of_each_head(half, heads, slice(None)) for half in up)
+        else:
+            rows = _of_each_head(up, heads, slice(nope))
+            keys = (Matrix(BF16, np.ascontiguousarray(expand(part)[0].T)) for part in rows)
+            values = _of_each_head(up, heads, slice(nope, None))
+        self._keys, self._values = list(map(_engine.DenseMatrix, keys)), list(map(_engine.DenseMatrix, values))
+
+    @staticmethod
+    def bytes_for(kernels: TorchBackend, up: Matrix | Halves, heads: int, nope: int) -> int:
+        if not _fits_engine(up, heads, nope):
+            return LatentUp.bytes_for(kernels, up, heads, nope)
+        if isinstance(up, Halves):
+            return sum(map(stored_bytes, up))
+        rows, rank = up.shape
+        return 2 * heads * nope * rank + stored_bytes(up) * (rows - heads * nope) // rows
+
+    def absorb(self, q_nope: Tensor, out: Tensor) -> None:
+        self._multiply(q_nope, self._keys, out)
+
+    def values(self, latents: Tensor, out: Tensor) -> None:
+        self._multiply(latents, self._values, out)
+
+    def expand(self, latents: Tensor, out: Tensor) -> None:
+        every_row = np.arange(latents.shape[1], dtype=np.int32)
+        for head, keys in enumerate(self._keys):
+            torch.mm(latents, torch.from_numpy(keys.embed(every_row)), out=out[:, head, : self._nope])
+        self._multiply(latents, self._values, out[..., self._nope :])
+
+    def _multiply(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
+        rows = x.to(torch.bfloat16, memory_format=torch.contiguous_format).flatten(1)
+        out.copy_(self._kernels.linear(rows, matrices).view(out.shape))
+
+
+def _fits_engine(up: Matrix | Halves, heads: int, nope: int) -> bool:
+    """Every published model's sizes do."""
+    rows, rank = (up.values if isinstance(up, Halves) else up).shape
+    return not (nope % DEPTH_STEP or rank % DEPTH_STEP or rows // heads % _engine.PANEL_ROWS)
+
+
+def _of_each_head(matrix: Matrix, heads: int, rows: slice) -> Iterator[Matrix]:
+    height = len(matrix.codes) // heads
+    for first in range(0, heads * height, height):
+        own = range(first, first + height)[rows]
+        yield Cut((slice(own.start, own.stop),)).of_matrix(matrix)
 
 
 class CpuLoRASite(LoRASite):

@@ -3,10 +3,12 @@
 The residual stream is FP32. Inputs of matrix products are BF16, and products FP32. The KV cache is BF16 or FP8.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention, silu, softplus
 
 from kt_service.checkpoint.config import Routing
-from kt_service.checkpoint.formats import Matrix, expand
+from kt_service.checkpoint.formats import PANEL_ROWS, Matrix, expand
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.fp8_cache import dims_in_word, from_words, to_words
 from kt_service.runner.kernels.pinning import in_host_memory
@@ -93,6 +95,28 @@ def stack_bf16(parts: Sequence[Matrix]) -> Tensor:
     )
 
 
+def stored_bytes(matrix: Matrix) -> int:
+    return sum(array.nbytes for array in (matrix.codes, matrix.scales, matrix.factors) if array is not None)
+
+
+def join_alike(parts: Sequence[Matrix]) -> list[Matrix]:
+    """Stacks the neighbours that have one encoding. Parts that share numbers within a panel must not meet in one."""
+    runs = [[parts[0]]]
+    for above, part in pairwise(parts):
+        storage = part.encoding.storage
+        mixes = len(above.codes) % PANEL_ROWS and 1 in (storage.scale_lanes, storage.factor_lanes)
+        if above.encoding != part.encoding or mixes:
+            runs.append([])
+        runs[-1].append(part)
+
+    def joined(run: list[Matrix]) -> Matrix:
+        arrays = ([getattr(part, name) for part in run] for name in ("codes", "scales", "factors"))
+        codes, scales, factors = (None if each[0] is None else np.concatenate(each) for each in arrays)
+        return Matrix(run[0].encoding, cast(np.ndarray, codes), scales, factors)
+
+    return [run[0] if len(run) == 1 else joined(run) for run in runs]
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
@@ -154,6 +178,10 @@ class TorchBackend:
     def load_matrix(self, parts: Sequence[Matrix]) -> Any:
         """Stacks [out, in] matrices from the host into the form that `linear` and `embed` read."""
         return stack_bf16(parts).to(self.device)
+
+    def matrix_bytes(self, matrix: Matrix) -> int:
+        """What it takes once it is loaded. Only this backend expands what is quantised."""
+        return 2 * math.prod(matrix.shape)
 
     def load_table(self, matrix: Matrix) -> Any:
         """Loads a matrix that only `embed` reads. A step needs a few of its rows, so beside a GPU it stays in RAM."""

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from kt_service.checkpoint.formats import PANEL_ROWS, Matrix
+from kt_service.checkpoint.cuts import take_rows
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.fp8_cache import dims_in_word
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages
@@ -84,13 +84,6 @@ class GatedAttention(Attention):
         q_rows, gate_rows = (
             np.arange(len(both.codes)).reshape(-1, 2, load.config.head_dim).swapaxes(0, 1).reshape(2, -1)
         )
-        matrices = _take_panels(both, q_rows), load.matrix(k), load.matrix(v), _take_panels(both, gate_rows)
+        matrices = take_rows(both, q_rows), load.matrix(k), load.matrix(v), take_rows(both, gate_rows)
         parts = Part(q, q_rows), Part(k), Part(v), Part(q, gate_rows)
         return load.stack(matrices, parts), load.linear(f"{name}.o_proj")
-
-
-def _take_panels(matrix: Matrix, rows: np.ndarray) -> Matrix:
-    """`rows` are whole panels of a BF16 or FP8 matrix."""
-    scales = None if matrix.scales is None else matrix.scales[rows[::PANEL_ROWS] // PANEL_ROWS]
-    factors = None if matrix.factors is None else matrix.factors[rows]
-    return Matrix(matrix.encoding, matrix.codes[rows], scales, factors)

@@ -20,6 +20,7 @@ class Linear:
     matrix: Any
     site: LoRASite
     bias: Tensor | None = None
+    margins: tuple[int, int] = (0, 0)  # columns on either side that are another rank's
 
     def __call__(self, x: BlockInput, lora_slots: LoRASlots | None) -> Tensor:
         """BF16 [tokens, in] to FP32 [tokens, out]."""
@@ -28,7 +29,7 @@ class Linear:
         if isinstance(x, PendingNorm) and x.result is None:
             x.result, out = self.kernels.norm_linear(x.norm, self.matrix, self.bias)
             return out
-        return self.kernels.linear(materialized(x), self.matrix, self.bias)
+        return self._product(materialized(x))
 
     def activated(self, x: Tensor, lora_slots: LoRASlots | None, activation: str, limit: float) -> Tensor:
         """The activation of a matrix of gate and then up, as BF16 [tokens, out / 2]."""
@@ -36,10 +37,13 @@ class Linear:
             return self.kernels.gated_linear(x, self.matrix, activation, limit)
         return self.kernels.activate(self(x, lora_slots), activation, limit)
 
+    def _product(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(pad(x, self.margins) if any(self.margins) else x, self.matrix, self.bias)
+
     def _adapted(self, x: Tensor, lora_slots: LoRASlots) -> Tensor:
         with lora_slots.stream.fork():
             low = self.site.shrink(x, lora_slots)
-        out = self.kernels.linear(x, self.matrix, self.bias)
+        out = self._product(x)
         lora_slots.stream.join()
         self.site.expand(low, out, lora_slots)
         return out

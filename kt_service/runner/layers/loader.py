@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.config import RopeConfig
-from kt_service.checkpoint.formats import Matrix
+from kt_service.checkpoint.cuts import rows_of
+from kt_service.checkpoint.dense_format import convert, dense_encodings
+from kt_service.checkpoint.formats import Encoding, Matrix
 from kt_service.checkpoint.shards import Shard, vocabulary_share
 from kt_service.checkpoint.weights import Checkpoint
+from kt_service.common.errors import StartError
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.fp8_cache import FP8_PAIRS
+from kt_service.runner.kernels.latent_up import Halves
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.basic import AddCentredNorm, AddNorm, Embedding, Linear, SharedEmbedding, SharedHead
 from kt_service.runner.layers.rope import Rope
@@ -25,7 +29,12 @@ class Loader:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, kernels: TorchBackend, group: Group | None = None, fp8_cache: bool = False
+        self,
+        checkpoint: Checkpoint,
+        kernels: TorchBackend,
+        group: Group | None = None,
+        fp8_cache: bool = False,
+        dense_format: str = "auto",
     ) -> None:
         self.cache_dtype = FP8_PAIRS if fp8_cache else torch.bfloat16  # of GQA and MLA
         self.checkpoint = checkpoint
@@ -35,7 +44,11 @@ class Loader:
         self.family = checkpoint.family
         self.kernels = kernels
         self.targets = Targets(self.family, kernels, self.shard)
+        self.table_bytes = 0  # of an embedding table that stays in RAM beside a GPU
         self._ropes: dict[RopeConfig, Rope] = {}
+        # An update must fit the served tensors, so these two stay as they were at the start.
+        self._encodings = dense_encodings(checkpoint, dense_format)
+        self._halved = set(filter(checkpoint.halves_of, checkpoint.weights))
 
     def for_rewrite(self, checkpoint: Checkpoint) -> "Loader":
         """Makes the same layers from other values, on the host."""
@@ -53,13 +66,17 @@ class Loader:
         return self.stack([self.matrix(name) for name in names], [Part(name) for name in names], biases)
 
     def stack(self, matrices: Sequence[Matrix], parts: Sequence[Part], bias: Tensor | None = None) -> Linear:
-        return Linear(self.kernels, self.kernels.load_matrix(matrices), self.targets.add(*parts), bias)
+        name = f"{parts[0].module}.weight"
+        margins = self.shard.cut(name).margins(matrices[0].encoding, self.checkpoint.weights[name].shape[1])
+        return Linear(self.kernels, self.kernels.load_matrix(matrices), self.targets.add(*parts), bias, margins)
 
     def embedding_and_head(self) -> tuple[Embedding | SharedEmbedding, Linear | SharedHead]:
         """Builds both. Where they are one matrix, an adapter still has a pair for each."""
         family, group = self.family, self.group
         matrix = self.matrix(family.embedding)
         table = self.kernels.load_matrix([matrix]) if self.config.tied_embedding else self.kernels.load_table(matrix)
+        if not self.config.tied_embedding and self.kernels.device.type != "cpu":
+            self.table_bytes = self.kernels.matrix_bytes(matrix)
         del matrix
         embedding = Embedding(self.kernels, table, self.targets.add(Part(family.embedding), by_rows=False))
         if self.config.tied_embedding:
@@ -73,7 +90,20 @@ class Loader:
         return SharedEmbedding(embedding, tokens, group), SharedHead(head, share, size, group)
 
     def matrix(self, name: str) -> Matrix:
-        return self.shard.cut(f"{name}.weight").of_matrix(self.checkpoint.read_matrix(f"{name}.weight"))
+        name = f"{name}.weight"
+        matrix, encoding = self.checkpoint.read_matrix(name), self._encodings[name]
+        try:
+            matrix = matrix if matrix.encoding == encoding else self._convert(matrix, encoding)
+        except ValueError as error:
+            raise StartError(f"{name} cannot be quantised, since {error}; drop --dense-format") from None
+        return self.shard.cut(name).of_matrix(matrix)
+
+    def latent_up(self, name: str) -> Matrix | Halves:
+        """MLA's `up`. A GGUF may have it in two quantised halves, which cannot be joined."""
+        if f"{name}.weight" not in self._halved:
+            return self.matrix(name)
+        halves, own = self.checkpoint.read_halves(f"{name}.weight"), range(self.group.rank, self.group.rank + 1)
+        return Halves(*(rows_of(own, len(half.codes) // self.group.size).of_matrix(half) for half in halves))
 
     def tensor(self, name: str) -> Tensor:
         """Reads a tensor onto the device without rounding: FP32, or int32 for a table of ids."""
@@ -92,3 +122,6 @@ class Loader:
         if config not in self._ropes:
             self._ropes[config] = Rope(config, self.kernels.device)
         return self._ropes[config]
+
+    def _convert(self, matrix: Matrix, encoding: Encoding) -> Matrix:
+        return convert(matrix, encoding)

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from ml_dtypes import bfloat16
 from torch import Tensor
 
-from kt_service.checkpoint.formats import BF16, FP8_BLOCK, PANEL_ROWS, Encoding, Matrix
+from kt_service.checkpoint.formats import PANEL_ROWS, Encoding, Matrix, empty_matrix
 from kt_service.checkpoint.layouts import ID_TABLES
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.settings import Settings
 from kt_service.runner.distributed.group import Group
-from kt_service.runner.kernels.latent_up import LatentUp
+from kt_service.runner.kernels.latent_up import Halves, LatentUp, matrices_of
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
@@ -39,8 +38,8 @@ class MetaModel:
 
 def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings) -> MetaModel:
     """Builds and weighs the model for `kernels`, the backend that a start would choose."""
-    backend = _MetaBackend(kernels, keeps_fp8=settings.gpu_kernels == "triton")
-    loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), backend, Group(size=settings.tp_size), settings.fp8_cache)
+    backend, group = _MetaBackend(kernels), Group(size=settings.tp_size)
+    loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), backend, group, settings.fp8_cache, settings.dense_format)
     model = load_model(loader)
     (_, head_bytes), *layers = backend.matrices
     table_bytes = backend.table_bytes * (kernels.device != HOST)
@@ -61,14 +60,10 @@ class _MetaCheckpoint(Checkpoint):
         return np.zeros(self.weights[name].shape, np.int32 if name.endswith(ID_TABLES) else np.float32)
 
     def read_matrix(self, name: str) -> Matrix:
-        weight = self.weights[name]
-        if weight.format not in ("fp8", "fp8_block"):
-            return Matrix(BF16, _nothing(weight.shape, bfloat16))
-        (rows, depth), codes = weight.shape, _nothing(weight.shape, np.uint8)
-        if weight.format == "fp8":
-            return Matrix(Encoding(weight.format), codes, factors=_nothing((rows,), np.float32))
-        grid = math.ceil(rows / PANEL_ROWS), math.ceil(depth / FP8_BLOCK)
-        return Matrix(Encoding(weight.format), codes, _nothing(grid, np.float32))
+        return _without_values(self.weights[name].encoding, *self.weights[name].shape)
+
+    def read_halves(self, name: str) -> list[Matrix]:
+        return [_without_values(half.encoding, *half.shape) for half in self.halves_of(name)]
 
 
 class _MetaLoader(Loader):
@@ -81,39 +76,43 @@ class _MetaLoader(Loader):
         self.tensor_bytes.append(tensor.nbytes)
         return tensor
 
+    def _convert(self, matrix: Matrix, encoding: Encoding) -> Matrix:
+        return _without_values(encoding, *matrix.shape)
+
 
 class _MetaBackend(TorchBackend):
     """Weighs the matrices that it is given, and keeps none."""
 
-    def __init__(self, real: TorchBackend, keeps_fp8: bool) -> None:
+    def __init__(self, real: TorchBackend) -> None:
         super().__init__(HOST)
-        self._real, self._keeps_fp8 = real, keeps_fp8
+        self._real = real
         self.matrices: list[tuple[int, int]] = []  # weights and bytes; the head comes first
         self.table_bytes = 0
 
     def operation(self, operation: Any) -> Any:
         return self._latent_up if operation is LatentUp else self._real.operation(operation)
 
-    def load_matrix(self, parts: Sequence[Matrix], expanded_bytes: int = 2) -> list[int]:
-        def size(part: Matrix) -> int:
-            if part.encoding == BF16 or not self._keeps_fp8:
-                return part.codes.size * expanded_bytes
-            return sum(array.nbytes for array in (part.codes, part.scales, part.factors) if array is not None)
-
-        self.matrices.append((sum(part.codes.size for part in parts), sum(map(size, parts))))
-        return [parts[0].codes.shape[1]]
+    def load_matrix(self, parts: Sequence[Matrix]) -> list[int]:
+        self._count(parts, sum(map(self._real.matrix_bytes, parts)))
+        return [parts[0].shape[1]]
 
     def load_table(self, matrix: Matrix) -> list[int]:
-        self.table_bytes = 2 * matrix.codes.size
-        return [matrix.codes.shape[1]]
+        self.table_bytes = self._real.matrix_bytes(matrix)
+        return [matrix.shape[1]]
 
     def embed(self, ids: Tensor, matrix: list[int]) -> Tensor:
         return torch.zeros(len(ids), *matrix)
 
-    def _latent_up(self, _: TorchBackend, up: Matrix, heads: int, nope: int) -> None:
-        """On the CPU, it is kept in FP32."""
-        self.load_matrix([up], 4 if self._real.device == HOST and not self._keeps_fp8 else 2)
+    def _latent_up(self, _: TorchBackend, up: Matrix | Halves, heads: int, nope: int) -> None:
+        self._count(matrices_of(up), self._real.operation(LatentUp).bytes_for(self._real, up, heads, nope))
+
+    def _count(self, parts: Sequence[Matrix], size: int) -> None:
+        self.matrices.append((sum(math.prod(part.shape) for part in parts), size))
 
 
-def _nothing(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), dtype), shape)
+def _without_values(encoding: Encoding, rows: int, depth: int) -> Matrix:
+    def repeated(array: np.ndarray | None, count: int) -> Any:
+        return None if array is None else np.broadcast_to(array, (count, *array.shape[1:]))
+
+    row, records = empty_matrix(encoding, 1, depth), math.ceil(rows * encoding.storage.scale_lanes / PANEL_ROWS)
+    return Matrix(encoding, repeated(row.codes, rows), repeated(row.scales, records), repeated(row.factors, rows))

@@ -24,11 +24,13 @@ Weights = Mapping[str, StoredWeight]
 class DenseWeights:
     def __init__(self, checkpoint: Checkpoint, spool: Spool) -> None:
         self._checkpoint, self._spool = checkpoint, spool
+        self._served = {name: _encoding_of(weight) for name, weight in checkpoint.weights.items()}
 
     def check(self, weights: Weights) -> None:
         """Checks from their headers that the weights can replace the served ones."""
         for name, weight in weights.items():
-            if (new := _held_as(weight)) != (served := _held_as(self._checkpoint.weights[name])):
+            new, served = _encoding_of(weight), self._served[name]
+            if new != served and (served != "bf16" or new in ("fp8", "fp8_block")):  # all else can become BF16
                 raise StartError(f"{name} is {new}, but the served one is {served}; give it so, or restart the server")
         layers = set(map(self._layer_of, weights))
         self._checkpoint.require_unchanged(
@@ -69,6 +71,5 @@ class DenseWeights:
         return None if inside == name else int(inside.partition(".")[0])
 
 
-def _held_as(weight: StoredWeight | RandomWeight) -> str:
-    """A runner may keep FP8 as it is, and expands everything else to BF16."""
-    return weight.format if weight.format in ("fp8", "fp8_block") else "bf16"
+def _encoding_of(weight: StoredWeight | RandomWeight) -> str:
+    return " and ".join(str(part.encoding) for part in getattr(weight, "halves", None) or [weight])

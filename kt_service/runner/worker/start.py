@@ -120,7 +120,10 @@ def _start_rank(
             sizes = group.gather(measure())
             return sizes[0] and min(sizes) // ranks_per_device(device, group.size)
 
-        kept, loader = kept_free(device, settings), Loader(checkpoint, kernels, group, settings.fp8_cache)
+        kept, loader = (
+            kept_free(device, settings),
+            Loader(checkpoint, kernels, group, settings.fp8_cache, settings.dense_format),
+        )
         model = _load(settings, loader)
         free = least(lambda: free_bytes(device, settings))
         settings = fit_step(settings, config, costs_of(model, config, None, device), free)

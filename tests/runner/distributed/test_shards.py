@@ -6,12 +6,14 @@ from importlib.resources import files
 import numpy as np
 import pytest
 
-from kt_service.checkpoint.cuts import WHOLE
+from kt_service.checkpoint.cuts import WHOLE, Cut
 from kt_service.checkpoint.formats import exact_values
 from kt_service.checkpoint.shards import Shard
 from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
+from tests.runner.kernels.stacks import random_stack
 from tests.support.checkpoints import change_config, write_random_checkpoint
+from tests.support.reference import BLOCK_ENCODINGS, ENCODINGS, OTHER_INT4, UINT4
 from tests.support.releases import write_release
 
 
@@ -25,7 +27,6 @@ def shaped(name, folder, **changes):
     [
         ("qwen3-30b", 3, "the 32 attention heads do not divide among 3 ranks", "1, 2, 4, 8, 16, 32"),
         ("gpt-oss-120b", 6, "the 64 attention heads", "1, 2, 4, 8, 16, 32"),
-        ("deepseek-v3", 32, "down_proj.weight has 2048 columns, and each rank needs a block of 128", "1, 2, 4, 8, 16"),
         ("deepseek-v4-flash", 16, "the 8 groups of heads", "1, 2, 4, 8"),
         ("qwen3.5-35b", 32, "the 16 attention heads", "1, 2, 4, 8, 16"),
     ],
@@ -58,8 +59,25 @@ def test_cuts_keep_every_fp8_value_and_scale(layout, tmp_path):
         assert whole.encoding.format.startswith("fp8") and halves[0].shape == halves[1].shape
         assert (np.concatenate(halves, axis) == exact_values(whole)).all()
     assert Shard(checkpoint, 1, 2).cut("model.layers.1.mlp.gate.weight") == WHOLE
-    if layout == "block fp8":
-        with pytest.raises(
-            StartError, match=r"o_proj.weight would be cut at column 64, inside a block of 128; .* 1, 2$"
-        ):
-            Shard(checkpoint, 0, 4)
+
+
+@pytest.mark.parametrize("encoding", [*ENCODINGS, *OTHER_INT4, *UINT4, *BLOCK_ENCODINGS], ids=str)
+def test_a_cut_keeps_every_value_even_inside_a_group(encoding):
+    (matrix,), values = random_stack(384, [(encoding, 80)])
+    for rows, columns in (
+        (slice(16, 48), slice(128, 256)),
+        (slice(64, 96), slice(80, 272)),
+        (slice(0, 9), slice(320, 448)),
+    ):
+        cut = Cut((slice(32, 48), rows), columns)
+        kept, (left, right) = exact_values(cut.of_matrix(matrix)), cut.margins(matrix.encoding, 384)
+        np.testing.assert_allclose(kept[:, left : kept.shape[1] - right], cut.of(values.numpy()), rtol=1e-6)
+        assert max(left, right) < 128 and (columns.start % 128 or left == right == 0)
+
+
+def test_an_mlp_with_too_few_groups_is_cut_inside_them(tmp_path):
+    name, checkpoint = (
+        "model.layers.5.mlp.shared_experts.down_proj.weight",
+        shaped("deepseek-v3", tmp_path, num_hidden_layers=6),
+    )
+    assert [Shard(checkpoint, 1, size).cut(name).columns for size in (16, 32)] == [slice(128, 256), slice(64, 128)]

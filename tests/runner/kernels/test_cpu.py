@@ -16,6 +16,7 @@ from kt_service.runner.kernels.cpu import CpuBackend
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, TorchBackend
 from tests.engine.harness import CPUS, every_isa
 from tests.runner.kernels.batches import assert_same_pages, batch_of, every_cache, poison_of, poisoned_pages
+from tests.runner.kernels.stacks import STACKS, random_stack
 
 TORCH = TorchBackend(torch.device("cpu"))
 
@@ -42,6 +43,16 @@ def test_linear_and_embed(native, tokens, rows, depth):
     assert torch.equal(native.embed(ids, matrix), TORCH.embed(ids, weight))
     with pytest.raises(ValueError, match="outside the vocabulary"):
         native.embed(ids + 1, matrix)
+
+
+@every_isa
+@pytest.mark.parametrize("tokens", [1, 3, 300])
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_stack_of_several_encodings(native, stack, tokens):
+    parts, values = random_stack(*STACKS[stack])
+    x = torch.randn(tokens, values.shape[1]).bfloat16()
+    errors = native.linear(x, native.load_matrix(parts)) - x.double() @ values.T
+    assert (errors.abs() <= 0.004 * x.double().abs() @ values.abs().T).all()  # block formats round their inputs
 
 
 @every_isa

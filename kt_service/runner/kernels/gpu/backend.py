@@ -4,28 +4,23 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from importlib import import_module
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kt_service.checkpoint.formats import Matrix
-from kt_service.runner.kernels.gpu import rope, routing, rows
+from kt_service.checkpoint.formats import BF16, Matrix
+from kt_service.runner.kernels.gpu import packed_tiles, packed_vectors, rope, routing, rows, vector_products
 from kt_service.runner.kernels.gpu.attention import decode_attention
 from kt_service.runner.kernels.gpu.matrices import (
     TILE_PRODUCT_ROWS,
     DeviceMatrix,
     Fp8Matrix,
     expand_rows,
-    shape_of,
     tile_product,
 )
+from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, expand_piece, look_up
 from kt_service.runner.kernels.gpu.prefill_attention import prefill_attention
-from kt_service.runner.kernels.gpu.vector_products import (
-    gated_vector_product,
-    norm_vector_product,
-    suits_norm,
-    vector_product,
-)
 from kt_service.runner.kernels.torch_backend import (
     AttentionScoring,
     KVPages,
@@ -33,13 +28,15 @@ from kt_service.runner.kernels.torch_backend import (
     PagedBatch,
     ResidualNorm,
     TorchBackend,
+    stored_bytes,
 )
 
 SLAB_WEIGHTS = 1 << 25  # the most that are expanded at once
 # cuBLAS takes ten times as long over 257 columns as over 256. Above this many rows, the odd ones get their own launch.
 RAGGED_ROWS = 256
 
-StackedMatrix = list[DeviceMatrix]  # a stacked matrix, cut where its parts change between BF16 and FP8
+Piece = DeviceMatrix | PackedMatrix
+StackedMatrix = list[Piece]  # one that is packed, or else a piece for each run of BF16 or FP8
 
 
 class TritonBackend(TorchBackend):
@@ -51,12 +48,15 @@ class TritonBackend(TorchBackend):
     rope_and_cache = staticmethod(rope.rope_and_cache)
     attention = staticmethod(prefill_attention)
     route = staticmethod(routing.route)
+    matrix_bytes = staticmethod(stored_bytes)
 
     def operation(self, reference: Operation) -> Operation:
         package, _, file = reference.__module__.rpartition(".")
         return getattr(import_module(f"{package}.gpu.{file}"), reference.__name__)
 
     def load_matrix(self, parts: Sequence[Matrix]) -> StackedMatrix:
+        if PackedMatrix.suits(parts):
+            return [PackedMatrix.stack(parts, self.device)]
         pieces: StackedMatrix = []
         for is_fp8, run in groupby(parts, lambda part: part.encoding.format in ("fp8", "fp8_block")):
             alike = list(run)
@@ -64,17 +64,19 @@ class TritonBackend(TorchBackend):
         return pieces
 
     def load_table(self, matrix: Matrix) -> StackedMatrix:
-        return [super().load_table(matrix)]
+        return [super().load_table(matrix) if matrix.encoding == BF16 else PackedMatrix.table(matrix, self.device)]
 
     def embed(self, ids: Tensor, matrix: StackedMatrix) -> Tensor:
         (table,) = matrix
+        if isinstance(table, PackedMatrix):
+            return look_up(table, ids)
         return expand_rows(table, ids).float() if isinstance(table, Fp8Matrix) else super().embed(ids, table)
 
     def linear(self, x: Tensor, matrix: StackedMatrix, bias: Tensor | None = None) -> Tensor:
         out = _new_product(x, matrix)
         for piece, own_bias, columns in _by_piece(matrix, bias, out):
             if len(x) == 1:
-                vector_product(x, piece, own_bias, columns)
+                vectors_for(piece).vector_product(x, piece, own_bias, columns)
             else:
                 _product(x, piece, columns)
         return out if bias is None or len(x) == 1 else out.add_(bias)
@@ -82,19 +84,19 @@ class TritonBackend(TorchBackend):
     def norm_linear(
         self, norm: ResidualNorm, matrix: StackedMatrix, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        if len(norm.residual) > 1 or not suits_norm(matrix[0]):
+        if len(norm.residual) > 1 or not vectors_for(matrix[0]).suits_norm(matrix[0]):
             return super().norm_linear(norm, matrix, bias)
         out = _new_product(norm.residual, matrix)
         first, *others = _by_piece(matrix, bias, out)
-        x = norm_vector_product(norm, *first, self._arrivals)
+        x = vectors_for(matrix[0]).norm_vector_product(norm, *first, self._arrivals)
         for piece in others:
-            vector_product(x, *piece)
+            vectors_for(piece[0]).vector_product(x, *piece)
         return x, out
 
     def gated_linear(self, x: Tensor, matrix: StackedMatrix, activation: str, limit: float) -> Tensor:
         if len(x) > 1 or len(matrix) > 1:
             return super().gated_linear(x, matrix, activation, limit)
-        return gated_vector_product(x, matrix[0], activation, limit)
+        return vectors_for(matrix[0]).gated_vector_product(x, matrix[0], activation, limit)
 
     def self_attention(
         self,
@@ -116,26 +118,31 @@ class TritonBackend(TorchBackend):
         return torch.zeros(1, dtype=torch.int32, device=self.device)
 
 
+def vectors_for(matrix: Piece) -> Any:
+    """The module with its products for one token."""
+    return packed_vectors if isinstance(matrix, PackedMatrix) else vector_products
+
+
 def _new_product(x: Tensor, matrix: StackedMatrix) -> Tensor:
     """Rows start at multiples of 32 bytes, without which cuBLAS takes a slow kernel."""
-    width = sum(shape_of(piece)[0] for piece in matrix)
+    width = sum(piece.shape[0] for piece in matrix)
     out = torch.empty(len(x), width + -width % 8, dtype=torch.float32, device=x.device)
     return out[:, :width] if width % 8 else out
 
 
-def _by_piece(
-    matrix: StackedMatrix, bias: Tensor | None, out: Tensor
-) -> Iterator[tuple[DeviceMatrix, Tensor | None, Tensor]]:
+def _by_piece(matrix: StackedMatrix, bias: Tensor | None, out: Tensor) -> Iterator[tuple[Piece, Tensor | None, Tensor]]:
     """Gives each piece with its part of the bias, and its columns of the product."""
     if len(matrix) == 1:
         return iter([(matrix[0], bias, out)])
-    widths = [shape_of(piece)[0] for piece in matrix]
+    widths = [piece.shape[0] for piece in matrix]
     biases = [None] * len(matrix) if bias is None else bias.split(widths)
     return zip(matrix, biases, out.split(widths, 1), strict=True)
 
 
-def _product(x: Tensor, matrix: DeviceMatrix, out: Tensor) -> None:
-    if not isinstance(matrix, Fp8Matrix):
+def _product(x: Tensor, matrix: Piece, out: Tensor) -> None:
+    if isinstance(matrix, PackedMatrix):
+        _packed_product(x, matrix, out)
+    elif not isinstance(matrix, Fp8Matrix):
         _library_product(x, matrix, out)
     elif len(x) <= TILE_PRODUCT_ROWS:
         tile_product(x, matrix, out)
@@ -144,6 +151,17 @@ def _product(x: Tensor, matrix: DeviceMatrix, out: Tensor) -> None:
         slabs = torch.arange(width, dtype=torch.int32, device=x.device).split(SLAB_WEIGHTS // depth // 128 * 128)
         for ids, columns in zip(slabs, out.split(len(slabs[0]), 1), strict=True):
             _library_product(x, expand_rows(matrix, ids), columns)
+
+
+def _packed_product(x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
+    if len(x) <= TILE_PRODUCT_ROWS:
+        packed_tiles.tile_product(x, matrix, out)
+        return
+    for piece in matrix.pieces:
+        height = SLAB_WEIGHTS // piece.depth // 128 * 128
+        for first in range(0, piece.rows, height):
+            slab = range(piece.rows)[first : first + height]
+            _library_product(x, expand_piece(matrix, piece, slab), out.narrow(1, piece.first_row + first, len(slab)))
 
 
 def _library_product(x: Tensor, matrix: Tensor, out: Tensor) -> None:

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
 from kt_service.runner.kernels.compressor import Entries, Norm
+from kt_service.runner.kernels.gpu import packed_tiles
+from kt_service.runner.kernels.gpu.backend import vectors_for
 from kt_service.runner.kernels.gpu.compressor import entry_starts, max_visible, rope_heads, rotated, sequence_of
-from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, shape_of, tile_product
+from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, tile_product
+from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, expand_piece
 from kt_service.runner.kernels.gpu.rows import block_of, ordered_bits
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
-from kt_service.runner.kernels.gpu.vector_products import vector_product
 from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, AttentionScoring, TorchBackend
 
 SCORING_PROGRAMS = 512  # enough to fill a GPU
@@ -355,8 +357,12 @@ class GroupedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         matrix = self._matrix
         if len(x) == 1:
-            return vector_product(x, matrix, out=x.new_empty(1, shape_of(matrix)[0]))
-        if isinstance(matrix, Fp8Matrix):
+            return vectors_for(matrix).vector_product(x, matrix, None, x.new_empty(1, matrix.shape[0]))
+        if isinstance(matrix, PackedMatrix):
+            if len(x) <= TILE_PRODUCT_ROWS:
+                return packed_tiles.tile_product(x, matrix, x.new_empty(len(x), matrix.shape[0]))
+            matrix = expand_piece(matrix, matrix.pieces[0], range(matrix.shape[0]))
+        elif isinstance(matrix, Fp8Matrix):
             if len(x) <= TILE_PRODUCT_ROWS:
                 return tile_product(x, matrix, x.new_empty(len(x), len(matrix.codes)))
             matrix = expand_rows(matrix, torch.arange(len(matrix.codes), dtype=torch.int32, device=x.device))

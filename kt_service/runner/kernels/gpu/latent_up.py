@@ -1,72 +1,122 @@
-"""MLA's products with `up` on Triton. It stays in FP8 if it was published so."""
+"""MLA's products with `up` on Triton. One copy, in its own encoding, serves both directions."""
 
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kt_service.checkpoint.formats import BF16, Matrix
-from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, Fp8Matrix, e4m3_to_bf16, load_scales
-from kt_service.runner.kernels.torch_backend import TorchBackend, stack_bf16
+from kt_service.checkpoint.cuts import take_rows
+from kt_service.checkpoint.formats import PANEL_ROWS, Matrix
+from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, DeviceMatrix, e4m3_to_bf16, load_scales, operands
+from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, load_weights
+from kt_service.runner.kernels.gpu.panels import LANES
+from kt_service.runner.kernels.latent_up import Halves, matrices_of
+from kt_service.runner.kernels.torch_backend import TorchBackend
+
+
+class HeadRows(NamedTuple):
+    """The rows of a matrix that make the keys, or the values. Head h's begin at `first + h * step`."""
+
+    matrix: DeviceMatrix | PackedMatrix
+    first: int
+    step: int
 
 
 class LatentUp:
-    def __init__(self, kernels: TorchBackend, up: Matrix, heads: int, nope: int) -> None:
-        self._nope, self._head_rows = nope, len(up.codes) // heads
-        if up.encoding == BF16:
-            self._weights, self._scales = stack_bf16([up]).to(kernels.device), None
-            self._layout = {"DEPTH": up.codes.shape[1], "SCALE_ROWS": 1, "SCALE_WIDTH": 1}
+    def __init__(self, kernels: TorchBackend, up: Matrix | Halves, heads: int, nope: int) -> None:
+        self._nope, self._has_transposed_keys = nope, isinstance(up, Halves)
+        if isinstance(up, Halves):
+            (self._keys,), (self._values,) = (_load(kernels, half, heads, len(half.codes) // heads) for half in up)
         else:
-            matrix = Fp8Matrix.stack([up], kernels.device)
-            self._weights, self._scales, self._layout = matrix.codes, matrix.scales, matrix.layout
+            self._keys, self._values = _load(kernels, up, heads, nope, len(up.codes) // heads - nope)
+
+    @staticmethod
+    def bytes_for(kernels: TorchBackend, up: Matrix | Halves, heads: int, nope: int) -> int:
+        return sum(map(kernels.matrix_bytes, matrices_of(up)))
 
     def absorb(self, q_nope: Tensor, out: Tensor) -> None:
-        self._multiply(q_nope, out, transposed=True)
+        _multiply_heads(q_nope, self._keys, not self._has_transposed_keys, out)
 
     def values(self, latents: Tensor, out: Tensor) -> None:
-        self._multiply(latents, out, first_row=self._nope)
+        _multiply_heads(latents, self._values, False, out)
 
     def expand(self, latents: Tensor, out: Tensor) -> None:
-        self._multiply(latents[:, None].expand(-1, out.shape[1], -1), out)
+        latents = latents[:, None].expand(-1, out.shape[1], -1)
+        _multiply_heads(latents, self._keys, self._has_transposed_keys, out[..., : self._nope])
+        self.values(latents, out[..., self._nope :])
 
-    def _multiply(self, x: Tensor, out: Tensor, first_row: int = 0, transposed: bool = False) -> None:
-        """Multiplies each head of x, [tokens, heads, inputs], by that head's rows of `up` from `first_row` on."""
-        tokens, heads, outputs = out.shape
-        tile_tokens, tile_outputs, tile_inputs, warps = (16, 64, 128, 4) if tokens <= 64 else (128, 128, 64, 8)
-        # FP32 inputs are rounded in registers, which a pipelined dot may lose on Hopper (triton-lang/triton#9433).
-        stages = 1 if x.dtype == torch.float32 else 2
-        _multiply[triton.cdiv(tokens, tile_tokens), triton.cdiv(outputs, tile_outputs), heads](
-            x, x.stride(0), x.stride(1), self._weights, self._scales, out, tokens,
-            heads, x.shape[2], outputs, self._head_rows, first_row, transposed,
-            tile_tokens, tile_outputs, tile_inputs, **self._layout, num_warps=warps, num_stages=stages,
-        )  # fmt: skip
+
+def _load(kernels: TorchBackend, matrix: Matrix, heads: int, *heights: int) -> list[HeadRows]:
+    """Each head has runs of rows of those heights. In a packed matrix, each run is padded to whole panels."""
+    firsts = np.cumsum((0, *heights))
+    if PackedMatrix.suits([matrix]) and (firsts % PANEL_ROWS).any():
+        runs = [np.resize(range(*run), -(-(run[1] - run[0]) // PANEL_ROWS) * PANEL_ROWS) for run in pairwise(firsts)]
+        matrix = take_rows(matrix, (np.arange(heads)[:, None] * firsts[-1] + np.concatenate(runs)).ravel())
+        firsts = np.cumsum((0, *map(len, runs)))
+    (loaded,) = kernels.load_matrix([matrix])
+    return [HeadRows(loaded, int(first), int(firsts[-1])) for first in firsts[:-1]]
+
+
+def _multiply_heads(x: Tensor, rows: HeadRows, transposed: bool, out: Tensor) -> None:
+    """Multiplies each head of x, [tokens, heads, inputs], by that head's rows."""
+    (tokens, heads, outputs), matrix = out.shape, rows.matrix
+    tile_tokens, tile_outputs, tile_inputs, warps = (16, 64, 128, 4) if tokens <= 64 else (128, 128, 64, 8)
+    # Values that are rounded in registers may be lost by a pipelined dot on Hopper (triton-lang/triton#9433).
+    stages = 1 if x.dtype == torch.float32 else 2
+    if isinstance(matrix, PackedMatrix):
+        layout = {"DEPTH": matrix.shape[1], "SCALE_ROWS": 1, "SCALE_WIDTH": 1}
+        weights = {"weights": matrix.words, "scales": matrix.grids, "PIECE": matrix.pieces[0], **layout}
+    else:
+        weights = operands(matrix) | {"PIECE": None}
+    _multiply[triton.cdiv(tokens, tile_tokens), heads * triton.cdiv(outputs, tile_outputs)](
+        x, *x.stride()[:2], out, *out.stride()[:2], tokens,
+        x.shape[2], outputs, rows.step, rows.first, transposed, tile_tokens, tile_outputs, tile_inputs,
+        **weights, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["token_count"])
 def _multiply(
-    x, x_token_stride, x_head_stride, up, scales, out, token_count,
-    HEADS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    x, x_token_stride, x_head_stride, out, out_token_stride, out_head_stride, token_count,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     HEAD_ROWS: tl.constexpr, FIRST_ROW: tl.constexpr, TRANSPOSED: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
-    DEPTH: tl.constexpr, SCALE_ROWS: tl.constexpr, SCALE_WIDTH: tl.constexpr,
+    weights, scales, PIECE: tl.constexpr, DEPTH: tl.constexpr, SCALE_ROWS: tl.constexpr, SCALE_WIDTH: tl.constexpr,
 ):  # fmt: skip
+    """With a PIECE, the matrix is packed, and `scales` are its grids."""
     tl.static_assert(SCALE_DEPTH % TILE_OUTPUTS == 0 and SCALE_DEPTH % TILE_INPUTS == 0)  # a tile's row has one scale
     tokens = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None]
-    first_output, head = tl.program_id(1) * TILE_OUTPUTS, tl.program_id(2)
+    BLOCKS: tl.constexpr = triton.cdiv(OUTPUTS, TILE_OUTPUTS)
+    block, head = tl.program_id(1) % BLOCKS, tl.program_id(1) // BLOCKS
+    first_output = block * TILE_OUTPUTS
     outputs = first_output + tl.arange(0, TILE_OUTPUTS)[None, :]
     x += tokens * x_token_stride + head * x_head_stride
     sums = tl.zeros((TILE_TOKENS, TILE_OUTPUTS), tl.float32)
     for first_input in range(0, INPUTS, TILE_INPUTS):
         inputs = first_input + tl.arange(0, TILE_INPUTS)
-        if TRANSPOSED:
-            own_rows, height, columns, first_column = inputs[:, None], INPUTS, outputs, first_output
+        first_row = head * HEAD_ROWS + FIRST_ROW
+        if PIECE is None:
+            if TRANSPOSED:
+                own_rows, height, columns, first_column = inputs[:, None], INPUTS, outputs, first_output
+            else:
+                own_rows, height, columns, first_column = outputs, OUTPUTS, inputs[:, None], first_input
+            up_rows = first_row + own_rows
+            tile = tl.load(weights + up_rows * DEPTH + columns, (own_rows < height) & (columns < DEPTH), 0)
+            if scales is not None:
+                factors = load_scales(scales, up_rows, first_column, own_rows < height, SCALE_ROWS, SCALE_WIDTH)
+                tile = (e4m3_to_bf16(tile).to(tl.float32) * factors).to(tl.bfloat16)
+        elif TRANSPOSED:  # rows past the head's own meet zeros
+            panels = (first_row + first_input) // LANES + tl.arange(0, TILE_INPUTS // LANES)
+            tile = load_weights(weights, scales, panels, block, PIECE, TILE_OUTPUTS).to(tl.bfloat16)
         else:
-            own_rows, height, columns, first_column = outputs, OUTPUTS, inputs[:, None], first_input
-        up_rows = head * HEAD_ROWS + FIRST_ROW + own_rows
-        weights = tl.load(up + up_rows * DEPTH + columns, (own_rows < height) & (columns < DEPTH), 0)
-        if scales is not None:
-            factors = load_scales(scales, up_rows, first_column, own_rows < height, SCALE_ROWS, SCALE_WIDTH)
-            weights = (e4m3_to_bf16(weights).to(tl.float32) * factors).to(tl.bfloat16)
+            panels = (first_row + first_output) // LANES + tl.arange(0, TILE_OUTPUTS // LANES)
+            tile = load_weights(weights, scales, panels, first_input // TILE_INPUTS, PIECE, TILE_INPUTS)
+            tile = tile.to(tl.bfloat16).T
         left = tl.load(x + inputs[None, :], (tokens < token_count) & (inputs[None, :] < INPUTS), 0.0)
-        sums = tl.dot(left.to(tl.bfloat16), weights, sums)
-    tl.store(out + (tokens * HEADS + head) * OUTPUTS + outputs, sums, (tokens < token_count) & (outputs < OUTPUTS))
+        sums = tl.dot(left.to(tl.bfloat16), tile, sums)
+    out += tokens * out_token_stride + head * out_head_stride
+    tl.store(out + outputs, sums, (tokens < token_count) & (outputs < OUTPUTS))

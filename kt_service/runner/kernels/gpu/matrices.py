@@ -1,4 +1,4 @@
-"""How dense matrices are kept and read on the GPU, and the products of several rows with those that stay in FP8.
+"""Dense matrices in BF16 and FP8 on the GPU, and the products of several rows with those in FP8.
 
 No FP8 instruction is used: sm_86 has none.
 """
@@ -41,15 +41,15 @@ class Fp8Matrix:
         return cls(_upload(codes.view(np.int8), device), _upload(scales, device), PANEL_ROWS if by_panel else 1)
 
     @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
     def layout(self) -> dict[str, int]:
         return {"DEPTH": self.codes.shape[1], "SCALE_ROWS": self.scale_rows, "SCALE_WIDTH": self.scales.shape[1]}
 
 
 DeviceMatrix = Tensor | Fp8Matrix  # a tensor is BF16 [out, in]
-
-
-def shape_of(matrix: DeviceMatrix) -> torch.Size:
-    return matrix.codes.shape if isinstance(matrix, Fp8Matrix) else matrix.shape
 
 
 def weight_bytes_of(matrix: DeviceMatrix) -> int:

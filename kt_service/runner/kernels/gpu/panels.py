@@ -83,7 +83,7 @@ def load_inputs(row, units, live, UNIT_DEPTH: tl.constexpr):
     PAIRS: tl.constexpr = min(UNIT_DEPTH // 2, 4)  # in one load
     firsts, inputs = row.to(tl.pointer_type(tl.uint32)) + units * (UNIT_DEPTH // 2), ()
     for at in tl.static_range(0, UNIT_DEPTH // 2, PAIRS):
-        inputs += _columns(tl.load((firsts + at)[:, None] + tl.arange(0, PAIRS)[None, :], live[:, None], 0))
+        inputs += columns_of(tl.load((firsts + at)[:, None] + tl.arange(0, PAIRS)[None, :], live[:, None], 0))
     return inputs
 
 
@@ -141,12 +141,12 @@ def load_lanes(first, live, PANEL_LANES: tl.constexpr):
 
 
 @triton.jit
-def _columns(pairs):
+def columns_of(pairs):
     if pairs.shape[1] == 1:
         columns = as_float(pairs << 16), as_float(pairs & 0xFFFF0000)
     else:
         first, second = pairs.reshape(pairs.shape[0], 2, pairs.shape[1] // 2).permute(0, 2, 1).split()
-        columns = _columns(first) + _columns(second)
+        columns = columns_of(first) + columns_of(second)
     return columns
 
 
@@ -162,7 +162,7 @@ def add_tile(sums, rows, live, codes, scales, grids, step, left, FORMAT: tl.cons
         depths, own_step = tl.arange(0, DOT)[None, :] + part * DOT, step * (DEPTH // DOT) + part
         x = tl.load(rows[:, None] + depths, live[:, None] & (depths < left), 0.0).T
         if FORMAT.is_block:
-            weights = _load_steps(codes, scales, grids, own_step, left, FORMAT, DOT).to(tl.bfloat16)
+            weights = _load_steps(codes, scales, grids, own_step, left, FORMAT, DOT, True).to(tl.bfloat16)
         else:
             weights, group_scales = _load_words(codes, scales, own_step, left - part * DOT, FORMAT, DOT)
         if FORMAT.scales_sums:
@@ -190,7 +190,7 @@ def finish_tile(sums, factors, FORMAT: tl.constexpr):
 def load_values(codes, scales, grids, step, left, FORMAT: tl.constexpr, DEPTH: tl.constexpr):
     """The weights that `add_tile` would take, as FP32 [outputs, DEPTH], without factors."""
     if FORMAT.is_block:
-        values = _load_steps(codes, scales, grids, step, left, FORMAT, DEPTH) * (1 / TINY)
+        values = _load_steps(codes, scales, grids, step, left, FORMAT, DEPTH, False) * (1 / TINY)
     else:
         values, group_scales = _load_words(codes, scales, step, left, FORMAT, DEPTH)
         values = values.to(tl.float32)
@@ -207,7 +207,7 @@ def load_floats(panels, PANEL_LANES: tl.constexpr):
 
 
 @triton.jit
-def _load_steps(codes, scales, grids, step, left, FORMAT: tl.constexpr, DEPTH: tl.constexpr):
+def _load_steps(codes, scales, grids, step, left, FORMAT: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr):
     """A block format's weights times TINY, as FP32 [outputs, DEPTH]."""
     GROUP_STEPS: tl.constexpr = FORMAT.scale_depth // STEP
     own = tl.arange(0, DEPTH // STEP)[None, :, None]
@@ -215,7 +215,7 @@ def _load_steps(codes, scales, grids, step, left, FORMAT: tl.constexpr, DEPTH: t
     firsts = codes[:, None, None] + steps * FORMAT.code_bits * LANES + tl.arange(0, LANES)[None, None, :]
     for line in tl.static_range(tl.constexpr(FORMAT.code_bits)):
         words += (tl.load(firsts + line * LANES, live, 0),)
-    record = _load_records(scales, steps // GROUP_STEPS, live, FORMAT)
+    record = _load_records(scales, steps // GROUP_STEPS, live, FORMAT, AHEAD)
     values = tiny_values(words, record, steps % GROUP_STEPS, grids, tl.constexpr(FORMAT.name))
     return values.permute(0, 2, 1, 3).reshape(codes.shape[0] * LANES, DEPTH)
 
@@ -249,10 +249,10 @@ def _load_words(codes, scales, step, left, FORMAT: tl.constexpr, DEPTH: tl.const
 
 
 @triton.jit
-def _load_records(scales, groups, live, FORMAT: tl.constexpr):
+def _load_records(scales, groups, live, FORMAT: tl.constexpr, AHEAD: tl.constexpr = True):
     """Gives the parts of those groups' records, each at the low end of [panels, groups, LANES].
 
-    Whole words are loaded, since nothing smaller can be fetched ahead.
+    Only whole words can be fetched AHEAD. Otherwise a short part is loaded as it is, and so in the layout of the codes.
     """
     SIZE: tl.constexpr = FORMAT.scale_bytes
     lanes, record = tl.arange(0, LANES)[None, None, :] % max(FORMAT.scale_lanes, 1), ()
@@ -260,6 +260,9 @@ def _load_records(scales, groups, live, FORMAT: tl.constexpr):
         firsts = groups * (SIZE * FORMAT.scale_lanes // 4) + _part_start(SIZE, part) * LANES // 4
         if _part_bytes(SIZE, part) == 4:
             bits = tl.load(scales[:, None, None] + firsts + lanes, live, 0)
+        elif not AHEAD:
+            items = (scales[:, None, None] + firsts).to(tl.pointer_type(unsigned(8 * _part_bytes(SIZE, part))))
+            bits = tl.load(items + lanes, live, 0).to(tl.uint32)
         else:
             at = lanes * _part_bytes(SIZE, part)
             bits = tl.load(scales[:, None, None] + firsts + at // 4, live, 0) >> (at % 4 * 8).to(tl.uint32)

@@ -18,7 +18,6 @@ from kt_service.runner.kernels.gpu.matrices import (
     load_runs,
     multiply_runs,
     operands,
-    shape_of,
     weight_bytes_of,
 )
 from kt_service.runner.kernels.gpu.rows import FULL_GRID, gated
@@ -45,7 +44,7 @@ def choose_tiling(width: int, depth: int, weight_bytes: int) -> Tiling:
 
 def suits_norm(matrix: DeviceMatrix) -> bool:
     """Each program computes the norm for itself. With long rows, or FP8's work, that costs more than a launch."""
-    width, depth = shape_of(matrix)
+    width, depth = matrix.shape
     return depth <= 8192 if width <= SMALL_WIDTH else depth <= 2048 and weight_bytes_of(matrix) == 2
 
 
@@ -66,20 +65,20 @@ def _columns_for(width: int, programs: int) -> int:
 def vector_product(x: Tensor, matrix: DeviceMatrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """x may be several inputs end to end. Each then meets its own share of the matrix's rows, a multiple of 64."""
     if out is None:
-        out = torch.empty(1, shape_of(matrix)[0], dtype=torch.float32, device=x.device)
+        out = torch.empty(1, matrix.shape[0], dtype=torch.float32, device=x.device)
     return _launch(x, matrix, bias, out, None, 0.0)
 
 
 def gated_vector_product(x: Tensor, matrix: DeviceMatrix, activation: str, limit: float) -> Tensor:
     """The matrix is gate and then up. Gives their activation in BF16."""
-    out = torch.empty(1, shape_of(matrix)[0] // 2, dtype=torch.bfloat16, device=x.device)
+    out = torch.empty(1, matrix.shape[0] // 2, dtype=torch.bfloat16, device=x.device)
     return _launch(x, matrix, None, out, activation, float(limit))
 
 
 def _launch(
     x: Tensor, matrix: DeviceMatrix, bias: Tensor | None, out: Tensor, activation: str | None, limit: float
 ) -> Tensor:
-    rows, depth = shape_of(matrix)
+    rows, depth = matrix.shape
     tiling = choose_tiling(rows, depth, weight_bytes_of(matrix))
     columns = min(tiling.columns, 4) if activation else tiling.columns  # it reads each column in two matrices
     _vector_product[(triton.cdiv(out.shape[1], columns),)](
@@ -103,7 +102,7 @@ def norm_vector_product(
     norm: ResidualNorm, matrix: DeviceMatrix, bias: Tensor | None, out: Tensor, arrivals: Tensor
 ) -> Tensor:
     """Does the add and the norm too, and returns the norm's BF16 row. `arrivals` is an int32 zero, and is left so."""
-    width, depth = shape_of(matrix)
+    width, depth = matrix.shape
     tiling = choose_norm_tiling(width, depth)
     x = torch.empty(1, depth, dtype=torch.bfloat16, device=out.device)
     assert norm.residual.stride(1) == 1

@@ -1,0 +1,211 @@
+"""The products of one token with a packed matrix. Like those in vector_products.py, they do their small neighbours too.
+
+A program takes a panel. A thread takes a step, which is 32 columns, of four of its rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kt_service.checkpoint.formats import PANEL_ROWS
+from kt_service.runner.kernels.gpu.bits import as_float
+from kt_service.runner.kernels.gpu.block_formats import STEP
+from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, find_panels, first_program, piece_of
+from kt_service.runner.kernels.gpu.panels import LANES, LINE_THREADS, columns_of, dot_loaded, load_inputs, load_units
+from kt_service.runner.kernels.gpu.rows import gated
+from kt_service.runner.kernels.torch_backend import ResidualNorm
+
+WARP_DEPTH = 256  # the columns that a warp takes at once
+MAX_NORM_DEPTH = 4096
+
+
+class Sweep(NamedTuple):
+    warps: int
+    unroll: int  # passes whose loads may be in flight together
+    registers: int
+
+
+def choose_sweep(rows: int, depth: int) -> Sweep:
+    warps = min(triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH)), 16 if rows <= 2048 else 8)
+    return Sweep(warps, 2, 128)
+
+
+def suits_norm(matrix: PackedMatrix) -> bool:
+    """Each program computes the norm for itself, and holds all of it at once."""
+    rows, depth = matrix.shape
+    return depth <= MAX_NORM_DEPTH and rows <= 16384
+
+
+def vector_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out: Tensor) -> Tensor:
+    """x may be several inputs end to end. Each then meets its own share of the matrix's rows, in whole panels."""
+    sweep, groups = choose_sweep(*matrix.shape), x.shape[1] // matrix.shape[1]
+    _vector_product[(_panels(matrix),)](
+        x.contiguous(), matrix.words, matrix.grids, bias, out, matrix.pieces, groups, sweep,
+        num_warps=sweep.warps, maxnreg=sweep.registers,
+    )  # fmt: skip
+    return out
+
+
+def gated_vector_product(x: Tensor, matrix: PackedMatrix, activation: str, limit: float) -> Tensor:
+    """The matrix is gate and then up, each of whole panels. Gives their activation in BF16."""
+    width, depth = matrix.shape[0] // 2, matrix.shape[1]
+    out, sweep = x.new_empty(1, width), choose_sweep(width, depth)
+    gate, up = matrix.pieces[0], matrix.pieces[-1]
+    _gated_vector_product[(width // PANEL_ROWS,)](
+        x.contiguous(), matrix.words, matrix.grids, out, gate, up, activation, float(limit), sweep,
+        num_warps=sweep.warps, maxnreg=128,
+    )  # fmt: skip
+    return out
+
+
+def norm_vector_product(
+    norm: ResidualNorm, matrix: PackedMatrix, bias: Tensor | None, out: Tensor, arrivals: Tensor
+) -> Tensor:
+    """Does the add and the norm too, and returns the norm's BF16 row. `arrivals` is an int32 zero, and is left so."""
+    depth = matrix.shape[1]
+    x = torch.empty(1, depth, dtype=torch.bfloat16, device=out.device)
+    delta, warps = None if norm.delta is None else norm.delta.contiguous(), _warps_for(depth)
+    assert norm.residual.stride(1) == 1
+    _norm_vector_product[(_panels(matrix),)](
+        norm.residual, delta, float(norm.scale), norm.weight, float(norm.eps), arrivals, x,
+        matrix.words, matrix.grids, bias, out, matrix.pieces, warps, num_warps=warps, maxnreg=NORM_REGISTERS,
+    )  # fmt: skip
+    return x
+
+
+NORM_REGISTERS = 80
+
+
+def _warps_for(depth: int) -> int:
+    return triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH))
+
+
+def _panels(matrix: PackedMatrix) -> int:
+    return sum(triton.cdiv(piece.rows, PANEL_ROWS) for piece in matrix.pieces)
+
+
+@triton.jit
+def _vector_product(x, words, grids, bias, out, PIECES: tl.constexpr, GROUPS: tl.constexpr, SWEEP: tl.constexpr):
+    for number in tl.static_range(len(PIECES)):
+        panel = tl.program_id(0) - first_program(PIECES, number, LANES)
+        if (panel >= 0) & (panel * LANES < PIECES[number].rows):
+            row = x + panel * LANES * GROUPS // PIECES[number].rows * PIECES[number].depth if GROUPS > 1 else x
+            sums = _sweep(row, words, grids, panel, piece_of(PIECES, number), SWEEP)
+            _store(out, bias, sums, words, panel, piece_of(PIECES, number))
+
+
+@triton.jit
+def _gated_vector_product(
+    x, words, grids, out,
+    GATE: tl.constexpr, UP: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SWEEP: tl.constexpr,
+):  # fmt: skip
+    """Gate and up may be one piece."""
+    panel = tl.program_id(0)
+    up_panel = panel + tl.num_programs(0) - UP.first_row // LANES
+    own = tl.arange(0, 32 * SWEEP.warps) // LINE_THREADS
+    gate = tl.zeros((own.shape[0], LANES // LINE_THREADS), tl.float32)
+    up = tl.zeros(gate.shape, tl.float32)
+    for first in range(0, GATE.depth // STEP, own.shape[0] // LINE_THREADS):
+        steps, live = first + own, first + own < GATE.depth // STEP
+        gates, ups = _load_step(words, panel, steps, live, GATE), _load_step(words, up_panel, steps, live, UP)
+        inputs = load_inputs(x, steps, live, STEP)
+        gate += _dot_step(inputs, gates, grids, steps, GATE)
+        up += _dot_step(inputs, ups, grids, steps, UP)
+    gate, up = tl.sum(tl.join(gate, up).reshape(own.shape[0] // LINE_THREADS, LANES, 2), 0).split()
+    gate, up = _with_factors(gate, words, panel, GATE), _with_factors(up, words, up_panel, UP)
+    tl.store(out + panel * LANES + tl.arange(0, LANES), gated(gate, up, ACTIVATION, LIMIT))
+
+
+@triton.jit
+def _norm_vector_product(
+    residual, delta, scale, norm_weight, eps, arrivals, x, words, grids, bias, out,
+    PIECES: tl.constexpr, WARPS: tl.constexpr,
+):  # fmt: skip
+    DEPTH: tl.constexpr = PIECES[0].depth
+    STEPS: tl.constexpr = 32 * WARPS // LINE_THREADS
+    places, steps = tl.arange(0, STEPS * STEP), tl.arange(0, 32 * WARPS) // LINE_THREADS
+    for number in tl.static_range(len(PIECES)):
+        panel = tl.program_id(0) - first_program(PIECES, number, LANES)
+        if (panel >= 0) & (panel * LANES < PIECES[number].rows):
+            row = tl.load(residual + places, places < DEPTH, 0.0)
+            if delta is not None:
+                added = tl.load(delta + places, places < DEPTH, 0.0)
+            gains = tl.load(norm_weight + places, places < DEPTH, 0.0)
+            # The weights are on their way while the norm is computed.
+            loaded = _load_step(words, panel, steps, steps < DEPTH // STEP, piece_of(PIECES, number))
+            tl.debug_barrier()  # or ptxas would put those loads off
+            if delta is not None:
+                row += scale * added
+            normed = (row * tl.rsqrt(tl.sum(row * row) / DEPTH + eps) * gains).to(tl.bfloat16)
+            tl.store(x + places, normed, (places < DEPTH) & (tl.program_id(0) == 0))
+            if delta is not None:
+                # A program that has the norm has read the residual, so the last to get here may overwrite it.
+                is_last = tl.atomic_add(arrivals, 1, sem="relaxed") == tl.num_programs(0) - 1
+                tl.store(residual + places, row, (places < DEPTH) & is_last)
+                tl.store(arrivals, 0, is_last)
+            sums = _dot_step(_spread(normed), loaded, grids, steps, piece_of(PIECES, number))
+            _store(out, bias, sums, words, panel, piece_of(PIECES, number))
+
+
+@triton.jit
+def _sweep(x, words, grids, panel, PIECE: tl.constexpr, SWEEP: tl.constexpr):
+    """Each thread's share of the panel's product: FP32 [threads, 4]."""
+    own = tl.arange(0, 32 * SWEEP.warps) // LINE_THREADS
+    sums = tl.zeros((own.shape[0], LANES // LINE_THREADS), tl.float32)
+    for first in tl.range(0, PIECE.depth // STEP, own.shape[0] // LINE_THREADS, loop_unroll_factor=SWEEP.unroll):
+        steps, live = first + own, first + own < PIECE.depth // STEP
+        loaded = _load_step(words, panel, steps, live, PIECE)
+        sums += _dot_step(load_inputs(x, steps, live, STEP), loaded, grids, steps, PIECE)
+    return sums
+
+
+@triton.jit
+def _load_step(words, panel, steps, live, PIECE: tl.constexpr):
+    """Starts to read the units that make up each thread's step."""
+    FORMAT: tl.constexpr = PIECE.format
+    UNITS: tl.constexpr = STEP // FORMAT.unit_depth
+    codes, scales, _ = find_panels(words, panel, PIECE)
+    loaded = ()
+    for unit in tl.static_range(UNITS):
+        loaded += (load_units(codes, scales, steps * UNITS + unit, live, FORMAT),)
+    return loaded
+
+
+@triton.jit
+def _dot_step(inputs, loaded, grids, steps, PIECE: tl.constexpr):
+    FORMAT: tl.constexpr = PIECE.format
+    UNITS: tl.constexpr = len(loaded)
+    sums = 0.0
+    for unit in tl.static_range(UNITS):
+        own = inputs[unit * STEP // UNITS : (unit + 1) * STEP // UNITS]
+        sums += dot_loaded(own, loaded[unit], grids, steps * UNITS + unit, FORMAT)
+    return sums
+
+
+@triton.jit
+def _spread(row):
+    """Gives each thread its step of a BF16 row, as `load_inputs` would."""
+    STEPS: tl.constexpr = row.shape[0] // STEP
+    low, high = row.to(tl.uint16, bitcast=True).to(tl.uint32).reshape(STEPS, 1, STEP // 2, 2).split()
+    pairs = (low | high << 16).broadcast_to(STEPS, LINE_THREADS, STEP // 2)
+    return columns_of(pairs.reshape(STEPS * LINE_THREADS, STEP // 2))
+
+
+@triton.jit
+def _with_factors(sums, words, panel, PIECE: tl.constexpr):
+    if PIECE.format.factor_lanes:
+        factors = find_panels(words, panel, PIECE)[2]
+        sums *= as_float(tl.load(factors + tl.arange(0, LANES) % PIECE.format.factor_lanes))
+    return sums
+
+
+@triton.jit
+def _store(out, bias, sums, words, panel, PIECE: tl.constexpr):
+    sums = _with_factors(tl.sum(sums.reshape(sums.shape[0] // LINE_THREADS, LANES), 0), words, panel, PIECE)
+    rows = panel * LANES + tl.arange(0, LANES)
+    if bias is not None:
+        sums += tl.load(bias + PIECE.first_row + rows, rows < PIECE.rows, 0.0)
+    tl.store(out + PIECE.first_row + rows, sums, rows < PIECE.rows)
