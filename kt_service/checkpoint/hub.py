@@ -81,6 +81,8 @@ def _find_local(model: str, load_format: str) -> Path | None:
             if load_format == "gguf":
                 raise StartError(f"--load-format is gguf, but {path} holds no GGUF; drop the flag")
             return path
+        if piece := re.fullmatch(r"(.*\.gguf)\.part\d+of\d+", model):  # older releases were cut at any byte
+            raise StartError(f"{model} is a piece of a file; join them all with `cat {piece[1]}.part* > {piece[1]}`")
         if path.is_file() and not _looks_like_gguf(path):
             raise StartError(
                 f"{model} is a file, and no GGUF; give the folder that holds config.json and the safetensors files"

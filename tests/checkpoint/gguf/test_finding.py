@@ -71,6 +71,11 @@ def test_a_file_is_taken_with_or_without_its_suffix(tmp_path, monkeypatch):
             found(name)
 
 
+def test_a_file_that_was_cut_into_pieces_must_be_joined(tmp_path):
+    with pytest.raises(StartError, match=f"`cat {tmp_path}/m.gguf.part\\* > {tmp_path}/m.gguf`"):
+        found(write_gguf(tmp_path / "m.gguf.part1of2"))
+
+
 def test_a_folder_gives_its_one_model_whatever_lies_beside_it(tmp_path):
     first = write_split(tmp_path / "Q8_0/model")[0]
     (tmp_path / "config.json").write_text('{"model_type": "another"}')
