@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "amx/grids.h"
 #include "amx/layout.h"
 #include "amx/planes.h"
-#include "amx/require.h"
 
 namespace kt {
 namespace {
@@ -115,12 +115,19 @@ Affine<T> affine_of(const Encoding& encoding, const uint8_t* record, int run) {
 
 template <class T>
 void decode_row(const Encoding& encoding, const Source& matrix, int row, T* out) {
-  KT_REQUIRE(!is_grid_format(encoding.format), "the engine cannot read this type");
   const Storage storage = storage_of(encoding);
   const size_t scale_row = storage.scale_lanes == 1 ? row / kPanelRows : row;
   const uint8_t* codes = matrix.codes + size_t(row) * matrix.depth / 8 * storage.code_bits;
   const uint8_t* records =
       matrix.scales + scale_row * ceil_div(matrix.depth, storage.scale_depth) * storage.scale_bytes;
+  if (is_grid_format(encoding.format)) {
+    for (int first = 0; first < matrix.depth; first += kBlockDepth, records += storage.scale_bytes) {
+      float values[kBlockDepth];
+      decode_grid(encoding.format, codes + first / 8 * storage.code_bits, records, values);
+      std::ranges::copy(values, out + first);
+    }
+    return;
+  }
   const float factor = matrix.factors ? matrix.factors[row] : 1;
   const int group_shift = std::countr_zero(unsigned(storage.scale_depth));
   for (int first = 0; first < matrix.depth; first += kStepDepth) {

@@ -34,6 +34,7 @@ const char* lacks_avx512() {
 
 const char* lacks_avx512_bf16() {
   KT_NEED("avx512bf16");
+  KT_NEED("avx512vbmi");
   return lacks_avx512();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "amx/grids.h"
 #include "amx/planes.h"
 #include "amx/require.h"
 
@@ -143,6 +144,11 @@ Transcoder transcoder_of(Format format) {
     case Format::kQ5K: return q4_k_or_q5_k<5>;
     case Format::kQ6K: return q6_k;
     case Format::kIq4Xs: return iq4_xs;
+    case Format::kIq3S: return transcode_grid<Format::kIq3S>;
+    case Format::kIq3Xxs: return transcode_grid<Format::kIq3Xxs>;
+    case Format::kIq2S: return transcode_grid<Format::kIq2S>;
+    case Format::kIq2Xs: return transcode_grid<Format::kIq2Xs>;
+    case Format::kIq2Xxs: return transcode_grid<Format::kIq2Xxs>;
     default: throw std::invalid_argument("the engine cannot read this type");
       // clang-format on
   }

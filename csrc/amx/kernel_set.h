@@ -86,6 +86,12 @@ struct Product {
   uint64_t rows_key = 0;  // unless it is 0, a workspace's products with one key have the same rows
 };
 
+// The results of plain products with gate and with up: row 0, column 0 of each.
+struct GateUpSums {
+  float *gate, *up;
+  size_t stride;
+};
+
 // Compiled once, outside the kernels.
 void await_zero(const std::atomic<int>& count);
 
@@ -112,6 +118,8 @@ struct KernelSet {
   const char* name;
   bool has_tiles;
   void (*multiply)(const Product& product, const Tuning& tuning, uint8_t* workspace);
+  // Ends a product with an activation from these sums, in place of its matrix and its rows.
+  void (*activate_sums)(const Product& product, const GateUpSums& sums);
   void (*shrink)(const Shrink& shrink, const Tuning& tuning, uint8_t* workspace);
   // out = (accumulate ? out : 0) + the weighted rows, over columns [first, end)
   void (*sum_rows)(const float* const* rows, const float* weights, int count, int first, int end, bool accumulate,

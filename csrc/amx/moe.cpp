@@ -26,9 +26,9 @@ Engine::Engine(const Arena& arena, const Activation& activation, const KernelSet
       output_stride_(round_up(shape().hidden, kGroupRows)),
       pool_(cpus) {
   const ExpertLayout& layout = arena_.layout();
-  for (const LayerLayout& kind : layout.kinds) KT_REQUIRE(kind.fuses_gate_up(), "gate and up differ in format");
   const int nodes = pool_.nodes();
-  const size_t row_bytes = nodes * output_stride_ * sizeof(float) + shape().width * sizeof(Bf16);
+  const size_t sum_bytes = std::ranges::all_of(layout.kinds, &LayerLayout::fuses_gate_up) ? 0 : 2 * sizeof(float);
+  const size_t row_bytes = nodes * output_stride_ * sizeof(float) + shape().width * (sizeof(Bf16) + sum_bytes);
   wave_rows_ = std::max<size_t>(kMaxJobRows, (size_t(tuning.wave_mib) << 20) / row_bytes);
   for (int node = 0; node < nodes; ++node) {
     const int first = layout.first_slice(node, nodes), end = layout.first_slice(node + 1, nodes);
@@ -40,8 +40,9 @@ Engine::Engine(const Arena& arena, const Activation& activation, const KernelSet
                       columns,
                       Mapping::zeros(size_t(wave_rows_) * columns * sizeof(Bf16)),
                       Mapping::zeros(size_t(wave_rows_) * output_stride_ * sizeof(float)),
+                      sum_bytes ? Mapping::zeros(wave_rows_ * sum_bytes * round_up(columns, kGroupRows)) : Mapping(),
                       {},
-                      std::vector<std::vector<Task>>(kMaxTopK + 1),
+                      std::vector<std::vector<Task>>(layout.kinds.size() * (kMaxTopK + 1)),
                       {},
                       {},
                       std::make_unique<Countdown[]>(kMaxWaveJobs),
@@ -68,7 +69,7 @@ void Engine::run(const Batch& batch) {
     int jobs = 0, rows = 0;
     while (jobs < std::min<int>(left.size(), kMaxWaveJobs) && rows + left[jobs].rows <= wave_rows_)
       rows += left[jobs++].rows;
-    run_wave({batch, left.first(jobs), place, place + rows, ++waves_});
+    run_wave({batch, arena_.layout().layer(batch.layer), left.first(jobs), place, place + rows, ++waves_});
     left = left.subspan(jobs);
     place += rows;
   } while (!left.empty());
@@ -123,7 +124,8 @@ void Engine::adapt(const Wave& wave) {
 
 std::span<const Task> Engine::plan(const Wave& wave, Node& node, int threads) {
   const bool is_plain_token = wave.batch.tokens == 1 && slots_.empty() && int(wave.jobs.size()) == wave.end_place;
-  std::vector<Task>& tasks = is_plain_token ? node.token_plans[wave.jobs.size()] : node.plan;
+  const int kind = arena_.layout().kind_of[wave.batch.layer];
+  std::vector<Task>& tasks = is_plain_token ? node.token_plans[kind * (kMaxTopK + 1) + wave.jobs.size()] : node.plan;
   if (is_plain_token && !tasks.empty()) return tasks;
   tasks.clear();
   for (int number = 0; number < int(wave.jobs.size()); ++number) {
@@ -134,7 +136,7 @@ std::span<const Task> Engine::plan(const Wave& wave, Node& node, int threads) {
       shrinks += plan_shrinks(number, at, routing_.segments[at], adapted_[at].input_panels(), tasks);
     node.shrinks[number].left.store(shrinks, std::memory_order_relaxed);
   }
-  const int weight_bits = arena_.layout().layer(wave.batch.layer).slices[0].down.storage.code_bits;
+  const int weight_bits = 8 * wave.layer.expert_bytes / (kExpertParts * size_t(shape().hidden) * shape().width);
   plan_tasks(wave.jobs, {shape().hidden, node.columns, wave.batch.tokens, threads, weight_bits}, tuning_, tasks);
   return tasks;
 }
@@ -167,21 +169,24 @@ void Engine::run_wave(const Wave& wave) {
   });
 }
 
-Product Engine::product_of(const Wave& wave, const Node& node, const Task& task, const Bf16* const* rows) const {
+// Where gate and up are one matrix, that is gate's.
+Product Engine::product_of(const Wave& wave, const Node& node, const Task& task, Part part,
+                           const Bf16* const* rows) const {
   const Job& job = wave.jobs[task.job];
-  const bool down = task.phase == Task::Phase::kDown;
+  const bool down = part == kDown, fused = !down && wave.layer.fuses_gate_up();
   Product product{};
   product.matrix.cut_along_depth = down;
   product.matrix.depth = down ? node.columns : shape().hidden;
   for (int i = node.first_slice; i < node.end_slice; ++i) {
-    const Slice& slice = arena_.layout().layer(wave.batch.layer).slices[i];
+    const Slice& slice = wave.layer.slices[i];
     const uint8_t* record = arena_.weights() + arena_.layout().record_offset(wave.batch.layer, job.expert, i);
-    product.matrix.pieces[i - node.first_slice] = {record, down ? &slice.down : &slice.gate_up};
+    product.matrix.pieces[i - node.first_slice] = {record, fused ? &slice.gate_up : &slice.part(part)};
   }
   product.first_group = task.first, product.end_group = task.end;
   product.rows = rows, product.row_count = job.rows, product.on_tiles = job.on_tiles;
   // A lone token is the row of every job's gate and up.
-  product.rows_key = (wave.number * (kMaxWaveJobs + 1) + (down || wave.batch.tokens > 1 ? 1 + task.job : 0)) * 2 + down;
+  product.rows_key =
+      (wave.number * (kMaxWaveJobs + 1) + (down || wave.batch.tokens > 1 ? 1 + task.job : 0)) * kExpertParts + part;
   return product;
 }
 
@@ -224,7 +229,7 @@ void Engine::run_gate_up(const Wave& wave, Node& node, const Task& task, uint8_t
   const Job& job = wave.jobs[task.job];
   const Bf16* rows[kMaxJobRows];
   find_inputs(wave, job.first, job.rows, rows);
-  Product product = product_of(wave, node, task, rows);
+  Product product = product_of(wave, node, task, kGate, rows);
   product.activation = &activation_;
   product.out = reinterpret_cast<Bf16*>(node.activated.data()) + size_t(job.first - wave.first_place) * node.columns;
   product.out_stride = node.columns;
@@ -233,7 +238,10 @@ void Engine::run_gate_up(const Wave& wave, Node& node, const Task& task, uint8_t
   for (size_t i = 0; i < segments; ++i) deltas[i] = adapted_[job.first_segment + i].gate_up_delta(node.share());
   product.deltas = {deltas, segments};
   if (segments) product.shrinks_left = &node.shrinks[task.job].left;
-  kernels_.multiply(product, tuning_, workspace);
+  if (wave.layer.fuses_gate_up())
+    kernels_.multiply(product, tuning_, workspace);
+  else
+    multiply_separately(wave, node, task, product, workspace);
 
   // The thread that ends a job's last group goes on to down's A. As a task of its own, that would hold a thread idle.
   std::atomic<int>& left = node.gate_ups[task.job].left;
@@ -244,12 +252,30 @@ void Engine::run_gate_up(const Wave& wave, Node& node, const Task& task, uint8_t
   }
 }
 
+// A group of gate or of up alone covers two of the task's groups. It goes to the task that has the first of them.
+void Engine::multiply_separately(const Wave& wave, const Node& node, const Task& task, Product fused,
+                                 uint8_t* workspace) const {
+  const int first = ceil_div(task.first, 2), end = ceil_div(task.end, 2);
+  if (first == end) return;
+  const size_t columns = round_up(node.columns, kGroupRows), first_row = wave.jobs[task.job].first - wave.first_place;
+  float* const rows = reinterpret_cast<float*>(node.gate_up_sums.data()) + first_row * 2 * columns;
+  const GateUpSums sums{rows, rows + columns, 2 * columns};
+  for (const Part part : {kGate, kUp}) {
+    Product product = product_of(wave, node, task, part, fused.rows);
+    product.first_group = first, product.end_group = end;
+    product.out = part == kGate ? sums.gate : sums.up, product.out_stride = sums.stride;
+    kernels_.multiply(product, tuning_, workspace);
+  }
+  fused.first_group = 2 * first, fused.end_group = std::min(2 * end, 2 * node.columns / kGroupRows);
+  kernels_.activate_sums(fused, sums);
+}
+
 void Engine::run_down(const Wave& wave, Node& node, const Task& task, uint8_t* workspace) const {
   const Job& job = wave.jobs[task.job];
   const size_t first_row = job.first - wave.first_place;
   const Bf16* rows[kMaxJobRows];
   find_activated(wave, node, job.first, job.rows, rows);
-  Product product = product_of(wave, node, task, rows);
+  Product product = product_of(wave, node, task, kDown, rows);
   product.out = reinterpret_cast<float*>(node.outputs.data()) + first_row * output_stride_;
   product.out_stride = output_stride_;
   product.past_cache = (wave.end_place - wave.first_place) * sizeof(float) * output_stride_ > size_t(tuning_.stream_mib)

@@ -56,9 +56,10 @@ class Engine {
   struct Node {
     int first_slice, end_slice, first_column, columns;
     Mapping activated, outputs;  // BF16 [rows, columns] and FP32 [rows, padded hidden] of the wave
+    Mapping gate_up_sums;        // FP32 [rows, 2, padded columns], if some layer's gate and up differ
     Mapping low_ranks;           // BF16, as the wave's segments divide it; it grows on demand
-    // For each number of experts, the tasks of one token without an adapter. These never change, so they need no time
-    // to plan, and stay in every worker's cache.
+    // For each kind of layer and number of experts, the tasks of one token without an adapter. These never change, so
+    // they need no time to plan, and stay in every worker's cache.
     std::vector<std::vector<Task>> token_plans;
     std::vector<Task> plan;  // of any other wave
     std::span<const Task> tasks;
@@ -71,6 +72,7 @@ class Engine {
   // As many jobs as the scratch memory holds at once.
   struct Wave {
     const Batch& batch;
+    const LayerLayout& layer;
     std::span<const Job> jobs;
     int first_place, end_place;
     uint64_t number;  // of all waves so far, from 1
@@ -82,10 +84,12 @@ class Engine {
   void run_wave(const Wave& wave);
   void find_inputs(const Wave& wave, int first_place, int count, const Bf16** rows) const;
   void find_activated(const Wave& wave, const Node& node, int first_place, int count, const Bf16** rows) const;
-  Product product_of(const Wave& wave, const Node& node, const Task& task, const Bf16* const* rows) const;
+  Product product_of(const Wave& wave, const Node& node, const Task& task, Part part, const Bf16* const* rows) const;
   void run_shrink(const Wave& wave, Node& node, const Task& task, uint8_t* workspace) const;
   void shrink_activated(const Wave& wave, const Node& node, const Job& job, uint8_t* workspace) const;
   void run_gate_up(const Wave& wave, Node& node, const Task& task, uint8_t* workspace) const;
+  void multiply_separately(const Wave& wave, const Node& node, const Task& task, Product fused,
+                           uint8_t* workspace) const;
   void run_down(const Wave& wave, Node& node, const Task& task, uint8_t* workspace) const;
   void run_sum(const Wave& wave, int node_index, const Task& task) const;
 

@@ -62,8 +62,8 @@ struct Rows {
 };
 
 // Variants take turns, so that a host whose speed drifts treats them alike.
-void time_engines(const char* suite, const Options& options, const RandomExperts& experts, const std::string& isa,
-                  const std::vector<int>& cpus, int top_k) {
+void time_engines(const char* suite, const Options& options, const std::string& format, const RandomExperts& experts,
+                  const std::string& isa, const std::vector<int>& cpus, int top_k) {
   constexpr int kTurns = 3;
   const ExpertLayout& layout = experts.arena().layout();
   const ExpertShape& shape = layout.shape;
@@ -94,11 +94,10 @@ void time_engines(const char* suite, const Options& options, const RandomExperts
         printf(R"({"suite": "%s", "isa": "%s", "threads": %zu, "format": "%s", "tokens": %d, "variant": "%s", )"
                R"("us": %.1f, "gb_per_s": %.1f, "tflops": %.3f, "rel_error": %s})"
                "\n",
-               suite, engines[i]->kernels().name, cpus.size(), kFormatNames[int(layout.layer(0).encodings[0].format)],
-               tokens, options.variants[i].name.c_str(), us, median(rates[i]),
-               6e-6 * tokens * top_k * shape.hidden * shape.width / us,
+               suite, engines[i]->kernels().name, cpus.size(), format.c_str(), tokens, options.variants[i].name.c_str(),
+               us, median(rates[i]), 6e-6 * tokens * top_k * shape.hidden * shape.width / us,
                options.check ? std::to_string(errors[i]).c_str() : "null");
-        if (!(errors[i] < 0.004)) fputs("kt-microbench: that result is wrong\n", stderr), exit(1);
+        if (!(errors[i] < experts.tolerance())) fputs("kt-microbench: that result is wrong\n", stderr), exit(1);
       }
     }
   });
@@ -108,22 +107,21 @@ void time_engines(const char* suite, const Options& options, const RandomExperts
 void time_kernels(const Options& options) {
   auto native = runnable_kernels();
   std::erase_if(native, [](const std::string& isa) { return isa.starts_with("emulated"); });
-  for (const Format format : options.formats) {
-    const RandomExperts experts({1, 1, 1024, 128}, format, options.cpus);
+  for (const auto& [format, encodings] : options.formats) {
+    const RandomExperts experts({1, 1, 1024, 128}, encodings, options.cpus);
     for (const auto& isa : options.isas.empty() ? native : options.isas)
-      time_engines("kernels", options, experts, isa, {options.cpus[0]}, 1);
+      time_engines("kernels", options, format, experts, isa, {options.cpus[0]}, 1);
   }
 }
 
 // Enough layers that the weights come from DRAM.
 void time_layer(const Options& options) {
-  for (const Format format : options.formats) {
+  for (const auto& [format, encodings] : options.formats) {
     ExpertShape shape = options.shape;
-    shape.layers =
-        std::max(1.0, std::ceil(options.working_set_gb * 1e9 / ExpertLayout(shape, Encoding{format}).layer(0).bytes));
-    const RandomExperts experts(shape, format, options.cpus);
+    shape.layers = std::max(1.0, std::ceil(options.working_set_gb * 1e9 / LayerLayout(shape, encodings).bytes));
+    const RandomExperts experts(shape, encodings, options.cpus);
     for (const auto& isa : options.isas.empty() ? std::vector<std::string>{"auto"} : options.isas)
-      time_engines("layer", options, experts, isa, options.cpus, options.top_k);
+      time_engines("layer", options, format, experts, isa, options.cpus, options.top_k);
   }
 }
 
@@ -150,7 +148,7 @@ void time_barrier(const Options& options) {
 
 // One row there and back, with no expert chosen.
 void time_mailbox(const Options& options) {
-  const RandomExperts experts({1, 1, options.shape.hidden, kStepDepth}, Format::kBf16, options.cpus);
+  const RandomExperts experts({1, 1, options.shape.hidden, kStepDepth}, {}, options.cpus);
   Engine engine(experts.arena(), {}, choose_kernels("auto"), {{options.cpus[0]}});
   Server server(engine);
   for (const bool sleeps : {false, true}) {

@@ -13,7 +13,8 @@ namespace {
 
 constexpr char kUsage[] = R"(usage: kt-microbench [kernels] [layer] [barrier] [mailbox] [limits] [options]
   --shape HIDDEN,WIDTH,EXPERTS,TOP_K   (2048,768,128,8)
-  --formats A,B    bf16, fp8, fp8_channel, int8, mxfp4, nvfp4, int4 (all)
+  --formats A,B    bf16, fp8, fp8_channel, int8, mxfp4, nvfp4, int4, uint4, or a GGUF type such as q4_k (all);
+                   q4_k+q6_k gives down its own, and iq2_s+iq3_s+q4_k gate, up and down
   --isa A,B        (kernels: all that run here; the rest: the best)
   --tokens 1,8,512  --threads N  --seconds S  --working-set-gb G  --check 0
   --set NAME=A,B   also time the layer with each value of a threshold in tuning.h; may be repeated)";
@@ -41,10 +42,21 @@ std::vector<int> numbers(const std::string& text) {
   return values;
 }
 
-Format format_named(const std::string& name) {
-  const auto found = std::ranges::find(kFormatNames, name);
-  KT_REQUIRE(found != std::end(kFormatNames), kUsage);
-  return Format(found - kFormatNames);
+// As in `kt-bench`, plain FP8 is the kind with block scales.
+std::string option_name(Format format) {
+  return format == Format::kFp8 ? "fp8_channel" : format == Format::kFp8Block ? "fp8" : name_of(format);
+}
+
+Encoding encoding_named(const std::string& name) {
+  for (int format = 0; format < kFormats; ++format)
+    if (option_name(Format(format)) == name) return {Format(format)};
+  throw std::invalid_argument(kUsage);
+}
+
+Options::Mix mix_named(const std::string& name) {
+  const auto parts = split(name, '+');
+  KT_REQUIRE(parts.size() >= 1 && parts.size() <= kExpertParts, kUsage);
+  return {name, {encoding_named(parts[0]), encoding_named(parts[parts.size() / 3]), encoding_named(parts.back())}};
 }
 
 void add_variants(const std::string& setting, std::vector<Options::Variant>& variants) {
@@ -80,7 +92,7 @@ Options::Options(int count, char** words) {
       KT_REQUIRE(sizes.size() == 4 && sizes[3] <= sizes[2], kUsage);
       shape = {1, sizes[2], sizes[0], sizes[1]}, top_k = sizes[3];
     } else if (word == "--formats") {
-      for (const auto& name : split(value)) formats.push_back(format_named(name));
+      for (const auto& name : split(value)) formats.push_back(mix_named(name));
     } else if (word == "--threads") {
       KT_REQUIRE(numbers(value)[0] <= int(cpus.size()), "--threads is more than the CPUs allowed");
       cpus.resize(numbers(value)[0]);
@@ -103,7 +115,7 @@ Options::Options(int count, char** words) {
   }
   if (suites.empty()) suites = all_suites;
   if (formats.empty())
-    for (const char* name : kFormatNames) formats.push_back(format_named(name));
+    for (int format = 0; format < kFormats; ++format) formats.push_back(mix_named(option_name(Format(format))));
 }
 
 }  // namespace kt

@@ -8,18 +8,21 @@
 
 namespace kt {
 
-constexpr const char* kFormatNames[] = {"bf16", "fp8_channel", "fp8", "int8", "mxfp4", "nvfp4", "int4"};
-
 struct Options {
   struct Variant {
     std::string name;
     Tuning tuning;
   };
 
+  struct Mix {
+    std::string name;
+    LayerEncoding encodings;
+  };
+
   Options(int count, char** words);
 
   std::vector<std::string> suites, isas;
-  std::vector<Format> formats;
+  std::vector<Mix> formats;
   std::vector<int> tokens{1, 8, 512}, cpus;
   std::vector<Variant> variants{{"default", {}}};
   ExpertShape shape{1, 128, 2048, 768};

@@ -3,43 +3,34 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <random>
 
+#include "amx/decode.h"
+#include "amx/gguf.h"
+
 namespace kt {
 namespace {
 
-constexpr size_t kWindows = 1 << 16, kWindowStep = 4;
+constexpr size_t kWindows = 1 << 12;  // each begins one group after the last
 
-Arena new_arena(const ExpertShape& shape, Format format) {
+Arena new_arena(const ExpertShape& shape, const LayerEncoding& encodings) {
   const int fd = memfd_create("kt-microbench", MFD_ALLOW_SEALING);
-  const Arena arena = Arena::create(fd, ExpertLayout(shape, Encoding{format}));
+  const Arena arena = Arena::create(fd, ExpertLayout(shape, std::vector(shape.layers, encodings)));
   close(fd);
   return arena;
 }
 
-template <class T>
-T read(const uint8_t* bytes, size_t index) {
-  T value;
-  memcpy(&value, bytes + index * sizeof value, sizeof value);
-  return value;
-}
-
-template <class T, class Function>
-std::vector<uint8_t> bytes_of(size_t size, Function next) {
-  std::vector<uint8_t> bytes(round_up(size + kWindows * kWindowStep, sizeof(T)));
-  for (size_t i = 0; i < bytes.size(); i += sizeof(T)) {
-    const T value = next();
-    memcpy(&bytes[i], &value, sizeof value);
+// Fills the bytes with the low `size` of each value in turn.
+template <class Function>
+void fill(std::vector<uint8_t>& bytes, size_t size, Function next) {
+  for (size_t i = 0; i < bytes.size(); i += size) {
+    const auto value = next();
+    memcpy(&bytes[i], &value, size);
   }
-  return bytes;
-}
-
-double e4m3_value(uint8_t code) {
-  const int exponent = code >> 3 & 15, fraction = code & 7;
-  return (code & 0x80 ? -1 : 1) * (exponent ? (8 + fraction) * (1 << exponent) / 1024.0 : fraction / 512.0);
 }
 
 }  // namespace
@@ -54,20 +45,36 @@ std::vector<Bf16> random_bf16(size_t count, float deviation) {
   return values;
 }
 
-RandomExperts::RandomExperts(const ExpertShape& shape, Format format, const std::vector<int>& cpus)
-    : format_(format), arena_(new_arena(shape, format)), factors_(std::max(shape.hidden, shape.width), 2e-4f) {
+RandomExperts::RandomBytes::RandomBytes(Format format, size_t weights) {
+  const Storage storage = storage_of({format});
+  weights = round_up(weights + kWindows * storage.scale_depth, 2 * kBlockDepth);
+  codes.resize(weights / 8 * storage.code_bits);
+  scales.resize(weights / storage.scale_depth * storage.scale_bytes);
   std::mt19937 random;
-  const size_t weights = size_t(shape.hidden) * shape.width;
+  if (is_block_format(format)) {
+    const GgufType& type = gguf_type(format);
+    std::vector<uint8_t> blocks(weights / type.weights * type.bytes);
+    fill(blocks, 2, [&] { return random(); });
+    for (size_t block = 0; block < blocks.size(); block += type.bytes)
+      for (int half = 0; half < type.halves; ++half) blocks[block + type.first_half + 2 * half + 1] = 8;  // about 2^-13
+    from_gguf(type, blocks.data(), weights / type.weights, codes.data(), scales.data());
+    return;
+  }
   const auto small_bf16 = [&](int exponent) { return Bf16((random() & 0x81ff) + (exponent << 7)); };
   if (format == Format::kBf16)
-    codes_ = bytes_of<Bf16>(2 * weights, [&] { return small_bf16(119); });
+    fill(codes, 2, [&] { return small_bf16(119); });
   else
-    codes_ = bytes_of<uint8_t>(weights, [&] { return random() % 127 | (random() & 0x80); });
-  if (format == Format::kFp8Block) scales_ = bytes_of<float>(weights, [&] { return (1000 + random() % 1000) * 2e-7f; });
-  if (format == Format::kMxfp4) scales_ = bytes_of<uint8_t>(weights / 32, [&] { return 119 + random() % 3; });
-  if (format == Format::kNvfp4) scales_ = bytes_of<uint8_t>(weights / 16, [&] { return 80 + random() % 24; });
-  if (format == Format::kInt4) scales_ = bytes_of<Bf16>(weights / 16, [&] { return small_bf16(117); });
+    fill(codes, 1, [&] { return random() % 127 | (random() & 0x80); });
+  if (format == Format::kFp8Block) fill(scales, 4, [&] { return (1000 + random() % 1000) * 2e-7f; });
+  if (format == Format::kMxfp4) fill(scales, 1, [&] { return 119 + random() % 3; });
+  if (format == Format::kNvfp4) fill(scales, 1, [&] { return 80 + random() % 24; });
+  if (format == Format::kInt4) fill(scales, 2, [&] { return small_bf16(117); });
+  if (format == Format::kUint4) fill(scales, 3, [&] { return small_bf16(117) | random() % 17 << 16; });
+}
 
+RandomExperts::RandomExperts(const ExpertShape& shape, const LayerEncoding& encodings, const std::vector<int>& cpus)
+    : encodings_(encodings), arena_(new_arena(shape, encodings)), factors_(std::max(shape.hidden, shape.width), 2e-4f) {
+  for (const Encoding& encoding : encodings) parts_.emplace_back(encoding.format, size_t(shape.hidden) * shape.width);
   constexpr size_t kStretch = 16 << 20;
   Pool pool({cpus});
   pool.run(ceil_div(arena_.mapping().size(), kStretch),
@@ -80,40 +87,29 @@ RandomExperts::RandomExperts(const ExpertShape& shape, Format format, const std:
 
 Source RandomExperts::source(int layer, int expert, Part part) const {
   const auto& [layers, experts, hidden, width] = arena_.layout().shape;
-  const size_t start = ((layer * experts + expert) * 3 + part) % kWindows * kWindowStep;
-  return {part == kDown ? hidden : width, part == kDown ? width : hidden, &codes_[start],
-          scales_.empty() ? nullptr : &scales_[start], factors_.data()};
+  const Storage storage = storage_of(encodings_[part]);
+  const size_t group = ((layer * experts + expert) * kExpertParts + part) % kWindows;
+  const auto& [codes, scales] = parts_[part];
+  return {part == kDown ? hidden : width, part == kDown ? width : hidden,
+          &codes[group * storage.scale_depth / 8 * storage.code_bits],
+          scales.empty() ? nullptr : &scales[group * storage.scale_bytes],
+          storage.factor_lanes ? factors_.data() : nullptr};
 }
 
-double RandomExperts::weight(const Source& source, int row, int column) const {
-  const size_t index = size_t(row) * source.depth + column;
-  const int nibble = source.codes[index / 2] >> index % 2 * 4 & 15;
-  constexpr double kE2m1[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
-  switch (format_) {
-    case Format::kBf16:
-      return bf16_value(read<Bf16>(source.codes, index));
-    case Format::kFp8:
-      return e4m3_value(source.codes[index]) * source.factors[row];
-    case Format::kFp8Block:
-      return e4m3_value(source.codes[index]) *
-             read<float>(source.scales, row / kPanelRows * ceil_div(source.depth, 128) + column / 128);
-    case Format::kInt8:
-      return int8_t(source.codes[index]) * double(source.factors[row]);
-    case Format::kMxfp4:
-      return kE2m1[nibble] * bf16_value(source.scales[index / 32] << 7);
-    case Format::kNvfp4:
-      return kE2m1[nibble] * e4m3_value(source.scales[index / 16]) * source.factors[row];
-    default:
-      return (nibble - 8) * double(bf16_value(read<Bf16>(source.scales, index / 32)));
-  }
+// The block formats round their inputs to bytes.
+double RandomExperts::tolerance() const {
+  return std::ranges::any_of(encodings_, is_block_format, &Encoding::format) ? 0.02 : 0.004;
 }
 
 double RandomExperts::error(const Batch& batch, int token) const {
   const int hidden = arena_.layout().shape.hidden;
-  const auto times = [&](const Source& matrix, const std::vector<double>& input) {
-    std::vector<double> output(matrix.rows);
-    for (int row = 0; row < matrix.rows; ++row)
-      for (int k = 0; k < matrix.depth; ++k) output[row] += weight(matrix, row, k) * input[k];
+  const auto times = [&](int expert, Part part, const std::vector<double>& input) {
+    const Source matrix = source(batch.layer, expert, part);
+    std::vector<double> output(matrix.rows), weights(matrix.depth);
+    for (int row = 0; row < matrix.rows; ++row) {
+      decode_row(encodings_[part], matrix, row, weights.data());
+      for (int k = 0; k < matrix.depth; ++k) output[row] += weights[k] * input[k];
+    }
     return output;
   };
   std::vector<double> x(hidden), expected(hidden);
@@ -121,10 +117,10 @@ double RandomExperts::error(const Batch& batch, int token) const {
   for (int choice = token * batch.top_k; choice < (token + 1) * batch.top_k; ++choice) {
     const int expert = batch.ids[choice];
     if (expert < 0) continue;
-    std::vector<double> gated = times(source(batch.layer, expert, kGate), x);
-    const std::vector<double> up = times(source(batch.layer, expert, kUp), x);
+    std::vector<double> gated = times(expert, kGate, x);
+    const std::vector<double> up = times(expert, kUp, x);
     for (size_t i = 0; i < up.size(); ++i) gated[i] *= up[i] / (1 + std::exp(-gated[i]));
-    const std::vector<double> down = times(source(batch.layer, expert, kDown), gated);
+    const std::vector<double> down = times(expert, kDown, gated);
     for (int i = 0; i < hidden; ++i) expected[i] += batch.weights[choice] * down[i];
   }
   double wrong = 0, size = 0;

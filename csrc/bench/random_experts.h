@@ -9,19 +9,26 @@ namespace kt {
 
 class RandomExperts {
  public:
-  RandomExperts(const ExpertShape& shape, Format format, const std::vector<int>& cpus);
+  RandomExperts(const ExpertShape& shape, const LayerEncoding& encodings, const std::vector<int>& cpus);
 
   const Arena& arena() const { return arena_; }
-  // The relative error of one token's output.
+  // The relative error of one token's output, and how large it may be.
   double error(const Batch& batch, int token) const;
+  double tolerance() const;
 
  private:
-  Source source(int layer, int expert, Part part) const;
-  double weight(const Source& source, int row, int column) const;
+  // Each of a part's matrices is a window into the same codes and scales.
+  struct RandomBytes {
+    RandomBytes(Format format, size_t weights);
 
-  const Format format_;
+    std::vector<uint8_t> codes, scales;
+  };
+
+  Source source(int layer, int expert, Part part) const;
+
+  const LayerEncoding encodings_;
   const Arena arena_;
-  std::vector<uint8_t> codes_, scales_;
+  std::vector<RandomBytes> parts_;
   std::vector<float> factors_;
 };
 

@@ -21,15 +21,14 @@ from kt_service.checkpoint.random_matrices import RandomMatrices, random_blocks
 from tests.engine.harness import arena_of
 from tests.support import reference
 
-GRIDLESS = [name for name in BLOCK_FORMATS if not name.startswith(("iq2", "iq3"))]
-ENCODINGS = [*reference.ENCODINGS, *reference.OTHER_INT4, *reference.UINT4, *map(reference.Encoding, GRIDLESS)]
+ENCODINGS = [*reference.ENCODINGS, *reference.OTHER_INT4, *reference.UINT4, *reference.BLOCK_ENCODINGS]
 
 
 def ours(matrix):
     return Matrix(Encoding(*matrix.encoding), matrix.codes, matrix.scales, matrix.factors, matrix.bias)
 
 
-@pytest.mark.parametrize("type", GRIDLESS)
+@pytest.mark.parametrize("type", BLOCK_FORMATS)
 def test_blocks_keep_their_values(type):
     blocks = random_blocks(np.random.default_rng(0), type, 37, 768, 0.02)
     blocks[::2, GGUF_TYPES[type].first_half + 1] ^= 0x80  # real files have negative scales
@@ -47,7 +46,7 @@ def test_four_bit_floats_keep_their_values(type, scales, most):
     assert np.array_equal(exact_values(from_gguf(type, blocks)), reference.gguf_values(type, blocks))
 
 
-@pytest.mark.parametrize("type", GRIDLESS)
+@pytest.mark.parametrize("type", BLOCK_FORMATS)
 def test_a_scale_that_is_not_finite_is_refused(type):
     blocks, (_, size, first, halves) = random_blocks(np.random.default_rng(0), type, 2, 256, 1), GGUF_TYPES[type]
     blocks[-1, -size + first + 2 * halves - 1] = 0x7C

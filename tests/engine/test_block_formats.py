@@ -23,8 +23,7 @@ from tests.support.reference import (
     run_experts,
 )
 
-GRIDLESS = [it for it in BLOCK_ENCODINGS if not it.format.startswith(("iq2", "iq3"))]
-every_encoding = pytest.mark.parametrize("encoding", GRIDLESS, ids=str)
+every_encoding = pytest.mark.parametrize("encoding", BLOCK_ENCODINGS, ids=str)
 Q4_K, Q6_K, Q5_0, Q8_0 = map(Encoding, ("q4_k", "q6_k", "q5_0", "q8_0"))
 TILE_ROWS = 33  # enough for tiles, where there are any
 

@@ -14,7 +14,7 @@ namespace kt {
 namespace {
 
 struct FormatDefaults {
-  static constexpr bool kScalesSums = false, kAnyCodeBits = false;
+  static constexpr bool kScalesSums = false, kAnyCodeBits = false, kHasZeros = false;
 };
 
 struct Bf16Format : FormatDefaults {

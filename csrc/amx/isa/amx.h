@@ -31,8 +31,6 @@ KT_INLINE U8 lookup_bytes(U8 first, U8 second, U8 index) {
   return U8(_mm512_permutex2var_epi8(__m512i(first), __m512i(index), __m512i(second)));
 }
 KT_INLINE U16 subtract_to_zero(U16 a, U16 b) { return U16(_mm512_subs_epu16(__m512i(a), __m512i(b))); }
-// The bits of `set` under the mask, and those of `clear` elsewhere.
-KT_INLINE U32 select(uint32_t mask, U32 set, U32 clear) { return clear ^ ((set ^ clear) & mask); }
 // Each lane of `into`, with its byte kTo replaced by that lane's byte `from` of `bytes`.
 template <int kTo>
 KT_INLINE U32 insert_byte(U32 into, U8 bytes, int from) {

@@ -35,8 +35,19 @@ KT_INLINE U32 dot_wide_bytes(U32 sums, U8 a, U32 b) {
   return dot_bytes(sums, U8(_mm256_abs_epi8(__m256i(a))), U32(_mm256_sign_epi8(__m256i(b), __m256i(a))));
 }
 KT_INLINE U8 shuffle_bytes(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
+// Reads a table that repeats every 16 bytes at the low nibble of each byte.
+KT_INLINE U8 by_low_nibbles(U8 table, U32 bytes) { return shuffle_bytes(table, U8(bytes) & 15); }
 KT_INLINE U32 permute_lanes(U32 table, U32 index) {
   return U32(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(index)));
+}
+// Lane i is `lane(i)`, which should be a load: the load unit broadcasts, and a blend runs on any port.
+template <int kLast = kLanes - 1, class Function>
+KT_INLINE U32 load_lanes(Function lane) {
+  const __m256i all = _mm256_set1_epi32(lane(kLast));
+  if constexpr (kLast == 0)
+    return U32(all);
+  else
+    return U32(_mm256_blend_epi32(__m256i(load_lanes<kLast - 1>(lane)), all, 1 << kLast));
 }
 KT_INLINE U32 widen_bytes(const void* from) { return U32(_mm256_cvtepu8_epi32(__m128i{load<long long>(from), 0})); }
 KT_INLINE U32 widen_words(const void* from) { return U32(_mm256_cvtepu16_epi32(load<__m128i>(from))); }

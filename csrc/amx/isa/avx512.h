@@ -55,6 +55,18 @@ KT_INLINE U32 lookup_nibbles(const int8_t (&values)[16], U32 line, int j) {
   return U32(permute_words(generate<U16>([&](int i) { return values[i % 16] * 256; }), U16(line >> 4 * j)));
 }
 
+#ifdef KT_VBMI
+KT_INLINE U8 permute_bytes(U8 table, U8 index) { return U8(_mm512_permutexvar_epi8(__m512i(index), __m512i(table))); }
+// The bytes of `set` where those of `tops` have their top bit, and of `clear` elsewhere.
+KT_INLINE U8 by_top_bits(U8 tops, U8 set, U8 clear) {
+  return U8(_mm512_mask_blend_epi8(_mm512_movepi8_mask(__m512i(tops)), __m512i(clear), __m512i(set)));
+}
+// Reads a table that repeats every 16 bytes at the low nibble of each byte.
+KT_INLINE U8 by_low_nibbles(U8 table, U32 bytes) { return permute_bytes(table, U8(bytes)); }
+#else
+KT_INLINE U8 by_low_nibbles(U8 table, U32 bytes) { return shuffle_bytes(table, U8(bytes) & 15); }
+#endif
+
 #ifdef KT_BF16_DOT
 KT_INLINE F32 dot_bf16(F32 sum, U32 a, U32 b) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 #endif

@@ -72,6 +72,17 @@ inline __m512i _mm512_permutex2var_epi8(__m512i first, __m512i index, __m512i se
     return at<uint8_t>(from & 64 ? second : first, from & 63);
   });
 }
+inline __m512i _mm512_permutexvar_epi8(__m512i index, __m512i table) {
+  return each<__m512i, uint8_t>([&](int i) { return at<uint8_t>(table, at<uint8_t>(index, i) & 63); });
+}
+inline uint64_t _mm512_movepi8_mask(__m512i bytes) {
+  uint64_t mask = 0;
+  for (int i = 0; i < 64; ++i) mask |= uint64_t(at<uint8_t>(bytes, i) >> 7) << i;
+  return mask;
+}
+inline __m512i _mm512_mask_blend_epi8(uint64_t mask, __m512i clear, __m512i set) {
+  return each<__m512i, uint8_t>([&](int i) { return at<uint8_t>(mask >> i & 1 ? set : clear, i); });
+}
 inline __m512i _mm512_permutexvar_epi16(__m512i index, __m512i table) {
   return each<__m512i, uint16_t>([&](int i) { return at<uint16_t>(table, at<uint16_t>(index, i) & 31); });
 }

@@ -64,6 +64,9 @@ KT_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
+// The bits of `set` under the mask, and those of `clear` elsewhere.
+KT_INLINE U32 select(uint32_t mask, U32 set, U32 clear) { return clear ^ ((set ^ clear) & mask); }
+
 KT_INLINE F32 low_bf16(U32 pairs) { return F32(pairs << 16); }
 KT_INLINE F32 high_bf16(U32 pairs) { return F32(pairs & 0xffff0000); }
 

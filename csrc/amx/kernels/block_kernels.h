@@ -1,6 +1,7 @@
 // All that is compiled for each block format. The loops around these functions are shared, on vectors and on tiles.
 #pragma once
 
+#include "amx/formats/grids.h"
 #include "amx/formats/k_quants.h"
 #include "amx/kernels/byte_block.h"
 #ifdef KT_TILES
@@ -46,6 +47,11 @@ constexpr auto kBlockKernels = [] {
   table[Format::kQ4K] = kernels_of<Q4KFormat>();
   table[Format::kQ5K] = kernels_of<Q5KFormat>();
   table[Format::kQ6K] = kernels_of<Q6KFormat>();
+  table[Format::kIq3S] = kernels_of<Iq3SFormat>();
+  table[Format::kIq3Xxs] = kernels_of<Iq3XxsFormat>();
+  table[Format::kIq2S] = kernels_of<Iq2SFormat>();
+  table[Format::kIq2Xs] = kernels_of<Iq2XsFormat>();
+  table[Format::kIq2Xxs] = kernels_of<Iq2XxsFormat>();
   return table;
 }();
 

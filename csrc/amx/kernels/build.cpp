@@ -5,6 +5,7 @@
 #include "amx/kernels/attention.h"
 #include "amx/kernels/product.h"
 #include "amx/kernels/rows.h"
+#include "amx/kernels/separate_gate_up.h"
 
 namespace kt {
 
@@ -14,6 +15,6 @@ constexpr bool kHasTiles = true;
 constexpr bool kHasTiles = false;
 #endif
 
-extern const KernelSet KT_SYMBOL{KT_NAME, kHasTiles, multiply, shrink, sum_rows, add_norm, attend};
+extern const KernelSet KT_SYMBOL{KT_NAME, kHasTiles, multiply, activate_sums, shrink, sum_rows, add_norm, attend};
 
 }  // namespace kt

@@ -96,17 +96,26 @@ void finish_rows(const Product& product, int group, const float* sums, float for
                                 kAdapted ? deltas + (row - first) * kGroupRows : nullptr);
 }
 
-void finish_group(const Product& product, int group, const float* sums, float format_factor) {
+// Calls `finish(first, end, deltas)` for the rows without an adapter, with null, and then for runs of the others.
+template <class Finish>
+KT_INLINE void for_runs_of_rows(const Product& product, int group, Finish finish) {
   const int base_rows = product.deltas.empty() ? product.row_count : product.deltas[0].first_row;
-  if (base_rows) finish_rows<false>(product, group, sums, format_factor, 0, base_rows);
+  if (base_rows) finish(0, base_rows, nullptr);
   if (product.shrinks_left) await_zero(*product.shrinks_left);
   for (const Delta& delta : product.deltas)
     for (int done = 0; done < delta.rows; done += kDeltaRows) {
       alignas(64) float expanded[kDeltaRows * kGroupRows];
       const int first = delta.first_row + done, rows = min(kDeltaRows, delta.rows - done);
       expand(delta, group, done, rows, expanded);
-      finish_rows<true>(product, group, sums, format_factor, first, first + rows, expanded);
+      finish(first, first + rows, expanded);
     }
+}
+
+void finish_group(const Product& product, int group, const float* sums, float format_factor) {
+  for_runs_of_rows(product, group, [&](int first, int end, const float* deltas) KT_INLINE_LAMBDA {
+    deltas ? finish_rows<true>(product, group, sums, format_factor, first, end, deltas)
+           : finish_rows<false>(product, group, sums, format_factor, first, end);
+  });
 }
 
 }  // namespace

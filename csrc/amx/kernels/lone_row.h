@@ -46,8 +46,10 @@ KT_INLINE void multiply_planes(const Encoding& encoding, const Walk<kGroupPanels
   const size_t stride = here.stride, scale_stride = here.scale_stride;
   for (int group = 0, groups = here.depth / Format::kScaleDepth; group < groups; ++group) {
     U32 sums[kLoneRowStrips][2];
+    const U32 starts[] = {U32{} + block.starts[group][0], U32{} + block.starts[group][1]};
     KT_UNROLL
-    for (auto& sum : sums) sum[0] = U32{} + block.starts[group][0], sum[1] = U32{} + block.starts[group][1];
+    for (auto& sum : sums)
+      for (const int plane : {0, 1}) sum[plane] = Format::kHasZeros ? U32{} : starts[plane];
     KT_UNROLL
     for (int i = 0; i < kGroupLines; ++i) {
       const size_t line = group * kGroupLines + i;
@@ -69,9 +71,13 @@ KT_INLINE void multiply_planes(const Encoding& encoding, const Walk<kGroupPanels
     }
     KT_UNROLL
     for (int strip = 0; strip < kLoneRowStrips; ++strip) {
-      const F32 scale =
-          Format::scale(encoding, scales + strip / kPanelStrips * scale_stride, group, strip % kPanelStrips * kLanes);
-      totals[strip] = fma(to_float(join_byte_sums(sums[strip][0], sums[strip][1])) * block.scale, scale, totals[strip]);
+      const uint8_t* records = scales + strip / kPanelStrips * scale_stride;
+      const int row = strip % kPanelStrips * kLanes;
+      F32 sum = to_float(join_byte_sums(sums[strip][0], sums[strip][1]));
+      if constexpr (Format::kHasZeros)  // all are integers below 2^24
+        sum = fma(to_float(I32(Format::zero(encoding, records, group, row))),
+                  to_float(join_byte_sums(starts[0], starts[1])), sum);
+      totals[strip] = fma(sum * block.scale, Format::scale(encoding, records, group, row), totals[strip]);
     }
   }
 }

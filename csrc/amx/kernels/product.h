@@ -79,9 +79,8 @@ void multiply(const Product& product, const Tuning& tuning, uint8_t* workspace) 
   // In the order of enum Format.
   static constexpr decltype(&multiply_as<Bf16Format>) kByFormat[int(Format::kQ8_0)] = {
       multiply_as<Bf16Format>,  multiply_as<Fp8Format<false>>, multiply_as<Fp8Format<true>>, multiply_as<Int8Format>,
-      multiply_as<Mxfp4Format>, multiply_as<Nvfp4Format>,      multiply_as<Int4Format>};
+      multiply_as<Mxfp4Format>, multiply_as<Nvfp4Format>,      multiply_as<Int4Format>,      multiply_as<Uint4Format>};
   const Format format = product.matrix.pieces[0].layout->encoding.format;
-  if (is_block_format(format) ? !kBlockKernels[format].rows : !kByFormat[int(format)]) __builtin_trap();
   if (product.rows_left) await_rows(product, tuning);
   const auto multiply_in_format = is_block_format(format) ? multiply_blocks : kByFormat[int(format)];
   multiply_in_format(product, tuning, *reinterpret_cast<Workspace*>(workspace));

@@ -37,11 +37,15 @@ struct StoredWeights {
   const uint8_t* codes;
   size_t stride;
   Upcoming upcoming;
+  const U32* zeros = nullptr;  // [group][strip], each as a pair
 
   KT_INLINE void fetch_ahead(int line) const { upcoming.fetch<kWidth>(line * kLineBytes); }
   KT_INLINE U32 operand(int line, int j, int half, int strip) const {
     const uint8_t* word = codes + strip / kPanelStrips * stride + strip % kPanelStrips * kVectorBytes;
-    return Format::Dot::operand(Format::pair(load<U32>(word + line * kLineBytes), j), half);
+    U32 pairs = Format::pair(load<U32>(word + line * kLineBytes), j);
+    if constexpr (Format::kHasZeros)
+      pairs = U32(U16(pairs) - U16(zeros[unsigned(line) * 2 * kPairs / Format::kScaleDepth * kWidth + strip]));
+    return Format::Dot::operand(pairs, half);
   }
 };
 

@@ -40,18 +40,24 @@ template <class Format, int kWidth>
 KT_INLINE void multiply_group(const Encoding& encoding, const Walk<kGroupPanels>& here, const Walk<kGroupPanels>& ahead,
                               int rows, BlockOperands block, Workspace& workspace) {
   F32 scales[kBlockDepth / Format::kScaleDepth * kWidth];
+  U32 zeros[Format::kHasZeros ? std::size(scales) : 1];
   block.scales = scales;
   ahead.prefetch_scales();
   for (int panel = 0; panel < kGroupPanels; panel += kWidth / kPanelStrips, block.sums += kWidth * kLanes) {
     for (int group = 0; group * Format::kScaleDepth < here.depth; ++group) {
       KT_UNROLL
-      for (int strip = 0; strip < kWidth; ++strip)
-        scales[group * kWidth + strip] =
-            Format::scale(encoding, here.scales + (panel + strip / kPanelStrips) * here.scale_stride, group,
-                          strip % kPanelStrips * kLanes);
+      for (int strip = 0; strip < kWidth; ++strip) {
+        const uint8_t* records = here.scales + (panel + strip / kPanelStrips) * here.scale_stride;
+        const int row = strip % kPanelStrips * kLanes;
+        scales[group * kWidth + strip] = Format::scale(encoding, records, group, row);
+        if constexpr (Format::kHasZeros) {
+          const U32 zero = Format::zero(encoding, records, group, row);
+          zeros[group * kWidth + strip] = zero | zero << 16;
+        }
+      }
     }
     const StoredWeights<Format, kWidth> stored{
-        here.codes + panel * here.stride, here.stride, {ahead.codes + panel * ahead.stride, ahead.stride}};
+        here.codes + panel * here.stride, here.stride, {ahead.codes + panel * ahead.stride, ahead.stride}, zeros};
     if constexpr (kWidth != kStrips)
       multiply_rows<typename Format::Dot, Format::kScaleDepth, 1>(rows, stored, block);
     else if (rows <= kDirectRows)

@@ -1,0 +1,91 @@
+"""What the bits mean in GGUF's grid formats, where an index picks the magnitudes of 8 weights or of 4 from a table.
+
+csrc/amx/grids.h describes the bits. As in block_formats.py, all is elementwise on tensors of uint32.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from gguf import quants
+from torch import Tensor
+
+from kt_service.runner.kernels.gpu.bits import half, permute_bytes
+
+GRID_ZERO = tl.constexpr(64)  # the byte that means zero
+GRID_FORMATS = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
+
+
+@cache
+def grid_table(name: str, device: torch.device) -> Tensor:
+    """A word for each point. IQ2's has a nibble for each weight, which names its level, and IQ3's has their bytes."""
+    source = getattr(quants, name.upper())
+    source.init_grid()
+    points = source.grid.reshape(source.grid_shape).astype(np.int64)
+    if name.startswith("iq2"):
+        words = np.searchsorted(source.grid_map, points) << 4 * np.arange(8)
+    else:
+        words = points + GRID_ZERO.value << 8 * np.arange(4)
+    return torch.from_numpy(words.sum(1).astype(np.uint32)).to(device)
+
+
+@triton.constexpr_function
+def is_grid(name):
+    return name in GRID_FORMATS
+
+
+@triton.constexpr_function
+def _level_bytes(name, sign):
+    """The bytes of IQ2's three levels with that sign, as a word."""
+    levels = getattr(quants, name.upper()).grid_map
+    return sum(GRID_ZERO.value + sign * level << 8 * place for place, level in enumerate(levels))
+
+
+@triton.jit
+def unpack_grid(words, record, step, grids, NAME: tl.constexpr):
+    """Gives eight words of four bytes, and the scales of all 32 weights or of each 16."""
+    last, step = words[len(words) - 1], step.to(tl.uint32)
+    signs = last if NAME == "iq2_s" or NAME == "iq3_s" else last & 0x0FFFFFFF ^ last << 4
+    if NAME == "iq2_xs":
+        highs = (record[0] >> step & 0x01010101,)
+    elif NAME == "iq2_s":
+        highs = (record[0] >> 2 * step & 0x03030303,)
+    elif NAME == "iq3_s":
+        highs = record[0] >> 2 * step & 0x01010101, record[0] >> 2 * step + 1 & 0x01010101
+    else:
+        highs = 0, 0
+
+    quads = ()
+    for octet in tl.static_range(4):
+        # A selector with this bit takes its byte from the second word, which holds the negative ones.
+        negative = (signs << 2 - octet if octet < 3 else signs >> 1) & 0x44444444
+        if len(words) == 2:
+            selectors = _point(grids, words[0], highs[0], octet) | negative
+            for at in tl.static_range(0, 32, 16):
+                quads += (permute_bytes(_level_bytes(NAME, 1), _level_bytes(NAME, -1), selectors >> at),)
+        else:
+            for second in tl.static_range(2):
+                point = _point(grids, words[octet // 2], highs[octet // 2], octet % 2 + 2 * second)
+                quads += (permute_bytes(point, 0x80808080 - point, (negative | 0x32103210) >> 16 * second),)
+    return quads, _scales(last, record, step, NAME)
+
+
+@triton.jit
+def _point(grids, low, high, BYTE: tl.constexpr):
+    # The index's last two bytes copy the top bit of its second, which is clear.
+    return tl.load(grids + permute_bytes(low, high, 0xCC40 + 0x1111 * BYTE))
+
+
+@triton.jit
+def _scales(last, record, step, NAME: tl.constexpr):
+    if NAME == "iq2_xs":
+        unit, nibbles = half(record[1]) * 0.125, (last >> 28, record[0] >> 8 * step + 4)
+    elif NAME == "iq2_s":
+        unit, nibbles = half(record[2]) * 0.125, (record[1] >> 8 * step, record[1] >> 8 * step + 4)
+    elif NAME == "iq3_s":
+        unit, nibbles = half(record[1]), (record[1] >> 4 * step + 16,)
+    else:
+        unit, nibbles = half(record[0]) * (0.125 if NAME == "iq2_xxs" else 0.25), (last >> 28,)
+    return [tl.fma((nibble & 15).to(tl.float32), 2 * unit, unit) for nibble in nibbles]
