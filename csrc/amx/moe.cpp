@@ -136,7 +136,7 @@ std::span<const Task> Engine::plan(const Wave& wave, Node& node, int threads) {
       shrinks += plan_shrinks(number, at, routing_.segments[at], adapted_[at].input_panels(), tasks);
     node.shrinks[number].left.store(shrinks, std::memory_order_relaxed);
   }
-  const int weight_bits = 8 * wave.layer.expert_bytes / (kExpertParts * size_t(shape().hidden) * shape().width);
+  const int weight_bits = 8 * wave.layer.expert_bytes / (kParts * size_t(shape().hidden) * shape().width);
   plan_tasks(wave.jobs, {shape().hidden, node.columns, wave.batch.tokens, threads, weight_bits}, tuning_, tasks);
   return tasks;
 }
@@ -186,7 +186,7 @@ Product Engine::product_of(const Wave& wave, const Node& node, const Task& task,
   product.rows = rows, product.row_count = job.rows, product.on_tiles = job.on_tiles;
   // A lone token is the row of every job's gate and up.
   product.rows_key =
-      (wave.number * (kMaxWaveJobs + 1) + (down || wave.batch.tokens > 1 ? 1 + task.job : 0)) * kExpertParts + part;
+      (wave.number * (kMaxWaveJobs + 1) + (down || wave.batch.tokens > 1 ? 1 + task.job : 0)) * kParts + part;
   return product;
 }
 

@@ -55,7 +55,7 @@ Encoding encoding_named(const std::string& name) {
 
 Options::Mix mix_named(const std::string& name) {
   const auto parts = split(name, '+');
-  KT_REQUIRE(parts.size() >= 1 && parts.size() <= kExpertParts, kUsage);
+  KT_REQUIRE(parts.size() >= 1 && parts.size() <= kParts, kUsage);
   return {name, {encoding_named(parts[0]), encoding_named(parts[parts.size() / 3]), encoding_named(parts.back())}};
 }
 

@@ -88,7 +88,7 @@ RandomExperts::RandomExperts(const ExpertShape& shape, const LayerEncoding& enco
 Source RandomExperts::source(int layer, int expert, Part part) const {
   const auto& [layers, experts, hidden, width] = arena_.layout().shape;
   const Storage storage = storage_of(encodings_[part]);
-  const size_t group = ((layer * experts + expert) * kExpertParts + part) % kWindows;
+  const size_t group = ((layer * experts + expert) * kParts + part) % kWindows;
   const auto& [codes, scales] = parts_[part];
   return {part == kDown ? hidden : width, part == kDown ? width : hidden,
           &codes[group * storage.scale_depth / 8 * storage.code_bits],

@@ -21,7 +21,7 @@ from kt_service.bench.trials import add_adapter_arguments, lora_rank
 from kt_service.checkpoint.adapter.adapter import Adapter, ExpertPairs, Pair, expert_targets
 from kt_service.checkpoint.adapter.random_adapter import GAIN
 from kt_service.checkpoint.config import ModelConfig
-from kt_service.checkpoint.formats import exact_values
+from kt_service.checkpoint.formats import BLOCK_FORMATS, Encoding, ExpertEncoding, exact_values
 from kt_service.checkpoint.packer import Packer
 from kt_service.checkpoint.random_weights import RandomExperts, weight_deviation
 from kt_service.common.errors import RequestError, ServiceError, StartError
@@ -45,9 +45,10 @@ SHAPES = {  # the two large ones hold 64 of their 256 experts, to fit in RAM
     "deepseek-v4-flash": LayerShape(4096, 2048, 64, 6),
     "deepseek-v3": LayerShape(7168, 2048, 64, 8),
 }
-BYTES_PER_WEIGHT = {"bf16": 2, "fp8": 1, "int8": 1, "mxfp4": 17 / 32, "nvfp4": 9 / 16, "int4": 9 / 16}
+FORMATS = ("bf16", "fp8", "int8", "mxfp4", "nvfp4", "int4", "uint4", *BLOCK_FORMATS)
 ROUTES = 61  # a prime, so that every layer meets every route
 WRONG = 0.004
+WRONG_IN_BLOCKS = 0.02  # GGUF's block formats round their inputs to bytes
 
 
 class ExpertAdapter(Adapter):
@@ -80,7 +81,12 @@ class ExpertAdapter(Adapter):
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-30b")
-    parser.add_argument("--formats", type=_formats, default="bf16,fp8,int8,mxfp4", help="fp8 has block scales")
+    parser.add_argument(
+        "--formats",
+        type=_formats,
+        default="bf16,fp8,int8,mxfp4",
+        help="fp8 has block scales; q4_k+q6_k gives down its own format, and A+B+C each of gate, up and down",
+    )
     parser.add_argument("--tokens", type=positives, default="1,8,512")
     parser.add_argument("--threads", type=positive, metavar="N", help="default: as many as kt-serve would use")
     parser.add_argument("--isa", choices=("auto", "avx2", "avx512", "amx"), default="auto")
@@ -109,9 +115,15 @@ def run(args: Namespace) -> None:
 
 def _formats(text: str) -> list[str]:
     formats = text.lower().split(",")
-    if not set(formats) <= set(BYTES_PER_WEIGHT):
-        raise ArgumentTypeError(f"choose from {', '.join(BYTES_PER_WEIGHT)}")
+    if not all(len(parts := mix.split("+")) <= 3 and set(parts) <= set(FORMATS) for mix in formats):
+        raise ArgumentTypeError(f"choose from {', '.join(FORMATS)}")
     return formats
+
+
+def _encodings(mix: str) -> tuple[Encoding, ...]:
+    """Of gate, up and down."""
+    parts = [Encoding("fp8_block" if format == "fp8" else format) for format in mix.split("+")]
+    return parts[0], parts[len(parts) // 3], parts[-1]
 
 
 def _share(cell: dict[str, Any], limits: dict[str, Any]) -> str:
@@ -136,7 +148,9 @@ def _config_of(shape: LayerShape, layers: int) -> ModelConfig:
 
 def _time_format(args: Namespace, format: str, isa: str, placement: Placement) -> Iterator[dict[str, Any]]:
     hidden, width, count, top_k = shape = SHAPES[args.shape]
-    expert_bytes = 3 * hidden * width * BYTES_PER_WEIGHT[format]
+    encodings = _encodings(format)
+    expert_bytes = hidden * width * sum(encoding.bits for encoding in encodings) / 8
+    wrong = WRONG_IN_BLOCKS if any(encoding.format in BLOCK_FORMATS for encoding in encodings) else WRONG
     layers = max(1, math.ceil(args.working_set_gb * 1e9 / (count * expert_bytes)))
     if args.adapters:
         layers |= 1  # so that calls with and without adapters, which alternate, both meet every layer
@@ -147,7 +161,7 @@ def _time_format(args: Namespace, format: str, isa: str, placement: Placement) -
     if needed > free_memory():
         raise StartError(f"this needs {needed / 1e9:.0f} GB of RAM; lower --working-set-gb or --tokens")
     config = _config_of(shape, layers)
-    experts = RandomExperts(config, "fp8_block" if format == "fp8" else format)
+    experts = RandomExperts(config, ExpertEncoding((encodings,) * layers))
     adapters = [ExpertAdapter(config, rank, seed) for seed in range(args.adapters or 0)]
     packer = Packer(experts, "auto")
     with os.fdopen(new_memory_file("kt-arena")) as memory:
@@ -175,7 +189,7 @@ def _time_format(args: Namespace, format: str, isa: str, placement: Placement) -
             rows = [row for row in checked if row < tokens]
             expected = np.array(references)[:, : len(rows)]
             error = float((np.linalg.norm(outs[:, rows] - expected, axis=2) / np.linalg.norm(expected, axis=2)).max())
-            if not (error < WRONG and np.isfinite(outs).all()):
+            if not (error < wrong and np.isfinite(outs).all()):
                 raise ServiceError(f"{format} at {tokens} tokens gave a wrong result: relative error {error}")
             bytes_read = _distinct(routes[:, :tokens]) * expert_bytes
             cell = {

@@ -73,6 +73,14 @@ def test_experts_prints_a_checked_line_for_each_cell():
     assert cells[0]["gb_per_s"] == pytest.approx(8 * 3 * 1024 * 512 * 2 / cells[0]["us"] / 1e3, abs=0.1)
 
 
+def test_experts_takes_a_format_for_each_matrix():
+    small = ["--shape", "granite-1b", "--working-set-gb", 0.02, "--seconds", 0.01, "--tokens", 1]
+    cells = lines("experts", *small, "--formats", "Q4_K+q6_k,iq2_xxs+uint4+iq3_s")
+    for cell, bits in zip(cells, [2 * 4.625 + 6.625, 2.125 + 4.75 + 3.5], strict=True):
+        assert cell["gb_per_s"] == pytest.approx(1024 * 512 * bits / cell["us"] / 1e3, abs=0.1)
+        assert 0 < cell["rel_error"] < 0.02
+
+
 def test_experts_times_adapters_beside_the_base_model():
     small = ["--shape", "granite-1b", "--working-set-gb", 0.05, "--seconds", 0.01, "--formats", "bf16"]
     one, many = lines("experts", *small, "--tokens", "1,9", "--adapters", 2, "--lora-rank", 32)

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.skipif(not PROGRAM.exists(), reason="`make test` builds
 
 def test_every_suite_checks_its_results_and_prints_json():
     small = ["--shape", "160,96,6,2", "--tokens", "1,20", "--seconds", "0.002", "--working-set-gb", "0.002"]
+    small += ["--formats", "bf16,fp8,fp8_channel,int8,mxfp4,nvfp4,int4"]
     output = subprocess.run(
         [PROGRAM, *small, "--set", "job_rows=32"], capture_output=True, text=True, check=True
     ).stdout
@@ -18,6 +19,14 @@ def test_every_suite_checks_its_results_and_prints_json():
     layers = [line for line in lines if line["suite"] == "layer"]
     assert len(layers) == 7 * 2 * 2
     assert all(0 < line["rel_error"] < 0.004 for line in layers)
+
+
+@pytest.mark.parametrize(("options", "count"), [([], 26), (["--formats", "q4_k+q6_k,iq2_s+int8+uint4"], 2)])
+def test_a_layer_takes_every_format_and_mixes(options, count):
+    small = ["--shape", "256,128,4,2", "--tokens", "3", "--seconds", "0.001", "--working-set-gb", "0.001"]
+    lines = [json.loads(line) for line in subprocess.check_output([PROGRAM, "layer", *small, *options]).splitlines()]
+    assert len({line["format"] for line in lines}) == count
+    assert all(0 < line["rel_error"] < 0.02 for line in lines)
 
 
 def test_an_unknown_option_prints_the_usage():

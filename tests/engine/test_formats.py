@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 from kt_service import _engine
 from tests.engine.harness import Harness, arena_of, empty_arena, every_isa
-from tests.support.reference import ENCODINGS, FINITE_E4M3, Encoding, Matrix, random_expert
+from tests.support.reference import ENCODINGS, FINITE_E4M3, UINT4, Encoding, Matrix, random_expert
 
 ROWS, DEPTH = 256, 32
 both_units = pytest.mark.parametrize("rows_per_call", [1, DEPTH])  # vectors; tiles or decoded blocks
@@ -33,9 +33,10 @@ def picker(encoding):
     return Matrix(encoding, *parts[encoding.format])
 
 
-def read_back(down, isa, rows_per_call):
+def read_back(down, isa, rows_per_call, picks=None):
     """Input k gives gate = up = 32 in column k alone. SiLU(32) is 32 in FP32, so the output is 1024 * down[:, k]."""
-    harness = Harness(arena_of([[picker(down.encoding), picker(down.encoding), down]]), isa)
+    gate = picker(picks or down.encoding)
+    harness = Harness(arena_of([[gate, gate, down]]), isa)
     x = np.eye(DEPTH, ROWS).astype(bfloat16) * bfloat16(2**-5)
     ids, weights = np.zeros((rows_per_call, 1), np.int32), np.ones((rows_per_call, 1), np.float32)
     columns = [harness.run(rows * bfloat16(32), ids, weights) for rows in np.split(x, DEPTH // rows_per_call)]
@@ -85,6 +86,16 @@ def test_every_code_and_scale_is_exact(isa, encoding, rows_per_call):
 
 @every_isa
 @both_units
+def test_every_uint4_code_is_exact_with_every_zero(isa, rows_per_call):
+    nibbles, zeros = in_every_position(np.arange(16, dtype=np.uint8)), np.arange(ROWS, dtype=np.uint8)[:, None] % 17
+    scales = np.linspace(-1, 15, ROWS).astype(bfloat16)[:, None]
+    down = Matrix(UINT4[1], nibbles[:, ::2] | nibbles[:, 1::2] << 4, np.hstack((scales.view(np.uint8), zeros)))
+    expected = (nibbles.astype(np.float64) - zeros) * scales.astype(np.float64)
+    np.testing.assert_array_equal(read_back(down, isa, rows_per_call, Encoding("int4")), expected)
+
+
+@every_isa
+@both_units
 def test_the_smallest_mxfp4_scales_give_next_to_nothing(isa, rows_per_call):
     codes = in_every_position(np.arange(256, dtype=np.uint8))[:, : DEPTH // 2].copy()
     down = Matrix(Encoding("mxfp4"), codes, (np.arange(ROWS, dtype=np.uint8) % 2)[:, None])
@@ -92,14 +103,14 @@ def test_the_smallest_mxfp4_scales_give_next_to_nothing(isa, rows_per_call):
 
 
 @every_isa
-@pytest.mark.parametrize("format", ["int8", "mxfp4", "int4"])
+@pytest.mark.parametrize("format", ["int8", "mxfp4", "int4", "uint4"])
 @pytest.mark.parametrize("value", [-255 / 128, -127 / 64])
 def test_integer_sums_cannot_overflow(isa, format, value):
     """The largest weights meet activations that fill the 14 bits, or whose low bytes are all -128."""
     encoding = Encoding(format)
     gate, up, down = random_expert(np.random.default_rng(0), encoding, 256, 128)
     for matrix in (gate, up, down):
-        matrix.codes[:] = {"int8": -128, "mxfp4": 0xFF, "int4": 0}[format]
+        matrix.codes[:] = {"int8": -128, "mxfp4": 0xFF, "int4": 0, "uint4": 0xFF}[format]
     x = np.full((1, 256), value, bfloat16)
     out = Harness(arena_of([[gate, up, down]]), isa).run(x, np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32))
     wide = x.astype(np.float64)

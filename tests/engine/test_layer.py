@@ -4,7 +4,7 @@ from ml_dtypes import bfloat16
 
 from kt_service import _engine
 from tests.engine.harness import SMALL_BLOCKS, Harness, arena_of, every_isa
-from tests.support.reference import ENCODINGS, OTHER_INT4, assert_close, random_batch, random_expert, run_experts
+from tests.support.reference import ENCODINGS, OTHER_INT4, UINT4, assert_close, random_batch, random_expert, run_experts
 
 every_encoding = pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
 BF16, MXFP4 = ENCODINGS[0], ENCODINGS[4]
@@ -18,7 +18,7 @@ def case(encoding, rows, hidden=224, width=160, biased=False, seed=0):
 
 
 @every_isa
-@pytest.mark.parametrize("encoding", ENCODINGS + OTHER_INT4, ids=str)
+@pytest.mark.parametrize("encoding", ENCODINGS + OTHER_INT4 + UINT4, ids=str)
 def test_every_row_count_matches_float64(isa, encoding):
     experts, batch = case(encoding, ROWS)
     harness = Harness(arena_of(experts), isa, tuning={"tile_min_rows": 5})
@@ -30,7 +30,7 @@ def test_every_row_count_matches_float64(isa, encoding):
 
 
 @every_isa
-@pytest.mark.parametrize("encoding", ENCODINGS[4:] + OTHER_INT4, ids=str)
+@pytest.mark.parametrize("encoding", ENCODINGS[4:] + OTHER_INT4 + UINT4, ids=str)
 def test_a_lone_row_gets_the_bits_that_it_gets_beside_another(isa, encoding):
     experts, (x, ids, weights) = case(encoding, [2], hidden=288, width=416)
     harness, chooses = Harness(arena_of(experts), isa, (2,)), (ids >= 0).any(1)

@@ -94,7 +94,7 @@ def check(packed, step):
     assert (abs(packed.vectors() - expected) <= 2**-19 * largest).all()
 
 
-@pytest.mark.parametrize("encoding", BLOCK_ENCODINGS[:-5], ids=str)
+@pytest.mark.parametrize("encoding", BLOCK_ENCODINGS, ids=str)
 def test_any_bytes_of_a_gguf_type_with_extreme_scales(triton_device, encoding):
     weights, size, first, halves = GGUF_TYPES[encoding.format]
     rng, count = np.random.default_rng(0), max(1, 192 // weights)
@@ -109,7 +109,7 @@ def test_the_formats_that_are_never_rounded(triton_device, encoding):
     check(Packed(random_matrix(np.random.default_rng(0), encoding, ROWS, 160), triton_device), 128)
 
 
-@pytest.mark.parametrize(("format", "step"), [("q3_k", 32), ("q6_k", 64), ("q2_0", 32), ("uint4", 64)])
+@pytest.mark.parametrize(("format", "step"), [("q3_k", 32), ("q6_k", 64), ("q2_0", 32), ("iq2_xs", 64), ("uint4", 64)])
 def test_a_tile_may_be_shallower_than_a_group(triton_device, format, step):
     encoding = next(one for one in BLOCK_ENCODINGS + UINT4 if one.format == format)
     check(Packed(random_matrix(np.random.default_rng(0), encoding, ROWS, 256), triton_device), step)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from kt_service.runner.kernels.gpu.bits import as_float, half, permute_bytes
+from kt_service.runner.kernels.gpu.grid_formats import GRID_ZERO, is_grid, unpack_grid
 
 STEP = tl.constexpr(32)
 TINY = tl.constexpr(2.0**-48)  # small enough that the largest scale stays finite in `tiny_values`
@@ -46,12 +47,16 @@ def tiny_values(words, record, step, grids, NAME: tl.constexpr):
 @triton.jit
 def unpack_step(words, record, step, grids, NAME: tl.constexpr):
     """Gives eight words of four bytes; and the scales and offsets, of all 32 weights or of each 16."""
-    if NAME == "iq4_nl" or NAME == "iq4_xs":
+    if is_grid(NAME):
+        quads, scales = unpack_grid(words, record, step, grids, NAME)
+    elif NAME == "iq4_nl" or NAME == "iq4_xs":
         quads = _look_up(words[0]) + _look_up(words[1]) + _look_up(words[2]) + _look_up(words[3])
     else:
         quads = _join_planes(words)
 
-    if NAME == "q4_1" or NAME == "q5_1":
+    if is_grid(NAME):
+        offsets = [scale * GRID_ZERO for scale in scales]
+    elif NAME == "q4_1" or NAME == "q5_1":
         scales, offsets = (half(record[0]),), (-half(record[0] >> 16),)
     elif NAME == "q4_k" or NAME == "q5_k":
         first, second = _six_bit_numbers(record[1], record[2] & 0xFFFF)

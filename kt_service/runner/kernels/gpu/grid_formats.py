@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from gguf import quants
 from torch import Tensor
 
 from kt_service.runner.kernels.gpu.bits import half, permute_bytes
@@ -19,16 +18,26 @@ GRID_FORMATS = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
 
 
 @cache
-def grid_table(name: str, device: torch.device) -> Tensor:
-    """A word for each point. IQ2's has a nibble for each weight, which names its level, and IQ3's has their bytes."""
+def grid_table(device: torch.device) -> Tensor:
+    """All five grids, with a word for each point: IQ2's has a nibble for each weight's level, and IQ3's its byte."""
+    tables = []
+    for name in GRID_FORMATS:
+        levels, points = _grid(name)
+        if name.startswith("iq2"):
+            tables.append(np.searchsorted(levels, points) << 4 * np.arange(8))
+        else:
+            tables.append(points + GRID_ZERO.value << 8 * np.arange(4))
+    return torch.from_numpy(np.concatenate([table.sum(1) for table in tables]).astype(np.uint32)).to(device)
+
+
+@cache
+def _grid(name: str) -> tuple[tuple[int, ...], np.ndarray]:
+    """A format's magnitudes, and those of each point's weights."""
+    from gguf import quants  # other models need not wait for it
+
     source = getattr(quants, name.upper())
     source.init_grid()
-    points = source.grid.reshape(source.grid_shape).astype(np.int64)
-    if name.startswith("iq2"):
-        words = np.searchsorted(source.grid_map, points) << 4 * np.arange(8)
-    else:
-        words = points + GRID_ZERO.value << 8 * np.arange(4)
-    return torch.from_numpy(words.sum(1).astype(np.uint32)).to(device)
+    return source.grid_map, source.grid.reshape(source.grid_shape).astype(np.int64)
 
 
 @triton.constexpr_function
@@ -37,10 +46,14 @@ def is_grid(name):
 
 
 @triton.constexpr_function
+def _table_start(name):
+    return sum(len(_grid(earlier)[1]) for earlier in GRID_FORMATS[: GRID_FORMATS.index(name)])
+
+
+@triton.constexpr_function
 def _level_bytes(name, sign):
     """The bytes of IQ2's three levels with that sign, as a word."""
-    levels = getattr(quants, name.upper()).grid_map
-    return sum(GRID_ZERO.value + sign * level << 8 * place for place, level in enumerate(levels))
+    return sum(GRID_ZERO.value + sign * level << 8 * place for place, level in enumerate(_grid(name)[0]))
 
 
 @triton.jit
@@ -57,25 +70,25 @@ def unpack_grid(words, record, step, grids, NAME: tl.constexpr):
     else:
         highs = 0, 0
 
-    quads = ()
+    quads, table = (), grids + _table_start(NAME)
     for octet in tl.static_range(4):
         # A selector with this bit takes its byte from the second word, which holds the negative ones.
         negative = (signs << 2 - octet if octet < 3 else signs >> 1) & 0x44444444
         if len(words) == 2:
-            selectors = _point(grids, words[0], highs[0], octet) | negative
+            selectors = _point(table, words[0], highs[0], octet) | negative
             for at in tl.static_range(0, 32, 16):
                 quads += (permute_bytes(_level_bytes(NAME, 1), _level_bytes(NAME, -1), selectors >> at),)
         else:
             for second in tl.static_range(2):
-                point = _point(grids, words[octet // 2], highs[octet // 2], octet % 2 + 2 * second)
+                point = _point(table, words[octet // 2], highs[octet // 2], octet % 2 + 2 * second)
                 quads += (permute_bytes(point, 0x80808080 - point, (negative | 0x32103210) >> 16 * second),)
     return quads, _scales(last, record, step, NAME)
 
 
 @triton.jit
-def _point(grids, low, high, BYTE: tl.constexpr):
+def _point(table, low, high, BYTE: tl.constexpr):
     # The index's last two bytes copy the top bit of its second, which is clear.
-    return tl.load(grids + permute_bytes(low, high, 0xCC40 + 0x1111 * BYTE))
+    return tl.load(table + permute_bytes(low, high, 0xCC40 + 0x1111 * BYTE))
 
 
 @triton.jit
