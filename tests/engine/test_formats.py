@@ -103,18 +103,28 @@ def test_the_smallest_mxfp4_scales_give_next_to_nothing(isa, rows_per_call):
 
 
 @every_isa
-@pytest.mark.parametrize("format", ["int8", "mxfp4", "int4", "uint4"])
+@pytest.mark.parametrize("format", ["int8", "mxfp4", "int4"])
 @pytest.mark.parametrize("value", [-255 / 128, -127 / 64])
 def test_integer_sums_cannot_overflow(isa, format, value):
     """The largest weights meet activations that fill the 14 bits, or whose low bytes are all -128."""
     encoding = Encoding(format)
     gate, up, down = random_expert(np.random.default_rng(0), encoding, 256, 128)
     for matrix in (gate, up, down):
-        matrix.codes[:] = {"int8": -128, "mxfp4": 0xFF, "int4": 0, "uint4": 0xFF}[format]
+        matrix.codes[:] = {"int8": -128, "mxfp4": 0xFF, "int4": 0}[format]
     x = np.full((1, 256), value, bfloat16)
     out = Harness(arena_of([[gate, up, down]]), isa).run(x, np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32))
     wide = x.astype(np.float64)
     np.testing.assert_allclose(out, down.apply(gate.apply(wide) * up.apply(wide)), rtol=2e-3)
+
+
+@every_isa
+@pytest.mark.parametrize(("code", "zero"), [(15, 0), (0, 16)])
+@pytest.mark.parametrize("value", [-255 / 128, -127 / 64])
+def test_uint4_sums_cannot_overflow(isa, code, zero, value):
+    records = np.tile(np.uint8([0x80, 0x3F, zero]), (16, 8))  # the scale is 1
+    matrix = _engine.DenseMatrix(Matrix(UINT4[1], np.full((16, 128), code * 17, np.uint8), records))
+    for rows in (1, 2, 6):
+        np.testing.assert_array_equal(multiply(isa, matrix, np.full((rows, 256), value)), 256 * (code - zero) * value)
 
 
 @pytest.mark.parametrize(
