@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from kt_service import _engine
-from tests.engine.harness import Harness, arena_of, empty_arena, every_isa
+from tests.engine.harness import CPUS, Harness, arena_of, empty_arena, every_isa
 from tests.support.reference import ENCODINGS, FINITE_E4M3, UINT4, Encoding, Matrix, random_expert
 
 ROWS, DEPTH = 256, 32
@@ -124,7 +124,8 @@ def test_uint4_sums_cannot_overflow(isa, code, zero, value):
     records = np.tile(np.uint8([0x80, 0x3F, zero]), (16, 8))  # the scale is 1
     matrix = _engine.DenseMatrix(Matrix(UINT4[1], np.full((16, 128), code * 17, np.uint8), records))
     for rows in (1, 2, 6):
-        np.testing.assert_array_equal(multiply(isa, matrix, np.full((rows, 256), value)), 256 * (code - zero) * value)
+        out = _engine.Dense(isa, CPUS[:1]).linear(np.full((rows, 256), value, bfloat16).view(np.int16), [matrix])
+        np.testing.assert_array_equal(out, 256 * (code - zero) * value)
 
 
 @pytest.mark.parametrize(
