@@ -254,7 +254,7 @@ def _adapter_bytes(outline: Outline, checkpoint: Checkpoint) -> int:
 
 def _too_small_a_gpu(settings: Settings, meta: MetaModel, free: int) -> StartError:
     cures = ["raise --gpu-memory" if settings.gpu_memory else "free GPU memory"]
-    cures += ["drop --gpu-kernels torch to keep FP8 weights in FP8"] * (settings.gpu_kernels != "triton")
+    cures += ["drop --gpu-kernels torch to keep quantised weights so"] * (settings.gpu_kernels != "triton")
     cures += ["divide them among more GPUs with --tp-size"] * (torch.cuda.device_count() > settings.tp_size)
     return StartError(
         f"the non-expert weights need {gib(meta.weight_bytes)} on the GPU, a step and a KV cache need more, and "

@@ -256,7 +256,7 @@ def _load(settings: Settings, loader: Loader) -> CausalLM:
     except torch.OutOfMemoryError:
         cure = "raise --gpu-memory" if settings.gpu_memory else "free it"
         if settings.gpu_kernels != "triton":
-            cure += ", drop --gpu-kernels torch to keep FP8 weights in FP8"
+            cure += ", drop --gpu-kernels torch to keep quantised weights so"
         raise StartError(f"the non-expert weights do not fit on the GPU; {cure}, or use --device cpu") from None
 
 
