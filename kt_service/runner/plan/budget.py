@@ -1,5 +1,6 @@
 """The memory that a start would take: the runner's own plan, made for a meta model."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,13 +15,15 @@ from kt_service.checkpoint.random_weights import random_weights
 from kt_service.checkpoint.release import read_release
 from kt_service.checkpoint.weights import Checkpoint, open_checkpoint
 from kt_service.common.errors import StartError
-from kt_service.common.settings import Settings
+from kt_service.common.records import PAGE_TOKENS
+from kt_service.common.settings import SMALL_GPU_OPTIONS, Settings, flag_of
 from kt_service.runner.distributed.collectives import ranks_per_device
 from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.executors import grouped_experts
 from kt_service.runner.offload.size_classes import SizeClasses, expert_bytes_of
 from kt_service.runner.plan.meta_model import HOST, MetaModel, meta_model
+from kt_service.runner.scheduler.groups import FULL
 from kt_service.runner.worker.device import (
     choose_device,
     free_bytes,
@@ -233,9 +236,12 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
     try:
         plan = plan_with_adapters(settings, config, costs_with, meta.lora_slot_bytes, free, device.type, static)
     except StartError as error:
+        problem = f"the non-expert weights take {gib(meta.weight_bytes)}; {error}"
         if device.type == "cuda" and free <= costs_with(0).logits_bytes(settings.max_running_requests, True):
-            raise _too_small_a_gpu(settings, meta, free_gpu) from None
-        raise StartError(f"the non-expert weights take {gib(meta.weight_bytes)}; {error}") from None
+            problem = _too_small_a_gpu(settings, meta, free_gpu)
+        if savings := " and ".join(_savings(outline, subject, settings)):
+            problem += f". At some cost in accuracy, {savings}"
+        raise StartError(problem) from None
     costs = costs_with(plan.adapter_slots)
     return Budget(outline, subject, settings, plan, costs, free_gpu + CUDA_CONTEXT_BYTES, max_pool // sharers)
 
@@ -252,14 +258,32 @@ def _adapter_bytes(outline: Outline, checkpoint: Checkpoint) -> int:
     return size
 
 
-def _too_small_a_gpu(settings: Settings, meta: MetaModel, free: int) -> StartError:
+def _too_small_a_gpu(settings: Settings, meta: MetaModel, free: int) -> str:
     cures = ["raise --gpu-memory" if settings.gpu_memory else "free GPU memory"]
     cures += ["drop --gpu-kernels torch to keep quantised weights so"] * (settings.gpu_kernels != "triton")
     cures += ["divide them among more GPUs with --tp-size"] * (torch.cuda.device_count() > settings.tp_size)
-    return StartError(
+    return (
         f"the non-expert weights need {gib(meta.weight_bytes)} on the GPU, a step and a KV cache need more, and "
         f"{gib(max(0, free))} is free beside CUDA itself; {', '.join(cures)}, or use --device cpu"
     )
+
+
+def _savings(outline: Outline, subject: Subject, settings: Settings) -> Iterator[str]:
+    """What each option for a small GPU would save. One that is given already saves nothing, and is left out."""
+
+    def token_bytes(meta: MetaModel) -> int:
+        return sum(layer.mixer.page_bytes.get(FULL, 0) for layer in meta.model.layers) // PAGE_TOKENS
+
+    checkpoint, meta = open_checkpoint(outline.folder, settings.load_format), subject.meta
+    for name, value in SMALL_GPU_OPTIONS.items():
+        other, option = (
+            meta_model(checkpoint, subject.kernels, replace(settings, **{name: value})),
+            f"{flag_of(name)} {value}",
+        )
+        if other.weight_bytes < meta.weight_bytes:
+            yield f"{option} cuts the weights to {gib(other.weight_bytes)}"
+        if token_bytes(other) < token_bytes(meta):
+            yield f"{option} cuts the KV cache from {token_bytes(meta) >> 10} to {token_bytes(other) >> 10} KiB a token"
 
 
 def _beside_experts(outline: Outline, subject: Subject) -> Sizes:

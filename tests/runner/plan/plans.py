@@ -1,7 +1,10 @@
 """Plans for tests."""
 
+from dataclasses import replace
+
 from kt_service.common.settings import Settings
 from kt_service.runner.plan.budget import budget_of, subject_of
+from kt_service.runner.plan.meta_model import meta_model
 from kt_service.sidecar.preflight import outline_of
 
 
@@ -13,3 +16,16 @@ def budget(folder, **options):
 def pretend_ram(monkeypatch, size):
     for module in ("runner.plan.budget", "runner.worker.device", "sidecar.preflight"):
         monkeypatch.setattr(f"kt_service.{module}.free_memory", lambda: int(size))
+
+
+def pretend_table_in_ram(monkeypatch):
+    """A pretended GPU's backend is on the CPU, so the plan would count the embedding table with the other weights."""
+
+    def with_table_in_ram(checkpoint, *arguments):
+        meta, size = (
+            meta_model(checkpoint, *arguments),
+            2 * checkpoint.config.vocab_size * checkpoint.config.hidden_size,
+        )
+        return replace(meta, weight_bytes=meta.weight_bytes - size, table_bytes=size)
+
+    monkeypatch.setattr("kt_service.runner.plan.budget.meta_model", with_table_in_ram)

@@ -26,7 +26,7 @@ from kt_service.sidecar.adapters import packed_file
 from tests.checkpoint.fake_hub import FakeHub
 from tests.runner.models import deepseek_v4, test_deepseek_v2, test_qwen3_5_moe
 from tests.runner.models.grouped_query import write_model
-from tests.runner.plan.plans import budget, pretend_ram
+from tests.runner.plan.plans import budget, pretend_ram, pretend_table_in_ram
 from tests.support.adapters import write_random_adapter
 from tests.support.checkpoints import write_checkpoint, write_random_checkpoint
 from tests.support.simulated_gpu import every_gpu, gpu_loop
@@ -125,7 +125,7 @@ def test_each_rank_plans_for_its_share(deepseek_v3, pretend_gpu, monkeypatch):
     ("ram", "gpu", "options", "message"),
     [
         (500, 79, {}, r"need 610.2 GiB of RAM.* is free; quantise .* to 32\d.\d GiB with --expert-format mxfp4"),
-        (620, None, {"device": "cpu"}, r"610.2 GiB of RAM, the runner and the server need 3\d.\d GiB more, and 62"),
+        (620, None, {"device": "cpu"}, r"610.2 GiB of RAM, the runner and the server need 19.\d GiB more, and 62"),
         (
             700,
             23,
@@ -176,14 +176,7 @@ def test_an_llm_refuses_before_it_starts_a_sidecar(deepseek_v3, monkeypatch):
 def test_experts_have_what_requests_leave_of_a_small_gpu(
     tmp_path, pretend_gpu, monkeypatch, shape, format, gpu_memory, cached_gib, context, requests
 ):
-    def with_table_in_ram(checkpoint, *arguments):
-        meta, size = (
-            meta_model(checkpoint, *arguments),
-            2 * checkpoint.config.vocab_size * checkpoint.config.hidden_size,
-        )
-        return replace(meta, weight_bytes=meta.weight_bytes - size, table_bytes=size)
-
-    monkeypatch.setattr("kt_service.runner.plan.budget.meta_model", with_table_in_ram)
+    pretend_table_in_ram(monkeypatch)
     shutil.copy(SHAPES[shape], tmp_path / "config.json")
     pretend_ram(monkeypatch, 100 * GIB)
     pretend_gpu(79)
