@@ -257,6 +257,8 @@ def _load(settings: Settings, loader: Loader) -> CausalLM:
         cure = "raise --gpu-memory" if settings.gpu_memory else "free it"
         if settings.gpu_kernels != "triton":
             cure += ", drop --gpu-kernels torch to keep quantised weights so"
+        if settings.dense_format == "auto":
+            cure += ", quantise those in BF16 with --dense-format int8"
         raise StartError(f"the non-expert weights do not fit on the GPU; {cure}, or use --device cpu") from None
 
 
