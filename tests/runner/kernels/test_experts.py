@@ -32,13 +32,13 @@ from tests.support.reference import (
     random_expert,
     run_experts,
 )
+from tests.support.rounding import bound_for
 
 CPU = torch.device("cpu")
 FP8 = Encoding("fp8")
 ACTIVATIONS = [("swiglu", 0), ("swiglu", 0.75), ("gpt_oss", 0.75), ("gelu", 0), ("gelu_tanh", 0)]
 EVERY_INT4 = [Encoding("int4", *kind) for kind in itertools.product((32, 64, 128), ("bfloat16", "float16", "float32"))]
 TOP_K = 3
-ROUNDED_BOUND = 2 * 2**-8 / 3**0.5 * 1.5  # four roundings to BF16, of which the activation magnifies gate's
 
 
 def layer_of(encoding, rows_per_expert, hidden=96, width=160, biased=False):
@@ -108,12 +108,12 @@ def test_each_matrix_has_its_own_encoding(triton_device, path, names, hidden, wi
     """One expert is read in the arena, and one in a bank whose slots are wider than it."""
     experts, arena, (x, ids, weights) = layer_of([*map(Encoding, names.split(","))], [1, 1], hidden, width, biased=True)
     batch, layer = (x[:1], ids[:1], weights[:1]), torch.tensor(np.frombuffer(arena, np.uint8), device=triton_device)
-    bank, slot_of = bank_of(arena, [0], triton_device)
+    (bank, slot_of), expected = bank_of(arena, [0], triton_device), run_experts(experts, *batch)
     for grouped in versions(arena.layout, triton_device):
         work = grouped.start(0, *to_device(*batch, triton_device))
         work.run(torch.cat((bank, bank[:, :64]), 1), slot_of)
         work.run_in_arena(layer, torch.tensor([-1, 1], dtype=torch.int32, device=triton_device))
-        assert_close(work.finish().cpu().numpy(), run_experts(experts, *batch), ROUNDED_BOUND)
+        assert_close(work.finish().cpu().numpy(), expected, bound_for(expected, experts, *batch))
 
 
 def test_a_row_has_more_choices_than_a_program_takes_at_once(triton_device):
@@ -419,7 +419,7 @@ def test_a_graph_replays_with_new_routing_and_the_same_bits(encoding, path, rows
     eager = compute()
     assert torch.cuda.max_memory_allocated() - before <= grouped.scratch_bytes(len(eager))
     expected = run_experts(experts, *batch, activation="gpt_oss", limit=7)
-    assert_close(eager.cpu().numpy(), expected, *[ROUNDED_BOUND] * (encoding in BLOCK_ENCODINGS))
+    assert_close(eager.cpu().numpy(), expected, bound_for(expected, experts, *batch, activation="gpt_oss", limit=7))
 
     ids, graph = inputs[1].clone(), torch.cuda.CUDAGraph()
     inputs[1].fill_(-1)

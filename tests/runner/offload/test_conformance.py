@@ -1,7 +1,11 @@
-"""Every executor of experts, and every mixture of them, with and without adapters, against float64."""
+"""Every executor of experts, and every mixture of them, with and without adapters, against float64.
+
+GGUF's types are made as real blocks, and `gguf.dequantize` gives their values.
+"""
 
 from contextlib import closing, contextmanager
-from itertools import product
+from functools import lru_cache, partial
+from itertools import chain, product
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,17 +27,22 @@ from tests.engine.harness import Harness, arena_of, pack_adapter
 from tests.runner.kernels.banks import adapter_of, to_device
 from tests.support.balance import even_balance
 from tests.support.reference import (
+    BLOCK_ENCODINGS,
     ENCODINGS,
     OTHER_INT4,
+    UINT4,
     Encoding,
     assert_close,
     random_batch,
     random_expert,
     run_experts,
 )
+from tests.support.rounding import bound_for, error_of, inputs_to_bytes, weights_to_bf16
 from tests.support.simulated_gpu import LateCopier, LateEvent, LateStream, Watched, poisoned
 
 HIDDEN, WIDTH, TOP_K, LAYERS = 96, 160, 3, 2  # two unequal slices
+SIZES_BY_GROUP = {32: (HIDDEN, WIDTH), 64: (64, 192), 128: (128, 256)}  # a block format takes only whole groups
+SIDECAR_ROUNDINGS = weights_to_bf16, inputs_to_bytes  # of block formats, on tiles and on vectors
 ROWS_PER_EXPERT = (1, 0, 9, 2, 3)
 EXPERTS = len(ROWS_PER_EXPERT)
 SLOTS, MAX_RANK, ROOM_FOR_ONE = 3, 20, 300_000
@@ -44,6 +53,14 @@ ADAPTERS = {
     "shared outer": [(0, 5, 16), (5, 0, 20)],
 }
 ACTIVATIONS = [("swiglu", 0), ("swiglu", 0.7), ("gpt_oss", 0.9), ("gelu", 0), ("gelu_tanh", 0)]
+# Gate, up and down of one layer, and of the other. Together they have every format.
+MIXES = [
+    "q4_k,q4_k,q6_k/q4_k,q4_k,q4_k",
+    "q8_0,q4_1,uint4/int8,iq4_nl,q5_0",
+    "iq2_xxs,iq2_xs,iq3_xxs/iq2_s,iq3_s,q3_k",
+    "q2_k,q5_k,iq4_xs/mxfp4,q2_0,q5_1",
+    "nvfp4,fp8,q4_0/int4,bf16,fp8_block",
+]
 # Resident slots, the streamed share, whether it fetches ahead; and the executors that must then run.
 MIXTURES = {
     "sidecar": (0, 0, False, {"sidecar"}),
@@ -104,26 +121,40 @@ class Rig:
 
     @torch.inference_mode()
     def step(self, adapted=True, between_layers=lambda: None):
-        batches = [random_batch(self._rng, ROWS_PER_EXPERT, HIDDEN, TOP_K) for _ in self._layers]
+        link = self.executors.link
+        batches = [random_batch(self._rng, ROWS_PER_EXPERT, link.arena.layout.hidden, TOP_K) for _ in self._layers]
         slots = np.arange(1, len(batches[0][0]) + 1, dtype=np.int32) % (SLOTS + 1) * adapted
         experts = self.executors.dispatch(self._share, slots=torch.tensor(slots).to(self._device) if adapted else None)
         for layer, (weights, (x, ids, routing)) in enumerate(zip(self._layers, batches, strict=True)):
             in_slots = [adapter and adapter.factors.layers[layer] for adapter in self._slots]
-            expected = run_experts(weights, x, ids, routing, slots, in_slots, **self._activation)
+            batch, earlier = (x.copy(), ids, routing, slots, in_slots), link.choices
+            expected = run_experts(weights, *batch, **self._activation)
             self.choices += (ids >= 0).sum()
             x[-1] = np.nan  # the row that chooses nothing
             experts.submit(layer, *to_device(x, ids, routing, self._device))
-            assert_close(experts.wait().cpu().numpy(), expected)
+            out = experts.wait().cpu().numpy()
+            roundings = SIDECAR_ROUNDINGS if link.choices > earlier else [weights_to_bf16]
+            assert_close(out, expected, bound_for(expected, weights, *batch, roundings=roundings, **self._activation))
             between_layers()
+
+
+@lru_cache(1)
+def random_layers(encoding, biased):
+    """`encoding` may be one of MIXES."""
+    kinds = [[encoding] * 3] * LAYERS if isinstance(encoding, Encoding) else [*map(encodings_of, encoding.split("/"))]
+    group = max((_engine.Storage(one).scale_depth for one in chain(*kinds) if one in BLOCK_ENCODINGS), default=32)
+    rng = np.random.default_rng(0)
+    return [[random_expert(rng, kind, *SIZES_BY_GROUP[group], biased) for _ in range(EXPERTS)] for kind in kinds]
+
+
+def encodings_of(names):
+    return [Encoding(name) for name in names.split(",")]
 
 
 @contextmanager
 def rig_of(kernels, encoding, activation, limit, mixture, gpu_limit=None, spoil=None, spare_bytes=0):
-    rng, device = np.random.default_rng(0), kernels.device
-    layers = [
-        [random_expert(rng, encoding, HIDDEN, WIDTH, biased=activation == "gpt_oss") for _ in range(EXPERTS)]
-        for _ in range(LAYERS)
-    ]
+    device = kernels.device
+    layers = random_layers(encoding, biased=activation == "gpt_oss")
     link = EngineLink(arena_of(*layers), arena := arena_of(*layers), activation, limit)
     if spoil:
         spoil(arena)
@@ -228,11 +259,56 @@ def test_adapters_on_triton_kernels(triton_device, encoding, activation):
         check(TritonBackend(triton_device), encoding, *activation, mixture, adapted=True)
 
 
+def with_an_activation(encodings):
+    return [pytest.param(one, ACTIVATIONS[n % len(ACTIVATIONS)], id=str(one)) for n, one in enumerate(encodings)]
+
+
+@pytest.mark.parametrize(
+    "mixtures",
+    [["sidecar", "resident and streamed ahead"], pytest.param(MIXTURES, marks=pytest.mark.long)],
+    ids=["two", "all"],
+)
+@pytest.mark.parametrize(("encoding", "activation"), with_an_activation(BLOCK_ENCODINGS + UINT4 + MIXES))
+def test_offsets_blocks_and_mixes_on_plain_kernels(encoding, activation, mixtures):
+    for mixture in mixtures:
+        check(PLAIN, encoding, *activation, mixture, adapted=encoding in MIXES)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("encoding", "activation"), with_an_activation(BLOCK_ENCODINGS + UINT4))
+def test_offsets_and_blocks_on_a_gpu(encoding, activation):
+    for mixture in MIXTURES:
+        check(TritonBackend(torch.device("cuda", 0)), encoding, *activation, mixture)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("mix", "activation"), with_an_activation(MIXES))
+def test_mixes_on_triton_kernels(triton_device, mix, activation, monkeypatch):
+    """The interpreter is slow, so it takes only tiles without adapters. The kernels' tests take the rest."""
+    kernels = TritonBackend(triton_device)
+    if triton_device.type == "cpu":
+        check(kernels, mix, *activation, "pulled and kept")
+        return
+    for vector_rows, adapted in (0, True), (100, False):
+        monkeypatch.setattr(kernels.operation(GroupedExperts), "vector_rows", vector_rows)
+        for mixture in MIXTURES:
+            check(kernels, mix, *activation, mixture, adapted)
+
+
+@pytest.mark.parametrize("encoding", BLOCK_ENCODINGS[::4], ids=str)
+def test_the_bounds_refuse_coarser_rounding(encoding):
+    experts, _ = random_layers(encoding, biased=False)
+    batch = random_batch(np.random.default_rng(0), ROWS_PER_EXPERT, experts[0][0].values().shape[1], TOP_K)
+    work = run_experts(experts, *batch), experts, *batch
+    assert error_of(partial(inputs_to_bytes, largest=63), *work) > bound_for(*work, roundings=SIDECAR_ROUNDINGS)
+    assert error_of(inputs_to_bytes, *work) > bound_for(*work)
+
+
 def write_scales_as_bf16(arena):
     layout, weights = arena.layout, np.frombuffer(arena, np.uint8)
     for layer, expert in product(range(LAYERS), range(EXPERTS)):
-        for part, (offset, _) in zip(layout.slices, _engine.record_spans(layout, expert), strict=True):
-            start = layer * layout.layer_bytes + offset + part.gate.scales_offset
+        for part, (offset, _) in zip(layout.layer(layer).slices, layout.layer(layer).record_spans(expert), strict=True):
+            start = layout.layer_offsets[layer] + offset + part.gate_up.scales_offset
             scales = weights[start:][: part.gate_up.panels * part.gate_up.panel_scale_bytes]
             narrow = scales.view(np.float32).astype(bfloat16).view(np.uint8)
             scales[:] = np.pad(narrow, (0, len(narrow)))
