@@ -9,13 +9,25 @@ import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from kt_service.checkpoint.config import ModelConfig
+from kt_service.checkpoint.cuts import take_rows
 from kt_service.checkpoint.families.family import Family
-from kt_service.checkpoint.formats import BF16, FP8_BLOCK, PANEL_ROWS, Encoding, Expert, ExpertEncoding, Matrix, expand
+from kt_service.checkpoint.formats import (
+    BF16,
+    FP8_BLOCK,
+    GGUF_TYPES,
+    PANEL_ROWS,
+    Encoding,
+    Expert,
+    ExpertEncoding,
+    Matrix,
+    expand,
+)
 from kt_service.checkpoint.layouts import ID_TABLES
 from kt_service.checkpoint.random_matrices import RandomMatrices
 from kt_service.checkpoint.release import Release
 
 POOL_SIZE = 4_194_301  # a prime, so that the rows of a matrix longer than the pool do not repeat
+POOL_ROWS = 509  # of a matrix in one of GGUF's types; later rows repeat them
 FP8_DEVIATION = 64
 NORMS_WITHOUT_OFFSET = (".linear_attn.norm.weight",)
 
@@ -39,7 +51,7 @@ class RandomWeight:
     name: str
     shape: tuple[int, ...]
     config: ModelConfig
-    format: str  # bf16, fp8 or fp8_block
+    format: str  # bf16, fp8, fp8_block, or a GGUF's
 
     @property
     def encoding(self) -> Encoding:
@@ -51,8 +63,7 @@ class RandomWeight:
         if len(self.shape) == 1 and "norm" in self.name:
             offset = 0 if self.name.endswith(NORMS_WITHOUT_OFFSET) else self.config.norm_offset
             return np.full(self.shape, 1 - offset, bfloat16)
-        deviation = 1.0 if "embed" in self.name or "wte" in self.name else weight_deviation(self.config)
-        return self._window(_pool(deviation, bfloat16))
+        return self._window(_pool(self._deviation, bfloat16))
 
     def read_exact(self) -> np.ndarray:
         if not self.name.endswith(ID_TABLES):
@@ -64,6 +75,10 @@ class RandomWeight:
         if self.format == "bf16":
             return Matrix(BF16, self.read_bf16())
         rows, depth = self.shape
+        if self.format in GGUF_TYPES:
+            pool = RandomMatrices(self.encoding, self._deviation, POOL_ROWS * depth, POOL_ROWS)
+            some = pool.matrix(self._seed % POOL_ROWS, POOL_ROWS, depth)
+            return take_rows(some, np.arange(rows) % POOL_ROWS)
         codes = self._window(_pool(FP8_DEVIATION, float8_e4m3fn).view(np.uint8))
         grid = (rows,) if self.format == "fp8" else (math.ceil(rows / FP8_BLOCK), math.ceil(depth / FP8_BLOCK))
         varied = np.random.default_rng(self._seed).uniform(0.7, 1.3, grid)
@@ -71,6 +86,10 @@ class RandomWeight:
         if self.format == "fp8":
             return Matrix(Encoding("fp8"), codes, factors=scales)
         return Matrix(Encoding("fp8_block"), codes, scales[np.arange(0, rows, PANEL_ROWS) // FP8_BLOCK])
+
+    @property
+    def _deviation(self) -> float:
+        return 1.0 if "embed" in self.name or "wte" in self.name else weight_deviation(self.config)
 
     @property
     def _seed(self) -> int:

@@ -1,7 +1,7 @@
 """A model's weights, wherever they come from."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -85,7 +85,11 @@ def open_checkpoint(folder: Path, load_format: str) -> Checkpoint:
 
 def random_checkpoint(config: ModelConfig, release: Release, folder: Path) -> Checkpoint:
     family = _family_of(config, ())
-    return Checkpoint(family, dict(random_weights(family, release)), folder)
+    weights = random_weights(family, release)
+    if is_gguf(folder):  # only its headers say which types it has
+        stored = open_stored(folder, config).dense
+        weights = {name: replace(it, format=stored.get(name, it).format) for name, it in weights.items()}
+    return Checkpoint(family, dict(weights), folder)
 
 
 def stored_checkpoint(config: ModelConfig, folder: Path) -> Checkpoint:

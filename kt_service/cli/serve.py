@@ -19,7 +19,17 @@ from kt_service.common.settings import ServerSettings, Settings
 if TYPE_CHECKING:
     from kt_service.server.backend import ServedModel
 
-MAIN_FLAGS = ("plan", "host", "port", "api_key", "context_length", "gpu_memory", "expert_format", "lora_paths")
+MAIN_FLAGS = (
+    "plan",
+    "host",
+    "port",
+    "api_key",
+    "context_length",
+    "gpu_memory",
+    "expert_format",
+    "dense_format",
+    "lora_paths",
+)
 
 
 def main() -> NoReturn:

@@ -33,12 +33,18 @@ STEPS = [
 
 
 @pytest.mark.parametrize(
-    "shape", [shape if shape == "deepseek-v3" else pytest.param(shape, marks=pytest.mark.long) for shape in SHAPES]
+    ("shape", "dense_format"),
+    [
+        *(pytest.param(shape, "auto", marks=[pytest.mark.long] * (shape != "deepseek-v3")) for shape in SHAPES),
+        pytest.param("qwen3.5-35b", "int8", marks=pytest.mark.long),
+    ],
 )
-def test_the_warm_up_compiles_every_kernel_of_the_layers(tmp_path, shape):
+def test_the_warm_up_compiles_every_kernel_of_the_layers(tmp_path, shape, dense_format):
     config = json.loads((files("kt_service.bench") / f"shapes/{shape}.json").read_text())
     config.get("text_config", config).update(SHAPES[shape])
-    loader = Loader(open_checkpoint(write_config(tmp_path, config), "dummy"), TritonBackend(META))
+    loader = Loader(
+        open_checkpoint(write_config(tmp_path, config), "dummy"), TritonBackend(META), dense_format=dense_format
+    )
     model = load_model(loader)
     loader.targets.store.allocate(4, 64)
     groups = list({group for layer in model.layers for group in layer.mixer.page_bytes})

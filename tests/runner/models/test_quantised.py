@@ -7,6 +7,7 @@ from ml_dtypes import bfloat16
 
 from kt_service.checkpoint.dense_format import INT8, convert, dense_encodings
 from kt_service.checkpoint.formats import BF16, Matrix, exact_values
+from kt_service.checkpoint.random_weights import weight_deviation
 from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.settings import Settings
@@ -17,6 +18,7 @@ from tests.runner.models import test_qwen3_5_moe
 from tests.runner.weight_updates.test_families import fresh_scores
 from tests.runner.weight_updates.training import from_disk, scores, trained
 from tests.support.checkpoints import read_weights, replace_weights, write_checkpoint, write_random_checkpoint
+from tests.support.gguf_models import write_gguf_model
 from tests.support.loops import running_loop
 from tests.support.parity import RANDOM_BOUND, check_interpreted, make_reference, random_texts
 from tests.support.reference import gguf_values
@@ -68,6 +70,16 @@ def test_a_weight_that_int8_cannot_hold_is_named(tmp_path, value):
     load = Loader(open_checkpoint(tmp_path, "auto"), TritonBackend(torch.device("cpu")), dense_format="int8")
     with pytest.raises(StartError, match=f"{QUERY}.weight cannot be quantised.*NaN or too large"):
         load.matrix(QUERY)
+
+
+def test_random_weights_have_a_ggufs_types(tmp_path):
+    path, _ = write_gguf_model(tmp_path, "qwen3_moe", lambda name: "Q5_1" if "attn_v" in name else "MXFP4")
+    stored, random = open_checkpoint(path, "auto"), open_checkpoint(path, "dummy")
+    assert dense_encodings(random, "auto") == dense_encodings(stored, "auto")
+    for name in (f"{QUERY}.weight", f"{QUERY}.weight".replace("q_", "v_")):
+        matrix = random.read_matrix(name)
+        assert (matrix.encoding, matrix.shape) == (stored.weights[name].encoding, stored.weights[name].shape)
+        assert exact_values(matrix).std() == pytest.approx(weight_deviation(random.config), rel=0.3)
 
 
 def test_int8_is_refused_where_it_would_save_nothing():
