@@ -14,7 +14,7 @@ from torch import Tensor
 from kt_service.runner.kernels.gpu.bits import half, permute_bytes
 
 GRID_ZERO = tl.constexpr(64)  # the byte that means zero
-GRID_FORMATS = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
+GRID_FORMATS = ("iq2_s", "iq2_xs", "iq2_xxs", "iq3_s", "iq3_xxs")  # sorted, as their grids lie in the table
 
 
 @cache
@@ -22,22 +22,21 @@ def grid_table(device: torch.device) -> Tensor:
     """All five grids, with a word for each point: IQ2's has a nibble for each weight's level, and IQ3's its byte."""
     tables = []
     for name in GRID_FORMATS:
-        levels, points = _grid(name)
+        source = _definition(name)
+        source.init_grid()
+        points = source.grid.reshape(source.grid_shape).astype(np.int64)
         if name.startswith("iq2"):
-            tables.append(np.searchsorted(levels, points) << 4 * np.arange(8))
+            tables.append(np.searchsorted(source.grid_map, points) << 4 * np.arange(8))
         else:
             tables.append(points + GRID_ZERO.value << 8 * np.arange(4))
     return torch.from_numpy(np.concatenate([table.sum(1) for table in tables]).astype(np.uint32)).to(device)
 
 
-@cache
-def _grid(name: str) -> tuple[tuple[int, ...], np.ndarray]:
-    """A format's magnitudes, and those of each point's weights."""
+@triton.constexpr_function
+def _definition(name):
     from gguf import quants  # other models need not wait for it
 
-    source = getattr(quants, name.upper())
-    source.init_grid()
-    return source.grid_map, source.grid.reshape(source.grid_shape).astype(np.int64)
+    return getattr(quants, name.upper())
 
 
 @triton.constexpr_function
@@ -47,13 +46,13 @@ def is_grid(name):
 
 @triton.constexpr_function
 def _table_start(name):
-    return sum(len(_grid(earlier)[1]) for earlier in GRID_FORMATS[: GRID_FORMATS.index(name)])
+    return sum(_definition(other).grid_shape[0] for other in GRID_FORMATS if other < name)
 
 
 @triton.constexpr_function
 def _level_bytes(name, sign):
     """The bytes of IQ2's three levels with that sign, as a word."""
-    return sum(GRID_ZERO.value + sign * level << 8 * place for place, level in enumerate(_grid(name)[0]))
+    return sum(GRID_ZERO.value + sign * level << 8 * place for place, level in enumerate(_definition(name).grid_map))
 
 
 @triton.jit
