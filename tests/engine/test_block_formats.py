@@ -29,9 +29,9 @@ TILE_ROWS = 33  # enough for tiles, where there are any
 
 
 def multiply(isa, matrix, x, rows_per_call):
-    dense, packed = _engine.Dense(isa, CPUS[:1]), _engine.DenseMatrix(matrix)
+    dense, stack = _engine.Dense(isa, CPUS[:1]), [_engine.DenseMatrix(matrix)]
     bits = x.astype(bfloat16).view(np.int16)
-    return np.vstack([dense.linear(bits[at : at + rows_per_call], packed) for at in range(0, len(x), rows_per_call)])
+    return np.vstack([dense.linear(bits[at : at + rows_per_call], stack) for at in range(0, len(x), rows_per_call)])
 
 
 def rounded_to_bytes(x):

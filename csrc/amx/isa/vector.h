@@ -75,6 +75,7 @@ KT_INLINE void publish(const void* memory) { asm volatile("" : : "r"(memory) : "
 
 KT_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
 KT_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+KT_INLINE void prefetch(const void* address, bool to_l2) { to_l2 ? prefetch_to_l2(address) : prefetch(address); }
 
 }  // namespace
 }  // namespace kt

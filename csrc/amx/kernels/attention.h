@@ -40,14 +40,13 @@ struct Fp8Words {
   static KT_INLINE int dim_at(int place, int dim) { return place % 2 * (dim / 2) + place / 2; }
 };
 
-// sums[query] += the sum over i of left[query][first + i] * (the 16 values of right's row i). Scores and outputs both
-// are this.
-template <int kQueries, int kWidth, class Read>
-KT_INLINE void add_outer_products(F32 (&sums)[kQueries][kPageStrips], const float (&left)[kQueries][kWidth], int first,
+// sums[query] += the sum over i of left[query][first + i] * (right's row i). Scores and outputs both are this.
+template <int kQueries, int kRowStrips, int kWidth, class Read>
+KT_INLINE void add_outer_products(F32 (&sums)[kQueries][kRowStrips], const float (&left)[kQueries][kWidth], int first,
                                   int count, Read right) {
   for (int i = 0; i < count; ++i) {
     KT_UNROLL
-    for (int strip = 0; strip < kPageStrips; ++strip) {
+    for (int strip = 0; strip < kRowStrips; ++strip) {
       const F32 values = right(i, strip * kLanes);
       KT_UNROLL
       for (int query = 0; query < kQueries; ++query)
@@ -85,6 +84,9 @@ class RunningSoftmax {
 
 template <class Words, int kQueries>
 void attend_queries(const Attention& task, int first) {
+  // Few queries take several pages, or runs of 16 dims, at once, or each FMA would wait for the one before. Past the
+  // end they repeat the last one.
+  constexpr int kRuns = kQueries > 2 ? 1 : 4 / kPageStrips, kRun = kRuns * kPageTokens, kRunStrips = kRun / kLanes;
   const int dim = task.head_dim, words = dim / Words::kParts;
   const Scoring& scoring = task.scoring;
   const auto position = [&](int query) { return task.first_position + (first + query) / task.group_heads; };
@@ -106,24 +108,30 @@ void attend_queries(const Attention& task, int first) {
   for (int start = oldest(0) / kPageTokens * kPageTokens; start < length; start += kStretch) {
     // What lies behind every query's window may be NaN, which a weight of zero would not hide.
     const int count = min(kStretch, length - start), behind = max(0, oldest(0) - start);
-    const auto page = [&](int key) { return task.pages[(start + key) / kPageTokens] * task.page_stride; };
-    for (int key = 0; key < count; key += kPageTokens) {
-      // Pages are scattered, so the hardware cannot foresee them.
-      const size_t next = page(start + key + kPageTokens < length ? key + kPageTokens : key);
-      for (int i = 0; i < words * kPageTokens; i += kLineBytes / sizeof(uint16_t)) {
-        prefetch(task.keys + next + i);
-        prefetch_to_l2(task.values + page(key) + i);
+    const auto page = [&](int key) {
+      return task.pages[min(start + key, length - 1) / kPageTokens] * task.page_stride;
+    };
+    for (int key = 0; key < count; key += kRun) {
+      const uint16_t* keys[kRuns];
+      for (int run = 0; run < kRuns; ++run) {
+        // Pages are scattered, so the hardware cannot foresee them.
+        const int own = key + run * kPageTokens;
+        const size_t here = page(own), later = page(own + kRun);
+        keys[run] = task.keys + here;
+        for (int i = 0; i < words * kPageTokens; i += kLineBytes / sizeof(uint16_t)) {
+          prefetch_to_l2(task.keys + later + i);
+          prefetch_to_l2(task.values + here + i);
+        }
       }
-      F32 sums[kQueries][kPageStrips] = {};
-      const uint16_t* keys = task.keys + page(key);
+      F32 sums[kQueries][kRunStrips] = {};
       KT_UNROLL
       for (int part = 0; part < Words::kParts; ++part)
         add_outer_products(sums, q, part * words, words, [&](int i, int lane) KT_INLINE_LAMBDA {
-          return Words::key(keys + i * kPageTokens + lane, part);
+          return Words::key(keys[lane / kPageTokens] + i * kPageTokens + lane % kPageTokens, part);
         });
       KT_UNROLL
-      for (int i = 0; i < kQueries * kPageStrips; ++i)
-        store(scores[i / kPageStrips] + key + i % kPageStrips * kLanes, sums[i / kPageStrips][i % kPageStrips]);
+      for (int i = 0; i < kQueries * kRunStrips; ++i)
+        store(scores[i / kRunStrips] + key + i % kRunStrips * kLanes, sums[i / kRunStrips][i % kRunStrips]);
     }
     for (int query = 0; query < kQueries; ++query) {
       float* row = scores[query];
@@ -132,20 +140,21 @@ void attend_queries(const Attention& task, int first) {
       softmax[query].add(row, oldest(query) - start, min(count, position(query) + 1 - start), count, output[query],
                          dim);
     }
-    for (int column = 0; column < dim; column += kPageTokens) {
-      F32 sums[kQueries][kPageStrips] = {};
+    for (int column = 0; column < dim; column += kRun) {
+      F32 sums[kQueries][kRunStrips] = {};
       for (int key = behind, end; key < count; key = end) {
         end = min(count, key - key % kPageTokens + kPageTokens);
-        const uint16_t* values = task.values + page(key) + key % kPageTokens * words + column / Words::kParts;
+        const uint16_t* values = task.values + page(key) + key % kPageTokens * words;
         add_outer_products(sums, scores, key, end - key, [&](int i, int lane) KT_INLINE_LAMBDA {
-          return Words::value(values + i * words + lane / Words::kParts);
+          return Words::value(values + i * words + min(column + lane, dim - kLanes) / Words::kParts);
         });
       }
       KT_UNROLL
-      for (int i = 0; i < kQueries * kPageStrips; ++i) {
-        float* total = output[i / kPageStrips] + column + i % kPageStrips * kLanes;
-        store(total, load<F32>(total) + sums[i / kPageStrips][i % kPageStrips]);
-      }
+      for (int i = 0; i < kQueries * kRunStrips; ++i)
+        if (const int at = column + i % kRunStrips * kLanes; at < dim) {
+          float* total = output[i / kRunStrips] + at;
+          store(total, load<F32>(total) + sums[i / kRunStrips][i % kRunStrips]);
+        }
     }
   }
   for (int query = 0; query < kQueries; ++query) {

@@ -93,63 +93,75 @@ class UnpackedStep {
   F32 scales_[kWidth][kRuns], offsets_[kWidth][kRuns];
 };
 
-// One block of a group's panels, and some rows.
-struct ByteBlock {
-  const Walk<kGroupPanels>&here, &ahead;
-  const ByteStep* inputs;
-  int rows, step_stride;
-  float* sums;
+// With AVX2 too, block formats are fetched into L2, which gains 50% on Zen 4.
+constexpr bool kBlocksToL2 = kWeightsToL2 || kLanes == 8;
 
-  KT_INLINE Strip strip(int number) const {
-    const int panel = number / kPanelStrips;
-    return {here.codes + panel * here.stride, here.scales + panel * here.scale_stride, number % kPanelStrips * kLanes};
-  }
+// One block of a panel, and the codes of a later block, which are fetched at the pace at which this one is used.
+struct PanelBlock {
+  const uint8_t *codes, *scales, *later;
 
-  // A panel's strips share the lines of a later block between them.
+  KT_INLINE Strip strip(int number) const { return {codes, scales, number * kLanes}; }
+
   template <class Format>
   KT_INLINE void fetch_ahead(int strip, int step) const {
     constexpr int kBytes = Format::kCodeBits * kVectorBytes;
-    const uint8_t* codes = ahead.codes + strip / kPanelStrips * ahead.stride;
     KT_UNROLL
     for (int byte = 0; byte < kBytes; byte += kLineBytes)
-      __builtin_prefetch(codes + (strip % kPanelStrips * kBlockSteps + step) * kBytes + byte, 0, kWeightLocality);
+      prefetch(later + (strip * kBlockSteps + step) * kBytes + byte, kBlocksToL2);
   }
 };
 
+// One block of a group's panels, and some rows.
+struct ByteBlock {
+  PanelBlock first;
+  size_t stride, scale_stride, later_stride;
+  const ByteStep* inputs;
+  int steps, rows, step_stride;
+  float* sums;
+
+  KT_INLINE PanelBlock panel(int i) const {
+    return {first.codes + i * stride, first.scales + i * scale_stride, first.later + i * later_stride};
+  }
+};
+
+// For a block that has all its steps.
 template <class Format>
-void multiply_lone_byte_row(const ByteBlock& block) {
-  const int steps = block.here.depth / kStepDepth;
-  for (int strip = 0; strip < kGroupRows / kLanes; ++strip) {
-    const Format format(block.strip(strip));
-    F32 total = load<F32>(block.sums + strip * kLanes);
-    KT_UNROLL
-    for (int step = 0; step < kBlockSteps; ++step) {
-      block.fetch_ahead<Format>(strip, step);
-      if (step >= steps) continue;
-      UnpackedStep<Format, 1> weights;
-      weights.unpack(0, format, step);
-      weights.template add_products<1>(block.inputs + step, reinterpret_cast<float*>(&total));
+void multiply_lone_byte_row(const ByteBlock& given) {
+  const ByteBlock block = given;
+  for (int i = 0; i < kGroupPanels; ++i) {
+    const PanelBlock panel = block.panel(i);
+    for (int strip = 0; strip < kPanelStrips; ++strip) {
+      const Format format(panel.strip(strip));
+      float* sums = block.sums + i * kPanelRows + strip * kLanes;
+      F32 total = load<F32>(sums);
+      KT_UNROLL
+      for (int step = 0; step < kBlockSteps; ++step) {
+        UnpackedStep<Format, 1> weights;
+        panel.fetch_ahead<Format>(strip, step), weights.unpack(0, format, step);
+        weights.template add_products<1>(block.inputs + step, reinterpret_cast<float*>(&total));
+      }
+      store(sums, total);
     }
-    store(block.sums + strip * kLanes, total);
+    publish(block.inputs);  // or the compiler broadcasts all the inputs beforehand, and spills them
   }
 }
 
-// A row gets the same bits as when it is alone.
+// Two strips and two rows at a time. A row gets the same bits as when it is alone.
 template <class Format>
-void multiply_byte_rows(const ByteBlock& block) {
-  constexpr int kWidth = 2, kRows = 2;
-  const int steps = block.here.depth / kStepDepth, rows = block.rows;
-  for (int strip = 0; strip < kGroupRows / kLanes; strip += kWidth) {
-    const Format formats[] = {Format(block.strip(strip)), Format(block.strip(strip + 1))};
-    for (int step = 0; step < steps; ++step) {
-      UnpackedStep<Format, kWidth> weights;
+void multiply_byte_rows(const ByteBlock& given) {
+  const ByteBlock block = given;
+  for (int first = 0; first < kGroupPanels; first += 2 / kPanelStrips) {
+    const PanelBlock panels[] = {block.panel(first), block.panel(first + 1 / kPanelStrips)};
+    const Format formats[] = {Format(panels[0].strip(0)), Format(panels[1].strip(1 % kPanelStrips))};
+    for (int step = 0; step < block.steps; ++step) {
+      UnpackedStep<Format, 2> weights;
       KT_UNROLL
-      for (int i = 0; i < kWidth; ++i) block.fetch_ahead<Format>(strip + i, step), weights.unpack(i, formats[i], step);
-      const ByteStep *row = block.inputs + step * block.step_stride, *end = row + rows;
-      float* sums = block.sums + strip * kLanes;
-      for (; row + kRows <= end; row += kRows, sums += kRows * kGroupRows)
-        weights.template add_products<kRows>(row, sums);
-      for (; row < end; ++row, sums += kGroupRows) weights.template add_products<1>(row, sums);
+      for (int i = 0; i < 2; ++i)
+        panels[i].fetch_ahead<Format>(i % kPanelStrips, step), weights.unpack(i, formats[i], step);
+      const ByteStep *row = block.inputs + step * block.step_stride, *end = row + block.rows;
+      float* sums = block.sums + first * kPanelRows;
+      for (; row + 2 <= end; row += 2, sums += 2 * kGroupRows) weights.template add_products<2>(row, sums);
+      if (row < end) weights.template add_products<1>(row, sums);
     }
   }
 }

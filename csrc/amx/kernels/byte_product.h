@@ -13,7 +13,6 @@ void multiply_on_bytes(const Pass& pass, const Tuning& tuning, Workspace& worksp
   const BlockKernels& kernels = kBlockKernels[format];
   const int rows = product.row_count, all_steps = product.matrix.depth / kStepDepth;
   const int sweep_rows = ceil_div(rows, ceil_div(rows, max(1, tuning.byte_sweep_rows)));
-  const auto multiply_block = rows == 1 ? kernels.lone_row : kernels.rows;
   const uint64_t key =
       product.rows_key && pass.span_blocks == pass.blocks ? product.rows_key * kFormats + int(format) : 0;
   auto* inputs = reinterpret_cast<ByteStep*>(workspace.inputs);
@@ -32,10 +31,18 @@ void multiply_on_bytes(const Pass& pass, const Tuning& tuning, Workspace& worksp
       if (span == 0) memset(sums, 0, rows * kGroupRows * sizeof(float));
       for (int i = 0; i < blocks; ++i, here.next(), ahead.next()) {
         if (span + blocks == pass.blocks) prefetch_deltas(product, group, i, blocks);
-        ahead.prefetch_scales();
+        ahead.prefetch_scales(kBlocksToL2);
+        const auto multiply_block = rows == 1 && here.depth == kBlockDepth ? kernels.lone_row : kernels.rows;
         for (int row = 0; row < rows; row += sweep_rows)
-          multiply_block({here, ahead, inputs + i * kBlockSteps * rows + row, min(sweep_rows, rows - row), rows,
-                          sums + row * kGroupRows});
+          multiply_block({.first = {here.codes, here.scales, ahead.codes},
+                          .stride = here.stride,
+                          .scale_stride = here.scale_stride,
+                          .later_stride = ahead.stride,
+                          .inputs = inputs + i * kBlockSteps * rows + row,
+                          .steps = here.depth / kStepDepth,
+                          .rows = min(sweep_rows, rows - row),
+                          .step_stride = rows,
+                          .sums = sums + row * kGroupRows});
       }
       if (span + blocks == pass.blocks) finish_group(product, group, sums, 1);
     }

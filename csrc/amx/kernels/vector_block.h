@@ -10,14 +10,6 @@ namespace {
 // A single row needs this many sums, or each FMA waits for the one before.
 constexpr int kLoneRowStrips = 4;
 
-// Weights are fetched into L1, but into L2 on AMD's cores with AVX-512. At one row, that gains up to 45% on Zen 4, and
-// would lose up to 7% on Sapphire Rapids.
-#ifdef KT_BF16_DOT
-constexpr int kWeightLocality = 2;
-#else
-constexpr int kWeightLocality = 3;
-#endif
-
 // The weights of a later block, fetched at the pace at which this one is used.
 struct Upcoming {
   const uint8_t* codes;
@@ -26,8 +18,7 @@ struct Upcoming {
   template <int kWidth>
   KT_INLINE void fetch(size_t byte) const {
     KT_UNROLL
-    for (int panel = 0; panel < kWidth / kPanelStrips; ++panel)
-      __builtin_prefetch(codes + panel * stride + byte, 0, kWeightLocality);
+    for (int panel = 0; panel < kWidth / kPanelStrips; ++panel) prefetch(codes + panel * stride + byte, kWeightsToL2);
   }
 };
 

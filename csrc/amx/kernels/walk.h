@@ -9,6 +9,14 @@ namespace {
 
 constexpr int kBlockSteps = kBlockDepth / kStepDepth;
 
+// Weights are fetched into L1, but into L2 on AMD's cores with AVX-512. At one row, that gains up to 45% on Zen 4, and
+// would lose up to 7% on Sapphire Rapids.
+#ifdef KT_BF16_DOT
+constexpr bool kWeightsToL2 = true;
+#else
+constexpr bool kWeightsToL2 = false;
+#endif
+
 // A block of a lone row, for lone_row.h.
 struct alignas(64) PlaneBlock {
   static constexpr int kLines = kBlockDepth / 8;
@@ -66,9 +74,10 @@ class Walk {
     depth = pass_.block_depth(block_);
   }
 
-  KT_INLINE void prefetch_scales() const {
+  KT_INLINE void prefetch_scales(bool to_l2 = kWeightsToL2) const {
     for (int panel = 0; panel < kPanels; ++panel)
-      for (size_t byte = 0; byte < scale_bytes_; byte += kLineBytes) prefetch(scales + panel * scale_stride + byte);
+      for (size_t byte = 0; byte < scale_bytes_; byte += kLineBytes)
+        prefetch(scales + panel * scale_stride + byte, to_l2);
   }
 
   // Fetches the next blocks into L2, and moves past them.
