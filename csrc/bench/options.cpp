@@ -13,8 +13,8 @@ namespace {
 
 constexpr char kUsage[] = R"(usage: kt-microbench [kernels] [layer] [barrier] [mailbox] [limits] [options]
   --shape HIDDEN,WIDTH,EXPERTS,TOP_K   (2048,768,128,8)
-  --formats A,B    bf16, fp8, fp8_channel, int8, mxfp4, nvfp4, int4, uint4, or a GGUF type such as q4_k (all);
-                   q4_k+q6_k gives down its own, and iq2_s+iq3_s+q4_k gate, up and down
+  --formats A,B    bf16, fp8, fp8_channel, int8, mxfp4, nvfp4, int4, uint4, or a GGUF type such as q4_k; q4_k+q6_k
+                   gives down its own, and A+B+C each of gate, up and down (all that fit the shape)
   --isa A,B        (kernels: all that run here; the rest: the best)
   --tokens 1,8,512  --threads N  --seconds S  --working-set-gb G  --check 0
   --set NAME=A,B   also time the layer with each value of a threshold in tuning.h; may be repeated)";
@@ -114,8 +114,12 @@ Options::Options(int count, char** words) {
     }
   }
   if (suites.empty()) suites = all_suites;
-  if (formats.empty())
-    for (int format = 0; format < kFormats; ++format) formats.push_back(mix_named(option_name(Format(format))));
+  if (!formats.empty()) return;
+  for (int format = 0; format < kFormats; ++format) {
+    const int group = is_block_format(Format(format)) ? kFormatTable[format].storage.scale_depth : 1;
+    if (shape.hidden % group == 0 && shape.width % group == 0)
+      formats.push_back(mix_named(option_name(Format(format))));
+  }
 }
 
 }  // namespace kt

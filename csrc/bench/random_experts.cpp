@@ -55,8 +55,14 @@ RandomExperts::RandomBytes::RandomBytes(Format format, size_t weights) {
     const GgufType& type = gguf_type(format);
     std::vector<uint8_t> blocks(weights / type.weights * type.bytes);
     fill(blocks, 2, [&] { return random(); });
-    for (size_t block = 0; block < blocks.size(); block += type.bytes)
-      for (int half = 0; half < type.halves; ++half) blocks[block + type.first_half + 2 * half + 1] = 8;  // about 2^-13
+    // As FP16: d is 2^-13 or twice that, and an offset is d times the mean code, so that the weights' mean is zero.
+    const int offset =
+        ((storage.code_bits + 1) << 10) - (2048 >> storage.code_bits) + (type.weights == 32 ? 0x8000 : 0);
+    for (size_t block = 0; block < blocks.size(); block += type.bytes) {
+      const int twice = random() & 0x400;
+      const uint16_t halves[] = {uint16_t(0x800 + twice), uint16_t(offset + twice)};
+      memcpy(&blocks[block + type.first_half], halves, 2 * type.halves);
+    }
     from_gguf(type, blocks.data(), weights / type.weights, codes.data(), scales.data());
     return;
   }

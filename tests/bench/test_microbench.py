@@ -10,15 +10,14 @@ pytestmark = pytest.mark.skipif(not PROGRAM.exists(), reason="`make test` builds
 
 def test_every_suite_checks_its_results_and_prints_json():
     small = ["--shape", "160,96,6,2", "--tokens", "1,20", "--seconds", "0.002", "--working-set-gb", "0.002"]
-    small += ["--formats", "bf16,fp8,fp8_channel,int8,mxfp4,nvfp4,int4"]
     output = subprocess.run(
         [PROGRAM, *small, "--set", "job_rows=32"], capture_output=True, text=True, check=True
     ).stdout
     lines = [json.loads(line) for line in output.splitlines()]
     assert {line["suite"] for line in lines} == {"kernels", "layer", "barrier", "mailbox", "limits"}
     layers = [line for line in lines if line["suite"] == "layer"]
-    assert len(layers) == 7 * 2 * 2
-    assert all(0 < line["rel_error"] < 0.004 for line in layers)
+    assert len(layers) == 14 * 2 * 2  # the other formats' groups do not fit this shape
+    assert all(0 < line["rel_error"] < (0.02 if "q" in line["format"] else 0.004) for line in layers)
 
 
 @pytest.mark.parametrize(("options", "count"), [([], 26), (["--formats", "q4_k+q6_k,iq2_s+int8+uint4"], 2)])
