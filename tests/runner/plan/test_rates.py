@@ -39,6 +39,15 @@ def test_decoding_takes_the_time_of_the_experts_that_are_not_resident(forecast, 
     assert seconds["routed experts"] == pytest.approx(expected, rel=0.05)
 
 
+def test_layers_of_two_sizes_are_planned_by_their_own_bytes(forecast):
+    mixed = forecast(expert_format="bf16/int8/int8/int8", kt_num_gpu_experts=32, gpu_pull_share=0)
+    mean_bytes = (1 + 3 / 2) / 4 * EXPERT_BYTES
+    assert mixed.budget.resident_experts == 32 * LAYERS
+    assert mixed.budget.gpu(512)["resident experts"] == pytest.approx(32 * LAYERS * mean_bytes, rel=0.01)
+    expected = LAYERS * TOP_K * (1 - 32 / EXPERTS) * mean_bytes / DRAM
+    assert mixed.token_seconds(512)["routed experts"] == pytest.approx(expected, rel=0.05)
+
+
 def test_the_gpu_pulls_experts_only_where_pcie_is_fast_enough(forecast):
     slow, fast = (forecast(pcie, kt_num_gpu_experts=0) for pcie in (DRAM / 20, DRAM))
     assert slow.pull_share == 0 and 0.4 < fast.pull_share < 0.7
