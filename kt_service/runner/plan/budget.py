@@ -230,7 +230,7 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
         grouped = None
         if settings.gpu_kernels == "triton":
             grouped = grouped_experts(subject.kernels, outline.layout, config, slots, settings.max_lora_rank)
-        return costs_of(meta.model, config, grouped, HOST)
+        return costs_of(meta.model, meta.table_bytes, config, grouped, HOST)
 
     settings = fit_step(settings, config, costs_with(0), free)
     try:

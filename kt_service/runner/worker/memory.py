@@ -59,7 +59,9 @@ class Costs:
     mlp_bytes: int = 0  # and those of a dense MLP or a shared expert
     cache_tensors: int = 0
     vocab_size: int = 0
-    table_bytes: int = 0  # of an embedding table that stays in RAM
+    # Of an embedding table that stays in RAM. What it leaves free on the GPU goes to the context and the requests, and
+    # to no larger step or extra.
+    table_bytes: int = 0
 
     @property
     def slot_bytes(self) -> int:
@@ -113,7 +115,9 @@ def in_pieces(size: int, piece_bytes: int) -> int:
     return -(-size // piece_bytes) * piece_bytes
 
 
-def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | None, device: torch.device) -> Costs:
+def costs_of(
+    model: CausalLM, table_bytes: int, config: ModelConfig, grouped: GroupedExperts | None, device: torch.device
+) -> Costs:
     """The estimates are generous, since they cover temporary copies too."""
     page_bytes: Counter[CacheGroup] = Counter()
     for layer in model.layers:
@@ -124,7 +128,6 @@ def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | Non
     mlp = 16 * max(config.dense_width, config.shared_width)
     row_bytes = carried + max(mlp, *(layer.mixer.row_bytes for layer in model.layers))
     tensors = sum(len(layer.mixer.caches) for layer in model.layers)
-    table = 0 if config.tied_embedding else 2 * config.vocab_size * config.hidden_size
     costs = Costs(
         page_bytes,
         row_bytes,
@@ -132,7 +135,7 @@ def costs_of(model: CausalLM, config: ModelConfig, grouped: GroupedExperts | Non
         mlp_bytes=mlp,
         cache_tensors=tensors,
         vocab_size=config.vocab_size,
-        table_bytes=table,
+        table_bytes=table_bytes,
     )
     if grouped is None:
         return costs
@@ -147,18 +150,11 @@ def max_step_tokens(settings: Settings, config: ModelConfig) -> int:
     return min(settings.chunked_prefill_size, settings.max_running_requests * wanted_context(settings, config))
 
 
-def _table_room(settings: Settings, costs: Costs) -> int:
-    """What the embedding table leaves free goes to the context and the requests, and to no larger step or extra."""
-    return costs.table_bytes // settings.tp_size
-
-
 def fit_step(settings: Settings, config: ModelConfig, costs: Costs, free: int) -> Settings:
     """--chunked-prefill-size is an upper bound, and launch lines set it far above what a small GPU holds."""
     step_tokens = max_step_tokens(settings, config)
     min_tokens = max(MIN_STEP_TOKENS, settings.max_running_requests)
-    while step_tokens > min_tokens and costs.step_bytes(step_tokens) > STEP_SHARE * (
-        free - _table_room(settings, costs)
-    ):
+    while step_tokens > min_tokens and costs.step_bytes(step_tokens) > STEP_SHARE * (free - costs.table_bytes):
         step_tokens = max(min_tokens, step_tokens // 2)
         settings = replace(settings, chunked_prefill_size=step_tokens)
     return settings
@@ -177,7 +173,7 @@ def plan_with_adapters(
 
     `costs_with` takes the number of slots.
     """
-    slots, table = settings.max_loras_per_batch, _table_room(settings, costs_with(0))
+    slots, table = settings.max_loras_per_batch, costs_with(0).table_bytes
     flags = slots, settings.max_lora_rank
     is_asked = bool(settings.adapters) or flags != (Settings.max_loras_per_batch, Settings.max_lora_rank)
     if slot_bytes:

@@ -126,7 +126,7 @@ def _start_rank(
         )
         model = _load(settings, loader)
         free = least(lambda: free_bytes(device, settings))
-        settings = fit_step(settings, config, costs_of(model, config, None, device), free)
+        settings = fit_step(settings, config, costs_of(model, loader.table_bytes, config, None, device), free)
         # This waits for the sidecar, which was loading meanwhile. Only then is it known how much memory is left.
         link = _link(group, address, device, max_step_tokens(settings, config), resources)
 
@@ -141,7 +141,7 @@ def _start_rank(
             return grouped_experts(kernels, layout, config, slots, settings.max_lora_rank) if has_gpu_paths else None
 
         def costs_with(slots: int) -> Costs:
-            return costs_of(model, config, grouped_with(slots), device)
+            return costs_of(model, loader.table_bytes, config, grouped_with(slots), device)
 
         free = least(lambda: free_bytes(device, settings, memory.beyond_allowance()))
         static = least(lambda: static_bytes(device, settings, kept))

@@ -72,7 +72,7 @@ def test_a_meta_model_weighs_and_costs_what_the_loaded_one_does(tmp_path, family
             meta = meta_model(checkpoint, kernels, Settings(model="", gpu_kernels=name, max_lora_rank=8))
         assert meta.weight_bytes == pytest.approx(held_bytes(model), rel=0.03)  # V4 pads its head's mixes
         assert meta.lora_slot_bytes == loader.targets.store.slot_bytes(8)
-        ours, real = (costs_of(each, checkpoint.config, None, HOST) for each in (meta.model, model))
+        ours, real = (costs_of(each, 0, checkpoint.config, None, HOST) for each in (meta.model, model))
         assert (ours.page_bytes, ours.row_bytes) == (real.page_bytes, real.row_bytes)
 
 
