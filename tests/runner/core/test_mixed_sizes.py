@@ -105,7 +105,6 @@ def test_two_ranks_share_a_small_pool_with_an_adapter_and_streamed_prompts(gpu, 
 
 @pytest.mark.long
 @pytest.mark.timeout(200)
-@pytest.mark.parametrize("gpu", ["simulated"], indirect=True)
 def test_two_ranks_measure_the_switch_and_share_prompts_with_the_sidecar(gpu, model, divisions, monkeypatch):
     release, _, reference = model
     options = {"kt_num_gpu_experts": 3, "kt_gpu_prefill_token_threshold": None, "gpu_pull_share": 0.3}

@@ -101,7 +101,7 @@ def test_the_kernels_follow_the_reference_through_many_steps(triton_device, monk
         offered, outcomes = rng.permutation(experts) - experts // 2, []
         for tables in both:
             device, layer = tables.owners.device, step % layers
-            rest, moves = tables.admit(ints(ids, device), pulls_of(layer, step % 5, device, layers, experts))
+            rest, moves = tables.admit(ints(ids, device), pulls_of(layer, step % 7, device, layers, experts))
             kept = pairs(tables.admit_offered(layer, ints(offered, device))) if step % 4 == 0 else None
             outcomes.append((rest.tolist(), pairs(moves), kept, tables.owners.tolist(), tables.slot_of.tolist()))
         assert outcomes[0] == outcomes[1], step
