@@ -28,6 +28,7 @@ from kt_service.runner.kernels.torch_backend import (
     KVPages,
     Operation,
     PagedBatch,
+    ResidualNorm,
     TorchBackend,
     join_alike,
     stored_bytes,
@@ -38,6 +39,7 @@ from kt_service.sidecar.placement import choose_isa, place
 DEPTH_STEP = 32  # the inputs of the engine's matrices are a multiple of it
 
 Stack = list[_engine.DenseMatrix]  # a stacked matrix, cut where its encoding changes
+Pages = tuple[np.ndarray, np.ndarray]  # of keys and of values
 
 
 class CpuBackend(TorchBackend):
@@ -99,22 +101,35 @@ class CpuBackend(TorchBackend):
         return self._dense.linear(bits, matrix)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> Tensor:
-        added = None if delta is None else delta.contiguous().numpy()
-        return _bf16(self._dense.add_norm(residual.numpy(), added, scale, weight.numpy(), eps))
+        return _bf16(self._add_norm(residual, delta, scale, weight, eps))
+
+    def norm_linear(self, norm: ResidualNorm, matrix: Stack, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        bits = self._add_norm(*norm)
+        out = torch.from_numpy(self._dense.linear(bits, matrix))
+        return _bf16(bits), out if bias is None else out.add_(bias)
 
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
     ) -> Tensor:
-        norms = None if head_norms is None else head_norms.numpy()
-        pages = _pages(cache)
-        return torch.from_numpy(
-            self._dense.rope_and_cache(qkv.numpy(), cos_sin.numpy(), norms, eps, batch.cache_slots.numpy(), *pages)
-        )
+        return torch.from_numpy(self._rope_and_cache(qkv, cos_sin, head_norms, eps, batch, _pages(cache)))
 
     def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
-        pages = batch.spans.numpy(), batch.page_table.numpy(), *_pages(cache)
-        sinks = None if scoring.sinks is None else scoring.sinks.numpy()
-        return _bf16(self._dense.attention(q.numpy(), scoring.scale, *pages, scoring.window, scoring.cap, sinks))
+        return self._attention(q.numpy(), scoring, batch, _pages(cache))
+
+    def self_attention(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        head_norms: Tensor | None,
+        eps: float,
+        scoring: AttentionScoring,
+        batch: PagedBatch,
+        cache: KVPages,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        pages = _pages(cache)
+        out = self._attention(self._rope_and_cache(qkv, cos_sin, head_norms, eps, batch, pages), scoring, batch, pages)
+        return out if gate is None else self.sigmoid_gate(out, gate)
 
     def route(self, logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         if routing != Routing(routing.renormalize) or bias is not None:
@@ -122,14 +137,31 @@ class CpuBackend(TorchBackend):
         ids, weights = self._dense.route(logits.contiguous().numpy(), top_k, routing.renormalize)
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
+    # Fused operations stay in numpy between these, since a small model's token spends a tenth of its time converting.
+
+    def _add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> np.ndarray:
+        added = None if delta is None else delta.contiguous().numpy()
+        return self._dense.add_norm(residual.numpy(), added, scale, weight.numpy(), eps)
+
+    def _rope_and_cache(
+        self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, pages: Pages
+    ) -> np.ndarray:
+        norms = None if head_norms is None else head_norms.numpy()
+        return self._dense.rope_and_cache(qkv.numpy(), cos_sin.numpy(), norms, eps, batch.cache_slots.numpy(), *pages)
+
+    def _attention(self, q: np.ndarray, scoring: AttentionScoring, batch: PagedBatch, pages: Pages) -> Tensor:
+        places = batch.spans.numpy(), batch.page_table.numpy()
+        sinks = None if scoring.sinks is None else scoring.sinks.numpy()
+        return _bf16(self._dense.attention(q, scoring.scale, *places, *pages, scoring.window, scoring.cap, sinks))
+
 
 def _bits(values: Tensor) -> np.ndarray:
     return values.view(torch.int16).numpy()
 
 
-def _pages(cache: KVPages) -> list[np.ndarray]:
+def _pages(cache: KVPages) -> Pages:
     items = torch.uint8 if cache.keys.dtype == FP8_PAIRS else torch.int16
-    return [pages.view(items).numpy() for pages in (cache.keys, cache.values)]
+    return cache.keys.view(items).numpy(), cache.values.view(items).numpy()
 
 
 def _bf16(bits: np.ndarray) -> Tensor:

@@ -24,16 +24,21 @@ class Draw(NamedTuple):
 
 def draw_tokens(logits: Tensor, draws: list[Draw]) -> Tensor:
     """An int64 token for each row of FP32 [rows, vocabulary]. Even a row of NaNs gets one in the vocabulary."""
-    best, tokens = logits.max(-1)
+    tokens = _argmax(logits)
     for row, draw in enumerate(draws):
         if draw.temperature:
-            tokens[row] = _race(logits[row] - best[row], draw)
+            tokens[row] = _race(logits[row] - logits[row].amax(), draw)
     return tokens
 
 
 def logprobs_of(logits: Tensor, ids: Tensor) -> Tensor:
     """The log-probabilities of each row's int64 ids [rows, count]. They are NaN if the row holds NaN or +inf."""
     return logits.log_softmax(-1).gather(1, ids)
+
+
+def _argmax(values: Tensor) -> Tensor:
+    """On the CPU, numpy's is 15 times as fast."""
+    return torch.as_tensor(values.numpy().argmax(-1)) if values.is_cpu else values.argmax(-1)
 
 
 def _race(logits: Tensor, draw: Draw) -> Tensor:
@@ -45,7 +50,7 @@ def _race(logits: Tensor, draw: Draw) -> Tensor:
         weights.masked_fill_(weights < draw.min_p, 0)
     noise = torch.empty_like(weights).uniform_(generator=torch.Generator(weights.device).manual_seed(draw.seed))
     # Several times faster on the CPU than `exponential_`. The clamp keeps the noise finite and above 0.
-    return weights.div_(noise.clamp_(2**-25, 1 - 2**-24).neg_().log1p_().neg_()).argmax()
+    return _argmax(weights.div_(noise.clamp_(2**-25, 1 - 2**-24).neg_().log1p_().neg_()))
 
 
 def _floor(logits: Tensor, weights: Tensor, draw: Draw) -> Tensor:

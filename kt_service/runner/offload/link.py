@@ -213,11 +213,12 @@ class CpuLink(ExpertLink):
     def submit(
         self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, slots: Tensor | None = None, *, always: bool = False
     ) -> None:
-        self._rows, self._skipped = x.shape[0], not always and ids.numpy().max(initial=-1) < 0
+        chosen = ids.numpy()
+        self._rows, self._skipped = len(chosen), not always and all(expert < 0 for expert in chosen.flat)
         if self._skipped:
             return
         self._client.submit(
-            layer, x.view(torch.int16).numpy(), ids.numpy(), weights.numpy(), None if slots is None else slots.numpy()
+            layer, x.view(torch.int16).numpy(), chosen, weights.numpy(), None if slots is None else slots.numpy()
         )
 
     def wait(self, into: Tensor | None = None) -> Tensor:
