@@ -18,38 +18,52 @@ struct Affine {
   T scale, offset = 0;
 };
 
-constexpr auto kE4m3 = [] {
-  std::array<float, 256> values{};
-  for (int code = 0; code < 256; ++code) {
-    const int exponent = code >> 3 & 15, fraction = code & 7;
-    const float magnitude = exponent ? (8 + fraction) * (1 << exponent) / 1024.f : fraction / 512.f;
-    values[code] = (code & 0x7f) == 0x7f ? NAN : code & 0x80 ? -magnitude : magnitude;
-  }
-  return values;
-}();
 constexpr float kE2m1[16] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0.f, -.5, -1, -1.5, -2, -3, -4, -6};
+
+// For each byte, the values of its two nibbles.
+constexpr auto pairs_of(auto value) {
+  std::array<std::array<float, 2>, 256> pairs{};
+  for (int byte = 0; byte < 256; ++byte) pairs[byte] = {value(byte & 15), value(byte >> 4)};
+  return pairs;
+}
+constexpr auto kE2m1Pairs = pairs_of([](int code) { return kE2m1[code]; });
+constexpr auto kIntegerPairs = pairs_of([](int code) { return float(code); });
 
 float bf16_value(const uint8_t* bytes) { return std::bit_cast<float>(read_at<uint16_t>(bytes) << 16); }
 float f16_value(const uint8_t* bytes) { return half_value(read_at<uint16_t>(bytes)); }
 float e8m0_value(int byte) { return byte == 0xff ? NAN : byte ? std::bit_cast<float>(byte << 23) : 0x1p-127f; }
+// It chooses by masks, so that a loop of it becomes vector code.
+float e4m3_value(uint8_t code) {
+  const int32_t bits = code & 0x7f, is_small = -(bits < 8), is_nan = -(bits == 0x7f);
+  const int32_t small = std::bit_cast<int32_t>(bits / 512.f), normal = (bits << 20) + (120 << 23);
+  return std::bit_cast<float>((small & is_small) | (normal & ~is_small) | is_nan | (code & 0x80) << 24);
+}
 int byte_of(uint32_t word, int byte) { return word >> 8 * byte & 0xff; }
 
-// The values of a step's codes.
-void decode_step(Format format, int bits, const uint8_t* step, float* out) {
-  const auto each = [&](auto value) {
-    for (int k = 0; k < kStepDepth; ++k) out[k] = value(k);
+// The values of the codes of a block, or of what is left of one.
+void decode_codes(Format format, int bits, const uint8_t* codes, int count, float* __restrict out) {
+  const auto bytes = [&](auto value) {
+    for (int k = 0; k < count; ++k) out[k] = value(codes[k]);
   };
-  const auto nibble = [&](int k) { return step[k / 2] >> k % 2 * 4 & 15; };
-  if (format == Format::kBf16) return each([&](int k) { return bf16_value(step + 2 * k); });
-  if (format == Format::kFp8 || format == Format::kFp8Block) return each([&](int k) { return kE4m3[step[k]]; });
-  if (bits == 8) return each([&](int k) { return int8_t(step[k]); });
-  if (format == Format::kMxfp4 || format == Format::kNvfp4) return each([&](int k) { return kE2m1[nibble(k)]; });
-  if (!is_block_format(format)) return each(nibble);
+  const auto nibbles = [&](const auto& pairs) {
+    for (int k = 0; k < count / 2; ++k) memcpy(out + 2 * k, &pairs[codes[k]], sizeof pairs[0]);
+  };
+  if (format == Format::kFp8 || format == Format::kFp8Block)
+    return bytes([](uint8_t code) { return e4m3_value(code); });
+  if (bits == 8) return bytes([](int8_t code) { return code; });
+  if (format == Format::kMxfp4 || format == Format::kNvfp4) return nibbles(kE2m1Pairs);
+  if (format == Format::kInt4 || format == Format::kUint4) return nibbles(kIntegerPairs);
+  if (format == Format::kBf16) {
+    for (int k = 0; k < count; ++k) out[k] = bf16_value(codes + 2 * k);
+    return;
+  }
 
   constexpr decltype(&read_step<2>) kReaders[] = {read_step<2>, read_step<3>, read_step<4>, read_step<5>, read_step<6>};
-  const auto codes = std::bit_cast<std::array<uint8_t, kStepDepth>>(kReaders[bits - 2](step));
-  if (format == Format::kIq4Nl || format == Format::kIq4Xs) return each([&](int k) { return kIq4Values[codes[k]]; });
-  each([&](int k) { return codes[k]; });
+  Quads steps[kBlockDepth / kStepDepth];
+  for (int step = 0; step < count / kStepDepth; ++step) steps[step] = kReaders[bits - 2](codes + step * 4 * bits);
+  codes = reinterpret_cast<const uint8_t*>(steps);
+  if (format == Format::kIq4Nl || format == Format::kIq4Xs) return bytes([](uint8_t code) { return kIq4Values[code]; });
+  bytes([](uint8_t code) { return code; });
 }
 
 // What must come off each code first, so that the scale multiplies a small integer.
@@ -81,7 +95,7 @@ Affine<T> affine_of(const Encoding& encoding, const uint8_t* record, int run) {
     case Format::kMxfp4:
       return {e8m0_value(*record)};
     case Format::kNvfp4:
-      return {kE4m3[*record]};
+      return {e4m3_value(*record)};
     case Format::kInt4:
     case Format::kUint4:
       if (encoding.int4_scale == ScaleType::kF32) return {read_at<float>(record)};
@@ -114,31 +128,31 @@ Affine<T> affine_of(const Encoding& encoding, const uint8_t* record, int run) {
 }  // namespace
 
 template <class T>
-void decode_row(const Encoding& encoding, const Source& matrix, int row, T* out) {
+__attribute__((target("avx2"), flatten)) void decode_row(const Encoding& encoding, const Source& matrix, int row,
+                                                         T* out) {
   const Storage storage = storage_of(encoding);
   const size_t scale_row = storage.scale_lanes == 1 ? row / kPanelRows : row;
   const uint8_t* codes = matrix.codes + size_t(row) * matrix.depth / 8 * storage.code_bits;
   const uint8_t* records =
       matrix.scales + scale_row * ceil_div(matrix.depth, storage.scale_depth) * storage.scale_bytes;
-  if (is_grid_format(encoding.format)) {
-    for (int first = 0; first < matrix.depth; first += kBlockDepth, records += storage.scale_bytes) {
-      float values[kBlockDepth];
-      decode_grid(encoding.format, codes + first / 8 * storage.code_bits, records, values);
-      std::ranges::copy(values, out + first);
-    }
-    return;
-  }
   const float factor = matrix.factors ? matrix.factors[row] : 1;
-  const int group_shift = std::countr_zero(unsigned(storage.scale_depth));
-  for (int first = 0; first < matrix.depth; first += kStepDepth) {
-    float values[kStepDepth];
-    decode_step(encoding.format, storage.code_bits, codes + first / 8 * storage.code_bits, values);
-    for (int at = first; at < first + kStepDepth; at += kRunDepth) {
-      const uint8_t* record = records + (at >> group_shift) * storage.scale_bytes;
-      const auto [scale, offset] = affine_of<T>(encoding, record, (at & (storage.scale_depth - 1)) / kRunDepth);
-      const float zero = zero_point(encoding, record);
-      for (int k = 0; k < kRunDepth; ++k) out[at + k] = (values[at - first + k] - zero) * (scale * factor) - offset;
+  const int run_depth = is_block_format(encoding.format) ? kRunDepth : storage.scale_depth;
+  for (int first = 0; first < matrix.depth; first += kBlockDepth, codes += kBlockDepth / 8 * storage.code_bits) {
+    const int count = std::min(kBlockDepth, matrix.depth - first);
+    float values[kBlockDepth];
+    if (is_grid_format(encoding.format)) {
+      decode_grid(encoding.format, codes, records + first / kBlockDepth * storage.scale_bytes, values);
+      std::ranges::copy(values, out + first);
+      continue;
     }
+    decode_codes(encoding.format, storage.code_bits, codes, count, values);
+    for (int group = 0; group < count; group += storage.scale_depth, records += storage.scale_bytes)
+      for (int at = group; at < std::min(count, group + storage.scale_depth); at += run_depth) {
+        const auto [scale, offset] = affine_of<T>(encoding, records, (at - group) / kRunDepth);
+        const T zero = zero_point(encoding, records), whole = scale * factor;
+        for (int k = at, end = std::min(count, at + run_depth); k < end; ++k)
+          out[first + k] = (values[k] - zero) * whole - offset;
+      }
   }
 }
 

@@ -5,8 +5,9 @@
 
 namespace kt {
 
-// `T` is float or double. A NaN code or scale gives NaN.
+// `T` is float or double. A NaN code or scale gives NaN. It needs AVX2, as all of the engine does.
 template <class T>
-void decode_row(const Encoding& encoding, const Source& matrix, int row, T* out);
+__attribute__((target("avx2"), flatten)) void decode_row(const Encoding& encoding, const Source& matrix, int row,
+                                                         T* out);
 
 }  // namespace kt
