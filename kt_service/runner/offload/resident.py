@@ -19,7 +19,7 @@ from kt_service.runner.kernels.expert_cache import CLOSED, EMPTY, HITS, KEPT, Ca
 from kt_service.runner.offload.copier import Copier
 from kt_service.runner.offload.placement import Profile
 from kt_service.runner.offload.popularity import Swapper, Swaps, best
-from kt_service.runner.offload.size_classes import SizeClasses
+from kt_service.runner.offload.size_classes import SizeClasses, moves_between
 from kt_service.runner.offload.stream import Event, Stream, until, upload
 
 REVIEW_STEPS = 4
@@ -294,8 +294,9 @@ class ResidentExperts:
     def _copy(self, swaps: Swaps) -> Event:
         # Steps that are under way may still use these slots.
         self._copier.stream.wait_event(self._stream.record_event())
+        is_own = swaps.slots % self._group.size == self._group.rank
         for number, bank in enumerate(self._banks):
-            if (own := self._is_own(swaps.slots, number)).any():
+            if (own := is_own & (swaps.slots // self.tables.max_slots == number)).any():
                 self._copier.copy(bank, swaps.incoming[own], self._in_bank(swaps.slots[own]))
         return self._copier.stream.record_event()
 
@@ -342,16 +343,15 @@ class ResidentExperts:
     def _move(self, before: list[range], lost: np.ndarray) -> None:
         """Brings the experts that are kept into their class's new run, and closes the lost slots."""
         owners, rates, _ = self._read()
-        worth = np.where(owners >= 0, scores_of(rates).ravel()[owners], -1)
-        moves = self._group.agree(_moves(before, self._runs, worth, self._group.size) if self._group.leads else None)
-        # As in memmove: a run may enter bytes only once its neighbour has left them.
-        is_falling = [after.stop < run.stop for run, after in zip(before, self._runs, strict=True)]
-        for number in sorted(range(len(before)), key=lambda at: (0, at) if is_falling[at] else (1, -at)):
-            if len(own := self._in_bank(moves[self._is_own(moves[:, 0], number)])):
-                bank = self._banks[number]
-                self._copy_between(bank, bank, upload(np.append(len(own), own), torch.int32, self._stream.device))
+        worth, group = np.where(owners >= 0, scores_of(rates).ravel()[owners], -1), self._group
+        moves = group.agree(moves_between(before, self._runs, worth, group.size) if group.leads else None)
+        for pairs in moves:
+            if len(own := pairs[pairs[:, 0] % group.size == group.rank]):
+                bank, places = self._banks[own[0, 0] // self.tables.max_slots], np.append(len(own), self._in_bank(own))
+                self._copy_between(bank, bank, upload(places, torch.int32, self._stream.device))
+        sources, targets = np.concatenate(moves).T
         self._assign(lost, CLOSED)
-        self._assign(moves[:, 1], owners[moves[:, 0]])
+        self._assign(targets, owners[sources])
 
     def _copy_between(self, source: Tensor, bank: Tensor, moves: Tensor) -> None:
         self.tables.copy(source, (Span(0, source.stride(0), source.shape[1]),), bank, moves)
@@ -362,9 +362,6 @@ class ResidentExperts:
             first = number * self.tables.max_slots + run.start * ranks
             runs.append(range(first, first + min(len(run) * ranks, len(layers) * self.tables.experts)))
         return runs
-
-    def _is_own(self, slots: np.ndarray, size_class: int) -> np.ndarray:
-        return (slots // self.tables.max_slots == size_class) & (slots % self._group.size == self._group.rank)
 
     def _in_bank(self, slots: np.ndarray) -> np.ndarray:
         return slots % self.tables.max_slots // self._group.size
@@ -384,16 +381,3 @@ class ResidentExperts:
         reading = self.reading()
         self._stream.synchronize()
         return reading
-
-
-def _moves(before: list[range], after: list[range], worth: np.ndarray, ranks: int) -> np.ndarray:
-    """Pairs of a lost slot and a free one. In each class, each rank keeps the best experts of its own slots."""
-    pairs = []
-    for old, new in zip(before, after, strict=True):
-        for rank in range(ranks):
-            own, room = (np.arange(run.start + rank, run.stop, ranks) for run in (old, new))
-            kept = own[np.argsort(-worth[own], kind="stable")[: len(room)]]
-            sources = kept[((kept < new.start) | (kept >= new.stop)) & (worth[kept] >= 0)]
-            targets = room[~np.isin(room, kept[worth[kept] >= 0])]
-            pairs.append(np.stack([sources, targets[: len(sources)]], 1))
-    return np.concatenate(pairs)

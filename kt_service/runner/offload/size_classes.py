@@ -82,6 +82,26 @@ class SizeClasses:
         return max(run.stop * size for run, size in zip(self.runs(division), self.sizes, strict=True))
 
 
+def moves_between(before: list[range], after: list[range], worth: np.ndarray, ranks: int) -> list[np.ndarray]:
+    """For each class, pairs of a slot that it loses and one that it has, with which each rank keeps its best experts.
+
+    Slots are numbered through the ranks in turn, and an empty one's worth is negative. As in memmove, the classes come
+    in an order in which none enters bytes that another has yet to leave.
+    """
+
+    def pairs(old: range, new: range, rank: int) -> np.ndarray:
+        own, room = (np.arange(run.start + rank, run.stop, ranks) for run in (old, new))
+        kept = own[np.argsort(-worth[own], kind="stable")[: len(room)]]
+        kept = kept[worth[kept] >= 0]
+        sources = kept[(kept < new.start) | (kept >= new.stop)]
+        return np.stack([sources, room[~np.isin(room, kept)][: len(sources)]], 1)
+
+    changes = list(zip(before, after, strict=True))
+    falling = [(old, new) for old, new in changes if new.stop < old.stop]
+    rising = [(old, new) for old, new in changes if new.stop >= old.stop]
+    return [np.concatenate([pairs(*change, rank) for rank in range(ranks)]) for change in falling + rising[::-1]]
+
+
 def most(limit: int, size: float, bytes_of: Callable[[int], int]) -> int:
     """The largest count up to the limit that fits in the size; 0 if none does."""
     return bisect_right(range(1, limit + 1), size, key=bytes_of)
