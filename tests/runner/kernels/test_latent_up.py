@@ -16,10 +16,10 @@ from tests.support.reference import assert_close
 
 HEADS = 3
 CASES = {  # rank, nope and value; then the encoding of the whole, or those of the halves
-    "whole": (256, 96, 48, ["q4_k"]),
+    "whole": (256, 96, 32, ["q4_k"]),
     "whole fp8": (160, 32, 48, ["fp8_block"]),
     "ragged": (160, 40, 24, ["q8_0"]),
-    "halves": (256, 160, 80, ["q5_0", "q6_k"]),
+    "halves": (256, 160, 96, ["q5_0", "q6_k"]),
     "one half in bf16": (96, 32, 24, ["int8", "bf16"]),
 }
 
@@ -60,7 +60,7 @@ def test_on_the_host(case):
         check(kernels, case, 5, torch.float32)
 
 
-@pytest.mark.parametrize("tokens", [2, 70])
+@pytest.mark.parametrize("tokens", [1, 2, 70])
 @pytest.mark.parametrize("case", CASES)
 def test_on_triton(triton_device, case, tokens):
     check(TritonBackend(triton_device), case, tokens, torch.bfloat16)

@@ -28,11 +28,10 @@ def assert_is_product(ours, x, values, bound):
 
 
 @every_encoding
-def test_each_encoding_in_each_product(triton_device, monkeypatch, encoding):
-    monkeypatch.setattr(backend, "TILE_PRODUCT_ROWS", 33)
+def test_each_encoding_in_each_product(triton_device, encoding):
     kernels, (parts, values) = TritonBackend(triton_device), random_stack(512, [(encoding, 21)])
     matrix = kernels.load_matrix(parts)
-    for tokens in (1, 3, 33, 34):
+    for tokens in (1, 3, 70):
         x = random_inputs(tokens, 512)
         assert_is_product(kernels.linear(x.to(triton_device), matrix), x, values, EXACT if tokens == 1 else ROUNDED)
 
@@ -40,7 +39,6 @@ def test_each_encoding_in_each_product(triton_device, monkeypatch, encoding):
 @pytest.mark.parametrize("tokens", [1, 3, 37, 70])
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_stack_of_several_encodings(triton_device, monkeypatch, stack, tokens):
-    monkeypatch.setattr(backend, "TILE_PRODUCT_ROWS", 64)
     monkeypatch.setattr(backend, "SLAB_WEIGHTS", 128 * STACKS[stack][0])
     kernels, (parts, values) = TritonBackend(triton_device), random_stack(*STACKS[stack])
     x, bias = random_inputs(tokens, values.shape[1]), torch.randn(len(values))
@@ -123,7 +121,7 @@ def test_a_stack_takes_one_launch_and_spills_nothing(target):
     with compiled_for(target) as compiled:
         x, _ = kernels.norm_linear(ResidualNorm(row, row, 1, row[0], 1e-6), matrix)
         kernels.gated_linear(x, matrix, "swiglu", 0)
-        for tokens in (2, 16):
+        for tokens in (2, 8):
             kernels.linear(x.expand(tokens, -1), matrix)
     assert [kernel.name for kernel in compiled] == ["_norm_vector_product", "_gated_vector_product", "_tile_product"]
     for kernel in compiled:

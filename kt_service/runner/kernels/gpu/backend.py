@@ -154,7 +154,7 @@ def _product(x: Tensor, matrix: Piece, out: Tensor) -> None:
 
 
 def _packed_product(x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
-    if len(x) <= TILE_PRODUCT_ROWS:
+    if len(x) <= packed_tiles.MAX_TOKENS:
         packed_tiles.tile_product(x, matrix, out)
         return
     for piece in matrix.pieces:

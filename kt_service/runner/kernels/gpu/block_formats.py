@@ -41,7 +41,7 @@ def tiny_values(words, record, step, grids, NAME: tl.constexpr):
     for k in tl.static_range(STEP):
         scale, offset = scales[k // SPAN] * (2.0**149 * TINY), offsets[k // SPAN] * -TINY
         values += (tl.fma(_tiny_byte(quads, k, NAME), scale, offset),)
-    return _stack(values, 0, 1).reshape(words[0].shape + [STEP])  # noqa: RUF005
+    return stack(values, 0, 1).reshape(words[0].shape + [STEP])  # noqa: RUF005
 
 
 @triton.jit
@@ -143,12 +143,12 @@ def _tiny_byte(quads, K: tl.constexpr, NAME: tl.constexpr):
 
 
 @triton.jit
-def _stack(values, FIRST: tl.constexpr, STRIDE: tl.constexpr):
+def stack(values, FIRST: tl.constexpr, STRIDE: tl.constexpr):
     """Joins every STRIDE-th tensor from the FIRST on, along new axes of two."""
     if len(values) == STRIDE:
         stacked = values[FIRST]
     else:
-        stacked = tl.join(_stack(values, FIRST, 2 * STRIDE), _stack(values, FIRST + STRIDE, 2 * STRIDE))
+        stacked = tl.join(stack(values, FIRST, 2 * STRIDE), stack(values, FIRST + STRIDE, 2 * STRIDE))
     return stacked
 
 

@@ -359,7 +359,7 @@ class GroupedLinear:
         if len(x) == 1:
             return vectors_for(matrix).vector_product(x, matrix, None, x.new_empty(1, matrix.shape[0]))
         if isinstance(matrix, PackedMatrix):
-            if len(x) <= TILE_PRODUCT_ROWS:
+            if len(x) <= packed_tiles.MAX_TOKENS:
                 return packed_tiles.tile_product(x, matrix, x.new_empty(len(x), matrix.shape[0]))
             matrix = expand_piece(matrix, matrix.pieces[0], range(matrix.shape[0]))
         elif isinstance(matrix, Fp8Matrix):

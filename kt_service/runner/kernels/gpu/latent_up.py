@@ -1,6 +1,5 @@
 """MLA's products with `up` on Triton. One copy, in its own encoding, serves both directions."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.cuts import take_rows
 from kt_service.checkpoint.formats import PANEL_ROWS, Matrix
+from kt_service.runner.kernels.gpu import packed_tiles, packed_vectors
 from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, DeviceMatrix, e4m3_to_bf16, load_scales, operands
 from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, load_weights
 from kt_service.runner.kernels.gpu.panels import LANES
@@ -30,9 +30,12 @@ class LatentUp:
     def __init__(self, kernels: TorchBackend, up: Matrix | Halves, heads: int, nope: int) -> None:
         self._nope, self._has_transposed_keys = nope, isinstance(up, Halves)
         if isinstance(up, Halves):
-            (self._keys,), (self._values,) = (_load(kernels, half, heads, len(half.codes) // heads) for half in up)
-        else:
-            self._keys, self._values = _load(kernels, up, heads, nope, len(up.codes) // heads - nope)
+            self._keys, self._values = (_load(kernels, half, heads, slice(None)) for half in up)
+        elif PackedMatrix.suits([up]):
+            self._keys, self._values = (_load(kernels, up, heads, rows) for rows in (slice(nope), slice(nope, None)))
+        else:  # FP8's blocks of scales may span both
+            whole = _load(kernels, up, heads, slice(None))
+            self._keys, self._values = whole, whole._replace(first=nope)
 
     @staticmethod
     def bytes_for(kernels: TorchBackend, up: Matrix | Halves, heads: int, nope: int) -> int:
@@ -42,23 +45,29 @@ class LatentUp:
         _multiply_heads(q_nope, self._keys, not self._has_transposed_keys, out)
 
     def values(self, latents: Tensor, out: Tensor) -> None:
-        _multiply_heads(latents, self._values, False, out)
+        """Both are contiguous. For a few tokens, that makes it a product in groups, which is over twice as fast."""
+        matrix, x = self._values.matrix, latents.flatten(1)
+        if not isinstance(matrix, PackedMatrix) or len(x) > packed_tiles.MAX_TOKENS or out.shape[2] % (2 * PANEL_ROWS):
+            _multiply_heads(latents, self._values, False, out)
+        elif len(x) == 1:
+            packed_vectors.vector_product(x, matrix, None, out.view(1, -1))
+        else:
+            packed_tiles.tile_product(x, matrix, out.view(len(x), -1))
 
     def expand(self, latents: Tensor, out: Tensor) -> None:
         latents = latents[:, None].expand(-1, out.shape[1], -1)
         _multiply_heads(latents, self._keys, self._has_transposed_keys, out[..., : self._nope])
-        self.values(latents, out[..., self._nope :])
+        _multiply_heads(latents, self._values, False, out[..., self._nope :])
 
 
-def _load(kernels: TorchBackend, matrix: Matrix, heads: int, *heights: int) -> list[HeadRows]:
-    """Each head has runs of rows of those heights. In a packed matrix, each run is padded to whole panels."""
-    firsts = np.cumsum((0, *heights))
-    if PackedMatrix.suits([matrix]) and (firsts % PANEL_ROWS).any():
-        runs = [np.resize(range(*run), -(-(run[1] - run[0]) // PANEL_ROWS) * PANEL_ROWS) for run in pairwise(firsts)]
-        matrix = take_rows(matrix, (np.arange(heads)[:, None] * firsts[-1] + np.concatenate(runs)).ravel())
-        firsts = np.cumsum((0, *map(len, runs)))
+def _load(kernels: TorchBackend, matrix: Matrix, heads: int, own: slice) -> HeadRows:
+    """Loads those rows of each head. In a packed matrix, they are padded to whole panels."""
+    rows = np.arange(len(matrix.codes)).reshape(heads, -1)[:, own]
+    if PackedMatrix.suits([matrix]):
+        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % PANEL_ROWS)))
+        matrix = take_rows(matrix, rows.ravel())
     (loaded,) = kernels.load_matrix([matrix])
-    return [HeadRows(loaded, int(first), int(firsts[-1])) for first in firsts[:-1]]
+    return HeadRows(loaded, 0, rows.shape[1])
 
 
 def _multiply_heads(x: Tensor, rows: HeadRows, transposed: bool, out: Tensor) -> None:

@@ -11,8 +11,17 @@ from torch import Tensor
 
 from kt_service import _engine
 from kt_service.checkpoint.formats import PANEL_ROWS, Matrix
-from kt_service.runner.kernels.gpu.panels import LANES, Format, format_of, grids_for, load_floats, load_values
-from kt_service.runner.kernels.gpu.rows import FULL_GRID
+from kt_service.runner.kernels.gpu.bits import as_float
+from kt_service.runner.kernels.gpu.block_formats import STEP
+from kt_service.runner.kernels.gpu.panels import (
+    LANES,
+    Format,
+    format_of,
+    grids_for,
+    load_floats,
+    load_units,
+    load_values,
+)
 from kt_service.runner.kernels.pinning import in_host_memory
 from kt_service.runner.kernels.torch_backend import join_alike
 
@@ -41,7 +50,6 @@ class PackedMatrix:
     words: Tensor  # int32
     grids: Tensor | None
     pieces: tuple[Piece, ...]
-    arrivals: Tensor  # int32 zeros, with which the programs that share a tile count each other
     folds: int = 1  # how many of the packed rows make up one of the matrix's
 
     @staticmethod
@@ -52,7 +60,7 @@ class PackedMatrix:
     @classmethod
     def stack(cls, parts: Sequence[Matrix], device: torch.device) -> "PackedMatrix":
         words, pieces = _pack(parts)
-        return cls(words.to(device), _grids(pieces, device), pieces, _arrivals(device))
+        return cls(words.to(device), _grids(pieces, device), pieces)
 
     @classmethod
     def table(cls, matrix: Matrix, device: torch.device) -> "PackedMatrix":
@@ -66,7 +74,7 @@ class PackedMatrix:
         folds = depth // block if keeps_groups else 1
         words, pieces = _pack([_folded(matrix, folds)])
         words = in_host_memory(words, device) if device.type == "cuda" else words
-        return cls(words, _grids(pieces, device), pieces, _arrivals(device), folds)
+        return cls(words, _grids(pieces, device), pieces, folds)
 
     @property
     def shape(self) -> torch.Size:
@@ -90,10 +98,6 @@ def _pack(parts: Sequence[Matrix]) -> tuple[Tensor, tuple[Piece, ...]]:
 
 def _grids(pieces: Sequence[Piece], device: torch.device) -> Tensor | None:
     return next((grids for piece in pieces if (grids := grids_for(piece.format, device)) is not None), None)
-
-
-def _arrivals(device: torch.device) -> Tensor:
-    return torch.zeros(2 * FULL_GRID, dtype=torch.int32, device=device)
 
 
 def _folded(matrix: Matrix, folds: int) -> Matrix:
@@ -142,6 +146,26 @@ def find_panels(words, panels, PIECE: tl.constexpr):
         words + PIECE.scales + panels * PIECE.scales_stride,
         words + PIECE.factors + panels * PIECE.format.factor_lanes,
     )
+
+
+@triton.jit
+def load_step(words, panels, steps, live, PIECE: tl.constexpr, lanes=None):
+    """Starts to read the units that make up each thread's step, which is 32 columns."""
+    FORMAT: tl.constexpr = PIECE.format
+    UNITS: tl.constexpr = STEP // FORMAT.unit_depth
+    codes, scales, _ = find_panels(words, panels, PIECE)
+    loaded = ()
+    for unit in tl.static_range(UNITS):
+        loaded += (load_units(codes, scales, steps * UNITS + unit, live, FORMAT, lanes),)
+    return loaded
+
+
+@triton.jit
+def with_factors(sums, words, rows, PIECE: tl.constexpr):
+    if PIECE.format.factor_lanes:
+        factors = find_panels(words, rows // LANES, PIECE)[2]
+        sums *= as_float(tl.load(factors + rows % PIECE.format.factor_lanes))
+    return sums
 
 
 @triton.jit

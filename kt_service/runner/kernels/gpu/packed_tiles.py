@@ -1,129 +1,138 @@
-"""The products of several tokens with a packed matrix, on tensor cores."""
+"""The products of a few tokens with a packed matrix, on tensor cores.
+
+Each warp has a dot of its own, over its own 128 columns. A thread unpacks a step of a few rows, as it does for one
+token. A dot does not care about the order of its rows or of its columns, so both are declared to be in the order in
+which a tensor core takes them from the threads, and nothing passes through shared memory.
+"""
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kt_service.checkpoint.formats import PANEL_ROWS
-from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, find_panels, first_program, piece_of
-from kt_service.runner.kernels.gpu.panels import LANES, add_tile, finish_tile, load_floats, load_values
-from kt_service.runner.kernels.gpu.rows import FULL_GRID
+from kt_service.runner.kernels.gpu.block_formats import STEP, TINY, stack, tiny_values
+from kt_service.runner.kernels.gpu.packed_matrices import (
+    PackedMatrix,
+    first_program,
+    load_step,
+    piece_of,
+    with_factors,
+)
+from kt_service.runner.kernels.gpu.panels import LANES
+from kt_service.runner.kernels.gpu.word_formats import decode_pairs, decode_scales, decode_zeros
 
-MAX_SPLITS = 8
+MAX_TOKENS = 64  # more are multiplied by the expanded matrix
+WARP_DEPTH = 128
+# A warp is 8 teams of 4 threads. A team has the same rows or the same token, and its threads take columns in turn.
+TEAMS, TEAM, TURN = tl.constexpr(8), tl.constexpr(4), tl.constexpr(4)
 
 
 class Tile(NamedTuple):
-    """What a program takes in one pass. The sizes are powers of two."""
-
-    tokens: int
-    panels: int
-    depth: int  # 32 to 128
-    slices: int  # of the depth. A small tile cannot be shared among warps, so each takes a slice of its own
+    tokens: int  # 8 to 32
+    panels: int  # 1 or 2
     warps: int
-    stages: int
-    splits: int = 1  # programs that share the depth
+    registers: int = 128
 
 
 def choose_tile(tokens: int, rows: int, depth: int) -> Tile:
-    """A few tokens and a small matrix make too few tiles to occupy the GPU, so several programs share each."""
-    if tokens > 32:
-        return Tile(64, 4, 128, 1, 4, 3)
-    splits = max(1, min(MAX_SPLITS, FULL_GRID // triton.cdiv(rows, 64), depth // 512))
-    return Tile(16, 4, 128, 1, 4, 3, 1 << splits.bit_length() - 1)
+    warps = min(triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH)), 16 if rows <= 2048 else 4)
+    return Tile(8 if tokens <= 8 else 32, 1 if tokens <= 8 or rows <= 2048 else 2, warps)
 
 
 def tile_product(x: Tensor, matrix: PackedMatrix, out: Tensor) -> Tensor:
-    """A row may be several inputs end to end. Each then meets its own share of the matrix's rows, a multiple of 64."""
+    """A row may be several inputs end to end. Each then meets its own share of the matrix's rows, a multiple of 32."""
     tile, groups = choose_tile(len(x), *matrix.shape), x.shape[1] // matrix.shape[1]
     programs = sum(triton.cdiv(piece.rows, tile.panels * PANEL_ROWS) for piece in matrix.pieces)
-    tiles = triton.cdiv(len(x), tile.tokens), programs
-    shape = tiles[0] * programs, tile.splits, tile.panels * PANEL_ROWS, tile.tokens
-    shares = x.new_empty(shape, dtype=torch.float32) if tile.splits > 1 else None
-    assert tile.splits == 1 or shape[0] <= len(matrix.arrivals)
-    _tile_product[tiles[0] * tile.splits, programs](
-        x.contiguous(), matrix.words, matrix.grids, shares, matrix.arrivals, out, out.stride(0), len(x),
-        matrix.pieces, groups, tile, num_warps=tile.warps,
+    _tile_product[triton.cdiv(len(x), tile.tokens), programs](
+        x.contiguous(), matrix.words, matrix.grids, out, out.stride(0), len(x), matrix.pieces, groups, tile,
+        num_warps=tile.warps, num_stages=1, maxnreg=tile.registers,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _tile_product(
-    x, words, grids, shares, arrivals, out, out_stride, count,
-    PIECES: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+    x, words, grids, out, out_stride, count, PIECES: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr
+):
     OUTPUTS: tl.constexpr = TILE.panels * LANES
-    tokens = (tl.program_id(0) // TILE.splits * TILE.tokens + tl.arange(0, TILE.tokens)).to(tl.int64)
+    first_token = tl.program_id(0) * TILE.tokens
+    tokens, places = first_token + tl.arange(0, TILE.tokens)[None, :], tl.arange(0, OUTPUTS)[:, None]
     for number in tl.static_range(len(PIECES)):
         first = (tl.program_id(1) - first_program(PIECES, number, OUTPUTS)) * OUTPUTS
         if (first >= 0) & (first < PIECES[number].rows):
             group = first * GROUPS // PIECES[number].rows if GROUPS > 1 else 0
-            rows = x + (tokens * GROUPS + group) * PIECES[number].depth
-            if TILE.slices == 1:
-                sums = _sums(rows, tokens < count, words, grids, first // LANES, piece_of(PIECES, number), TILE)
-            else:
-                sums = _sliced_sums(rows, tokens < count, words, grids, first // LANES, piece_of(PIECES, number), TILE)
-            columns = (first + tl.arange(0, OUTPUTS))[:, None]
-            live = (tokens[None, :] < count) & (columns < PIECES[number].rows)
-            if TILE.splits > 1:
-                sums, live = _join_splits(sums, live, shares, arrivals, TILE)
-            tl.store(out + tokens[None, :] * out_stride + PIECES[number].first_row + columns, sums, live)
+            inputs = x + (first_token * GROUPS + group) * PIECES[number].depth
+            sums = _sums(inputs, count - first_token, words, grids, first, piece_of(PIECES, number), GROUPS, TILE)
+            rows = first + places % TEAMS * (OUTPUTS // TEAMS) + places // TEAMS
+            sums = with_factors(sums, words, rows, piece_of(PIECES, number))
+            live = (tokens < count) & (rows < PIECES[number].rows)
+            tl.store(out + tokens * out_stride + PIECES[number].first_row + rows, sums, live)
 
 
 @triton.jit
-def _sums(rows, live, words, grids, first_panel, PIECE: tl.constexpr, TILE: tl.constexpr):
-    """This split's FP32 [outputs, tokens]. A packed piece has whole groups of four panels."""
-    STEPS: tl.constexpr = triton.cdiv(PIECE.depth, TILE.depth)
+def _sums(x, count, words, grids, first_row, PIECE: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr):
+    """FP32 [outputs, tokens], without factors. The teams' first rows come first, then their second ones, and so on."""
+    WARPS: tl.constexpr = TILE.warps
+    TOKENS: tl.constexpr = TILE.tokens
+    ROWS: tl.constexpr = TILE.panels * LANES // TEAMS  # of a team
+    threads = tl.arange(0, 32 * WARPS)
+    teams = threads // TEAM % TEAMS
+    panels, lanes = (first_row + teams * ROWS) // LANES, (teams * ROWS % LANES)[:, None] + tl.arange(0, ROWS)[None, :]
+    sums = tl.zeros((WARPS, TEAMS * ROWS, TOKENS), tl.float32)
+    for first in range(0, PIECE.depth // STEP, WARPS * TEAM):
+        steps = first + threads // 32 * TEAM + threads % TEAM
+        live = steps < PIECE.depth // STEP
+        loaded = load_step(words, panels, steps, live, PIECE, lanes)
+        inputs = _load_inputs(x + steps * STEP, GROUPS * PIECE.depth, teams, count, live, TOKENS)
+        weights = _weights(loaded, grids, steps, PIECE).reshape(WARPS, TEAMS, TEAM, ROWS, STEP // TURN, TURN)
+        sums = tl.dot(weights.permute(0, 3, 1, 4, 2, 5).reshape(WARPS, TEAMS * ROWS, TEAM * STEP), inputs, sums)
+    return tl.sum(sums, 0) * (1 / TINY if PIECE.format.is_block else 1.0)
+
+
+@triton.jit
+def _load_inputs(firsts, STRIDE: tl.constexpr, teams, count, live, TOKENS: tl.constexpr):
+    """A thread loads its step of every eighth token. Gives BF16 [warps, columns, tokens]."""
+    WARPS: tl.constexpr = teams.shape[0] // 32
+    runs = ()
+    for first_token in tl.static_range(0, TOKENS, TEAMS):
+        tokens = first_token + teams
+        for at in tl.static_range(0, STEP, 8):
+            places = (firsts + tokens * STRIDE + at)[:, None] + tl.arange(0, 8)[None, :]
+            runs += (tl.load(places, (live & (tokens < count))[:, None], 0.0),)
+    inputs = stack(runs, 0, 1).reshape(32 * WARPS, 8, TOKENS // TEAMS, STEP // 8).permute(0, 2, 3, 1)
+    inputs = inputs.reshape(WARPS, TEAMS, TEAM, TOKENS // TEAMS, STEP // TURN, TURN)
+    return inputs.permute(0, 4, 2, 5, 3, 1).reshape(WARPS, TEAM * STEP, TOKENS)
+
+
+@triton.jit
+def _weights(loaded, grids, steps, PIECE: tl.constexpr):
+    """Rounds each thread's step to BF16 [threads, rows, STEP]. A block format's weights are times TINY."""
     FORMAT: tl.constexpr = PIECE.format
-    codes, scales, factors = find_panels(words, first_panel + tl.arange(0, TILE.panels), PIECE)
-    split = tl.program_id(0) % TILE.splits
-    sums = tl.zeros((codes.shape[0] * LANES, rows.shape[0]), tl.float32)
-    for step in tl.range(split * STEPS // TILE.splits, (split + 1) * STEPS // TILE.splits, num_stages=TILE.stages):
-        left = PIECE.depth - step * TILE.depth if PIECE.depth % TILE.depth else TILE.depth
-        sums = add_tile(sums, rows + step * TILE.depth, live, codes, scales, grids, step, left, FORMAT, TILE.depth)
-    return finish_tile(sums, factors, FORMAT)
+    if FORMAT.is_block:
+        words, record = loaded[0]
+        own_steps = (steps % (FORMAT.scale_depth // STEP))[:, None]
+        weights = tiny_values(words, record, own_steps, grids, tl.constexpr(FORMAT.name))
+    else:
+        BITS: tl.constexpr = FORMAT.code_bits
+        pairs, scales, zeros = (), (), ()
+        for unit in tl.static_range(len(loaded)):
+            words, record = loaded[unit]
+            for at in tl.static_range(0, 32, 2 * BITS):
+                pair = words[0] >> at
+                pairs += (pair if BITS == 16 else pair & (1 << BITS) - 1 | pair >> BITS << 16,)
+                if FORMAT.scale_bytes:
+                    scale = decode_scales(record[0], tl.constexpr(FORMAT.scale_type)).to(tl.float32)
+                    scales += (scale.broadcast_to(pair.shape), scale.broadcast_to(pair.shape))
+                if len(record) > 1:
+                    zeros += (decode_zeros(record[1]), decode_zeros(record[1]))
+        weights = decode_pairs(_along(pairs), _along(zeros) if len(zeros) else None, tl.constexpr(FORMAT.name))
+        if FORMAT.scale_bytes:
+            weights = weights.to(tl.float32) * _along(scales)
+    return weights.to(tl.bfloat16)
 
 
 @triton.jit
-def _join_splits(sums, live, shares, arrivals, TILE: tl.constexpr):
-    """The last of a tile's programs to get here adds all their sums, in a fixed order. The others have nothing live."""
-    SIZE: tl.constexpr = sums.shape[0] * sums.shape[1]
-    program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    places = tl.arange(0, sums.shape[0])[:, None] + tl.arange(0, sums.shape[1])[None, :] * sums.shape[0]
-    tl.store(shares + program * SIZE + places, sums, live)
-    tl.debug_barrier()
-    is_last = tl.atomic_add(arrivals + program // TILE.splits, 1, sem="acq_rel") == TILE.splits - 1
-    tl.store(arrivals + program // TILE.splits, 0, is_last)
-    shares, live = shares + program // TILE.splits * TILE.splits * SIZE, live & is_last
-    total = tl.zeros(sums.shape, tl.float32)
-    for split in tl.static_range(tl.constexpr(TILE.splits)):
-        total += tl.load(shares + split * SIZE + places, live, 0.0, cache_modifier=".cg")
-    return total, live
-
-
-@triton.jit
-def _sliced_sums(rows, live, words, grids, first_panel, PIECE: tl.constexpr, TILE: tl.constexpr):
-    """Each slice is a run of whole blocks, and is read as if it were further panels."""
-    SPAN: tl.constexpr = PIECE.depth // TILE.slices
-    FORMAT: tl.constexpr = PIECE.format
-    SLICES: tl.constexpr = TILE.slices
-    OUTPUTS: tl.constexpr = TILE.panels * LANES
-    own = tl.arange(0, TILE.slices * TILE.panels)
-    codes, scales, _ = find_panels(words, first_panel + own % TILE.panels, PIECE)
-    codes += own // TILE.panels * (PIECE.codes_stride // TILE.slices)
-    scales += own // TILE.panels * (PIECE.scales_stride // TILE.slices)
-    inputs = (
-        rows[None, :, None] + tl.arange(0, TILE.slices)[:, None, None] * SPAN + tl.arange(0, TILE.depth)[None, None, :]
-    )
-    sums = tl.zeros((SLICES, OUTPUTS, rows.shape[0]), tl.float32)
-    for step in tl.range(SPAN // TILE.depth, num_stages=TILE.stages):
-        weights = load_values(codes, scales, grids, step, TILE.depth, FORMAT, TILE.depth).to(tl.bfloat16)
-        x = tl.load(inputs + step * TILE.depth, live[None, :, None], 0.0).permute(0, 2, 1)
-        sums = tl.dot(weights.reshape(SLICES, OUTPUTS, weights.shape[1]), x, sums)
-    total = tl.sum(sums, 0)
-    if FORMAT.factor_lanes:
-        total *= load_floats(find_panels(words, first_panel + tl.arange(0, TILE.panels), PIECE)[2], FORMAT.factor_lanes)
-    return total
+def _along(values):
+    return stack(values, 0, 1).reshape(values[0].shape[0], values[0].shape[1], len(values))

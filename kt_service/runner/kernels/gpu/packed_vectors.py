@@ -3,48 +3,43 @@
 A program takes a panel. A thread takes a step, which is 32 columns, of four of its rows.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kt_service.checkpoint.formats import PANEL_ROWS
-from kt_service.runner.kernels.gpu.bits import as_float
 from kt_service.runner.kernels.gpu.block_formats import STEP
-from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, find_panels, first_program, piece_of
-from kt_service.runner.kernels.gpu.panels import LANES, LINE_THREADS, columns_of, dot_loaded, load_inputs, load_units
+from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, first_program, load_step, piece_of, with_factors
+from kt_service.runner.kernels.gpu.panels import LANES, LINE_THREADS, columns_of, dot_loaded, load_inputs
 from kt_service.runner.kernels.gpu.rows import gated
 from kt_service.runner.kernels.torch_backend import ResidualNorm
 
 WARP_DEPTH = 256  # the columns that a warp takes at once
-MAX_NORM_DEPTH = 4096
+REGISTERS = 80
 
 
-class Sweep(NamedTuple):
-    warps: int
-    unroll: int  # passes whose loads may be in flight together
-    registers: int
+def choose_warps(rows: int, depth: int) -> int:
+    """A small matrix is all latency, so its programs read their panels at once. A large one's leave no warp idle.
 
-
-def choose_sweep(rows: int, depth: int) -> Sweep:
-    warps = min(triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH)), 16 if rows <= 2048 else 8)
-    return Sweep(warps, 2, 128)
+    This was measured on an H200, over the projections of Qwen3 and DeepSeek-V3.
+    """
+    runs = triton.cdiv(depth, WARP_DEPTH)
+    return min(triton.next_power_of_2(runs), 16) if rows <= 4096 else min(8, max(runs & -runs, 2))
 
 
 def suits_norm(matrix: PackedMatrix) -> bool:
-    """Each program computes the norm for itself, and holds all of it at once."""
+    """Each program computes the norm for itself. With longer rows or more of them, that costs more than a launch."""
     rows, depth = matrix.shape
-    return depth <= MAX_NORM_DEPTH and rows <= 16384
+    return depth <= 2048 and rows <= 8192
 
 
 def vector_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out: Tensor) -> Tensor:
     """x may be several inputs end to end. Each then meets its own share of the matrix's rows, in whole panels."""
-    sweep, groups = choose_sweep(*matrix.shape), x.shape[1] // matrix.shape[1]
+    warps, groups = choose_warps(*matrix.shape), x.shape[1] // matrix.shape[1]
     _vector_product[(_panels(matrix),)](
-        x.contiguous(), matrix.words, matrix.grids, bias, out, matrix.pieces, groups, sweep,
-        num_warps=sweep.warps, maxnreg=sweep.registers,
+        x.contiguous(), matrix.words, matrix.grids, bias, out, matrix.pieces, groups, warps,
+        num_warps=warps, maxnreg=REGISTERS,
     )  # fmt: skip
     return out
 
@@ -52,11 +47,11 @@ def vector_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out: Te
 def gated_vector_product(x: Tensor, matrix: PackedMatrix, activation: str, limit: float) -> Tensor:
     """The matrix is gate and then up, each of whole panels. Gives their activation in BF16."""
     width, depth = matrix.shape[0] // 2, matrix.shape[1]
-    out, sweep = x.new_empty(1, width), choose_sweep(width, depth)
+    out, warps = x.new_empty(1, width), choose_warps(width, depth)
     gate, up = matrix.pieces[0], matrix.pieces[-1]
     _gated_vector_product[(width // PANEL_ROWS,)](
-        x.contiguous(), matrix.words, matrix.grids, out, gate, up, activation, float(limit), sweep,
-        num_warps=sweep.warps, maxnreg=128,
+        x.contiguous(), matrix.words, matrix.grids, out, gate, up, activation, float(limit), warps,
+        num_warps=warps, maxnreg=128,
     )  # fmt: skip
     return out
 
@@ -67,20 +62,16 @@ def norm_vector_product(
     """Does the add and the norm too, and returns the norm's BF16 row. `arrivals` is an int32 zero, and is left so."""
     depth = matrix.shape[1]
     x = torch.empty(1, depth, dtype=torch.bfloat16, device=out.device)
-    delta, warps = None if norm.delta is None else norm.delta.contiguous(), _warps_for(depth)
+    delta, warps = (
+        None if norm.delta is None else norm.delta.contiguous(),
+        triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH)),
+    )
     assert norm.residual.stride(1) == 1
     _norm_vector_product[(_panels(matrix),)](
         norm.residual, delta, float(norm.scale), norm.weight, float(norm.eps), arrivals, x,
-        matrix.words, matrix.grids, bias, out, matrix.pieces, warps, num_warps=warps, maxnreg=NORM_REGISTERS,
+        matrix.words, matrix.grids, bias, out, matrix.pieces, warps, num_warps=warps, maxnreg=REGISTERS,
     )  # fmt: skip
     return x
-
-
-NORM_REGISTERS = 80
-
-
-def _warps_for(depth: int) -> int:
-    return triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH))
 
 
 def _panels(matrix: PackedMatrix) -> int:
@@ -88,35 +79,36 @@ def _panels(matrix: PackedMatrix) -> int:
 
 
 @triton.jit
-def _vector_product(x, words, grids, bias, out, PIECES: tl.constexpr, GROUPS: tl.constexpr, SWEEP: tl.constexpr):
+def _vector_product(x, words, grids, bias, out, PIECES: tl.constexpr, GROUPS: tl.constexpr, WARPS: tl.constexpr):
     for number in tl.static_range(len(PIECES)):
         panel = tl.program_id(0) - first_program(PIECES, number, LANES)
         if (panel >= 0) & (panel * LANES < PIECES[number].rows):
             row = x + panel * LANES * GROUPS // PIECES[number].rows * PIECES[number].depth if GROUPS > 1 else x
-            sums = _sweep(row, words, grids, panel, piece_of(PIECES, number), SWEEP)
+            sums = _sweep(row, words, grids, panel, piece_of(PIECES, number), WARPS)
             _store(out, bias, sums, words, panel, piece_of(PIECES, number))
 
 
 @triton.jit
 def _gated_vector_product(
     x, words, grids, out,
-    GATE: tl.constexpr, UP: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SWEEP: tl.constexpr,
+    GATE: tl.constexpr, UP: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, WARPS: tl.constexpr,
 ):  # fmt: skip
     """Gate and up may be one piece."""
     panel = tl.program_id(0)
     up_panel = panel + tl.num_programs(0) - UP.first_row // LANES
-    own = tl.arange(0, 32 * SWEEP.warps) // LINE_THREADS
+    own = tl.arange(0, 32 * WARPS) // LINE_THREADS
     gate = tl.zeros((own.shape[0], LANES // LINE_THREADS), tl.float32)
     up = tl.zeros(gate.shape, tl.float32)
     for first in range(0, GATE.depth // STEP, own.shape[0] // LINE_THREADS):
         steps, live = first + own, first + own < GATE.depth // STEP
-        gates, ups = _load_step(words, panel, steps, live, GATE), _load_step(words, up_panel, steps, live, UP)
+        gates, ups = load_step(words, panel, steps, live, GATE), load_step(words, up_panel, steps, live, UP)
         inputs = load_inputs(x, steps, live, STEP)
         gate += _dot_step(inputs, gates, grids, steps, GATE)
         up += _dot_step(inputs, ups, grids, steps, UP)
     gate, up = tl.sum(tl.join(gate, up).reshape(own.shape[0] // LINE_THREADS, LANES, 2), 0).split()
-    gate, up = _with_factors(gate, words, panel, GATE), _with_factors(up, words, up_panel, UP)
-    tl.store(out + panel * LANES + tl.arange(0, LANES), gated(gate, up, ACTIVATION, LIMIT))
+    rows = panel * LANES + tl.arange(0, LANES)
+    gate, up = with_factors(gate, words, rows, GATE), with_factors(up, words, rows + (up_panel - panel) * LANES, UP)
+    tl.store(out + rows, gated(gate, up, ACTIVATION, LIMIT))
 
 
 @triton.jit
@@ -135,7 +127,7 @@ def _norm_vector_product(
                 added = tl.load(delta + places, places < DEPTH, 0.0)
             gains = tl.load(norm_weight + places, places < DEPTH, 0.0)
             # The weights are on their way while the norm is computed.
-            loaded = _load_step(words, panel, steps, steps < DEPTH // STEP, piece_of(PIECES, number))
+            loaded = load_step(words, panel, steps, steps < DEPTH // STEP, piece_of(PIECES, number))
             tl.debug_barrier()  # or ptxas would put those loads off
             if delta is not None:
                 row += scale * added
@@ -151,27 +143,15 @@ def _norm_vector_product(
 
 
 @triton.jit
-def _sweep(x, words, grids, panel, PIECE: tl.constexpr, SWEEP: tl.constexpr):
+def _sweep(x, words, grids, panel, PIECE: tl.constexpr, WARPS: tl.constexpr):
     """Each thread's share of the panel's product: FP32 [threads, 4]."""
-    own = tl.arange(0, 32 * SWEEP.warps) // LINE_THREADS
+    own = tl.arange(0, 32 * WARPS) // LINE_THREADS
     sums = tl.zeros((own.shape[0], LANES // LINE_THREADS), tl.float32)
-    for first in tl.range(0, PIECE.depth // STEP, own.shape[0] // LINE_THREADS, loop_unroll_factor=SWEEP.unroll):
+    for first in range(0, PIECE.depth // STEP, own.shape[0] // LINE_THREADS):
         steps, live = first + own, first + own < PIECE.depth // STEP
-        loaded = _load_step(words, panel, steps, live, PIECE)
+        loaded = load_step(words, panel, steps, live, PIECE)
         sums += _dot_step(load_inputs(x, steps, live, STEP), loaded, grids, steps, PIECE)
     return sums
-
-
-@triton.jit
-def _load_step(words, panel, steps, live, PIECE: tl.constexpr):
-    """Starts to read the units that make up each thread's step."""
-    FORMAT: tl.constexpr = PIECE.format
-    UNITS: tl.constexpr = STEP // FORMAT.unit_depth
-    codes, scales, _ = find_panels(words, panel, PIECE)
-    loaded = ()
-    for unit in tl.static_range(UNITS):
-        loaded += (load_units(codes, scales, steps * UNITS + unit, live, FORMAT),)
-    return loaded
 
 
 @triton.jit
@@ -195,17 +175,9 @@ def _spread(row):
 
 
 @triton.jit
-def _with_factors(sums, words, panel, PIECE: tl.constexpr):
-    if PIECE.format.factor_lanes:
-        factors = find_panels(words, panel, PIECE)[2]
-        sums *= as_float(tl.load(factors + tl.arange(0, LANES) % PIECE.format.factor_lanes))
-    return sums
-
-
-@triton.jit
 def _store(out, bias, sums, words, panel, PIECE: tl.constexpr):
-    sums = _with_factors(tl.sum(sums.reshape(sums.shape[0] // LINE_THREADS, LANES), 0), words, panel, PIECE)
     rows = panel * LANES + tl.arange(0, LANES)
+    sums = with_factors(tl.sum(sums.reshape(sums.shape[0] // LINE_THREADS, LANES), 0), words, rows, PIECE)
     if bias is not None:
         sums += tl.load(bias + PIECE.first_row + rows, rows < PIECE.rows, 0.0)
     tl.store(out + PIECE.first_row + rows, sums, rows < PIECE.rows)

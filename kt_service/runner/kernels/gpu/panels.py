@@ -98,20 +98,20 @@ def dot_units(inputs, codes, scales, grids, units, live, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def load_units(codes, scales, units, live, FORMAT: tl.constexpr):
+def load_units(codes, scales, units, live, FORMAT: tl.constexpr, lanes=None):
     """The first half of `dot_units`: gives each thread's words, and the parts of its scale record."""
     LINES: tl.constexpr = FORMAT.unit_depth * FORMAT.code_bits // 32
     GROUP_UNITS: tl.constexpr = FORMAT.scale_depth // FORMAT.unit_depth
     SIZE: tl.constexpr = FORMAT.scale_bytes
     words, record = (), ()
     for line in tl.static_range(LINES):
-        words += (load_lanes(codes + (units * LINES + line) * LANES, live, LANES),)
+        words += (load_lanes(codes + (units * LINES + line) * LANES, live, LANES, lanes),)
     for part in tl.static_range(_part_count(SIZE)):
         first = scales + (units // GROUP_UNITS * SIZE + _part_start(SIZE, part)) * (FORMAT.scale_lanes // 4)
         if FORMAT.scale_lanes == 1:
             first = scales + units // GROUP_UNITS
-        items = load_lanes(first.to(tl.pointer_type(unsigned(8 * _part_bytes(SIZE, part)))), live, FORMAT.scale_lanes)
-        record += (items.to(tl.uint32),)
+        first = first.to(tl.pointer_type(unsigned(8 * _part_bytes(SIZE, part))))
+        record += (load_lanes(first, live, FORMAT.scale_lanes, lanes).to(tl.uint32),)
     return words, record
 
 
@@ -130,11 +130,16 @@ def dot_loaded(inputs, loaded, grids, units, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def load_lanes(first, live, PANEL_LANES: tl.constexpr):
-    """Loads the items of each thread's rows, from where a panel has one for each row, or one for all."""
+def load_lanes(first, live, PANEL_LANES: tl.constexpr, lanes=None):
+    """Loads the items of each thread's rows, from where a panel has one for each row, or one for all.
+
+    `lanes`, [threads, rows], may choose other rows than a vector's.
+    """
     threads = tl.arange(0, live.shape[0])
     if PANEL_LANES == 1:
         items = tl.load(first + tl.zeros_like(threads), live, 0)[:, None]
+    elif lanes is not None:
+        items = tl.load(first[:, None] + lanes, live[:, None], 0, eviction_policy="evict_first")
     else:
         lanes = (first + threads % LINE_THREADS * THREAD_LANES)[:, None] + tl.arange(0, THREAD_LANES)[None, :]
         items = tl.load(lanes, live[:, None], 0, eviction_policy="evict_first")  # it is read only once
