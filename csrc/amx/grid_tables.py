@@ -1,5 +1,6 @@
 """Writes the header that holds GGUF's five grids, as the `gguf` package defines them. CMake runs this."""
 
+import math
 import sys
 from pathlib import Path
 
@@ -13,7 +14,8 @@ def definition(name: str) -> str:
     entries, width = source.grid_shape
     numbers = np.searchsorted(source.grid_map, source.grid.reshape(entries, width))
     points = (numbers << 4 * np.arange(width)).sum(1)
-    levels, nibbles = ", ".join(map(str, source.grid_map)), ", ".join(map(hex, points))
+    unit = math.gcd(*source.grid_map)  # with smaller levels, AVX2 adds more products in 16 bits
+    levels, nibbles = ", ".join(str(level // unit) for level in source.grid_map), ", ".join(map(hex, points))
     return f"constexpr Grid<{entries}, {width}> k{name.title().replace('_', '')}Grid{{{{{levels}}}, {{{nibbles}}}}};\n"
 
 

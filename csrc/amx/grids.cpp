@@ -130,7 +130,7 @@ void decode_grid(Format format, const uint8_t* codes, const uint8_t* record, flo
   if (format == Format::kIq2Xxs) decode_group(kIq2XxsGrid, true, codes, 0, d(0) / 8, on_top, out);
   if (format == Format::kIq2Xs) decode_group(kIq2XsGrid, true, codes, high(), d(4) / 8, of_iq2_xs, out);
   if (format == Format::kIq2S) decode_group(kIq2SGrid, false, codes, high(), d(8) / 8, of_iq2_s, out);
-  if (format == Format::kIq3Xxs) decode_group(kIq3XxsGrid, true, codes, 0, d(0) / 4, on_top, out);
+  if (format == Format::kIq3Xxs) decode_group(kIq3XxsGrid, true, codes, 0, d(0) / 2, on_top, out);
   if (format == Format::kIq3S) decode_group(kIq3SGrid, false, codes, high(), d(4), of_iq3_s, out);
 }
 

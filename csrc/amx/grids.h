@@ -10,7 +10,7 @@
 //   iq2_xs             high, whose byte j also has the scale of step j's second half as its top nibble; d
 //   iq2_s              high; 8 scales; d
 //   iq3_s              high; d; 4 scales
-// A scale is a nibble s, and a weight is d (2s + 1) times its signed magnitude, divided by the format's divisor.
+// A scale is a nibble s, and a weight is d (2s + 1) times its signed level: over 8 in IQ2, and over 2 in iq3_xxs.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ namespace kt {
 template <int kEntryCount, int kWeights>
 struct Grid {
   static constexpr int kEntries = kEntryCount, kWidth = kWeights;
-  uint8_t levels[8];          // the magnitudes, rising
+  uint8_t levels[8];          // the magnitudes, rising, and with no common factor
   uint32_t points[kEntries];  // a nibble for each weight, which names its level
 };
 

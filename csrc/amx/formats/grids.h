@@ -35,15 +35,19 @@ struct GridCodes {
   KT_INLINE U32 last_word(int step) const { return strip.line(step * kCodeBits + kIndexWords); }
 };
 
-// The scale of the nibble at this bit.
 template <int kDivisor>
 class GridScale {
  public:
-  explicit GridScale(F32 d) : unit_(d * (1.f / kDivisor)), twice_(unit_ + unit_) {}
-  KT_INLINE F32 operator()(U32 words, int bit) const { return fma(to_float(I32(words >> bit & 15)), twice_, unit_); }
+  explicit GridScale(F32 d) : unit_(d * (32.f / kDivisor)) {}
+
+  // Of the nibble s at this bit. As the top of a fraction, above a set bit, it gives 1 + (2s + 1) / 32.
+  KT_INLINE F32 operator()(U32 words, int bit) const {
+    const U32 moved = bit < 19 ? words << (19 - bit) : words >> (bit - 19);
+    return fma(F32((moved & 15 << 19) | 0x3f840000), unit_, -unit_);
+  }
 
  private:
-  F32 unit_, twice_;
+  F32 unit_;
 };
 
 template <const auto& kGrid, int kDivisor>
@@ -56,7 +60,7 @@ struct XxsFormat : GridCodes<kGrid, true> {
 };
 
 using Iq2XxsFormat = XxsFormat<kIq2XxsGrid, 8>;
-using Iq3XxsFormat = XxsFormat<kIq3XxsGrid, 4>;
+using Iq3XxsFormat = XxsFormat<kIq3XxsGrid, 2>;
 
 struct Iq2XsFormat : GridCodes<kIq2XsGrid, true> {
   static constexpr int kScaleDepth = 16;
