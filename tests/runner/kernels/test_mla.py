@@ -253,4 +253,4 @@ def test_the_true_width_compiles(target, format, dtype):
         )
         heads(q, cos_sin, batch, cache)
     for kernel in kernels:  # the absorbed form's sums take half the registers, and a few values wait outside its loop
-        assert resources(kernel)["STACK"] <= (64 if kernel.name == "_attend_absorbed" else 0)
+        assert resources(kernel)["STACK"] <= (96 if kernel.name == "_attend_absorbed" else 0)

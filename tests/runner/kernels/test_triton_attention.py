@@ -158,6 +158,13 @@ def test_a_decode(kernels, monkeypatch, heads, kv_heads, dim, rope_dims, window,
     assert ((ours - theirs).abs() <= 2**-8 * sizes + 2**-7 * theirs.abs()).all()
 
 
+@pytest.mark.parametrize("dim", [48, 200])
+def test_hoppers_tiles_of_fp8(kernels, monkeypatch, dim):
+    if kernels.device.type == "cpu":
+        monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: prefill_attention.LARGE_SHARED_BYTES)
+    check_attention(kernels, 3, AttentionScoring(0.2), *scattered_step((140,), (149,), 1, dim, dtype=FP8_PAIRS))
+
+
 @pytest.mark.parametrize("splits", [2, 8, 9, 64, 65, MAX_JOINED])
 def test_splits_are_joined_by_their_totals(kernels, splits):
     means, logs = torch.randn(2, splits, 140), 3 * torch.randn(2, splits)
@@ -182,6 +189,8 @@ def test_early_keys_that_score_far_above_a_prompts_own(kernels, monkeypatch, lea
 @pytest.mark.parametrize("shared_bytes", [None, 0], ids=["own tiles", "small tiles"])
 @every_cache
 def test_a_long_prompt_at_the_published_sizes(monkeypatch, dim, shared_bytes, dtype):
+    if shared_bytes is not None and dtype == FP8_PAIRS and torch.cuda.get_device_capability()[0] == 9:
+        pytest.skip("Hopper cannot compile FP8's small tiles safely")
     if shared_bytes is not None:
         monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: shared_bytes)
     torch.manual_seed(0)
@@ -229,7 +238,7 @@ def test_a_cache_of_more_than_2_to_the_31_items(kernels):
 def test_they_compile_once_to_wide_loads_and_tensor_cores(
     monkeypatch, target, heads, kv_heads, dim, rope_dims, scoring, dtype
 ):
-    if (target, dim) == (90, 256):  # the one tiling that depends on the GPU
+    if target == 90 and (dim == 256 or dtype == FP8_PAIRS):  # the tilings that depend on the GPU
         monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: prefill_attention.LARGE_SHARED_BYTES)
         monkeypatch.setattr("tests.runner.kernels.triton_harness.SHARED_BYTES", 227 * 1024)
     backend, cache = TritonBackend(torch.device("cpu")), poisoned_pages(1, kv_heads, dim, dtype)

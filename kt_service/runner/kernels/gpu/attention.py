@@ -48,7 +48,8 @@ def decode_attention(
     sequences, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
     tiling = choose_tiling(block_of(head_dim))
     max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
-    splits = min(MAX_JOINED, math.ceil(max_keys / tiling.keys), max(1, FULL_GRID // (sequences * kv_heads)))
+    programs = FULL_GRID if words == head_dim else FULL_GRID * 3 // 2  # three of FP8's fit a multiprocessor
+    splits = min(MAX_JOINED, math.ceil(max_keys / tiling.keys), max(1, programs // (sequences * kv_heads)))
 
     out = torch.empty(sequences, heads * head_dim, dtype=torch.bfloat16, device=qkv.device)
     parts = torch.empty(sequences * heads if splits > 1 else 0, splits, head_dim, dtype=qkv.dtype, device=qkv.device)

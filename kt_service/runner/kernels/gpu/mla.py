@@ -114,7 +114,7 @@ class MLAHeads:
         self._up.absorb(q[..., : shape.nope], latents)
         if pairs:
             pairs.absorb(q[..., : shape.nope], latents)
-        stages = 3 if self._program_heads == 16 else 2  # as many as fit in shared memory beside the queries
+        stages = 3 if cache.is_fp8 or self._program_heads == 16 else 2  # as many as fit in shared memory
         _attend_absorbed[head_groups, splits, tokens](
             latents, q, q.stride(0), cos_sin, cache.entries, cache.norm if cache.is_fp8 else None,
             page_table, page_table.stride(0), positions, shares, log_totals,

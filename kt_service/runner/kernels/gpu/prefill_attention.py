@@ -35,17 +35,21 @@ class Tiling(NamedTuple):
     queries: int
     keys: int
     warps: int
-    parts: int = 1  # of the values' dims. Before Hopper, a warp keeps whole rows only of a product that is not wide
+    parts: int = 1  # of the values' words. Before Hopper, a warp keeps whole rows only of a product that is not wide
 
 
-def choose_tiling(block_dims: int, shared_bytes: int) -> Tiling:
+def choose_tiling(block_dims: int, shared_bytes: int, is_fp8: bool) -> Tiling:
     """The fastest on an H200, whose older instructions stood in for a consumer's card.
 
     Shared memory holds the queries, and up to three blocks of the cache.
     """
+    if is_fp8 and shared_bytes >= LARGE_SHARED_BYTES:
+        # Hopper's dots read the expanded keys and values from one buffer in turn. Unless the rows of both are equally
+        # long, ptxas 12.8 may give the dots wrong addresses.
+        return Tiling(128, block_of(block_dims // 2), 4) if block_dims <= 128 else Tiling(128, 64, 8, parts=2)
     if block_dims <= 128:
         return Tiling(128, 64 if block_dims <= 64 else 32, 4)
-    return Tiling(128, 32, 8) if shared_bytes >= LARGE_SHARED_BYTES else Tiling(128, 16, 8, parts=2)
+    return Tiling(128, 32, 8) if shared_bytes >= LARGE_SHARED_BYTES else Tiling(128, 16, 8, parts=1 if is_fp8 else 2)
 
 
 @cache
@@ -57,7 +61,7 @@ def shared_bytes_of(device: torch.device) -> int:
 def prefill_attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
     tokens, heads, head_dim = q.shape
     sequences, (_, kv_heads, words, _) = len(batch.device_spans), cache.keys.shape
-    group, tiling = heads // kv_heads, choose_tiling(block_of(head_dim), shared_bytes_of(q.device))
+    group, tiling = heads // kv_heads, choose_tiling(block_of(head_dim), shared_bytes_of(q.device), words < head_dim)
     tiles = (tokens * group - 1) // tiling.queries + sequences
     max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
     splits = min(MAX_SPLITS, math.ceil(max_keys / tiling.keys), max(1, FULL_GRID // (tiles * kv_heads)))
@@ -88,7 +92,7 @@ def prefill_attention(q: Tensor, scoring: AttentionScoring, batch: PagedBatch, c
         BLOCK_QUERIES=tiling.queries,
         BLOCK_KEYS=tiling.keys,
         BLOCK_WORDS=block_of(words),
-        PARTS=max(tiling.parts, head_dim // words),
+        PARTS=tiling.parts,
         num_warps=tiling.warps,
         num_stages=3,
     )
@@ -132,14 +136,14 @@ def _attend_prompts(
     if first_query >= tokens * GROUP:
         return
 
-    IS_FP8: tl.constexpr = WORDS < HEAD_DIM
+    HALVES: tl.constexpr = HEAD_DIM // WORDS  # that `unpacked` makes of a tile
     queries, words = first_query + tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_WORDS)
     live = queries < tokens * GROUP
     inside = live[:, None] & (words < WORDS)[None, :]
     heads, positions = kv_head * GROUP + queries % GROUP, length - tokens + queries // GROUP
     indices = (first_token + queries // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
     q += indices[:, None] * HEAD_DIM + words[None, :]
-    tile_q = (tl.load(q, inside, 0.0), tl.load(q + WORDS, inside, 0.0)) if IS_FP8 else (tl.load(q, inside, 0.0),)
+    tile_q = (tl.load(q, inside, 0.0), tl.load(q + WORDS, inside, 0.0)) if HALVES == 2 else (tl.load(q, inside, 0.0),)
 
     # The tile reads the keys from `oldest` to `end`; any other place may hold NaN.
     first_position = length - tokens + first_query // GROUP
@@ -150,9 +154,7 @@ def _attend_prompts(
     first_block = oldest // BLOCK_KEYS + split * share
     stop = tl.minimum(first_block + share, end_block)
 
-    # The values' dims come in parts, which begin STEP apart. In FP8, the words' two bytes are the parts.
-    WIDTH: tl.constexpr = BLOCK_WORDS if IS_FP8 else BLOCK_WORDS // PARTS
-    STEP: tl.constexpr = WORDS if IS_FP8 else WIDTH
+    WIDTH: tl.constexpr = BLOCK_WORDS // PARTS
     table = page_table + sequence.to(tl.int64) * table_stride
     within, columns = tl.arange(0, BLOCK_KEYS) % PAGE, tl.arange(0, WIDTH)[None, :]
     key_places = keys + (kv_head * WORDS + words[:, None]) * PAGE + within[None, :]
@@ -161,10 +163,10 @@ def _attend_prompts(
     # From the edge on, blocks are careful. That includes one that every query sees, so that each has a best score.
     edge = first_block if WINDOW else tl.maximum(tl.minimum((first_position + 1) // BLOCK_KEYS, stop) - 1, first_block)
 
-    best, total, mixed = _no_keys(BLOCK_QUERIES, WIDTH, PARTS)  # like every logarithm here, best is to base 2
+    best, total, mixed = _no_keys(BLOCK_QUERIES, WIDTH, PARTS * HALVES)  # like every logarithm, best is to base 2
     is_done = tl.full((), False, tl.int1)
     while not is_done:
-        best, total, mixed = _no_keys(BLOCK_QUERIES, WIDTH, PARTS)
+        best, total, mixed = _no_keys(BLOCK_QUERIES, WIDTH, PARTS * HALVES)
         if sinks is not None:
             best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads) * LOG2_E, best), best)
             total += (split == 0).to(tl.float32)
@@ -187,21 +189,23 @@ def _attend_prompts(
                     total *= decay
                 weights, new_mixed = tl.exp2(scores * factor - best[:, None]), ()
                 total += tl.sum(weights, 1)
-                for load in tl.static_range(BLOCK_WORDS // WIDTH):
-                    wanted = columns < WORDS - load * WIDTH
+                for part in tl.static_range(PARTS):
+                    wanted = columns < WORDS - part * WIDTH
                     if not QUICK:
                         wanted &= ((oldest <= places) & (places < end))[:, None]
-                    block_values = unpacked(tl.load(value_places + starts[:, None] + load * WIDTH, wanted, 0))
-                    for byte in tl.static_range(len(block_values)):
-                        sums = mixed[load + byte] if QUICK else mixed[load + byte] * decay[:, None]
-                        sums = tl.dot(weights.to(tl.bfloat16), block_values[byte], sums)
+                    block_values = unpacked(tl.load(value_places + starts[:, None] + part * WIDTH, wanted, 0))
+                    for half in tl.static_range(HALVES):
+                        sums = mixed[part * HALVES + half]
+                        if not QUICK:
+                            sums *= decay[:, None]
+                        sums = tl.dot(weights.to(tl.bfloat16), block_values[half], sums)
                         new_mixed += (sums,)  # type: ignore[assignment]
                 mixed = new_mixed
         is_done, edge = (edge == first_block) | (tl.max(total) < MAX_TOTAL), first_block
 
-    for part in tl.static_range(PARTS):
-        means, own = mixed[part] * tl.where(total == 0, 0.0, 1 / total)[:, None], part * STEP + columns
-        stored = live[:, None] & (columns < STEP) & (own < HEAD_DIM)
+    for piece in tl.static_range(PARTS * HALVES):
+        means, own = mixed[piece] * tl.where(total == 0, 0.0, 1 / total)[:, None], piece // HALVES * WIDTH + columns
+        stored, own = live[:, None] & (own < WORDS), piece % HALVES * WORDS + own
         if splits == 1:
             tl.store(out + indices[:, None] * HEAD_DIM + own, means, stored)
         else:
