@@ -36,12 +36,14 @@ STEPS = [
     ("shape", "dense_format"),
     [
         *(pytest.param(shape, "auto", marks=[pytest.mark.long] * (shape != "deepseek-v3")) for shape in SHAPES),
-        pytest.param("qwen3.5-35b", "int8", marks=pytest.mark.long),
+        *(pytest.param(shape, "int8", marks=pytest.mark.long) for shape in ("qwen3.5-35b", "deepseek-v3")),
     ],
 )
 def test_the_warm_up_compiles_every_kernel_of_the_layers(tmp_path, shape, dense_format):
     config = json.loads((files("kt_service.bench") / f"shapes/{shape}.json").read_text())
     config.get("text_config", config).update(SHAPES[shape])
+    if dense_format == "int8":
+        config.pop("quantization_config", None)
     loader = Loader(
         open_checkpoint(write_config(tmp_path, config), "dummy"), TritonBackend(META), dense_format=dense_format
     )

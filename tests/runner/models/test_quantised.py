@@ -14,11 +14,14 @@ from kt_service.common.settings import Settings
 from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.layers.loader import Loader
+from kt_service.runner.models import load_model
+from kt_service.runner.plan.meta_model import meta_model
 from tests.runner.models import test_qwen3_5_moe
+from tests.runner.plan.test_budget import held_bytes
 from tests.runner.weight_updates.test_families import fresh_scores
 from tests.runner.weight_updates.training import from_disk, scores, trained
 from tests.support.checkpoints import read_weights, replace_weights, write_checkpoint, write_random_checkpoint
-from tests.support.gguf_models import write_gguf_model
+from tests.support.gguf_models import mixed, write_gguf_model
 from tests.support.loops import running_loop
 from tests.support.parity import RANDOM_BOUND, check_interpreted, make_reference, random_texts
 from tests.support.reference import gguf_values
@@ -80,6 +83,15 @@ def test_random_weights_have_a_ggufs_types(tmp_path):
         matrix = random.read_matrix(name)
         assert (matrix.encoding, matrix.shape) == (stored.weights[name].encoding, stored.weights[name].shape)
         assert exact_values(matrix).std() == pytest.approx(weight_deviation(random.config), rel=0.3)
+
+
+@pytest.mark.parametrize(("types", "dense_format"), [(mixed, "auto"), ("BF16", "int8")])
+def test_a_plan_counts_the_bytes_that_the_gpu_holds(tmp_path, types, dense_format):
+    checkpoint = open_checkpoint(write_gguf_model(tmp_path, "deepseek_v3", types, wide=True)[0], "auto")
+    kernels, settings = TritonBackend(torch.device("cpu")), Settings(model="", dense_format=dense_format)
+    held = held_bytes(load_model(Loader(checkpoint, kernels, dense_format=dense_format)))
+    assert meta_model(checkpoint, kernels, settings).weight_bytes == pytest.approx(held, rel=0.03)
+    assert held < 0.65 * sum(2 * np.prod(weight.shape) for weight in checkpoint.weights.values())
 
 
 def test_int8_is_refused_where_it_would_save_nothing():

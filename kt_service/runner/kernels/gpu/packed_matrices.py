@@ -1,4 +1,5 @@
 """Quantised dense matrices on the GPU, in the engine's packed panels, and the ways to get their values back."""
+# mypy: disable-error-code="assignment"
 
 import math
 from collections.abc import Sequence

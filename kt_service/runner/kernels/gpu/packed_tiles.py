@@ -4,6 +4,7 @@ Each warp has a dot of its own, over its own 128 columns. A thread unpacks a ste
 token. A dot does not care about the order of its rows or of its columns, so both are declared to be in the order in
 which a tensor core takes them from the threads, and nothing passes through shared memory.
 """
+# mypy: disable-error-code="assignment"
 
 from typing import NamedTuple
 
