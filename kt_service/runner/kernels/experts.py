@@ -2,7 +2,7 @@
 
 A bank is a uint8 tensor [slots, at least the layer's expert_bytes]. A bank slot holds one expert's records end to end,
 in slice order. The inputs of down and of an adapter's B are BF16, sums are FP32, and weights are exact, except that
-Triton's tiles round those of block formats to BF16.
+Triton rounds a block format's weights to BF16 in tiles, and its inputs to 16 bits in vectors.
 """
 
 import ctypes

@@ -1,5 +1,7 @@
 """Runs the few integer instructions that the kernels' inline assembly uses, on arrays of 32-bit registers."""
 
+from functools import partial
+
 import numpy as np
 
 
@@ -11,7 +13,18 @@ def _permute(low, high, selectors):
     return (np.where(nibbles & 8, (chosen >> 7) * 0xFF, chosen) << 8 * places).sum(-1).astype(np.uint32)
 
 
-INSTRUCTIONS = {"prmt.b32": _permute, "shl.b32": np.left_shift, "and.b32": np.bitwise_and}
+def _dot_pair(first_byte, halves, quad, total):
+    products = [(halves >> 16 * n).astype(np.int16) * (quad >> 8 * (first_byte + n) & 0xFF) for n in range(2)]
+    return (total + sum(products)).astype(np.uint32)
+
+
+INSTRUCTIONS = {
+    "dp2a.lo.s32.u32": partial(_dot_pair, 0),
+    "dp2a.hi.s32.u32": partial(_dot_pair, 2),
+    "prmt.b32": _permute,
+    "shl.b32": np.left_shift,
+    "and.b32": np.bitwise_and,
+}
 
 
 def run_assembly(code, operands, dtype, pack):

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 from kt_service import _engine
 from kt_service.checkpoint.formats import GGUF_TYPES
 from kt_service.runner.kernels.gpu import panels
-from tests.support.reference import BLOCK_ENCODINGS, ENCODINGS, OTHER_INT4, UINT4, gguf_matrix, random_matrix
+from tests.support.reference import BLOCK_ENCODINGS, ENCODINGS, OTHER_INT4, UINT4, Encoding, gguf_matrix, random_matrix
 
 ROWS, INPUTS = 64, 16
 HALVES = np.array([0, 2**-24, 2**-14, -1, 1.001, 65504, -65504], np.float16)
@@ -18,7 +18,16 @@ HALVES = np.array([0, 2**-24, 2**-14, -1, 1.001, 65504, -65504], np.float16)
 
 @triton.jit
 def read_as_tiles(
-    packed, grids, x, values, sums, AT: tl.constexpr, FORMAT: tl.constexpr, DEPTH: tl.constexpr, STEP: tl.constexpr
+    packed,
+    grids,
+    x,
+    values,
+    sums,
+    AT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
+    RUN: tl.constexpr,
 ):
     numbers, rows, inputs = tl.arange(0, 4), tl.arange(0, 64)[:, None], tl.arange(0, 16)
     codes, scales = packed + numbers * AT[0], packed + AT[1] + numbers * AT[2]
@@ -28,7 +37,7 @@ def read_as_tiles(
         tile = panels.load_values(codes, scales, grids, step, left, FORMAT, STEP)
         tl.store(values + rows * DEPTH + columns, tile, columns < DEPTH)
         sources = x + inputs * DEPTH + step * STEP
-        total = panels.add_tile(total, sources, inputs >= 0, codes, scales, grids, step, left, FORMAT, STEP)
+        total = panels.add_tile(total, sources, inputs >= 0, codes, scales, grids, step, left, FORMAT, STEP, RUN)
     tl.store(sums + rows * 16 + inputs[None, :], panels.finish_tile(total, packed + AT[3] + numbers * AT[4], FORMAT))
 
 
@@ -66,7 +75,9 @@ class Packed:
 
     def tiles(self, step):
         values, sums = self._poisoned(ROWS, self.depth), self._poisoned(ROWS, INPUTS)
-        read_as_tiles[(1,)](*self._memory, self._inputs(), values, sums, *self._constants, step)
+        read_as_tiles[(1,)](
+            *self._memory, self._inputs(), values, sums, *self._constants, step, 4 if step == 128 else 32
+        )
         return values.cpu().numpy(), sums.cpu().numpy()
 
     def vectors(self):
@@ -82,7 +93,10 @@ class Packed:
 
 
 def check(packed, step):
-    """Sums in FP32 may be off by a few of its last places of the largest term, and a term of a vector has an offset."""
+    """Sums in FP32 may be off by a few of its last places of the largest term, and a term of a vector has an offset.
+
+    A block format's vectors may round the inputs that are far smaller than the largest of their step.
+    """
     values, sums = packed.tiles(step)
     np.testing.assert_array_equal(values, (packed.values / packed.factors).astype(np.float32))
     in_tiles = packed.values.astype(bfloat16).astype(np.float64) if packed.format.is_block else packed.values
@@ -91,7 +105,10 @@ def check(packed, step):
     by_unit = ROWS, -1, packed.format.unit_depth
     expected = (packed.values * packed.x[0]).reshape(by_unit).sum(2)
     largest = abs(packed.values).max(1, keepdims=True) * abs(packed.x[0]).reshape(by_unit[1:]).sum(1)
-    assert (abs(packed.vectors() - expected) <= 2**-19 * largest).all()
+    rounding = 2**-15 * abs(packed.x[0]).reshape(by_unit[1:]).max(1, keepdims=True) * packed.format.is_block
+    small = abs(packed.x[0]).reshape(by_unit[1:]) < 2**8 * rounding
+    allowed = 2**-19 * largest + (abs(packed.values).reshape(by_unit) * rounding * small).sum(2)
+    assert (abs(packed.vectors() - expected) <= allowed).all()
 
 
 @pytest.mark.parametrize("encoding", BLOCK_ENCODINGS, ids=str)
@@ -113,3 +130,13 @@ def test_the_formats_that_are_never_rounded(triton_device, encoding):
 def test_a_tile_may_be_shallower_than_a_group(triton_device, format, step):
     encoding = next(one for one in BLOCK_ENCODINGS + UINT4 if one.format == format)
     check(Packed(random_matrix(np.random.default_rng(0), encoding, ROWS, 256), triton_device), step)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_vectors_pass_on_an_input_that_is_not_finite_and_take_any_other(triton_device, bad):
+    packed = Packed(random_matrix(np.random.default_rng(0), Encoding("q8_0"), ROWS, 128), triton_device)
+    packed.x[0] = np.repeat([1, 0, -(2 - 2**-7) * 2.0**80, 2.0**-100], 32)
+    packed.x[0, 7] = bad
+    sums, expected = packed.vectors(), (packed.values * packed.x[0]).reshape(ROWS, 4, 32).sum(2)
+    assert not np.isfinite(sums[:, 0]).any()
+    assert (abs(sums - expected)[:, 1:] <= 1e-5 * abs(expected).max(0)[1:]).all()

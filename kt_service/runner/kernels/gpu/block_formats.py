@@ -9,7 +9,7 @@ its group.
 import triton
 import triton.language as tl
 
-from kt_service.runner.kernels.gpu.bits import as_float, half, permute_bytes
+from kt_service.runner.kernels.gpu.bits import as_float, dot_halves, half, permute_bytes
 from kt_service.runner.kernels.gpu.grid_formats import GRID_ZERO, is_grid, unpack_grid
 
 STEP = tl.constexpr(32)
@@ -18,18 +18,34 @@ TINY = tl.constexpr(2.0**-48)  # small enough that the largest scale stays finit
 
 @triton.jit
 def dot_step(words, record, step, grids, inputs, NAME: tl.constexpr):
-    """Multiplies a step's weights by `inputs`, a tuple of 32 FP32 tensors below 2^60. No weight is rounded."""
+    """Multiplies a step's weights by `inputs`, a tuple of 32 FP32 tensors that hold BF16 values.
+
+    Inputs become integers of 16 bits, so that one instruction serves two bytes as they lie. That changes only inputs
+    below 1/128 of the step's largest, by at most 2^-15 of it.
+    """
     quads, scales, offsets = unpack_step(words, record, step, grids, NAME)
-    SPAN: tl.constexpr = STEP // len(scales)
-    sums = tl.zeros(words[0].shape, tl.float32)
+    largest = tl.abs(inputs[0])
+    for k in tl.static_range(1, STEP):
+        largest = tl.maximum(largest, tl.abs(inputs[k]), propagate_nan=tl.PropagateNan.ALL)
+    unit = as_float(largest.to(tl.uint32, bitcast=True) & 0x7F800000) * 2.0**-14
+
+    QUADS: tl.constexpr = len(quads) // len(scales)
+    sums, ones = tl.zeros(words[0].shape, tl.float32), tl.full(unit.shape, 0x01010101, tl.uint32)
     for run in tl.static_range(len(scales)):
-        products, total = tl.zeros(words[0].shape, tl.float32), inputs[run * SPAN]
-        for k in tl.static_range(run * SPAN, (run + 1) * SPAN):
-            products = tl.fma(_tiny_byte(quads, k, NAME), inputs[k] * 2.0**64, products)
-            if k > run * SPAN:
-                total += inputs[k]
-        sums = tl.fma(products, scales[run] * 2.0**85, tl.fma(offsets[run], -total, sums))
-    return sums
+        products, total = tl.zeros(sums.shape, tl.int32), tl.zeros(unit.shape, tl.int32)
+        for t in tl.static_range(run * QUADS, (run + 1) * QUADS):
+            first = _to_halves(inputs[_weight_at(NAME, 4 * t)], inputs[_weight_at(NAME, 4 * t + 1)], unit)
+            second = _to_halves(inputs[_weight_at(NAME, 4 * t + 2)], inputs[_weight_at(NAME, 4 * t + 3)], unit)
+            products, total = dot_halves(first, second, quads[t], products), dot_halves(first, second, ones, total)
+        sums = tl.fma(scales[run], products.to(tl.float32), tl.fma(offsets[run], -total.to(tl.float32), sums))
+    return sums * unit
+
+
+@triton.jit
+def _to_halves(low, high, unit):
+    """Two numbers, in whole units. Added to a number whose last place is the unit, each shows in the low bits."""
+    large = unit * (1.5 * 2**23)
+    return permute_bytes((low + large).to(tl.uint32, bitcast=True), (high + large).to(tl.uint32, bitcast=True), 0x5410)
 
 
 @triton.jit
@@ -40,7 +56,7 @@ def tiny_values(words, record, step, grids, NAME: tl.constexpr):
     values = ()
     for k in tl.static_range(STEP):
         scale, offset = scales[k // SPAN] * (2.0**149 * TINY), offsets[k // SPAN] * -TINY
-        values += (tl.fma(_tiny_byte(quads, k, NAME), scale, offset),)
+        values += (tl.fma(_tiny_byte(quads, _place_of(NAME, k)), scale, offset),)
     return stack(values, 0, 1).reshape(words[0].shape + [STEP])  # noqa: RUF005
 
 
@@ -134,11 +150,20 @@ def _look_up(word):
     return quads
 
 
+@triton.constexpr_function
+def _weight_at(name, place):
+    """Whose is that one of the 32 unpacked bytes. A look-up leaves the weights of two quads alternating."""
+    return place // 8 * 8 + place % 2 * 4 + place % 8 // 2 if name in ("iq4_nl", "iq4_xs") else place
+
+
+@triton.constexpr_function
+def _place_of(name, weight):
+    return next(place for place in range(32) if _weight_at(name, place) == weight)
+
+
 @triton.jit
-def _tiny_byte(quads, K: tl.constexpr, NAME: tl.constexpr):
-    """Reads weight K's byte as a subnormal FP32, which is exactly the byte times 2^-149."""
-    # A look-up leaves the weights of two quads alternating.
-    PLACE: tl.constexpr = K // 8 * 8 + K % 4 * 2 + K // 4 % 2 if NAME == "iq4_nl" or NAME == "iq4_xs" else K
+def _tiny_byte(quads, PLACE: tl.constexpr):
+    """Reads a byte as a subnormal FP32, which is exactly the byte times 2^-149."""
     return as_float(permute_bytes(quads[PLACE // 4], 0, 0x4440 + PLACE % 4))
 
 

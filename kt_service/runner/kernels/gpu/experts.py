@@ -37,7 +37,7 @@ SCALED_TILES = TILES[0], Tile(64, 32, outputs=128, depth=128, warps=4, stages=3)
 # Groups under 128 make short dots. With fewer than four warps, Hopper runs those as other GPUs do, and sooner.
 SHORT_DOT_TILES = Tile(16, 8, outputs=64, depth=128, warps=2, stages=3), SCALED_TILES[1]._replace(depth=64)
 BLOCK_TILES = (
-    Tile(16, 16, outputs=64, depth=128, warps=4, stages=3),
+    Tile(16, 8, outputs=32, depth=128, warps=2, stages=3, run=4),
     Tile(128, 32, outputs=128, depth=64, warps=4, stages=3),
 )
 WAVE_BYTES = 256 << 20  # each wave costs each `run` three launches

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     depth: int  # 32 to 128: a step stays within one slice
     warps: int
     stages: int
+    run: int = 32  # see `add_tile`
 
 
 @triton.jit(do_not_specialize=["wave_start", "wave_end"], do_not_specialize_on_alignment=["slot_of", "lora_slots"])
@@ -137,7 +138,8 @@ def _product(
         else:
             number, own_step = own_slice, step
         parts = find_panels(bank, records, slot, number, panels, MATRIX, PACKING)
-        sums = add_tile(sums, rows + step * DEPTH, live, parts[0], parts[1], grids, own_step, left, FORMAT, DEPTH)
+        inputs = rows + step * DEPTH
+        sums = add_tile(sums, inputs, live, parts[0], parts[1], grids, own_step, left, FORMAT, DEPTH, TILE.run)
 
     parts = find_panels(bank, records, slot, own_slice, panels, MATRIX, PACKING)
     sums = finish_tile(sums, parts[2], FORMAT)

@@ -40,7 +40,7 @@ class Sweep(NamedTuple):
     units: int  # of each panel, in a pass; a power of two
     unroll: int  # passes whose loads may be in flight together
     end: int  # the units, rounded up to whole runs of those passes
-    eager: bool  # all weights of a run are asked for before any is multiplied
+    eager: bool  # a barrier keeps ptxas from putting some of a pass's loads off until others have arrived
 
 
 class Vectors:
@@ -71,16 +71,18 @@ class Vectors:
     def _new_gate_up(self, gate: Packing, up: Packing) -> Launch:
         matrix, has_blocks = self._matrices[0], gate.format.is_block or up.format.is_block
         units, registers = (
-            (32, 168 if max(gate.format.code_bits, up.format.code_bits) <= 5 else 255) if has_blocks else (64, 80)
+            (32, 128 if max(gate.format.code_bits, up.format.code_bits) <= 4 else 168) if has_blocks else (64, 80)
         )
-        sweeps = [_sweep(matrix, one, 1, units, 2 if one.format.is_block else 4) for one in (gate, up)]
+        sweeps = [_sweep(matrix, one, 1, units, 1 if one.format.is_block else 4) for one in (gate, up)]
         fixed = matrix, gate, up, *self._activation, self._shape, *sweeps
         return Launch(gate_up_vectors, *fixed, num_warps=units // 8, maxnreg=registers)
 
     def _new_down(self, down: Packing) -> Launch:
         matrix, choices = self._matrices[1], min(8, triton.next_power_of_2(self._shape.top_k))
         if down.format.is_block:
-            sweep, registers = _sweep(matrix, down, choices, 64 // choices, 3), 255
+            units = 64 // choices
+            is_short = matrix.depth <= 3 * units * down.format.unit_depth
+            sweep, registers = _sweep(matrix, down, choices, units, 3 if is_short else 1), 255 if is_short else 128
         else:
             sweep = _sweep(matrix, down, choices, min(4 * down.format.code_bits, 128 // choices), 12)
             registers = 64 if sweep.unroll <= 6 else 128
@@ -92,7 +94,7 @@ def _sweep(matrix: MatrixShape, packing: Packing, choices: int, units: int, max_
     passes = math.ceil(matrix.depth / packing.format.unit_depth / units)
     runs = math.ceil(passes / max_unroll)
     unroll = math.ceil(passes / runs)
-    return Sweep(choices, units, unroll, runs * unroll * units, packing.format.is_block)
+    return Sweep(choices, units, unroll, runs * unroll * units, packing.format.is_block and unroll == 1)
 
 
 @triton.jit(do_not_specialize_on_alignment=UNALIGNED)
@@ -180,23 +182,18 @@ def down_vectors(
         # Each warp looks for itself, which is quicker than asking the others.
         if tl.max(_find_slots(ids, slot_of, row, first_rank + tl.arange(0, SWEEP.choices), SHAPE)[2]) >= 0:
             outputs = _zeros(lines)
-            for start in range(0, SWEEP.end, SWEEP.unroll * SWEEP.units):
-                loads = ()
-                for turn in tl.static_range(tl.constexpr(SWEEP.unroll)):
-                    first = start + turn * SWEEP.units
-                    live = present & (first + own_units < UNITS) if SWEEP.end > UNITS else present
-                    if SLICE_UNITS % SWEEP.units:
-                        number, units = (first + own_units) // SLICE_UNITS, (first + own_units) % SLICE_UNITS
-                    else:  # a pass stays within one slice
-                        number, units = first // SLICE_UNITS, first % SLICE_UNITS + own_units
-                    parts = find_panels(bank, records, slots, number, panel, MATRIX, PACKING)
-                    loads += ((first + own_units, live, load_units(parts[0], parts[1], units, live, FORMAT)),)
+            for first in tl.range(0, SWEEP.end, SWEEP.units, loop_unroll_factor=SWEEP.unroll):
+                live = present & (first + own_units < UNITS) if SWEEP.end > UNITS else present
+                if SLICE_UNITS % SWEEP.units:
+                    number, units = (first + own_units) // SLICE_UNITS, (first + own_units) % SLICE_UNITS
+                else:  # a pass stays within one slice
+                    number, units = first // SLICE_UNITS, first % SLICE_UNITS + own_units
+                inputs = load_inputs(inner + choices * MATRIX.depth, first + own_units, live, FORMAT.unit_depth)
+                parts = find_panels(bank, records, slots, number, panel, MATRIX, PACKING)
+                loaded = load_units(parts[0], parts[1], units, live, FORMAT)
                 if SWEEP.eager:
                     tl.debug_barrier()
-                for turn in tl.static_range(tl.constexpr(SWEEP.unroll)):
-                    units, live, loaded = loads[turn]
-                    inputs = load_inputs(inner + choices * MATRIX.depth, units, live, FORMAT.unit_depth)
-                    outputs += dot_loaded(inputs, loaded, grids, units, FORMAT)
+                outputs += dot_loaded(inputs, loaded, grids, units, FORMAT)
             parts = find_panels(bank, records, slots, 0, panel, MATRIX, PACKING)
             outputs = _finish(outputs, parts, own_units, present, MATRIX, PACKING)
             if SHAPE.max_rank:
@@ -254,22 +251,18 @@ def _sweep_panels(
     OTHER_FORMAT: tl.constexpr = None if OTHER is None else OTHER.format
     UNITS: tl.constexpr = MATRIX.depth // FORMAT.unit_depth
     sums, other_sums = _zeros(own_units), _zeros(own_units)
-    for start in range(0, SWEEP.end, SWEEP.unroll * SWEEP.units):
-        loads, other_loads = (), ()
-        for turn in tl.static_range(tl.constexpr(SWEEP.unroll)):
-            units = own_units + start + turn * SWEEP.units
-            live = units < UNITS if SWEEP.end > UNITS else own_units >= 0
-            loads += ((units, live, load_units(parts[0], parts[1], units, live, FORMAT)),)
-            if OTHER is not None:
-                other_loads += (load_units(other_parts[0], other_parts[1], units, live, OTHER_FORMAT),)
+    for first in tl.range(0, SWEEP.end, SWEEP.units, loop_unroll_factor=SWEEP.unroll):
+        units = first + own_units
+        live = units < UNITS if SWEEP.end > UNITS else own_units >= 0
+        inputs = load_inputs(row, units, live, FORMAT.unit_depth)
+        loaded = load_units(parts[0], parts[1], units, live, FORMAT)
+        if OTHER is not None:
+            other_loaded = load_units(other_parts[0], other_parts[1], units, live, OTHER_FORMAT)
         if SWEEP.eager:
             tl.debug_barrier()
-        for turn in tl.static_range(tl.constexpr(SWEEP.unroll)):
-            units, live, loaded = loads[turn]
-            inputs = load_inputs(row, units, live, FORMAT.unit_depth)
-            sums += dot_loaded(inputs, loaded, grids, units, FORMAT)
-            if OTHER is not None:
-                other_sums += dot_loaded(inputs, other_loads[turn], grids, units, OTHER_FORMAT)
+        sums += dot_loaded(inputs, loaded, grids, units, FORMAT)
+        if OTHER is not None:
+            other_sums += dot_loaded(inputs, other_loaded, grids, units, OTHER_FORMAT)
     return sums, other_sums
 
 

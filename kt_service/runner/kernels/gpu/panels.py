@@ -16,7 +16,7 @@ from kt_service import _engine
 from kt_service.runner.kernels.gpu.bits import as_float, unsigned
 from kt_service.runner.kernels.gpu.block_formats import STEP, TINY, dot_step, tiny_values
 from kt_service.runner.kernels.gpu.grid_formats import GRID_FORMATS, grid_table
-from kt_service.runner.kernels.gpu.word_formats import decode_pairs, decode_scales, decode_zeros, dot_words
+from kt_service.runner.kernels.gpu.word_formats import decode_pairs, decode_scales, dot_words
 
 LANES = tl.constexpr(_engine.PANEL_ROWS)
 THREAD_LANES = tl.constexpr(4)  # the rows of a panel that a thread of a vector reads: 16 bytes of each line
@@ -157,36 +157,57 @@ def columns_of(pairs):
 
 
 @triton.jit
-def add_tile(sums, rows, live, codes, scales, grids, step, left, FORMAT: tl.constexpr, DEPTH: tl.constexpr):
+def add_tile(
+    sums, rows, live, codes, scales, grids, step, left,
+    FORMAT: tl.constexpr, DEPTH: tl.constexpr, RUN: tl.constexpr = STEP,
+):  # fmt: skip
     """Adds to FP32 [outputs, rows] the product of the panels' `step`-th DEPTH columns, of which `left` exist.
 
     `rows` point to the inputs of those columns. Weights are the left operand, so a tile may hold as few as 8 rows.
     The sums mean nothing before `finish_tile`.
+
+    A block format's steps take turns along the dot's depth, with RUN weights each. A tensor core gives four threads
+    runs of 4 in turn, or of 2 in Hopper's groups of four warps. With that RUN, a DEPTH of 128 and no two warps on one
+    panel, the weights stay in the registers where they are unpacked. Otherwise they pass through shared memory.
     """
-    DOT: tl.constexpr = min(DEPTH, FORMAT.scale_depth) if FORMAT.scales_sums else DEPTH  # under one scale
-    for part in tl.static_range(DEPTH // DOT):
-        depths, own_step = tl.arange(0, DOT)[None, :] + part * DOT, step * (DEPTH // DOT) + part
-        x = tl.load(rows[:, None] + depths, live[:, None] & (depths < left), 0.0).T
-        if FORMAT.is_block:
-            weights = _load_steps(codes, scales, grids, own_step, left, FORMAT, DOT, True).to(tl.bfloat16)
-        else:
+    if FORMAT.is_block:
+        places = tl.arange(0, DEPTH)
+        starts = places // RUN % (DEPTH // STEP) * STEP
+        depths = starts + places // (RUN * DEPTH // STEP) * RUN + places % RUN
+        depths = tl.max_contiguous(tl.multiple_of(depths, RUN), RUN)
+        x = tl.load(rows[:, None] + depths[None, :], live[:, None] & (starts < left)[None, :], 0.0).T
+        weights = _load_steps(codes, scales, grids, step, left, FORMAT, DEPTH).to(tl.bfloat16)
+        # A tensor core also gives a thread rows that are 8 apart. `finish_tile` makes them neighbours again.
+        weights = weights.reshape(codes.shape[0], LANES // 2, DEPTH // STEP, 2, STEP // RUN, RUN)
+        sums = _add_dot(sums, weights.permute(0, 3, 1, 4, 2, 5).reshape(sums.shape[0], DEPTH), x, step)
+    else:
+        DOT: tl.constexpr = min(DEPTH, FORMAT.scale_depth) if FORMAT.scales_sums else DEPTH  # under one scale
+        for part in tl.static_range(DEPTH // DOT):
+            depths, own_step = tl.arange(0, DOT)[None, :] + part * DOT, step * (DEPTH // DOT) + part
+            x = tl.load(rows[:, None] + depths, live[:, None] & (depths < left), 0.0).T
             weights, group_scales = _load_words(codes, scales, own_step, left - part * DOT, FORMAT, DOT)
-        if FORMAT.scales_sums:
-            sums += tl.dot(weights, x) * group_scales
-        else:
-            if FORMAT.scale_bytes and not FORMAT.is_block:
-                weights *= _repeat(group_scales, FORMAT.scale_depth)
-            # The select costs nothing, but makes Hopper wait for each dot. Otherwise Triton lets the next step
-            # decode into registers that the dot is still reading (triton-lang/triton#9433).
-            sums = tl.where(step >= 0, tl.dot(weights, x, sums), sums)
+            if FORMAT.scales_sums:
+                sums += tl.dot(weights, x) * group_scales
+            else:
+                if FORMAT.scale_bytes:
+                    weights *= _repeat(group_scales, FORMAT.scale_depth)
+                sums = _add_dot(sums, weights, x, step)
     return sums
+
+
+@triton.jit
+def _add_dot(sums, weights, x, step):
+    # The select costs nothing, but makes Hopper wait for each dot. Otherwise Triton lets the next step decode into
+    # registers that the dot is still reading (triton-lang/triton#9433).
+    return tl.where(step >= 0, tl.dot(weights, x, sums), sums)
 
 
 @triton.jit
 def finish_tile(sums, factors, FORMAT: tl.constexpr):
     """`factors` point to each panel's, if the format has any."""
     if FORMAT.is_block:
-        sums *= 1 / TINY
+        by_panel = sums.reshape(sums.shape[0] // LANES, 2, LANES // 2, sums.shape[1])
+        sums = by_panel.permute(0, 2, 1, 3).reshape(sums.shape) * (1 / TINY)
     if FORMAT.factor_lanes:
         sums *= load_floats(factors, FORMAT.factor_lanes)
     return sums
@@ -196,7 +217,9 @@ def finish_tile(sums, factors, FORMAT: tl.constexpr):
 def load_values(codes, scales, grids, step, left, FORMAT: tl.constexpr, DEPTH: tl.constexpr):
     """The weights that `add_tile` would take, as FP32 [outputs, DEPTH], without factors."""
     if FORMAT.is_block:
-        values = _load_steps(codes, scales, grids, step, left, FORMAT, DEPTH, False) * (1 / TINY)
+        values = _load_steps(codes, scales, grids, step, left, FORMAT, DEPTH) * (1 / TINY)
+        values = values.reshape(codes.shape[0] * LANES // 2, DEPTH // STEP, 2, STEP).permute(0, 2, 1, 3)
+        values = values.reshape(codes.shape[0] * LANES, DEPTH)
     else:
         values, group_scales = _load_words(codes, scales, step, left, FORMAT, DEPTH)
         values = values.to(tl.float32)
@@ -213,17 +236,35 @@ def load_floats(panels, PANEL_LANES: tl.constexpr):
 
 
 @triton.jit
-def _load_steps(codes, scales, grids, step, left, FORMAT: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr):
-    """A block format's weights times TINY, as FP32 [outputs, DEPTH]."""
+def _load_steps(codes, scales, grids, step, left, FORMAT: tl.constexpr, DEPTH: tl.constexpr):
+    """A block format's weights times TINY, as FP32 [panels * pairs of rows * steps, 2, STEP].
+
+    A thread takes a step of two neighbouring rows. Then even the shortest part of their records can be fetched ahead,
+    and with only two axes, Triton gives all loads one layout.
+    """
+    STEPS: tl.constexpr = DEPTH // STEP
     GROUP_STEPS: tl.constexpr = FORMAT.scale_depth // STEP
-    own = tl.arange(0, DEPTH // STEP)[None, :, None]
-    steps, live, words = own + step * (DEPTH // STEP), own * STEP < left, ()
-    firsts = codes[:, None, None] + steps * FORMAT.code_bits * LANES + tl.arange(0, LANES)[None, None, :]
+    SIZE: tl.constexpr = FORMAT.scale_bytes
+    threads = tl.arange(0, codes.shape[0] * LANES // 2 * STEPS)[:, None]
+    steps, live = threads % STEPS + step * STEPS, threads % STEPS * STEP < left
+    lanes, words, record = threads // STEPS % (LANES // 2) * 2 + tl.arange(0, 2)[None, :], (), ()
+    lines = _spread(codes, LANES // 2 * STEPS) + steps * FORMAT.code_bits * LANES
     for line in tl.static_range(tl.constexpr(FORMAT.code_bits)):
-        words += (tl.load(firsts + line * LANES, live, 0),)
-    record = _load_records(scales, steps // GROUP_STEPS, live, FORMAT, AHEAD)
-    values = tiny_values(words, record, steps % GROUP_STEPS, grids, tl.constexpr(FORMAT.name))
-    return values.permute(0, 2, 1, 3).reshape(codes.shape[0] * LANES, DEPTH)
+        words += (tl.load(lines + line * LANES + lanes, live, 0),)
+    parts = _spread(scales, LANES // 2 * STEPS) + steps // GROUP_STEPS * (SIZE * LANES // 4)
+    for part in tl.static_range(_part_count(SIZE)):
+        items = (parts + _part_start(SIZE, part) * LANES // 4).to(
+            tl.pointer_type(unsigned(8 * _part_bytes(SIZE, part)))
+        )
+        record += (tl.load(items + lanes, live, 0).to(tl.uint32),)
+    return tiny_values(words, record, steps % GROUP_STEPS, grids, tl.constexpr(FORMAT.name))
+
+
+@triton.jit
+def _spread(panels, THREADS: tl.constexpr):
+    """Gives each of a panel's threads its pointer."""
+    each = panels[:, None].broadcast_to(panels.shape[0], THREADS).reshape(panels.shape[0] * THREADS)
+    return tl.multiple_of(each, 16)[:, None]
 
 
 @triton.jit
@@ -249,16 +290,16 @@ def _load_words(codes, scales, step, left, FORMAT: tl.constexpr, DEPTH: tl.const
 
     own = tl.arange(0, GROUPS)[None, :, None]
     record = _load_records(scales, own + step * DEPTH // FORMAT.scale_depth, own * FORMAT.scale_depth < left, FORMAT)
-    zeros = _repeat(_by_output(decode_zeros(record[1])), DEPTH // GROUPS) if len(record) > 1 else None
+    zeros = _repeat(_by_output(record[1] & 0xFF), DEPTH // GROUPS // 2) if len(record) > 1 else None
     group_scales = _by_output(decode_scales(record[0], tl.constexpr(FORMAT.scale_type))) if len(record) else 1.0
     return decode_pairs(pairs, zeros, tl.constexpr(FORMAT.name)), group_scales
 
 
 @triton.jit
-def _load_records(scales, groups, live, FORMAT: tl.constexpr, AHEAD: tl.constexpr = True):
+def _load_records(scales, groups, live, FORMAT: tl.constexpr):
     """Gives the parts of those groups' records, each at the low end of [panels, groups, LANES].
 
-    Only whole words can be fetched AHEAD. Otherwise a short part is loaded as it is, and so in the layout of the codes.
+    Whole words are loaded, since nothing smaller can be fetched ahead.
     """
     SIZE: tl.constexpr = FORMAT.scale_bytes
     lanes, record = tl.arange(0, LANES)[None, None, :] % max(FORMAT.scale_lanes, 1), ()
@@ -266,9 +307,6 @@ def _load_records(scales, groups, live, FORMAT: tl.constexpr, AHEAD: tl.constexp
         firsts = groups * (SIZE * FORMAT.scale_lanes // 4) + _part_start(SIZE, part) * LANES // 4
         if _part_bytes(SIZE, part) == 4:
             bits = tl.load(scales[:, None, None] + firsts + lanes, live, 0)
-        elif not AHEAD:
-            items = (scales[:, None, None] + firsts).to(tl.pointer_type(unsigned(8 * _part_bytes(SIZE, part))))
-            bits = tl.load(items + lanes, live, 0).to(tl.uint32)
         else:
             at = lanes * _part_bytes(SIZE, part)
             bits = tl.load(scales[:, None, None] + firsts + at // 4, live, 0) >> (at % 4 * 8).to(tl.uint32)

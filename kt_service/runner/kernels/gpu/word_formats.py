@@ -10,7 +10,7 @@ from kt_service.runner.kernels.gpu.bits import as_float, half
 def decode_pairs(pairs, zeros, NAME: tl.constexpr):
     """Turns uint32 [m, n] into exact BF16 [m, 2 n]. Each holds a code at bit 0 and one at bit 16, among any other bits.
 
-    `zeros` are uint4's, from `decode_zeros`. Only integer and BF16 arithmetic is used, since sm_86 has no FP8 type, and
+    `zeros` are uint4's, one for each pair. Only integer and BF16 arithmetic is used, since sm_86 has no FP8 type, and
     each instruction serves both codes.
     """
     # 0x4300 is 128, where the last place of BF16 is 1. An instruction holds only one constant, so a mask and this would
@@ -23,7 +23,7 @@ def decode_pairs(pairs, zeros, NAME: tl.constexpr):
     elif NAME == "int4":
         values = _halves(pairs & 0x000F000F | base) - _bf16(136.0)
     elif NAME == "uint4":
-        values = _halves(pairs & 0x000F000F | base) - zeros
+        values = _halves((pairs & 0x000F000F) + (0x43104310 - zeros * 0x10001)) - _bf16(144.0)
     elif NAME == "fp8" or NAME == "fp8_block":
         # Under the low end of a wider exponent, subnormal codes stay right. The product mends the bias.
         values = _halves(pairs << 4 & 0x07F007F0 | pairs << 8 & 0x80008000) * _bf16(2.0**120)
@@ -82,12 +82,6 @@ def decode_scales(bits, TYPE: tl.constexpr):
     else:
         scales = as_float(bits)
     return scales
-
-
-@triton.jit
-def decode_zeros(bits):
-    """The code that means zero, plus 128."""
-    return _low_bf16(bits & 0xFF | 0x4300)
 
 
 @triton.jit
