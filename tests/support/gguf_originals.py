@@ -72,7 +72,7 @@ CONFIGS = {
     "deepseek_v4": _named(
         "deepseek_v4", "DeepseekV4", FINE, num_hidden_layers=3, num_key_value_heads=1, head_dim=64, qk_rope_head_dim=16,
         q_lora_rank=96, o_groups=2, o_lora_rank=64, sliding_window=24, compress_ratios=[0, 4, 128], index_n_heads=3,
-        index_head_dim=128, index_topk=512, compress_rope_theta=900.0, rope_scaling=YARN, n_routed_experts=7,
+        index_head_dim=256, index_topk=512, compress_rope_theta=900.0, rope_scaling=YARN, n_routed_experts=7,
         n_shared_experts=1, num_hash_layers=1, swiglu_limit=1.25, scoring_func="sqrtsoftplus", norm_topk_prob=True,
         routed_scaling_factor=1.5, hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6,
     ),

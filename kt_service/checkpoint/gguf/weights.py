@@ -84,7 +84,8 @@ class GgufWeight(StoredWeight):
             raise StartError(f"{self.codes}: {error}; download the file again, or use another release") from None
         assert matrix.scales is not None
         factors = self._factors(self.factors, place, range(len(chosen))) if self.factors else matrix.factors
-        return Matrix(matrix.encoding, *map(self._with_columns_back, (matrix.codes, matrix.scales)), factors)
+        codes, scales = map(self._with_columns_back, (matrix.codes, matrix.scales))
+        return Matrix(matrix.encoding, codes, scales, factors)
 
     def _rows_in_file(self, height: int) -> np.ndarray:
         return (self.changes.rows.places(height) if self.changes.rows else np.arange(height)) + self.changes.first_row

@@ -1,7 +1,7 @@
 """Checked access to what a GGUF's header says about its model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,9 @@ class Metadata:
     def get(self, key: str, default: Any = None) -> Any:
         """A list that gives every layer the same value reads as that value."""
         value = self.values.get(f"{self.architecture}.{key}", default)
-        return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
+        if isinstance(value, str) or not isinstance(value, Sequence):
+            return value
+        return value[0] if len(set(value)) == 1 else list(value)
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         if type(value := self.get(key, default)) is not int or value < least:
