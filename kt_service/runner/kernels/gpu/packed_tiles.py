@@ -22,7 +22,7 @@ from kt_service.runner.kernels.gpu.packed_matrices import (
     with_factors,
 )
 from kt_service.runner.kernels.gpu.panels import LANES
-from kt_service.runner.kernels.gpu.word_formats import decode_pairs, decode_scales, decode_zeros
+from kt_service.runner.kernels.gpu.word_formats import decode_pairs, decode_scales
 
 MAX_TOKENS = 64  # more are multiplied by the expanded matrix
 WARP_DEPTH = 128
@@ -127,7 +127,7 @@ def _weights(loaded, grids, steps, PIECE: tl.constexpr):
                     scale = decode_scales(record[0], tl.constexpr(FORMAT.scale_type)).to(tl.float32)
                     scales += (scale.broadcast_to(pair.shape), scale.broadcast_to(pair.shape))
                 if len(record) > 1:
-                    zeros += (decode_zeros(record[1]), decode_zeros(record[1]))
+                    zeros += (record[1],)
         weights = decode_pairs(_along(pairs), _along(zeros) if len(zeros) else None, tl.constexpr(FORMAT.name))
         if FORMAT.scale_bytes:
             weights = weights.to(tl.float32) * _along(scales)
