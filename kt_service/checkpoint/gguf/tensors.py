@@ -75,14 +75,15 @@ class GgufTensors:
             if stem == "attn_kv_b":
                 return self._split(prefix, shape)
             if stem in FUSED_QKV and f"{prefix}attn_qkv.{end}" in self._tensors:
-                own = FUSED_QKV.index(stem)
-                heights = [self._shapes[name.replace(f".{'qkv'[own]}_proj.", f".{p}_proj.")][0] for p in "qkv"]
-                changes = changes._replace(first_row=sum(heights[:own]))
-                return replace(
-                    self._weight(f"{prefix}attn_qkv.{end}", (sum(heights), *shape[1:]), changes), shape=shape
-                )
+                return self._part_of_qkv(name, f"{prefix}attn_qkv.{end}", FUSED_QKV.index(stem), changes)
             stored = OTHER_SPELLINGS.get(stem, stem) + dot + end
         return self._weight(prefix + stored, shape, changes, holds_ids=name.endswith(ID_TABLES))
+
+    def _part_of_qkv(self, name: str, stored: str, place: int, changes: Changes) -> GgufWeight:
+        parts, shape = self._family.qkv_parts, self._shapes[name]
+        heights = [self._shapes[name.replace(parts[place], part)][0] for part in parts]
+        whole = self._weight(stored, (sum(heights), *shape[1:]))
+        return replace(whole, shape=shape, changes=changes._replace(first_row=sum(heights[:place])))
 
     def _split(self, prefix: str, shape: Shape) -> SplitWeight:
         config = self._family.config

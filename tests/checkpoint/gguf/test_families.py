@@ -9,14 +9,15 @@ import gguf
 import numpy as np
 import pytest
 
+from kt_service.checkpoint.adapter.stored import check_copy
 from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.families import FAMILIES, read_config
 from kt_service.checkpoint.formats import exact_values
 from kt_service.checkpoint.gguf.families import ARCHITECTURE_OF_TYPE
 from kt_service.checkpoint.spool import Spool
-from kt_service.checkpoint.weights import open_stored, published_fingerprint
+from kt_service.checkpoint.weights import open_checkpoint, open_stored, published_fingerprint
 from kt_service.common.errors import StartError
-from tests.support.checkpoints import EOS
+from tests.support.checkpoints import EOS, read_weights, replace_weights
 from tests.support.gguf_models import convert, mixed, write_gguf_model
 from tests.support.gguf_originals import CONFIGS, write_original
 from tests.support.releases import write_twin
@@ -274,6 +275,19 @@ def test_the_experts_of_a_layer_must_be_alike(tmp_path, originals):
         StartError, match=r"blk\.0\.ffn_up\.3\.weight .* is q4_0, but blk\.0\.ffn_up\.0\.weight is q8_0"
     ):
         open_stored(conversion.write(tmp_path / "model.gguf"))
+
+
+def test_an_adapters_copy_of_the_embedding_may_differ_by_the_files_rounding_only(tmp_path, originals):
+    original = shutil.copytree(originals("mixtral"), tmp_path / "original")
+    weights, name = read_weights(original), "model.embed_tokens.weight"
+    weights[name][7] *= 1e-5  # an unused token, whose scale is too small for FP16
+    replace_weights(original, weights)
+    checkpoint = open_checkpoint(convert(original).write(tmp_path / "model.gguf"), "auto")
+    check_copy(open_stored(original).dense[name].codes, "model.embed_tokens", checkpoint, "")
+    weights[name][9] *= 1.2
+    replace_weights(original, weights)
+    with pytest.raises(StartError, match="differs from the model's own weights, first at token 9"):
+        check_copy(open_stored(original).dense[name].codes, "model.embed_tokens", checkpoint, "")
 
 
 def test_identity_and_fingerprint_tell_models_apart(tmp_path, originals, mixtral):
