@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -43,6 +44,24 @@ def test_a_release_is_read_as_published(original, tmp_path, layout):
     dense = open_checkpoint(folder, "auto").read(f"{QUERY}.weight")
     np.testing.assert_allclose(dense.astype(np.float32), exact[f"{QUERY}.weight"], rtol=2**-8)
     assert_close(Harness(load_arena(folder), "auto").run(*batch(192), layer=2), exact_output(exact, 2, *batch(192)))
+
+
+def test_a_release_may_mix_formats_by_layer_and_by_projection(original, tmp_path):
+    patterns = {
+        "nvfp4, modelopt": r"layers\.1\..*(gate|up)_proj",
+        "block fp8": r"layers\.1\..*down_proj|layers\.2\..*up_proj",
+        "int4": r"layers\.2\..*gate_proj",
+    }
+    folder, exact = original, {name: weight.float() for name, weight in read_weights(original).items()}
+    for layout, pattern in patterns.items():
+        chosen = [name for name in exact if re.search(pattern, name)]
+        values = write_release(folder, folder := tmp_path / layout, layout, chosen.__contains__)
+        exact |= {name: values[name] for name in chosen}
+    formats = [[encoding.format for encoding in layer] for layer in open_stored(folder).experts.encoding.layers]
+    assert formats == [["bf16"] * 3, ["nvfp4", "nvfp4", "fp8_block"], ["int4", "fp8_block", "bf16"]]
+    harness = Harness(load_arena(folder), "auto")
+    for layer in range(3):
+        assert_close(harness.run(*batch(192), layer=layer), exact_output(exact, layer, *batch(192)))
 
 
 @pytest.mark.parametrize("layout", ["block fp8", "channel fp8", "int8", "mxfp4", "nvfp4", "int4"])
