@@ -1,6 +1,7 @@
 """Each backend's products with MLA's `up`, whole or in a GGUF's halves, against float64."""
 
 from contextlib import closing
+from itertools import product
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ CASES = {  # rank, nope and value; then the encoding of the whole, or those of t
     "halves": (256, 160, 96, ["q5_0", "q6_k"]),
     "one half in bf16": (96, 32, 24, ["int8", "bf16"]),
 }
+QUICK = {("whole", 1), ("whole fp8", 2), ("ragged", 70), ("halves", 2)}
 
 
 def random_up(rank, nope, value, formats, heads=HEADS):
@@ -42,14 +44,14 @@ def check(kernels, case, tokens, dtype):
     up = kernels.operation(LatentUp)(kernels, stored, HEADS, nope)
     q = torch.randn(tokens, HEADS, nope + 16).to(kernels.device)[..., :nope]
     latents = torch.randn(tokens, HEADS, rank).to(kernels.device, dtype)
-    for product, x, equation, weights in (
+    for multiply, x, equation, weights in (
         (up.absorb, q, "thn,hnr->thr", exact[:, :nope]),
         (up.values, latents, "thr,hvr->thv", exact[:, nope:]),
         (up.expand, latents[:, 0], "tr,hor->tho", exact),
     ):
         expected = torch.einsum(equation, x.cpu().double(), weights)
         out = torch.full(expected.shape, torch.nan, dtype=dtype, device=kernels.device)
-        product(x, out)
+        multiply(x, out)
         assert_close(out.cpu().double().flatten(0, 1).numpy(), expected.flatten(0, 1).numpy(), 0.015)
 
 
@@ -60,8 +62,13 @@ def test_on_the_host(case):
         check(kernels, case, 5, torch.float32)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 70])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "tokens"),
+    [
+        pytest.param(case, tokens, marks=[pytest.mark.long] * ((case, tokens) not in QUICK))
+        for case, tokens in product(CASES, (1, 2, 70))
+    ],
+)
 def test_on_triton(triton_device, case, tokens):
     check(TritonBackend(triton_device), case, tokens, torch.bfloat16)
 
