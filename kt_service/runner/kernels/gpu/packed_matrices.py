@@ -45,6 +45,13 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class Pieces:
+    """Triton would take a tuple apart, and knows no type for what it finds."""
+
+    each: tuple[Piece, ...]
+
+
+@dataclass(frozen=True)
 class PackedMatrix:
     """A stacked matrix. Its pieces lie in one tensor, so that one launch multiplies them all."""
 
@@ -127,15 +134,19 @@ def look_up(matrix: PackedMatrix, ids: Tensor) -> Tensor:
 
 
 @triton.constexpr_function
+def piece_count(pieces):
+    return len(pieces.each)
+
+
+@triton.constexpr_function
 def piece_of(pieces, number):
-    """Unlike an index, this gives a constant that a kernel can hand on."""
-    return pieces[number]
+    return pieces.each[number]
 
 
 @triton.constexpr_function
 def first_program(pieces, number, program_rows):
     """Each piece has programs of its own, which follow those of the pieces before it."""
-    return sum(-(-piece.rows // program_rows) for piece in pieces[:number])
+    return sum(-(-piece.rows // program_rows) for piece in pieces.each[:number])
 
 
 @triton.jit

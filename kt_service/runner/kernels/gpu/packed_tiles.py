@@ -16,8 +16,10 @@ from kt_service.checkpoint.formats import PANEL_ROWS
 from kt_service.runner.kernels.gpu.block_formats import STEP, TINY, stack, tiny_values
 from kt_service.runner.kernels.gpu.packed_matrices import (
     PackedMatrix,
+    Pieces,
     first_program,
     load_step,
+    piece_count,
     piece_of,
     with_factors,
 )
@@ -47,7 +49,7 @@ def tile_product(x: Tensor, matrix: PackedMatrix, out: Tensor) -> Tensor:
     tile, groups = choose_tile(len(x), *matrix.shape), x.shape[1] // matrix.shape[1]
     programs = sum(triton.cdiv(piece.rows, tile.panels * PANEL_ROWS) for piece in matrix.pieces)
     _tile_product[triton.cdiv(len(x), tile.tokens), programs](
-        x.contiguous(), matrix.words, matrix.grids, out, out.stride(0), len(x), matrix.pieces, groups, tile,
+        x.contiguous(), matrix.words, matrix.grids, out, out.stride(0), len(x), Pieces(matrix.pieces), groups, tile,
         num_warps=tile.warps, num_stages=1, maxnreg=tile.registers,
     )  # fmt: skip
     return out
@@ -57,19 +59,24 @@ def tile_product(x: Tensor, matrix: PackedMatrix, out: Tensor) -> Tensor:
 def _tile_product(
     x, words, grids, out, out_stride, count, PIECES: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr
 ):
+    for number in tl.static_range(piece_count(PIECES)):
+        first = (tl.program_id(1) - first_program(PIECES, number, TILE.panels * LANES)) * TILE.panels * LANES
+        if (first >= 0) & (first < piece_of(PIECES, number).rows):
+            _piece_product(x, words, grids, out, out_stride, count, first, piece_of(PIECES, number), GROUPS, TILE)
+
+
+@triton.jit
+def _piece_product(
+    x, words, grids, out, out_stride, count, first_row, PIECE: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr
+):
     OUTPUTS: tl.constexpr = TILE.panels * LANES
     first_token = tl.program_id(0) * TILE.tokens
+    x += (first_token * GROUPS + (first_row * GROUPS // PIECE.rows if GROUPS > 1 else 0)) * PIECE.depth
+    sums = _sums(x, count - first_token, words, grids, first_row, PIECE, GROUPS, TILE)
     tokens, places = first_token + tl.arange(0, TILE.tokens)[None, :], tl.arange(0, OUTPUTS)[:, None]
-    for number in tl.static_range(len(PIECES)):
-        first = (tl.program_id(1) - first_program(PIECES, number, OUTPUTS)) * OUTPUTS
-        if (first >= 0) & (first < PIECES[number].rows):
-            group = first * GROUPS // PIECES[number].rows if GROUPS > 1 else 0
-            inputs = x + (first_token * GROUPS + group) * PIECES[number].depth
-            sums = _sums(inputs, count - first_token, words, grids, first, piece_of(PIECES, number), GROUPS, TILE)
-            rows = first + places % TEAMS * (OUTPUTS // TEAMS) + places // TEAMS
-            sums = with_factors(sums, words, rows, piece_of(PIECES, number))
-            live = (tokens < count) & (rows < PIECES[number].rows)
-            tl.store(out + tokens * out_stride + PIECES[number].first_row + rows, sums, live)
+    rows = first_row + places % TEAMS * (OUTPUTS // TEAMS) + places // TEAMS
+    live = (tokens < count) & (rows < PIECE.rows)
+    tl.store(out + tokens * out_stride + PIECE.first_row + rows, with_factors(sums, words, rows, PIECE), live)
 
 
 @triton.jit

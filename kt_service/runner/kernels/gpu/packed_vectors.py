@@ -10,13 +10,21 @@ from torch import Tensor
 
 from kt_service.checkpoint.formats import PANEL_ROWS
 from kt_service.runner.kernels.gpu.block_formats import STEP
-from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, first_program, load_step, piece_of, with_factors
+from kt_service.runner.kernels.gpu.packed_matrices import (
+    PackedMatrix,
+    Pieces,
+    first_program,
+    load_step,
+    piece_count,
+    piece_of,
+    with_factors,
+)
 from kt_service.runner.kernels.gpu.panels import LANES, LINE_THREADS, columns_of, dot_loaded, load_inputs
 from kt_service.runner.kernels.gpu.rows import gated
 from kt_service.runner.kernels.torch_backend import ResidualNorm
 
 WARP_DEPTH = 256  # the columns that a warp takes at once
-REGISTERS = 80
+REGISTERS = 128  # without a limit, ptxas takes few, and fetches little ahead; with 80, some formats spill
 
 
 def choose_warps(rows: int, depth: int) -> int:
@@ -38,7 +46,7 @@ def vector_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out: Te
     """x may be several inputs end to end. Each then meets its own share of the matrix's rows, in whole panels."""
     warps, groups = choose_warps(*matrix.shape), x.shape[1] // matrix.shape[1]
     _vector_product[(_panels(matrix),)](
-        x.contiguous(), matrix.words, matrix.grids, bias, out, matrix.pieces, groups, warps,
+        x.contiguous(), matrix.words, matrix.grids, bias, out, Pieces(matrix.pieces), groups, warps,
         num_warps=warps, maxnreg=REGISTERS,
     )  # fmt: skip
     return out
@@ -51,7 +59,7 @@ def gated_vector_product(x: Tensor, matrix: PackedMatrix, activation: str, limit
     gate, up = matrix.pieces[0], matrix.pieces[-1]
     _gated_vector_product[(width // PANEL_ROWS,)](
         x.contiguous(), matrix.words, matrix.grids, out, gate, up, activation, float(limit), warps,
-        num_warps=warps, maxnreg=128,
+        num_warps=warps, maxnreg=REGISTERS,
     )  # fmt: skip
     return out
 
@@ -62,14 +70,13 @@ def norm_vector_product(
     """Does the add and the norm too, and returns the norm's BF16 row. `arrivals` is an int32 zero, and is left so."""
     depth = matrix.shape[1]
     x = torch.empty(1, depth, dtype=torch.bfloat16, device=out.device)
-    delta, warps = (
-        None if norm.delta is None else norm.delta.contiguous(),
-        triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH)),
-    )
+    delta = None if norm.delta is None else norm.delta.contiguous()
+    warps = triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH))
     assert norm.residual.stride(1) == 1
     _norm_vector_product[(_panels(matrix),)](
         norm.residual, delta, float(norm.scale), norm.weight, float(norm.eps), arrivals, x,
-        matrix.words, matrix.grids, bias, out, matrix.pieces, warps, num_warps=warps, maxnreg=REGISTERS,
+        matrix.words, matrix.grids, bias, out, Pieces(matrix.pieces), warps,
+        num_warps=warps, maxnreg=REGISTERS,
     )  # fmt: skip
     return x
 
@@ -80,11 +87,10 @@ def _panels(matrix: PackedMatrix) -> int:
 
 @triton.jit
 def _vector_product(x, words, grids, bias, out, PIECES: tl.constexpr, GROUPS: tl.constexpr, WARPS: tl.constexpr):
-    for number in tl.static_range(len(PIECES)):
+    for number in tl.static_range(piece_count(PIECES)):
         panel = tl.program_id(0) - first_program(PIECES, number, LANES)
-        if (panel >= 0) & (panel * LANES < PIECES[number].rows):
-            row = x + panel * LANES * GROUPS // PIECES[number].rows * PIECES[number].depth if GROUPS > 1 else x
-            sums = _sweep(row, words, grids, panel, piece_of(PIECES, number), WARPS)
+        if (panel >= 0) & (panel * LANES < piece_of(PIECES, number).rows):
+            sums = _sweep(x, words, grids, panel, piece_of(PIECES, number), GROUPS, WARPS)
             _store(out, bias, sums, words, panel, piece_of(PIECES, number))
 
 
@@ -116,12 +122,12 @@ def _norm_vector_product(
     residual, delta, scale, norm_weight, eps, arrivals, x, words, grids, bias, out,
     PIECES: tl.constexpr, WARPS: tl.constexpr,
 ):  # fmt: skip
-    DEPTH: tl.constexpr = PIECES[0].depth
+    DEPTH: tl.constexpr = piece_of(PIECES, 0).depth
     STEPS: tl.constexpr = 32 * WARPS // LINE_THREADS
     places, steps = tl.arange(0, STEPS * STEP), tl.arange(0, 32 * WARPS) // LINE_THREADS
-    for number in tl.static_range(len(PIECES)):
+    for number in tl.static_range(piece_count(PIECES)):
         panel = tl.program_id(0) - first_program(PIECES, number, LANES)
-        if (panel >= 0) & (panel * LANES < PIECES[number].rows):
+        if (panel >= 0) & (panel * LANES < piece_of(PIECES, number).rows):
             row = tl.load(residual + places, places < DEPTH, 0.0)
             if delta is not None:
                 added = tl.load(delta + places, places < DEPTH, 0.0)
@@ -143,8 +149,10 @@ def _norm_vector_product(
 
 
 @triton.jit
-def _sweep(x, words, grids, panel, PIECE: tl.constexpr, WARPS: tl.constexpr):
+def _sweep(x, words, grids, panel, PIECE: tl.constexpr, GROUPS: tl.constexpr, WARPS: tl.constexpr):
     """Each thread's share of the panel's product: FP32 [threads, 4]."""
+    if GROUPS > 1:
+        x += panel * LANES * GROUPS // PIECE.rows * PIECE.depth
     own = tl.arange(0, 32 * WARPS) // LINE_THREADS
     sums = tl.zeros((own.shape[0], LANES // LINE_THREADS), tl.float32)
     for first in range(0, PIECE.depth // STEP, own.shape[0] // LINE_THREADS):
