@@ -60,7 +60,7 @@ def assert_sound(core):
 
 def test_they_are_cached_pulled_and_streamed_in_a_small_pool(gpu, model, divisions):
     release, _, reference = model
-    with pooled_loop(gpu, release, 14) as core:
+    with pooled_loop(gpu, release, 14, max_loras_per_batch=0, cuda_graph_bs=[4]) as core:
         executors = core.runner.executors
         for mode in ("prefill batched", "decode batched", "mixed batched"):
             assert reference.ratio(core, mode) <= RANDOM_BOUND, mode
@@ -108,6 +108,7 @@ def test_two_ranks_share_a_small_pool_with_an_adapter_and_streamed_prompts(gpu, 
 def test_two_ranks_measure_the_switch_and_share_prompts_with_the_sidecar(gpu, model, divisions, monkeypatch):
     release, _, reference = model
     options = {"kt_num_gpu_experts": 3, "kt_gpu_prefill_token_threshold": None, "gpu_pull_share": 0.3}
+    options |= {"max_loras_per_batch": 0, "skip_server_warmup": gpu == "cuda"}
     with group_loop(gpu, release, 2, chunked_prefill_size=64, **options) as core:
         executors = core.runner.executors
         monkeypatch.setattr(executors, "switch", Threshold(None))
