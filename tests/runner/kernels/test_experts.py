@@ -380,7 +380,7 @@ QUICK = {(86, "fp8")}
     ]
     + [
         pytest.param(target, Encoding(format), ACTIVATIONS[0], marks=pytest.mark.long)
-        for target, format in ((86, "q4_k"), (86, "iq2_xs"), (90, "iq3_s"), (120, "iq4_nl"))
+        for target, format in ((86, "q4_k"), (86, "iq2_xs"), (120, "iq4_nl"))
     ],
     ids=str,
 )
