@@ -36,10 +36,8 @@ TILES = Tile(16, 16, outputs=64, depth=128, warps=4, stages=4), Tile(128, 32, ou
 SCALED_TILES = TILES[0], Tile(64, 32, outputs=128, depth=128, warps=4, stages=3)
 # Groups under 128 make short dots. With fewer than four warps, Hopper runs those as other GPUs do, and sooner.
 SHORT_DOT_TILES = Tile(16, 8, outputs=64, depth=128, warps=2, stages=3), SCALED_TILES[1]._replace(depth=64)
-BLOCK_TILES = (
-    Tile(16, 8, outputs=32, depth=128, warps=2, stages=3, run=4),
-    Tile(128, 32, outputs=128, depth=64, warps=4, stages=3),
-)
+# With two warps, every GPU runs the same dots, and a block format's weights stay in registers.
+BLOCK_TILES = Tile(16, 8, outputs=64, depth=128, warps=2, stages=2, run=4), TILES[1]
 WAVE_BYTES = 256 << 20  # each wave costs each `run` three launches
 PROGRAMS = 2048  # enough to fill any GPU several times; more would only start and find no work
 ADDED_COLUMNS = 512  # at a time, by a program of `add_outputs`

@@ -40,7 +40,7 @@ class Sweep(NamedTuple):
     units: int  # of each panel, in a pass; a power of two
     unroll: int  # passes whose loads may be in flight together
     end: int  # the units, rounded up to whole runs of those passes
-    eager: bool  # a barrier keeps ptxas from putting some of a pass's loads off until others have arrived
+    eager: bool  # a barrier keeps ptxas from putting some of a pass's weights off until others have arrived
 
 
 class Vectors:
@@ -63,16 +63,13 @@ class Vectors:
         if deltas:
             self._shrinks[1]((max_rank // PANEL_ROWS, choices, 1), inner, slot_of, ids, *adapters)
         grid = down.outputs // PANEL_ROWS, x.shape[0], 1
-        self._down(kind.down)(
-            grid, inner, sums, memory, grids, records[1], slot_of, ids, weights, int(accumulate), *adapters
-        )
+        launch = self._down(kind.down)
+        launch(grid, inner, sums, memory, grids, records[1], slot_of, ids, weights, int(accumulate), *adapters)
 
-    # These sizes were timed on an H100. Without a limit on registers, ptxas takes few, and fetches little ahead.
+    # These sizes were timed on Hopper. Without a limit on registers, ptxas takes few, and fetches little ahead.
     def _new_gate_up(self, gate: Packing, up: Packing) -> Launch:
-        matrix, has_blocks = self._matrices[0], gate.format.is_block or up.format.is_block
-        units, registers = (
-            (32, 128 if max(gate.format.code_bits, up.format.code_bits) <= 4 else 168) if has_blocks else (64, 80)
-        )
+        matrix = self._matrices[0]
+        units, registers = (32, 128) if gate.format.is_block or up.format.is_block else (64, 80)
         sweeps = [_sweep(matrix, one, 1, units, 1 if one.format.is_block else 4) for one in (gate, up)]
         fixed = matrix, gate, up, *self._activation, self._shape, *sweeps
         return Launch(gate_up_vectors, *fixed, num_warps=units // 8, maxnreg=registers)
@@ -188,11 +185,11 @@ def down_vectors(
                     number, units = (first + own_units) // SLICE_UNITS, (first + own_units) % SLICE_UNITS
                 else:  # a pass stays within one slice
                     number, units = first // SLICE_UNITS, first % SLICE_UNITS + own_units
-                inputs = load_inputs(inner + choices * MATRIX.depth, first + own_units, live, FORMAT.unit_depth)
                 parts = find_panels(bank, records, slots, number, panel, MATRIX, PACKING)
                 loaded = load_units(parts[0], parts[1], units, live, FORMAT)
                 if SWEEP.eager:
                     tl.debug_barrier()
+                inputs = load_inputs(inner + choices * MATRIX.depth, first + own_units, live, FORMAT.unit_depth)
                 outputs += dot_loaded(inputs, loaded, grids, units, FORMAT)
             parts = find_panels(bank, records, slots, 0, panel, MATRIX, PACKING)
             outputs = _finish(outputs, parts, own_units, present, MATRIX, PACKING)
@@ -254,12 +251,12 @@ def _sweep_panels(
     for first in tl.range(0, SWEEP.end, SWEEP.units, loop_unroll_factor=SWEEP.unroll):
         units = first + own_units
         live = units < UNITS if SWEEP.end > UNITS else own_units >= 0
-        inputs = load_inputs(row, units, live, FORMAT.unit_depth)
         loaded = load_units(parts[0], parts[1], units, live, FORMAT)
         if OTHER is not None:
             other_loaded = load_units(other_parts[0], other_parts[1], units, live, OTHER_FORMAT)
         if SWEEP.eager:
             tl.debug_barrier()
+        inputs = load_inputs(row, units, live, FORMAT.unit_depth)
         sums += dot_loaded(inputs, loaded, grids, units, FORMAT)
         if OTHER is not None:
             other_sums += dot_loaded(inputs, other_loaded, grids, units, OTHER_FORMAT)
