@@ -16,6 +16,7 @@ from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from kt_service.runner.plan.meta_model import meta_model
+from kt_service.runner.worker.weights import _tensor_pairs, rewrite
 from tests.runner.models import test_qwen3_5_moe
 from tests.runner.plan.test_budget import held_bytes
 from tests.runner.weight_updates.test_families import fresh_scores
@@ -27,6 +28,7 @@ from tests.support.parity import RANDOM_BOUND, check_interpreted, make_reference
 from tests.support.reference import gguf_values
 from tests.support.releases import write_release, write_twin
 
+HOST = torch.device("cpu")
 QUERY = "model.layers.0.self_attn.q_proj"
 SIZES = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64, "hidden_size": 128}
 
@@ -70,7 +72,7 @@ def test_a_weight_that_int8_cannot_hold_is_named(tmp_path, value):
     weights = read_weights(write_random_checkpoint(tmp_path, "qwen3_moe"))
     weights[f"{QUERY}.weight"][3, 5] = value
     replace_weights(tmp_path, weights)
-    load = Loader(open_checkpoint(tmp_path, "auto"), TritonBackend(torch.device("cpu")), dense_format="int8")
+    load = Loader(open_checkpoint(tmp_path, "auto"), TritonBackend(HOST), dense_format="int8")
     with pytest.raises(StartError, match=f"{QUERY}.weight cannot be quantised.*NaN or too large"):
         load.matrix(QUERY)
 
@@ -88,10 +90,26 @@ def test_random_weights_have_a_ggufs_types(tmp_path):
 @pytest.mark.parametrize(("types", "dense_format"), [(mixed, "auto"), ("BF16", "int8")])
 def test_a_plan_counts_the_bytes_that_the_gpu_holds(tmp_path, types, dense_format):
     checkpoint = open_checkpoint(write_gguf_model(tmp_path, "deepseek_v3", types, wide=True)[0], "auto")
-    kernels, settings = TritonBackend(torch.device("cpu")), Settings(model="", dense_format=dense_format)
+    kernels, settings = TritonBackend(HOST), Settings(model="", dense_format=dense_format)
     held = held_bytes(load_model(Loader(checkpoint, kernels, dense_format=dense_format)))
     assert meta_model(checkpoint, kernels, settings).weight_bytes == pytest.approx(held, rel=0.03)
     assert held < 0.65 * sum(2 * np.prod(weight.shape) for weight in checkpoint.weights.values())
+
+
+def test_an_update_rewrites_packed_matrices_in_place(tmp_path):
+    old, new = (
+        Loader(
+            open_checkpoint(write_gguf_model(tmp_path, "deepseek_v3", mixed, seed=seed)[0], "auto"), TritonBackend(HOST)
+        )
+        for seed in (0, 1)
+    )
+    served, fresh = load_model(old), load_model(new)
+    pairs = list(_tensor_pairs(served, fresh, set()))
+    changed = sum(ours.nbytes for ours, theirs in pairs if not torch.equal(ours, theirs))
+    assert changed == pytest.approx(held_bytes(served), rel=0.01)
+    for layer in (None, *range(len(served.layers))):
+        rewrite(served, old.for_rewrite(new.checkpoint), layer)
+    assert all(torch.equal(*pair) for pair in pairs)
 
 
 def test_int8_is_refused_where_it_would_save_nothing():

@@ -40,7 +40,7 @@ class Tile(NamedTuple):
 
 
 def choose_tile(tokens: int, rows: int, depth: int) -> Tile:
-    warps = min(triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH)), 16 if rows <= 2048 else 4)
+    warps = min(triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH)), 8 if rows <= 4096 else 4)
     return Tile(8 if tokens <= 8 else 32, 1 if tokens <= 8 or rows <= 2048 else 2, warps)
 
 

@@ -57,6 +57,7 @@ def gated_vector_product(x: Tensor, matrix: PackedMatrix, activation: str, limit
     width, depth = matrix.shape[0] // 2, matrix.shape[1]
     out, warps = x.new_empty(1, width), choose_warps(width, depth)
     gate, up = matrix.pieces[0], matrix.pieces[-1]
+    assert width % PANEL_ROWS == 0
     _gated_vector_product[(width // PANEL_ROWS,)](
         x.contiguous(), matrix.words, matrix.grids, out, gate, up, activation, float(limit), warps,
         num_warps=warps, maxnreg=REGISTERS,
