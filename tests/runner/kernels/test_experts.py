@@ -324,7 +324,7 @@ def test_layers_share_the_kernels_of_the_matrices_in_which_they_agree():
             work.run(memory, torch.empty(128, dtype=torch.int32))
             work.run_in_arena(memory[0], torch.empty(128, dtype=torch.int32))
     assert served == warm
-    products = {"gate_up_vectors": 2, "down_vectors": 2, "multiply": 8}
+    products = {"gate_up_vectors": 4, "down_vectors": 4, "multiply": 8}  # vectors read the arena in their own way
     assert Counter(name for _, name, _ in warm) == products | {"sort_choices": 1, "add_outputs": 1}
 
 

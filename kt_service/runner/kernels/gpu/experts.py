@@ -17,7 +17,6 @@ from kt_service.runner.kernels.gpu.experts_packed import (
     Kind,
     MatrixShape,
     Packing,
-    Records,
     Shape,
     describe,
     matrix_shapes,
@@ -129,7 +128,9 @@ class GroupedExperts(ExpertShapes):
         adapted = [Deltas(ids.new_zeros(1), self.new_table(1)[0])] if self.adapter_slots else []
         sizes = self._few_rows + 1, self._few_rows, 1  # the slowest to compile comes first
         for rows, deltas, kind in product(sizes, (*adapted, None), dict.fromkeys(self._kinds)):
-            Work(self, kind, Rows(x, ids, ids.float(), deltas), rows).run(bank, slot_of)
+            work = Work(self, kind, Rows(x, ids, ids.float(), deltas), rows)
+            work.run(bank, slot_of)
+            work.run_in_arena(bank, slot_of)
 
     def _place_bytes(self, adapted: bool) -> int:
         return 2 * self.layout.width + 4 * self.layout.hidden + 4 * self.max_rank * adapted
@@ -143,20 +144,21 @@ class Work:
         self._places = Places(grouped, rows, tuned_rows) if tuned_rows > grouped.vector_rows else None
 
     def run(self, bank: Tensor, slot_of: Tensor) -> None:
-        self._run(bank, self._kind.in_bank(bank.stride(0)), slot_of)
+        self._run(bank, slot_of, is_arena=False)
 
     def run_in_arena(self, layer: Tensor, slot_of: Tensor) -> None:
         if self._places is None and self._tuned_rows > 1:  # as vectors, an expert would cross PCIe for each of its rows
             self._places = Places(self._grouped, self._rows, self._tuned_rows)
-        self._run(layer, self._kind.in_arena, slot_of)
+        self._run(layer, slot_of, is_arena=True)
 
     def finish(self) -> Tensor:
         self._places = None
         return self._sums if self._is_written else self._sums.zero_()
 
-    def _run(self, memory: Tensor, records: tuple[Records, Records], slot_of: Tensor) -> None:
+    def _run(self, memory: Tensor, slot_of: Tensor, is_arena: bool) -> None:
         grouped, rows, adapted = self._grouped, self._rows, self._rows.deltas is not None
-        bank = Bank(self._kind, memory, grouped.grids, records, slot_of)
+        records = self._kind.in_arena if is_arena else self._kind.in_bank(memory.stride(0))
+        bank = Bank(self._kind, memory, grouped.grids, records, slot_of, is_arena)
         if self._places:
             tiles = grouped.tiles[adapted][grouped.has_many_rows(self._tuned_rows)]
             tiles.run(rows, self._places, bank, self._sums, self._is_written)

@@ -88,6 +88,7 @@ class Bank(NamedTuple):
     grids: Tensor | None
     records: tuple[Records, Records]
     slot_of: Tensor
+    is_arena: bool
 
 
 def matrix_shapes(layout: _engine.Layout) -> tuple[MatrixShape, MatrixShape]:

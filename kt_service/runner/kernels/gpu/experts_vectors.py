@@ -41,6 +41,7 @@ class Sweep(NamedTuple):
     unroll: int  # passes whose loads may be in flight together
     end: int  # the units, rounded up to whole runs of those passes
     eager: bool  # a barrier keeps ptxas from putting some of a pass's weights off until others have arrived
+    far: bool  # see `load_units`
 
 
 class Vectors:
@@ -59,39 +60,44 @@ class Vectors:
         if deltas:
             self._shrinks[0]((max_rank // PANEL_ROWS, choices, 2), x, slot_of, ids, *adapters)
         grid = down.depth // PANEL_ROWS, choices, 1
-        self._gate_up(kind.gate, kind.up)(grid, x, inner, memory, grids, records[0], slot_of, ids, *adapters)
+        launch = self._gate_up(kind.gate, kind.up, bank.is_arena)
+        launch(grid, x, inner, memory, grids, records[0], slot_of, ids, *adapters)
         if deltas:
             self._shrinks[1]((max_rank // PANEL_ROWS, choices, 1), inner, slot_of, ids, *adapters)
         grid = down.outputs // PANEL_ROWS, x.shape[0], 1
-        launch = self._down(kind.down)
+        launch = self._down(kind.down, bank.is_arena)
         launch(grid, inner, sums, memory, grids, records[1], slot_of, ids, weights, int(accumulate), *adapters)
 
     # These sizes were timed on Hopper. Without a limit on registers, ptxas takes few, and fetches little ahead.
-    def _new_gate_up(self, gate: Packing, up: Packing) -> Launch:
+    def _new_gate_up(self, gate: Packing, up: Packing, in_arena: bool) -> Launch:
         matrix = self._matrices[0]
         units, registers = (32, 128) if gate.format.is_block or up.format.is_block else (64, 80)
-        sweeps = [_sweep(matrix, one, 1, units, 1 if one.format.is_block else 4) for one in (gate, up)]
+        sweeps = [_sweep(matrix, one, in_arena, 1, units, 1 if one.format.is_block else 4) for one in (gate, up)]
         fixed = matrix, gate, up, *self._activation, self._shape, *sweeps
         return Launch(gate_up_vectors, *fixed, num_warps=units // 8, maxnreg=registers)
 
-    def _new_down(self, down: Packing) -> Launch:
+    def _new_down(self, down: Packing, in_arena: bool) -> Launch:
         matrix, choices = self._matrices[1], min(8, triton.next_power_of_2(self._shape.top_k))
         if down.format.is_block:
             units = 64 // choices
             is_short = matrix.depth <= 3 * units * down.format.unit_depth
-            sweep, registers = _sweep(matrix, down, choices, units, 3 if is_short else 1), 255 if is_short else 128
+            sweep, registers = (
+                _sweep(matrix, down, in_arena, choices, units, 3 if is_short else 1),
+                255 if is_short else 128,
+            )
         else:
-            sweep = _sweep(matrix, down, choices, min(4 * down.format.code_bits, 128 // choices), 12)
+            sweep = _sweep(matrix, down, in_arena, choices, min(4 * down.format.code_bits, 128 // choices), 12)
             registers = 64 if sweep.unroll <= 6 else 128
         warps = choices * sweep.units // 8
         return Launch(down_vectors, matrix, down, self._shape, sweep, num_warps=warps, maxnreg=registers)
 
 
-def _sweep(matrix: MatrixShape, packing: Packing, choices: int, units: int, max_unroll: int) -> Sweep:
+def _sweep(matrix: MatrixShape, packing: Packing, in_arena: bool, choices: int, units: int, max_unroll: int) -> Sweep:
     passes = math.ceil(matrix.depth / packing.format.unit_depth / units)
     runs = math.ceil(passes / max_unroll)
     unroll = math.ceil(passes / runs)
-    return Sweep(choices, units, unroll, runs * unroll * units, packing.format.is_block and unroll == 1)
+    is_block = packing.format.is_block
+    return Sweep(choices, units, unroll, runs * unroll * units, is_block and unroll == 1, is_block and in_arena)
 
 
 @triton.jit(do_not_specialize_on_alignment=UNALIGNED)
@@ -186,7 +192,7 @@ def down_vectors(
                 else:  # a pass stays within one slice
                     number, units = first // SLICE_UNITS, first % SLICE_UNITS + own_units
                 parts = find_panels(bank, records, slots, number, panel, MATRIX, PACKING)
-                loaded = load_units(parts[0], parts[1], units, live, FORMAT)
+                loaded = load_units(parts[0], parts[1], units, live, FORMAT, FAR=SWEEP.far)
                 if SWEEP.eager:
                     tl.debug_barrier()
                 inputs = load_inputs(inner + choices * MATRIX.depth, first + own_units, live, FORMAT.unit_depth)
@@ -251,9 +257,9 @@ def _sweep_panels(
     for first in tl.range(0, SWEEP.end, SWEEP.units, loop_unroll_factor=SWEEP.unroll):
         units = first + own_units
         live = units < UNITS if SWEEP.end > UNITS else own_units >= 0
-        loaded = load_units(parts[0], parts[1], units, live, FORMAT)
+        loaded = load_units(parts[0], parts[1], units, live, FORMAT, FAR=SWEEP.far)
         if OTHER is not None:
-            other_loaded = load_units(other_parts[0], other_parts[1], units, live, OTHER_FORMAT)
+            other_loaded = load_units(other_parts[0], other_parts[1], units, live, OTHER_FORMAT, FAR=SWEEP.far)
         if SWEEP.eager:
             tl.debug_barrier()
         inputs = load_inputs(row, units, live, FORMAT.unit_depth)

@@ -98,14 +98,20 @@ def dot_units(inputs, codes, scales, grids, units, live, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def load_units(codes, scales, units, live, FORMAT: tl.constexpr, lanes=None):
-    """The first half of `dot_units`: gives each thread's words, and the parts of its scale record."""
+def load_units(codes, scales, units, live, FORMAT: tl.constexpr, lanes=None, FAR: tl.constexpr = False):
+    """The first half of `dot_units`: gives each thread's words, and the parts of its scale record.
+
+    FAR is for a block format in the host's memory. Units must then count up from an even one.
+    """
     LINES: tl.constexpr = FORMAT.unit_depth * FORMAT.code_bits // 32
     GROUP_UNITS: tl.constexpr = FORMAT.scale_depth // FORMAT.unit_depth
     SIZE: tl.constexpr = FORMAT.scale_bytes
     words, record = (), ()
-    for line in tl.static_range(LINES):
-        words += (load_lanes(codes + (units * LINES + line) * LANES, live, LANES, lanes),)
+    if FAR:
+        words = _load_far_steps(codes, units, live, LINES)
+    else:
+        for line in tl.static_range(LINES):
+            words += (load_lanes(codes + (units * LINES + line) * LANES, live, LANES, lanes),)
     for part in tl.static_range(_part_count(SIZE)):
         first = scales + (units // GROUP_UNITS * SIZE + _part_start(SIZE, part)) * (FORMAT.scale_lanes // 4)
         if FORMAT.scale_lanes == 1:
@@ -113,6 +119,33 @@ def load_units(codes, scales, units, live, FORMAT: tl.constexpr, lanes=None):
         first = first.to(tl.pointer_type(unsigned(8 * _part_bytes(SIZE, part))))
         record += (load_lanes(first, live, FORMAT.scale_lanes, lanes).to(tl.uint32),)
     return words, record
+
+
+@triton.jit
+def _load_far_steps(codes, steps, live, LINES: tl.constexpr):
+    """PCIe is slow with requests of one line. So two steps' threads load neighbouring lines, and then trade them."""
+    odd, lines, words = steps % 2, (), ()
+    even_live, odd_live = _by_parity(live[:, None])
+    for first in tl.static_range(0, 2 * LINES, 2):
+        exists = _in_turn(even_live if first < LINES else odd_live, even_live if first + 1 < LINES else odd_live)
+        exists = exists.reshape(live.shape)
+        lines += _by_parity(load_lanes(codes + ((steps - odd) * LINES + first + odd) * LANES, exists, LANES))
+    for line in tl.static_range(LINES):
+        words += (_in_turn(lines[line], lines[LINES + line]),)
+    return words
+
+
+@triton.jit
+def _by_parity(items):
+    """Parts [threads, n] into the items of the even units' threads, and those of the odd ones'."""
+    return (
+        items.reshape(items.shape[0] // (2 * LINE_THREADS), 2, LINE_THREADS, items.shape[1]).permute(0, 2, 3, 1).split()
+    )
+
+
+@triton.jit
+def _in_turn(even, odd):
+    return tl.join(even, odd).permute(0, 3, 1, 2).reshape(2 * even.shape[0] * LINE_THREADS, even.shape[2])
 
 
 @triton.jit
