@@ -73,7 +73,7 @@ void Dense::linear(const Bf16* x, int tokens, int x_width, std::span<const Dense
   };
   const int depth = matrices[0]->layout.depth;
   std::vector<Job> jobs;
-  split_rows(0, 0, tokens, kernels_.has_tiles, tuning_, jobs);
+  split_rows(0, 0, tokens, min_tile_rows(kernels_, {&matrices[0]->layout.encoding, 1}, tuning_), tuning_, jobs);
   std::vector<Share> shares;
   size_t stride = 0;
   double remaining = 0;

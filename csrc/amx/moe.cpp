@@ -61,7 +61,8 @@ void Engine::run(const Batch& batch) {
   if (batch.tokens == 0) return;
 
   const auto start = Clock::now();
-  routing_.sort(ids_, slots_, batch.top_k, shape().experts, kernels_.has_tiles, tuning_);
+  const int rows_for_tiles = min_tile_rows(kernels_, arena_.layout().layer(batch.layer).encodings, tuning_);
+  routing_.sort(ids_, slots_, batch.top_k, shape().experts, rows_for_tiles, tuning_);
   adapted_.clear();
   std::span<const Job> left = routing_.jobs;
   int place = 0;

@@ -5,16 +5,22 @@
 
 namespace kt {
 
-void split_rows(int expert, int first, int rows, bool has_tiles, const Tuning& tuning, std::vector<Job>& jobs) {
-  const bool on_tiles = has_tiles && rows >= tuning.tile_min_rows;
+int min_tile_rows(const KernelSet& kernels, std::span<const Encoding> encodings, const Tuning& tuning) {
+  if (!kernels.has_tiles) return INT32_MAX;
+  return std::ranges::all_of(encodings, is_block_format, &Encoding::format) ? tuning.block_tile_min_rows
+                                                                            : tuning.tile_min_rows;
+}
+
+void split_rows(int expert, int first, int rows, int rows_for_tiles, const Tuning& tuning, std::vector<Job>& jobs) {
+  const bool on_tiles = rows >= rows_for_tiles;
   const int most = round_up(std::clamp(tuning.job_rows, 1, kMaxJobRows), 32);
   const int size = round_up(ceil_div(rows, std::max(1, ceil_div(rows, most))), 32);
   for (int done = 0; done < rows; done += size)
     jobs.push_back({expert, first + done, std::min(size, rows - done), on_tiles});
 }
 
-void Routing::sort(std::span<const int32_t> ids, std::span<const int32_t> slots, int top_k, int experts, bool has_tiles,
-                   const Tuning& tuning) {
+void Routing::sort(std::span<const int32_t> ids, std::span<const int32_t> slots, int top_k, int experts,
+                   int rows_for_tiles, const Tuning& tuning) {
   counts_.assign(experts, 0);
   chosen_.clear();
   for (const int expert : ids)
@@ -27,7 +33,7 @@ void Routing::sort(std::span<const int32_t> ids, std::span<const int32_t> slots,
   std::vector<int>& next_place = counts_;
   for (const int expert : chosen_) {
     const int rows = counts_[expert];
-    split_rows(expert, places, rows, has_tiles, tuning, jobs);
+    split_rows(expert, places, rows, rows_for_tiles, tuning, jobs);
     next_place[expert] = places;
     places += rows;
   }

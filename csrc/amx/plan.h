@@ -27,7 +27,7 @@ struct Segment {
 struct Routing {
   // `ids` holds top_k entries for each token: an expert, or -1 for none.
   // `slots` holds one for each token, or nothing if no token has an adapter.
-  void sort(std::span<const int32_t> ids, std::span<const int32_t> slots, int top_k, int experts, bool has_tiles,
+  void sort(std::span<const int32_t> ids, std::span<const int32_t> slots, int top_k, int experts, int rows_for_tiles,
             const Tuning& tuning);
 
   std::vector<Job> jobs;
@@ -68,8 +68,11 @@ void plan_tasks(std::span<const Job> jobs, const TaskShape& shape, const Tuning&
 double split_groups(Task task, int groups, double group_cost, double remaining, int shares, std::vector<Task>& tasks,
                     double min_cost = 0);
 
-// Cuts rows into the fewest even jobs.
-void split_rows(int expert, int first, int rows, bool has_tiles, const Tuning& tuning, std::vector<Job>& jobs);
+// From how many rows on matrices in these encodings run on tiles.
+int min_tile_rows(const KernelSet& kernels, std::span<const Encoding> encodings, const Tuning& tuning);
+
+// Cuts rows into the fewest even jobs, which run on tiles if there are `rows_for_tiles` in all.
+void split_rows(int expert, int first, int rows, int rows_for_tiles, const Tuning& tuning, std::vector<Job>& jobs);
 
 // A job's time per weight, in units of the time that reading the weight takes.
 double job_cost(const Job& job);

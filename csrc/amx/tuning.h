@@ -10,12 +10,13 @@
 namespace kt {
 
 struct Tuning {
-  int tile_min_rows = 5;       // an expert with fewer rows runs on vectors
-  int job_rows = 320;          // most rows that share one pass over an expert's weights
-  int vector_span_kib = 512;   // packed activations that stay in L2 while weights stream past
-  int vector_sums_kib = 768;   // partial sums that wait in L2 for the next span
-  int byte_sweep_rows = 64;    // rows that pass by a step of unpacked weights: their inputs and sums stay in L1
-  int tile_span_kib = 1280;    // every core with tiles has 2 MiB of L2
+  int tile_min_rows = 5;         // an expert with fewer rows runs on vectors
+  int block_tile_min_rows = 16;  // the same for block formats, whose vectors are faster and whose tiles slower
+  int job_rows = 320;            // most rows that share one pass over an expert's weights
+  int vector_span_kib = 512;     // packed activations that stay in L2 while weights stream past
+  int vector_sums_kib = 768;     // partial sums that wait in L2 for the next span
+  int byte_sweep_rows = 64;      // rows that pass by a step of unpacked weights: their inputs and sums stay in L1
+  int tile_span_kib = 1280;      // every core with tiles has 2 MiB of L2
   int tile_sums_kib = 5120;    // past L2: they are fetched beside the products, while packing again would hold those up
   int vector_prefetch = 2048;  // bytes ahead in each of a group's four panels
   int waiting_prefetch_kib = 256;  // of down, while gate and up are unfinished
@@ -29,6 +30,7 @@ struct Tuning {
 
 constexpr std::pair<const char*, int Tuning::*> kTuningFields[] = {
     {"tile_min_rows", &Tuning::tile_min_rows},
+    {"block_tile_min_rows", &Tuning::block_tile_min_rows},
     {"job_rows", &Tuning::job_rows},
     {"vector_span_kib", &Tuning::vector_span_kib},
     {"vector_sums_kib", &Tuning::vector_sums_kib},

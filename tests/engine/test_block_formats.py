@@ -92,7 +92,7 @@ def test_experts_match_float64(isa, encoding):
     experts, batch = case(encoding, [1, 2, 7, 17, TILE_ROWS], ragged(encoding, 1), ragged(encoding, 1), biased=True)
     harness = Harness(arena_of(experts), isa)
     assert_close(harness.run(*batch), run_experts(experts, *batch), BLOCK_BOUND)
-    assert bool(harness.engine.counters()["tile_jobs"]) == isa.endswith("amx")
+    assert harness.engine.counters()["tile_jobs"] == (2 if isa.endswith("amx") else 0)
 
 
 @every_isa

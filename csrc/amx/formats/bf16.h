@@ -14,7 +14,7 @@ namespace kt {
 namespace {
 
 struct FormatDefaults {
-  static constexpr bool kScalesSums = false, kAnyCodeBits = false, kHasZeros = false;
+  static constexpr bool kScalesSums = false, kHasZeros = false;
 };
 
 struct Bf16Format : FormatDefaults {

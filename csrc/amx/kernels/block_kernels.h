@@ -15,14 +15,19 @@ struct BlockKernels {
   ByteRowForm row_form;
   void (*lone_row)(const ByteBlock&);
   void (*rows)(const ByteBlock&);
-  void (*tile_halves[2])(const uint8_t* codes, const uint8_t* scales, int step, U32* tile);
+#ifdef KT_TILES
+  void (*tile_scales)(const uint8_t* codes, const uint8_t* scales, int depth, TileScales& to);
+  void (*tile)(const uint8_t* codes, const uint8_t* scales, int step, const TileScales& found, U32* tile);
+#endif
 };
 
 template <class Format>
 constexpr BlockKernels kernels_of() {
-  BlockKernels kernels{ByteDot<Format>::kForm, multiply_lone_byte_row<Format>, multiply_byte_rows<Format>, {}};
+  BlockKernels kernels{};
+  kernels.row_form = ByteDot<Format>::kForm;
+  kernels.lone_row = multiply_lone_byte_row<Format>, kernels.rows = multiply_byte_rows<Format>;
 #ifdef KT_TILES
-  kernels.tile_halves[0] = round_into_tile<Format, 0>, kernels.tile_halves[1] = round_into_tile<Format, 1>;
+  kernels.tile_scales = find_tile_scales<Format>, kernels.tile = round_into_tile<Format>;
 #endif
   return kernels;
 }
@@ -55,19 +60,12 @@ constexpr auto kBlockKernels = [] {
   return table;
 }();
 
-#ifdef KT_TILES
 // To the tile kernels, all block formats are this one.
 struct AnyBlockFormat {
-  static constexpr bool kScalesSums = false, kAnyCodeBits = true;
+  static constexpr bool kScalesSums = false;
   static constexpr int kPairs = 1;
   static constexpr float kTileFactor = 1;
-
-  static KT_INLINE void decode_half(const Encoding& encoding, const uint8_t* codes, const uint8_t* scales, int step,
-                                    int half, U32* tile) {
-    kBlockKernels[encoding.format].tile_halves[half](codes, scales, step, tile);
-  }
 };
-#endif
 
 }  // namespace
 }  // namespace kt

@@ -2,6 +2,7 @@
 // ahead of use. Both move a quarter of a step at a time, between the tile products.
 #pragma once
 
+#include "amx/kernels/block_kernels.h"
 #include "amx/kernels/scaled_sums.h"
 #include "amx/kernels/walk.h"
 
@@ -11,7 +12,7 @@ namespace {
 // Of one panel's codes. The block formats share their tile kernels, so theirs is no constant.
 template <class Format>
 KT_INLINE int step_bytes(const Walk<2>& walk) {
-  return Format::kAnyCodeBits ? walk.block_bytes / kBlockSteps : kTileBytes / Format::kPairs;
+  return std::is_same_v<Format, AnyBlockFormat> ? walk.block_bytes / kBlockSteps : kTileBytes / Format::kPairs;
 }
 
 // Brings codes from DRAM to L2, at an even pace over all the sweeps that use them.
@@ -58,7 +59,8 @@ struct Ring {
   static constexpr int kSlotBytes = 2 * kTileBytes;
   static constexpr int kMostSlots = sizeof(Workspace::decoded) / kSlotBytes;
   uint8_t *begin, *end;
-  PairScales* scales;  // for each slot
+  PairScales* scales;        // for each slot
+  TileScales* block_scales;  // of a block format: for each panel of the block being decoded
 
   KT_INLINE uint8_t* after(uint8_t* slot) const { return slot + kSlotBytes == end ? begin : slot + kSlotBytes; }
   KT_INLINE PairScales& scales_of(const uint8_t* slot) const { return scales[size_t(slot - begin) / kSlotBytes]; }
@@ -72,10 +74,17 @@ class Decoder {
 
   KT_INLINE void decode_quarter(int quarter, const Ring& ring) {
     const int panel = quarter / 2;
-    const uint8_t* codes = walk_->codes + panel * walk_->stride + step_ * step_bytes<Format>(*walk_);
-    const uint8_t* scales = walk_->scales + panel * walk_->scale_stride;
-    Format::decode_half(*encoding_, codes, scales, step_, quarter % 2,
-                        reinterpret_cast<U32*>(slot_ + panel * kTileBytes));
+    const uint8_t *codes = walk_->codes + panel * walk_->stride, *scales = walk_->scales + panel * walk_->scale_stride;
+    U32* tile = reinterpret_cast<U32*>(slot_ + panel * kTileBytes);
+    if constexpr (std::is_same_v<Format, AnyBlockFormat>) {
+      const BlockKernels& kernels = kBlockKernels[encoding_->format];
+      if (quarter % 2)
+        kernels.tile(codes, scales, step_, ring.block_scales[panel], tile);
+      else if (step_ == 0)
+        kernels.tile_scales(codes, scales, walk_->depth, ring.block_scales[panel]);
+    } else {
+      Format::decode_half(*encoding_, codes + step_ * step_bytes<Format>(*walk_), scales, step_, quarter % 2, tile);
+    }
     if constexpr (Format::kScalesSums)
       if (quarter % 2) ring.scales_of(slot_).panels[panel] = Format::sum_scale(*encoding_, scales, step_);
     if (quarter < 3) return;

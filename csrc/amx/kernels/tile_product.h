@@ -27,9 +27,10 @@ void multiply_on_tiles(const Pass& pass, const Tuning& tuning, Workspace& worksp
   const int kept_steps = sweeps > 1 ? span_steps : 0, slots = kept_steps + kLeadSteps + 1 + (sweeps == 1);
 
   PairScales scales[Ring::kMostSlots];
+  TileScales block_scales[2];
   std::optional<PairFinisher> finishers[2];
   Walk<2> here(pass), ahead(pass);
-  Pipeline<Format> pipeline{{workspace.decoded, workspace.decoded + slots * Ring::kSlotBytes, scales},
+  Pipeline<Format> pipeline{{workspace.decoded, workspace.decoded + slots * Ring::kSlotBytes, scales, block_scales},
                             {ahead, sweeps},
                             {here, layout.encoding, workspace.decoded},
                             {},
