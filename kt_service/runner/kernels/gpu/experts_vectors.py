@@ -54,18 +54,18 @@ class Vectors:
 
     def run(self, rows: Rows, bank: Bank, sums: Tensor, accumulate: bool) -> None:
         (x, ids, weights, deltas), down, max_rank = rows, self._matrices[1], self._shape.max_rank
-        (kind, memory, grids, records, slot_of), choices = bank, ids.numel()
+        (kind, memory, grids, records, slot_of, is_arena), choices = bank, ids.numel()
         inner = x.new_empty(choices, down.depth)
         adapters = (x.new_empty(choices, 2, max_rank), *deltas) if deltas else (None, None, None)
         if deltas:
             self._shrinks[0]((max_rank // PANEL_ROWS, choices, 2), x, slot_of, ids, *adapters)
         grid = down.depth // PANEL_ROWS, choices, 1
-        launch = self._gate_up(kind.gate, kind.up, bank.is_arena)
+        launch = self._gate_up(kind.gate, kind.up, is_arena)
         launch(grid, x, inner, memory, grids, records[0], slot_of, ids, *adapters)
         if deltas:
             self._shrinks[1]((max_rank // PANEL_ROWS, choices, 1), inner, slot_of, ids, *adapters)
         grid = down.outputs // PANEL_ROWS, x.shape[0], 1
-        launch = self._down(kind.down, bank.is_arena)
+        launch = self._down(kind.down, is_arena)
         launch(grid, inner, sums, memory, grids, records[1], slot_of, ids, weights, int(accumulate), *adapters)
 
     # These sizes were timed on Hopper. Without a limit on registers, ptxas takes few, and fetches little ahead.
