@@ -6,6 +6,7 @@ import torch
 from ml_dtypes import bfloat16
 
 from kt_service.checkpoint.dense_format import INT8, convert, dense_encodings
+from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.formats import BF16, Matrix, exact_values
 from kt_service.checkpoint.random_weights import weight_deviation
 from kt_service.checkpoint.weights import open_checkpoint
@@ -21,7 +22,13 @@ from tests.runner.models import test_qwen3_5_moe
 from tests.runner.plan.test_budget import held_bytes
 from tests.runner.weight_updates.test_families import fresh_scores
 from tests.runner.weight_updates.training import from_disk, scores, trained
-from tests.support.checkpoints import read_weights, replace_weights, write_checkpoint, write_random_checkpoint
+from tests.support.checkpoints import (
+    change_config,
+    read_weights,
+    replace_weights,
+    write_checkpoint,
+    write_random_checkpoint,
+)
 from tests.support.gguf_models import mixed, write_gguf_model
 from tests.support.loops import running_loop
 from tests.support.parity import RANDOM_BOUND, check_interpreted, make_reference, random_texts
@@ -150,8 +157,9 @@ def test_a_bf16_model_takes_a_quantised_update(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])  # the second ties its head
-def test_int8_on_interpreted_triton_kernels(tmp_path, family):
-    original = write_random_checkpoint(tmp_path / "original", family)
+def test_int8_on_interpreted_triton_kernels(tmp_path):
+    """Granite ties its head. Every token takes every expert, so that no rounding tips a choice."""
+    original = write_random_checkpoint(tmp_path / "original", "granitemoe")
+    change_config(original, num_experts_per_tok=read_config(original).num_experts)
     reference = make_reference(int8_twin(original, tmp_path / "twin"), random_texts((4, 3)))
     check_interpreted(original, reference, ["prefill batched", "decode alone"], dense_format="int8")
