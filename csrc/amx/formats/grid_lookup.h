@@ -1,5 +1,6 @@
 // Finds the grid points that a strip's indices name. AVX-512 permutes the table in registers, and AVX2 loads each
-// point. Gather instructions take half as long again on Zen 4, and many times as long on some of Intel's cores.
+// point. With gather instructions, a product takes up to 2.5 times as long on Zen 4. On Sapphire Rapids, iq2_s is as
+// fast, and the others take up to 1.6 times as long.
 #pragma once
 
 #include <array>
@@ -18,98 +19,33 @@ struct GridIndices {
   Strip strip;
 
   static constexpr int line(int step, int word) { return step * (kStepWords + 1) + word; }
-  KT_INLINE U32 low(int step, int word) const { return strip.line(line(step, word)); }
-  // The upper bits lie at the bottom of each byte, under bits that mean nothing.
-  KT_INLINE U32 high(int step, int word) const {
-    return kHighBits ? strip.part32(0) >> (step * kStepWords + word) * kHighBits : U32{};
-  }
-  // Those of the even or of the odd bytes.
+  static constexpr int first_high_bit(int step, int word) { return (step * kStepWords + word) * kHighBits; }
+
+  // Those of a word's even or odd bytes, with their upper bits.
   KT_INLINE U16 whole(int step, int word, bool odd) const {
-    const U16 upper = U16(high(step, word) << (odd ? 0 : 8)) & uint16_t(kGrid.kEntries - 256);
-    return upper | (odd ? U16(low(step, word)) >> 8 : U16(low(step, word)) & 0xff);
+    const U16 low = U16(strip.line(line(step, word)));
+    const U32 high = kHighBits ? strip.part32(0) >> first_high_bit(step, word) : U32{};
+    return (U16(odd ? high : high << 8) & uint16_t(kGrid.kEntries - 256)) | (odd ? low >> 8 : low & 0xff);
   }
 };
 
 // Each `look_up` gives a step's four octets, with a nibble for each weight. Bits above a level's mean nothing.
 
-#if KT_LANES == 16
-
-// Each point in 16 bits, or one byte of those. IQ2's last four weights take the upper halves of the nibbles.
-template <class Element, const auto& kGrid, int kShift = 0>
-alignas(64) constexpr auto kShortPoints = [] {
-  std::array<Element, kGrid.kEntries> table{};
-  for (int i = 0; i < kGrid.kEntries; ++i) table[i] = (kGrid.points[i] | (kGrid.points[i] >> 14 & 0xcccc)) >> kShift;
-  return table;
-}();
-
-// `choose(entries, second, first)` picks between the results for the two halves of so many entries.
-template <int kEntries, class Element, class Vector, class Choose>
-KT_INLINE Vector permute_table(const Element* table, Vector indices, Choose choose) {
-  if constexpr (kEntries * sizeof(Element) > sizeof(Vector))
-    return choose(kEntries, permute_table<kEntries / 2>(table + kEntries / 2, indices, choose),
-                  permute_table<kEntries / 2>(table, indices, choose));
-#ifdef KT_VBMI
-  else
-    return permute_bytes(load<Vector>(table), indices);
-#else
-  else
-    return permute_words(load<Vector>(table), indices);
-#endif
-}
+#if KT_LANES == 8
 
 template <const auto& kGrid>
-class GridLookup {
- public:
-  explicit GridLookup(const Strip& strip) : indices_{strip} {}
-
-  KT_INLINE void look_up(int step, U32 (&octets)[4]) const {
-    KT_UNROLL
-    for (int i = 0; i < 2 * indices_.kStepWords; ++i) {
-      const U32 both = two_points(step, i / 2, i % 2);
-      octets[i] = kGrid.kWidth == 4 ? both : select(0xffff, both, both << 14);
-      if constexpr (kGrid.kWidth == 8) octets[2 + i] = select(0xffff, both >> 16, both >> 2);
-    }
-  }
-
- private:
-  // Of a word's even or odd bytes. The compiler shares the work between the two.
-  KT_INLINE U32 two_points(int step, int word, bool odd) const {
-    constexpr int kEntries = kGrid.kEntries;
-#ifdef KT_VBMI
-    const U32 low = indices_.low(step, word), high = indices_.high(step, word);
-    const auto choose = [&](int entries, U8 second, U8 first) KT_INLINE_LAMBDA {
-      const U32 tops = entries == 128 ? low + low : entries == 256 ? low : entries == 512 ? high << 7 : high << 6;
-      return by_top_bits(U8(tops), second, first);
-    };
-    const U32 firsts = U32(permute_table<kEntries>(kShortPoints<uint8_t, kGrid>.data(), U8(low), choose));
-    const U32 seconds = U32(permute_table<kEntries>(kShortPoints<uint8_t, kGrid, 8>.data(), U8(low), choose));
-    return odd ? select(0x00ff00ff, firsts >> 8, seconds) : select(0x00ff00ff, firsts, seconds << 8);
-#else
-    const U16 whole = indices_.whole(step, word, odd);
-    const auto choose = [&](int entries, U16 second, U16 first)
-                            KT_INLINE_LAMBDA { return whole & uint16_t(entries / 2) ? second : first; };
-    return U32(permute_table<kEntries>(kShortPoints<uint16_t, kGrid>.data(), whole, choose));
-#endif
-  }
-
-  GridIndices<kGrid> indices_;
-};
-
-#else
-
-template <const auto& kGrid>
-class GridLookup {
+class GridLookup : public GridIndices<kGrid> {
   using Indices = GridIndices<kGrid>;
 
  public:
   // Long indices are joined for the whole block at once. Step by step, their loads would wait for all the arithmetic
   // before them, which costs 40% of the speed.
-  KT_INLINE explicit GridLookup(const Strip& strip) : low_(strip.codes + 4 * strip.row) {
+  KT_INLINE explicit GridLookup(const Strip& strip) : Indices{strip} {
     if constexpr (Indices::kHighBits > 0) {
       KT_UNROLL
       for (int i = 0; i < kWords; ++i)
         for (const int odd : {0, 1})
-          store(whole_[i][odd], Indices{strip}.whole(i / Indices::kStepWords, i % Indices::kStepWords, odd));
+          store(whole_[i][odd], this->whole(i / Indices::kStepWords, i % Indices::kStepWords, odd));
       asm("" : "+m"(whole_));  // or GCC extracts each one from its vector
     }
   }
@@ -125,14 +61,84 @@ class GridLookup {
   static constexpr int kWords = kBlockDepth / kStepDepth * Indices::kStepWords;
 
   KT_INLINE U32 points(int step, int word, int byte) const {
-    const uint8_t* low = low_ + Indices::line(step, word) * kLineBytes + byte;
+    const uint8_t* low = this->strip.codes + 4 * this->strip.row + Indices::line(step, word) * kLineBytes + byte;
     const uint16_t* whole = whole_[step * Indices::kStepWords + word][byte % 2] + byte / 2;
     return load_lanes(
         [&](int row) KT_INLINE_LAMBDA { return kGrid.points[Indices::kHighBits ? whole[2 * row] : low[4 * row]]; });
   }
 
-  const uint8_t* low_;
   alignas(kVectorBytes) uint16_t whole_[kWords][2][2 * kLanes];
+};
+
+#else
+
+// Each point in 16 bits, or one byte of those. IQ2's last four weights take the upper halves of the nibbles.
+template <class Element, const auto& kGrid, int kShift = 0>
+alignas(64) constexpr auto kShortPoints = [] {
+  std::array<Element, kGrid.kEntries> table{};
+  for (int i = 0; i < kGrid.kEntries; ++i) table[i] = (kGrid.points[i] | (kGrid.points[i] >> 14 & 0xcccc)) >> kShift;
+  return table;
+}();
+
+template <const auto& kGrid>
+class GridLookup : public GridIndices<kGrid> {
+ public:
+  explicit GridLookup(const Strip& strip) : GridIndices<kGrid>{strip} {}
+
+  KT_INLINE void look_up(int step, U32 (&octets)[4]) const {
+    KT_UNROLL
+    for (int i = 0; i < 2 * this->kStepWords; ++i) {
+      const U32 both = two_points(step, i / 2, i % 2);
+      octets[i] = kGrid.kWidth == 4 ? both : widen(both, 0);
+      if constexpr (kGrid.kWidth == 8) octets[2 + i] = widen(both, 16);
+    }
+  }
+
+ private:
+#ifdef KT_VBMI
+  // Of a word's even or odd bytes. The compiler shares the lookups between the two.
+  KT_INLINE U32 two_points(int step, int word, bool odd) const {
+    const U8 firsts = read<kGrid.kEntries>(kShortPoints<uint8_t, kGrid>.data(), step, word);
+    const U8 seconds = read<kGrid.kEntries>(kShortPoints<uint8_t, kGrid, 8>.data(), step, word);
+    return U32(odd ? with_neighbours<0>(seconds, firsts) : with_neighbours<1>(firsts, seconds));
+  }
+
+  template <int kEntries>
+  KT_INLINE U8 read(const uint8_t* table, int step, int word) const {
+    if constexpr (kEntries > 256) {
+      const uint8_t bit = kEntries / 512 << this->first_high_bit(step, word);
+      return where_bit(U8(this->strip.part32(0)), bit, read<kEntries / 2>(table + kEntries / 2, step, word),
+                       read<kEntries / 2>(table, step, word));
+    } else {
+      const U8 low = U8(this->strip.line(this->line(step, word)));
+      U8 found = permute_bytes(load<U8>(table), low);
+      KT_UNROLL
+      for (int first = 64; first < 256; first += 64)
+        found = low >= uint8_t(first) ? permute_bytes(load<U8>(table + first), low) : found;
+      return found;
+    }
+  }
+
+  // The octet of the IQ2 point at this bit.
+  static KT_INLINE U32 widen(U32 both, int bit) {
+    return U32(pick_bytes(both, generate<U8>([&](int i) { return i / 4 % 2 * 32 + bit + i % 2 * 8 + (i & 2); })));
+  }
+#else
+  KT_INLINE U32 two_points(int step, int word, bool odd) const {
+    return U32(read<kGrid.kEntries>(kShortPoints<uint16_t, kGrid>.data(), this->whole(step, word, odd)));
+  }
+
+  template <int kEntries>
+  static KT_INLINE U16 read(const uint16_t* table, U16 indices) {
+    constexpr uint16_t kHalf = kEntries / 2;
+    if constexpr (kHalf == kLanes)
+      return permute_words(load<U16>(table), indices);
+    else
+      return indices & kHalf ? read<kHalf>(table + kHalf, indices) : read<kHalf>(table, indices);
+  }
+
+  static KT_INLINE U32 widen(U32 both, int bit) { return select(0xffff, both >> bit, bit ? both >> 2 : both << 14); }
+#endif
 };
 
 #endif

@@ -11,16 +11,15 @@ namespace {
 
 // A weight's level and its sign make a nibble, and a table of 16 gives the byte.
 template <const auto& kGrid, bool kParities>
-struct GridCodes {
-  static constexpr int kIndexWords = 8 / kGrid.kWidth, kCodeBits = kIndexWords + 1;
-  static constexpr int kLevels = kIndexWords == 1 ? 4 : 8, kLargest = std::ranges::max(kGrid.levels), kZero = kLargest;
+struct GridCodes : GridLookup<kGrid> {
+  using GridLookup<kGrid>::GridLookup;
+  static constexpr int kCodeBits = GridCodes::kStepWords + 1, kLevels = kGrid.kWidth == 8 ? 4 : 8;
+  static constexpr int kLargest = std::ranges::max(kGrid.levels), kZero = kLargest;
   static constexpr bool kEvenOdd = true;
-  Strip strip;
-  GridLookup<kGrid> lookup{strip};
 
   KT_INLINE void unpack(int step, Quads& quads) const {
     U32 octets[4];
-    lookup.look_up(step, octets);
+    this->look_up(step, octets);
     const U32 signs = kParities ? signs_from_parities(last_word(step)) : last_word(step);
     const U8 bytes = generate<U8>([](int i) { return kZero + (i & 8 ? -1 : 1) * kGrid.levels[i % kLevels]; });
     KT_UNROLL
@@ -32,7 +31,7 @@ struct GridCodes {
     }
   }
 
-  KT_INLINE U32 last_word(int step) const { return strip.line(step * kCodeBits + kIndexWords); }
+  KT_INLINE U32 last_word(int step) const { return this->strip.line(step * kCodeBits + kCodeBits - 1); }
 };
 
 template <int kDivisor>

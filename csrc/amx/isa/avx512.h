@@ -57,9 +57,20 @@ KT_INLINE U32 lookup_nibbles(const int8_t (&values)[16], U32 line, int j) {
 
 #ifdef KT_VBMI
 KT_INLINE U8 permute_bytes(U8 table, U8 index) { return U8(_mm512_permutexvar_epi8(__m512i(index), __m512i(table))); }
-// The bytes of `set` where those of `tops` have their top bit, and of `clear` elsewhere.
-KT_INLINE U8 by_top_bits(U8 tops, U8 set, U8 clear) {
-  return U8(_mm512_mask_blend_epi8(_mm512_movepi8_mask(__m512i(tops)), __m512i(clear), __m512i(set)));
+// Each byte is the 8 bits of its 64 that begin where `starts` says, in a ring.
+KT_INLINE U8 pick_bytes(U32 bits, U8 starts) {
+  return U8(_mm512_multishift_epi64_epi8(__m512i(starts), __m512i(bits)));
+}
+// The bytes of `set` where those of `tested` have the bit, and of `clear` elsewhere.
+KT_INLINE U8 where_bit(U8 tested, uint8_t bit, U8 set, U8 clear) {
+  return U8(_mm512_mask_blend_epi8(_mm512_test_epi8_mask(__m512i(tested), __m512i(U8{} + bit)), __m512i(clear),
+                                   __m512i(set)));
+}
+// Byte kTo of each 16 bits becomes the other byte of those in `from`.
+template <int kTo>
+KT_INLINE U8 with_neighbours(U8 into, U8 from) {
+  const U8 index = generate<U8>([](int i) { return i % 16 ^ 1; });
+  return U8(_mm512_mask_shuffle_epi8(__m512i(into), 0x5555555555555555ull << kTo, __m512i(from), __m512i(index)));
 }
 // Reads a table that repeats every 16 bytes at the low nibble of each byte.
 KT_INLINE U8 by_low_nibbles(U8 table, U32 bytes) { return permute_bytes(table, U8(bytes)); }

@@ -75,9 +75,12 @@ inline __m512i _mm512_permutex2var_epi8(__m512i first, __m512i index, __m512i se
 inline __m512i _mm512_permutexvar_epi8(__m512i index, __m512i table) {
   return each<__m512i, uint8_t>([&](int i) { return at<uint8_t>(table, at<uint8_t>(index, i) & 63); });
 }
-inline uint64_t _mm512_movepi8_mask(__m512i bytes) {
+inline __m512i _mm512_multishift_epi64_epi8(__m512i starts, __m512i bits) {
+  return each<__m512i, uint8_t>([&](int i) { return std::rotr(at<uint64_t>(bits, i / 8), at<uint8_t>(starts, i)); });
+}
+inline uint64_t _mm512_test_epi8_mask(__m512i a, __m512i b) {
   uint64_t mask = 0;
-  for (int i = 0; i < 64; ++i) mask |= uint64_t(at<uint8_t>(bytes, i) >> 7) << i;
+  for (int i = 0; i < 64; ++i) mask |= uint64_t((at<uint8_t>(a, i) & at<uint8_t>(b, i)) != 0) << i;
   return mask;
 }
 inline __m512i _mm512_mask_blend_epi8(uint64_t mask, __m512i clear, __m512i set) {

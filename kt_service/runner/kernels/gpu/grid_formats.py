@@ -19,17 +19,18 @@ GRID_FORMATS = ("iq2_s", "iq2_xs", "iq2_xxs", "iq3_s", "iq3_xxs")  # sorted, as 
 
 @cache
 def grid_table(device: torch.device) -> Tensor:
-    """All five grids, with a word for each point: IQ2's has a nibble for each weight's level, and IQ3's its byte."""
+    """All five grids, with each weight's level in a nibble. IQ2's last four take the upper halves of the nibbles.
+
+    With 16 bits a point, a warp's loads touch few cache lines, and Triton does not stage them in shared memory.
+    """
     tables = []
     for name in GRID_FORMATS:
         source = _definition(name)
         source.init_grid()
-        points = source.grid.reshape(source.grid_shape).astype(np.int64)
-        if name.startswith("iq2"):
-            tables.append(np.searchsorted(source.grid_map, points) << 4 * np.arange(8))
-        else:
-            tables.append(points + GRID_ZERO.value << 8 * np.arange(4))
-    return torch.from_numpy(np.concatenate([table.sum(1) for table in tables]).astype(np.uint32)).to(device)
+        levels = np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape))
+        weights = np.arange(levels.shape[1])
+        tables.append((levels << weights % 4 * 4 + weights // 4 * 2).sum(1))
+    return torch.from_numpy(np.concatenate(tables).astype(np.uint16)).to(device)
 
 
 @triton.constexpr_function
@@ -50,9 +51,10 @@ def _table_start(name):
 
 
 @triton.constexpr_function
-def _level_bytes(name, sign):
-    """The bytes of IQ2's three levels with that sign, as a word."""
-    return sum(GRID_ZERO.value + sign * level << 8 * place for place, level in enumerate(_definition(name).grid_map))
+def _level_bytes(name, first, sign):
+    """The bytes of up to four levels with that sign, as a word."""
+    levels = _definition(name).grid_map[first : first + 4]
+    return sum(GRID_ZERO.value + sign * level << 8 * place for place, level in enumerate(levels))
 
 
 @triton.jit
@@ -74,20 +76,22 @@ def unpack_grid(words, record, step, grids, NAME: tl.constexpr):
         # A selector with this bit takes its byte from the second word, which holds the negative ones.
         negative = (signs << 2 - octet if octet < 3 else signs >> 1) & 0x44444444
         if len(words) == 2:
-            selectors = _point(table, words[0], highs[0], octet) | negative
+            point = _point(table, words[0], highs[0], octet)
+            selectors = (point | point << 14) & 0x33333333 | negative
             for at in tl.static_range(0, 32, 16):
-                quads += (permute_bytes(_level_bytes(NAME, 1), _level_bytes(NAME, -1), selectors >> at),)
+                quads += (permute_bytes(_level_bytes(NAME, 0, 1), _level_bytes(NAME, 0, -1), selectors >> at),)
         else:
             for second in tl.static_range(2):
                 point = _point(table, words[octet // 2], highs[octet // 2], octet % 2 + 2 * second)
-                quads += (permute_bytes(point, 0x80808080 - point, (negative | 0x32103210) >> 16 * second),)
+                positive = permute_bytes(_level_bytes(NAME, 0, 1), _level_bytes(NAME, 4, 1), point)
+                quads += (permute_bytes(positive, 0x80808080 - positive, (negative | 0x32103210) >> 16 * second),)
     return quads, _scales(last, record, step, NAME)
 
 
 @triton.jit
 def _point(table, low, high, BYTE: tl.constexpr):
     # The index's last two bytes copy the top bit of its second, which is clear.
-    return tl.load(table + permute_bytes(low, high, 0xCC40 + 0x1111 * BYTE))
+    return tl.load(table + permute_bytes(low, high, 0xCC40 + 0x1111 * BYTE)).to(tl.uint32)
 
 
 @triton.jit
