@@ -48,9 +48,8 @@ def read_as_vectors(packed, grids, x, sums, AT: tl.constexpr, FORMAT: tl.constex
     numbers, units = threads // 4 % 4, threads // 16
     live = units < DEPTH // FORMAT.unit_depth
     inputs = panels.load_inputs(x, units, live, FORMAT.unit_depth)
-    own = panels.dot_units(
-        inputs, packed + numbers * AT[0], packed + AT[1] + numbers * AT[2], grids, units, live, FORMAT
-    )
+    loaded = panels.load_units(packed + numbers * AT[0], packed + AT[1] + numbers * AT[2], units, live, FORMAT)
+    own = panels.dot_loaded(inputs, loaded, grids, units, FORMAT)
     tl.store(sums + threads[:, None] * 4 + tl.arange(0, 4)[None, :], own, live[:, None])
 
 

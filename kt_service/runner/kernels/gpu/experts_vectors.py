@@ -294,7 +294,7 @@ def _delta(entry, lows, side, panel, own_lines, live, SHAPE: tl.constexpr, SWEEP
 
 @triton.jit
 def _multiply_factor(address, row, lines, live):
-    """Does what `dot_units` does, for the panel of an adapter's factor that is at that address."""
+    """Does what `dot_loaded` does, for the panel of an adapter's factor that is at that address."""
     first = tl.multiple_of((address + lines * LANES * 4).to(tl.pointer_type(tl.uint32)), 16)
     return dot_words(load_lanes(first, live, LANES), None, load_inputs(row, lines, live, 2), "bf16")
 

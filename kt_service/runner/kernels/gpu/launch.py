@@ -16,8 +16,12 @@ _only_compiles = ContextVar("only_compiles", default=False)
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Inside it, a `Launch` runs nothing. Their kernels are compiled side by side, and are ready when it ends."""
-    with ThreadPoolExecutor(min(COMPILERS, len(os.sched_getaffinity(0)))) as threads, triton.AsyncCompileMode(threads):
+    """Inside it, a `Launch` runs nothing. Their kernels are compiled side by side, and are ready when it ends.
+
+    One that fails is left to its next launch: before 3.11.8, Python's parser may fail when two threads use it.
+    """
+    threads = ThreadPoolExecutor(min(COMPILERS, len(os.sched_getaffinity(0))))
+    with threads, triton.AsyncCompileMode(threads, ignore_errors=True):
         token = _only_compiles.set(True)
         try:
             yield

@@ -89,19 +89,11 @@ def load_inputs(row, units, live, UNIT_DEPTH: tl.constexpr):
 
 
 @triton.jit
-def dot_units(inputs, codes, scales, grids, units, live, FORMAT: tl.constexpr):
-    """Multiplies each thread's unit of its four rows by the inputs: FP32 [threads, 4], without factors.
-
-    Tensors are [threads, ...], so that threads exchange nothing before their last sum.
-    """
-    return dot_loaded(inputs, load_units(codes, scales, units, live, FORMAT), grids, units, FORMAT)
-
-
-@triton.jit
 def load_units(codes, scales, units, live, FORMAT: tl.constexpr, lanes=None, FAR: tl.constexpr = False):
-    """The first half of `dot_units`: gives each thread's words, and the parts of its scale record.
+    """Gives the words of each thread's unit of its four rows, and the parts of their scale records.
 
-    FAR is for a block format in the host's memory. Units must then count up from an even one.
+    Tensors are [threads, ...], so that threads exchange nothing before their last sum. FAR is for a block format in
+    the host's memory; units must then count up from an even one.
     """
     LINES: tl.constexpr = FORMAT.unit_depth * FORMAT.code_bits // 32
     GROUP_UNITS: tl.constexpr = FORMAT.scale_depth // FORMAT.unit_depth
@@ -150,6 +142,7 @@ def _in_turn(even, odd):
 
 @triton.jit
 def dot_loaded(inputs, loaded, grids, units, FORMAT: tl.constexpr):
+    """Multiplies what `load_units` gave by the inputs: FP32 [threads, 4], without factors."""
     words, record = loaded
     if FORMAT.is_block:
         sums = dot_step(
