@@ -59,7 +59,8 @@ class Converter:
         self._manifest = Manifest(
             1 if is_plain else 2, experts, model.experts.identity(), fingerprint(model.experts.tensors)
         )
-        self._dense = [tensor for weight in model.dense.values() for tensor in weight.tensors]
+        # A GGUF's attn_qkv holds three weights.
+        self._dense = list(dict.fromkeys(tensor for weight in model.dense.values() for tensor in weight.tensors))
         self._layer_files = [EXPERT_FILE.format(index) for index in range(len(self.packer.config.moe_layers))]
         self._sizes = {DENSE_FILE: sum(tensor.size for tensor in self._dense)}
         self._sizes |= {name: self.packer.layout.layer(index).bytes for index, name in enumerate(self._layer_files)}

@@ -24,8 +24,10 @@ from kt_service.cli.convert import main
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from tests.checkpoint.serving import batch, exact_output, load_arena, run_sidecar
+from tests.support import gguf_models
 from tests.support.checkpoints import change_config, read_weights, replace_weights, write_random_checkpoint
 from tests.support.gguf_models import write_gguf_model
+from tests.support.gguf_originals import write_original
 from tests.support.reference import assert_close
 from tests.support.releases import LAYOUTS, QWEN_SIZES, write_gpt_oss_release, write_release
 
@@ -81,6 +83,13 @@ def test_a_converted_gguf_stands_alone(tmp_path, name, format):
     assert json.loads((out / "converted.json").read_text())["version"] == 2
     assert bytes(load_arena(out)) == arena
     assert all(np.array_equal(open_checkpoint(out, "auto").read_exact(name), dense[name]) for name in dense)
+
+
+def test_a_tensor_that_holds_several_weights_is_written_once(tmp_path):
+    original = write_original(tmp_path / "original", "qwen2_moe")
+    path = gguf_models.convert(original, layouts=("attn_qkv",)).write(tmp_path / "model.gguf")
+    ours, theirs = (open_stored(model).dense for model in (convert(path, tmp_path / "out"), path))
+    assert all(np.array_equal(ours[name].read_exact(), weight.read_exact()) for name, weight in theirs.items())
 
 
 @pytest.mark.parametrize("pools", [1, 2])
