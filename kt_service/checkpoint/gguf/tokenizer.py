@@ -15,7 +15,7 @@ Json = dict[str, Any]
 TEMPLATE = "tokenizer.chat_template"
 ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # The converter takes these for control tokens by their looks. Their makers let them show in a reply.
-VISIBLE = re.compile(r"</?think>|<｜tool▁\S+｜>|<\|tool_call\w+_(begin|end)\|>|<\|(fim_\w+|repo_name|file_sep)\|>")
+VISIBLE = re.compile(r"</?think>|<｜tool▁\S+｜>|<\|tool_call\w*_(begin|end)\|>|<\|(fim_\w+|repo_name|file_sep)\|>")
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 SPACE = "▁"  # as SentencePiece writes it
 

@@ -62,11 +62,11 @@ class Vocabulary:
 
     def end_ids(self) -> list[int]:
         texts = set(ENDS)
-        if "<|return|>" in self.added:  # gpt-oss goes on to its next message
-            texts.remove("<|end|>")
         if "<|observation|>" in self.added:  # GLM ends its turn by beginning another's
             texts |= {"<|user|>", "<|observation|>"}
         ids = {*map(self.id_of, ("eos", "eot", "eom")), *map(self.added.get, texts)}
+        if "<|return|>" in self.added:  # gpt-oss goes on to its next message
+            ids.discard(self.added.get("<|end|>"))
         return sorted(token_id for token_id in ids if token_id is not None)
 
     def digest(self) -> str:

@@ -232,6 +232,17 @@ def test_end_tokens_are_known_by_their_text_too(tmp_path, ends, others):
     assert vocabulary_of(path).end_ids() == list(range(257, 257 + len(ends.split())))
 
 
+def test_gpt_oss_goes_on_after_a_message_that_the_file_calls_the_end_of_a_turn(tmp_path):
+    path = write(tmp_path, added=[("<|return|>", 3), ("<|end|>", 3)], eos_token_id=256, eot_token_id=257)
+    assert vocabulary_of(path).end_ids() == [256]
+
+
+def test_all_of_kimis_marks_of_a_call_show_in_a_reply(tmp_path):
+    marks = "calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end"
+    added = [("<|im_end|>", 3), *((f"<|tool_{mark}|>", 3) for mark in marks)]
+    assert load_tokenizer(write(tmp_path, added=added, pre="kimi-k2")).special_ids == {256}
+
+
 def test_named_templates_and_sampling_defaults_come_from_the_file(tmp_path):
     others = {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}
     others |= {"tokenizer.chat_templates": ["tool_use"], "general.sampling.temp": 0.6, "general.sampling.top_k": 20}
