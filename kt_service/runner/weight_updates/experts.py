@@ -6,15 +6,22 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 
 from kt_service import _engine
 from kt_service.checkpoint.converted import ConvertedExperts
 from kt_service.checkpoint.families.family import Block
-from kt_service.checkpoint.formats import BF16, QUANTIZER_FORMATS, Encoding, Matrix, exact_values, quantize
-from kt_service.checkpoint.packer import Packer, encoding_of, unpack
+from kt_service.checkpoint.formats import (
+    BF16,
+    QUANTIZER_FORMATS,
+    Encoding,
+    Matrix,
+    exact_values,
+    quantize,
+    quantized_encoding,
+)
+from kt_service.checkpoint.packer import DOWN, Packer, encoding_of, unpack
 from kt_service.checkpoint.published import PublishedExperts, read_bias, read_block
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.common.errors import ServiceError, StartError
@@ -42,18 +49,17 @@ class ExpertWeights:
         return Origin.of(self._link.arena)
 
     def check_stored(self, stored: PublishedExperts | ConvertedExperts) -> None:
-        for given, served in zip(chain(*stored.encoding.layers), chain(*self._encoding.layers), strict=True):
-            self._require_fit("a routed expert", given, served, isinstance(stored, PublishedExperts))
+        for layer, encodings in enumerate(stored.encoding.layers):
+            for matrix, encoding in enumerate(encodings):
+                self._require_fit("a routed expert", encoding, layer, matrix, isinstance(stored, PublishedExperts))
 
     def check(self, names: WeightNames, weights: Mapping[str, StoredWeight]) -> None:
         for name, weight in weights.items():
             tensor = names.experts[name]
             if weight.encoding != BF16 and (tensor.is_bias or names.family.flat_experts):
                 raise StartError(f"{name} is {weight.encoding}, which this architecture does not allow; send BF16")
-            for served in {
-                self._encoding.layers[part.layer][part.matrix] for part in tensor.blocks if not part.is_bias
-            }:
-                self._require_fit(name, weight.encoding, served)
+            for layer, matrix in {(part.layer, part.matrix) for part in tensor.blocks if not part.is_bias}:
+                self._require_fit(name, weight.encoding, layer, matrix)
 
     def borrow(self) -> None:
         """Gets the arena for writing. No other client may have it, and none can attach until it is given back."""
@@ -117,12 +123,15 @@ class ExpertWeights:
         assert self._borrowed is not None
         return self._borrowed
 
-    def _require_fit(self, name: str, encoding: Encoding, served: Encoding, may_convert: bool = True) -> None:
+    def _require_fit(self, name: str, encoding: Encoding, layer: int, matrix: int, may_convert: bool = True) -> None:
         """Nothing is quantised unless the sidecar's --expert-format asks for it."""
-        format = "int4" if served.format in ("q4_k", "q4_1") else served.format
-        may_convert &= format in QUANTIZER_FORMATS and served.format != "int4" and not encoding.satisfies(format)
-        if encoding != served and not (may_convert and self._asked == format):
-            option = f", or start with --expert-format {format} to have them converted" * may_convert
+        if encoding == (served := self._encoding.layers[layer][matrix]):
+            return
+        depth = self._link.layout.width if matrix == DOWN else self._link.layout.hidden
+        makers = (format for format in QUANTIZER_FORMATS if quantized_encoding(format, depth) == served)
+        format = next((format for format in makers if may_convert and not encoding.satisfies(format)), None)
+        if format != self._asked:
+            option = f", or start with --expert-format {format} to have them converted" if format else ""
             raise StartError(f"{name} is {encoding}, but the served experts are {served}; give them so{option}")
 
     def _write_expert(self, slot: tuple[int, int], sources: Sources) -> None:

@@ -60,6 +60,8 @@ class WeightNames:
 
     def match(self, tensors: Tensors) -> dict[str, StoredWeight]:
         """Groups the tensors into weights, and checks their names, shapes and types."""
+        if packed := next((name for name in tensors if name.endswith(".qweight")), None):
+            raise StartError(f"{packed} does not show which packing of GPTQ or AWQ it has; update from disk instead")
         names = list(map(_weight_name, tensors))
         experts = {name: self.experts[name] for name in names if name in self.experts}
         expected = {name: self.dense[name] for name in names if name in self.dense}

@@ -7,10 +7,15 @@ import pytest
 import torch
 
 from kt_service.checkpoint.converter import Converter
-from kt_service.common.errors import RequestError
+from kt_service.checkpoint.tensor_files import read_headers, weight_files
+from kt_service.checkpoint.weights import open_stored
+from kt_service.common.errors import RequestError, StartError
+from kt_service.runner.weight_updates.names import WeightNames
 from tests.runner.models.grouped_query import write_model
 from tests.runner.weight_updates.training import from_disk, in_calls, scores, trained, training
 from tests.support.checkpoints import read_weights, write_random_checkpoint
+from tests.support.gguf_models import convert
+from tests.support.gguf_originals import write_original
 from tests.support.loops import await_change, running_loop
 from tests.support.parity import interpreted_kernels, our_logprobs, random_texts
 from tests.support.peft_adapters import MODELS, Model, base_model
@@ -89,6 +94,28 @@ def test_bf16_enters_a_quantised_arena_only_if_the_flag_asked_for_that(tmp_path)
         Converter(new, tmp_path / "converted", "int8").run(1, lambda *_: None, lambda _: None)
         from_disk(loop, tmp_path / "converted")
         assert torch.equal(scores(loop), after)
+
+
+@pytest.mark.long
+def test_int4_takes_bf16_only_where_it_would_make_the_served_format(tmp_path):
+    """It makes q4_k of gate's rows of 128, and q4_1 of down's of 96."""
+    original = write_original(tmp_path / "original", "qwen3_moe")
+    path = convert(original, lambda name: "Q4_1" if "_exps" in name else "BF16").write(tmp_path / "model.gguf")
+    with running_loop(path, expert_format="int4") as loop, training(loop) as send:
+        before, weights = scores(loop), read_weights(original)
+        for update in (partial(from_disk, loop, original), partial(send, weights)):
+            with pytest.raises(RequestError, match=r"is bf16, but the served experts are q4_1; give them so$"):
+                update()
+        assert torch.equal(scores(loop), before)
+        send({name: weight for name, weight in weights.items() if "down_proj" in name})
+        assert 0 < (scores(loop) - before).abs().median() < 0.5
+
+
+def test_gptqs_tensors_are_refused_with_the_way_that_works(tmp_path):
+    original = write_random_checkpoint(tmp_path / "original", "qwen3_moe", **QWEN_SIZES)
+    write_release(original, release := tmp_path / "release", "gptq")
+    with pytest.raises(StartError, match=r"qweight .*GPTQ or AWQ.*update from disk"):
+        WeightNames(open_stored(release).family).match(read_headers(weight_files(release)))
 
 
 @every_gpu
