@@ -101,8 +101,4 @@ def _as_running(outline: Outline, address: str) -> Outline:
     if protocol.ask(address, "model")["loading"]:
         return outline
     running = protocol.ask(address, "describe")
-    if running["format"] != outline.encoding.format:  # it has quantised them, or has read another release
-        outline = replace(
-            outline, encoding=ExpertEncoding.parse(running["format"].split("+")[0], outline.layout.layers)
-        )
-    return replace(outline, sidecar_threads=sum(running["threads"]))
+    return replace(outline, encoding=ExpertEncoding.of(running["encodings"]), sidecar_threads=sum(running["threads"]))

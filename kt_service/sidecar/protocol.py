@@ -25,7 +25,7 @@ import zmq
 from kt_service.common.errors import ServiceError
 from kt_service.sidecar.address import control_endpoint, socket_name
 
-VERSION = 4
+VERSION = 5  # it also stands for the layouts of the arena and the mailbox
 MAX_MESSAGE_BYTES = 4096
 ANSWER_SECONDS = 10
 LOADING_ANSWER_SECONDS = 60  # a machine that is filling its memory can stall, and a load is dear to repeat

@@ -59,9 +59,11 @@ def _start_engine(
     settings: Settings, isa: str, placement: Placement, arena: _engine.Arena, arena_fd: int, formula: Formula
 ) -> Loaded:
     engine = _engine.Engine(arena, isa=isa, cpus=placement.cpus, activation=formula.activation, limit=formula.limit)
+    encoding = encoding_of(arena.layout)
     description = {
         "kernels": engine.kernels,
-        "format": encoding_of(arena.layout).format,
+        "format": encoding.format,
+        "encodings": encoding.layers,
         "asked_format": settings.expert_format,
         "threads": [len(cpus) for cpus in placement.cpus],
         "nodes": placement.nodes,

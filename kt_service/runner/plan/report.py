@@ -162,4 +162,4 @@ def _without_figures(budget: Budget) -> Iterator[str]:
     if note := _engine.kernel_choice_note():
         yield note
     if outline.quantizes:
-        yield f"kt-convert --format {outline.encoding.format}, once, so that a start need not quantise"
+        yield f"kt-convert --format {settings.expert_format}, once, so that a start need not quantise"

@@ -10,13 +10,16 @@ from types import SimpleNamespace
 import pytest
 
 from kt_service.bench.shaped import SHAPES
+from kt_service.checkpoint.selection import open_experts
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.plan import probes
 from kt_service.server.planning import plan_start, show_plan
+from kt_service.sidecar.preflight import outline_of
 from tests.checkpoint.fake_hub import FakeHub
 from tests.server.serving import Server
 from tests.sidecar.running import Experts
+from tests.support.gguf_models import mixed, write_gguf_model
 from tests.support.simulated_gpu import every_gpu
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -56,6 +59,19 @@ def test_a_running_sidecar_gives_the_format_and_takes_no_more_ram(folder, capsys
         show_plan(Settings(model=str(folder), device="cpu", experts=experts.ready().address))
     said = sections(capsys.readouterr().out)
     assert "in int8, in the sidecar at" in said["Experts"] and "routed experts" not in said["RAM"]
+
+
+def test_a_running_sidecar_gives_each_matrixs_format(tmp_path):
+    path, _ = write_gguf_model(tmp_path, "qwen3_moe", mixed)
+    with Experts(path, "--expert-format", "int4", "--kt-cpuinfer", 1) as experts:
+        expected = open_experts(Settings(model=str(path), expert_format="int4"), path).encoding
+        with outline_of(Settings(model=str(path), device="cpu", experts=experts.ready().address)) as outline:
+            assert outline.encoding == expected and len(expected.distinct) > 1
+
+
+def test_the_advice_to_convert_names_a_format_that_kt_convert_takes(folder, capsys):
+    show_plan(Settings(model=str(folder), device="cpu", expert_format="int4", context_length=64))
+    assert "kt-convert --format int4," in sections(capsys.readouterr().out)["Faster"]
 
 
 def test_the_others_share_leaves_out_our_own_work_and_other_cores(tmp_path, monkeypatch):
