@@ -11,9 +11,10 @@ from kt_service.checkpoint.converted import DENSE_FILE, ConvertedExperts, is_con
 from kt_service.checkpoint.families import FAMILIES, read_config
 from kt_service.checkpoint.families.family import Family, Shapes
 from kt_service.checkpoint.formats import Matrix
-from kt_service.checkpoint.gguf.header import read_gguf
+from kt_service.checkpoint.gguf.header import AGAIN, read_gguf
 from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.gguf.tensors import EMBEDDING, GgufTensors
+from kt_service.checkpoint.gguf.vocabulary import Vocabulary
 from kt_service.checkpoint.identity import fingerprint
 from kt_service.checkpoint.layouts import match_weights
 from kt_service.checkpoint.published import PublishedExperts
@@ -102,6 +103,8 @@ def open_stored(folder: Path, config: ModelConfig | None = None) -> StoredModel:
     config = config or read_config(folder)
     if is_gguf(folder):
         family, gguf = _family_of(config, ()), read_gguf(folder)
+        if (tokens := len(Vocabulary(gguf.name, gguf.metadata).tokens)) > config.vocab_size:
+            raise gguf.error(f"it has {tokens:,} tokens, but {EMBEDDING} has {config.vocab_size:,} rows; {AGAIN}")
         found = GgufTensors(gguf.name, family, gguf.tensors)
         return StoredModel(family, in_file := found.dense(), found.experts(in_file))
     if is_converted(folder):

@@ -259,6 +259,14 @@ def test_an_unknown_architecture_and_rotated_weights_are_refused(tmp_path, mixtr
         read_config(replace(mixtral, others={"prism.hadamard.version": 1}).write(tmp_path / "rotated.gguf"))
 
 
+def test_more_tokens_than_the_embedding_has_rows_are_refused(tmp_path, originals):
+    conversion = convert(originals("mixtral"))
+    conversion.others["tokenizer.ggml.tokens"].append("<|im_end|>")
+    conversion.others["tokenizer.ggml.token_type"].append(3)
+    with pytest.raises(StartError, match=r"model.gguf: it has 261 tokens, but token_embd.weight has 260 rows"):
+        open_stored(conversion.write(tmp_path / "model.gguf"))
+
+
 def test_a_scale_that_is_not_finite_names_its_tensor(tmp_path, mixtral):
     blocks = mixtral.tensors["blk.1.ffn_up_exps.weight"][1].copy()
     blocks[3, 5, :2] = np.float16([np.nan]).view(np.uint8)
