@@ -23,6 +23,7 @@ CONFIG_AND_TOKENIZER = [
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",  # where ModelOpt names the format
+    "quantize_config.json",  # and AutoGPTQ
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -78,11 +79,12 @@ def _find_local(model: str, load_format: str) -> Path | None:
             _refuse_cache_folder(path)
             if (load_format == "gguf" or not any(path.glob("*.safetensors"))) and gguf_files(path):
                 return whole_parts(choose_in_folder(path, None))[0]
+            if not (path / "config.json").exists():
+                _refuse_piece(str(min(path.glob("*.gguf.part*of*"), default="")))
             if load_format == "gguf":
                 raise StartError(f"--load-format is gguf, but {path} holds no GGUF; drop the flag")
             return path
-        if piece := re.fullmatch(r"(.*\.gguf)\.part\d+of\d+", model):  # older releases were cut at any byte
-            raise StartError(f"{model} is a piece of a file; join them all with `cat {piece[1]}.part* > {piece[1]}`")
+        _refuse_piece(model)
         if path.is_file() and not _looks_like_gguf(path):
             raise StartError(
                 f"{model} is a file, and no GGUF; give the folder that holds config.json and the safetensors files"
@@ -93,6 +95,12 @@ def _find_local(model: str, load_format: str) -> Path | None:
         if place and (folder := Path(os.path.expanduser(place)).absolute()).is_dir() and gguf_files(folder):
             return whole_parts(choose_in_folder(folder, tag))[0]
     return None
+
+
+def _refuse_piece(name: str) -> None:
+    """Some releases are cut at any byte."""
+    if piece := re.fullmatch(r"(.*\.gguf)\.part\d+of\d+", name):
+        raise StartError(f"{name} is a piece of a file; join them all with `cat {piece[1]}.part* > {piece[1]}`")
 
 
 def _looks_like_gguf(path: Path) -> bool:

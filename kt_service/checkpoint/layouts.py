@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from pathlib import Path
 
 from kt_service.checkpoint.asymmetric import REORDERED, AsymmetricWeight
-from kt_service.checkpoint.config import ConfigFile
+from kt_service.checkpoint.config import ConfigFile, read_json
 from kt_service.checkpoint.families.family import Shapes
 from kt_service.checkpoint.formats import BF16, FP8_BLOCK, Encoding
 from kt_service.checkpoint.stored_weight import StoredWeight
@@ -125,6 +125,8 @@ def _int4(codes: StoredTensor, scales: StoredTensor, zeros: StoredTensor | None,
 def _packing_in(folder: Path) -> str:
     """The tensors do not show whether GPTQ's zero points were lowered by one."""
     file = ConfigFile(folder / "config.json")
+    if not file.get("quantization_config") and (path := folder / "quantize_config.json").exists():  # as AutoGPTQ saves
+        file = ConfigFile(path, {"quantization_config": {"quant_method": "gptq"} | read_json(path)})
     method = str(file.get("quantization_config.quant_method")).lower()
     if method not in ("gptq", "awq"):
         raise file.error(

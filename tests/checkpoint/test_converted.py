@@ -70,6 +70,17 @@ def test_a_release_keeps_its_formats(original, tmp_path, layout):
     assert np.array_equal(*(open_checkpoint(folder, "auto").read(QUERY) for folder in (out, release)))
 
 
+@pytest.mark.parametrize(("layout", "settings"), [("gptq", {}), ("gptq_v2", {"checkpoint_format": "gptq_v2"})])
+def test_gptqs_settings_may_have_a_file_of_their_own(original, tmp_path, layout, settings):
+    write_release(original, release := tmp_path / "release", layout)
+    arena, query = bytes(load_arena(release)), open_checkpoint(release, "auto").read(QUERY)
+    shutil.copy(original / "config.json", release)
+    (release / "quantize_config.json").write_text(json.dumps({"bits": 4, "desc_act": False} | settings))
+    for folder in (release, convert(release, tmp_path / "out")):
+        assert bytes(load_arena(folder)) == arena
+        assert np.array_equal(open_checkpoint(folder, "auto").read(QUERY), query)
+
+
 @pytest.mark.parametrize(("name", "format"), [("deepseek_v3", "auto"), ("qwen3_5_moe", "int8")])
 def test_a_converted_gguf_stands_alone(tmp_path, name, format):
     def type_of(tensor):

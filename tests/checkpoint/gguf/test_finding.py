@@ -72,8 +72,10 @@ def test_a_file_is_taken_with_or_without_its_suffix(tmp_path, monkeypatch):
 
 
 def test_a_file_that_was_cut_into_pieces_must_be_joined(tmp_path):
-    with pytest.raises(StartError, match=f"`cat {tmp_path}/m.gguf.part\\* > {tmp_path}/m.gguf`"):
-        found(write_gguf(tmp_path / "m.gguf.part1of2"))
+    for model in (write_gguf(tmp_path / "m.gguf.part1of2"), tmp_path):
+        with pytest.raises(StartError, match=f"`cat {tmp_path}/m.gguf.part\\* > {tmp_path}/m.gguf`"):
+            found(model)
+    assert found(write_gguf(tmp_path / "m.gguf").parent) == tmp_path / "m.gguf"
 
 
 def test_a_folder_gives_its_one_model_whatever_lies_beside_it(tmp_path):
