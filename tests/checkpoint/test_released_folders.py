@@ -25,7 +25,9 @@ FORMATS = {
     "int4-groups-of-64": "int4",
     "int4-groups-of-128": "int4",
 }
-TOLERANCE = 0.02  # of the mean. Every token takes both experts, so no choice can tip
+# Of the mean. That release rounded quantised dense weights to BF16, and lay up to 0.028 from float32.
+# Every token takes both experts, so no choice can tip.
+TOLERANCE = 0.035
 
 
 @pytest.fixture(scope="module")
