@@ -11,7 +11,8 @@ from typing import Any
 from kt_service.common.errors import StartError
 
 CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")  # as SGLang and vLLM spell them
-SMALL_GPU_OPTIONS = {"dense_format": "int8", "kv_cache_dtype": "fp8_e4m3"}  # they trade accuracy for GPU memory
+# These trade accuracy for GPU memory.
+SMALL_GPU_OPTIONS: dict[str, Any] = {"dense_format": "int8", "kv_cache_dtype": "fp8_e4m3"}
 PLACEMENTS = ("uniform", "front-loading", "random", "frequency")
 MAX_RANKS = 32
 DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served. As an adapter, it means none

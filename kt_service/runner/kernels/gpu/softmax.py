@@ -42,7 +42,7 @@ def add_parts(scores, values, top, total, sums):
     weights, decay = tl.exp2(scores - now[:, None]), tl.exp2(top - now)
     total, rounded, added = total * decay + tl.sum(weights, 1), weights.to(tl.bfloat16), ()
     for part in tl.static_range(len(values)):
-        added += (tl.dot(rounded, values[part], sums[part] * decay[:, None]),)  # type: ignore[assignment]
+        added += (tl.dot(rounded, values[part], sums[part] * decay[:, None]),)
     return now, total, added
 
 
