@@ -43,6 +43,7 @@ def test_prompts_decodes_and_cached_prefixes_share_one_small_error(folder, monke
 
 @every_gpu
 @pytest.mark.long
+@pytest.mark.parametrize("folder", ["latent", "windowed"], indirect=True)
 def test_graphs_and_a_streamed_prefill_score_as_the_cpu(gpu, folder):
     on_cpu, exact = scores(folder, **FP8), scores(folder)
     options = {"kt_gpu_prefill_token_threshold": 64, "chunked_prefill_size": 50, "max_loras_per_batch": 0}
