@@ -30,17 +30,6 @@ std::vector<std::pair<size_t, size_t>> record_spans(const LayerLayout& layer, in
   return spans;
 }
 
-const LayerLayout& only_kind(const ExpertLayout& layout) {
-  KT_REQUIRE(layout.kinds.size() == 1, "this takes layers that are all alike");
-  return layout.kinds[0];
-}
-
-const Encoding& only_encoding(const ExpertLayout& layout) {
-  const auto& [gate, up, down] = only_kind(layout).encodings;
-  KT_REQUIRE(gate == up && up == down, "this takes matrices that are all alike");
-  return gate;
-}
-
 // The matrix must have the layout's encoding and depth, and fit its panels.
 Source fitting(const MatrixLayout& layout, const py::object& matrix, const py::array& packed) {
   const int rows = py::len(matrix.attr("codes"));
@@ -180,14 +169,7 @@ void bind_layout(py::module_& module) {
       .def_readonly("kinds", &ExpertLayout::kinds)
       .def_readonly("kind_of", &ExpertLayout::kind_of)
       .def_readonly("layer_offsets", &ExpertLayout::layer_offsets)
-      .def_property_readonly("format", [](Layout it) { return name_of(only_encoding(it).format); })
-      .def_property_readonly("int4_scale", [](Layout it) { return kScaleTypeNames[int(only_encoding(it).int4_scale)]; })
-      .def_property_readonly("storage", [](Layout it) { return storage_of(only_encoding(it)); })
-      .def_property_readonly("slices", [](Layout it) { return only_kind(it).slices; })
-      .def_property_readonly("expert_bytes", [](Layout it) { return only_kind(it).expert_bytes; })
-      .def_property_readonly("layer_bytes", [](Layout it) { return only_kind(it).bytes; })
       .def_readonly("slice_count", &ExpertLayout::slice_count);
-  module.def("record_spans", [](Layout it, int expert) { return record_spans(only_kind(it), expert); });
 
   py::list formats;
   for (const auto& format : kFormatTable) formats.append(format.name);

@@ -26,9 +26,6 @@ def quantize_int4(weights: ndarray, into: Any, /) -> tuple[float, float]: ...
 def expand(matrix: Any, weights: ndarray, /) -> tuple[float, float]: ...
 def decode(matrix: Any, values: ndarray, /) -> None: ...
 def from_gguf(format: str, blocks: ndarray, codes: ndarray, scales: ndarray | None, /) -> None: ...
-def record_spans(layout: Layout, expert: int, /) -> list[tuple[int, int]]:
-    """The offset within a layer, and the size, of each of an expert's records."""
-
 def adapter_layer_bounds(layout: Layout, rank: int) -> tuple[int, int]:
     """The largest `common_bytes` and the largest `expert_bytes` of any adapter up to this rank."""
 
@@ -90,14 +87,8 @@ class Layout:
     experts: int
     hidden: int
     width: int
-    format: str
-    int4_scale: str
     biased: bool
-    storage: Storage
-    slices: list[Slice]
-    expert_bytes: int  # of one expert's records together
     slice_count: int
-    layer_bytes: int
     kinds: list[LayerLayout]
     kind_of: list[int]
     layer_offsets: list[int]
