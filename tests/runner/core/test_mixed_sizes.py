@@ -71,6 +71,7 @@ def test_they_are_cached_pulled_and_streamed_in_a_small_pool(gpu, model, divisio
         assert len(set(divisions)) > 3 and min(core.sizes) < core.sizes[0] - 2
 
 
+@pytest.mark.parametrize("gpu", ["simulated"], indirect=True)
 @pytest.mark.parametrize("each", [0, EXPERTS], ids=["none", "all"])
 def test_the_flag_may_ask_for_none_or_all_and_the_metrics_count_their_bytes(gpu, model, divisions, each):
     release, _, reference = model
