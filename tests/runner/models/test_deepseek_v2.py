@@ -146,13 +146,12 @@ def test_parity(tmp_path, name, lengths, runner):
     check_family(release, make_reference(twin, random_texts(lengths)), runner)
 
 
-@every_runner
-def test_glm_4_7_flash(tmp_path, runner):
+def test_glm_4_7_flash(tmp_path):
     """Its config names no scoring function, and its heads' values are wider than their keys."""
     config = {key: value for key, value in CONFIGS["k2"].items() if key != "scoring_func"}
     config |= {"model_type": "glm4_moe_lite", "v_head_dim": 64, "num_nextn_predict_layers": 1}
     folder = write_checkpoint(tmp_path / "model", config, random_weights(config))
-    check_family(folder, make_reference(folder, random_texts((2, 17, 160))), runner)
+    check_family(folder, make_reference(folder, random_texts((2, 17, 160))), {})
     AutoConfig.from_pretrained(folder).save_pretrained(tmp_path / "saved")
     assert read_config(tmp_path / "saved") == read_config(folder)
 

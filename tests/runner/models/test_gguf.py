@@ -49,11 +49,19 @@ def are_equal(ours, theirs):
     return all(map(torch.equal, ours, theirs))
 
 
-@every_runner
 @pytest.mark.parametrize("name", cases(["granitemoe", "deepseek_v3", "qwen3_5_moe", "gpt_oss", "deepseek_v4", "dbrx"]))
-def test_mixed_types(tmp_path, name, runner):
+def test_mixed_types(tmp_path, name):
     path, twin = write_gguf_model(tmp_path, name, mixed)
-    assert distance(fresh_scores(path, **runner), fresh_scores(twin)) < TOLERANCE
+    assert distance(fresh_scores(path), fresh_scores(twin)) < TOLERANCE
+
+
+@pytest.mark.long
+@every_runner
+def test_the_usual_types_on_every_runner(tmp_path, runner):
+    """One model in two types, since each further one costs a GPU many seconds of compiling."""
+    path, twin = write_gguf_model(tmp_path, "deepseek_v3", lambda name: "Q6_K" if "down" in name else "Q4_K", wide=True)
+    options = {"skip_server_warmup": True, "disable_cuda_graph": True, "max_total_tokens": 1024}
+    assert distance(fresh_scores(path, **runner | options), fresh_scores(twin)) < TOLERANCE
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
