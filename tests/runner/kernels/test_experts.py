@@ -397,14 +397,14 @@ def test_one_compilation_for_each_tile_serves_any_rows(target, encoding, activat
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("encoding", [*ENCODINGS, UINT4[0], *map(Encoding, ("q4_k", "q6_k", "q5_0"))], ids=str)
+@pytest.mark.parametrize("encoding", [*ENCODINGS, UINT4[0], *map(Encoding, ("q4_k", "iq3_s", "q5_0"))], ids=str)
 @pytest.mark.parametrize(
     "rows_per_expert", [[1, 0, 1, 1], [30, 7, 40, 1], [300, 7, 700, 129]], ids=["few", "some", "many"]
 )
 def test_a_graph_replays_with_new_routing_and_the_same_bits(encoding, path, rows_per_expert):
     """The loops are long here, so that a fault in their pipelines has room to show."""
     device = torch.device("cuda")
-    sizes = (2176, 1152) if encoding.format.endswith("_k") else (2080, 1184)
+    sizes = (2176, 1152) if encoding.format in ("q4_k", "iq3_s") else (2080, 1184)
     experts, arena, batch = layer_of(encoding, rows_per_expert, *sizes, biased=True)
     grouped, inputs = gpu.GroupedExperts(arena.layout, "gpt_oss", 7, TOP_K, device), to_device(*batch, device)
     bank, slot_of = bank_of(arena, range(4), device)
