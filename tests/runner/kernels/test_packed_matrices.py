@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kt_service.runner.kernels.compressed_attention import GroupedLinear
-from kt_service.runner.kernels.gpu import backend
+from kt_service.runner.kernels.gpu import backend, packed_tiles
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import ResidualNorm, activate
 from tests.runner.kernels.stacks import QUANTISED, STACKS, random_stack
@@ -97,6 +97,13 @@ def test_an_embedding_is_not_rounded(triton_device, format, depth, is_tied):
     torch.testing.assert_close(
         kernels.embed(ids.to(triton_device), table).cpu().double(), values[ids], rtol=tolerance, atol=0
     )
+
+
+def test_a_tall_matrix_takes_two_panels_at_a_time(triton_device, monkeypatch):
+    monkeypatch.setattr(packed_tiles, "choose_tile", lambda *_, choose=packed_tiles.choose_tile: choose(9, 20000, 288))
+    kernels, (parts, values) = TritonBackend(triton_device), random_stack(288, [("q8_0", 39), ("int8", 7)])
+    x = random_inputs(9, 288)
+    assert_is_product(kernels.linear(x.to(triton_device), kernels.load_matrix(parts)), x, values, ROUNDED)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 300])

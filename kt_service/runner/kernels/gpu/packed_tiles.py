@@ -36,12 +36,13 @@ class Tile(NamedTuple):
     tokens: int  # 8 to 32
     panels: int  # 1 or 2
     warps: int
-    registers: int = 128
 
 
 def choose_tile(tokens: int, rows: int, depth: int) -> Tile:
-    warps = min(triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH)), 8 if rows <= 4096 else 4)
-    return Tile(8 if tokens <= 8 else 32, 1 if tokens <= 8 or rows <= 2048 else 2, warps)
+    """Measured on an H200. A small matrix needs many warps to be read at once, though adding their sums takes time."""
+    warps = 8 if rows <= 4096 else 4 if rows <= 16384 or tokens <= 8 else 2
+    warps = min(warps, triton.next_power_of_2(triton.cdiv(depth, WARP_DEPTH)))
+    return Tile(8, 1, warps) if tokens <= 8 else Tile(32, 1 if rows <= 6144 else 2, warps)
 
 
 def tile_product(x: Tensor, matrix: PackedMatrix, out: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ def tile_product(x: Tensor, matrix: PackedMatrix, out: Tensor) -> Tensor:
     programs = sum(triton.cdiv(piece.rows, tile.panels * PANEL_ROWS) for piece in matrix.pieces)
     _tile_product[triton.cdiv(len(x), tile.tokens), programs](
         x.contiguous(), matrix.words, matrix.grids, out, out.stride(0), len(x), Pieces(matrix.pieces), groups, tile,
-        num_warps=tile.warps, num_stages=1, maxnreg=tile.registers,
+        num_warps=tile.warps, num_stages=1, maxnreg=128,
     )  # fmt: skip
     return out
 

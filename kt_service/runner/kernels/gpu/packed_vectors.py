@@ -24,7 +24,6 @@ from kt_service.runner.kernels.gpu.rows import gated
 from kt_service.runner.kernels.torch_backend import ResidualNorm
 
 WARP_DEPTH = 256  # the columns that a warp takes at once
-REGISTERS = 128  # without a limit, ptxas takes few, and fetches little ahead; with 80, some formats spill
 
 
 def choose_warps(rows: int, depth: int) -> int:
@@ -47,7 +46,7 @@ def vector_product(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, out: Te
     warps, groups = choose_warps(*matrix.shape), x.shape[1] // matrix.shape[1]
     _vector_product[(_panels(matrix),)](
         x.contiguous(), matrix.words, matrix.grids, bias, out, Pieces(matrix.pieces), groups, warps,
-        num_warps=warps, maxnreg=REGISTERS,
+        num_warps=warps, maxnreg=_registers(matrix),
     )  # fmt: skip
     return out
 
@@ -60,7 +59,7 @@ def gated_vector_product(x: Tensor, matrix: PackedMatrix, activation: str, limit
     assert width % PANEL_ROWS == 0
     _gated_vector_product[(width // PANEL_ROWS,)](
         x.contiguous(), matrix.words, matrix.grids, out, gate, up, activation, float(limit), warps,
-        num_warps=warps, maxnreg=REGISTERS,
+        num_warps=warps, maxnreg=128,
     )  # fmt: skip
     return out
 
@@ -77,9 +76,14 @@ def norm_vector_product(
     _norm_vector_product[(_panels(matrix),)](
         norm.residual, delta, float(norm.scale), norm.weight, float(norm.eps), arrivals, x,
         matrix.words, matrix.grids, bias, out, Pieces(matrix.pieces), warps,
-        num_warps=warps, maxnreg=REGISTERS,
+        num_warps=warps, maxnreg=_registers(matrix),
     )  # fmt: skip
     return x
+
+
+def _registers(matrix: PackedMatrix) -> int:
+    """With 80, three programs of eight warps share a multiprocessor. BF16 and the grid formats would then spill."""
+    return 80 if matrix.grids is None and all(piece.format.code_bits <= 8 for piece in matrix.pieces) else 128
 
 
 def _panels(matrix: PackedMatrix) -> int:
