@@ -2,6 +2,7 @@
 
 csrc/amx/grids.h describes the bits. As in block_formats.py, all is elementwise on tensors of uint32.
 """
+# mypy: disable-error-code="assignment, var-annotated"
 
 from functools import cache
 
