@@ -1,6 +1,18 @@
 // How a matrix stores its weights: small codes, times a scale for each group, less at most an offset.
 //
-// GGUF's types become the block formats, bit for bit but in another order. docs/architecture.md has their records.
+// GGUF's types become the block formats, bit for bit but in another order. Converted folders store that order.
+// planes.h has it for the codes, and grids.h for the grid formats. These are the other scale records, with d, dmin and
+// m in FP16. A GGUF block of 256 is two groups.
+//
+//   q8_0, iq4_nl       d                          d q, where iq4's q is from kIq4Values
+//   q4_0, q5_0, q2_0   d                          d (q - 8), d (q - 16), d (q - 1)
+//   q4_1, q5_1         d, m                       d q + m
+//   iq4_xs             4 int8 s, d                d s q
+//   q4_k, q5_k         d, dmin, SixBits of s, m   d s q - dmin m
+//   q3_k               SixBits' word, d, half     d (s - 32) (q - 4)
+//   q6_k               8 int8 s, d                d s (q - 32)
+//   q2_k               d, dmin, 8 s, 8 m          d s q - dmin m; byte j has the j-th low and the (j + 4)-th high
+//   uint4              the scale, a byte z        scale (q - z), with nibbles in order as in int4
 #pragma once
 
 #include <cstdint>

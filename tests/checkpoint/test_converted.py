@@ -18,12 +18,17 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kt_service import LLM, SamplingParams
+from kt_service.checkpoint.converted import Manifest
 from kt_service.checkpoint.converter import Converter
+from kt_service.checkpoint.formats import BLOCK_FORMATS, GGUF_TYPES, Encoding, Matrix, from_gguf
+from kt_service.checkpoint.identity import Identity
+from kt_service.checkpoint.packer import encoding_of
 from kt_service.checkpoint.weights import open_checkpoint, open_stored
 from kt_service.cli.convert import main
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from tests.checkpoint.serving import batch, exact_output, load_arena, run_sidecar
+from tests.engine.harness import arena_of
 from tests.support import gguf_models
 from tests.support.checkpoints import change_config, read_weights, replace_weights, write_random_checkpoint
 from tests.support.gguf_models import write_gguf_model
@@ -433,3 +438,30 @@ def test_the_bytes_of_version_1_do_not_change(original, tmp_path, layout):
         dense = [file.metadata(), {name: [part.get_dtype(), part.get_shape()] for name, part in parts.items()}]
     stored = files["converted.json"] + json.dumps(dense, sort_keys=True).encode() + files[LAYER]
     assert hashlib.sha256(stored).hexdigest()[:16] == VERSION_1[layout]
+
+
+VERSION_2 = "09393064c5918992"
+
+
+def test_the_bytes_of_version_2_do_not_change():
+    """It adds formats, and layers that mix them. The manifest names them, and an expert file holds a layer's bytes."""
+
+    def patterned(encoding, rows, depth):
+        def data(rows, size):
+            return np.frombuffer(hashlib.shake_128(str(encoding).encode()).digest(rows * size), np.uint8).reshape(
+                rows, -1
+            )
+
+        if encoding.format == "uint4":
+            return Matrix(encoding, data(rows, depth // 2), data(rows, depth // 32 * 3) % 16)
+        weights, size, first, halves = GGUF_TYPES[encoding.format]
+        blocks = data(rows * depth // weights, size).copy()
+        blocks[:, first : first + 2 * halves] %= 64
+        return from_gguf(encoding.format, blocks.reshape(rows, -1))
+
+    formats = [Encoding(name) for name in ("uint4", *sorted(BLOCK_FORMATS))]
+    mixes = [(one, other, one) for one, other in zip(formats, formats[1:] + formats[:1], strict=True)]
+    mixes += [(one, one, one) for one in formats]
+    arena = arena_of(*([[patterned(one, 256, 256) for one in mix]] * 2 for mix in mixes))
+    manifest = Manifest(2, encoding_of(arena.layout), Identity({}, {}), "")
+    assert hashlib.sha256(manifest.text.encode() + bytes(arena)).hexdigest()[:16] == VERSION_2
