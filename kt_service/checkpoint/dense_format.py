@@ -14,10 +14,12 @@ INT8 = Encoding("q8_0")
 
 
 def dense_encodings(checkpoint: Checkpoint, dense_format: str) -> dict[str, Encoding]:
-    """By the tensors' names. What is quantised already stays as it is."""
+    """By the tensors' names. `int8` leaves alone what is quantised already."""
     family = checkpoint.family
     table = None if family.config.tied_embedding else f"{family.embedding}.weight"  # it takes no room on a GPU
     encodings = {name: weight.encoding for name, weight in checkpoint.weights.items() if len(weight.shape) == 2}
+    if dense_format == "bf16":
+        return dict.fromkeys(encodings, BF16)
     if dense_format == "int8":
         for name, encoding in encodings.items():
             if encoding == BF16 and name != table and not stays_exact(family, name.removesuffix(".weight")):

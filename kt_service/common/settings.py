@@ -55,7 +55,10 @@ class Settings:
         "auto", str, "quantise the routed experts while loading: bf16, fp8, int8, mxfp4 or int4"
     )
     dense_format: str = _option(
-        "auto", str, "quantise the other weights while loading, to fit a smaller GPU", choices=("auto", "int8")
+        "auto",
+        str,
+        "int8 quantises the other weights, to fit a smaller GPU; bf16 expands them",
+        choices=("auto", "int8", "bf16"),
     )
     kt_weight_path: str | None = _option(None, str, "take the routed experts from this folder, GGUF or hub name")
     context_length: int | None = _option(None, int, "most tokens in one request (default: the model's)", least=2)

@@ -14,7 +14,7 @@ def choose_backend(device: torch.device, settings: Settings) -> TorchBackend:
     if settings.gpu_kernels != "triton":
         if device.type == "cpu":
             return CpuBackend(settings)
-        if settings.dense_format != "auto":
+        if settings.dense_format == "int8":
             raise StartError("--dense-format saves nothing with --gpu-kernels torch, which keeps BF16; drop one")
         return TorchBackend(device)
     if obstacle := _triton_obstacle(device):

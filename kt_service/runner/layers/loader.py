@@ -37,7 +37,7 @@ class Loader:
         dense_format: str = "auto",
     ) -> None:
         self.cache_dtype = FP8_PAIRS if fp8_cache else torch.bfloat16  # of GQA and MLA
-        self.checkpoint = checkpoint
+        self.checkpoint, self.expands = checkpoint, dense_format == "bf16"
         self.group = group or Group()
         self.shard = Shard(checkpoint, self.group.rank, self.group.size)
         self.config = self.shard.config
@@ -48,7 +48,7 @@ class Loader:
         self._ropes: dict[RopeConfig, Rope] = {}
         # An update must fit the served tensors, so these two stay as they were at the start.
         self._encodings = dense_encodings(checkpoint, dense_format)
-        self._halved = set(filter(checkpoint.halves_of, checkpoint.weights))
+        self._halved = {name for name in checkpoint.weights if checkpoint.halves_of(name) and not self.expands}
 
     def for_rewrite(self, checkpoint: Checkpoint) -> "Loader":
         """Makes the same layers from other values, on the host."""

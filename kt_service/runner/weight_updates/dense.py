@@ -22,16 +22,19 @@ Weights = Mapping[str, StoredWeight]
 
 
 class DenseWeights:
-    def __init__(self, checkpoint: Checkpoint, spool: Spool) -> None:
-        self._checkpoint, self._spool = checkpoint, spool
+    def __init__(self, checkpoint: Checkpoint, spool: Spool, expands: bool) -> None:
+        self._checkpoint, self._spool, self._expands = checkpoint, spool, expands
         self._served = {name: _encoding_of(weight) for name, weight in checkpoint.weights.items()}
 
     def check(self, weights: Weights) -> None:
         """Checks from their headers that the weights can replace the served ones."""
         for name, weight in weights.items():
             new, served = _encoding_of(weight), self._served[name]
-            if new != served and (served != "bf16" or new in ("fp8", "fp8_block")):  # all else can become BF16
-                raise StartError(f"{name} is {new}, but the served one is {served}; give it so, or restart the server")
+            becomes_bf16 = self._expands or (served == "bf16" and new not in ("fp8", "fp8_block"))
+            if new != served and not becomes_bf16:
+                raise StartError(
+                    f"{name} is {new}, but the served one is {served}; give it so, or restart with --dense-format bf16"
+                )
         layers = set(map(self._layer_of, weights))
         self._checkpoint.require_unchanged(
             n for n in self._checkpoint.weights if n not in weights and self._layer_of(n) in layers

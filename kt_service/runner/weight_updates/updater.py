@@ -42,7 +42,7 @@ class Updater:
         self._ranks, self._scheduler = ranks, scheduler
         self._kept, self._tokens = kept, TokenCheck(kept)
         self._tasks, self._spool = BackgroundTasks(), Spool()
-        self._dense, self._experts = DenseWeights(ranks.checkpoint, self._spool), ExpertWeights(link)
+        self._dense, self._experts = DenseWeights(ranks.checkpoint, self._spool, ranks.expands), ExpertWeights(link)
         self._origin = Origin(FIRST_WEIGHT_VERSION)
         self._owed: set[WeightPart] = set()
         self._is_dirty = self._is_writing = False

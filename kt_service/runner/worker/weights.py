@@ -30,7 +30,7 @@ class RankWeights:
         self._loader, self._model, self._stream, self._executors = loader, model, stream, executors
         self._ranks = group = loader.group
         self._pool = pool
-        self.checkpoint, self.ranks = loader.checkpoint, group.size
+        self.checkpoint, self.expands, self.ranks = loader.checkpoint, loader.expands, group.size
         self.trainers: dict[str, TrainerGroup] = {}  # by the group's name
         group.obey("rewrite", self._rewrite)
         group.obey("join", lambda fields: self.join(GroupAddress(*fields)))

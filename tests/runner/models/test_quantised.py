@@ -136,6 +136,16 @@ def test_int8_gives_the_model_of_its_values_and_takes_updates_in_bf16(tmp_path):
         assert torch.equal(scores(loop), fresh_scores(new, dense_format="int8"))
 
 
+def test_bf16_expands_a_release_which_then_takes_updates_in_bf16(tmp_path):
+    original = write_random_checkpoint(tmp_path / "original", "qwen3_moe")
+    exact = write_release(original, tmp_path / "release", "int4", is_dense)
+    twin = write_twin(original, tmp_path / "twin", exact)
+    with running_loop(tmp_path / "release", dense_format="bf16") as loop:
+        assert torch.equal(scores(loop), fresh_scores(twin))
+        from_disk(loop, original)
+        assert torch.equal(scores(loop), fresh_scores(original))
+
+
 def test_two_ranks_cut_inside_a_group(tmp_path):
     """Each has three heads of 64, and a scale spans 128 columns."""
     original = write_random_checkpoint(tmp_path / "original", "qwen3_moe", **SIZES)
