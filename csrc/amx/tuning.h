@@ -11,7 +11,7 @@ namespace kt {
 
 struct Tuning {
   int tile_min_rows = 5;         // an expert with fewer rows runs on vectors
-  int block_tile_min_rows = 16;  // the same for block formats, whose vectors are faster and whose tiles slower
+  int block_tile_min_rows = 12;  // the same for block formats, whose vectors are faster and whose tiles slower
   int job_rows = 320;            // most rows that share one pass over an expert's weights
   int vector_span_kib = 512;     // packed activations that stay in L2 while weights stream past
   int vector_sums_kib = 768;     // partial sums that wait in L2 for the next span
