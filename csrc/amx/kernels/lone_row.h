@@ -89,10 +89,11 @@ void multiply_lone_row(const Product& product, const Tuning& tuning, Workspace& 
   const Encoding encoding = product.matrix.pieces[0].layout->encoding;
   Walk<kGroupPanels> here(pass), ahead(pass);
   ahead.lead_by(tuning.vector_prefetch);
-  if (!product.rows_key || product.rows_key != workspace.planes_key)
+  const uint64_t key = product.rows_key * kFormats + int(encoding.format);  // each format has its own planes
+  if (!product.rows_key || key != workspace.planes_key)
     for (int i = 0; i < blocks; ++i)
       split_into_planes<Format>(product.rows[0] + i * kBlockDepth, pass.block_depth(i), workspace.planes[i]);
-  workspace.planes_key = product.rows_key;
+  workspace.planes_key = key;
 
   for (int group = product.first_group; group < product.end_group; ++group) {
     F32 totals[kGroupRows / kLanes] = {};

@@ -56,6 +56,15 @@ def test_a_stack_of_several_encodings(native, stack, tokens):
 
 
 @every_isa
+def test_a_lone_row_is_prepared_anew_for_each_format(isa):
+    parts, _ = random_stack(128, [(format, 64) for format in ("mxfp4", "nvfp4", "int4", "uint4", "q4_0", "q4_k")])
+    x, dense = torch.randn(1, 128).bfloat16(), _engine.Dense(isa, CPUS[:1])
+    bits, matrices = x.view(torch.int16).numpy(), list(map(_engine.DenseMatrix, parts))
+    alone = [torch.from_numpy(dense.linear(bits, [matrix])) for matrix in matrices]
+    assert torch.equal(torch.from_numpy(dense.linear(bits, matrices)), torch.cat(alone, 1))
+
+
+@every_isa
 @pytest.mark.parametrize("has_delta", [False, True])
 def test_add_norm(native, has_delta):
     ours, weight = torch.randn(35, 96), torch.randn(96)
