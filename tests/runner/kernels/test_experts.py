@@ -100,6 +100,7 @@ def test_every_format_as_vectors(triton_device, encoding):
     [
         ("q4_k,q4_k,q6_k", 128, 128),
         ("q5_0,nvfp4,uint4", 96, 160),
+        ("q4_0,q4_0,q4_0", 32, 96),  # a lone slice with an odd number of steps
         pytest.param("q8_0,q4_1,iq4_nl", 96, 160, marks=pytest.mark.long),
         pytest.param("uint4,int8,q2_0", 32, 320, marks=pytest.mark.long),
     ],

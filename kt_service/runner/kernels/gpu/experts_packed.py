@@ -93,6 +93,7 @@ class Bank(NamedTuple):
 
 def matrix_shapes(layout: _engine.Layout) -> tuple[MatrixShape, MatrixShape]:
     columns, last = layout.layer(0).slices[0].columns, layout.slice_count - 1
+    columns += -columns % 128  # even a lone slice spans whole blocks, so two steps that trade lines are both in it
     return (
         MatrixShape(False, 2 * layout.width, layout.hidden, 2 * columns, last, layout.biased),
         MatrixShape(True, layout.hidden, layout.width, columns, last, layout.biased),
