@@ -1,6 +1,7 @@
 // What converting a checkpoint needs: changes of format.
 #include "amx/decode.h"
 #include "amx/gguf.h"
+#include "amx/grids.h"
 #include "amx/quantize.h"
 #include "matrices.h"
 
@@ -66,6 +67,11 @@ void transcode(const std::string& format, py::array blocks, py::array codes, py:
   from_gguf(type, from, rows * count, to_codes, to_scales);
 }
 
+template <const auto& kGrid>
+py::tuple grid() {
+  return py::make_tuple(std::to_array(kGrid.levels), kShortPoints<kGrid>);
+}
+
 }  // namespace
 
 void bind_convert(py::module_& module) {
@@ -82,6 +88,9 @@ void bind_convert(py::module_& module) {
   for (const auto& [format, weights, bytes, first_half, halves] : kGgufTypes)
     types[name_of(format)] = py::make_tuple(weights, bytes, first_half, halves);
   module.attr("GGUF_TYPES") = types;
+  module.attr("GRIDS") = py::dict(py::arg("iq2_s") = grid<kIq2SGrid>(), py::arg("iq2_xs") = grid<kIq2XsGrid>(),
+                                  py::arg("iq2_xxs") = grid<kIq2XxsGrid>(), py::arg("iq3_s") = grid<kIq3SGrid>(),
+                                  py::arg("iq3_xxs") = grid<kIq3XxsGrid>());
 }
 
 }  // namespace kt

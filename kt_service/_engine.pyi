@@ -7,6 +7,7 @@ _Encoding = tuple[str, int, str]
 
 FORMATS: list[str]
 GGUF_TYPES: dict[str, tuple[int, int, int, int]]
+GRIDS: dict[str, tuple[list[int], list[int]]]  # the levels, and each point in 16 bits
 MAX_SLOTS: int
 PANEL_ROWS: int
 WORKSPACE_BYTES: int

@@ -31,6 +31,23 @@ uint32_t parities_and_scale(const uint8_t* bytes) {
 
 uint32_t swap_middle_bytes(uint32_t word) { return (word & 0xff0000ff) | (word >> 8 & 0xff00) | (word & 0xff00) << 8; }
 
+// Our index for each of GGUF's: the low byte, and from bit 32 on the upper bits.
+template <const auto& kGrid>
+constexpr auto kSplitIndices = [] {
+  std::array<uint64_t, kGrid.kEntries> table{};
+  for (int i = 0; i < kGrid.kEntries; ++i) table[i] = kGrid.indices[i] % 256 | uint64_t(kGrid.indices[i] / 256) << 32;
+  return table;
+}();
+
+// Writes a word of our indices' low bytes, and returns their upper bits. `in_file` gives GGUF's index for each byte.
+template <const auto& kGrid, class Function>
+uint32_t write_long_indices(uint8_t* codes, Function in_file) {
+  uint64_t both = 0;
+  for (int byte = 0; byte < 4; ++byte) both |= kSplitIndices<kGrid>[in_file(byte)] << 8 * byte;
+  write_at(codes, uint32_t(both));
+  return both >> 32;
+}
+
 // Each of these writes one step of a block, and returns the step's part of `high`, at the bottom of each byte.
 
 uint32_t iq2_xxs_step(const uint8_t* block, int step, uint8_t* codes) {
@@ -40,20 +57,14 @@ uint32_t iq2_xxs_step(const uint8_t* block, int step, uint8_t* codes) {
 
 uint32_t iq2_xs_step(const uint8_t* block, int step, uint8_t* codes) {
   const uint64_t octets = read_at<uint64_t>(block + 2 + 8 * step);
-  const auto low_bytes = [](uint64_t words) {
-    words &= 0x00ff00ff00ff00ff;
-    words |= words >> 8;
-    return uint32_t((words & 0xffff) | (words >> 16 & 0xffff0000));
-  };
-  write_at(codes, low_bytes(octets), sign_word<true, 16>(octets >> 9) | uint32_t(block[66 + step]) << 28);
-  return low_bytes(octets >> 8) & kEachByte;
+  write_at(codes + 4, sign_word<true, 16>(octets >> 9) | uint32_t(block[66 + step]) << 28);
+  return write_long_indices<kIq2XsGrid>(codes, [&](int o) { return octets >> 16 * o & 511; });
 }
 
 uint32_t iq2_s_step(const uint8_t* block, int step, uint8_t* codes) {
-  write_at(codes, read_at<uint32_t>(block + 2 + 4 * step),
-           sign_word<false, 8>(read_at<uint32_t>(block + 34 + 4 * step)));
-  const uint32_t high = block[66 + step];
-  return (high | high << 6 | high << 12 | high << 18) & 3 * kEachByte;
+  const uint32_t low = read_at<uint32_t>(block + 2 + 4 * step), high = block[66 + step];
+  write_at(codes + 4, sign_word<false, 8>(read_at<uint32_t>(block + 34 + 4 * step)));
+  return write_long_indices<kIq2SGrid>(codes, [&](int o) { return (low >> 8 * o & 255) | (high >> 2 * o & 3) << 8; });
 }
 
 uint32_t iq3_xxs_step(const uint8_t* block, int step, uint8_t* codes) {
@@ -63,10 +74,15 @@ uint32_t iq3_xxs_step(const uint8_t* block, int step, uint8_t* codes) {
 }
 
 uint32_t iq3_s_step(const uint8_t* block, int step, uint8_t* codes) {
-  const auto indices = [&](int word) { return swap_middle_bytes(read_at<uint32_t>(block + 2 + 8 * step + 4 * word)); };
-  const auto high = [&](int word) { return (block[66 + step] >> 4 * word & 15) * 0x00204081 & kEachByte; };
-  write_at(codes, indices(0), indices(1), sign_word<false, 8>(read_at<uint32_t>(block + 74 + 4 * step)));
-  return swap_middle_bytes(high(0) | high(1) << 1);
+  const uint64_t low = read_at<uint64_t>(block + 2 + 8 * step), high = block[66 + step];
+  const auto write_word = [&](int word) {
+    return write_long_indices<kIq3SGrid>(codes + 4 * word, [&](int byte) {
+      const int quad = 4 * word + byte % 2 * 2 + byte / 2;
+      return (low >> 8 * quad & 255) | (high >> quad & 1) << 8;
+    });
+  };
+  write_at(codes + 8, sign_word<false, 8>(read_at<uint32_t>(block + 74 + 4 * step)));
+  return write_word(0) | write_word(1) << 1;
 }
 
 // `scale` gives the nibble for each 16 weights.

@@ -1,5 +1,7 @@
 """GGUF's blocks keep their values on the way into the engine's form, into panels, and back."""
 
+import zlib
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -36,6 +38,11 @@ def test_blocks_keep_their_values(type):
     assert np.array_equal(exact_values(matrix, np.float32), expected)
     assert np.array_equal(expand(matrix)[0], expected.astype(np.float32).astype(bfloat16))
     assert matrix.codes.nbytes + matrix.scales.nbytes <= 1.048 * blocks.nbytes
+
+
+def test_grid_points_keep_the_indices_that_converted_folders_store():
+    points = [point for name in sorted(_engine.GRIDS) for point in _engine.GRIDS[name][1]]
+    assert zlib.crc32(np.uint16(points).tobytes()) == 0x9DF783DD
 
 
 @pytest.mark.parametrize(("type", "scales", "most"), [("mxfp4", 1, 250), ("nvfp4", 4, 128)])

@@ -3,7 +3,6 @@
 // fast, and the others take up to 1.6 times as long.
 #pragma once
 
-#include <array>
 #include <bit>
 
 #include "amx/formats/strip.h"
@@ -29,7 +28,8 @@ struct GridIndices {
   }
 };
 
-// Each `look_up` gives a step's four octets, with a nibble for each weight. Bits above a level's mean nothing.
+// Each `look_up` gives a step's four octets, with a nibble for each weight, whose level begins at bit kLevelBit.
+// Its other bits mean nothing.
 
 #if KT_LANES == 8
 
@@ -38,6 +38,8 @@ class GridLookup : public GridIndices<kGrid> {
   using Indices = GridIndices<kGrid>;
 
  public:
+  static constexpr int kLevelBit = 0;
+
   // Long indices are joined for the whole block at once. Step by step, their loads would wait for all the arithmetic
   // before them, which costs 40% of the speed.
   KT_INLINE explicit GridLookup(const Strip& strip) : Indices{strip} {
@@ -72,14 +74,6 @@ class GridLookup : public GridIndices<kGrid> {
 
 #else
 
-// Each point in 16 bits, or one byte of those. IQ2's last four weights take the upper halves of the nibbles.
-template <class Element, const auto& kGrid, int kShift = 0>
-alignas(64) constexpr auto kShortPoints = [] {
-  std::array<Element, kGrid.kEntries> table{};
-  for (int i = 0; i < kGrid.kEntries; ++i) table[i] = (kGrid.points[i] | (kGrid.points[i] >> 14 & 0xcccc)) >> kShift;
-  return table;
-}();
-
 template <const auto& kGrid>
 class GridLookup : public GridIndices<kGrid> {
  public:
@@ -94,14 +88,18 @@ class GridLookup : public GridIndices<kGrid> {
     }
   }
 
- private:
 #ifdef KT_VBMI
+  static constexpr int kLevelBit = kGrid.kWidth == 4;
+
+ private:
   // Of a word's even or odd bytes. The compiler shares the lookups between the two.
   KT_INLINE U32 two_points(int step, int word, bool odd) const {
-    const U8 firsts = read<kGrid.kEntries>(kShortPoints<uint8_t, kGrid>.data(), step, word);
-    const U8 seconds = read<kGrid.kEntries>(kShortPoints<uint8_t, kGrid, 8>.data(), step, word);
+    const U8 firsts = read<kGrid.kEntries>(kGrid.firsts, step, word);
+    const U8 seconds = kGrid.kEntries > 256 ? firsts + low_bytes(step, word) : read<256>(kGrid.seconds, step, word);
     return U32(odd ? with_neighbours<0>(seconds, firsts) : with_neighbours<1>(firsts, seconds));
   }
+
+  KT_INLINE U8 low_bytes(int step, int word) const { return U8(this->strip.line(this->line(step, word))); }
 
   template <int kEntries>
   KT_INLINE U8 read(const uint8_t* table, int step, int word) const {
@@ -110,7 +108,7 @@ class GridLookup : public GridIndices<kGrid> {
       return where_bit(U8(this->strip.part32(0)), bit, read<kEntries / 2>(table + kEntries / 2, step, word),
                        read<kEntries / 2>(table, step, word));
     } else {
-      const U8 low = U8(this->strip.line(this->line(step, word)));
+      const U8 low = low_bytes(step, word);
       U8 found = permute_bytes(load<U8>(table), low);
       KT_UNROLL
       for (int first = 64; first < 256; first += 64)
@@ -124,8 +122,11 @@ class GridLookup : public GridIndices<kGrid> {
     return U32(pick_bytes(both, generate<U8>([&](int i) { return i / 4 % 2 * 32 + bit + i % 2 * 8 + (i & 2); })));
   }
 #else
+  static constexpr int kLevelBit = 0;
+
+ private:
   KT_INLINE U32 two_points(int step, int word, bool odd) const {
-    return U32(read<kGrid.kEntries>(kShortPoints<uint16_t, kGrid>.data(), this->whole(step, word, odd)));
+    return U32(read<kGrid.kEntries>(kShortPoints<kGrid>.data(), this->whole(step, word, odd)));
   }
 
   template <int kEntries>

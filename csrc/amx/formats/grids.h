@@ -21,12 +21,15 @@ struct GridCodes : GridLookup<kGrid> {
     U32 octets[4];
     this->look_up(step, octets);
     const U32 signs = kParities ? signs_from_parities(last_word(step)) : last_word(step);
-    const U8 bytes = generate<U8>([](int i) { return kZero + (i & 8 ? -1 : 1) * kGrid.levels[i % kLevels]; });
+    constexpr int kLevelBit = GridCodes::kLevelBit, kSignBit = kLevelBit ? 0 : 3;
+    constexpr uint32_t kSigns = 0x11111111u << kSignBit;
+    const U8 bytes = generate<U8>(
+        [](int i) { return kZero + (i >> kSignBit & 1 ? -1 : 1) * kGrid.levels[(i >> kLevelBit) % kLevels]; });
     KT_UNROLL
     for (int o = 0; o < 4; ++o) {
-      const U32 moved = signs << (3 - o);
+      const U32 moved = kSignBit ? signs << (kSignBit - o) : signs >> o;
       // AVX2 cannot select bits in one instruction, but its octets have none to clear.
-      const U32 nibbles = kLanes == 8 ? octets[o] | (moved & 0x88888888) : select(0x88888888, moved, octets[o]);
+      const U32 nibbles = kLanes == 8 ? octets[o] | (moved & kSigns) : select(kSigns, moved, octets[o]);
       quads[2 * o] = by_low_nibbles(bytes, nibbles), quads[2 * o + 1] = by_low_nibbles(bytes, nibbles >> 4);
     }
   }

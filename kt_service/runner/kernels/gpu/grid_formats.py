@@ -6,55 +6,38 @@ csrc/amx/grids.h describes the bits. As in block_formats.py, all is elementwise 
 
 from functools import cache
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kt_service import _engine
 from kt_service.runner.kernels.gpu.bits import half, permute_bytes
 
 GRID_ZERO = tl.constexpr(64)  # the byte that means zero
-GRID_FORMATS = ("iq2_s", "iq2_xs", "iq2_xxs", "iq3_s", "iq3_xxs")  # sorted, as their grids lie in the table
 
 
 @cache
 def grid_table(device: torch.device) -> Tensor:
-    """All five grids, with each weight's level in a nibble. IQ2's last four take the upper halves of the nibbles.
-
-    With 16 bits a point, a warp's loads touch few cache lines, and Triton does not stage them in shared memory.
-    """
-    tables = []
-    for name in GRID_FORMATS:
-        source = _definition(name)
-        source.init_grid()
-        levels = np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape))
-        weights = np.arange(levels.shape[1])
-        tables.append((levels << weights % 4 * 4 + weights // 4 * 2).sum(1))
-    return torch.from_numpy(np.concatenate(tables).astype(np.uint16)).to(device)
-
-
-@triton.constexpr_function
-def _definition(name):
-    from gguf import quants  # other models need not wait for it
-
-    return getattr(quants, name.upper())
+    """All five grids. With 16 bits a point, Triton does not stage their loads in shared memory, which is slower."""
+    points = [point for name in sorted(_engine.GRIDS) for point in _engine.GRIDS[name][1]]
+    return torch.tensor(points, dtype=torch.uint16).to(device)
 
 
 @triton.constexpr_function
 def is_grid(name):
-    return name in GRID_FORMATS
+    return name in _engine.GRIDS
 
 
 @triton.constexpr_function
 def _table_start(name):
-    return sum(_definition(other).grid_shape[0] for other in GRID_FORMATS if other < name)
+    return sum(len(_engine.GRIDS[other][1]) for other in _engine.GRIDS if other < name)
 
 
 @triton.constexpr_function
 def _level_bytes(name, first, sign):
-    """The bytes of up to four levels with that sign, as a word."""
-    levels = _definition(name).grid_map[first : first + 4]
+    """The bytes of four levels with that sign, as a word."""
+    levels = _engine.GRIDS[name][0][first : first + 4]
     return sum(GRID_ZERO.value + sign * level << 8 * place for place, level in enumerate(levels))
 
 
@@ -104,5 +87,5 @@ def _scales(last, record, step, NAME: tl.constexpr):
     elif NAME == "iq3_s":
         unit, nibbles = half(record[1]), (record[1] >> 4 * step + 16,)
     else:
-        unit, nibbles = half(record[0]) * (0.125 if NAME == "iq2_xxs" else 0.25), (last >> 28,)
+        unit, nibbles = half(record[0]) * (0.125 if NAME == "iq2_xxs" else 0.5), (last >> 28,)
     return [tl.fma((nibble & 15).to(tl.float32), 2 * unit, unit) for nibble in nibbles]

@@ -15,7 +15,7 @@ from torch import Tensor
 from kt_service import _engine
 from kt_service.runner.kernels.gpu.bits import as_float, unsigned
 from kt_service.runner.kernels.gpu.block_formats import STEP, TINY, dot_step, tiny_values
-from kt_service.runner.kernels.gpu.grid_formats import GRID_FORMATS, grid_table
+from kt_service.runner.kernels.gpu.grid_formats import grid_table
 from kt_service.runner.kernels.gpu.word_formats import decode_pairs, decode_scales, dot_words
 
 LANES = tl.constexpr(_engine.PANEL_ROWS)
@@ -59,7 +59,7 @@ def format_of(matrix: _engine.MatrixLayout) -> Format:
 
 def grids_for(format: Format, device: torch.device) -> Tensor | None:
     """The table that a format's codes point into, if it has one."""
-    return grid_table(device) if format.name in GRID_FORMATS else None
+    return grid_table(device) if format.name in _engine.GRIDS else None
 
 
 @triton.constexpr_function
