@@ -185,9 +185,9 @@ Product Engine::product_of(const Wave& wave, const Node& node, const Task& task,
   }
   product.first_group = task.first, product.end_group = task.end;
   product.rows = rows, product.row_count = job.rows, product.on_tiles = job.on_tiles;
-  // A lone token is the row of every job's gate and up.
-  product.rows_key =
-      (wave.number * (kMaxWaveJobs + 1) + (down || wave.batch.tokens > 1 ? 1 + task.job : 0)) * kParts + part;
+  // A lone token is the row of every job's gate and up. An expert that it names twice has two rows.
+  const bool is_shared = !down && wave.batch.tokens == 1 && job.rows == 1;
+  product.rows_key = (wave.number * (kMaxWaveJobs + 1) + (is_shared ? 0 : 1 + task.job)) * kParts + part;
   return product;
 }
 

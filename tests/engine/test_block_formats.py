@@ -123,6 +123,13 @@ def test_rounded_rows_are_kept_only_for_the_same_rows_and_format(isa):
 
 
 @every_isa
+def test_a_lone_token_may_name_an_expert_twice(isa):
+    experts, (x, _, _) = case(Q4_K, [1, 1, 1], 128, 128)
+    batch = x[:1], np.array([[0, 1, 1, 2]], np.int32), np.array([[0.4, 0.3, 0.2, 0.1]], np.float32)
+    assert_close(Harness(arena_of(experts), isa, (1,)).run(*batch), run_experts(experts, *batch), BLOCK_BOUND)
+
+
+@every_isa
 @pytest.mark.parametrize("encoding", [Q4_K, Q8_0], ids=str)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_stays_in_its_row(isa, encoding, bad):
