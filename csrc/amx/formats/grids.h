@@ -21,15 +21,18 @@ struct GridCodes : GridLookup<kGrid> {
     U32 octets[4];
     this->look_up(step, octets);
     const U32 signs = kParities ? signs_from_parities(last_word(step)) : last_word(step);
-    constexpr int kLevelBit = GridCodes::kLevelBit, kSignBit = kLevelBit ? 0 : 3;
-    constexpr uint32_t kSigns = 0x11111111u << kSignBit;
-    const U8 bytes = generate<U8>(
-        [](int i) { return kZero + (i >> kSignBit & 1 ? -1 : 1) * kGrid.levels[(i >> kLevelBit) % kLevels]; });
+    constexpr int kLevelBit = GridCodes::kLevelBit;
+    constexpr uint32_t kSpare = ~(((kLevels - 1) << kLevelBit) * 0x11111111u);
     KT_UNROLL
     for (int o = 0; o < 4; ++o) {
-      const U32 moved = kSignBit ? signs << (kSignBit - o) : signs >> o;
+      // IQ2 leaves two bits of a nibble spare, so one shift places the signs of two octets.
+      const int sign_bit = kLevels == 4 ? 2 + o % 2 : kLevelBit ? 0 : 3;
+      const U32 moved = sign_bit > o ? signs << (sign_bit - o) : signs >> (o - sign_bit);
+      const U8 bytes = generate<U8>([&](int i) KT_INLINE_LAMBDA {
+        return kZero + (i >> sign_bit & 1 ? -1 : 1) * kGrid.levels[(i >> kLevelBit) % kLevels];
+      });
       // AVX2 cannot select bits in one instruction, but its octets have none to clear.
-      const U32 nibbles = kLanes == 8 ? octets[o] | (moved & kSigns) : select(kSigns, moved, octets[o]);
+      const U32 nibbles = kLanes == 8 ? octets[o] | (moved & kSpare) : select(kSpare, moved, octets[o]);
       quads[2 * o] = by_low_nibbles(bytes, nibbles), quads[2 * o + 1] = by_low_nibbles(bytes, nibbles >> 4);
     }
   }
