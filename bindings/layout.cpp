@@ -91,8 +91,9 @@ std::pair<Encoding, Source> described(const py::object& matrix) {
   const Encoding encoding = encoding_of(matrix.attr("encoding").cast<EncodingFields>(), !matrix.attr("bias").is_none());
   const py::array codes = matrix.attr("codes");
   const int bits = storage_of(encoding).code_bits, depth = codes.shape(1) * codes.itemsize() * 8 / bits;
-  const MatrixLayout checked(encoding, 1, depth);
-  return {encoding, source_of(matrix, encoding, codes.shape(0), checked.depth)};
+  KT_REQUIRE(!is_block_format(encoding.format) || depth % storage_of(encoding).scale_depth == 0,
+             "a row must be whole groups");
+  return {encoding, source_of(matrix, encoding, codes.shape(0), depth)};
 }
 
 void bind_layout(py::module_& module) {

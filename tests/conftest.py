@@ -22,6 +22,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+        torch.cuda.empty_cache()  # or a lasting small tensor may pin a large block that the last test has freed
 
 
 @pytest.fixture(scope="session")

@@ -111,8 +111,9 @@ def _words(nibbles, order=range(8)):
 def asymmetric(weight, packing, group, dtype=torch.float16):
     group = group or weight.shape[-1]
     scales = _scales(weight, 1, group, 7.5).to(dtype)
-    zeros = torch.randint(5, 11, scales.shape)
-    zeros.view(-1)[::13], zeros.view(-1)[5::17] = 0, 15
+    zeros = torch.randint(6, 10, scales.shape)
+    extremes = zeros[16:].view(-1)  # they clip, so they spare the corner by which a model is recognised
+    extremes[::13], extremes[5::17] = 0, 15
     spread, points = _spread(scales, 1, group, weight), _spread(zeros, 1, group, weight)
     codes = ((weight / spread).round() + points).clamp(0, 15)
     if packing == "compressed-tensors":

@@ -53,7 +53,7 @@ def check_adapter_on_a_long_prompt(gpu, nvfp4, ranks, **options):
         assert short.ratio(loop, "decode batched", "tuned") <= RANDOM_BOUND  # three rows, so a graph has one of -1
         assert loop.experts.stats()["calls"] > calls
         unload(loop, "tuned")
-        return start.call_args_list[0].args[1].cpu(), loop.info.paths, loop.runner.graphs and loop.runner.graphs.replays
+        return start.call_args_list[0].args[2].cpu(), loop.info.paths, loop.runner.graphs and loop.runner.graphs.replays
 
 
 @every_gpu

@@ -83,7 +83,7 @@ def test_recurrent_states_are_saved_and_restored_on_every_rank(tmp_path, monkeyp
 
 
 def test_a_size_is_refused_and_no_process_is_left(folder):
-    with pytest.raises(StartError, match=r"--tp-size 3 cannot work: .* use one of 1, 2$"):
+    with pytest.raises(StartError, match=r"--tp-size 3 cannot work: .* use one of 1, 2, 4$"):
         LLM(folder, device="cpu", tp_size=3)
     assert not children_by_name(os.getpid())
 

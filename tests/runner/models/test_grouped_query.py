@@ -197,5 +197,5 @@ def test_quantised_experts_that_would_need_transposing_are_refused(tmp_path):
     for name in [name for name in weights if ".experts." in name]:
         weights |= {name: weights[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(1)}
     replace_weights(folder, weights)
-    with pytest.raises(StartError, match=r"mlp\.w1 .* is fp8, which is not supported for this architecture"):
+    with pytest.raises(StartError, match=r"mlp\.w2 .* is fp8, which is not supported for this architecture"):
         open_stored(folder)
