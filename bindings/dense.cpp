@@ -178,6 +178,7 @@ void bind_dense(py::module_& module) {
            }),
            "isa"_a, "cpus"_a)
       .def_property_readonly("kernels", [](const Dense& dense) { return dense.kernels().name; })
+      .def("wake", [](Dense& dense) { dense.pool().wake(); })
       .def("rest", [](Dense& dense) { dense.pool().rest(); })
       .def("linear", &linear)
       .def("add_norm", &add_norm)

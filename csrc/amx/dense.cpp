@@ -111,6 +111,15 @@ void Dense::linear(const Bf16* x, int tokens, int x_width, std::span<const Dense
                        .rows_key = rows_key},
                       tuning_, workspace);
   });
+  expect_after(*matrices[0]);
+}
+
+// Products come in the same order for each token, so the workers can fetch the next matrix while Python runs.
+void Dense::expect_after(const DenseMatrix& matrix) {
+  constexpr size_t kMaxBytes = 1 << 20;
+  *last_successor_ = {matrix.memory.data(), std::min(matrix.layout.bytes, kMaxBytes)};
+  last_successor_ = &successors_[&matrix];
+  pool_.expect(*last_successor_);
 }
 
 void Dense::add_norm(float* residual, const float* delta, float scale, const float* weight, float eps, int tokens,

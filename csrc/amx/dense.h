@@ -1,6 +1,8 @@
 // The CPU runner's operations, on the engine's kernels. runner/kernels/torch_backend.py defines what each computes.
 #pragma once
 
+#include <unordered_map>
+
 #include "amx/pack.h"
 #include "amx/plan.h"
 #include "amx/pool.h"
@@ -55,6 +57,10 @@ class Dense {
   template <class Function>
   void for_each_token(int tokens, Function function);
 
+  void expect_after(const DenseMatrix& matrix);
+
+  std::unordered_map<const void*, std::span<const uint8_t>> successors_;  // what followed each matrix last time
+  std::span<const uint8_t>* last_successor_ = &successors_[nullptr];
   const KernelSet& kernels_;
   const Tuning tuning_;
   Pool pool_;

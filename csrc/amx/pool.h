@@ -23,7 +23,7 @@ class Pool {
   // Returns when all tasks are done. A node's tasks start in order, so a task may wait for an earlier one.
   void run(std::span<const int> tasks_per_node, const Work& work);
   void run(int tasks, const Work& work) { run({&tasks, 1}, work); }
-  // Sends the workers to sleep now, not when their spinning expires.
+  // Sends the workers to sleep in a moment, not when their spinning expires.
   void rest() { spinning_.store(false, std::memory_order_relaxed); }
   void pin_caller() const;
 
@@ -32,6 +32,10 @@ class Pool {
 
   // Called by worker 0 after each of its tasks, and while it sees others take theirs.
   std::function<void()> on_progress;
+  // Has the workers spin again, for a round that is about to come.
+  void wake();
+  // While they wait, workers fetch these bytes into the cache.
+  void expect(std::span<const uint8_t> bytes);
 
  private:
   struct alignas(128) Queue {
@@ -39,6 +43,7 @@ class Pool {
   };
 
   void serve(int node, int cpu);
+  bool fetch_expected();
   void await_round(uint32_t seen);
   void drain(int node, uint8_t* workspace, bool is_caller);
 
@@ -46,6 +51,7 @@ class Pool {
   bool cores_are_shared_ = false;
   std::vector<Queue> queues_;
   Mapping caller_workspace_;
+  alignas(128) std::atomic<uintptr_t> expected_{0}, expected_end_{0};
   std::vector<std::thread> workers_;
   alignas(128) std::atomic<uint32_t> round_{0};
   std::atomic<bool> spinning_{false}, stopping_{false};

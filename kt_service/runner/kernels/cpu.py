@@ -75,6 +75,9 @@ class CpuBackend(TorchBackend):
     def rest(self) -> None:
         self._dense.rest()
 
+    def wake(self) -> None:
+        self._dense.wake()
+
     def close(self) -> None:
         vars(self).pop("_dense", None)
 

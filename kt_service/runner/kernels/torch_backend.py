@@ -168,6 +168,9 @@ class TorchBackend:
     def rest(self) -> None:
         """Says that the sidecar works next and needs the cores."""
 
+    def wake(self) -> None:
+        """Called when the sidecar has finished, so that those threads are ready for the next product."""
+
     def close(self) -> None:
         """Ends the backend's threads."""
 

@@ -51,7 +51,7 @@ class Moe:
         x = materialized(x)
         if self._shared is None:
             self._submit(x, logits, batch)
-            return batch.experts.wait()
+            return self._wait(batch)
         if self._forks and batch.side_stream is not IN_ORDER:  # beside the routing and the routed experts
             with batch.side_stream.fork():
                 shared = self._shared(x, batch.lora_slots)
@@ -63,13 +63,18 @@ class Moe:
             shared, routed = self._shared(x, batch.lora_slots), batch.experts.wait()
         else:  # after it, on the same cores
             self._submit(x, logits, batch)
-            routed, shared = batch.experts.wait(), self._shared(x, batch.lora_slots)
+            routed, shared = self._wait(batch), self._shared(x, batch.lora_slots)
         return self._kernels.add_shared(shared, gate, routed)
 
     def _submit(self, x: Tensor, logits: Tensor, batch: ForwardBatch) -> None:
         ids, weights = self._route(logits, batch)
         self._kernels.rest()
         batch.experts.submit(self._moe_index, x, ids, weights)
+
+    def _wait(self, batch: ForwardBatch) -> Tensor:
+        routed = batch.experts.wait()
+        self._kernels.wake()
+        return routed
 
     def _route(self, logits: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         return self._kernels.route(logits, self._config.top_k, self._config.routing, self._choice_bias)
