@@ -144,6 +144,10 @@ def test_the_arena_is_bound_before_it_is_touched():
         arena.bind_to_nodes([node, node])
     except PermissionError:
         pytest.skip("this container forbids mbind")
-    assert re.search(rf"^{arena.address + arena.size - arena.layout.bytes:x} bind:{node} ", Path("/proc/self/numa_maps").read_text(), re.M)
+    assert re.search(
+        rf"^{arena.address + arena.size - arena.layout.bytes:x} bind:{node} ",
+        Path("/proc/self/numa_maps").read_text(),
+        re.M,
+    )
     with pytest.raises(OSError, match="binding memory"):
         arena.bind_to_nodes([1000])

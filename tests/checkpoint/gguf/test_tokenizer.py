@@ -124,8 +124,8 @@ def test_ids_equal_llama_cpps(tmp_path, merged, pre):
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen2", "deepseek-llm", "deepseek-coder", "refact", "mpt", "llama-spm", "llama-bpe"])
 def test_llama_cpps_vocabularies_give_their_recorded_ids(name):
-    if not (source := os.environ.get("KT_LLAMA_CPP_SOURCE")):
-        pytest.skip("needs llama.cpp's source in KT_LLAMA_CPP_SOURCE")
+    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("needs llama.cpp's source in LLAMA_CPP_SOURCE")
     path = Path(source, f"models/ggml-vocab-{name}.gguf")
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     tokenizer = load_tokenizer(path)
