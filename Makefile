@@ -7,7 +7,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 # Two files at a time, with torch's idle threads asleep. ARGS="-n 0" runs one.
 PYTEST := OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest -n 2 --dist loadfile
-NATIVE := $(shell find csrc bindings -type f)
+NATIVE := $(shell find csrc bindings -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # $(call configure,build folder,folder for the modules,options)
 configure = cmake -S . -B $(1) -GNinja --log-level=WARNING -DPython_EXECUTABLE="$(BIN)/python" \
 	-DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/$(2)" $(3)
