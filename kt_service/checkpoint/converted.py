@@ -55,6 +55,8 @@ class Manifest:
                 encoding = ExpertEncoding.uniform(Encoding(**fields["encoding"]), layers)
             else:
                 encoding = ExpertEncoding.of(fields["encoding"])
+            if {len(layer) for layer in encoding.layers} != {3} or not all(it.storage for it in encoding.distinct):
+                raise ValueError("a layer lacks an encoding")
             return cls(version, encoding, Identity.from_json(fields["identity"]), fields["source"])
         except (KeyError, TypeError, ValueError, AttributeError):
             raise StartError(f"{path} is damaged; {cure}") from None

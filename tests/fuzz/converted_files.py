@@ -13,8 +13,17 @@ from tests.fuzz.samples import write_model
 
 class Target:
     def __init__(self, folder):
-        self._folder = folder / "converted"
-        Converter(write_model(folder / "model"), self._folder, "int8").run(1, lambda size: None, lambda name: None)
+        model = write_model(folder / "model")
+        self._versions = [Sample(model, folder / format, format) for format in ("int8", "int4")]  # 1 and 2
+
+    def case(self, rng):
+        return rng.choice(self._versions).case(rng)
+
+
+class Sample:
+    def __init__(self, model, folder, format):
+        self._folder = folder
+        Converter(model, folder, format).run(1, lambda size: None, lambda name: None)
         self._files = {path: path.read_bytes() for path in sorted(self._folder.iterdir())}
         self._weights = self._load()
 
