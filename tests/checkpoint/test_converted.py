@@ -229,7 +229,7 @@ def edit(path, old, new):
         (lambda f: edit(f / LAYER, b"xxh3:", b"xxh4:"), "lacks a checksum"),
         (lambda f: edit(f / "converted.json", b'"int8"', b'"fp8"'), "not from the conversion"),
         (lambda f: edit(f / "converted.json", b'"version": 1', b'"version": 3'), "version 3.*reads versions 1 and 2"),
-        (lambda f: edit(f / "converted.json", b'"version": 1', b'"version": 2'), "not from the conversion"),
+        (lambda f: edit(f / "converted.json", b'"version": 1', b'"version": 2'), "is damaged"),
         (lambda f: edit(f / "converted.json", b'"samples"', b'"other"'), "converted.json is damaged"),
         (lambda f: edit(f / "config.json", b'"num_experts": 7', b'"num_experts": 6'), "not that of the converted"),
     ],
