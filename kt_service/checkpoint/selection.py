@@ -31,7 +31,7 @@ FORMATS_OF_METHOD = {  # KTransformers' names; those without a format are its ow
     "MOE_INT8": ("int8",),
     **dict.fromkeys(("GPTQ_INT4", "SYCL_GPTQ_INT4"), ("uint4",)),
     **dict.fromkeys(("AMXINT4", "MOE_INT4"), ("int4", "uint4", "q4_k", "q4_1")),
-    **dict.fromkeys(("MXFP8"), ()),
+    "MXFP8": (),
     "LLAMAFILE": (),  # GGUF, in any mix of types
 }
 FORMATS_OF_QUANTIZATION = {  # SGLang's names

@@ -144,6 +144,7 @@ def test_what_cannot_be_done_is_refused_by_name(line, words):
         ({"kt_method": "FP8"}, "--kt-method is FP8, but the experts are bf16"),
         ({"kt_method": "AMXINT8"}, "add --expert-format int8"),
         ({"kt_method": "BF16", "expert_format": "int8"}, "the experts are int8"),
+        ({"kt_method": "MXFP8"}, "--kt-method is MXFP8, but the experts are bf16"),
         ({"kt_method": "Q4"}, "--kt-method must be one of"),
         ({"quantization": "fp8"}, "--quantization is fp8, but the model's config says bf16"),
     ],
