@@ -8,7 +8,7 @@ from itertools import chain, cycle, islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
+from ml_dtypes import bfloat16, float8_e8m0fnu
 
 from kt_service import _engine
 
@@ -16,19 +16,7 @@ QUANTIZER_FORMATS = ("bf16", "fp8", "int8", "mxfp4", "int4")
 FP8_BLOCK = 128
 PANEL_ROWS = _engine.PANEL_ROWS  # the engine takes block scales once for this many rows
 
-BYTES = np.arange(256, dtype=np.uint8)
-NIBBLES = np.stack((BYTES & 15, BYTES >> 4), 1)
-E4M3 = BYTES.view(float8_e4m3fn).astype(np.float32)
-E8M0 = BYTES.view(float8_e8m0fnu).astype(np.float32)
-E2M1 = NIBBLES.view(float4_e2m1fn).astype(np.float32)
-VALUES_OF_BYTE = {
-    "fp8": E4M3,
-    "fp8_block": E4M3,
-    "int8": BYTES.view(np.int8).astype(np.float32),
-    "mxfp4": E2M1,
-    "nvfp4": E2M1,
-    "int4": NIBBLES.astype(np.float32) - 8,
-}
+E8M0 = np.arange(256, dtype=np.uint8).view(float8_e8m0fnu).astype(np.float32)
 
 
 class GgufType(NamedTuple):

@@ -49,11 +49,10 @@ class Packer:
     def __init__(self, source: PublishedExperts | RandomExperts, format: str) -> None:
         self.quantizes = not source.encoding.satisfies(format)
         if self.quantizes and format not in QUANTIZER_FORMATS:
+            other_cure = f", or use a release in {format}" if format in FORMATS else ""
             raise StartError(
                 f"the experts are {source.encoding}, and cannot be quantised to {format}; "
-                f"choose one of {', '.join(QUANTIZER_FORMATS)}"
-                + f", or use a release in {format}"
-                * (format in FORMATS)
+                f"choose one of {', '.join(QUANTIZER_FORMATS)}{other_cure}"
             )
         self.source, self.config, self.format = source, source.config, format
         self.encoding = quantized(self.config, source.encoding, format)

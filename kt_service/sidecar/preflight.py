@@ -79,20 +79,19 @@ def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> No
     needs += [f"the runner and the server need {gib(beside)}{' more' if experts else ' of RAM'}"] * (beside > 0)
     is_limited = free_in_cgroup() <= free_memory()
     cures = ["raise the memory limit of this container or service" if is_limited else "free some memory"]
-    for format in smaller_formats(outline):
-        if (
-            size := replace(outline, encoding=quantized(outline.config, outline.encoding, format)).arena_bytes
-        ) + beside <= free:
-            cures.insert(-1, f"quantise the experts to {gib(size)} with --expert-format {format}")
+    for format, smaller in smaller_formats(outline).items():
+        if smaller.arena_bytes + beside <= free:
+            cures.insert(-1, f"quantise the experts to {gib(smaller.arena_bytes)} with --expert-format {format}")
     raise StartError(
         f"{', '.join(needs)}, and {gib(free)} is free{' within the cgroup limit' * is_limited}; "
         f"{', '.join(cures)}, or use a smaller model"
     )
 
 
-def smaller_formats(outline: Outline) -> tuple[str, ...]:
-    """The values of --expert-format that would save much of this start's RAM."""
-    return SMALLER_FORMATS.get(outline.encoding.distinct[0].storage.code_bits, ()) if outline.new_arena_bytes else ()
+def smaller_formats(outline: Outline) -> dict[str, Outline]:
+    """The values of --expert-format that would save much of this start's RAM, each with the start that it gives."""
+    formats = SMALLER_FORMATS.get(outline.encoding.distinct[0].storage.code_bits, ()) if outline.new_arena_bytes else ()
+    return {name: replace(outline, encoding=quantized(outline.config, outline.encoding, name)) for name in formats}
 
 
 def gib(size: float) -> str:

@@ -39,7 +39,6 @@ struct Strip {
   // The parts of the scale records, by their offset within one row's records for this block.
   KT_INLINE U32 part32(int offset) const { return load<U32>(scales + offset * kPanelRows + 4 * row); }
   KT_INLINE U32 part16(int offset) const { return widen_words(scales + offset * kPanelRows + 2 * row); }
-  KT_INLINE U32 part8(int offset) const { return widen_bytes(scales + offset * kPanelRows + row); }
   KT_INLINE F32 part_fp16(int offset) const { return widen_halves(scales + offset * kPanelRows + 2 * row); }
 };
 

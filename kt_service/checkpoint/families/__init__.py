@@ -67,6 +67,6 @@ def _check_gptq_or_awq(file: ConfigFile) -> None:
         raise file.error(f"the model {REORDERED}")
     if setting("zero_point") is False:
         raise file.error("AWQ without zero points is not supported; use a release with them")
-    for key in ("checkpoint_format", "format", "version" if setting("quant_method") == "awq" else "format"):
+    for key in ["checkpoint_format", "format"] + ["version"] * (setting("quant_method") == "awq"):
         if str(setting(key)).lower() not in ("none", "gptq", "gptq_v2", "gemm"):
             raise file.error(f"the {setting(key)} packing is not supported; use a release in plain GPTQ, or AWQ's GEMM")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from kt_service import _engine
 from kt_service.checkpoint.config import Routing
-from kt_service.checkpoint.cuts import Cut
+from kt_service.checkpoint.cuts import COLUMN_STEP, Cut
 from kt_service.checkpoint.formats import BF16, Matrix, expand
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.fp8_cache import FP8_PAIRS
@@ -35,8 +35,6 @@ from kt_service.runner.kernels.torch_backend import (
 )
 from kt_service.sidecar.machine import read_machine
 from kt_service.sidecar.placement import choose_isa, place
-
-DEPTH_STEP = 32  # the inputs of the engine's matrices are a multiple of it
 
 Stack = list[_engine.DenseMatrix]  # a stacked matrix, cut where its encoding changes
 Pages = tuple[np.ndarray, np.ndarray]  # of keys and of values
@@ -219,7 +217,7 @@ class CpuLatentUp(LatentUp):
 def _fits_engine(up: Matrix | Halves, heads: int, nope: int) -> bool:
     """Every published model's sizes do."""
     rows, rank = (up.values if isinstance(up, Halves) else up).shape
-    return not (nope % DEPTH_STEP or rank % DEPTH_STEP or rows // heads % _engine.PANEL_ROWS)
+    return not (nope % COLUMN_STEP or rank % COLUMN_STEP or rows // heads % _engine.PANEL_ROWS)
 
 
 def _of_each_head(matrix: Matrix, heads: int, rows: slice) -> Iterator[Matrix]:
@@ -285,7 +283,7 @@ class CpuPairStore(PairStore):
         if not site.by_rows:
             return [None if matrix is None else torch.from_numpy(matrix.astype(np.float32)) for matrix in matrices]
         present = [(part, matrix) for part, matrix in enumerate(matrices) if matrix is not None]
-        depth = -(-sum(len(matrix) for _, matrix in present) // DEPTH_STEP) * DEPTH_STEP
+        depth = -(-sum(len(matrix) for _, matrix in present) // COLUMN_STEP) * COLUMN_STEP
         a, b = (np.zeros(shape, present[0][1].dtype) for shape in ((depth, site.inputs), (site.edges[-1], depth)))
         first = 0
         for part, matrix in present:

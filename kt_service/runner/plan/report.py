@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from kt_service import _engine
-from kt_service.checkpoint.packer import quantized
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings, flag_of
 from kt_service.runner.plan.budget import Budget, Sizes, budget_of, subject_of
@@ -132,8 +131,7 @@ def _changes(budget: Budget) -> Iterator[tuple[str, Outline]]:
     def with_flags(**flags: Any) -> Outline:
         return replace(outline, settings=replace(outline.settings, **flags))
 
-    for format in smaller_formats(outline):
-        smaller = replace(outline, encoding=quantized(outline.config, outline.encoding, format))
+    for format, smaller in smaller_formats(outline).items():
         yield f"--expert-format {format}, which costs some accuracy", smaller
     for name in LIMITING_FLAGS:
         if getattr(outline.settings, name) != (default := getattr(Settings, name)):

@@ -7,10 +7,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 from kt_service import _engine
-from kt_service.checkpoint.formats import VALUES_OF_BYTE
 from kt_service.runner.kernels import experts as reference
 from kt_service.runner.kernels.gpu import experts as gpu
 from kt_service.runner.kernels.gpu.panels import format_of
@@ -22,6 +21,7 @@ from tests.runner.kernels.peak_bytes import PeakBytes
 from tests.runner.kernels.triton_harness import compiled_for, resources, variants_launched
 from tests.support.reference import (
     BLOCK_ENCODINGS,
+    E2M1,
     ENCODINGS,
     OTHER_INT4,
     UINT4,
@@ -183,7 +183,9 @@ def test_every_code_is_exact_at_every_place_in_a_word(triton_device, format, siz
     stored = np.stack([np.random.default_rng(byte).permutation(256) for byte in range(4)], 1).astype(np.uint8)
     if format == "fp8":
         stored[stored & 0x7F == 0x7F] = 0  # the loader refuses NaN
-    values = VALUES_OF_BYTE[format][stored].reshape(256, -1)
+    nibbles = np.stack((stored & 15, stored >> 4), -1).reshape(256, -1)
+    of_format = {"fp8": stored.view(float8_e4m3fn), "int8": stored.view(np.int8), "mxfp4": E2M1[nibbles]}
+    values = of_format.get(format, nibbles - 8.0).astype(np.float32)
     words, out = (
         torch.from_numpy(stored).view(torch.uint32).to(triton_device),
         torch.empty(values.shape, device=triton_device),
