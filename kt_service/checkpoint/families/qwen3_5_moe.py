@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
-from kt_service.checkpoint.config import ConfigFile, ModelConfig
+from kt_service.checkpoint.config import ConfigFile, ModelConfig, Routing
 from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of, stacked_rows
 from kt_service.checkpoint.families.family import Family, Shapes, under
 from kt_service.checkpoint.families.keys import common_fields
@@ -22,6 +23,7 @@ class DeltaNetConfig:
     value_heads: int
     value_dim: int
     taps: int  # of the convolution
+    sigmoid_gate: bool = False  # on the output, in place of SiLU
 
     @property
     def value_width(self) -> int:
@@ -47,12 +49,12 @@ class Qwen35Moe(Family):
     delta_net = "linear_attn"
     shared_expert = "mlp.shared_expert"
     shared_gate = "mlp.shared_expert_gate"
-    never_quantised = ("in_proj_a", "in_proj_b")
+    never_quantised: tuple[str, ...] = ("in_proj_a", "in_proj_b")
     trained_roots = ROOTS
 
     def __init__(self, config: ModelConfig, stored: Collection[str] = ()) -> None:
         super().__init__(config, stored)
-        root = next((root for root in ROOTS if f"{root}.layers.0.input_layernorm.weight" in stored), ROOTS[0])
+        root = next((root for root in ROOTS if f"{root}.layers.0.{self.router}.weight" in stored), ROOTS[0])
         self.embedding, self.layers, self.head_norm = (f"{root}.{name}" for name in ("embed_tokens", "layers", "norm"))
         # Only these layers count: the MTP layer's experts may be stored the other way.
         if not any(name.startswith(self.layers) and ".experts.0." in name for name in stored):
@@ -60,26 +62,9 @@ class Qwen35Moe(Family):
 
     @staticmethod
     def read_config(file: ConfigFile) -> ModelConfig:
-        file.require("attention_bias", False)
-        file.require("attn_output_gate", True)
-        file.require("use_sliding_window", False)
-        file.require("mlp_only_layers", [])
-        file.require("decoder_sparse_step", 1)
         file.require("norm_topk_prob", True)
-        for key in ("hidden_act", "output_gate_type"):
-            if file.get(key) != "swish":
-                file.require(key, "silu")
-        common = common_fields(file.with_defaults(head_dim=256, num_key_value_heads=2, partial_rotary_factor=0.25))
-        if common["head_dim"] % PANEL_ROWS:  # a head's query and gate are taken apart with their FP8 scales
-            raise file.error(f"head_dim {common['head_dim']} is not supported; use a multiple of {PANEL_ROWS}")
-        return Qwen35Config(
-            **common,
-            norm_offset=1.0,
-            qk_norm="head",
-            shared_width=file.count("shared_expert_intermediate_size"),
-            delta_net=_read_delta_net(file),
-            recurrent_layers=_recurrent_layers(file, common["num_layers"]),
-        )
+        _require_silu(file, "output_gate_type")
+        return Qwen35Config(**hybrid_fields(file))
 
     def mixer_shapes(self, layer: int) -> Shapes:
         config, net, hidden = self.config, self.config.delta_net, self.config.hidden_size
@@ -126,6 +111,32 @@ class Qwen35Moe(Family):
         return name.startswith(UNREAD) or super().skips(name)
 
 
+def hybrid_fields(file: ConfigFile, attention_types: tuple[str, ...] = (ATTENTION,)) -> dict[str, Any]:
+    """The fields of `Qwen35Config`, for all of Qwen's families with GatedDeltaNet."""
+    file.require("attention_bias", False)
+    file.require("attn_output_gate", True)
+    file.require("use_sliding_window", False)
+    file.require("mlp_only_layers", [])
+    file.require("decoder_sparse_step", 1)
+    _require_silu(file, "hidden_act")
+    common = common_fields(file.with_defaults(head_dim=256, num_key_value_heads=2, partial_rotary_factor=0.25))
+    if common["head_dim"] % PANEL_ROWS:  # a head's query and gate are taken apart with their FP8 scales
+        raise file.error(f"head_dim {common['head_dim']} is not supported; use a multiple of {PANEL_ROWS}")
+    return common | {
+        "norm_offset": 1.0,
+        "qk_norm": "head",
+        "routing": Routing(file.flag("norm_topk_prob", default=True)),
+        "shared_width": file.count("shared_expert_intermediate_size"),
+        "delta_net": _read_delta_net(file),
+        "recurrent_layers": _recurrent_layers(file, common["num_layers"], attention_types),
+    }
+
+
+def _require_silu(file: ConfigFile, key: str) -> None:
+    if file.get(key) != "swish":
+        file.require(key, "silu")
+
+
 def _read_delta_net(file: ConfigFile) -> DeltaNetConfig:
     net = DeltaNetConfig(
         key_heads=file.count("linear_num_key_heads"),
@@ -133,15 +144,18 @@ def _read_delta_net(file: ConfigFile) -> DeltaNetConfig:
         value_heads=file.count("linear_num_value_heads"),
         value_dim=file.count("linear_value_head_dim"),
         taps=file.count("linear_conv_kernel_dim", least=2),
+        sigmoid_gate=file.get("output_gate_type") == "sigmoid",
     )
+    if not net.sigmoid_gate:
+        _require_silu(file, "output_gate_type")
     if net.value_heads % net.key_heads:
         raise file.error(f"linear_num_key_heads must divide the {net.value_heads} value heads")
     return net
 
 
-def _recurrent_layers(file: ConfigFile, layers: int) -> tuple[int, ...]:
+def _recurrent_layers(file: ConfigFile, layers: int, attention_types: tuple[str, ...]) -> tuple[int, ...]:
     if file.get("layer_types") is None:
         period = file.count("full_attention_interval", default=4)
         return tuple(layer for layer in range(layers) if (layer + 1) % period)
-    kinds = file.of_each_layer("layer_types", (RECURRENT, ATTENTION))
+    kinds = file.of_each_layer("layer_types", (RECURRENT, *attention_types))
     return tuple(layer for layer in range(layers) if kinds[layer] == RECURRENT)

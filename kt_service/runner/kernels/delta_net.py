@@ -27,6 +27,7 @@ class DeltaNetWeights:
     biases: Tensor  # [value_heads]
     norm: Tensor  # [value_dim]
     eps: float
+    sigmoid_gate: bool = False  # the output is multiplied by the sigmoid of z, and not by its SiLU
 
 
 def row_bytes(width: int) -> int:
@@ -43,7 +44,8 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, rece
     """
     qkv, z, ab = x.tensor_split([recent.shape[2], -2 * states.shape[1]], 1)
     mixed = _delta_rule(_convolve(qkv, weights.taps, batch, recent), ab, weights, batch, states)
-    return silu(z).mul_(rms_norm(mixed, weights.norm, weights.eps).flatten(1)).bfloat16()
+    gate = z.sigmoid() if weights.sigmoid_gate else silu(z)
+    return gate.mul_(rms_norm(mixed, weights.norm, weights.eps).flatten(1)).bfloat16()
 
 
 def _convolve(x: Tensor, taps: Tensor, batch: PagedBatch, recent: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -98,8 +99,14 @@ class Mixer(ABC):
     row_bytes: int  # a generous bound on its temporaries, for each token of a batch
 
     def __init__(self, device: torch.device, *caches: Cache) -> None:
-        self._device, self.caches = device, caches
-        self.page_bytes = dict.fromkeys((cache.group for cache in caches), 0)
+        self._device = device
+        self.caches: list[Cache] = []
+        self.page_bytes: Counter[CacheGroup] = Counter()
+        self.add_caches(*caches)
+
+    def add_caches(self, *caches: Cache) -> None:
+        """A mixer also lists the caches of the other parts of its layer."""
+        self.caches += caches
         for cache in caches:
             self.page_bytes[cache.group] += math.prod(cache.page_shape) * cache.dtype.itemsize
 

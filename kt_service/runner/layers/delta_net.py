@@ -20,6 +20,7 @@ class GatedDeltaNet(Mixer):
             biases=load.tensor(f"{name}.dt_bias"),
             norm=load.tensor(f"{name}.norm.weight"),  # the one norm that is stored without an offset
             eps=load.config.norm_eps,
+            sigmoid_gate=config.sigmoid_gate,
         )
         self._out = load.linear(f"{name}.out_proj")
 

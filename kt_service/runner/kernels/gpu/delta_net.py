@@ -47,7 +47,7 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, rece
             *inputs, *gates, batch.positions, batch.cache_slots, states, mixed, taps, DECODE_COLUMNS, **sizes,
             maxnreg=255,  # or ptxas saves registers by delaying loads
         )  # fmt: skip
-        _gate_heads[tokens, heads](mixed, *norm, out, heads, value_dim, 1, num_warps=1)
+        _gate_heads[tokens, heads](mixed, *norm, out, weights.sigmoid_gate, heads, value_dim, 1, num_warps=1)
         return out
 
     qkv = x.new_empty(tokens, channels, dtype=torch.float16)
@@ -64,7 +64,7 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, rece
         qkv, solved, log_decays, spans, batch.cache_slots, states, mixed, CHUNK, COLUMNS, **sizes
     )
     block = triton.cdiv(GATED_ITEMS, block_of(value_dim))
-    _gate_heads[tokens, triton.cdiv(heads, block)](mixed, *norm, out, heads, value_dim, block)
+    _gate_heads[tokens, triton.cdiv(heads, block)](mixed, *norm, out, weights.sigmoid_gate, heads, value_dim, block)
     return out
 
 
@@ -272,11 +272,14 @@ def _advance_chunks(
 
 
 @triton.jit
-def _gate_heads(x, gate, gate_stride, norm, eps, out, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr):
+def _gate_heads(
+    x, gate, gate_stride, norm, eps, out,
+    SIGMOID: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = _load_rows(x + (token * HEADS + heads) * DIM, heads < HEADS, DIM).to(tl.float32)
     gates = _load_rows(gate + token * gate_stride + heads * DIM, heads < HEADS, DIM)
     heads, lanes = heads[:, None], tl.arange(0, block_of(DIM))[None, :]
-    gains = tl.load(norm + lanes, lanes < DIM, 0.0) * _silu(gates)
+    gains = tl.load(norm + lanes, lanes < DIM, 0.0) * (tl.sigmoid(gates) if SIGMOID else _silu(gates))
     result = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps) * gains
     tl.store(out + (token * HEADS + heads) * DIM + lanes, result, (heads < HEADS) & (lanes < DIM))

@@ -1,0 +1,54 @@
+"""Qwen3.8-Flash-Next and Qwen4: Qwen3.5's blocks on a gated residual, with sparse attention and an n-gram embedding."""
+
+from typing import cast
+
+from torch import Tensor
+
+from kt_service.checkpoint.families import qwen4 as names
+from kt_service.runner.kernels.gated_residual import new_residual
+from kt_service.runner.kernels.lora import LoRASlots
+from kt_service.runner.layers.attention import GatedAttention
+from kt_service.runner.layers.batch import ForwardBatch, Mixer
+from kt_service.runner.layers.delta_net import GatedDeltaNet
+from kt_service.runner.layers.gated_residual import ResidualGate
+from kt_service.runner.layers.loader import Loader
+from kt_service.runner.layers.moe import Moe
+
+
+class Qwen4Layer:
+    mixer: Mixer
+
+    def __init__(self, load: Loader, number: int) -> None:
+        family, config = cast(names.Qwen4, load.family), cast(names.Qwen4Config, load.config)
+        name, self._ranks = family.layer(number), load.group
+        self._into_mixer, self._into_moe = (ResidualGate(load, f"{name}.{gate}") for gate in family.layer_gates)
+        if number in config.recurrent_layers:
+            self.mixer = GatedDeltaNet(load, f"{name}.{family.delta_net}", config.delta_net)
+        else:
+            self.mixer = GatedAttention(load, number)
+        self._moe = Moe(load, number)
+
+    def mix(self, residual: Tensor, delta: Tensor | None, batch: ForwardBatch) -> Tensor:
+        return self._ranks.sum(self.mixer(self._into_mixer(residual, delta, batch.lora_slots), batch))
+
+    def feed(self, residual: Tensor, delta: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._ranks.sum(self._moe(self._into_moe(residual, delta, batch.lora_slots), batch))
+
+
+class Qwen4:
+    takes_embeds = True
+
+    def __init__(self, load: Loader) -> None:
+        family = cast(names.Qwen4, load.family)
+        self._embedding, self._head = load.embedding_and_head()
+        self._into_head, self._streams = ResidualGate(load, family.head_gate, injects=False), family.config.streams
+        self.layers = [self.load_layer(load, number) for number in range(load.config.num_layers)]
+
+    def embed(self, batch: ForwardBatch) -> Tensor:
+        return new_residual(self._embedding(batch), self._streams)
+
+    def head(self, residual: Tensor, delta: Tensor, lora_slots: LoRASlots | None) -> Tensor:
+        return self._head(self._into_head(residual, delta, lora_slots), lora_slots)
+
+    def load_layer(self, load: Loader, number: int) -> Qwen4Layer:
+        return Qwen4Layer(load, number)
