@@ -30,6 +30,7 @@ class RopeConfig:
     dims: int  # of each head, how many RoPE rotates
     theta: float
     yarn: Yarn | None = None
+    still_pairs: int = 0  # the slowest so many pairs of those dims do not rotate at all
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,10 @@ class ModelConfig:
 
     def window_of(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
+
+    def of_layer(self, layer: int) -> "ModelConfig":
+        """The config with this layer's own heads, in a family whose layers differ in them."""
+        return self
 
 
 def wanted_context(settings: Settings, config: ModelConfig) -> int:

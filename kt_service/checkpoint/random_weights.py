@@ -29,6 +29,7 @@ from kt_service.checkpoint.release import Release
 POOL_SIZE = 4_194_301  # a prime, so that the rows of a matrix longer than the pool do not repeat
 POOL_ROWS = 509  # of a matrix in one of GGUF's types; later rows repeat them
 FP8_DEVIATION = 64
+MULTIPLIERS = (".layer_scalar", ".router.scale", ".per_expert_scale")  # which are ones, as norms are
 NORMS_WITHOUT_OFFSET = (".linear_attn.norm.weight",)
 
 
@@ -60,7 +61,7 @@ class RandomWeight:
     def read_bf16(self) -> np.ndarray:
         if self.format != "bf16":
             return expand(self.read_matrix())[0]
-        if len(self.shape) == 1 and "norm" in self.name:
+        if len(self.shape) == 1 and ("norm" in self.name or self.name.endswith(MULTIPLIERS)):
             offset = 0 if self.name.endswith(NORMS_WITHOUT_OFFSET) else self.config.norm_offset
             return np.full(self.shape, 1 - offset, bfloat16)
         return self._window(_pool(self._deviation, bfloat16))

@@ -55,7 +55,7 @@ class Dbrx(Family):
 
     def mixer_cuts(self, layer: int, rank: Rank) -> MixerCuts:
         config, (cuts, counts) = self.config, super().mixer_cuts(layer, rank)
-        kv = config.num_kv_heads, self.kv_heads_of(rank), config.head_dim
+        kv = config.num_kv_heads, self.kv_heads_of(layer, rank), config.head_dim
         qkv = stacked_rows((config.num_heads, rank.heads, config.head_dim), kv, kv)
         return cuts | {f"{self.attention}.Wqkv.weight": qkv}, counts
 

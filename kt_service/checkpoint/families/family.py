@@ -122,7 +122,7 @@ class Family(ABC):
         return shapes
 
     def mixer_shapes(self, layer: int) -> Shapes:
-        config = self.config
+        config = self.config.of_layer(layer)
         hidden, queries = config.hidden_size, config.num_heads * config.head_dim
         widths = {"q": queries, "k": config.num_kv_heads * config.head_dim, "v": config.num_kv_heads * config.head_dim}
         shapes: Shapes = {f"{part}_proj.weight": (width, hidden) for part, width in widths.items()}
@@ -139,7 +139,7 @@ class Family(ABC):
 
     def mixer_cuts(self, layer: int, rank: Rank) -> MixerCuts:
         """A rank's part of the tensors in `mixer_shapes`. These are GQA's; cuts of absent tensors are ignored."""
-        config, kv_heads = self.config, self.kv_heads_of(rank)
+        config, kv_heads = self.config.of_layer(layer), self.kv_heads_of(layer, rank)
         q, kv = rows_of(rank.heads, config.head_dim), rows_of(kv_heads, config.head_dim)
         parts = {"q_proj": q, "k_proj": kv, "v_proj": kv}
         cuts = {f"{part}.{kind}": cut for part, cut in parts.items() for kind in ("weight", "bias")}
@@ -148,8 +148,8 @@ class Family(ABC):
             cuts |= {"q_norm.weight": q, "k_norm.weight": kv}
         return under(self.attention, cuts), {"num_kv_heads": len(kv_heads)}
 
-    def kv_heads_of(self, rank: Rank) -> range:
-        return rank.share(self.config.num_kv_heads, "KV heads", may_repeat=True)
+    def kv_heads_of(self, layer: int, rank: Rank) -> range:
+        return rank.share(self.config.of_layer(layer).num_kv_heads, "KV heads", may_repeat=True)
 
     def feed_shapes(self, layer: int) -> Shapes:
         config = self.config

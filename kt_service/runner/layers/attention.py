@@ -19,7 +19,7 @@ from kt_service.runner.scheduler.groups import CacheGroup
 class Attention(Mixer):
     def __init__(self, load: Loader, layer: int) -> None:
         self._kernels, self._ranks = load.kernels, load.group
-        self._config = config = load.config
+        self._config = config = load.config.of_layer(layer)
         name = f"{load.family.layer(layer)}.{load.family.attention}"
         self._qkv, self._out = self._load_projections(load, name)
         self._rope = load.rope(config.rope)

@@ -13,6 +13,7 @@ class Rope:
         frequencies = 1 / config.theta ** (torch.arange(0, config.dims, 2, dtype=torch.float32) / config.dims)
         if config.yarn:
             frequencies = frequencies.lerp(frequencies / config.yarn.factor, _stretched_share(config, config.yarn))
+        frequencies[len(frequencies) - config.still_pairs :] = 0
         self._frequencies = frequencies.to(device)
         self._magnitude = config.yarn.magnitude if config.yarn else 1.0
 

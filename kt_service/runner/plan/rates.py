@@ -103,9 +103,14 @@ class Forecast:
         budget, speeds, config = self.budget, self.speeds, self.budget.outline.config
         meta, layers = budget.subject.meta, budget.outline.layout.layers
         mixers = [layer.mixer for layer in meta.model.layers]
-        groups = [group for mixer in mixers for group in mixer.page_bytes if group.page_tokens == PAGE_TOKENS]
-        scores = config.num_heads / budget.settings.tp_size * sum(min(length / 2, g.window or length) for g in groups)
-        products = 2 * meta.multiplied_weights + 4 * config.head_dim * scores / KERNEL_SHARE
+        dims_seen = sum(
+            config.of_layer(layer).head_dim * min(length / 2, group.window or length)
+            for layer, mixer in enumerate(mixers)
+            for group in mixer.page_bytes
+            if group.page_tokens == PAGE_TOKENS
+        )
+        attention = 4 * config.num_heads / budget.settings.tp_size * dims_seen
+        products = 2 * meta.multiplied_weights + attention / KERNEL_SHARE
         temporaries = len(mixers) * budget.costs.row_bytes
         dense = tokens * (products / speeds.product_rate + temporaries / speeds.read_rate)
         dense += meta.token_bytes / speeds.read_rate
