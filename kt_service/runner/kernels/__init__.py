@@ -4,7 +4,7 @@ import torch
 
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 
 OLDEST_TRITON = (3, 6)

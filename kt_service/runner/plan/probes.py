@@ -13,7 +13,7 @@ import torch
 from ml_dtypes import bfloat16
 
 from kt_service.checkpoint.formats import BF16, Matrix
-from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.size_classes import expert_bytes_of
 from kt_service.runner.plan.budget import Budget

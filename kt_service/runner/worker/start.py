@@ -22,7 +22,7 @@ from kt_service.runner.distributed.collectives import ranks_per_device
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.distributed.members import Follower, Leader
 from kt_service.runner.kernels import choose_backend
-from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.fp8_cache import FP8_PAIRS
 from kt_service.runner.layers.batch import CausalLM

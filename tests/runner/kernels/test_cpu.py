@@ -12,7 +12,7 @@ from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, TorchBackend
 from tests.engine.harness import CPUS, every_isa
 from tests.runner.kernels.batches import assert_same_pages, batch_of, every_cache, poison_of, poisoned_pages
@@ -24,7 +24,7 @@ TORCH = TorchBackend(torch.device("cpu"))
 @pytest.fixture
 def native(isa):
     kernels = CpuBackend(Settings(model=""))
-    kernels._dense = _engine.Dense(isa, CPUS[:2])  # the flag does not offer every build
+    kernels.dense = _engine.Dense(isa, CPUS[:2])  # the flag does not offer every build
     torch.manual_seed(0)
     return kernels
 

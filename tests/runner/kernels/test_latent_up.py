@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.latent_up import Halves, LatentUp
 from kt_service.runner.kernels.torch_backend import TorchBackend

@@ -8,7 +8,7 @@ import torch
 from ml_dtypes import bfloat16
 
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.cpu import CpuBackend
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.lora import Columns, LoRASlots, PairStore
 from kt_service.runner.kernels.torch_backend import TorchBackend
