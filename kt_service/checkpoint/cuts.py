@@ -3,8 +3,9 @@
 A block's first matrices are cut by rows and its last one by columns, so its output is a sum over the ranks.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -115,6 +116,13 @@ def take_rows(matrix: Matrix, rows: np.ndarray) -> Matrix:
     scale_rows = rows[::PANEL_ROWS] // PANEL_ROWS if matrix.encoding.storage.scale_lanes == 1 else rows
     scales = None if matrix.scales is None else matrix.scales[scale_rows]
     return Matrix(matrix.encoding, matrix.codes[rows], scales, None if matrix.factors is None else matrix.factors[rows])
+
+
+def join_rows(parts: Sequence[Matrix]) -> Matrix:
+    """Stacks matrices of one encoding. Where a panel shares its scales, all but the last must be whole panels."""
+    arrays = ([getattr(part, name) for part in parts] for name in ("codes", "scales", "factors"))
+    codes, scales, factors = (None if each[0] is None else np.concatenate(each) for each in arrays)
+    return Matrix(parts[0].encoding, cast(np.ndarray, codes), scales, factors)
 
 
 def _widened(span: slice, unit: int) -> slice:

@@ -25,7 +25,13 @@ ARCHITECTURES = {
     "granitemoe": "granitemoe", "mixtral": "llama", "olmoe": "olmoe", "qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe",
     "qwen3_5_moe_text": "qwen35moe", "deepseek": "deepseek", "deepseek_v4": "deepseek4", "glm4_moe": "glm4moe",
     "minimax_m2": "minimax-m2", "gpt_oss": "gpt-oss", "dbrx": "dbrx", "grok-1": "grok",
+    "qwen3_next": "qwen3next", "qwen4_exp_text": "qwen4exp",
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"), "deepseek2"),
+}  # fmt: skip
+HYBRIDS = ("qwen35moe", "qwen3next", "qwen4exp")
+MERGED = {  # as the converter now writes Flash-Next
+    "hc_attn_down_inject": "hc_attn_down hc_attn_inject", "hc_ffn_down_inject": "hc_ffn_down hc_ffn_inject",
+    "attn_qkv_gate": "attn_qkv attn_gate", "ssm_beta_alpha": "ssm_beta ssm_alpha",
 }  # fmt: skip
 PRE_TOKENIZERS = {"kimi_k2": "kimi-k2", "glm4_moe_lite": "glm4"}
 KEYS = {  # GGUF's, each with its spellings in a config
@@ -49,9 +55,9 @@ KEYS = {  # GGUF's, each with its spellings in a config
     "attention.output_lora_rank": "o_lora_rank",
     "attention.compress_ratios": "compress_ratios",
     "attention.compress_rope_freq_base": "compress_rope_theta",
-    "attention.indexer.head_count": "index_n_heads",
-    "attention.indexer.key_length": "index_head_dim",
-    "attention.indexer.top_k": "index_topk",
+    "attention.indexer.head_count": "index_n_heads indexer_n_heads",
+    "attention.indexer.key_length": "index_head_dim indexer_head_dim",
+    "attention.indexer.top_k": "index_topk indexer_budget",
     "rope.freq_base": "rope_theta",
     "rope.dimension_count": "rotary_dim qk_rope_head_dim",
     "rope.scaling.type": "rope_type",
@@ -77,7 +83,8 @@ KEYS = {  # GGUF's, each with its spellings in a config
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
-    "hyper_connection.count": "hc_mult",
+    "hyper_connection.count": "hc_mult hc_count",
+    "hyper_connection.low_rank": "hc_lowrank",
     "hyper_connection.sinkhorn_iterations": "hc_sinkhorn_iters",
     "hyper_connection.epsilon": "hc_eps",
     "hash_layer_count": "num_hash_layers",
@@ -89,6 +96,12 @@ RENAMES = [  # applied in turn
     (r"^hc_head", "output_hc"),
     (r"^(model\.layers|transformer\.blocks|layers)\.", "blk."),
     (r"\.scale$", ".weight"),
+    (r"^model\.hyper_connection_mixer\.", "output_hc_"),
+    (r"attn_hyper_connection\.", "hc_attn_"),
+    (r"mlp_hyper_connection\.", "hc_ffn_"),
+    (r"_hc_norm", "_norm"),
+    (r"input_mix_weight_|block_(?=inject)|(?<=inject)_weight", ""),
+    (r"self_attn\.indexer\.(index_)?", "indexer."),
     (r"(_fn|_base|_scale|\.ape|\.tid2eid|\.sinks|\.attn_sink|mlp\.[wv]\d)$", r"\1.weight"),
     (r"input_layernorm|norm_attn_norm\.norm_1|pre_attn_norm", "attn_norm"),
     (r"post_attention_layernorm|pre_moe_norm", "ffn_norm"),
@@ -108,6 +121,8 @@ RENAMES = [  # applied in turn
     (r"compressor\.", "compressor_"),
     (r"(\.attn_\w+)_proj(_with)?", r"\1"),
     (r"_layernorm", "_norm"),
+    (r"linear_attn\.in_proj_qkvz", "ssm_in"),
+    (r"linear_attn\.in_proj_ba", "ssm_ba"),
     (r"linear_attn\.in_proj_qkv", "attn_qkv"),
     (r"linear_attn\.in_proj_z", "attn_gate"),
     (r"linear_attn\.in_proj_a", "ssm_alpha"),
@@ -134,7 +149,7 @@ RENAMES = [  # applied in turn
     (r"ffn_experts\.(\w+)_proj_bias", r"ffn_\1_exps.bias"),
 ]
 TYPES_OF_32 = ("Q8_0", "Q4_0", "Q5_1", "BF16", "Q4_1", "MXFP4", "Q5_0")
-KEPT_IN_F32 = re.compile(r"\.bias$|gate_inp|conv1d|_ape|hc_")
+KEPT_IN_F32 = re.compile(r"\.bias$|gate_inp|conv1d|_ape|hc_\w*fn\.|_inject(?<!down_inject)")
 # The gguf package cannot quantise to these, so they get random blocks. Each FP16 field has its offset and its size.
 FP16_FIELDS = {
     "Q2_K": {80: 1, 82: 1.5}, "Q3_K": {108: 1}, "Q4_K": {0: 1, 2: 7.5}, "Q5_K": {0: 1, 2: 15.5}, "Q6_K": {208: 1},
@@ -182,7 +197,7 @@ def write_gguf_model(root: Path, name: str, types: Types = "Q8_0", wide: bool = 
 
 
 def convert(original: Path, types: Types = "Q8_0", layouts: tuple[str, ...] = ()) -> Conversion:
-    """`layouts` may ask for other tensors: attn_qkv, ffn_gate_up_exps, attn_kv_b, or "each expert" in its own."""
+    """`layouts` may ask for other tensors: attn_qkv, ffn_gate_up_exps, attn_kv_b, ssm_in, "each expert", "unmerged"."""
     config = json.loads((original / "config.json").read_text())
     for section in ("attn_config", "ffn_config", "rope_scaling", "rope_parameters"):
         config |= config.get(section) or {}
@@ -201,7 +216,7 @@ def convert(original: Path, types: Types = "Q8_0", layouts: tuple[str, ...] = ()
         elif name.endswith("ssm_a"):
             tensors[name] = "F32", -np.exp(data)
         elif data.ndim == 1 or KEPT_IN_F32.search(name):
-            tensors[name] = "F32", data + (architecture == "qwen35moe" and "_norm" in name and "ssm" not in name)
+            tensors[name] = "F32", data + (architecture in HYBRIDS and "_norm" in name and "ssm" not in name)
         else:
             kind = types if isinstance(types, str) else types(name)
             kind = "Q8_0" if data.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] else kind
@@ -227,9 +242,13 @@ def _keys(architecture: str, config: dict, layouts: tuple[str, ...]) -> dict:
         keys["expert_feed_forward_length"] = config["intermediate_size"]
     elif architecture == "dbrx":
         keys["attention.layer_norm_epsilon"] = 1e-5
-    elif architecture == "qwen35moe":
+    elif architecture in HYBRIDS:
         keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
-        keys["rope.dimension_sections"] = [*config["mrope_section"], 0]
+        if architecture != "qwen3next":
+            keys["rope.dimension_sections"] = [*config["mrope_section"], 0]
+        if architecture == "qwen4exp":
+            attends = [kind == "full_attention" for kind in config["layer_types"]]
+            keys["attention.compress_ratios"] = [config["indexer_compress_ratio"] * one for one in attends]
     elif architecture == "deepseek4":
         keys["swiglu_clamp_exp"] = [config["swiglu_limit"]] * keys["block_count"]
     elif architecture == "deepseek2":
@@ -248,8 +267,8 @@ def _arranged(architecture: str, keys: dict, originals: Arrays, layouts: tuple[s
     for name, array in originals.items():
         for pattern, replacement in RENAMES:
             name = re.sub(pattern, replacement, name)
-        if architecture in ("qwen35moe", "glm4moe", "gpt-oss"):
-            name = name.replace("ffn_norm", "post_attention_norm")
+        if architecture in (*HYBRIDS, "glm4moe", "gpt-oss"):
+            name = name.replace(".ffn_norm", ".post_attention_norm")
         tensors |= _reshaped(architecture, keys, name, array, layouts)
 
     def join(name: str, parts: list[str], how: Callable) -> None:
@@ -263,6 +282,8 @@ def _arranged(architecture: str, keys: dict, originals: Arrays, layouts: tuple[s
         if "ffn_gate_up_exps" in layouts:
             both = [f"{layer}.ffn_{part}_exps.weight" for part in ("gate", "up")]
             join(f"{layer}.ffn_gate_up_exps.weight", both, np.hstack)
+        for name, parts in MERGED.items() if architecture == "qwen4exp" and "unmerged" not in layouts else ():
+            join(f"{layer}.{name}.weight", [f"{layer}.{part}.weight" for part in parts.split()], np.concatenate)
         for end in ("weight", "bias") if "attn_qkv" in layouts else ():
             join(f"{layer}.attn_qkv.{end}", [f"{layer}.attn_{part}.{end}" for part in "qkv"], np.concatenate)
     return tensors
@@ -273,9 +294,19 @@ def _reshaped(architecture: str, keys: dict, name: str, array: np.ndarray, layou
     if architecture in ("llama", "granitemoe", "deepseek") and stem in ("attn_q", "attn_k"):
         count = heads if stem == "attn_q" else keys["attention.head_count_kv"]
         array = np.stack(np.split(array.reshape(count, -1, *array.shape[1:]), 2, 1), 2).reshape(array.shape)
-    elif architecture == "qwen35moe" and stem in ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt", "attn_gate"):
+    elif stem == "ssm_in" and stem not in layouts:
+        groups, key_dim = np.split(array, keys["ssm.group_count"]), keys["ssm.state_size"]
+        edges = [key_dim, 2 * key_dim, (len(groups[0]) + 2 * key_dim) // 2]
+        q, k, v, z = map(np.concatenate, zip(*(np.split(group, edges) for group in groups), strict=True))
+        return {name.replace(stem, "attn_qkv"): np.concatenate((q, k, v)), name.replace(stem, "attn_gate"): z}
+    elif "indexer.qk_proj" in name:
+        q, k = np.split(array, [-keys["attention.indexer.key_length"]])
+        return {name.replace("qk_", "q_"): q, name.replace("qk_", "k_"): k}
+    elif architecture == "qwen3next" and stem.startswith("ssm_"):
+        array = array.squeeze()
+    elif architecture in HYBRIDS and stem in ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt", "attn_gate"):
         array = _in_turns(array, keys)
-    elif architecture == "qwen35moe" and stem in ("attn_qkv", "ssm_conv1d"):
+    elif architecture in HYBRIDS and stem in ("attn_qkv", "ssm_conv1d"):
         width = keys["ssm.inner_size"]
         array = np.concatenate((array[:-width], _in_turns(array[-width:], keys))).squeeze()
     elif stem == "ssm_out":

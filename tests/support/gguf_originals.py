@@ -35,6 +35,12 @@ V2 = MLA | {"scoring_func": "softmax", "norm_topk_prob": False, "routed_scaling_
 V2 |= {"rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
 V3 = MLA | GROUPED | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 V3 |= {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+HYBRID = FINE | {
+    "num_experts": 7, "head_dim": 64, "shared_expert_intermediate_size": 224, "full_attention_interval": 2,
+    "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4,
+}  # fmt: skip
+MROPE = {"rope_parameters": {"rope_theta": 5000.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}}
 ONE_GROUP = {"n_group": 1, "topk_group": 1}
 
 
@@ -55,11 +61,12 @@ CONFIGS = {
     "qwen3_moe": _named(
         "qwen3_moe", "Qwen3Moe", FINE, num_experts=7, head_dim=48, norm_topk_prob=True, rope_scaling=YARN
     ),
-    "qwen3_5_moe": _named(
-        "qwen3_5_moe_text", "Qwen3_5Moe", FINE, num_experts=7, head_dim=64, shared_expert_intermediate_size=224,
-        layer_types=["linear_attention", "full_attention"], full_attention_interval=2, linear_num_key_heads=2,
-        linear_num_value_heads=6, linear_key_head_dim=32, linear_value_head_dim=32, linear_conv_kernel_dim=4,
-        rope_parameters={"rope_theta": 5000.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
+    "qwen3_5_moe": _named("qwen3_5_moe_text", "Qwen3_5Moe", HYBRID | MROPE),
+    "qwen3_next": _named("qwen3_next", "Qwen3Next", HYBRID, partial_rotary_factor=0.25, norm_topk_prob=True),
+    "qwen4_exp": _named(
+        "qwen4_exp_text", "Qwen4Exp", HYBRID | MROPE, output_gate_type="sigmoid", hc_count=4, hc_lowrank=96,
+        indexer_n_heads=3, indexer_kv_heads=1, indexer_head_dim=32, indexer_budget=2048, indexer_compress_ratio=4,
+        ple_layer_ids=[],
     ),
     "deepseek": _named("deepseek", "Deepseek", DENSE_FIRST, norm_topk_prob=False),
     "deepseek_v2": _named("deepseek_v2", "DeepseekV2", V2, topk_method="group_limited_greedy", n_group=3, topk_group=2),
@@ -117,7 +124,7 @@ def write_original(folder: Path, name: str, wide: bool = False, seed: int = 0, *
 def _random_weights(folder: Path, mtp_layers: int, seed: int) -> RandomWeights:
     """The names are the product's, which the families' own tests hold to transformers."""
     config, weights = read_config(folder), RandomWeights(seed)
-    family = FAMILIES[config.model_type](config, ["model.layers.0.input_layernorm.weight"] * bool(config.norm_offset))
+    family = FAMILIES[config.model_type](config, ["model.layers.0.mlp.gate.weight"] * bool(config.norm_offset))
     shapes = family.dense_shapes()
     for layer in config.moe_layers:
         for name, (*stack, rows, depth) in family.expert_shapes(layer).items():

@@ -42,7 +42,7 @@ class Qwen35Config(ModelConfig):
 
 
 class Qwen35Moe(Family):
-    model_types = ("qwen3_5_moe", "qwen3_5_moe_text")
+    model_types: tuple[str, ...] = ("qwen3_5_moe", "qwen3_5_moe_text")
     model = "qwen3_5_moe:Qwen35Moe"
     config: Qwen35Config
 
@@ -50,7 +50,7 @@ class Qwen35Moe(Family):
     shared_expert = "mlp.shared_expert"
     shared_gate = "mlp.shared_expert_gate"
     never_quantised: tuple[str, ...] = ("in_proj_a", "in_proj_b")
-    trained_roots = ROOTS
+    trained_roots: tuple[str, ...] = ROOTS
 
     def __init__(self, config: ModelConfig, stored: Collection[str] = ()) -> None:
         super().__init__(config, stored)

@@ -4,15 +4,19 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
+
+import numpy as np
 
 from kt_service.checkpoint.families.deepseek_v2 import MLAConfig
-from kt_service.checkpoint.families.family import Block, Family
+from kt_service.checkpoint.families.family import Block, Family, under
 from kt_service.checkpoint.formats import BF16, Encoding
 from kt_service.checkpoint.gguf.families import ARCHITECTURE_OF_TYPE
 from kt_service.checkpoint.gguf.families.architecture import MLP_PARTS
 from kt_service.checkpoint.gguf.families.metadata import CONVERT_AGAIN
 from kt_service.checkpoint.gguf.header import TYPES
-from kt_service.checkpoint.gguf.weights import UNCHANGED, Changes, GgufWeight, SplitWeight
+from kt_service.checkpoint.gguf.split_weights import SplitRows, SplitUp
+from kt_service.checkpoint.gguf.weights import UNCHANGED, Changes, GgufWeight
 from kt_service.checkpoint.layouts import FLOATS, ID_TABLES, WRONG_CONFIG, Shape
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.stored_weight import StoredWeight
@@ -21,7 +25,7 @@ from kt_service.common.errors import StartError
 
 EMBEDDING = "token_embd.weight"
 OTHER_SPELLINGS = {"layer_output_norm": "post_ffw_norm"}
-FUSED_QKV = ("attn_q", "attn_k", "attn_v")
+NAME_PARTS = re.compile(r"(blk\.\d+\.|)(.+?)(\.weight|\.bias|)")
 UNREAD = re.compile(
     r".*\.input_scale"  # activations are never quantised with a fixed scale
     r"|.*\.exp_probs_b_vl\.bias"  # it routes an image's tokens
@@ -40,6 +44,8 @@ class GgufTensors:
         self._architecture = ARCHITECTURE_OF_TYPE[family.config.model_type](family)
         self._top_names, self._layer_names = self._architecture.top_names(), self._architecture.layer_names()
         self._shapes = family.dense_shapes()
+        self._stored_names = {name: self._stored_name(name) for name in self._shapes}
+        self._heights = {self._stored_names[name]: shape[0] for name, shape in self._shapes.items()}
 
     def dense(self) -> dict[str, StoredWeight]:
         """By the family's names, and in their order."""
@@ -61,36 +67,45 @@ class GgufTensors:
             )
         return PublishedExperts(self._family, weights, self._blocks)
 
-    def _dense(self, name: str, shape: Shape) -> StoredWeight:
-        prefix, inner, names = "", name, self._top_names
+    def _stored_name(self, name: str) -> str:
+        prefix, names = "", self._top_names
         if name.startswith(f"{self._family.layers}."):
-            layer, _, inner = name.removeprefix(f"{self._family.layers}.").partition(".")
+            layer, _, name = name.removeprefix(f"{self._family.layers}.").partition(".")
             prefix, names = f"blk.{layer}.", self._layer_names
-        module, _, end = inner.rpartition(".")
-        stored = names[inner] if inner in names else f"{names[module]}.{'bias' if end == 'bias' else 'weight'}"
-        stem, dot, end = stored.partition(".")
+        module, _, end = name.rpartition(".")
+        return prefix + (names[name] if name in names else f"{names[module]}.{'bias' if end == 'bias' else 'weight'}")
+
+    def _dense(self, name: str, shape: Shape) -> StoredWeight:
+        stored = self._stored_names[name]
+        prefix, stem, end = cast(re.Match[str], NAME_PARTS.fullmatch(stored)).groups()
         changes = self._architecture.changes(stem)
-
-        if prefix + stored not in self._tensors:
+        if stored not in self._tensors:
             if stem == "attn_kv_b":
-                return self._split(prefix, shape)
-            if stem in FUSED_QKV and f"{prefix}attn_qkv.{end}" in self._tensors:
-                return self._part_of_qkv(name, f"{prefix}attn_qkv.{end}", FUSED_QKV.index(stem), changes)
-            stored = OTHER_SPELLINGS.get(stem, stem) + dot + end
-        return self._weight(prefix + stored, shape, changes, holds_ids=name.endswith(ID_TABLES))
+                return self._split_up(prefix, shape)
+            if pieces := self._architecture.pieces(stem):
+                return self._split_rows(under(prefix[:-1], pieces), shape)
+            for merged, parts in self._architecture.merged.items():
+                if stem in parts and prefix + merged + end in self._tensors:
+                    heights = [self._heights[prefix + part + end] for part in parts]
+                    whole = self._weight(prefix + merged + end, (sum(heights), *shape[1:]))
+                    first_row = sum(heights[: parts.index(stem)])
+                    return replace(whole, shape=shape, changes=changes._replace(first_row=first_row))
+            stored = prefix + OTHER_SPELLINGS.get(stem, stem) + end
+        return self._weight(stored, shape, changes, holds_ids=name.endswith(ID_TABLES))
 
-    def _part_of_qkv(self, name: str, stored: str, place: int, changes: Changes) -> GgufWeight:
-        parts, shape = self._family.qkv_parts, self._shapes[name]
-        heights = [self._shapes[name.replace(parts[place], part)][0] for part in parts]
-        whole = self._weight(stored, (sum(heights), *shape[1:]))
-        return replace(whole, shape=shape, changes=changes._replace(first_row=sum(heights[:place])))
-
-    def _split(self, prefix: str, shape: Shape) -> SplitWeight:
+    def _split_up(self, prefix: str, shape: Shape) -> SplitUp:
         config = self._family.config
         assert isinstance(config, MLAConfig)
         heads, rank = config.num_heads, config.latent_rank
         keys = self._weight(f"{prefix}attn_k_b.weight", (heads * rank, config.head_dim - config.rope.dims))
-        return SplitWeight.of(shape, keys, self._weight(f"{prefix}attn_v_b.weight", (heads * config.value_dim, rank)))
+        values = self._weight(f"{prefix}attn_v_b.weight", (heads * config.value_dim, rank))
+        return SplitUp(shape, BF16, keys.codes, pieces=(keys, values))
+
+    def _split_rows(self, rows_of_piece: dict[str, np.ndarray], shape: Shape) -> SplitRows:
+        first, second = (self._weight(f"{name}.weight", (len(rows), shape[1])) for name, rows in rows_of_piece.items())
+        encoding = first.encoding if first.encoding == second.encoding else BF16
+        places = np.concatenate(list(rows_of_piece.values())).argsort()
+        return SplitRows(shape, encoding, first.codes, pieces=(first, second), places=places)
 
     def _expert_weights(self, layer: int) -> dict[str, StoredWeight]:
         config = self._family.config

@@ -1,8 +1,7 @@
 """A model's weights as a GGUF holds them. They read as they were before the conversion, with no code changed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -10,7 +9,6 @@ from ml_dtypes import bfloat16
 from kt_service.checkpoint.formats import BF16, Matrix, exact_values, from_gguf
 from kt_service.checkpoint.gguf.header import as_bytes
 from kt_service.checkpoint.stored_weight import StoredWeight
-from kt_service.checkpoint.tensor_files import StoredTensor
 from kt_service.common.errors import StartError
 
 
@@ -96,48 +94,3 @@ class GgufWeight(StoredWeight):
             return rows
         runs = rows.reshape(len(rows), order.outer, order.inner, -1).swapaxes(1, 2)
         return np.ascontiguousarray(runs).reshape(rows.shape)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SplitWeight(StoredWeight):
-    """MLA's `kv_b_proj`, from the keys' rows and the values'. Read as one matrix, it is rounded to BF16.
-
-    `keys` is [heads * rank, nope], since each head's rows are transposed, and `values` is [heads * value, rank].
-    """
-
-    keys: GgufWeight
-    values: GgufWeight
-
-    @classmethod
-    def of(cls, shape: tuple[int, ...], keys: GgufWeight, values: GgufWeight) -> Self:
-        return cls(shape, BF16, keys.codes, keys=keys, values=values)
-
-    @property
-    def halves(self) -> tuple[GgufWeight, GgufWeight] | None:
-        """Quantised halves cannot be joined as they are, so a layer that keeps their codes reads them apart."""
-        return None if self.keys.encoding == self.values.encoding == BF16 else (self.keys, self.values)
-
-    @property
-    def tensors(self) -> list[StoredTensor]:
-        return self.keys.tensors + self.values.tensors
-
-    def moved(self, move: Callable[[StoredTensor], StoredTensor]) -> Self:
-        return self.of(self.shape, self.keys.moved(move), self.values.moved(move))
-
-    def read_bf16(self) -> np.ndarray:
-        return self._joined(self.keys.read_bf16(), self.values.read_bf16())
-
-    def read_exact(self) -> np.ndarray:
-        return self._joined(self.keys.read_exact(), self.values.read_exact())
-
-    def read_matrix(self) -> Matrix:
-        return Matrix(BF16, self.read_bf16())
-
-    def read(self, place: int, rows: slice) -> Matrix:
-        return Matrix(BF16, np.ascontiguousarray(self.read_bf16()[rows]))
-
-    def _joined(self, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
-        rank = self.shape[1]
-        heads = len(keys) // rank
-        by_head = keys.reshape(heads, rank, -1).swapaxes(1, 2), values.reshape(heads, -1, rank)
-        return np.ascontiguousarray(np.concatenate(by_head, 1)).reshape(self.shape)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention, silu, softplus
 
 from kt_service.checkpoint.config import Routing
+from kt_service.checkpoint.cuts import join_rows
 from kt_service.checkpoint.formats import PANEL_ROWS, Matrix, expand
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.fp8_cache import dims_in_word, from_words, to_words
@@ -108,13 +109,7 @@ def join_alike(parts: Sequence[Matrix]) -> list[Matrix]:
         if above.encoding != part.encoding or mixes:
             runs.append([])
         runs[-1].append(part)
-
-    def joined(run: list[Matrix]) -> Matrix:
-        arrays = ([getattr(part, name) for part in run] for name in ("codes", "scales", "factors"))
-        codes, scales, factors = (None if each[0] is None else np.concatenate(each) for each in arrays)
-        return Matrix(run[0].encoding, cast(np.ndarray, codes), scales, factors)
-
-    return [run[0] if len(run) == 1 else joined(run) for run in runs]
+    return [run[0] if len(run) == 1 else join_rows(run) for run in runs]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -4,16 +4,19 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
+from kt_service.checkpoint.families.qwen3_next import grouped_rows
 from kt_service.runner.kernels.delta_net import DeltaNetWeights, gated_delta_net, row_bytes
+from kt_service.runner.layers.basic import Linear
 from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
+from kt_service.runner.lora.targets import Part
 from kt_service.runner.scheduler.groups import STATE
 
 
 class GatedDeltaNet(Mixer):
     def __init__(self, load: Loader, name: str, config: DeltaNetConfig) -> None:
         self._mix = load.kernels.operation(gated_delta_net)
-        self._in = load.linear(*(f"{name}.in_proj_{part}" for part in ("qkv", "z", "a", "b")))
+        self._in = self._load_input(load, name, config)
         self._weights = DeltaNetWeights(
             taps=load.tensor(f"{name}.conv1d.weight")[:, 0].T.contiguous(),
             rates=load.tensor(f"{name}.A_log").exp(),
@@ -34,3 +37,14 @@ class GatedDeltaNet(Mixer):
         projected = self._in(x, batch.lora_slots)
         mixed = self._mix(projected, self._weights, batch.paged[STATE], self._recent.pages, self._states.pages)
         return self._out(mixed, batch.lora_slots)
+
+    def _load_input(self, load: Loader, name: str, config: DeltaNetConfig) -> Linear:
+        return load.linear(*(f"{name}.in_proj_{part}" for part in ("qkv", "z", "a", "b")))
+
+
+class GroupedDeltaNet(GatedDeltaNet):
+    """Its two input matrices hold their rows key head by key head. They are put in the usual order while loading."""
+
+    def _load_input(self, load: Loader, name: str, config: DeltaNetConfig) -> Linear:
+        modules = (f"{name}.in_proj_{part}" for part in ("qkvz", "qkvz", "ba", "ba"))
+        return load.rearranged(*map(Part, modules, grouped_rows(config)))

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from copy import copy
+from functools import cache
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kt_service.checkpoint.config import RopeConfig
-from kt_service.checkpoint.cuts import rows_of
+from kt_service.checkpoint.cuts import rows_of, take_rows
 from kt_service.checkpoint.dense_format import convert, dense_encodings
 from kt_service.checkpoint.formats import Encoding, Matrix
+from kt_service.checkpoint.gguf.split_weights import SplitRows
 from kt_service.checkpoint.shards import Shard, vocabulary_share
 from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import StartError
@@ -64,6 +68,21 @@ class Loader:
             bias = False  # the ranks' outputs are summed
         biases = torch.cat([self.tensor(f"{name}.bias") for name in names]) if bias else None
         return self.stack([self.matrix(name) for name in names], [Part(name) for name in names], biases)
+
+    def rearranged(self, *parts: Part) -> Linear:
+        """Stacks chosen rows of several matrices with the same input."""
+        whole, halves = cache(self.matrix), cache(self.checkpoint.read_halves)
+
+        def rows_of_part(module: str, rows: np.ndarray | None) -> Matrix:
+            if rows is None:
+                return whole(module)
+            if (name := f"{module}.weight") not in self._halved:
+                return take_rows(whole(module), rows)
+            weight = cast(SplitRows, self.checkpoint.weights[name])
+            half, places = weight.locate(self.shard.cut(name).of(np.arange(weight.shape[0]))[rows])
+            return take_rows(halves(name)[half], places)
+
+        return self.stack([rows_of_part(*part) for part in parts], parts)
 
     def stack(self, matrices: Sequence[Matrix], parts: Sequence[Part], bias: Tensor | None = None) -> Linear:
         name = f"{parts[0].module}.weight"

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from kt_service.checkpoint.formats import BF16, exact_values
-from kt_service.checkpoint.gguf.weights import GgufWeight, SplitWeight
+from kt_service.checkpoint.gguf.split_weights import SplitWeight
+from kt_service.checkpoint.gguf.weights import GgufWeight
 from kt_service.checkpoint.layouts import ID_TABLES
 from kt_service.checkpoint.random_weights import RandomWeight
 from kt_service.checkpoint.spool import Spool

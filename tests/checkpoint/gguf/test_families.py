@@ -81,6 +81,8 @@ def test_only_the_family_that_llama_cpp_lacks_has_no_architecture():
         ("qwen3_5_moe", "ffn_gate_up_exps"),
         ("gpt_oss", "ffn_gate_up_exps"),
         ("qwen3_5_moe", "attn_qkv"),
+        ("qwen3_next", "ssm_in"),
+        ("qwen4_exp", "unmerged"),
         ("glm4_moe", "attn_qkv"),
         ("mixtral", "attn_qkv"),
         ("mixtral", "each expert"),
@@ -100,6 +102,13 @@ def test_a_file_with_the_whole_up_matrix_and_its_halves(tmp_path, originals):
     whole.tensors |= {name: tensor for name, tensor in split.tensors.items() if "_b." in name}
     model = check(tmp_path, originals("deepseek_v3"), whole)
     assert model.dense["model.layers.1.self_attn.kv_b_proj.weight"].format == "q4_0"
+
+
+def test_a_matrix_that_was_split_by_rows_keeps_its_codes_where_its_pieces_are_alike(tmp_path, originals):
+    model = check(tmp_path, originals("qwen3_next"), convert(originals("qwen3_next"), "Q4_1"))
+    weight = model.dense["model.layers.0.linear_attn.in_proj_qkvz.weight"]
+    assert (weight.halves, weight.read_matrix().encoding.format) == (None, "q4_1")
+    assert np.array_equal(exact_values(weight.read_matrix(), np.float32), weight.read_exact())
 
 
 def test_the_halves_of_the_up_matrix_keep_their_codes(tmp_path, originals):

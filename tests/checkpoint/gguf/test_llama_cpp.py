@@ -66,7 +66,7 @@ def converted(tmp_path_factory):
         root = tmp_path_factory.mktemp(name)
         original, source = write_source(root, name, wide=True)
         models[name] = original, root / "model.gguf"
-        jobs.append((source, root / "model.gguf", {"no_mtp": name == "qwen3_5_moe"}))
+        jobs.append((source, root / "model.gguf", {"no_mtp": "linear_num_key_heads" in CONFIGS[name]}))
     llama_reference.convert_all(jobs)
     return models
 

@@ -31,7 +31,7 @@ def config_of(path: Path, metadata: Mapping[str, Any], tensors: Tensors) -> dict
         raise StartError(f"{path} holds a dense model (architecture {name}); use a mixture-of-experts model")
     if name not in ARCHITECTURES:
         raise keys.error(f"the architecture {name} is not supported; use one of {', '.join(sorted(ARCHITECTURES))}")
-    if "blk.0.attn_norm.weight" not in tensors and any(".nextn." in tensor for tensor in tensors):
+    if not keys.has_layer(0) and any(".nextn." in tensor for tensor in tensors):
         raise StartError(f"{path} holds only a model's MTP layers; give the file of the model itself")
     config = ARCHITECTURES[name].read_config(keys)
     return {key: value for key, value in config.items() if value is not None}

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.gguf.families.metadata import Metadata
 from kt_service.checkpoint.gguf.weights import UNCHANGED, Changes, Order
@@ -38,6 +40,7 @@ class Architecture:
         "o_proj": "attn_output",
         "sinks": "attn_sinks.weight",
     }
+    merged: Mapping[str, tuple[str, ...]] = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}  # stacks that some files have
     pairs_rope_halves = False  # in each head of q and k, the rows of the two halves alternate
 
     def __init__(self, family: Family) -> None:
@@ -116,6 +119,10 @@ class Architecture:
             return Changes(rows=Order(outer=self.config.head_dim // 2, inner=2))
         return UNCHANGED
 
+    def pieces(self, name: str) -> Mapping[str, np.ndarray]:
+        """If the conversion dealt a matrix's rows out between two tensors: each one's rows, the larger's first."""
+        return {}
+
 
 def read_routing(keys: Metadata, scoring: str) -> Config:
     """The keys of DeepSeek's plan, which others took over. `scoring` is for files that name no function."""
@@ -135,9 +142,9 @@ def read_routing(keys: Metadata, scoring: str) -> Config:
 def _layer_counts(keys: Metadata) -> tuple[int, int]:
     """`block_count` includes the MTP layers, except in files that announce such layers and were written without."""
     blocks, mtp_layers = keys.count("block_count"), keys.count("nextn_predict_layers", 0, least=0)
-    if f"blk.{blocks - 1}.attn_norm.weight" in keys.tensors and not keys.has("nextn.eh_proj.weight"):
+    if keys.has_layer(blocks - 1) and not keys.has("nextn.eh_proj.weight"):
         mtp_layers = 0
-    if f"blk.{(last := blocks - mtp_layers - 1)}.attn_norm.weight" not in keys.tensors or blocks > len(keys.tensors):
+    if not keys.has_layer(last := blocks - mtp_layers - 1) or blocks > len(keys.tensors):
         raise keys.error(f"block_count is {blocks}, but there is no layer {last}; download the file again")
     return blocks - mtp_layers, mtp_layers
 

@@ -47,6 +47,9 @@ class Metadata:
         """Whether any layer has this tensor."""
         return self._in_any_layer(tensor) is not None
 
+    def has_layer(self, number: int) -> bool:
+        return any(name.startswith(f"blk.{number}.") for name in self.tensors)
+
     def size(self, *tensors: str, axis: int = -1) -> int:
         """A size of the first of these tensors that there is, for what older files have no key."""
         for name in tensors:

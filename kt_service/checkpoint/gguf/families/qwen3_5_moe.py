@@ -21,8 +21,8 @@ DELTA_NET = {
 
 class Qwen35Moe(Architecture):
     name = "qwen35moe"
-    model_types = ("qwen3_5_moe", "qwen3_5_moe_text")
-    layer_norms = ("attn_norm", "post_attention_norm")
+    model_types: tuple[str, ...] = ("qwen3_5_moe", "qwen3_5_moe_text")
+    layer_norms: tuple[str, ...] = ("attn_norm", "post_attention_norm")
     config: qwen3_5_moe.Qwen35Config
 
     @classmethod
