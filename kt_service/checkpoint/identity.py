@@ -24,6 +24,7 @@ DOUBLE_ROUNDING = 0.002  # of FP16 on its way to BF16
 SHAPE_FIELDS = ("model_type", "num_layers", "hidden_size", "num_experts", "expert_width")
 # These types share their equations, and a GGUF or another release of the same weights may give the other name.
 SAME_TYPES = {
+    "gemma4_text": "gemma4",
     "qwen3_5_moe_text": "qwen3_5_moe",
     **dict.fromkeys(("qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), "qwen4_exp"),
     **dict.fromkeys(("kimi_k2", "kimi_k25", "glm4_moe_lite"), "deepseek_v3"),

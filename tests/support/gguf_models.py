@@ -25,7 +25,7 @@ ARCHITECTURES = {
     "granitemoe": "granitemoe", "mixtral": "llama", "olmoe": "olmoe", "qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe",
     "qwen3_5_moe_text": "qwen35moe", "deepseek": "deepseek", "deepseek_v4": "deepseek4", "glm4_moe": "glm4moe",
     "minimax_m2": "minimax-m2", "gpt_oss": "gpt-oss", "dbrx": "dbrx", "grok-1": "grok",
-    "qwen3_next": "qwen3next", "qwen4_exp_text": "qwen4exp",
+    "gemma4_text": "gemma4", "qwen3_next": "qwen3next", "qwen4_exp_text": "qwen4exp",
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"), "deepseek2"),
 }  # fmt: skip
 HYBRIDS = ("qwen35moe", "qwen3next", "qwen4exp")
@@ -148,6 +148,16 @@ RENAMES = [  # applied in turn
     (r"ffn_(output_linear\.weight|experts\.down_proj)$", "ffn_down_exps.weight"),
     (r"ffn_experts\.(\w+)_proj_bias", r"ffn_\1_exps.bias"),
 ]
+GEMMA_NAMES = [  # what becomes of the names that only Gemma has, after those
+    (r"ffn_norm", "post_attention_norm"),
+    (r"pre_feedforward_norm\.", "ffn_norm."),
+    (r"_feedforward_", "_ffw_"),
+    (r"router\.proj", "ffn_gate_inp"),
+    (r"router\.weight", "ffn_gate_inp.scale"),
+    (r"router\.per_expert_scale\.weight", "ffn_down_exps.scale"),
+    (r"layer_scalar", "layer_output_scale.weight"),
+    (r"experts\.(\w+)_proj", r"ffn_\1_exps.weight"),
+]
 TYPES_OF_32 = ("Q8_0", "Q4_0", "Q5_1", "BF16", "Q4_1", "MXFP4", "Q5_0")
 KEPT_IN_F32 = re.compile(r"\.bias$|gate_inp|conv1d|_ape|hc_\w*fn\.|_inject(?<!down_inject)")
 # The gguf package cannot quantise to these, so they get random blocks. Each FP16 field has its offset and its size.
@@ -222,6 +232,10 @@ def convert(original: Path, types: Types = "Q8_0", layouts: tuple[str, ...] = ()
             kind = "Q8_0" if data.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] else kind
             tensors[name] = kind, _quantised(data, kind, random)
             values[place] = gguf.dequantize(tensors[name][1], gguf.GGMLQuantizationType[kind])
+    if architecture == "gemma4":
+        pairs = np.arange(config["global_head_dim"] // 2)
+        rotates = pairs < len(pairs) * config["full_attention"]["partial_rotary_factor"]
+        tensors["rope_freqs.weight"] = "F32", np.where(rotates, 1, 1e30).astype(np.float32)
     exact = {name: torch.from_numpy(values[place]) for name, place in places.items()}
     exact |= {name: weight for name, weight in weights.items() if not weight.is_floating_point()}
     return Conversion(architecture, keys, tensors, exact, _tokenizer(original, config))
@@ -249,6 +263,16 @@ def _keys(architecture: str, config: dict, layouts: tuple[str, ...]) -> dict:
         if architecture == "qwen4exp":
             attends = [kind == "full_attention" for kind in config["layer_types"]]
             keys["attention.compress_ratios"] = [config["indexer_compress_ratio"] * one for one in attends]
+    elif architecture == "gemma4":
+        sliding = [kind == "sliding_attention" for kind in config["layer_types"]]
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            keys |= {key: config["global_head_dim"], f"{key}_swa": config["head_dim"]}
+        keys |= {
+            "attention.sliding_window_pattern": sliding,
+            "attention.head_count_kv": [config[f"num_{'global_' * (not one)}key_value_heads"] for one in sliding],
+            "rope.freq_base_swa": config["sliding_attention"]["rope_theta"],
+            "final_logit_softcapping": config["final_logit_softcapping"],
+        }
     elif architecture == "deepseek4":
         keys["swiglu_clamp_exp"] = [config["swiglu_limit"]] * keys["block_count"]
     elif architecture == "deepseek2":
@@ -265,7 +289,7 @@ def _keys(architecture: str, config: dict, layouts: tuple[str, ...]) -> dict:
 def _arranged(architecture: str, keys: dict, originals: Arrays, layouts: tuple[str, ...]) -> Arrays:
     tensors: Arrays = {}
     for name, array in originals.items():
-        for pattern, replacement in RENAMES:
+        for pattern, replacement in RENAMES + GEMMA_NAMES * (architecture == "gemma4"):
             name = re.sub(pattern, replacement, name)
         if architecture in (*HYBRIDS, "glm4moe", "gpt-oss"):
             name = name.replace(".ffn_norm", ".post_attention_norm")
@@ -279,7 +303,7 @@ def _arranged(architecture: str, keys: dict, originals: Arrays, layouts: tuple[s
         for part in ("gate", "up", "down") if "each expert" not in layouts else ():
             each = [f"{layer}.ffn_{part}.{expert}.weight" for expert in range(keys["expert_count"])]
             join(f"{layer}.ffn_{part}_exps.weight", each, np.stack)
-        if "ffn_gate_up_exps" in layouts:
+        if "ffn_gate_up_exps" in layouts or (architecture == "gemma4" and "unmerged" not in layouts):
             both = [f"{layer}.ffn_{part}_exps.weight" for part in ("gate", "up")]
             join(f"{layer}.ffn_gate_up_exps.weight", both, np.hstack)
         for name, parts in MERGED.items() if architecture == "qwen4exp" and "unmerged" not in layouts else ():

@@ -18,7 +18,7 @@ SHARED = {key: value for key, value in COMMON.items() if key != "rope_scaling"} 
 # Every matrix's rows are then whole blocks of 256, as the K and IQ types need.
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "moe_intermediate_size": 512, "head_dim": 128, "q_lora_rank": 256}
 WIDE |= {"shared_expert_intermediate_size": 768, "kv_lora_rank": 512, "v_head_dim": 128, "qk_nope_head_dim": 64}
-WIDE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "o_lora_rank": 128}
+WIDE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "o_lora_rank": 128, "global_head_dim": 256}
 FINE = SHARED | {"moe_intermediate_size": 96}
 DENSE_FIRST = FINE | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_routed_experts": 9, "n_shared_experts": 2}
 GROUPED = {"n_group": 3, "topk_group": 2, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
@@ -94,6 +94,15 @@ CONFIGS = {
         "gpt_oss", "GptOss", SHARED, num_local_experts=7, head_dim=48, attention_bias=True, sliding_window=23,
         rope_scaling=YARN | {"truncate": False},
     ),
+    "gemma4": _named(
+        "gemma4_text", "Gemma4", FINE, num_experts=7, top_k_experts=5, enable_moe_block=True, tie_word_embeddings=True,
+        layer_types=["sliding_attention", "full_attention"], sliding_window=23, head_dim=32, global_head_dim=64,
+        num_global_key_value_heads=1, attention_k_eq_v=True, final_logit_softcapping=6.0, num_kv_shared_layers=0,
+        hidden_size_per_layer_input=0, rope_parameters={
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+            "full_attention": {"rope_type": "proportional", "rope_theta": 5000.0, "partial_rotary_factor": 0.25},
+        },
+    ),
     "dbrx": _named(
         "dbrx", "Dbrx", {key: COMMON[key] for key in ("vocab_size", "eos_token_id", "torch_dtype", "rope_theta")},
         d_model=128, n_heads=4, n_layers=2, max_seq_len=2048, tie_word_embeddings=False,
@@ -142,8 +151,10 @@ def _random_weights(folder: Path, mtp_layers: int, seed: int) -> RandomWeights:
         if end == "tid2eid":
             weights.normal(name, shape[0], config.num_experts, dtype=torch.float32)
             weights[name] = weights[name].argsort()[:, : config.top_k].contiguous()
-        elif len(shape) == 1 and end in ("weight", "scale"):
+        elif len(shape) == 1 and end in ("weight", "scale", "per_expert_scale", "layer_scalar"):
             weights.norm(module, *shape, end, mean=1 - config.norm_offset * ("linear_attn" not in name))
+            if module.endswith("k_norm") and config.attention_scale == 1:  # Gemma's stands in for the scale
+                weights[name] *= shape[0] ** -0.5
         elif len(shape) == 1 or end.endswith("_bias"):
             weights.normal(name, *shape, deviation=0.5)
             weights[name] += {"A_log": -3, "sinks": 2, "attn_sink": 2}.get(end, 0)

@@ -60,7 +60,7 @@ class GgufTensors:
         used = {tensor.name for weight in weights.values() for tensor in weight.tensors}
         mtp_layers = tuple(f"blk.{config.num_layers + extra}." for extra in range(config.mtp_layers))
         skipped = (name for name in self._tensors if name.startswith(mtp_layers) or UNREAD.fullmatch(name))
-        if unknown := sorted(self._tensors.keys() - used - set(skipped)):
+        if unknown := sorted(self._tensors.keys() - used - {*skipped, *self._architecture.in_config}):
             raise StartError(
                 f"{self._path} holds {some(unknown)}, which {config.model_type} models do not have; "
                 "this variant of the architecture is not supported, so use another model"

@@ -37,7 +37,7 @@ class Moe:
         self._moe_index = self._config.moe_layers.index(layer)
         self._has_shared_gate = family.shared_gate is not None  # whose one row then follows the router's
         gates = (f"{name}.{module}" for module in (family.router, family.shared_gate) if module)
-        self._router = load.linear(*gates, bias=self._config.router_bias)
+        self.router = load.linear(*gates, bias=self._config.router_bias)
         choice_bias = family.choice_bias_tensor(layer)
         self._choice_bias = load.tensor(choice_bias) if choice_bias else None
         self._shared = Mlp(load, f"{name}.{family.shared_expert}") if self._config.shared_width else None
@@ -45,26 +45,32 @@ class Moe:
 
     def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         """BF16 [tokens, hidden] to FP32 [tokens, hidden], which is valid until the next MoE block runs."""
-        logits, gate = self._router(x, batch.lora_slots), None
+        logits, gate = self.router(x, batch.lora_slots), None
         if self._has_shared_gate:
             logits, gate = logits[:, :-1], logits[:, -1:]
         x = materialized(x)
         if self._shared is None:
             self._submit(x, logits, batch)
             return self._wait(batch)
+        shared, routed = self.branches(x, x, logits, batch)
+        return self._kernels.add_shared(shared, gate, routed)
+
+    def branches(self, for_shared: Tensor, x: Tensor, logits: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        """The outputs of the shared expert and of the routed ones, each from an input of its own."""
+        assert self._shared is not None
         if self._forks and batch.side_stream is not IN_ORDER:  # beside the routing and the routed experts
             with batch.side_stream.fork():
-                shared = self._shared(x, batch.lora_slots)
+                shared = self._shared(for_shared, batch.lora_slots)
             self._submit(x, logits, batch)
             routed = batch.experts.wait()
             batch.side_stream.join()
         elif x.is_cuda:  # while the sidecar works
             self._submit(x, logits, batch)
-            shared, routed = self._shared(x, batch.lora_slots), batch.experts.wait()
+            shared, routed = self._shared(for_shared, batch.lora_slots), batch.experts.wait()
         else:  # after it, on the same cores
             self._submit(x, logits, batch)
-            routed, shared = self._wait(batch), self._shared(x, batch.lora_slots)
-        return self._kernels.add_shared(shared, gate, routed)
+            routed, shared = self._wait(batch), self._shared(for_shared, batch.lora_slots)
+        return shared, routed
 
     def _submit(self, x: Tensor, logits: Tensor, batch: ForwardBatch) -> None:
         ids, weights = self._route(logits, batch)

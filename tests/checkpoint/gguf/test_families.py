@@ -62,7 +62,8 @@ def test_every_family_reads_as_its_original(tmp_path, originals, name):
     model = check(tmp_path, originals(name), conversion)
     assert model.family.config.model_type == CONFIGS[name]["model_type"].removesuffix("_text")
     for index, layer in enumerate(model.family.config.moe_layers):
-        stored = [conversion.tensors[f"blk.{layer}.ffn_{part}_exps.weight"][0] for part in ("gate", "up", "down")]
+        parts = ("gate_up", "gate_up", "down") if name == "gemma4" else ("gate", "up", "down")
+        stored = [conversion.tensors[f"blk.{layer}.ffn_{part}_exps.weight"][0] for part in parts]
         assert [encoding.format.upper() for encoding in model.experts.encoding.layers[index]] == stored
     for weight in model.dense.values():
         if len(weight.shape) == 2 and weight.codes.dtype[0] in "QM" and not hasattr(weight, "halves"):
@@ -83,6 +84,8 @@ def test_only_the_family_that_llama_cpp_lacks_has_no_architecture():
         ("qwen3_5_moe", "attn_qkv"),
         ("qwen3_next", "ssm_in"),
         ("qwen4_exp", "unmerged"),
+        ("gemma4", "unmerged"),
+        ("gemma4", "attn_qkv"),
         ("glm4_moe", "attn_qkv"),
         ("mixtral", "attn_qkv"),
         ("mixtral", "each expert"),

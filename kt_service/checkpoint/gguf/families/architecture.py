@@ -31,6 +31,7 @@ class Architecture:
     name: str  # the value of general.architecture
     model_types: tuple[str, ...]  # the first, unless `read_config` chooses another
     implied: Mapping[str, Any] = {}  # the config's keys that llama.cpp fixes for the architecture
+    in_config: tuple[str, ...] = ()  # tensors that are no weights, and that `read_config` reads
 
     # GGUF's names within a layer:
     layer_norms: tuple[str, ...] = ("attn_norm", "ffn_norm")  # in the order of the family's

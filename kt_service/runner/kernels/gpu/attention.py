@@ -29,8 +29,10 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def choose_tiling(block_dims: int) -> Tiling:
+def choose_tiling(block_dims: int, is_fp8: bool) -> Tiling:
     """Tiles fit the registers, and 99 KB of shared memory: the queries, and up to three blocks of the cache."""
+    if block_dims > 256:
+        return Tiling(32, 8, 3) if is_fp8 else Tiling(16, 4, 3)
     return Tiling(64 if block_dims <= 128 else 32, 4, 3)
 
 
@@ -46,9 +48,10 @@ def decode_attention(
 ) -> Tensor:
     (kv_heads, head_dim), words = cache.head_shape, cache.keys.shape[2]
     sequences, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
-    tiling = choose_tiling(block_of(head_dim))
+    tiling = choose_tiling(block_of(head_dim), words < head_dim)
     max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
-    programs = FULL_GRID if words == head_dim else FULL_GRID * 3 // 2  # three of FP8's fit a multiprocessor
+    is_small = words < head_dim <= 256  # three such programs of FP8 fit a multiprocessor
+    programs = FULL_GRID * 3 // 2 if is_small else FULL_GRID
     splits = min(MAX_JOINED, math.ceil(max_keys / tiling.keys), max(1, programs // (sequences * kv_heads)))
 
     out = torch.empty(sequences, heads * head_dim, dtype=torch.bfloat16, device=qkv.device)

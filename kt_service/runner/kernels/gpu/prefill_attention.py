@@ -43,6 +43,8 @@ def choose_tiling(block_dims: int, shared_bytes: int, is_fp8: bool) -> Tiling:
 
     Shared memory holds the queries, and up to three blocks of the cache.
     """
+    if block_dims > 256:  # not timed: the most that fits, and too few queries for Hopper's own dots
+        return Tiling(32, 16, 4)
     if is_fp8 and shared_bytes >= LARGE_SHARED_BYTES:
         # Hopper's dots read the expanded keys and values from one buffer in turn. Unless the rows of both are equally
         # long, ptxas 12.8 may give the dots wrong addresses.

@@ -13,7 +13,13 @@ TAKEN = tl.constexpr(-(1 << 31))
 DROPPED = tl.constexpr(1 - (1 << 31))
 
 
-def route(logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def scaled_route(logits: Tensor, top_k: int, scales: Tensor) -> tuple[Tensor, Tensor]:
+    return route(logits, top_k, Routing(), None, scales)
+
+
+def route(
+    logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """A token's ids are distinct and within range whatever its logits are, NaN included. Ties go to the lower id."""
     logits = as_rows(logits)
     rows, experts = logits.shape
@@ -25,6 +31,7 @@ def route(logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> 
         logits.stride(0),
         bias,
         float(routing.scale),
+        expert_scales,
         ids,
         weights,
         TOP_K=top_k,
@@ -47,6 +54,7 @@ def _route(
     logits_stride,
     bias,
     scale,
+    expert_scales,
     ids,
     weights,
     TOP_K: tl.constexpr,
@@ -63,6 +71,8 @@ def _route(
     inside = (lanes // BLOCK_MEMBERS < GROUPS) & (lanes % BLOCK_MEMBERS < MEMBERS)
     experts = lanes // BLOCK_MEMBERS * MEMBERS + lanes % BLOCK_MEMBERS
     scores = _scores(tl.load(logits + row * logits_stride + experts, inside, -float("inf")), SCORES)
+    if expert_scales is not None:
+        scale *= tl.load(expert_scales + experts, inside, 0.0)
     ranks = scores
     if bias is not None:
         ranks += tl.load(bias + experts, inside, 0.0)
