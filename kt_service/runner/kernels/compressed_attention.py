@@ -1,4 +1,4 @@
-"""Compressed attention: the indexer's choice of entries, attention over them, and the grouped output projection."""
+"""Compressed attention: attention over the entries, and the grouped output projection."""
 
 from dataclasses import replace
 
@@ -8,35 +8,6 @@ from torch import Tensor
 from kt_service.checkpoint.formats import Matrix
 from kt_service.runner.kernels.compressor import Entries, Norm, rope_heads
 from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, AttentionScoring, TorchBackend, rotate_pairs
-
-SCORED_ENTRIES = 8192  # at a time, so that memory does not grow with the context
-
-
-def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
-    """The numbers of the best visible entries, as int32 [tokens, top_k]. If there are fewer, anything follows them.
-
-    q, [tokens, heads, dim], is not yet rotated. A score is the heads' weighted sum of ReLU(q . key).
-    """
-    q = rope_heads(q, None, cos_sin)
-    chosen = torch.zeros(len(q), top_k, dtype=torch.int32, device=q.device)
-    visible = (keys.batch.positions[:, None] + 1) // keys.ratio
-    for sequence, (first, tokens, end) in enumerate(keys.batch.spans.tolist()):
-        count = end // keys.ratio
-        if not count:
-            continue
-        max_tokens = max(1, SCORE_ITEMS // (q.shape[1] * min(count, SCORED_ENTRIES)))
-        for token in range(first, first + tokens, max_tokens):
-            some = slice(token, min(token + max_tokens, first + tokens))
-            queries = q[some].float()
-            best, best_numbers = weights[some, :0], chosen[some, :0]
-            for numbers in torch.arange(count, dtype=torch.int32, device=q.device).split(SCORED_ENTRIES):
-                products = queries @ keys.vectors[keys.cache_slots(sequence, numbers)].float().T
-                scores = (weights[some, None] @ products.relu_())[:, 0]
-                scores = torch.cat((best, scores.masked_fill_(numbers >= visible[some], -torch.inf)), 1)
-                best, places = scores.topk(min(top_k, scores.shape[1]))
-                best_numbers = torch.cat((best_numbers, numbers.expand(len(queries), -1)), 1).gather(1, places)
-            chosen[some, : best_numbers.shape[1]] = best_numbers
-    return chosen
 
 
 def attend(

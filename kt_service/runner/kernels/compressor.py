@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, rotate_pairs
 
 
 @dataclass(frozen=True)
 class Entries:
-    """Cached vectors that are both key and value.
+    """Cached vectors: an indexer's keys, or those of compressed attention, which are its values too.
 
     Entry n stands for the n-th block of `ratio` positions, and is visible from that block's last position on.
     """
@@ -40,9 +41,30 @@ class Norm:
     eps: float
 
 
-def rope_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
-    """Normalises FP32 [tokens, heads, dim], applies RoPE, and rounds the result to BF16."""
-    return rotate_pairs(rms_norm(x, norm.weight, norm.eps) if norm else x, cos_sin).bfloat16()
+@dataclass(frozen=True)
+class Pooling:
+    """How a block's positions become an entry."""
+
+    norm: Norm
+    gate_bias: Tensor | None = None  # FP32 [ratio, parts, dim]. None: there are no gates, and the mean is a plain one
+    by_halves: bool = False  # as in `rope_heads`
+
+    @property
+    def parts(self) -> int:
+        return 1 if self.gate_bias is None else self.gate_bias.shape[1]
+
+
+def rope_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor, by_halves: bool = False) -> Tensor:
+    """Normalises FP32 [tokens, heads, dim], applies RoPE, and rounds the result to BF16.
+
+    RoPE pairs neighbours among the last dims, or `by_halves`, one half of the first dims with the other, as GQA does.
+    """
+    x = rms_norm(x, norm.weight, norm.eps) if norm else x
+    if not by_halves:
+        return rotate_pairs(x, cos_sin).bfloat16()
+    cos, sin = cos_sin[:, None].chunk(2, -1)
+    low, high, kept = x.tensor_split((cos.shape[2], cos_sin.shape[1]), -1)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin, kept), -1).bfloat16()
 
 
 def cache_tokens(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
@@ -56,14 +78,15 @@ class Unfinished:
     cache_slots: Tensor  # int32 [tokens]: the page of each token's sequence
 
 
-def compress(
-    x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: Unfinished, entries: Entries
-) -> None:
+def compress(x: Tensor, pooling: Pooling, cos_sin: Tensor, unfinished: Unfinished, entries: Entries) -> None:
     """Writes the entries that a batch finishes, normalised and rotated, and keeps what it adds to the others.
 
-    x is FP32 [tokens, 2 * parts * dim], values first, and gate_bias is FP32 [ratio, parts, dim]. cos_sin has the angles
-    of the first position in each token's block.
+    x is FP32 [tokens, 2 * parts * dim], values first, or without gates [tokens, dim]. cos_sin has the angles of the
+    first position in each token's block.
     """
+    gate_bias = pooling.gate_bias
+    if gate_bias is None:
+        x, gate_bias = pad(x, (0, x.shape[1])), x.new_zeros(entries.ratio, 1, x.shape[1])
     ratio, parts, dim = gate_bias.shape
     x = x.unflatten(1, (2, parts, dim))
     places = torch.arange(parts * ratio, device=x.device)
@@ -84,5 +107,6 @@ def compress(
         done = end // ratio - start // ratio
         unfinished.pages[page, numbers[done:] % parts] = torch.stack((means[done:], gates[done:].logsumexp(1)), 1)
         if done:
-            finished = rope_heads(means[:done, None], norm, cos_sin[first + offsets[:done, -1]])
+            angles = cos_sin[first + offsets[:done, -1]]
+            finished = rope_heads(means[:done, None], pooling.norm, angles, pooling.by_halves)
             entries.vectors[entries.cache_slots(sequence, numbers[:done])] = finished[:, 0]

@@ -1,6 +1,5 @@
 """DeepSeek-V4's compressed attention: a window of positions, and entries that each stand for a block of them."""
 
-from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -8,49 +7,29 @@ from torch import Tensor
 
 from kt_service.checkpoint.families.deepseek_v4 import LARGEST_RATIO, DeepseekV4, DeepseekV4Config
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.compressed_attention import GroupedLinear, attend, choose_entries
-from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished, cache_tokens, compress
+from kt_service.runner.kernels.compressed_attention import GroupedLinear, attend
+from kt_service.runner.kernels.compressor import Entries, Norm, Pooling, cache_tokens, rope_heads
+from kt_service.runner.kernels.indexer import choose_entries
 from kt_service.runner.kernels.lora import Columns
 from kt_service.runner.kernels.torch_backend import AttentionScoring
 from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer, materialized
+from kt_service.runner.layers.compressor import Compressor
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.lora.targets import Part
-from kt_service.runner.scheduler.groups import STATE, CacheGroup
+from kt_service.runner.scheduler.groups import CacheGroup
 
 COMPRESSED = CacheGroup(page_tokens=2 * LARGEST_RATIO)  # the entries of every ratio, so that they share a page table
 
 
-@dataclass(frozen=True)
-class BlockRope(Rope):
-    """The angles of the first position in each token's block. Equal ones share a batch's angles."""
-
-    rope: Rope
-    ratio: int
-
-    def __call__(self, positions: Tensor) -> Tensor:
-        return self.rope(positions & -self.ratio)
-
-
-class Compressor:
+class GatedCompressor(Compressor):
     """Keeps the entries of one kind. Its two matrices are for the caller to stack with others."""
 
     def __init__(self, load: Loader, name: str, rope: Rope) -> None:
-        self._compress = load.kernels.operation(compress)
-        self._norm = Norm(load.norm_weight(f"{name}.norm"), load.config.norm_eps)
-        self._gate_bias = load.tensor(f"{name}.ape").unflatten(1, (-1, len(self._norm.weight)))
-        ratio, parts, dim = self._gate_bias.shape
-        self._rope = BlockRope(rope, ratio)
-        self.matrices, self.width = (f"{name}.wkv", f"{name}.wgate"), 2 * parts * dim
-        self._entries = Cache(COMPRESSED, COMPRESSED.page_tokens // ratio, dim)
-        self._unfinished = Cache(STATE, parts, 2, dim, dtype=torch.float32)
-        self.caches = self._entries, self._unfinished
-
-    def __call__(self, projected: Tensor, batch: ForwardBatch) -> Entries:
-        entries = Entries(self._entries.pages, self._rope.ratio, batch.paged[COMPRESSED])
-        unfinished = Unfinished(self._unfinished.pages, batch.paged[STATE].cache_slots)
-        self._compress(projected, self._gate_bias, self._norm, batch.angles(self._rope), unfinished, entries)
-        return entries
+        norm = Norm(load.norm_weight(f"{name}.norm"), load.config.norm_eps)
+        gate_bias = load.tensor(f"{name}.ape").unflatten(1, (-1, len(norm.weight)))
+        super().__init__(load.kernels, COMPRESSED, len(gate_bias), Pooling(norm, gate_bias), rope)
+        self.matrices, self.width = (f"{name}.wkv", f"{name}.wgate"), 2 * gate_bias[0].numel()
 
 
 class CompressedAttention(Mixer):
@@ -58,13 +37,13 @@ class CompressedAttention(Mixer):
         kernels, family = load.kernels, cast(DeepseekV4, load.family)
         self._config = config = cast(DeepseekV4Config, load.config)
         name = f"{family.layer(layer)}.{family.attention}"
-        self._cache_tokens = kernels.operation(cache_tokens)
+        self._cache_tokens, self._rope_heads = kernels.operation(cache_tokens), kernels.operation(rope_heads)
         self._choose_entries, self._attend = kernels.operation(choose_entries), kernels.operation(attend)
 
         compresses, indexes = config.ratios[layer] > 0, layer in config.indexed_layers
         self._rope = load.rope(config.compress_rope if compresses else config.rope)
-        self._compressor = Compressor(load, f"{name}.compressor", self._rope) if compresses else None
-        self._indexer = Compressor(load, f"{name}.indexer.compressor", self._rope) if indexes else None
+        self._compressor = GatedCompressor(load, f"{name}.compressor", self._rope) if compresses else None
+        self._indexer = GatedCompressor(load, f"{name}.indexer.compressor", self._rope) if indexes else None
         compressors = [compressor for compressor in (self._compressor, self._indexer) if compressor]
         if compresses:  # apart from wq_a and wkv, since those are published in FP8 and these in BF16
             matrices = [matrix for compressor in compressors for matrix in compressor.matrices]
@@ -116,7 +95,7 @@ class CompressedAttention(Mixer):
             return self._compressor(projected, batch), None
         heads = self._config.index_heads
         values, keys, weights = projected.split((self._compressor.width, self._indexer.width, heads), 1)
-        q, angles = index_q.unflatten(1, (heads, -1)), batch.angles(self._rope)
+        q = self._rope_heads(index_q.unflatten(1, (heads, -1)), None, batch.angles(self._rope))
         # The model scales the scores by a positive constant, which cannot change the choice.
-        chosen = self._choose_entries(q, angles, weights, self._indexer(keys, batch), self._config.index_top_k)
+        chosen = self._choose_entries(q, weights, self._indexer(keys, batch), self._config.index_top_k)
         return self._compressor(values, batch), chosen

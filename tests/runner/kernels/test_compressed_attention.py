@@ -11,10 +11,11 @@ from kt_service.checkpoint.formats import Encoding, Matrix
 from kt_service.runner.kernels import compressed_attention as attention
 from kt_service.runner.kernels import compressor, hyper_connections
 from kt_service.runner.kernels.compressed_attention import GroupedLinear
-from kt_service.runner.kernels.compressor import Entries, Norm
+from kt_service.runner.kernels.compressor import Entries, Norm, Pooling
 from kt_service.runner.kernels.gpu import compressed_attention as gpu_attention
 from kt_service.runner.kernels.gpu import compressor as gpu_compressor
 from kt_service.runner.kernels.gpu import hyper_connections as gpu_hyper_connections
+from kt_service.runner.kernels.gpu import indexer as gpu_indexer
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS
 from kt_service.runner.kernels.torch_backend import AttentionScoring, TorchBackend
@@ -40,15 +41,15 @@ def replayed(entries):
     return replace(entries, batch=replace(entries.batch, spans=torch.zeros_like(entries.batch.spans)))
 
 
-def random_entries(chunks, ratio, page_entries, window=0):
+def random_entries(chunks, ratio, page_entries, window=0, dim=DIM):
     """Shuffled pages, with NaN wherever no row of the chunks may read."""
     width = max(end for _, end in chunks) // (ratio * page_entries) + 3
     table = torch.randperm(len(chunks) * width).view(-1, width).int()
-    pages = torch.full((table.numel(), page_entries, DIM), torch.nan, dtype=torch.bfloat16)
+    pages = torch.full((table.numel(), page_entries, dim), torch.nan, dtype=torch.bfloat16)
     made = Entries(pages, ratio, batch_of(table, *zip(*chunks, strict=True), ratio * page_entries))
     for sequence, (start, end) in enumerate(chunks):
         numbers = torch.arange(max(0, start + 1 - window) if window else 0, end // ratio)
-        made.vectors[made.cache_slots(sequence, numbers)] = torch.randn(len(numbers), DIM).bfloat16()
+        made.vectors[made.cache_slots(sequence, numbers)] = torch.randn(len(numbers), dim).bfloat16()
     return made
 
 
@@ -104,7 +105,8 @@ def test_compressing_in_any_chunks_gives_the_entries_of_the_whole(device, backen
         rows = torch.cat([own[start:end] for own, start, end in zip(x, *bounds, strict=True)])
         unfinished = compressor.Unfinished(kept, own_pages.repeat_interleave(ours.batch.device_spans[:, 1]))
         cos_sin = angles[ours.batch.positions // ratio * ratio]
-        backend.compress(rows, bias, norm, cos_sin, unfinished, ours if backend is compressor else replayed(ours))
+        ours = ours if backend is compressor else replayed(ours)
+        backend.compress(rows, Pooling(norm, bias), cos_sin, unfinished, ours)
 
     expected = torch.full_like(pages, torch.nan)
     for sequence, end in enumerate(ends[-1]):
@@ -118,38 +120,6 @@ def test_compressing_in_any_chunks_gives_the_entries_of_the_whole(device, backen
             entry = compressor.rope_heads(mean[None, None], norm, angles[None, number * ratio])
             expected[table[sequence, number // 2], number % 2] = entry[0, 0]
     torch.testing.assert_close(pages, expected, equal_nan=True, **BF16)
-
-
-@pytest.mark.parametrize("chunks", [[(0, 4), (36, 41), (600, 603)], [(0, 1), (8700, 8701), (70, 71)]], ids=str)
-@pytest.mark.parametrize("backend", [attention, gpu_attention], ids=["torch", "triton"])
-def test_the_indexer_chooses_the_best_visible_entries(device, monkeypatch, backend, chunks):
-    monkeypatch.setattr(backend, "SCORE_ITEMS", 1000)
-    monkeypatch.setattr(attention, "SCORED_ENTRIES", 100)
-    monkeypatch.setattr(gpu_attention, "SCORING_PROGRAMS", 2)
-    monkeypatch.setattr(gpu_attention, "BLOCK_SCORES", 64)  # so that there are several shortlists, and longer ones
-    keys, top_k = random_entries(chunks, 4, 8), 9
-    rows = len(keys.batch.positions)
-    raw, angles, weights = columns(rows, 5 * DIM).unflatten(1, (5, DIM)), random_angles(rows, ROPE), columns(rows, 5)
-    q = compressor.rope_heads(raw, None, angles)
-    weights[-1], weights[-2] = -weights[-1].abs(), torch.tensor([-1, 0, 0, 0, 0])  # negative scores, and many ties
-    chosen = backend.choose_entries(raw, angles, weights, keys if backend is attention else replayed(keys), top_k)
-
-    for row, sequence in enumerate(torch.repeat_interleave(keys.batch.device_spans[:, 1]).tolist()):
-        visible = keys.vectors[keys.cache_slots(sequence, torch.arange((int(keys.batch.positions[row]) + 1) // 4))]
-        scores = weights[row].double() @ (q[row].double() @ visible.double().T).relu()
-        ours = chosen[row, : len(visible)]
-        assert len(ours.unique()) == len(ours) and (ours >= 0).all()
-        torch.testing.assert_close(scores[ours].sort(descending=True).values, scores.topk(len(ours)).values)
-
-
-def test_any_scores_give_distinct_visible_entries(device):
-    """The warm-up's prompts read a page that nothing has written."""
-    keys = random_entries([(200, 206)], 4, 8)
-    keys.vectors[::2] = torch.nan
-    weights = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0, 1])[:, None]
-    chosen = gpu_attention.choose_entries(torch.randn(6, 1, DIM), random_angles(6, ROPE), weights, keys, 9)
-    for numbers, position in zip(chosen.tolist(), range(200, 206), strict=True):
-        assert len(set(numbers) & set(range((position + 1) // 4))) == 9
 
 
 @pytest.mark.parametrize("chunks", [[(0, 2), (298, 301)], [(300, 301), (0, 1), (38, 39)]], ids=["prefill", "decode"])
@@ -202,8 +172,10 @@ def test_they_compile_at_full_size_without_spilling(target):
         gpu_compressor.cache_tokens(torch.empty(1, 512), norm, angles, recent)
         q = torch.empty(1, 64, 512)
         unfinished = compressor.Unfinished(torch.empty(2, 2, 2, 512), recent.batch.cache_slots)
-        gpu_compressor.compress(torch.empty(1, 2048), torch.empty(4, 2, 512), norm, angles, unfinished, cache(4, 512))
-        chosen = gpu_attention.choose_entries(torch.empty(1, 64, 128), angles, torch.empty(1, 64), cache(4, 128), 512)
+        pooling = Pooling(norm, torch.empty(4, 2, 512))
+        gpu_compressor.compress(torch.empty(1, 2048), pooling, angles, unfinished, cache(4, 512))
+        index_q = gpu_compressor.rope_heads(torch.empty(1, 64, 128), None, angles)
+        chosen = gpu_indexer.choose_entries(index_q, torch.empty(1, 64), cache(4, 128), 512)
         gpu_attention.attend(q, norm, scoring, angles, recent, cache(4, 512), chosen)
         gpu_attention.attend(q, norm, scoring, angles, recent, cache(128, 512), None)
         gpu_attention.attend(q, norm, scoring, angles, recent, None, None)

@@ -131,9 +131,9 @@ def test_only_compressed_entries_grow_with_the_context(tmp_path):
 @pytest.mark.parametrize("layer", [1, 2])
 def test_a_prefill_needs_no_more_memory_in_a_longer_context(tmp_path, monkeypatch, kernels, layer):
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", lambda *args, **options: None)
-    for file in ("compressed_attention", "gpu.compressed_attention"):
+    for file in ("compressed_attention", "indexer", "gpu.indexer"):
         monkeypatch.setattr(f"kt_service.runner.kernels.{file}.SCORE_ITEMS", 1 << 15)
-    monkeypatch.setattr("kt_service.runner.kernels.compressed_attention.SCORED_ENTRIES", 500)
+    monkeypatch.setattr("kt_service.runner.kernels.indexer.SCORED_ENTRIES", 500)
     checkpoint, rows = open_checkpoint(write_config(tmp_path, CONFIG), "dummy"), 300
     mixer = CompressedAttention(Loader(checkpoint, kernels(torch.device("cpu"))), layer)
     mixer.allocate(dict.fromkeys(mixer.page_bytes, 1))

@@ -1,4 +1,4 @@
-"""Compressed attention on Triton: the indexer, attention over the entries, and the grouped output projection."""
+"""Compressed attention on Triton: attention over the entries, and the grouped output projection."""
 
 import torch
 import triton
@@ -9,169 +9,17 @@ from kt_service.checkpoint.formats import Matrix
 from kt_service.runner.kernels.compressor import Entries, Norm
 from kt_service.runner.kernels.gpu import packed_tiles
 from kt_service.runner.kernels.gpu.backend import vectors_for
-from kt_service.runner.kernels.gpu.compressor import entry_starts, max_visible, rope_heads, rotated, sequence_of
+from kt_service.runner.kernels.gpu.compressor import max_visible, rope_heads, rotated, sequence_of
 from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, tile_product
 from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, expand_piece
-from kt_service.runner.kernels.gpu.rows import block_of, ordered_bits
+from kt_service.runner.kernels.gpu.rows import block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, add_tile
-from kt_service.runner.kernels.torch_backend import SCORE_ITEMS, AttentionScoring, TorchBackend
+from kt_service.runner.kernels.torch_backend import AttentionScoring, TorchBackend
 
-SCORING_PROGRAMS = 512  # enough to fill a GPU
-SCORED_KEYS = tl.constexpr(64)
-BLOCK_SCORES = 4096  # that a program holds in its registers while it chooses
-SHORTLISTS = 8
-MIN_RANK = tl.constexpr(-(1 << 31))
 PROGRAMS = 256  # with fewer tokens than give this many, a token's entries are split among several
 MAX_SPLITS = 16
 MERGED_ITEMS = 4096  # by one program
 BLOCK_KEYS = tl.constexpr(32)
-
-
-def choose_entries(q: Tensor, cos_sin: Tensor, weights: Tensor, keys: Entries, top_k: int) -> Tensor:
-    """The work follows each token's own context, however wide the page table is."""
-    (tokens, heads, dim), batch = q.shape, keys.batch
-    tiles = max(1, triton.cdiv(max_visible(keys), SCORED_KEYS.value))
-    width = tiles * SCORED_KEYS.value
-    scores = torch.empty(min(tokens, max(1, SCORE_ITEMS // width)), width, dtype=torch.float32, device=q.device)
-    chosen = torch.empty(tokens, top_k, dtype=torch.int32, device=q.device)
-    listed = chosen.new_empty(len(scores), SHORTLISTS * top_k)
-    sizes = {"RATIO": keys.ratio, "TOP_K": top_k, "LISTS": SHORTLISTS, "BLOCK": max(BLOCK_SCORES, block_of(top_k))}
-    for first in range(0, tokens, len(scores)):
-        count = min(len(scores), tokens - first)
-        _score[count, min(tiles, triton.cdiv(SCORING_PROGRAMS, count))](
-            q,
-            q.stride(0),
-            cos_sin,
-            weights,
-            weights.stride(0),
-            keys.pages,
-            batch.page_table,
-            batch.page_table.stride(0),
-            batch.device_spans,
-            0 if batch.is_decode else len(batch.spans),
-            batch.positions,
-            first,
-            scores,
-            width,
-            RATIO=keys.ratio,
-            TOP_K=top_k,
-            PAGE=keys.pages.shape[1],
-            HEADS=heads,
-            DIM=dim,
-            ROPE=cos_sin.shape[1],
-            BLOCK_HEADS=block_of(heads),
-            BLOCK_DIM=block_of(dim),
-        )
-        _shortlist[count, SHORTLISTS](scores, width, batch.positions, first, listed, **sizes, num_warps=8)
-        _choose[(count,)](scores, width, batch.positions, first, listed, chosen, **sizes, num_warps=8)
-    return chosen
-
-
-@triton.jit(do_not_specialize=["table_stride", "sequences", "first"])
-def _score(
-    q,
-    q_stride,
-    cos_sin,
-    weights,
-    weights_stride,
-    pages,
-    table,
-    table_stride,
-    spans,
-    sequences,
-    positions,
-    first,
-    scores,
-    width,
-    RATIO: tl.constexpr,
-    TOP_K: tl.constexpr,
-    PAGE: tl.constexpr,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    ROPE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-):
-    token = first + tl.program_id(0)
-    visible = (tl.load(positions + token) + 1) // RATIO
-    if (visible > TOP_K) & (tl.program_id(1) * SCORED_KEYS < visible):
-        table += sequence_of(token, spans, sequences) * table_stride
-        heads, dims = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_DIM)[None, :]
-        own = q + token.to(tl.int64) * q_stride + heads[:, None] * DIM + dims
-        queries = tl.load(own, (heads[:, None] < HEADS) & (dims < DIM), 0.0)
-        queries = rotated(queries, cos_sin + token * ROPE, 1.0, DIM, ROPE).to(tl.bfloat16).T
-        factors = tl.load(weights + token.to(tl.int64) * weights_stride + heads, heads < HEADS, 0.0)[None, :]
-        for start in range(tl.program_id(1) * SCORED_KEYS, visible, tl.num_programs(1) * SCORED_KEYS):
-            numbers = start + tl.arange(0, SCORED_KEYS)
-            starts = entry_starts(pages, tl.load(table + numbers // PAGE, numbers < visible, 0), numbers, PAGE, DIM)
-            keys = tl.load(starts[:, None] + dims, (numbers < visible)[:, None] & (dims < DIM), 0.0)
-            products = tl.maximum(tl.dot(keys, queries), 0.0)
-            tl.store(scores + tl.program_id(0) * width + numbers, (products * factors).sum(1))
-
-
-@triton.jit(do_not_specialize=["first"])
-def _shortlist(
-    scores, width, positions, first, listed,
-    RATIO: tl.constexpr, TOP_K: tl.constexpr, LISTS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Several programs each keep the best of a stretch of entries. Only the last list that has any can be short."""
-    row, part = tl.program_id(0), tl.program_id(1)
-    visible = (tl.load(positions + first + row) + 1) // RATIO
-    stretch = tl.maximum(tl.cdiv(visible, LISTS), BLOCK)
-    start, end = part * stretch, tl.minimum((part + 1) * stretch, visible)
-    _keep_best(scores + row * width, None, start, end, listed + (row * LISTS + part) * TOP_K, TOP_K, BLOCK)
-
-
-@triton.jit(do_not_specialize=["first"])
-def _choose(
-    scores, width, positions, first, listed, chosen,
-    RATIO: tl.constexpr, TOP_K: tl.constexpr, LISTS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0)
-    visible = (tl.load(positions + first + row) + 1) // RATIO
-    stretch = tl.maximum(tl.cdiv(visible, LISTS), BLOCK)
-    count = visible // stretch * TOP_K + tl.minimum(visible % stretch, TOP_K)
-    chosen += (first + row).to(tl.int64) * TOP_K
-    _keep_best(scores + row * width, listed + row * LISTS * TOP_K, 0, count, chosen, TOP_K, BLOCK)
-
-
-@triton.jit
-def _keep_best(scores, listed, start, end, out, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
-    """Writes the numbers of the best candidates, in their order. Of equal scores, the earlier wins."""
-    places = start + tl.arange(0, BLOCK)
-    if end - start <= TOP_K:  # their scores may not have been computed
-        few = start + tl.arange(0, block_of(TOP_K))
-        tl.store(out + few - start, few if listed is None else tl.load(listed + few, few < end), few < end)
-    else:
-        # Bisects for the rank above which all are kept.
-        held = _candidates(scores, listed, places, end)[1]
-        low, high, above = tl.full((), MIN_RANK, tl.int32), tl.full((), -1 - MIN_RANK, tl.int32), 0
-        while (low < high) & (above < TOP_K):
-            middle = (low & high) + ((low ^ high) >> 1)
-            count = (held > middle).to(tl.int32).sum(0)
-            for offset in range(BLOCK, end - start, BLOCK):
-                count += (_candidates(scores, listed, places + offset, end)[1] > middle).to(tl.int32).sum(0)
-            if count > TOP_K:
-                low = middle + 1
-            else:
-                high, above = middle, count
-
-        ties = TOP_K - above
-        for offset in range(0, end - start, BLOCK):
-            numbers, ranks = _candidates(scores, listed, places + offset, end)
-            marks = tl.where(ranks == high, 1 << 16, (ranks > high).to(tl.int32))  # one scan counts both kinds
-            before, total = marks.cumsum(0) - marks, marks.sum(0)
-            is_kept = (ranks > high) | ((ranks == high) & (before >> 16 < ties))
-            tl.store(out + (before & 0xFFFF) + tl.minimum(before >> 16, ties), numbers, is_kept)
-            out += (total & 0xFFFF) + tl.minimum(total >> 16, ties)
-            ties = tl.maximum(ties - (total >> 16), 0)
-
-
-@triton.jit
-def _candidates(scores, listed, places, end):
-    """Gives their numbers and their scores' ranks. Places from `end` on have the lowest rank."""
-    numbers = places if listed is None else tl.load(listed + places, places < end, 0)
-    return numbers, tl.where(places < end, ordered_bits(tl.load(scores + numbers, places < end, 0.0)), MIN_RANK)
 
 
 def attend(

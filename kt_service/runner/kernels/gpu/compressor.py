@@ -1,24 +1,24 @@
-"""Writes compressed attention's entries, and finds a token's entries in their pages."""
+"""Writes compressed entries, and finds a token's entries in their pages."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kt_service.runner.kernels.compressor import Entries, Norm, Unfinished
+from kt_service.runner.kernels.compressor import Entries, Norm, Pooling, Unfinished
 from kt_service.runner.kernels.gpu.rows import block_of
 
 ROPE_ITEMS = 2048  # by one program
 
 
-def rope_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
+def rope_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor, by_halves: bool = False) -> Tensor:
     out = torch.empty(x.shape, dtype=torch.bfloat16, device=x.device)
-    _rope_into(x, norm, cos_sin, out, None)
+    _rope_into(x, norm, cos_sin, by_halves, out, None)
     return out
 
 
 def cache_tokens(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:
-    _rope_into(x[:, None], norm, cos_sin, recent.pages, recent.batch.cache_slots)
+    _rope_into(x[:, None], norm, cos_sin, False, recent.pages, recent.batch.cache_slots)
 
 
 def max_visible(entries: Entries) -> int:
@@ -29,7 +29,9 @@ def max_visible(entries: Entries) -> int:
     return int(batch.spans[:, 2].max()) // entries.ratio
 
 
-def _rope_into(x: Tensor, norm: Norm | None, cos_sin: Tensor, out: Tensor, cache_slots: Tensor | None) -> None:
+def _rope_into(
+    x: Tensor, norm: Norm | None, cos_sin: Tensor, by_halves: bool, out: Tensor, cache_slots: Tensor | None
+) -> None:
     tokens, heads, dim = x.shape
     block_heads = min(triton.next_power_of_2(heads), triton.cdiv(ROPE_ITEMS, block_of(dim)))
     _rope_heads[tokens, triton.cdiv(heads, block_heads)](
@@ -43,6 +45,7 @@ def _rope_into(x: Tensor, norm: Norm | None, cos_sin: Tensor, out: Tensor, cache
         HEADS=heads,
         DIM=dim,
         ROPE=cos_sin.shape[1],
+        BY_HALVES=by_halves,
         BLOCK_HEADS=block_heads,
         BLOCK_DIM=block_of(dim),
     )
@@ -65,9 +68,18 @@ def entry_starts(cache, pages, numbers, PAGE: tl.constexpr, DIM: tl.constexpr):
 
 
 @triton.jit
-def normalised(x, weight, eps, DIM: tl.constexpr):
-    """The RMS norm of x, which is [heads, at least DIM] and zero beyond DIM."""
-    dims = tl.arange(0, x.shape[1])[None, :]
+def _paired_dims(DIM: tl.constexpr, ROPE: tl.constexpr, BY_HALVES: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """The dims in the order that `rotated` needs, in which RoPE's pairs are neighbours at the end."""
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    if BY_HALVES:
+        paired = dims - (DIM - ROPE)
+        dims = tl.where(paired < 0, dims + ROPE, tl.where(dims < DIM, paired // 2 + paired % 2 * (ROPE // 2), dims))
+    return dims
+
+
+@triton.jit
+def _normalised(x, dims, weight, eps, DIM: tl.constexpr):
+    """The RMS norm of x, which is [heads, those dims] and zero beyond DIM."""
     return x * tl.rsqrt((x * x).sum(1) / DIM + eps)[:, None] * tl.load(weight + dims, dims < DIM, 0.0)
 
 
@@ -94,35 +106,34 @@ def _rope_heads(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
+    BY_HALVES: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    dims = _paired_dims(DIM, ROPE, BY_HALVES, BLOCK_DIM)
     inside = (heads < HEADS) & (dims < DIM)
     values = tl.load(x + token * stride + heads * DIM + dims, inside, 0.0)
     if weight is not None:
-        values = normalised(values, weight, eps, DIM)
+        values = _normalised(values, dims, weight, eps, DIM)
     values = rotated(values, cos_sin + token * ROPE, 1.0, DIM, ROPE)
     if cache_slots is not None:
         token = tl.load(cache_slots + token).to(tl.int64)
     tl.store(out + (token * HEADS + heads) * DIM + dims, values, inside)
 
 
-def compress(
-    x: Tensor, gate_bias: Tensor, norm: Norm, cos_sin: Tensor, unfinished: Unfinished, entries: Entries
-) -> None:
+def compress(x: Tensor, pooling: Pooling, cos_sin: Tensor, unfinished: Unfinished, entries: Entries) -> None:
     """One program serves each entry that the batch's tokens add to."""
-    batch, (ratio, parts, dim) = entries.batch, gate_bias.shape
+    batch, ratio, parts, dim = entries.batch, entries.ratio, pooling.parts, entries.pages.shape[2]
     # With many tokens, one program would overwrite what another has yet to read.
     before = None if batch.is_decode else unfinished.pages[unfinished.cache_slots[batch.device_spans[:, 0]]]
     _compress[triton.cdiv(batch.max_tokens - 1, ratio) + parts, len(batch.spans)](
         x,
         x.stride(0),
-        gate_bias,
-        norm.weight,
-        norm.eps,
+        pooling.gate_bias,
+        pooling.norm.weight,
+        pooling.norm.eps,
         cos_sin,
         before,
         unfinished.pages,
@@ -136,6 +147,7 @@ def compress(
         PAGE=entries.pages.shape[1],
         DIM=dim,
         ROPE=cos_sin.shape[1],
+        BY_HALVES=pooling.by_halves,
         BLOCK_DIM=block_of(dim),
     )
 
@@ -160,6 +172,7 @@ def _compress(
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
+    BY_HALVES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ):
     sequence = tl.program_id(1)
@@ -168,7 +181,7 @@ def _compress(
     number = start // RATIO + tl.program_id(0)
     opens, closes = (number + 1 - PARTS) * RATIO, (number + 1) * RATIO
     if opens < end:
-        dims = tl.arange(0, BLOCK_DIM)[None, :]
+        dims = _paired_dims(DIM, ROPE, BY_HALVES, BLOCK_DIM)
         inside = dims < DIM
         kept = after + (tl.load(cache_slots + first).to(tl.int64) * PARTS + number % PARTS) * 2 * DIM + dims
         source = kept if before is None else before + (sequence * PARTS + number % PARTS) * 2 * DIM + dims
@@ -179,8 +192,11 @@ def _compress(
         for position in range(tl.maximum(opens, start), tl.minimum(closes, end)):
             channels = (position - opens) // RATIO * DIM + dims
             projected = x + (first + position - start).to(tl.int64) * stride + channels
-            gate = tl.load(projected + PARTS * DIM, inside, 0.0)
-            gate += tl.load(gate_bias + position % RATIO * PARTS * DIM + channels, inside, 0.0)
+            if gate_bias is None:
+                gate = tl.zeros((1, BLOCK_DIM), tl.float32)
+            else:
+                gate = tl.load(projected + PARTS * DIM, inside, 0.0)
+                gate += tl.load(gate_bias + position % RATIO * PARTS * DIM + channels, inside, 0.0)
             new_top = tl.maximum(top, gate)
             old, new = tl.exp(top - new_top), tl.exp(gate - new_top)
             weighted = weighted * old + tl.load(projected, inside, 0.0) * new
@@ -188,7 +204,7 @@ def _compress(
 
         if closes <= end:
             angles = cos_sin + (first + closes - 1 - start).to(tl.int64) * ROPE
-            entry = rotated(normalised(weighted / total, weight, eps, DIM), angles, 1.0, DIM, ROPE)
+            entry = rotated(_normalised(weighted / total, dims, weight, eps, DIM), angles, 1.0, DIM, ROPE)
             page = tl.load(table + sequence * table_stride + number // PAGE).to(tl.int64)
             tl.store(pages + (page * PAGE + number % PAGE) * DIM + dims, entry, inside)
         else:

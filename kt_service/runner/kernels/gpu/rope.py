@@ -37,6 +37,8 @@ def rope_and_cache(
         WORDS=cache.keys.shape[2],
         PAIRS=cos_sin.shape[1] // 2,
         PAGE=PAGE_TOKENS,
+        WORD_STRIDE=cache.keys.stride(2),
+        PLACE_STRIDE=cache.keys.stride(3),
         BLOCK_HEADS=block_heads,
         BLOCK_DIMS=block_dims,
     )
@@ -60,6 +62,8 @@ def _rope_and_cache(
     WORDS: tl.constexpr,
     PAIRS: tl.constexpr,
     PAGE: tl.constexpr,
+    WORD_STRIDE: tl.constexpr,
+    PLACE_STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
 ):
@@ -76,7 +80,7 @@ def _rope_and_cache(
     tl.store(q + (token * HEADS + heads) * HEAD_DIM + dims, x, inside & is_q)
     page, place = slot // PAGE, slot % PAGE
     starts = (page * KV_HEADS + heads - tl.where(is_v, HEADS + KV_HEADS, HEADS)) * (PAGE * WORDS)
-    store_dims(keys + starts + place, dims, x, inside & ~is_q & ~is_v, HEAD_DIM, PAGE)
+    store_dims(keys + starts + place * PLACE_STRIDE, dims, x, inside & ~is_q & ~is_v, HEAD_DIM, WORD_STRIDE)
     store_dims(values + starts + place * WORDS, dims, raw, inside & is_v, HEAD_DIM, 1)
 
 
