@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
 from kt_service.checkpoint.families.family import Shapes, under
 from kt_service.checkpoint.families.qwen3_5_moe import ATTENTION, Qwen35Config, Qwen35Moe, hybrid_fields
+from kt_service.common.records import PAGE_TOKENS
 
 MAX_STREAMS = 8
 
@@ -47,7 +48,6 @@ class Qwen4(Qwen35Moe):
             raise file.error(f"hc_count must be at most {MAX_STREAMS}, not {streams}")
         file.require("ple_layer_ids", [])
         indexer = _read_indexer(file, fields["rope"].dims)
-        fields["max_positions"] = min(fields["max_positions"], indexer.top_k * indexer.block)  # where it is dense
         return Qwen4Config(**fields, streams=streams, gate_rank=file.count("hc_lowrank", default=320), indexer=indexer)
 
     def dense_shapes(self) -> Shapes:
@@ -79,8 +79,10 @@ def _read_indexer(file: ConfigFile, rope_dims: int) -> IndexerConfig:
         )
     file.require("indexer_kv_heads", 1)
     dim, budget, block = (file.count(f"indexer_{key}") for key in ("head_dim", "budget", "compress_ratio"))
+    if PAGE_TOKENS % block:
+        raise file.error(f"indexer_compress_ratio must divide the {PAGE_TOKENS} positions of a page, not be {block}")
     if budget % block:
         raise file.error(f"indexer_budget must be a multiple of indexer_compress_ratio, {block}, not {budget}")
-    if dim < rope_dims:
-        raise file.error(f"indexer_head_dim must hold the {rope_dims} dimensions that RoPE rotates, not {dim}")
+    if dim < rope_dims or dim % 2:
+        raise file.error(f"indexer_head_dim must be even, and hold RoPE's {rope_dims} dimensions, not {dim}")
     return IndexerConfig(heads=file.count("indexer_n_heads"), dim=dim, block=block, top_k=budget // block)

@@ -7,12 +7,12 @@ from torch import Tensor
 from kt_service.checkpoint.families import qwen4 as names
 from kt_service.runner.kernels.gated_residual import new_residual
 from kt_service.runner.kernels.lora import LoRASlots
-from kt_service.runner.layers.attention import GatedAttention
 from kt_service.runner.layers.batch import ForwardBatch, Mixer
 from kt_service.runner.layers.delta_net import GatedDeltaNet
 from kt_service.runner.layers.gated_residual import ResidualGate
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.moe import Moe
+from kt_service.runner.layers.sparse_attention import SparseAttention
 
 
 class Qwen4Layer:
@@ -25,7 +25,7 @@ class Qwen4Layer:
         if number in config.recurrent_layers:
             self.mixer = GatedDeltaNet(load, f"{name}.{family.delta_net}", config.delta_net)
         else:
-            self.mixer = GatedAttention(load, number)
+            self.mixer = SparseAttention(load, number, f"{name}.{family.indexer}", config.indexer)
         self._moe = Moe(load, number)
 
     def mix(self, residual: Tensor, delta: Tensor | None, batch: ForwardBatch) -> Tensor:
