@@ -97,6 +97,7 @@ class Mixer(ABC):
     """The part of a layer that looks at earlier positions, with the caches that it keeps of them."""
 
     row_bytes: int  # a generous bound on its temporaries, for each token of a batch
+    max_keys = 0  # that a token attends to, where an indexer chooses them
 
     def __init__(self, device: torch.device, *caches: Cache) -> None:
         self._device = device

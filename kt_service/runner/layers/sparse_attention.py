@@ -42,6 +42,7 @@ class SparseAttention(GatedAttention):
         self._indexer = BlockIndexer(load, indexer, config)
         self.add_caches(*self._indexer.caches)
         self.row_bytes += self._indexer.row_bytes
+        self.max_keys = config.top_k * config.block
 
     def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         x, angles = materialized(x), batch.angles(self._rope)  # before the fork, since both branches read them

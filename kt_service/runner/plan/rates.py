@@ -104,7 +104,7 @@ class Forecast:
         meta, layers = budget.subject.meta, budget.outline.layout.layers
         mixers = [layer.mixer for layer in meta.model.layers]
         dims_seen = sum(
-            config.of_layer(layer).head_dim * min(length / 2, group.window or length)
+            config.of_layer(layer).head_dim * min(length / 2, group.window or mixer.max_keys or length)
             for layer, mixer in enumerate(mixers)
             for group in mixer.page_bytes
             if group.page_tokens == PAGE_TOKENS

@@ -9,7 +9,9 @@ from kt_service.runner.plan.probes import Speeds
 from kt_service.runner.plan.rates import PCIE_SHARE, Forecast
 from kt_service.runner.plan.report import advice
 from kt_service.sidecar.speed import LayerTimes
+from tests.runner.models.qwen4 import published_config
 from tests.runner.plan.plans import budget, pretend_ram
+from tests.support.checkpoints import write_config
 
 LAYERS, EXPERTS, TOP_K, EXPERT_BYTES = 48, 128, 8, 3 * 2048 * 768 * 2
 DRAM, PCIE = 100e9, 25e9
@@ -66,6 +68,13 @@ def test_a_short_prompt_is_faster_on_both_sides_than_on_either(forecast):
         forecast(DRAM, kt_num_gpu_experts=0, kt_gpu_prefill_token_threshold=n).prefill_rate(256) for n in (None, 2, 0)
     )
     assert 1.3 * max(streamed, on_cpu) < shared < streamed + on_cpu
+
+
+def test_sparse_attention_costs_a_token_no_more_beyond_its_budget(tmp_path):
+    write_config(tmp_path, published_config(indexer_budget=2048, max_position_embeddings=1 << 16))
+    slow_products = Forecast(budget(tmp_path, load_format="dummy", device="cpu"), Speeds(LAYER, 1, 1e15, 1e6, None))
+    within, beyond, far_beyond = map(slow_products.prefill_rate, (2048, 8192, 32768))
+    assert within > 1.1 * beyond and far_beyond == pytest.approx(beyond, rel=0.01)
 
 
 def test_advice_names_the_flags_that_hold_it_back_and_no_others(forecast):
