@@ -45,7 +45,7 @@ find_package(Threads REQUIRED)
 add_library(engine STATIC)
 add_dependencies(engine grid_tables)
 foreach(name adapted adapter arena client decode dense dispatch gguf grids layout limits memory moe pack plan pool
-             quantize quantize_int4 quantize_q8_0 server shelf)
+             quantize quantize_int4 quantize_q8_0 ngrams row_reader server shelf)
   target_sources(engine PRIVATE csrc/amx/${name}.cpp)
 endforeach()
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -86,7 +86,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir OUTPUT_VARIA
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
 pybind11_add_module(_engine bindings/engine.cpp bindings/experts.cpp bindings/mailbox.cpp bindings/dense.cpp
-                    bindings/adapters.cpp bindings/convert.cpp bindings/layout.cpp)
+                    bindings/adapters.cpp bindings/convert.cpp bindings/layout.cpp bindings/tables.cpp)
 target_link_libraries(_engine PRIVATE engine)
 
 if(KT_CUDA STREQUAL "AUTO")

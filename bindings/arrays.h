@@ -50,5 +50,6 @@ void bind_adapters(py::module_& module);
 void bind_mailbox(py::module_& module);
 void bind_dense(py::module_& module);
 void bind_convert(py::module_& module);
+void bind_tables(py::module_& module);
 
 }  // namespace kt

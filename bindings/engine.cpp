@@ -22,4 +22,5 @@ PYBIND11_MODULE(_engine, module) {
   kt::bind_mailbox(module);
   kt::bind_dense(module);
   kt::bind_convert(module);
+  kt::bind_tables(module);
 }

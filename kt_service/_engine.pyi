@@ -202,6 +202,37 @@ class Server:
     def add_adapter(self, mailbox: int, memfd: int) -> int: ...
     def remove_adapter(self, mailbox: int, adapter: int) -> None: ...
 
+class RowReader:
+    counts: tuple[int, int]
+    def __init__(
+        self,
+        paths: list[bytes],
+        names: list[bytes],
+        parts: list[tuple[int, tuple[int, int], tuple[int, int], float]],
+        format: str,
+        dtype: str,
+        is_gguf: bool,
+        width: int,
+    ) -> None: ...
+    def read(self, rows: ndarray, out: ndarray) -> None: ...
+    def evict(self) -> None: ...
+
+class NGramReader:
+    table: RowReader
+    size: int
+    width: int
+    def __init__(
+        self, table: RowReader, multipliers: Sequence[int], sizes: Sequence[int], offsets: Sequence[int], end_token: int
+    ) -> None: ...
+    def read(self, ids: ndarray, out: ndarray) -> None: ...
+
+class NGramServer:
+    doorbell: int
+    problem: str
+    def __init__(self, reader: NGramReader, memfd: int, max_tokens: int) -> None: ...
+    def wake(self) -> None: ...
+    def replace(self, reader: NGramReader) -> None: ...
+
 class Client:
     sums: ndarray
     tally: ndarray

@@ -33,6 +33,7 @@ from kt_service.checkpoint.formats import ExpertEncoding, Loss
 from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER
 from kt_service.checkpoint.identity import fingerprint
+from kt_service.checkpoint.ngram_tables import weights_of
 from kt_service.checkpoint.packer import Packer, layout_of
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.tensor_files import CHECKSUM_KEY, StoredTensor
@@ -59,8 +60,9 @@ class Converter:
         self._manifest = Manifest(
             1 if is_plain else 2, experts, model.experts.identity(), fingerprint(model.experts.tensors)
         )
-        # A GGUF's attn_qkv holds three weights.
-        self._dense = list(dict.fromkeys(tensor for weight in model.dense.values() for tensor in weight.tensors))
+        copied = (model.dense | weights_of(model.tables)).values()
+        # A GGUF's attn_qkv holds three weights, and a table's shards may share a scale.
+        self._dense = list(dict.fromkeys(tensor for weight in copied for tensor in weight.tensors))
         self._layer_files = [EXPERT_FILE.format(index) for index in range(len(self.packer.config.moe_layers))]
         self._sizes = {DENSE_FILE: sum(tensor.size for tensor in self._dense)}
         self._sizes |= {name: self.packer.layout.layer(index).bytes for index, name in enumerate(self._layer_files)}

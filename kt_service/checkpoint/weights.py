@@ -1,7 +1,7 @@
 """A model's weights, wherever they come from."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +17,12 @@ from kt_service.checkpoint.gguf.tensors import EMBEDDING, GgufTensors
 from kt_service.checkpoint.gguf.vocabulary import Vocabulary
 from kt_service.checkpoint.identity import fingerprint
 from kt_service.checkpoint.layouts import match_weights
+from kt_service.checkpoint.ngram_tables import NGramTables, gguf_tables, random_tables, stored_tables, weights_of
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.random_weights import RandomWeight, random_weights
 from kt_service.checkpoint.release import Release, read_release
 from kt_service.checkpoint.stored_weight import StoredWeight
-from kt_service.checkpoint.tensor_files import files_stamp, is_file_of, read_headers, weight_files
+from kt_service.checkpoint.tensor_files import Tensors, files_stamp, is_file_of, read_headers, weight_files
 from kt_service.common.errors import StartError
 
 
@@ -33,6 +34,7 @@ class Checkpoint:
     weights: dict[str, StoredWeight | RandomWeight]  # a weight update changes it
     folder: Path = Path()
     stamp: str = ""  # of the folder's weight files, when their headers were read
+    tables: NGramTables = field(default_factory=dict)  # as at the start. They stay in their files
 
     @property
     def config(self) -> ModelConfig:
@@ -74,6 +76,7 @@ class StoredModel:
     family: Family
     dense: dict[str, StoredWeight]
     experts: PublishedExperts | ConvertedExperts
+    tables: NGramTables
 
 
 def open_checkpoint(folder: Path, load_format: str) -> Checkpoint:
@@ -90,12 +93,12 @@ def random_checkpoint(config: ModelConfig, release: Release, folder: Path) -> Ch
     if is_gguf(folder):  # only its headers say which types it has
         stored = open_stored(folder, config).dense
         weights = {name: replace(it, format=stored.get(name, it).format) for name, it in weights.items()}
-    return Checkpoint(family, dict(weights), folder)
+    return Checkpoint(family, dict(weights), folder, tables=random_tables(family))
 
 
 def stored_checkpoint(config: ModelConfig, folder: Path) -> Checkpoint:
     stamp, model = files_stamp(folder), open_stored(folder, config)
-    return Checkpoint(model.family, dict(model.dense), folder, stamp)
+    return Checkpoint(model.family, dict(model.dense), folder, stamp, model.tables)
 
 
 def open_stored(folder: Path, config: ModelConfig | None = None) -> StoredModel:
@@ -106,14 +109,18 @@ def open_stored(folder: Path, config: ModelConfig | None = None) -> StoredModel:
         if (tokens := len(Vocabulary(gguf.name, gguf.metadata).tokens)) > config.vocab_size:
             raise gguf.error(f"it has {tokens:,} tokens, but {EMBEDDING} has {config.vocab_size:,} rows; {AGAIN}")
         found = GgufTensors(gguf.name, family, gguf.tensors)
-        return StoredModel(family, in_file := found.dense(), found.experts(in_file))
+        in_file, tables = found.dense(), gguf_tables(family, found)
+        return StoredModel(family, in_file, found.experts(in_file | weights_of(tables)), tables)
     if is_converted(folder):
         experts = ConvertedExperts(folder, config)
         tensors, _ = experts.manifest.open_file(folder / DENSE_FILE)
         family = _family_of(config, tensors)
         if EMBEDDING in tensors:  # copied from a GGUF as they were
-            return StoredModel(family, GgufTensors(folder, family, tensors).dense(), experts)
-        return StoredModel(family, match_weights(folder, tensors, family.dense_shapes(), family.skips, set()), experts)
+            found = GgufTensors(folder, family, tensors)
+            return StoredModel(family, found.dense(), experts, gguf_tables(family, found))
+        tables = stored_tables(folder, family, tensors)
+        in_file = match_weights(folder, _without(tables, tensors), family.dense_shapes(), family.skips, set())
+        return StoredModel(family, in_file, experts, tables)
 
     tensors = read_headers(weight_files(folder))
     family = _family_of(config, tensors)
@@ -124,13 +131,20 @@ def open_stored(folder: Path, config: ModelConfig | None = None) -> StoredModel:
         matrices |= family.expert_shapes(layer)
         biases |= {block.bias: matrices[block.tensor][:-1] for block in family.expert_blocks(layer, 0) if block.bias}
     transposed = set(matrices if family.transposed_experts else ())
-    weights = match_weights(folder, tensors, dense | matrices | biases, family.skips, transposed)
-    return StoredModel(family, {name: weights[name] for name in dense}, PublishedExperts(family, weights))
+    tables = stored_tables(folder, family, tensors)
+    weights = match_weights(folder, _without(tables, tensors), dense | matrices | biases, family.skips, transposed)
+    published = PublishedExperts(family, weights | weights_of(tables))
+    return StoredModel(family, {name: weights[name] for name in dense}, published, tables)
 
 
 def published_fingerprint(experts: PublishedExperts | ConvertedExperts) -> str:
     """Fingerprints the whole checkpoint as published, in whichever format it is stored."""
     return experts.manifest.source if isinstance(experts, ConvertedExperts) else fingerprint(experts.tensors)
+
+
+def _without(tables: NGramTables, tensors: Tensors) -> Tensors:
+    taken = {tensor.name for weight in weights_of(tables).values() for tensor in weight.tensors}
+    return {name: tensor for name, tensor in tensors.items() if name not in taken}
 
 
 def _family_of(config: ModelConfig, stored: Collection[str]) -> Family:

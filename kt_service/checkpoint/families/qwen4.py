@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
 from kt_service.checkpoint.families.family import Shapes, under
+from kt_service.checkpoint.families.ngrams import MODULE, NGramConfig, read_ngrams
 from kt_service.checkpoint.families.qwen3_5_moe import ATTENTION, Qwen35Config, Qwen35Moe, hybrid_fields
 from kt_service.common.records import PAGE_TOKENS
 
@@ -24,6 +25,7 @@ class Qwen4Config(Qwen35Config):
     streams: int  # of the residual
     gate_rank: int
     indexer: IndexerConfig
+    ngrams: NGramConfig | None
 
 
 class Qwen4(Qwen35Moe):
@@ -46,7 +48,7 @@ class Qwen4(Qwen35Moe):
         fields = hybrid_fields(file, (ATTENTION, "indexed_attention"))
         if (streams := file.count("hc_count", default=4, least=2)) > MAX_STREAMS:
             raise file.error(f"hc_count must be at most {MAX_STREAMS}, not {streams}")
-        file.require("ple_layer_ids", [])
+        fields["ngrams"] = read_ngrams(file)
         indexer = _read_indexer(file, fields["rope"].dims)
         return Qwen4Config(**fields, streams=streams, gate_rank=file.count("hc_lowrank", default=320), indexer=indexer)
 
@@ -56,6 +58,9 @@ class Qwen4(Qwen35Moe):
         for layer in range(self.config.num_layers):
             for gate in self.layer_gates:
                 shapes |= under(f"{self.layer(layer)}.{gate}", self._gate_shapes() | injection)
+            if (ngrams := self.config.ngrams) and layer in ngrams.layers:
+                own = ngrams.shapes(self.config.streams, self.config.hidden_size)
+                shapes |= under(f"{self.layer(layer)}.{MODULE}", own)
         return shapes
 
     def mixer_shapes(self, layer: int) -> Shapes:

@@ -67,6 +67,10 @@ class GgufTensors:
             )
         return PublishedExperts(self._family, weights, self._blocks)
 
+    def table(self, name: str, width: int) -> StoredWeight:
+        """A tensor with any number of rows, by GGUF's name."""
+        return self._weight(name, (self._tensors[name].shape[0] if name in self._tensors else 0, width))
+
     def _stored_name(self, name: str) -> str:
         prefix, names = "", self._top_names
         if name.startswith(f"{self._family.layers}."):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,6 +38,13 @@ class Embeds(NamedTuple):
     values: Tensor  # FP32 [tokens, hidden]
 
 
+class NGramIds(NamedTuple):
+    """The ids before each token, the nearest first, with -1 before a sequence's start. The host always knows those."""
+
+    earlier: Tensor  # int32 [tokens, size - 1]
+    on_host: np.ndarray  # int32 [tokens, size]: first the token's own id, which is negative while it is being sampled
+
+
 @dataclass(frozen=True)
 class ForwardBatch:
     """The tokens of one forward pass, end to end.
@@ -51,6 +59,9 @@ class ForwardBatch:
     lora_slots: LoRASlots | None = None  # None: no token has an adapter
     embeds: Embeds | None = None
     side_stream: SideStream = IN_ORDER
+    ngram_ids: NGramIds | None = None
+    # By layer, what waits for its rows of an n-gram table and gives them as BF16 [tokens, width]. It is called once.
+    ngram_rows: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     _angles: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
     def angles(self, rope: Rope) -> Tensor:

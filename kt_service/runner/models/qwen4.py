@@ -12,6 +12,7 @@ from kt_service.runner.layers.delta_net import GatedDeltaNet
 from kt_service.runner.layers.gated_residual import ResidualGate
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.moe import Moe
+from kt_service.runner.layers.ngram_embedding import NGramEmbedding
 from kt_service.runner.layers.sparse_attention import SparseAttention
 
 
@@ -27,8 +28,13 @@ class Qwen4Layer:
         else:
             self.mixer = SparseAttention(load, number, f"{name}.{family.indexer}", config.indexer)
         self._moe = Moe(load, number)
+        has_ngrams = config.ngrams and number in config.ngrams.layers
+        self._add_ngrams = NGramEmbedding(load, number, self.mixer) if has_ngrams else None
 
     def mix(self, residual: Tensor, delta: Tensor | None, batch: ForwardBatch) -> Tensor:
+        if self._add_ngrams:
+            self._add_ngrams(residual, delta, batch)
+            delta = None
         return self._ranks.sum(self.mixer(self._into_mixer(residual, delta, batch.lora_slots), batch))
 
     def feed(self, residual: Tensor, delta: Tensor, batch: ForwardBatch) -> Tensor:
@@ -36,10 +42,9 @@ class Qwen4Layer:
 
 
 class Qwen4:
-    takes_embeds = True
-
     def __init__(self, load: Loader) -> None:
         family = cast(names.Qwen4, load.family)
+        self.takes_embeds = not family.config.ngrams
         self._embedding, self._head = load.embedding_and_head()
         self._into_head, self._streams = ResidualGate(load, family.head_gate, injects=False), family.config.streams
         self.layers = [self.load_layer(load, number) for number in range(load.config.num_layers)]

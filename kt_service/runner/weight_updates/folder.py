@@ -29,6 +29,7 @@ class NewCheckpoint:
         # By their order, since a family's releases may spell the names differently.
         self.dense = dict(zip(served.dense_shapes(), model.dense.values(), strict=True))
         self.experts, self.fingerprint = model.experts, published_fingerprint(model.experts)
+        self.tables = {layer: table.open() for layer, table in model.tables.items()}  # too large to copy, so held open
 
     def require_unchanged(self) -> None:
         if files_stamp(self.path) != self._stamp:

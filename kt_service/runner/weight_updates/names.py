@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kt_service.checkpoint.families.family import FUSED_PARAMETERS, Block, Family, Shapes, under
 from kt_service.checkpoint.layouts import match_weights
+from kt_service.checkpoint.ngram_tables import EMBEDDING
 from kt_service.checkpoint.stored_weight import StoredWeight
 from kt_service.checkpoint.tensor_files import Tensors
 from kt_service.common.errors import StartError
@@ -62,6 +63,9 @@ class WeightNames:
         """Groups the tensors into weights, and checks their names, shapes and types."""
         if packed := next((name for name in tensors if name.endswith(".qweight")), None):
             raise StartError(f"{packed} does not show which packing of GPTQ or AWQ it has; update from disk instead")
+        if table := next((name for name in tensors if f".{EMBEDDING}." in name), None):
+            cure = "leave it out, or update from disk"
+            raise StartError(f"{table} belongs to the n-gram table, which stays in its files; {cure}")
         names = list(map(_weight_name, tensors))
         experts = {name: self.experts[name] for name in names if name in self.experts}
         expected = {name: self.dense[name] for name in names if name in self.dense}

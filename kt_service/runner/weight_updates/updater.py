@@ -113,6 +113,7 @@ class Updater:
                     dense = self._take_dense(folder)
                     folder.require_unchanged()
                     yield from self._write_dense(dense)
+                    self._ranks.replace_tables(folder.tables)
                     self._origin, self.model_path = origin, origin.model_path
                     return
                 cause = f"{origin.model_path} has changed since the last update"
@@ -135,6 +136,7 @@ class Updater:
         yield from aside(self._experts.write_all, folder.experts)
         folder.require_unchanged()
         yield from self._write_dense(dense)
+        self._ranks.replace_tables(folder.tables)
         self._end(everything, Origin(version or self._next_version, model_path, folder.fingerprint))
 
     def _from_trainer(

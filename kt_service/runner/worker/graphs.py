@@ -108,10 +108,11 @@ class DecodeGraphs:
         with_adapters: bool,
         context_length: int,
         device: torch.device,
+        ngram_size: int = 0,
     ) -> None:
         """`experts` takes the mask of the padding tokens, and the slots. With adapters, TRIAL_SLOT must hold one."""
         self._forward, self._experts, self._groups, self._device = forward, experts, groups, device
-        self._context_length = context_length
+        self._context_length, self._ngram_size = context_length, ngram_size
         self.sizes = sizes
         self.recorder = Recorder(device)
         self.overlapped: list[int] = []  # the sizes whose products with A run beside the base products
@@ -133,6 +134,8 @@ class DecodeGraphs:
         size = len(batch.token_ids)
         graph = self._graphs[size, batch.lora_slots is not None]
         targets, sources = [graph.inputs.token_ids, graph.inputs.positions], [batch.token_ids, batch.positions]
+        if graph.inputs.ngram_ids and batch.ngram_ids:
+            targets, sources = [*targets, graph.inputs.ngram_ids.earlier], [*sources, batch.ngram_ids.earlier]
         for group, paged in batch.paged.items():
             held = graph.inputs.paged[group]
             targets, sources = [*targets, held.cache_slots], [*sources, paged.cache_slots]
@@ -171,7 +174,7 @@ class DecodeGraphs:
 
     def _padding_batch(self, size: int, experts: Experts, slots: LoRASlots | None) -> ForwardBatch:
         """Makes a batch of padding alone, with page tables for the longest context."""
-        batch = make_batch([], self._groups, experts, self._device, padding=size, slots=slots)
+        batch = make_batch([], self._groups, experts, self._device, None, size, slots, self._ngram_size)
         batches = {
             group: replace(paged, page_table=self._filled(SPARE_PAGE, size, group.pages_for(self._context_length)))
             for group, paged in batch.paged.items()

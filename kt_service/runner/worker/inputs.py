@@ -11,7 +11,7 @@ from kt_service.common.progress import with_progress
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.torch_backend import PagedBatch
-from kt_service.runner.layers.batch import Embeds, Experts, ForwardBatch
+from kt_service.runner.layers.batch import Embeds, Experts, ForwardBatch, NGramIds
 from kt_service.runner.offload.stream import upload
 from kt_service.runner.scheduler.groups import SPARE_PAGE, CacheGroup
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
@@ -29,6 +29,7 @@ def make_batch(
     sampled: Tensor | None = None,
     padding: int = 0,
     slots: LoRASlots | None = None,
+    ngram_size: int = 0,
 ) -> ForwardBatch:
     """Negative ids stand in for the tokens in `sampled`. Each padding token is a sequence on the spare page."""
     ids = np.array([token for c in chunks for token in c.sequence.token_ids[c.start : c.end]] + [0] * padding)
@@ -42,7 +43,10 @@ def make_batch(
     for group in groups:
         table, size = _page_table(chunks, group, padding), group.page_tokens
         arrays += [table[owners, positions // size] * size + positions % size if size else table[owners, 0], table]
+    if ngram_size:
+        arrays.append((ngrams := _ngrams(chunks, padding, owners, ngram_size))[:, 1:])
     token_ids, device_positions, device_spans, *paging = _upload_together(arrays, device)
+    ngram_ids = NGramIds(paging.pop(), ngrams) if ngram_size else None
 
     if len(pending := np.flatnonzero(ids < 0)):
         assert sampled is not None
@@ -52,7 +56,17 @@ def make_batch(
         group: PagedBatch(device_positions, places, page_table, host_spans, device_spans)
         for group, places, page_table in zip(groups, paging[::2], paging[1::2], strict=True)
     }
-    return ForwardBatch(token_ids, device_positions, batches, experts, slots, _given_embeds(chunks, device))
+    embeds = _given_embeds(chunks, device)
+    return ForwardBatch(token_ids, device_positions, batches, experts, slots, embeds, ngram_ids=ngram_ids)
+
+
+def _ngrams(chunks: list[Chunk], padding: int, owners: np.ndarray, size: int) -> np.ndarray:
+    before, ids = size - 1, []
+    for chunk in chunks:
+        ids += [-1] * (before - chunk.start) + chunk.sequence.token_ids[max(0, chunk.start - before) : chunk.end]
+    ids += ([-1] * before + [0]) * padding
+    places = np.arange(len(owners)) + before * (owners + 1)
+    return np.array(ids, np.int32)[places[:, None] - np.arange(size)]
 
 
 def _fill_in(token_ids: Tensor, places: np.ndarray, sampled: Tensor, sources: np.ndarray) -> None:

@@ -21,6 +21,7 @@ from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
 from kt_service.runner.worker.inputs import has_embeds, made_up_prompts, make_batch, slots_of, upload_slots
 from kt_service.runner.worker.layerwise import LayerCaches, LayerwisePrefill, final_copies, saves_midway
 from kt_service.runner.worker.memory import LATE_BYTES, SCORED_TOKENS, Costs, MemoryPlan
+from kt_service.runner.worker.ngram_rows import NGramRows
 from kt_service.runner.worker.outputs import Head, Outputs, warm_up_sampling
 from kt_service.runner.worker.pool import Pool, Use
 from kt_service.runner.worker.progress import Progress
@@ -50,7 +51,8 @@ class Runner:
         self.overlaps = overlaps  # a step may be queued before the one before it has ended
         self.graphs: DecodeGraphs | None = None
         self.resources = ExitStack()
-        self.weights = RankWeights(loader, model, stream, executors, pool)
+        self.ngrams = NGramRows(loader.checkpoint.tables, plan.cache.running, self._device, self.group)
+        self.weights = RankWeights(loader, model, stream, executors, pool, self.ngrams)
         self.progress = Progress(stream, self.group)
         mixers = [layer.mixer for layer in model.layers]
         self.cache_groups = list(dict.fromkeys(group for mixer in mixers for group in mixer.page_bytes))
@@ -91,7 +93,7 @@ class Runner:
             for chunk in made_up_prompts(max_tokens, self.cache_groups, min(1, self.adapter_slots)):
                 slots = slots_of([chunk], self._device)
                 no_experts = self._dispatch(0, upload([[-1]] * chunk.num_tokens, torch.int32, self._device), slots)
-                batch = make_batch([chunk], self.cache_groups, no_experts, self._device, slots=slots)
+                batch = self._batch([chunk], no_experts, slots)
                 scored = [0] * min(chunk.num_tokens, SCORED_TOKENS)
                 warm_up_sampling(self._logits(*self._forward(batch), slots, scored), self._kernels)
             self.stream.synchronize()
@@ -100,7 +102,7 @@ class Runner:
         experts, with_adapters, context = partial(self._dispatch, 0), self.adapter_slots > 0, self.plan.context_length
         with self._working(), self._adapters.on_trial() if with_adapters else nullcontext(), self._sidecar_awake():
             self.graphs = DecodeGraphs(
-                self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device
+                self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device, self.ngrams.size
             )
             self.stream.synchronize()
             self.executors.forget_counts()
@@ -139,10 +141,9 @@ class Runner:
             return Outputs(chunks, head, self.stream, self._kernels)
 
     def collect(self, outputs: Outputs) -> list[ChunkResult]:
-        """Raises if the sidecar or a rank has failed."""
+        """Raises if the sidecar, a rank or the reading of a table has failed."""
         results = outputs.wait()
-        self.experts.end_step()
-        self.group.check()
+        self._end_step()
         return results
 
     @contextmanager
@@ -197,6 +198,7 @@ class Runner:
         if self.graphs:
             self.graphs.close()
         self.graphs = None
+        self.ngrams.close()
         self.weights.close()
         self.pool.close()
         del self.model, self._caches, self._adapters
@@ -210,8 +212,12 @@ class Runner:
     def _sidecar_awake(self) -> Iterator[None]:
         self.experts.begin_step()
         yield
+        self._end_step()
+
+    def _end_step(self) -> None:
         self.experts.end_step()
         self.group.check()
+        self.ngrams.check()
 
     def _reset_pool(self, amounts: dict[Hashable, int]) -> None:
         with self._working():
@@ -255,7 +261,8 @@ class Runner:
         padding = graphs.size_for(tokens) - tokens if graphs else 0
         slots = slots_of(chunks, self._device, padding)
         experts = self._dispatch(streamed_share, None, slots)
-        batch = make_batch(chunks, self.cache_groups, experts, self._device, sampled, padding, slots)
+        batch = self._batch(chunks, experts, slots, sampled, padding)
+        self.ngrams.wake()
         hidden = graphs.run(batch, tokens) if graphs else self._forward(batch, notes_layers=not is_decode)
         self._caches.copy(final_copies(chunks))
         return self._head(*hidden, slots)
@@ -268,15 +275,26 @@ class Runner:
 
         def batch_of(part: list[Chunk]) -> ForwardBatch:
             slots = slots_of(part, self._device)
-            return make_batch(part, self.cache_groups, experts(slots), self._device, sampled, slots=slots)
+            return self.ngrams.fetch(self._batch(part, experts(slots), slots, sampled))
 
         tokens = self.cache_size.step_tokens
         return LayerwisePrefill(chunks, self.model, self._caches, batch_of, experts, tokens, self.stream, self.progress)
+
+    def _batch(
+        self,
+        chunks: list[Chunk],
+        experts: Experts,
+        slots: LoRASlots | None,
+        sampled: Tensor | None = None,
+        padding: int = 0,
+    ) -> ForwardBatch:
+        return make_batch(chunks, self.cache_groups, experts, self._device, sampled, padding, slots, self.ngrams.size)
 
     def _dispatch(self, streamed_share: float, padding: Tensor | None, slots: LoRASlots | None) -> Experts:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)
 
     def _forward(self, batch: ForwardBatch, notes_layers: bool = False) -> Hidden:
+        batch = self.ngrams.fetch(batch, batch.paged[self.cache_groups[0]].is_decode)
         residual, delta = self.model.embed(batch), None
         for layer in self.model.layers:
             delta = layer.feed(residual, layer.mix(residual, delta, batch), batch)

@@ -21,15 +21,18 @@ from kt_service.runner.layers.loader import Loader
 from kt_service.runner.models import load_model
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.stream import Stream
+from kt_service.runner.worker.ngram_rows import NGramRows
 from kt_service.runner.worker.pool import Pool, Use
 from kt_service.runner.worker.trainer_group import Payload, TrainerGroup
 
 
 class RankWeights:
-    def __init__(self, loader: Loader, model: CausalLM, stream: Stream, executors: Executors, pool: Pool) -> None:
+    def __init__(
+        self, loader: Loader, model: CausalLM, stream: Stream, executors: Executors, pool: Pool, ngrams: NGramRows
+    ) -> None:
         self._loader, self._model, self._stream, self._executors = loader, model, stream, executors
         self._ranks = group = loader.group
-        self._pool = pool
+        self._pool, self.replace_tables = pool, ngrams.replace
         self.checkpoint, self.expands, self.ranks = loader.checkpoint, loader.expands, group.size
         self.trainers: dict[str, TrainerGroup] = {}  # by the group's name
         group.obey("rewrite", self._rewrite)

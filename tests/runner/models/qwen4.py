@@ -1,5 +1,6 @@
 """Random checkpoints in the layout of Qwen3.8-Flash-Next. Their blocks are those of the tests' Qwen3.5."""
 
+from tests.runner.models.ngrams import NGRAM_CONFIG, add_ngrams
 from tests.runner.models.test_qwen3_5_moe import (
     HIDDEN,
     ROOT,
@@ -25,7 +26,7 @@ QWEN4_CONFIG = TEXT_CONFIG | {
     "indexer_head_dim": INDEX_DIM,
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
-    "ple_layer_ids": [],
+    **NGRAM_CONFIG,
 }
 
 
@@ -66,6 +67,7 @@ def random_weights(root=ROOT, fused=True):
             add_attention(weights, f"{layer}.self_attn")
             add_indexer(weights, f"{layer}.self_attn.indexer")
         add_moe(weights, f"{layer}.mlp", fused)
+    add_ngrams(weights, f"{root}.layers.1.ple", HIDDEN, STREAMS)
     if root.startswith(ROOT):
         weights.linear("model.visual.merger.linear_fc1", 8, 16, bias=True)
         weights.linear("mtp.fc_hidden", HIDDEN, HIDDEN)

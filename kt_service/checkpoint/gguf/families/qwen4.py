@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kt_service.checkpoint.families import qwen4
+from kt_service.checkpoint.families import ngrams, qwen4
 from kt_service.checkpoint.families.family import under
 from kt_service.checkpoint.gguf.families.architecture import Config
-from kt_service.checkpoint.gguf.families.metadata import Metadata
+from kt_service.checkpoint.gguf.families.metadata import CONVERT_AGAIN, Metadata
 from kt_service.checkpoint.gguf.families.qwen3_5_moe import Qwen35Moe
+from kt_service.checkpoint.gguf.weights import Changes
 
 GATE = {
     "hc_norm": "norm",
@@ -17,6 +18,8 @@ GATE = {
     "block_inject_weight": "inject",
 }
 INDEXER = {"index_qk_proj": "indexer.qk_proj", "q_layernorm": "indexer.q_norm", "k_layernorm": "indexer.k_norm"}
+NGRAMS = {"key_proj": "ple_key", "value_proj": "ple_value", "conv1d": "ple_conv1d"}
+NGRAMS |= {f"norm_{part}": f"ple_norm_{part}" for part in ("key", "query", "conv")}
 
 
 class Qwen4(Qwen35Moe):
@@ -42,6 +45,7 @@ class Qwen4(Qwen35Moe):
             "indexer_head_dim": keys.count("attention.indexer.key_length"),
             "indexer_budget": keys.count("attention.indexer.top_k"),
             "indexer_compress_ratio": _block_size(keys),
+            **_read_ngrams(keys),
         }
 
     def top_names(self) -> dict[str, str]:
@@ -50,7 +54,10 @@ class Qwen4(Qwen35Moe):
     def layer_names(self) -> dict[str, str]:
         into_mixer, into_moe = self.family.layer_gates
         gates = _gate_names(into_mixer, "hc_attn") | _gate_names(into_moe, "hc_ffn")
-        return super().layer_names() | gates | under(self.family.indexer, INDEXER)
+        return super().layer_names() | gates | under(self.family.indexer, INDEXER) | under(ngrams.MODULE, NGRAMS)
+
+    def changes(self, name: str) -> Changes:
+        return Changes(values="plus one") if name.startswith("ple_norm_") else super().changes(name)
 
     def pieces(self, name: str) -> Mapping[str, np.ndarray]:
         indexer = self.config.indexer
@@ -60,6 +67,26 @@ class Qwen4(Qwen35Moe):
 
 def _gate_names(ours: str, theirs: str) -> dict[str, str]:
     return {f"{ours}.{module}": f"{theirs}_{end}" for module, end in GATE.items()}
+
+
+def _read_ngrams(keys: Metadata) -> Config:
+    def numbers(key: str) -> list[int]:
+        values = keys.values.get(f"{keys.architecture}.ple.{key}")
+        if not values or not isinstance(values, list):
+            raise keys.error(f"{keys.architecture}.ple.{key} must be a list of numbers; {CONVERT_AGAIN}")
+        return values
+
+    if keys.get("ple.layers") in (None, []):
+        return {}
+    return {
+        "ple_layer_ids": [keys.count("ple.layers", least=0) + 1],  # a file has one table, so one layer
+        "ple_embed_dim": keys.size("ple_key.weight"),
+        "ple_conv_kernel_size": keys.count("ple.conv_kernel"),
+        "ple_eos_token_id": keys.count("ple.eos_token_id", least=0),
+        "ngram_size": keys.count("ple.ngram_size"),
+        "heads_per_ngram": keys.count("ple.heads_per_ngram"),
+        **{key: numbers(key.removeprefix("ple_")) for key in ngrams.GIVEN_KEYS},
+    }
 
 
 def _block_size(keys: Metadata) -> int:

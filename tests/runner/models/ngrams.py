@@ -1,0 +1,32 @@
+"""The n-gram embedding of the tests' Qwen4: its config, and its tensors as they are published."""
+
+import torch
+
+ROW_WIDTH, SHARDS, TAPS = 32, 4, 4
+HEAD_SIZES = [211, 223, 227, 229, 233, 239]  # the first primes from the base on
+TABLE_ROWS = 1376  # their sum, rounded up
+NGRAM_CONFIG = {
+    "ple_layer_ids": [2],
+    "ple_embed_dim": ROW_WIDTH * len(HEAD_SIZES),
+    "ple_conv_kernel_size": TAPS,
+    "ngram_size": 3,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 200,
+    "make_ngram_vocab_size_divisible_by": 16,
+    "split_ngram_parts": SHARDS,
+}
+MULTIPLIERS = [23703573157769, 20109073645365, 8052911324071]  # not those that this config would derive
+
+
+def add_ngrams(weights, name, hidden, streams):
+    for part in ("key", "query", "conv"):
+        weights.norm(f"{name}.norm_{part}", streams * hidden, mean=0.25)
+    weights.linear(f"{name}.key_proj", streams * hidden, NGRAM_CONFIG["ple_embed_dim"])
+    weights.linear(f"{name}.value_proj", hidden, NGRAM_CONFIG["ple_embed_dim"])
+    weights.normal(f"{name}.conv1d.weight", streams * hidden, 1, TAPS, deviation=0.4)
+    for shard in range(SHARDS):
+        weights.normal(f"{name}.ple_embedding.ngram_embedding.shard_{shard}.weight", TABLE_ROWS // SHARDS, ROW_WIDTH)
+    sizes = torch.tensor(HEAD_SIZES)
+    weights[f"{name}.ple_embedding.layer_multipliers"] = torch.tensor(MULTIPLIERS)
+    weights[f"{name}.ple_embedding.ngram_heads_vocab_sizes"] = sizes
+    weights[f"{name}.ple_embedding.ngram_heads_offsets"] = sizes.cumsum(0) - sizes
