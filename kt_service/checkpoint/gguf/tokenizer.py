@@ -33,7 +33,7 @@ def tokenizer_files(vocabulary: Vocabulary) -> dict[str, bytes]:
 
 
 def _pipeline(vocabulary: Vocabulary) -> Json:
-    if vocabulary.model not in ("gpt2", "llama"):
+    if vocabulary.model not in ("gpt2", "llama", "gemma4"):
         raise _unknown(vocabulary, f"a tokenizer of the kind {vocabulary.model!r}")
     pieces = _pieces(vocabulary)
     steps = (_byte_level if vocabulary.model == "gpt2" else _sentencepiece)(vocabulary, pieces)
@@ -73,9 +73,15 @@ def _byte_level(vocabulary: Vocabulary, pieces: dict[str, int]) -> Json:
 
 
 def _sentencepiece(vocabulary: Vocabulary, pieces: dict[str, int]) -> Json:
-    words = {text: i for text, i in pieces.items() if vocabulary.kinds[i] == NORMAL}
-    merges, unknown = _merges(words, vocabulary.of_each_token("scores", 0.0)), vocabulary.id_of("unknown")
-    model = {"type": "BPE", "vocab": pieces, "merges": merges, "byte_fallback": True, "fuse_unk": True}
+    if vocabulary.model == "gemma4":  # its scores are all alike
+        merges: list[Any] = list(vocabulary.get("merges", Strings, ()))
+        if not merges:
+            raise vocabulary.damage("its tokenizer has no merges")
+    else:
+        words = {text: i for text, i in pieces.items() if vocabulary.kinds[i] == NORMAL}
+        merges = _merges(words, vocabulary.of_each_token("scores", 0.0))
+    unknown = vocabulary.id_of("unknown")
+    model: Json = {"type": "BPE", "vocab": pieces, "merges": merges, "byte_fallback": True, "fuse_unk": True}
     model["unk_token"] = None if unknown is None else vocabulary.tokens[unknown]
     steps: Json = {"model": model, "post_processor": _frame(vocabulary, adds_bos=True)}
     scheme = _prepend_scheme(vocabulary)
@@ -93,7 +99,7 @@ def _prepend_scheme(vocabulary: Vocabulary) -> str | None:
     """None is SentencePiece's own way, with a space before the text and after each added token."""
     if scheme := vocabulary.get("metaspace.prepend_scheme", str):
         return str(scheme)
-    if not vocabulary.get("add_space_prefix", bool, True):
+    if not vocabulary.get("add_space_prefix", bool, vocabulary.model != "gemma4"):
         return "never"
     # Mistral's later templates write those spaces themselves.
     writes_spaces = "[INST]" in vocabulary.added or re.search(r"['\"] \[INST\]", str(vocabulary.metadata.get(TEMPLATE)))

@@ -19,6 +19,8 @@ ENDS = {
     *("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<｜end▁of▁sentence｜>", "[EOS]", "[EOT]", "[e~["),
 }
+GEMMA_ENDS = ("<turn|>", "<|tool_response>")  # the latter follows its calls
+GEMMA_CONTROL = re.compile(r'<(pad|eos|bos|unk|mask|\|[a-z_"]+\|?|[a-z_]+\|)>')
 
 
 class Vocabulary:
@@ -41,7 +43,13 @@ class Vocabulary:
 
     @cached_property
     def kinds(self) -> list[int]:
-        return self.of_each_token("token_type", NORMAL)
+        kinds = self.of_each_token("token_type", NORMAL)
+        if self.model != "gemma4":
+            return kinds
+        # These are all special in the original. The converter gives some another type, so that llama.cpp prints them.
+        return [
+            CONTROL if GEMMA_CONTROL.fullmatch(text) else kind for text, kind in zip(self.tokens, kinds, strict=True)
+        ]
 
     @cached_property
     def padding(self) -> set[int]:
@@ -64,6 +72,8 @@ class Vocabulary:
         texts = set(ENDS)
         if "<|observation|>" in self.added:  # GLM ends its turn by beginning another's
             texts |= {"<|user|>", "<|observation|>"}
+        if "<turn|>" in self.added:
+            texts |= {"<eos>", *GEMMA_ENDS}
         ids = {*map(self.id_of, ("eos", "eot", "eom")), *map(self.added.get, texts)}
         if "<|return|>" in self.added:  # gpt-oss goes on to its next message
             ids.discard(self.added.get("<|end|>"))

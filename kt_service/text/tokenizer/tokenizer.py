@@ -127,8 +127,13 @@ class NativeTokenizer(Tokenizer):
         self._backend = wrapper.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        # Gemma 4 writes nonsense without its BOS, which its tokenizer.json may not add, and worse text after two.
+        self._needed_bos: int | None = wrapper.bos_token_id if "<|turn>" in self.added.values() else None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if add_special_tokens and (bos := self._needed_bos) is not None:
+            ids = self.encode(text, add_special_tokens=False)
+            return ids if ids[:1] == [bos] else [bos, *ids]
         # Only the batch calls release the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -149,7 +154,7 @@ class NativeTokenizer(Tokenizer):
         steps = [normalizers.Replace(GUARD, ""), self._backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         added = [token for _, token in sorted(self._backend.get_added_tokens_decoder().items())]
-        control = {token.content for token in added if token.special or MARKUP.fullmatch(token.content)}
+        control = {t.content for t in added if t.special or MARKUP.fullmatch(t.content) or BARRED.fullmatch(t.content)}
         backend.add_tokens([_found_first(token) if token.content in control else token for token in added])
         # A SentencePiece vocabulary may hold a control token as a piece, which plain text would then reach.
         held = [token for token in control if [piece.value for piece in backend.model.tokenize(token)] == [token]]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import tokenizers
-from transformers import GPTNeoXTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import GemmaTokenizer, GPTNeoXTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kt_service.checkpoint.documents import small_files, vocabulary_of
@@ -122,12 +122,14 @@ def test_ids_equal_llama_cpps(tmp_path, merged, pre):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["qwen2", "deepseek-llm", "deepseek-coder", "refact", "mpt", "llama-spm", "llama-bpe"])
+@pytest.mark.parametrize(
+    "name", ["qwen2", "deepseek-llm", "deepseek-coder", "refact", "mpt", "llama-spm", "llama-bpe", "gemma-4"]
+)
 def test_llama_cpps_vocabularies_give_their_recorded_ids(name):
     if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
         pytest.skip("needs llama.cpp's source in LLAMA_CPP_SOURCE")
-    path = Path(source, f"models/ggml-vocab-{name}.gguf")
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    path, separator = Path(source, f"models/ggml-vocab-{name}.gguf"), "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     tokenizer = load_tokenizer(path)
     assert [ids(tokenizer, text) for text in texts] == [
         list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
@@ -174,6 +176,50 @@ def test_ids_equal_sentencepieces(tmp_path, pieces_model):
         assert ids(tokenizer, text, special=True) == (expected := pieces_model.encode(text, add_bos=True)), text
         assert tokenizer.decode(expected[1:]) == text
     assert Vocabulary(tokenizer).bytes_of(pieces_model.piece_to_id("<0xF0>")) == b"\xf0"
+
+
+GEMMA_MARKS = {"<pad>": 3, "<eos>": 1, "<bos>": 3, "<unk>": 3, "<mask>": 3, "<|turn>": 3, "<turn|>": 3}
+GEMMA_MARKS |= dict.fromkeys(("<|tool_response>", "<channel|>", '<|"|>'), 4)  # the types are as in converted files
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """Gives a file, and the original of its tokenizer. Its merges reach across spaces and lines."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    first = [*GEMMA_MARKS, "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=1200, special_tokens=first, show_progress=False)
+    backend.train_from_iterator([*PLAIN_TEXTS, *(a + b for a in FRAGMENTS[:20] for b in FRAGMENTS[:20])], trainer)
+    model = json.loads(backend.to_str())["model"]
+    pieces, merges = sorted(model["vocab"], key=model["vocab"].get), [tuple(pair) for pair in model["merges"]]
+    kinds = [GEMMA_MARKS.get(piece, 6 if piece.startswith("<0x") else 1) for piece in pieces]
+    keys = {"model": "gemma4", "pre": None, "token_type": kinds, "scores": [-1000.0] * len(pieces)}
+    keys |= {"bos_token_id": 2, "eos_token_id": 6, "unknown_token_id": 3, "add_space_prefix": False}
+    original = GemmaTokenizer(vocab=model["vocab"], merges=merges, extra_special_tokens=list(GEMMA_MARKS))
+    return write(tmp_path_factory.mktemp("gemma"), pieces, merges, **keys), original
+
+
+def test_gemmas_ids_equal_those_of_the_class_in_transformers(gemma):
+    ours, theirs = load_tokenizer(gemma[0]), gemma[1]
+    for text in [*awkward_texts(), DECOMPOSED, '<|turn> a<|"|> b </s><turn|>\n<eos>']:
+        assert ids(ours, text) == theirs.encode(text, add_special_tokens=False), text
+        assert ours.decode(ids(ours, text)) == text
+    assert ours.special_ids == set(theirs.all_special_ids) == set(range(len(GEMMA_MARKS)))
+
+
+def test_gemma_ends_at_a_turns_end_and_after_its_calls(gemma):
+    ends = map(load_tokenizer(gemma[0]).piece, vocabulary_of(gemma[0]).end_ids())
+    assert list(ends) == ["<eos>", "<turn|>", "<|tool_response>"]
+
+
+def test_gemma_gets_its_bos_exactly_once(gemma, tmp_path):
+    gemma[1].save_pretrained(tmp_path)
+    assert gemma[1].encode("a")[0] != 2
+    for tokenizer in map(load_tokenizer, (gemma[0], tmp_path)):
+        expected, chat = [2, *ids(tokenizer, "a")], Chat(tokenizer, "{{ bos_token + messages[0].content }}")
+        assert ids(tokenizer, "a", special=True) == ids(tokenizer, "<bos>a", special=True) == expected
+        assert chat.ids(user("a")) == expected
+        assert chat.tokens(user("".join(GEMMA_MARKS))) == ["<bos>"]
 
 
 @pytest.mark.parametrize("opening", ["[INST] ", " [INST] "])
@@ -257,6 +303,7 @@ def test_named_templates_and_sampling_defaults_come_from_the_file(tmp_path):
         ({"pre": "novel"}, "pre-tokenizer 'novel'.*--tokenizer-path"),
         ({"pre": None}, "without tokenizer.ggml.pre.*--tokenizer-path"),
         ({"model": "t5"}, "kind 't5'.*--tokenizer-path"),
+        ({"model": "gemma4"}, "no merges"),
         ({"merges": [("no", "such")]}, "download"),
     ],
 )
