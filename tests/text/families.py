@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from tokenizers import AddedToken, Tokenizer
@@ -10,6 +11,7 @@ from kt_service.text.chat.chat_format import choose_chat_format
 from kt_service.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.checkpoints import write_checkpoint
 
+PUBLISHED_FOLDER = Path(__file__).parents[2].parent / "shared/published"
 FRAME = """{% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}
 {%- for m in messages %}<|{{ m.role }}|>{% if m.role == 'assistant' %}REPLY
 {%- elif m.role == 'tool' %}{{ m.tool_call_id }}={{ m.content }}{% else %}{{ m.content }}{% endif %}<|end|>{% endfor %}
@@ -32,6 +34,7 @@ class Family:
     opening: str = ""  # of a reply, in the prompt
     content: str = "{{ m.content }}"
     parallel: bool = True
+    ends: tuple[str, ...] = ("<|end|>",)  # what the template writes after a reply
 
     @property
     def template(self):
@@ -45,11 +48,29 @@ class Family:
         return FRAME.replace("REPLY", next(parts)).replace("OPENING", next(parts))
 
 
+@dataclass(frozen=True)
+class PublishedFamily(Family):
+    """A family with its makers' own template."""
+
+    call: str = ""
+    file: str = ""
+
+    @property
+    def template(self):
+        return (PUBLISHED_FOLDER / self.file).read_text("utf-8")
+
+
 def each_argument(text):
     return "{% for k, v in f.arguments.items() %}" + text + "{% endfor %}"
 
 
 JSON_CALL = '{"name": "{{ f.name }}", "arguments": {{ a }}'
+DELIMITED = (
+    "{% macro delimited(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for key in v %}{{ ',' if not loop.first }}{{ key }}:{{ delimited(v[key]) }}{% endfor %}{{ '}' }}"
+    "{% elif v is iterable %}[{% for item in v %}{{ ',' if not loop.first }}{{ delimited(item) }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
 FAMILIES = {
     "granite-3.0": Family("granite", "<|tool_call|>", JSON_CALL + "}", ("<|tool_call|>[", ", ", "]"), thought=""),
     "granite": Family(
@@ -137,6 +158,12 @@ FAMILIES = {
         ("\n<minimax:tool_call>\n", "", "</minimax:tool_call>"),
         opening="<think>\n",
     ),
+    "gemma-4": Family(
+        "gemma4",
+        '<|channel> <channel|> <|tool_call> <tool_call|> <|"|>',
+        DELIMITED + "<|tool_call>call:{{ f.name }}{{ delimited(f.arguments) }}<tool_call|>",
+        thought="{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}",
+    ),
     "gpt-oss": Family(
         "gpt-oss",
         "<|start|> <|channel|> <|constrain|> <|message|> <|call|> <|return|>",
@@ -147,6 +174,31 @@ FAMILIES = {
         parallel=False,
     ),
 }
+QWEN_TOKENS = THINK_TOKENS + "<|im_start|> <|im_end|> <tool_call> </tool_call> <tool_response> </tool_response>"
+GEMMA_TOKENS = (
+    FAMILIES["gemma-4"].tokens + " <|turn> <turn|> <|tool> <tool|> <|tool_response> <tool_response|> <|think|>"
+)
+
+
+def qwen(parser, file, thought=THINK):
+    return PublishedFamily(parser, QWEN_TOKENS, file=file, thought=thought, ends=("<|im_end|>\n",))
+
+
+PUBLISHED_FAMILIES = {
+    "Qwen3.8": qwen("qwen3_coder", "newer/Qwen3.8-Flash-Next/sibling-27B.chat_template.jinja"),
+    "Qwen3.8-Max": qwen("qwen3_coder", "templates/xinference--qwen3.8-max.jinja"),
+    "Qwen3.6": qwen("qwen3_coder", "newer/Qwen3.6-35B-A3B/chat_template.jinja"),
+    "Qwen3.6-original": qwen("qwen3_coder", "newer/Qwen3.6-35B-A3B/original.chat_template.jinja"),
+    "Qwen3-Next-Instruct": qwen("qwen", "templates/xinference--Qwen3-Next-Instruct.jinja", thought=""),
+    "Qwen3-Next-Thinking": qwen("qwen", "templates/xinference--Qwen3-Next-Thinking.jinja"),
+    "Qwen3-Coder": qwen("qwen3_coder", "templates/llamacpp--Qwen3-Coder.jinja", thought=""),
+    "GLM-4.7-Flash": PublishedFamily(
+        "glm", FAMILIES["glm-4.7"].tokens + " <|observation|>", file="templates/llamacpp--GLM-4.7-Flash.jinja", ends=()
+    ),
+    "Gemma-4": PublishedFamily(
+        "gemma4", GEMMA_TOKENS, file="newer/Gemma-4-26B-A4B/chat_template.jinja", ends=("<turn|>\n", "<|tool_response>")
+    ),
+}
 
 
 def write_family(folder, family, with_tokens=True, preface=""):
@@ -155,7 +207,8 @@ def write_family(folder, family, with_tokens=True, preface=""):
         write_checkpoint(folder, {"model_type": "any"}, {"unused": torch.ones(1)}, shards=1)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     for token in family.tokens.split() * with_tokens:
-        tokenizer.add_tokens([AddedToken(token, special=token.startswith(("<|", "[")), normalized=False)])
+        is_special = token.startswith(("<|", "[")) or token.endswith("|>")
+        tokenizer.add_tokens([AddedToken(token, special=is_special, normalized=False)])
     tokenizer.add_special_tokens(["<|eos|>"])  # to gpt-oss, <|end|> is not the end
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import reduce
 
 import numpy as np
 from llguidance import LLMatcher
@@ -41,6 +42,7 @@ CALLS = [
 ]
 SERVICE = '<service>\n  <parameter name="port">80</parameter>\n  <parameter name="text">a</parameter>\n</service>'
 QUESTION = {"role": "user", "content": "?"}
+THINKING = {"enable_thinking": True}
 THOUGHT = "Is a < b?\n\nYes: </thin> is no marker."
 
 
@@ -93,16 +95,16 @@ class Model(Replies):
         self.calls = CALLS if family.parallel else CALLS[:1]
 
     def turn(self, tools=TOOLS, **options):
-        prompt = self.chat_format.render([QUESTION], {}, {})
+        prompt = self.chat_format.render([QUESTION], {}, THINKING)
         return Turn(start=self.chat_format.start_after(prompt, None), tools=read_tools(tools), **options)
 
     def written(self, content="", calls=()):
-        """What the model would write, by its template."""
-        prompt = self.chat_format.render([QUESTION], {}, {})
-        messages = read_messages([QUESTION, assistant(content, calls, self.thought)])
-        whole = self.chat_format.render(messages, {}, {"add_generation_prompt": False})
+        """What the model would write, by its template. That gets a stand-in for the content, which it may trim."""
+        prompt = self.chat_format.render([QUESTION], {}, THINKING)
+        messages = read_messages([QUESTION, assistant(content and "CONTENT", calls, self.thought)])
+        whole = self.chat_format.render(messages, {}, THINKING | {"add_generation_prompt": False})
         assert whole.startswith(prompt)
-        return whole.removeprefix(prompt).removesuffix("<|end|>")
+        return reduce(str.removesuffix, self.family.ends, whole.removeprefix(prompt)).replace("CONTENT", content)
 
     def wander(self, turn, seed, words=()):
         """A random reply that the grammar allows, drawn to the markup and to `words` so that it ends."""
@@ -112,6 +114,7 @@ class Model(Replies):
         endings = ["</parameter>", "\n</parameter>", "</｜DSML｜parameter>", "<｜DSML｜tool_calls>", "</think>", " to="]
         syntax = CALL_SYNTAXES.get(self.family.parser)
         endings += [*words, "<tool_call>", "<function=edit>", *(syntax.openers if syntax else ())]
+        endings += [syntax.delimiter, "<channel|>", "<|channel>thought", "call:"] if syntax and syntax.delimiter else []
         if syntax and (tags := syntax.tags):
             following = (tags.before_key, "".join(syntax.after_arguments), syntax.after_arguments[0])
             endings += [padding + tags.value_end + marker for marker in following for padding in ("", tags.padding)]

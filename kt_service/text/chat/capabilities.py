@@ -14,6 +14,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # in ris
 
 QUESTION, ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
 SYSTEM, LATE_SYSTEM = ({"role": "system", "content": f"probed_{place}"} for place in ("system", "late"))
+NESTED = {"preamble": "probed_nested", "tool_responses": [{"name": "f", "response": "probed_nested"}]}
 SCHEMA = {"type": "object", "properties": {"key": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": ["probed_type"]}}}
 TOOLS = [{"type": "function", "function": {"name": "probed_tool", "description": "", "parameters": SCHEMA}}]
 
@@ -26,6 +27,7 @@ class TemplateCapabilities:
     shows_text_with_calls: bool
     takes_objects: bool  # as a call's arguments; else JSON text
     shows_results: bool
+    nests_results: bool  # it takes them in the message that made the calls, as Gemma's does once it is repaired
     shows_every_system: bool
     takes_repeats: bool  # two messages of the user in a row
     needs_user: bool
@@ -56,6 +58,7 @@ class TemplateCapabilities:
             takes_objects=takes_objects,
             # By its source: many a template prints any role that it is given, though the model never saw that one.
             shows_results=_names(tokenizer, "tool"),
+            nests_results=render(QUESTION, calling[0] | NESTED).count("probed_nested") == 2,
             shows_every_system=render(SYSTEM, QUESTION, ANSWER, LATE_SYSTEM, QUESTION).count("probed_") == 2,
             takes_repeats=bool(render(QUESTION, QUESTION)),
             needs_user="probed_system" not in render(SYSTEM),

@@ -9,6 +9,7 @@ from typing import Any
 
 from kt_service.checkpoint.config import shown
 from kt_service.checkpoint.documents import config_values
+from kt_service.checkpoint.gguf.vocabulary import GEMMA_ENDS
 from kt_service.common.errors import RequestError, StartError
 from kt_service.text.chat import history, shown_schemas
 from kt_service.text.chat.capabilities import EFFORTS, TemplateCapabilities, nearest_effort
@@ -18,7 +19,7 @@ from kt_service.text.grammar.lark import Check, Lark
 from kt_service.text.parsers import harmony
 from kt_service.text.parsers.marked import MarkedParser, marked_grammar
 from kt_service.text.parsers.reply import ReplyParser, Start, Tool, Turn
-from kt_service.text.parsers.syntaxes import CALL_SYNTAXES, HARMONY, REASONING_SYNTAXES
+from kt_service.text.parsers.syntaxes import CALL_SYNTAXES, GEMMA, HARMONY, REASONING_SYNTAXES
 from kt_service.text.templates.sources import template_fault
 from kt_service.text.tokenizer.tokenizer import Tokenizer, template_variables
 
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 # The first entry whose marks are all in the template names the parser.
 TOOL_MARKS = {
     HARMONY: ("<|channel|>",),
+    "gemma4": ("<|tool_call>",),
     "deepseekv4": ("｜DSML｜",),
     "deepseekv3": ("<｜tool▁calls▁begin｜>", "```"),
     "deepseekv31": ("<｜tool▁calls▁begin｜>",),
@@ -40,6 +42,7 @@ TOOL_MARKS = {
 }
 REASONING_MARKS = {
     HARMONY: ("<|channel|>",),
+    "gemma4": ("<|channel>",),
     "kimi": ("◁think▷",),
     "deepseek-v4": ("think>", "｜DSML｜"),
     "deepseek-v3": ("think>", "<｜Assistant｜>"),
@@ -80,6 +83,8 @@ class ChatFormat:
         self._always_shown = self._tokens_in(markers)
         call_tokens = self._tokens_in([*self._calls.markers()] if self._calls else [])
         self._token_ids = self._always_shown | call_tokens
+        # Only generation_config.json says that Gemma stops for a call's result, and a fine-tune may lack that file.
+        self.end_tokens = [n for n, token in tokenizer.added.items() if token in GEMMA_ENDS] if tokenizer else []
         self._others = lru_cache(KEPT_TEMPLATES)(self._other)
         if tokenizer:
             self._capabilities = TemplateCapabilities.of(tokenizer, self._calls)
@@ -97,6 +102,8 @@ class ChatFormat:
         """Gives the prompt for `Tokenizer.encode_pieces`, and where the reply starts. Callers' text stays text."""
         if self._harmony:
             messages = [history.parsed_harmony(message, tools) for message in messages]
+        elif (reasoning := self._reasoning) and reasoning.channel:
+            messages = [history.parsed_channel(message, reasoning) for message in messages]
         escaper = Escaper(self._control, self._markup)
         messages = list(map(escaper.message, messages))
         tools = {name: replace(tool, definition=escaper.value(tool.definition)) for name, tool in tools.items()}
@@ -117,6 +124,8 @@ class ChatFormat:
         elif tools and self._calls and not capabilities.shows_tools:
             messages = history.describe_tools(messages, definitions, self._calls)
         messages = history.fit_turns(history.fit_calls(messages, capabilities, self._calls), capabilities)
+        if capabilities.nests_results:
+            messages = history.nest_results(messages)
         return self._tokenizer.render_chat(messages, self._fit_effort(variables) | {"tools": definitions or None})
 
     def start_after(self, prompt: str, continued: str | None) -> Start:
@@ -125,13 +134,13 @@ class ChatFormat:
             ending = prompt.rstrip()
             if ending.endswith(syntax.opener) or (continued or "").rpartition(syntax.closer)[2].count(syntax.opener):
                 return "reasoning"
-            if ending.endswith(syntax.closer) and continued is None:
+            if ending.endswith(syntax.closer) and continued is None and not syntax.channel:
                 return "answer"
         return "undecided" if continued is None else "continued"
 
     def grammar(self, turn: Turn, check: Check) -> str | None:
         """Writes the Lark that the reply must follow, or None if it may be anything."""
-        if not (turn.tools or turn.barred or turn.answer_rule):
+        if not turn.has_grammar:
             return None
         if self._harmony and turn.start == "continued" and turn.call_required:
             raise RequestError("tool_choice", "this model cannot add a call to a message that it continues; send auto")
@@ -173,7 +182,8 @@ class ChatFormat:
         if self._harmony:
             function = function | {"parameters": shown_schemas.for_harmony(function["parameters"])}
         elif self._capabilities.shows_tools and not self._capabilities.shows_definitions:
-            function = function | {"parameters": shown_schemas.flattened(function["parameters"])}
+            fit = shown_schemas.for_gemma if self._calls is GEMMA else shown_schemas.flattened
+            function = function | {"parameters": fit(function["parameters"])}
         return tool.definition | {"function": function}
 
     def _tokens_in(self, markers: Sequence[str]) -> dict[str, int]:

@@ -75,6 +75,9 @@ def admit_conversation(
     pieces = well_formed(pieces)
     admission.refuse_hopeless("messages", "".join(pieces))
     request = admission.admit_ids("messages", tokenizer.encode_pieces(pieces), params, adapter, grammar)
+    if not (admitted := request.params).ignore_eos:
+        ends = [*admitted.stop_token_ids, *chat_format.end_tokens]
+        request = replace(request, params=replace(admitted, stop_token_ids=ends))
     answer_finder = (lambda: chat_format.parser(turn).split) if chat_format.reasoning_parser else None
     return replace(request, shown_tokens=chat_format.shown_tokens(turn), answer_finder=answer_finder), turn
 

@@ -74,6 +74,11 @@ def _trie(words: list[str], or_else: str) -> str:
     return f"(?:{'|'.join(reversed(branches))}{or_else})" if branches else "(?!)"
 
 
+def is_quoted(before: str, after: str) -> bool:
+    """Whether an answer only speaks of the marker between these texts."""
+    return before.endswith(" ") or after.startswith("`")
+
+
 @dataclass(frozen=True)
 class ReplyMarkup:
     """What an assistant's content holds if the reply was not parsed, as with `LLM`. None of it opens a turn."""
@@ -132,8 +137,7 @@ class Escaper:
         if thought.lstrip().startswith(syntax.opener):
             blanks, opener, thought = thought.partition(syntax.opener)
             return blanks + opener + self.value(thought) + closer, answer
-        is_quoted = thought.endswith(" ") or answer.startswith("`")  # an answer may speak of the marker
-        if closer and self._markup.prompt_opens_reasoning and not is_quoted:
+        if closer and self._markup.prompt_opens_reasoning and not is_quoted(thought, answer):
             return self.value(thought) + closer, answer
         return "", content
 

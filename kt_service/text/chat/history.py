@@ -8,10 +8,11 @@ from itertools import groupby, takewhile
 
 from kt_service.common.errors import RequestError
 from kt_service.text.chat.capabilities import TemplateCapabilities
+from kt_service.text.chat.escaping import is_quoted
 from kt_service.text.chat.messages import Message, read_messages
 from kt_service.text.parsers.harmony import HarmonyParser
 from kt_service.text.parsers.reply import Tool, Turn
-from kt_service.text.parsers.syntaxes import CallSyntax
+from kt_service.text.parsers.syntaxes import CallSyntax, ReasoningSyntax
 
 HARMONY_HEADER = re.compile(r"( to=[^\s<]+)?<\|channel\|>(analysis|commentary|final)\b")
 
@@ -125,6 +126,42 @@ def fit_harmony(messages: list[Message]) -> list[Message]:
         elif thought := "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"]))):
             waiting[0] |= {"thinking": thought, "preamble": message["content"]}  # the latter for its repair
     return fitted + waiting
+
+
+def parsed_channel(message: Message, syntax: ReasoningSyntax) -> Message:
+    """Gemma's template takes reasoning only as a field. After a result, a reply begins inside the reasoning."""
+    thought, closer, answer = message["content"].partition(syntax.closer)
+    if message["role"] != "assistant" or message.get("reasoning_content") or not closer:
+        return message
+    if not thought.startswith(syntax.opener) and (syntax.channel in thought or is_quoted(thought, answer)):
+        return message
+    return message | {"content": answer, "reasoning_content": thought.removeprefix(syntax.opener).strip("\n")}
+
+
+def nest_results(messages: list[Message]) -> list[Message]:
+    """Puts results into the model's turn, in the form that every release of Gemma's template shows."""
+    fitted: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if not is_result:
+            fitted += map(_with_preamble, group)
+            continue
+        has_calls = fitted and "tool_calls" in fitted[-1]
+        caller: Message = fitted.pop() if has_calls else {"role": "assistant", "content": ""}
+        waiting = list(caller.get("tool_calls", ()))
+        responses = []
+        for result in group:
+            call = next((call for call in waiting if call["id"] == result.get("tool_call_id")), None)
+            if call := call or next(iter(waiting), None):
+                waiting.remove(call)
+            name = call["function"]["name"] if call else result.get("name", "unknown")
+            responses.append({"name": name, "response": result["content"]})
+        fitted.append(caller | {"tool_responses": responses})
+    return fitted
+
+
+def _with_preamble(message: Message) -> Message:
+    """Moves the text beside calls to where the template's repair prints it ahead of them."""
+    return message | {"content": "", "preamble": message["content"].strip()} if "tool_calls" in message else message
 
 
 def _leading_system(messages: list[Message]) -> list[Message]:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kt_service.text.grammar.schemas import Schema, Schemas, value_of
+from kt_service.text.grammar.schemas import Schema, Schemas, kind_of, value_of
 
 UNIONS = ("anyOf", "oneOf")
 SIMPLE_TYPES = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
@@ -45,6 +45,48 @@ def for_harmony(root: Schema) -> Schema:
 
     flat = flattened(root)
     return flat | {"properties": {key: fitted(schema) for key, schema in _properties(flat).items()}}
+
+
+def for_gemma(root: Schema) -> Schema:
+    """Gemma's template shows one type for each value. What it would lose of the type goes into the description."""
+    return _one_type(flattened(root) | {"type": "object"})
+
+
+def _one_type(given: Schema) -> Schema:
+    schema = given
+    while len(options := _options(schema)) == 1:
+        schema = _merged(schema) if "properties" in schema else options[0] | _without(schema, *UNIONS, "allOf")
+    if options and all("properties" in option for option in options):
+        schema = _merged(schema)
+    values = [schema["const"]] if "const" in schema else value_of(schema, "enum", list)
+    named = _kinds(schema) or [kind for option in options for kind in _kinds(option)]
+    kinds = [kind for kind in dict.fromkeys(named) if kind != "null"] or named[:1]
+    shown = _without(schema, "const") | {"type": " | ".join(kinds) or "any"} | ({"enum": values} if values else {})
+    if "null" in _alternatives(given):
+        shown["nullable"] = True
+    if kinds == ["object"]:  # without `properties`, the template takes the other keywords for them
+        shown["properties"] = {key: _one_type(part) for key, part in _properties(schema).items()}
+    if "required" in schema:
+        shown["required"] = _required(schema)
+    if items := _schema(schema.get("items")):
+        shown["items"] = _one_type(items)
+    is_row = _parts(schema, "prefixItems") or _parts(schema, "items") or (items and kinds != ["array"])
+    if options or is_row or (values and kinds != ["string"]) or _schema(schema.get("additionalProperties")):
+        shown["description"] = f"{schema.get('description') or ''}\nType: {_typescript(given)}".lstrip()
+    return shown
+
+
+def _options(schema: Schema) -> list[Schema]:
+    """The parts of a union or an intersection, apart from null."""
+    return [part for word in (*UNIONS, "allOf") for part in _parts(schema, word) if part.get("type") != "null"]
+
+
+def _kinds(schema: Schema) -> list[str]:
+    """The types that a schema names, or else those that its other keywords imply."""
+    if "type" in schema:
+        return [str(kind).lower() for kind in value_of(schema, "type", list) or [schema["type"]]]
+    implied = [kind for word, kind in (("properties", "object"), ("items", "array")) if word in schema]
+    return implied or list(map(kind_of, [schema["const"]] if "const" in schema else value_of(schema, "enum", list)))
 
 
 def _merged(schema: Schema) -> Schema:

@@ -50,6 +50,8 @@ class Property:
 class JsonGrammar:
     """Writes the Lark rules for one schema. Its methods give None where no value fits."""
 
+    _key_text = STRING_TEXT  # of a key that the schema does not name
+
     def __init__(self, lark: Lark, schemas: Schemas, leniency: Leniency, whitespace: str = WHITESPACE) -> None:
         self._lark, self._schemas, self._leniency = lark, schemas, leniency
         self._gap = f"{lark.terminal(pattern(whitespace))}?" if whitespace else ""
@@ -128,16 +130,19 @@ class JsonGrammar:
 
     def _object(self, shape: Branch) -> str | None:
         def entry(pair: tuple[Property, str]) -> str:
-            key = self._lark.terminal(f'"\\"" ({pair[0].text}) "\\""')
-            return self._lark.rule(f"{key} {self._colon} {pair[1]}")
+            return self._lark.rule(f"{self._key(pair[0])} {pair[1]}")
 
-        if not (order := self.members(shape, STRING_TEXT, lambda member: self._value(member.parts))):
+        if not (order := self.members(shape, self._key_text, lambda member: self._value(member.parts))):
             return None
         least, most = shape.bounds("Properties")
         pairs = [pair for pair, _ in order.transitions]
         if pairs and all(member.key is None for member, _ in pairs):  # recursion would limit the length of a map
             return self._enclosed("{}", self._row([], self._lark.either(map(entry, pairs)), least, most))
         return self._enclosed("{}", self._in_any_order(order, entry, may_be_empty=not (shape.required or least)))
+
+    def _key(self, member: Property) -> str:
+        """Gives the expression for a member's key and colon."""
+        return self._lark.terminal(f'"\\"" ({member.text}) "\\""') + f" {self._colon}"
 
     def _array(self, branch: Branch) -> str | None:
         self._pass_over_unenforced(branch)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from kt_service.text.grammar.lark import ANY_TEXT, Lark, lacking, not_beginning, pattern, quote
+from kt_service.text.parsers.delimited import DelimitedGrammar, DelimitedReader
 from kt_service.text.parsers.reply import (
     NAME_CHARACTERS,
     SPACE,
@@ -42,6 +43,9 @@ class MarkedParser(ReplyParser):
                 yield from self._read_section(syntax, opener)
                 opener = None
         self._answer.write(self._scanner.take_back())
+        # A grammar bars the tokens out of place, so under one, such markers are spelled out and only quoted.
+        if (reasoning := self._reasoning_syntax) and reasoning.channel and not self._turn.has_grammar:
+            yield from self._read_channels(reasoning)
         yield from self._scanner.until(self._answer.write)
         if not self._begun:
             self._answer.flush()
@@ -53,6 +57,11 @@ class MarkedParser(ReplyParser):
             start == "undecided" and (yield from scanner.take(GAP + re.escape(syntax.opener)))
         ):
             return None
+        return (yield from self._read_thought(syntax))
+
+    def _read_thought(self, syntax: ReasoningSyntax) -> Reading[str | None]:
+        """Reads from after the opener."""
+        scanner = self._scanner
         if syntax.inline:
             self._answer.write(scanner.take_back() or syntax.opener + "\n")
             thought = self._answer
@@ -67,6 +76,19 @@ class MarkedParser(ReplyParser):
         closer = scanner.take_back()
         self._answer.write(closer if syntax.inline else "")
         return None
+
+    def _read_channels(self, syntax: ReasoningSyntax) -> Reading[None]:
+        """Reads content in which reasoning may open again, and drops the markers that stand alone and unquoted."""
+        scanner = self._scanner
+        while marker := (yield from scanner.until(self._answer.write, syntax.channel, syntax.closer)):
+            opens = marker == syntax.channel and (yield from scanner.exactly(syntax.opener.removeprefix(marker)))
+            if syntax.inline or (yield from scanner.ahead("[`'\"]")):
+                self._answer.write(scanner.take_back())
+            elif opens:
+                self._in_answer = False
+                yield from self._read_thought(syntax)
+                self._in_answer = True
+            scanner.commit()
 
     def _read_prose(self, sink: Sink, markers: Collection[str]) -> Reading[str | None]:
         """Reads past the first of the markers, not counting an opener that no call follows."""
@@ -124,7 +146,8 @@ class MarkedParser(ReplyParser):
 
     def _read_json(self, syntax: CallSyntax) -> Reading[bool]:
         scanner = self._scanner
-        if not (yield from scanner.brackets(self._add_arguments)):
+        delimiter, sink = syntax.delimiter, self._add_arguments
+        if not (yield from DelimitedReader(scanner, delimiter, sink).read() if delimiter else scanner.brackets(sink)):
             return False
         if syntax.ids == "nine letters" and (yield from scanner.accept(*ID_FIELD)):
             yield from scanner.name('"')
@@ -160,7 +183,10 @@ def _without_calls(lark: Lark, syntax: CallSyntax, barred: Mapping[str, Tool]) -
     beginnings = list(signs)
     # A model that spells its opener out would only misspell it, if it got as far as the first character.
     beginnings += [] if lark.is_token(syntax.opener) else [syntax.opener[0]]
-    calls = [f"{SENTENCE_END} {quote(opener)} | {quote(opener)} {pattern(sign)}" for opener, sign in signs.items()]
+    calls = [f"{quote(opener)} {pattern(sign)}" for opener, sign in signs.items()]
+    calls += [
+        f"{SENTENCE_END} {quote(opener)}" for opener in signs if not opener[0].isalpha()
+    ]  # a word may begin a line
     text = not_beginning(ANY_TEXT, pattern(f"{GAP}(?:{any_of(*beginnings)})"))
     return lark.terminal(f"{text} & {lacking(lark.terminal(' | '.join(calls)))}")
 
@@ -242,6 +268,9 @@ class _Sections:
             before = "" if syntax.before_name else self._gap
             head = lark.terminal(f"{before} {quote(tool.name + syntax.name_end)} {pattern(tags.gap)}")
             return lark.rule(f"{head} {TagsGrammar(lark, syntax, tags, tool).arguments()}")
+        if syntax.delimiter:
+            arguments = DelimitedGrammar(lark, syntax.delimiter, tool).arguments(tool.parameters)
+            return lark.rule(f"{quote(tool.name)} {arguments} {self._spaced(*syntax.after_arguments)}")
         name = f"{quote(tool.name + ':')} /[0-9]{{1,6}}/" if syntax.ids == "numbered" else quote(tool.name)
         head = f"{lark.marker(syntax.name_end, after=name)} {self._spaced(*syntax.before_arguments)}"
         label = f'({self._spaced(*ID_FIELD)} /[a-zA-Z0-9]{{9}}"/)?' if syntax.ids == "nine letters" else ""

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import regex
 
-from kt_service.text.grammar.json_grammar import JsonGrammar
+from kt_service.text.grammar.json_grammar import JsonGrammar, Leniency
 from kt_service.text.grammar.lark import Lark
 from kt_service.text.grammar.schemas import Parameters
 
@@ -32,9 +32,13 @@ class Tool:
     definition: dict[str, Any]  # for the chat template
     field: str  # where the request has it
 
-    def grammar(self, lark: Lark) -> JsonGrammar:
+    @property
+    def leniency(self) -> Leniency:
         """What cannot be enforced is refused for a strict tool, and left to the model for any other."""
-        return JsonGrammar(lark, self.parameters, "nothing" if self.strict else "faults")
+        return "nothing" if self.strict else "faults"
+
+    def grammar(self, lark: Lark) -> JsonGrammar:
+        return JsonGrammar(lark, self.parameters, self.leniency)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +51,10 @@ class Turn:
     call_required: bool = False
     parallel: bool = True
     answer_rule: str | None = None  # in Lark, if the content is constrained
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.tools or self.barred or self.answer_rule)
 
 
 @dataclass

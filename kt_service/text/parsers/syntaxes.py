@@ -22,6 +22,7 @@ class ReasoningSyntax:
     opener: str = "<think>"
     closer: str = "</think>"
     inline: bool = False  # the reasoning stays in the content, with its markers
+    channel: str = ""  # the token that begins the opener, if the model also writes its markers out of place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,7 @@ class CallSyntax:
     name_end: str = ""
     before_arguments: Markers = ()
     tags: Tags | None = None  # None: the arguments are a JSON object
+    delimiter: str = ""  # in that object, it stands for the quotes of a string, and the keys are bare
     after_arguments: Markers
     separator: str = ""
     closer: str = ""
@@ -74,10 +76,11 @@ class CallSyntax:
 
     def call_signs(self, names: Iterable[str]) -> dict[str, str]:
         """For each opener, a pattern for what follows it in a call. Before anything else, the opener is text."""
-        named = f"(?:{'|'.join(map(re.escape, names))}){re.escape(self.name_end)}{GAP}<"
+        named = f"(?:{'|'.join(map(re.escape, names))}){re.escape(self.name_end)}" + (f"{GAP}<" if self.tags else r"\{")
         first = next(iter(self.after_opener + self.before_name), "").strip()
         # A brace shows a call in the wrong syntax, which the grammar then puts right.
         sign = rf"{GAP}(?:{re.escape(first)}|\{{)" if first else rf"[A-Za-z0-9_]|{GAP}(?:{named}|\{{)"
+        sign += "|[A-Za-z0-9_:]" if self.delimiter else ""  # so does a name without all of Gemma's `call:`
         return dict.fromkeys(self.openers, sign) | ({self.bare_opener: named} if self.bare_opener else {})
 
     @property
@@ -101,15 +104,25 @@ class CallSyntax:
         opening = self.opener + "".join(self.after_opener)
         if self.closer:
             return opening + self.separator.join(written) + self.closer
-        return "\n".join(opening + call for call in written)
+        return ("" if self.delimiter else "\n").join(opening + call for call in written)
 
     def _write_call(self, name: str, arguments: Mapping[str, Any], number: int) -> str:
         if self.tags:
             body = "".join(self.tags.write(key, value) for key, value in arguments.items())
+        elif self.delimiter:
+            body = _delimited(arguments, self.delimiter)
         else:
             body = json.dumps(arguments, ensure_ascii=False)
         label = f"{name}:{number}" if self.ids == "numbered" else name
         return "".join((*self.before_name, label, self.name_end, *self.before_arguments, body, *self.after_arguments))
+
+
+def _delimited(value: Any, delimiter: str) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_delimited(item, delimiter)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(_delimited(item, delimiter) for item in value) + "]"
+    return delimiter + value + delimiter if isinstance(value, str) else json.dumps(value)
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -201,6 +214,13 @@ MINIMAX = CallSyntax(
     after_arguments=("\n</invoke>",),
     closer="\n</minimax:tool_call>",
 )
+GEMMA = CallSyntax(
+    opener="<|tool_call>",
+    may_omit_opener=True,
+    before_name=("call:",),
+    delimiter='<|"|>',
+    after_arguments=("<tool_call|>",),
+)
 
 HARMONY = "gpt-oss"  # one syntax for both reasoning and calls, with a parser of its own
 
@@ -208,6 +228,7 @@ CALL_SYNTAXES = {
     "deepseekv3": DEEPSEEK_V3,
     "deepseekv31": DEEPSEEK_V31,
     "deepseekv4": DEEPSEEK_V4,
+    "gemma4": GEMMA,
     "granite": GRANITE,
     "kimi_k2": KIMI,
     "minimax-m2": MINIMAX,
@@ -219,6 +240,7 @@ CALL_SYNTAXES = {
 REASONING_SYNTAXES = {
     **dict.fromkeys(("deepseek-r1", "deepseek-v3", "deepseek-v4", "glm45", "kimi_k2"), ReasoningSyntax()),
     **dict.fromkeys(("minimax", "qwen3", "qwen3-thinking"), ReasoningSyntax()),
+    "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>", channel="<|channel>"),
     "kimi": ReasoningSyntax("◁think▷", "◁/think▷"),
     "minimax-append-think": ReasoningSyntax(inline=True),
 }

@@ -37,6 +37,14 @@ REPAIRS = (
         '{{- "<|start|>assistant<|channel|>commentary<|message|>" + message.preamble + "<|end|>" '
         'if message.preamble and future_final_message.found }}{{- "<|start|>assistant to=" }}',
     ),
+    # Gemma 4 prints the text before calls after their results, and ends the turn there without opening another.
+    ("tool_responses", "{{- '<|tool_call>call:'", "{{- message.preamble if loop.first }}{{- '<|tool_call>call:'"),
+    # Its first release opens the model's turn again after results, though it is still open.
+    (
+        "tool_responses",
+        r"'<|turn>' + role + '\n' }}",
+        r"'<|turn>' + role + '\n' if not (role == 'model' and loop.previtem and loop.previtem.tool_responses) }}",
+    ),
 )
 NAMED_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 OLDER_FILES = ("tokenizer_config.json", "chat_template.json")  # a tokenizer's, then a multimodal processor's

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Literal
 
 import pydantic
@@ -18,11 +17,12 @@ from kt_service.text.parsers.syntaxes import CALL_SYNTAXES
 from kt_service.text.templates.sources import read_template
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.text.chats import Chat, tokenizer_with, user
-from tests.text.families import FAMILIES, assistant, tool
+from tests.text.families import FAMILIES, PUBLISHED_FOLDER, assistant, tool
 from tests.text.replies import CALLS, SERVICE, TOOLS, Replies, loaded
 
-PUBLISHED = sorted((Path(__file__).parents[3].parent / "shared/published").rglob("*.jinja"))
+PUBLISHED = sorted(PUBLISHED_FOLDER.rglob("*.jinja"))
 SYSTEM, ANSWER = {"role": "system", "content": "SYSTEM0"}, {"role": "assistant", "content": "ANSWER0"}
+MARKERS = r'<[|｜][\w▁"]+[|｜]>|<\|\w+>|<\w+\|>|</?(?:think|tool_call|tool_response)>|\[/?[A-Z_]{4,}\]|｜DSML｜'
 TURNS = "{% for m in messages %}[{{ m.role }} {{ m.content }}]{% endfor %}"
 
 
@@ -207,9 +207,7 @@ def test_another_template_has_its_own_parsers_unless_the_flags_name_them(tokeniz
 def published(request, tmp_path):
     """Skips if there are none. Each marker in its source is a token."""
     source = request.param.read_text("utf-8")
-    tokens = set(
-        re.findall(r"<[|｜][\w▁]+[|｜]>|</?(?:think|tool_call|tool_response)>|\[/?[A-Z_]{4,}\]|｜DSML｜", source)
-    )
+    tokens = set(re.findall(MARKERS, source))
     chat = Chat(tokenizer := tokenizer_with(tmp_path, sorted(tokens)), source)
     return chat if chat.chat_format.tool_parser else Chat(tokenizer, source, "hermes")
 
@@ -245,7 +243,7 @@ def test_a_published_template_keeps_callers_text_as_text(published):
 
 
 def test_a_published_templates_calls_pass_the_grammar_and_parse_back(published, request):
-    if re.search(r"V3\.2]|V4\.1|Gemma|MiniMax-M3", request.node.name):
+    if re.search(r"V3\.2]|V4\.1|MiniMax-M3", request.node.name):
         pytest.skip("its family is not served")
     model, turn = Replies(published.chat_format, published.tokenizer), Turn(start="answer", tools=read_tools(TOOLS))
     result = {"role": "tool", "tool_call_id": "call_0", "content": "RESULT0"}

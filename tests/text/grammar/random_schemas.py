@@ -10,6 +10,7 @@ MARKUP = [
     *("<function=f>", "</function>", "<tool_call>", "</tool_call>", "<think>", "</think>", "</invoke>", "```", "\n```"),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</minimax:tool_call>", "</｜DSML｜parameter>"),
     *("<｜tool▁call▁end｜>", "<｜tool▁sep｜>", "<|tool_call_end|>", "<|call|>", "<|end|>", "[TOOL_CALLS]", '"}'),
+    *("call:f{", "<|channel>thought", '<|"|>', '<|"|', "<tool_call|>"),
 ]
 
 

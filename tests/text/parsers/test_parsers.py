@@ -147,7 +147,7 @@ MESSY = {
 }
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma-4"])
 @pytest.mark.parametrize(("schema", "value"), MESSY.values(), ids=MESSY)
 def test_a_schema_that_cannot_be_enforced_fails_only_a_strict_tool(models, name, schema, value):
     model, text = models[name], models[name].written("", [("f", {"x": value})])
@@ -159,7 +159,7 @@ def test_a_schema_that_cannot_be_enforced_fails_only_a_strict_tool(models, name,
         model.chat_format.grammar(model.turn([tool("f", strict=True, properties={"x": schema})]), check)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "glm-4.7", "deepseek-v4"])
+@pytest.mark.parametrize("name", ["qwen3", "glm-4.7", "deepseek-v4", "gemma-4"])
 @pytest.mark.parametrize(
     ("schema", "arguments"),
     [
@@ -216,11 +216,11 @@ def test_a_token_that_is_not_special_can_be_quoted(models, name):
     assert model.allows(model.written(json.dumps(quoted)), turn)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "kimi", "minimax-m2", "deepseek-v4", "no tokens"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "kimi", "minimax-m2", "deepseek-v4", "gemma-4", "no tokens"])
 @pytest.mark.parametrize("options", [{}, {"parallel": False}, {"call_required": True}, {"answer_rule": '"a"'}], ids=str)
 def test_a_call_ends_reasoning_that_was_left_open(models, name, options):
     model, calls = models[name], CALLS[: 1 + options.get("parallel", True)]
-    text, turn = model.written("", calls).replace("</think>", ""), model.turn(**options)
+    text, turn = model.written("", calls).replace("</think>", "").replace("<channel|>", ""), model.turn(**options)
     assert model.allows(text, turn)
     assert not model.allows(text.replace("edit", "launch"), turn)
     reasoning, content, made, whole = model.parse([text], turn)
@@ -230,7 +230,7 @@ def test_a_call_ends_reasoning_that_was_left_open(models, name, options):
     assert inline.content.endswith(THOUGHT) and len(inline.calls) == len(calls)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma-4"])
 def test_bounds_that_only_name_a_machine_type_are_enforced(models, name):
     model, whole = models[name], {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
     schema = {"type": "object", "properties": {"id": whole, "maximum": {"type": "number", "maximum": 3.4e38}}}
@@ -243,7 +243,7 @@ def test_bounds_that_only_name_a_machine_type_are_enforced(models, name):
         assert model.allows(model.written(json.dumps(arguments)), turn) == (arguments is good)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "glm-4.7", "deepseek-v4"])
+@pytest.mark.parametrize("name", ["qwen3.5", "glm-4.7", "deepseek-v4", "gemma-4"])
 def test_a_generous_limit_on_a_string_does_not_exhaust_the_lexer(tmp_path, name):
     """It takes long tokens for llguidance to try its short cuts."""
     words = " ".join("abcdefghijklmnopqrstuvwxyz0123456789"[:length] for length in (8, 20, 36))
@@ -253,7 +253,7 @@ def test_a_generous_limit_on_a_string_does_not_exhaust_the_lexer(tmp_path, name)
     assert model.allows(model.written("", [("f", {"a": words})]), turn)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma-4"])
 @pytest.mark.parametrize(
     ("strict", "most", "counted"), [(False, 9876, True), (False, 98765, False), (True, 98765, True)]
 )

@@ -45,7 +45,8 @@ def test_optional_keys_come_in_any_order_at_any_depth(model):
     turn = model.turn([tool("f", properties={"where": where | {"additionalProperties": False}})])
     calls = [("f", {"where": {"year": 2020, "city": "Oslo"}})]
     assert read_back(model, model.written("", calls), turn)[2] == calls
-    assert not model.allows(model.written("", calls).replace('"city": "Oslo"', '"year": 2021'), turn)
+    twice = model.written("", [("f", {"where": {"year": 2020, "city": 2021}})]).replace("city", "year")
+    assert not model.allows(twice, turn)
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -74,7 +75,7 @@ def test_a_quoted_opener_is_text_in_prose(model):
 
 
 @pytest.mark.parametrize("options", [{}, {"call_required": True}, {"parallel": False}], ids=str)
-@pytest.mark.parametrize("name", ["qwen3", "kimi", "deepseek-v3.1", "gpt-oss", *WITH_TAGS])
+@pytest.mark.parametrize("name", ["qwen3", "kimi", "deepseek-v3.1", "gpt-oss", "gemma-4", *WITH_TAGS])
 def test_a_quoted_opener_is_text_in_reasoning(models, name, options):
     model = models[name]
     for thought in quotations(model):

@@ -72,9 +72,10 @@ def test_a_random_answer_passes_its_response_format(models, seeds, layout):
 
 
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
-@pytest.mark.parametrize("name", ["qwen3", "deepseek-v4"])
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-v4", "gemma-4"])
 def test_whatever_a_random_schemas_grammar_allows_is_valid(models, name, seeds):
-    model, words = models[name], ["é", *(f'"{key}"' for key in (*KEYS, "action") * 4)]
+    form = "{}:" if name == "gemma-4" else '"{}"'
+    model, words = models[name], ["é", *map(form.format, (*KEYS, "action") * 4)]
     for seed in seeds:
         schema, _ = drawer_for(model, seed).parameters()
         turn = model.turn([tool("f", strict=True, **schema)], call_required=True, parallel=False)
