@@ -13,6 +13,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.runner.models import deepseek_v4, grouped_query, test_deepseek_v2, test_qwen3_5_moe
+from tests.runner.models.qwen4 import write_qwen4
+from tests.runner.models.test_qwen3_next import write_qwen3_next
 from tests.support.checkpoints import change_config, write_checkpoint, write_random_checkpoint
 from tests.support.releases import QWEN_SIZES, write_gpt_oss_release, write_release, write_twin
 
@@ -59,6 +61,8 @@ MODELS = {
         for name in ("mixtral", "olmoe", "qwen2_moe", "glm4_moe", "minimax_m2")
     },
     "qwen3_5": _plain(_qwen3_5),
+    "qwen3_next": _plain(write_qwen3_next),
+    "qwen4": _plain(partial(write_qwen4, indexer_budget=2048)),
     "dbrx": _plain(_dbrx),
     "gpt_oss, mxfp4": _gpt_oss,
     "qwen3_moe, nvfp4": partial(_quantised_qwen, layout="nvfp4, modelopt"),
@@ -82,6 +86,7 @@ def _loaded(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
 def every_target(model: torch.nn.Module, pattern: str = "") -> dict[str, list[str]]:
     """As options of LoraConfig: the modules and parameters in whose names `pattern` is found."""
     modules = [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear | torch.nn.Embedding)]
+    modules = [name for name in modules if not name.endswith(".ngram_embedding")]  # which stays in its file
     bare = r"\.(gate\.weight|router\.weight|experts\.gate_up_proj|experts\.down_proj|experts\.mlp\.(w1|v1|w2))$"
     parameters = [
         n for n, _ in model.named_parameters() if re.search(bare, n) and n.removesuffix(".weight") not in modules

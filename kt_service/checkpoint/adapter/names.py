@@ -72,7 +72,7 @@ class TargetFinder:
             return self._dense(self.tables[module])
         match = NUMBERED.fullmatch(module)
         if not match or match[1] not in self._layer_lists:
-            return None
+            return self._beside_layers(module)
         family, layer, inner = self._family, int(match[2]), match[3][1:]
         if layer in family.config.moe_layers:
             if routed := self._routed(layer, inner):
@@ -86,6 +86,12 @@ class TargetFinder:
     def never_runs(self, module: str) -> bool:
         """Whether the server skips the module, as it does a vision tower, which `all-linear` takes in."""
         return module not in self.tables and self._family.skips(f"{module}.weight")
+
+    def _beside_layers(self, module: str) -> Dense | None:
+        """Such as the gate through which Qwen4's head reads the residual."""
+        stored_root = self._family.layers.rpartition(".")[0]
+        names = (module.replace(root, stored_root, 1) for root in self._family.trained_roots if module.startswith(root))
+        return next(filter(None, map(self._dense, names)), None)
 
     def _dense(self, name: str, rows: range | None = None) -> Dense | None:
         if name not in self._shapes:

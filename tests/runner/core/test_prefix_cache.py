@@ -11,6 +11,7 @@ from kt_service.runner.scheduler.groups import FULL
 from tests.runner.models import test_deepseek_v2 as deepseek
 from tests.runner.models.deepseek_v4 import write_release
 from tests.runner.models.grouped_query import write_model
+from tests.runner.models.qwen4 import write_qwen4
 from tests.runner.models.test_qwen3_5_moe import published_config, random_weights
 from tests.support.checkpoints import write_checkpoint, write_random_checkpoint
 from tests.support.loops import complete, running_loop
@@ -24,6 +25,7 @@ MODELS = {
     "latent": lambda folder: write_checkpoint(folder, LATENT, deepseek.random_weights(LATENT)),
     "windowed": lambda folder: write_model(folder, "gpt_oss", sliding_window=24, num_experts_per_tok=7),
     "recurrent": lambda folder: write_checkpoint(folder, published_config(num_experts_per_tok=7), random_weights()),
+    "n-grams": lambda folder: write_qwen4(folder, num_experts_per_tok=7, indexer_budget=2048),
     "pooled": lambda folder: write_release(folder, num_hash_layers=3, index_topk=200)[0],
 }
 OPTIONS = {"disable_radix_cache": False, "max_running_requests": 4, "max_total_tokens": 4096}

@@ -8,6 +8,8 @@ from unittest.mock import patch
 from kt_service.checkpoint.families import read_config
 from tests.runner.models import deepseek_v4, grouped_query, test_deepseek_v2, test_qwen3_5_moe
 from tests.runner.models.plain_decoders import load_plain
+from tests.runner.models.qwen4 import write_qwen4
+from tests.runner.models.test_qwen3_next import write_qwen3_next
 from tests.support.adapters import random_lora
 from tests.support.checkpoints import change_config, write_random_checkpoint
 from tests.support.parity import load_transformers
@@ -39,6 +41,11 @@ def _qwen3_5(root: Path, key_heads: int) -> Model:
         return MODELS["qwen3_5"](root)
 
 
+def _hybrid(write, root: Path) -> Model:
+    with patch.multiple(test_qwen3_5_moe, HEADS=4, KEY_HEADS=2, VALUE_HEADS=8):
+        return Model(*[write(root / "model", **FOUR_HEADS)] * 2)
+
+
 DIVISIBLE = {
     "qwen3_moe": lambda root: Model(*[write_qwen3(root / "model")] * 2),
     **{name: MODELS[name] for name in ("granitemoe", "mixtral", "olmoe", "qwen2_moe", "dbrx", "gpt_oss, mxfp4")},
@@ -46,6 +53,10 @@ DIVISIBLE = {
     **{name: partial(_gqa, name, **ONE_KV_HEAD) for name in ("glm4_moe", "minimax_m2")},
     "qwen3_5": partial(_qwen3_5, key_heads=2),
     "qwen3_5, one key head": partial(_qwen3_5, key_heads=1),
+    "qwen3_next": partial(_hybrid, write_qwen3_next),
+    "qwen4": partial(
+        _hybrid, partial(write_qwen4, linear_num_key_heads=2, linear_num_value_heads=8, indexer_budget=2048)
+    ),
     "deepseek_v2_lite": partial(_mla, "v2-lite"),
     "deepseek_v3, fp8": partial(_mla, "v3"),
     "kimi_k25, int4": partial(_mla, "k2.5"),

@@ -38,6 +38,8 @@ TARGETS = {  # as transformers names them
         *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "q_proj"),
         *("shared_expert.gate_proj", "shared_expert.up_proj", "shared_expert.down_proj", "shared_expert_gate"),
     ),
+    "qwen3_next": ("in_proj_qkvz", "in_proj_ba"),
+    "qwen4": ("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
     "deepseek_v3, fp8": (
         *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "embed_tokens", "lm_head"),
         *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),

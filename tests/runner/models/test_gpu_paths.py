@@ -6,12 +6,13 @@ import pytest
 
 from tests.runner.models import test_deepseek_v2, test_qwen3_5_moe
 from tests.runner.models.grouped_query import write_family
+from tests.runner.models.qwen4 import write_qwen4
 from tests.support.checkpoints import write_checkpoint
 from tests.support.loops import running_loop
 from tests.support.parity import RANDOM_BOUND, make_reference, our_logprobs, random_texts
 from tests.support.simulated_gpu import every_gpu, gpu_loop
 
-FAMILIES = ["gpt_oss", "deepseek_v3", "qwen3_5_moe"]
+FAMILIES = ["gpt_oss", "deepseek_v3", "qwen3_5_moe", "qwen4"]
 OTHERS = [pytest.param(name, marks=pytest.mark.long) for name in ("grok-1", "dbrx", "olmoe")]
 
 
@@ -23,6 +24,8 @@ def model(request, tmp_path_factory):
         folder, twin = test_deepseek_v2.write_published(root, "v3")
     elif request.param == "qwen3_5_moe":
         folder = twin = write_checkpoint(root, test_qwen3_5_moe.published_config(), test_qwen3_5_moe.random_weights())
+    elif request.param == "qwen4":
+        folder = twin = write_qwen4(root)
     else:
         return write_family(root, request.param)
     return folder, partial(make_reference, twin)

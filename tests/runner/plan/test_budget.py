@@ -26,6 +26,8 @@ from kt_service.sidecar.adapters import packed_file
 from tests.checkpoint.fake_hub import FakeHub
 from tests.runner.models import deepseek_v4, test_deepseek_v2, test_qwen3_5_moe
 from tests.runner.models.grouped_query import write_model
+from tests.runner.models.qwen4 import write_qwen4
+from tests.runner.models.test_qwen3_next import write_qwen3_next
 from tests.runner.plan.plans import budget, pretend_ram, pretend_table_in_ram
 from tests.support.adapters import write_random_adapter
 from tests.support.checkpoints import write_checkpoint, write_random_checkpoint
@@ -37,6 +39,8 @@ WRITERS = {
     "dbrx": lambda root: write_model(root, "dbrx"),
     "deepseek_v3": lambda root: test_deepseek_v2.write_published(root, "v3")[0],
     "deepseek_v4": lambda root: deepseek_v4.write_release(root)[0],
+    "qwen3_next": write_qwen3_next,
+    "qwen4": write_qwen4,
     "qwen3_5_moe": lambda root: write_checkpoint(
         root, test_qwen3_5_moe.published_config(), test_qwen3_5_moe.random_weights()
     ),

@@ -18,6 +18,7 @@ GATE = {
     "block_inject_weight": "inject",
 }
 INDEXER = {"index_qk_proj": "indexer.qk_proj", "q_layernorm": "indexer.q_norm", "k_layernorm": "indexer.k_norm"}
+PUBLISHED_BLOCK = 4
 NGRAMS = {"key_proj": "ple_key", "value_proj": "ple_value", "conv1d": "ple_conv1d"}
 NGRAMS |= {f"norm_{part}": f"ple_norm_{part}" for part in ("key", "query", "conv")}
 
@@ -90,9 +91,9 @@ def _read_ngrams(keys: Metadata) -> Config:
 
 
 def _block_size(keys: Metadata) -> int:
-    """The key gives each layer's, with 0 for the recurrent ones."""
+    """The key gives each layer's, or 0 for a recurrent one. Under transformers 5.27, the converter writes only 0."""
     ratios = keys.get("attention.compress_ratios")
     sizes = set(ratios if isinstance(ratios, list) else [ratios]) - {0, None}
-    if len(sizes) != 1:
+    if len(sizes) > 1:
         raise keys.error("attention.compress_ratios must give the attention layers one size; convert the model again")
-    return sizes.pop()
+    return sizes.pop() if sizes else PUBLISHED_BLOCK
