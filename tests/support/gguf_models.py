@@ -88,8 +88,15 @@ KEYS = {  # GGUF's, each with its spellings in a config
     "hyper_connection.sinkhorn_iterations": "hc_sinkhorn_iters",
     "hyper_connection.epsilon": "hc_eps",
     "hash_layer_count": "num_hash_layers",
+    "ple.ngram_size": "ngram_size",
+    "ple.heads_per_ngram": "heads_per_ngram",
+    "ple.conv_kernel": "ple_conv_kernel_size",
 }
+HASH_KEYS = {"layer_multipliers": "layer_multipliers", "ngram_heads_offsets": "head_offsets"}  # by the tensors' names
+HASH_KEYS |= {"ngram_heads_vocab_sizes": "head_vocab_sizes"}
 RENAMES = [  # applied in turn
+    (r".*\.ngram_embedding\.shard_(\d+)\.weight", r"table.\1"),
+    (r"\.ple\.(\w+?)(_proj)?\.", r".ple_\1."),
     (r"^(model\.embed_tokens|transformer\.wte|embed)\.", "token_embd."),
     (r"^(model\.norm|transformer\.norm_f|norm)\.", "output_norm."),
     (r"^(lm_)?head\.", "output."),
@@ -182,7 +189,8 @@ class Conversion:
         writer = gguf.GGUFWriter(path, self.architecture, **options)
         for key, value in ({f"{self.architecture}.{k}": v for k, v in self.keys.items()} | self.others).items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
+            is_wide = key.endswith(tuple(HASH_KEYS.values())) and isinstance(value, list)
+            writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if is_wide else None)
         for name, (kind, data) in self.tensors.items():
             writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
         writer.write_header_to_file()
@@ -213,6 +221,8 @@ def convert(original: Path, types: Types = "Q8_0", layouts: tuple[str, ...] = ()
         config |= config.get(section) or {}
     architecture, weights = ARCHITECTURES[config["model_type"]], read_weights(original)
     keys = _keys(architecture, config, layouts)
+    constants = {name: weights.pop(name) for name in list(weights) if name.endswith(tuple(HASH_KEYS))}
+    keys |= {f"ple.{HASH_KEYS[name.rpartition('.')[2]]}": values.tolist() for name, values in constants.items()}
 
     # The conversion is done on the values' positions, which then also tell where each rounded value came from.
     values = np.concatenate([weight.float().numpy().ravel() for weight in weights.values()])
@@ -237,7 +247,7 @@ def convert(original: Path, types: Types = "Q8_0", layouts: tuple[str, ...] = ()
         rotates = pairs < len(pairs) * config["full_attention"]["partial_rotary_factor"]
         tensors["rope_freqs.weight"] = "F32", np.where(rotates, 1, 1e30).astype(np.float32)
     exact = {name: torch.from_numpy(values[place]) for name, place in places.items()}
-    exact |= {name: weight for name, weight in weights.items() if not weight.is_floating_point()}
+    exact |= {name: weight for name, weight in weights.items() if not weight.is_floating_point()} | constants
     return Conversion(architecture, keys, tensors, exact, _tokenizer(original, config))
 
 
@@ -263,6 +273,8 @@ def _keys(architecture: str, config: dict, layouts: tuple[str, ...]) -> dict:
         if architecture == "qwen4exp":
             attends = [kind == "full_attention" for kind in config["layer_types"]]
             keys["attention.compress_ratios"] = [config["indexer_compress_ratio"] * one for one in attends]
+            if layers := [number - 1 for number in config["ple_layer_ids"]]:
+                keys |= {"ple.layers": layers, "ple.eos_token_id": config["eos_token_id"]}
     elif architecture == "gemma4":
         sliding = [kind == "sliding_attention" for kind in config["layer_types"]]
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
@@ -299,6 +311,8 @@ def _arranged(architecture: str, keys: dict, originals: Arrays, layouts: tuple[s
         if all(part in tensors for part in parts):
             tensors[name] = how([tensors.pop(part) for part in parts])
 
+    if shards := sum(name.startswith("table.") for name in tensors):
+        join("per_layer_token_embd.weight", [f"table.{number}" for number in range(shards)], np.concatenate)
     for layer in (f"blk.{number}" for number in range(keys["block_count"])):
         for part in ("gate", "up", "down") if "each expert" not in layouts else ():
             each = [f"{layer}.ffn_{part}.{expert}.weight" for expert in range(keys["expert_count"])]
@@ -326,7 +340,7 @@ def _reshaped(architecture: str, keys: dict, name: str, array: np.ndarray, layou
     elif "indexer.qk_proj" in name:
         q, k = np.split(array, [-keys["attention.indexer.key_length"]])
         return {name.replace("qk_", "q_"): q, name.replace("qk_", "k_"): k}
-    elif architecture == "qwen3next" and stem.startswith("ssm_"):
+    elif stem == "ple_conv1d" or (architecture == "qwen3next" and stem.startswith("ssm_")):
         array = array.squeeze()
     elif architecture in HYBRIDS and stem in ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt", "attn_gate"):
         array = _in_turns(array, keys)

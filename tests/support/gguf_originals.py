@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from kt_service.checkpoint.families import FAMILIES, read_config
+from tests.runner.models.ngrams import NGRAM_CONFIG, add_table
 from tests.support.checkpoints import COMMON, RandomWeights, write_checkpoint, write_config
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -66,7 +67,7 @@ CONFIGS = {
     "qwen4_exp": _named(
         "qwen4_exp_text", "Qwen4Exp", HYBRID | MROPE, output_gate_type="sigmoid", hc_count=4, hc_lowrank=96,
         indexer_n_heads=3, indexer_kv_heads=1, indexer_head_dim=32, indexer_budget=2048, indexer_compress_ratio=4,
-        ple_layer_ids=[],
+        **NGRAM_CONFIG | {"ple_layer_ids": [1]},
     ),
     "deepseek": _named("deepseek", "Deepseek", DENSE_FIRST, norm_topk_prob=False),
     "deepseek_v2": _named("deepseek_v2", "DeepseekV2", V2, topk_method="group_limited_greedy", n_group=3, topk_group=2),
@@ -161,4 +162,6 @@ def _random_weights(folder: Path, mtp_layers: int, seed: int) -> RandomWeights:
         else:
             gain = 3 if module == family.embedding else 2 if module.endswith((family.head, family.router)) else 1
             weights.normal(name, *shape, deviation=gain * shape[-1] ** -0.5)
+        if module.endswith(".ple.conv1d"):
+            add_table(weights, module.removesuffix(".conv1d"))
     return weights

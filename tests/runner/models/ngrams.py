@@ -1,5 +1,6 @@
 """The n-gram embedding of the tests' Qwen4: its config, and its tensors as they are published."""
 
+import numpy as np
 import torch
 
 ROW_WIDTH, SHARDS, TAPS = 32, 4, 4
@@ -24,9 +25,21 @@ def add_ngrams(weights, name, hidden, streams):
     weights.linear(f"{name}.key_proj", streams * hidden, NGRAM_CONFIG["ple_embed_dim"])
     weights.linear(f"{name}.value_proj", hidden, NGRAM_CONFIG["ple_embed_dim"])
     weights.normal(f"{name}.conv1d.weight", streams * hidden, 1, TAPS, deviation=0.4)
+    add_table(weights, name)
+
+
+def add_table(weights, name):
     for shard in range(SHARDS):
         weights.normal(f"{name}.ple_embedding.ngram_embedding.shard_{shard}.weight", TABLE_ROWS // SHARDS, ROW_WIDTH)
     sizes = torch.tensor(HEAD_SIZES)
     weights[f"{name}.ple_embedding.layer_multipliers"] = torch.tensor(MULTIPLIERS)
     weights[f"{name}.ple_embedding.ngram_heads_vocab_sizes"] = sizes
     weights[f"{name}.ple_embedding.ngram_heads_offsets"] = sizes.cumsum(0) - sizes
+
+
+def rows_for(reader, text):
+    """What a reader gives for a whole text."""
+    ids = [[text[at - age] if age <= at else -1 for age in range(reader.size)] for at in range(len(text))]
+    rows = torch.full((len(text), reader.width), torch.nan, dtype=torch.bfloat16)
+    reader.read(np.array(ids, np.int32), rows.view(torch.int16).numpy())
+    return rows
