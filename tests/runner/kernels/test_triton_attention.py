@@ -107,6 +107,7 @@ def test_rope_and_cache(kernels, heads, kv_heads, dim, rope_dims, has_norms, dty
         (5, 1, 64, 128, 0, True, 18),
         (2, 2, 10, 5, 2.0, False, 1),
         (2, 1, 256, 70, 30.0, False, 18),
+        pytest.param(8, 1, 512, 0, 0, False, 64, marks=pytest.mark.long),
         pytest.param(20, 1, 96, 0, 0, False, 256, marks=pytest.mark.long),
     ],
 )
@@ -124,6 +125,7 @@ def test_attention(kernels, monkeypatch, step, heads, kv_heads, dim, window, cap
         (5, 1, 64, 64, 128, 0, "sinks", 8),
         (2, 2, 10, 0, 1, 2.0, "sinks", 1),
         (4, 2, 256, 64, 70, 30.0, "norms gate", 24),
+        (16, 2, 512, 512, 0, 0, "norms", 24),
         (20, 1, 96, 96, 0, 0, "", 12),
     ],
 )
@@ -185,7 +187,7 @@ def test_early_keys_that_score_far_above_a_prompts_own(kernels, monkeypatch, lea
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize("shared_bytes", [None, 0], ids=["own tiles", "small tiles"])
 @every_cache
 def test_a_long_prompt_at_the_published_sizes(monkeypatch, dim, shared_bytes, dtype):
@@ -232,13 +234,17 @@ def test_a_cache_of_more_than_2_to_the_31_items(kernels):
         ),
         pytest.param(16, 2, 256, 64, AttentionScoring(0.1), torch.bfloat16, marks=pytest.mark.long),
         pytest.param(16, 2, 256, 64, AttentionScoring(0.1), FP8_PAIRS, marks=pytest.mark.long),
+        pytest.param(16, 8, 256, 256, AttentionScoring(1, 1024), torch.bfloat16, marks=pytest.mark.long),
+        pytest.param(16, 8, 256, 256, AttentionScoring(1, 1024), FP8_PAIRS, marks=pytest.mark.long),
+        pytest.param(16, 2, 512, 512, AttentionScoring(1), torch.bfloat16, marks=pytest.mark.long),
+        pytest.param(16, 2, 512, 512, AttentionScoring(1), FP8_PAIRS, marks=pytest.mark.long),
     ],
-    ids=["128", "128-fp8", "64", "256", "256-fp8"],
+    ids=["128", "128-fp8", "64", "256", "256-fp8", "256-window", "256-window-fp8", "512", "512-fp8"],
 )
 def test_they_compile_once_to_wide_loads_and_tensor_cores(
     monkeypatch, target, heads, kv_heads, dim, rope_dims, scoring, dtype
 ):
-    if target == 90 and (dim == 256 or dtype == FP8_PAIRS):  # the tilings that depend on the GPU
+    if target == 90 and (dim == 256 or (dtype == FP8_PAIRS and dim < 256)):  # the tilings that depend on the GPU
         monkeypatch.setattr(prefill_attention, "shared_bytes_of", lambda device: prefill_attention.LARGE_SHARED_BYTES)
         monkeypatch.setattr("tests.runner.kernels.triton_harness.SHARED_BYTES", 227 * 1024)
     backend, cache = TritonBackend(torch.device("cpu")), poisoned_pages(1, kv_heads, dim, dtype)

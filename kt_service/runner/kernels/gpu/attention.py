@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 def choose_tiling(block_dims: int, is_fp8: bool) -> Tiling:
     """Tiles fit the registers, and 99 KB of shared memory: the queries, and up to three blocks of the cache."""
     if block_dims > 256:
-        return Tiling(32, 8, 3) if is_fp8 else Tiling(16, 4, 3)
+        return Tiling(16, 8 if is_fp8 else 4, 3)
     return Tiling(64 if block_dims <= 128 else 32, 4, 3)
 
 
