@@ -241,13 +241,22 @@ def plan_memory(
             f"{flag} {asked_tokens} needs a KV cache of {bytes_of(asked_tokens, 1) / GIB:.2f} GiB, and "
             f"{room / GIB:.2f} GiB is left; {cure}, or lower it to {tokens_in(room, 1)}"
         )
-    for_requests = bytes_of(asked_tokens, 1) + REQUESTS_SHARE * max(0, usable - bytes_of(asked_tokens, 1))
-    running = most(settings.max_running_requests, for_requests, lambda count: bytes_of(asked_tokens, count))
+    # Windows cost little in a tiny cache, so unless the tokens are asked for, they count as in a likely one.
+    likely_tokens = settings.max_total_tokens or settings.context_length or max(PAGE_TOKENS, tokens_in(usable / 2, 1))
+
+    def needed_by(running: int) -> int:
+        return sum(
+            cache_of(likely_tokens if group.window else asked_tokens, running).pages(group) * page
+            for group, page in costs.page_bytes.items()
+        )
+
+    for_requests = needed_by(1) + REQUESTS_SHARE * max(0, usable - needed_by(1))
+    running = most(settings.max_running_requests, for_requests, needed_by)
 
     all_slots = -(-len(config.moe_layers) * config.num_experts // settings.tp_size)
     streaming = ExpertPlan()
     if asked_slots != all_slots:
-        streaming = _plan_streaming(settings, config, costs, max(0, usable - bytes_of(asked_tokens, running)), cure)
+        streaming = _plan_streaming(settings, config, costs, max(0, usable - needed_by(running)), cure)
     usable -= _streaming_bytes(streaming, costs, step_tokens)
 
     fills_with_experts = bool(costs.expert_bytes) and asked_slots is None

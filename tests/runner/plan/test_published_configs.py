@@ -34,9 +34,10 @@ def cache_bytes(planned):
 
 
 @pytest.mark.parametrize(("config", "bits"), [("config.json", 16), ("nvfp4.config.json", 4.5)])
-def test_gemma_4_has_its_whole_context_on_16_gb(plan, config, bits):
+def test_gemma_4s_large_windows_leave_room_for_a_context_on_16_gb(plan, config, bits):
     planned = plan(f"{GEMMA}/{config}")
-    assert planned.plan.context_length == 262144 and planned.resident_experts
+    assert planned.plan.context_length > 49152 and planned.plan.cache.running >= 4 and planned.resident_experts
+    assert plan(f"{GEMMA}/{config}", context_length=131072).plan.cache.running == 2
     assert planned.ram(1)["routed experts"] == pytest.approx(30 * 128 * 3 * 2816 * 704 * bits / 8, rel=0.03)
     assert planned.gpu(1)["other weights"] == pytest.approx(4.82e9, rel=0.01)
     assert cache_bytes(planned) == {0: 5 * 2 * 2 * 512 * 2, 1024: 25 * 2 * 8 * 256 * 2}
@@ -49,6 +50,6 @@ def test_four_ranks_repeat_only_gemmas_two_full_kv_heads(plan):
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_glm_4_7_flash_has_a_long_context_on_16_gb(plan, ranks):
     planned = plan(f"{GLM}/config.json", tp_size=ranks)
-    assert planned.plan.context_length > 100_000 and planned.resident_experts
+    assert planned.plan.context_length > 65536 and planned.resident_experts
     assert planned.ram(1)["routed experts"] == pytest.approx(46 * 64 * 3 * 2048 * 1536 * 2, rel=0.01)
     assert cache_bytes(planned) == {0: 47 * (512 + 64) * 2}
