@@ -25,6 +25,7 @@ from tests.support.reference import assert_close, random_matrix
 SMALL = MLAShape(heads=3, rank=160, nope=40, rope=12, value=56)
 TWO_GROUPS = MLAShape(heads=34, rank=48, nope=24, rope=8, value=16)
 V3 = MLAShape(heads=128, rank=512, nope=128, rope=64, value=128)
+GLM_FLASH = MLAShape(heads=20, rank=512, nope=192, rope=64, value=256)
 SCALE, MAGNITUDE = 0.3, 1.1
 # Rows and context length of each sequence.
 DECODES = [(1, 1), (1, 16), (1, 17), (1, 129), (1, 300)]
@@ -223,6 +224,14 @@ def test_the_true_width(module, spans, dtype):
     check_attention(module, "cuda", V3, "fp8_block", spans, dtype)
 
 
+@pytest.mark.long
+def test_wide_heads(triton_device, monkeypatch):
+    """The interpreter is too slow for all the heads, and for prompts that are expanded of themselves."""
+    monkeypatch.setattr(MLAShape, "expands", lambda shape, tokens, length: tokens > 2)
+    shape = GLM_FLASH if triton_device.type == "cuda" else replace(GLM_FLASH, heads=2)
+    check_attention(gpu, triton_device, shape, "bf16", [(1, 40), (2, 70), (45, 100)])
+
+
 @pytest.mark.parametrize("module", [reference, gpu])
 @every_cache
 def test_a_long_context_stays_within_the_bytes_of_the_rows(module, monkeypatch, dtype):
@@ -237,19 +246,23 @@ def test_a_long_context_stays_within_the_bytes_of_the_rows(module, monkeypatch, 
 
 @every_target
 @pytest.mark.parametrize(
-    ("format", "dtype"),
-    [("fp8_block", torch.bfloat16), pytest.param("bf16", FP8_PAIRS, marks=pytest.mark.long)],
-    ids=str,
+    ("shape", "format", "dtype"),
+    [
+        pytest.param(V3, "fp8_block", torch.bfloat16, id="v3"),
+        pytest.param(V3, "bf16", FP8_PAIRS, marks=pytest.mark.long, id="v3-fp8"),
+        pytest.param(GLM_FLASH, "bf16", torch.bfloat16, marks=pytest.mark.long, id="glm"),
+        pytest.param(GLM_FLASH, "fp8_block", FP8_PAIRS, marks=pytest.mark.long, id="glm-fp8"),
+    ],
 )
-def test_the_true_width_compiles(target, format, dtype):
-    rows = V3.heads * (V3.nope + V3.value)
-    codes, scales = np.zeros((rows, V3.rank), np.uint8), np.ones((rows // 16, 4), np.float32)
+def test_the_true_width_compiles(target, shape, format, dtype):
+    rows = shape.heads * (shape.nope + shape.value)
+    codes, scales = np.zeros((rows, shape.rank), np.uint8), np.ones((rows // 16, 4), np.float32)
     up = Matrix(Encoding(format), *((codes, scales) if format == "fp8_block" else (codes.astype(np.int16),)))
-    heads = heads_of(gpu, V3, up, "cpu")
-    (q, cos_sin, batch, cache), _ = random_step(V3, [(1, 64), (200, 400), (100, 400)], "cpu", dtype)
+    heads = heads_of(gpu, shape, up, "cpu")
+    (q, cos_sin, batch, cache), _ = random_step(shape, [(1, 64), (400, 800), (100, 400)], "cpu", dtype)
     with compiled_for(target) as kernels:
         gpu.cache_latents(
-            torch.empty(len(q), 1536 + V3.entry), torch.empty(1536), 1e-6, cos_sin, batch.cache_slots, cache
+            torch.empty(len(q), 1536 + shape.entry), torch.empty(1536), 1e-6, cos_sin, batch.cache_slots, cache
         )
         heads(q, cos_sin, batch, cache)
     for kernel in kernels:  # the absorbed form's sums take half the registers, and a few values wait outside its loop

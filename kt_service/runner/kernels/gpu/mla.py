@@ -23,6 +23,8 @@ PROGRAM_HEADS = 32
 MAX_PROGRAMS = 512  # each leaves 64 KB of sums
 MIN_SPLIT_POSITIONS = 32
 READ_POSITIONS = 8  # that one program expands
+# The expanded form's tokens, entries and warps. GLM-4.7-Flash's wide heads need smaller tiles to fit in 99 KB.
+TILING, WIDE_TILING = (128, 32, 8), (32, 32, 4)
 
 
 def cache_latents(
@@ -136,7 +138,8 @@ class MLAHeads:
         out: Tensor,
         pairs: UpPairs | None,
     ) -> None:
-        shape, tokens, tile_tokens = self._shape, len(q), 128
+        shape, tokens = self._shape, len(q)
+        tile_tokens, tile_entries, warps = WIDE_TILING if max(shape.nope, shape.value) > 128 else TILING
         made = out.new_empty(tokens, shape.heads, shape.nope + shape.value)
         mixed, log_totals = q.new_empty(out.shape), q.new_empty(tokens, shape.heads)
         for block, positions in enumerate(blocks_from_last(length, tokens)):
@@ -149,7 +152,7 @@ class MLAHeads:
                 q, q.stride(0), cos_sin, entries, made, mixed, log_totals, target,
                 tokens, len(entries), block * tokens, self._log2_scale,
                 shape.heads, shape.rank, shape.nope, shape.rope, shape.value,
-                tile_tokens, TILE=32, num_warps=8, num_stages=2,
+                tile_tokens, TILE=tile_entries, num_warps=warps, num_stages=2,
             )  # fmt: skip
 
 
