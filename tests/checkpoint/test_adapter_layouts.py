@@ -16,7 +16,7 @@ from kt_service.checkpoint.adapter.random_adapter import RandomAdapter
 from kt_service.checkpoint.adapter.stored import open_adapter
 from kt_service.checkpoint.weights import open_checkpoint, open_stored
 from kt_service.common.errors import RequestError
-from tests.runner.models import grouped_query, test_deepseek_v2, test_qwen3_5_moe
+from tests.runner.models import gemma4, grouped_query, test_deepseek_v2, test_qwen3_5_moe
 from tests.support import adapter_layouts
 from tests.support.adapters import PARTS, PREFIX, pair_tensors, random_lora, write_adapter
 from tests.support.checkpoints import change_config, read_weights, write_config, write_random_checkpoint
@@ -40,6 +40,8 @@ def folder_of(tmp_path_factory):
         root = tmp_path_factory.mktemp("model")
         if name == "granitemoe":  # PEFT would merge the head's delta into a tied embedding too
             return write_random_checkpoint(root, name, tie_word_embeddings=False)
+        if name == "gemma4":
+            return gemma4.write_gemma4(root, tie_word_embeddings=False)
         return MODELS[name](root).twin if name in MODELS else grouped_query.write_model(root, name)
 
     return make
@@ -269,13 +271,17 @@ def test_experts_may_differ_in_rank_and_alpha_or_have_no_pair(folder_of, tmp_pat
     assert_reads(lora, folder)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("kimi_k25", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5", *(pytest.param(n, marks=pytest.mark.long) for n in ("kimi_k25", "gemma4"))]
+)
 def test_all_linear_on_the_multimodal_class_whose_vision_tower_never_runs(tmp_path, family):
     vision = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 192}
     vision |= {"num_heads": 2, "num_attention_heads": 2}
-    text = (
-        test_qwen3_5_moe.published_config() if family == "qwen3_5" else test_deepseek_v2.multimodal(test_deepseek_v2.K2)
-    )
+    text = {
+        "qwen3_5": test_qwen3_5_moe.published_config(),
+        "kimi_k25": test_deepseek_v2.multimodal(test_deepseek_v2.K2),
+        "gemma4": gemma4.published_config(tie_word_embeddings=False),
+    }[family]
     config = AutoConfig.from_pretrained(write_config(tmp_path, text | {"vision_config": vision}))
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     model.save_pretrained(tmp_path)

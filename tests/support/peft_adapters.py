@@ -13,7 +13,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.runner.models import deepseek_v4, grouped_query, test_deepseek_v2, test_qwen3_5_moe
+from tests.runner.models.gemma4 import write_gemma4
 from tests.runner.models.qwen4 import write_qwen4
+from tests.runner.models.test_glm4_moe_lite import write_glm_flash
 from tests.runner.models.test_qwen3_next import write_qwen3_next
 from tests.support.checkpoints import change_config, write_checkpoint, write_random_checkpoint
 from tests.support.releases import QWEN_SIZES, write_gpt_oss_release, write_release, write_twin
@@ -63,6 +65,8 @@ MODELS = {
     "qwen3_5": _plain(_qwen3_5),
     "qwen3_next": _plain(write_qwen3_next),
     "qwen4": _plain(partial(write_qwen4, indexer_budget=2048)),
+    "gemma4": _plain(write_gemma4),
+    "glm4_moe_lite": _plain(write_glm_flash),
     "dbrx": _plain(_dbrx),
     "gpt_oss, mxfp4": _gpt_oss,
     "qwen3_moe, nvfp4": partial(_quantised_qwen, layout="nvfp4, modelopt"),

@@ -10,6 +10,7 @@ from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.scheduler.groups import FULL
 from tests.runner.models import test_deepseek_v2 as deepseek
 from tests.runner.models.deepseek_v4 import write_release
+from tests.runner.models.gemma4 import write_gemma4
 from tests.runner.models.grouped_query import write_model
 from tests.runner.models.qwen4 import write_qwen4
 from tests.runner.models.test_qwen3_5_moe import published_config, random_weights
@@ -24,6 +25,7 @@ MODELS = {
     "full": lambda folder: write_random_checkpoint(folder, "qwen3_moe", num_experts_per_tok=7),
     "latent": lambda folder: write_checkpoint(folder, LATENT, deepseek.random_weights(LATENT)),
     "windowed": lambda folder: write_model(folder, "gpt_oss", sliding_window=24, num_experts_per_tok=7),
+    "unlike heads": lambda folder: write_gemma4(folder, top_k_experts=7),
     "recurrent": lambda folder: write_checkpoint(folder, published_config(num_experts_per_tok=7), random_weights()),
     "n-grams": lambda folder: write_qwen4(folder, num_experts_per_tok=7, indexer_budget=2048),
     "pooled": lambda folder: write_release(folder, num_hash_layers=3, index_topk=200)[0],
@@ -34,7 +36,9 @@ FIRST, SECOND, OTHER = random_texts((410, 24, 25))  # V4's second page is then h
 TOLERANCE = 0.02
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(n, marks=[pytest.mark.long] * (n == "unlike heads")) for n in MODELS]
+)
 def folder(request, tmp_path_factory):
     return MODELS[request.param](tmp_path_factory.mktemp(request.param))
 

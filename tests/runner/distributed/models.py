@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from kt_service.checkpoint.families import read_config
 from tests.runner.models import deepseek_v4, grouped_query, test_deepseek_v2, test_qwen3_5_moe
+from tests.runner.models.gemma4 import write_gemma4
 from tests.runner.models.plain_decoders import load_plain
 from tests.runner.models.qwen4 import write_qwen4
 from tests.runner.models.test_qwen3_next import write_qwen3_next
@@ -57,6 +58,8 @@ DIVISIBLE = {
     "qwen4": partial(
         _hybrid, partial(write_qwen4, linear_num_key_heads=2, linear_num_value_heads=8, indexer_budget=2048)
     ),
+    "gemma4": lambda root: Model(*[write_gemma4(root / "model", top_k_experts=7)] * 2),  # one full KV head, repeated
+    "glm4_moe_lite": MODELS["glm4_moe_lite"],
     "deepseek_v2_lite": partial(_mla, "v2-lite"),
     "deepseek_v3, fp8": partial(_mla, "v3"),
     "kimi_k25, int4": partial(_mla, "k2.5"),

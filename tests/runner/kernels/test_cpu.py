@@ -104,6 +104,7 @@ def poisoned_behind(cache, page_table, starts, window):
         (8, 1, 32, 12, True, AttentionScoring(0.4, cap=1.5)),
         (6, 3, 48, 24, False, AttentionScoring(0.4, 21, sinks=torch.tensor([3.0, -2, 0, 90, 1, -90]))),
         (2, 2, 16, 16, False, AttentionScoring(0.4, 1)),
+        pytest.param(8, 1, 512, 512, True, AttentionScoring(0.1), marks=pytest.mark.long),
         (2, 2, 16, 2, True, AttentionScoring(0.4, 260, 30.0, torch.tensor([4.0, 6]))),
     ],
 )

@@ -40,13 +40,17 @@ TARGETS = {  # as transformers names them
     ),
     "qwen3_next": ("in_proj_qkvz", "in_proj_ba"),
     "qwen4": ("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
+    "gemma4": (  # layer 1's k_proj also gives its values
+        *("1.self_attn.k_proj", "v_proj", "router.proj", "mlp.up_proj", "experts.down_proj", "embed_tokens", "lm_head"),
+    ),
     "deepseek_v3, fp8": (
         *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "embed_tokens", "lm_head"),
         *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
     ),
 }
 
-SQUASHED = ("in_proj_a", "shared_expert_gate")  # their few outputs are gates, which need a larger delta to show
+# These need a larger delta to show: the few outputs of the first two are gates, and Gemma's router has a small input.
+GAINS = {"in_proj_a": 4, "shared_expert_gate": 4, "router.proj": 20}
 
 
 class Served:
@@ -118,9 +122,13 @@ def test_all_targets(served, tmp_path):
         served.check_against_merged(tmp_path, tmp_path / "merged", **BOTH_PHASES)
 
 
-@pytest.mark.parametrize(("served", "target"), [(n, t) for n in TARGETS for t in TARGETS[n]], indirect=["served"])
+@pytest.mark.parametrize(
+    ("served", "target"),
+    [pytest.param(n, t, marks=[pytest.mark.long] * (n == "gemma4")) for n in TARGETS for t in TARGETS[n]],
+    indirect=["served"],
+)
 def test_a_target_alone(served, tmp_path, target):
-    save_every_target(served, tmp_path, rf"(^|\.){target}$", gain=4 if target in SQUASHED else 2)
+    save_every_target(served, tmp_path, rf"(^|\.){target}$", gain=GAINS.get(target, 2))
     served.check_against_peft(tmp_path, **BOTH_PHASES if target == "kv_b_proj" else {})  # decode absorbs it
 
 

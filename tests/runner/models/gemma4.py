@@ -51,8 +51,9 @@ QUANTISED = {  # by the layout of each release, what it quantises
 
 
 def published_config(**changes):
-    outer = {"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4", "tie_word_embeddings": True}
-    return outer | {"audio_config": None, "vision_config": None, "text_config": TEXT_CONFIG | changes}
+    outer = {"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"}
+    text = TEXT_CONFIG | changes
+    return outer | {"tie_word_embeddings": text["tie_word_embeddings"], "vision_config": None, "text_config": text}
 
 
 def _add_attention(weights, name, config, is_full):
@@ -100,6 +101,8 @@ def random_weights(config, root=ROOT, fused=True, seed=0):
         weights[f"{layer}.layer_scalar"] = torch.tensor([0.3 + 0.4 * (number % 3)]).bfloat16()
         _add_attention(weights, f"{layer}.self_attn", config, kind == FULL)
         _add_moe(weights, layer, config, fused)
+    if not config["tie_word_embeddings"]:
+        weights.linear("lm_head", config["vocab_size"], hidden, gain=2)
     if root == ROOT:
         weights.linear("model.vision_tower.encoder.layers.0.self_attn.q_proj.linear", 8, 16)
         weights.linear("model.embed_vision.embedding_projection", hidden, 16)

@@ -66,7 +66,11 @@ def test_the_usual_types_on_every_runner(tmp_path, runner):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 @pytest.mark.parametrize(
-    "name", cases(["qwen3_5_moe", "qwen3_next", "qwen4_exp", "granitemoe", "deepseek_v3"], quick=["qwen3_5_moe"])
+    "name",
+    cases(
+        ["qwen3_5_moe", "qwen3_next", "qwen4_exp", "granitemoe", "deepseek_v3", "gemma4", "glm4_moe_lite"],
+        quick=["qwen3_5_moe"],
+    ),
 )
 def test_an_adapter_that_peft_made_for_the_original(tmp_path, name, ranks):
     path, twin = write_gguf_model(tmp_path, name, OF_256 if ranks > 1 else mixed, wide=ranks > 1)
@@ -84,7 +88,7 @@ def test_an_adapter_that_peft_made_for_the_original(tmp_path, name, ranks):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("name", "ranks"), [("qwen3_5_moe", 2), ("qwen3_next", 2), ("qwen4_exp", 1), ("deepseek_v3", 1)]
+    ("name", "ranks"), [("qwen3_5_moe", 2), ("qwen3_next", 2), ("qwen4_exp", 1), ("deepseek_v3", 1), ("gemma4", 1)]
 )
 def test_an_update_from_another_gguf(tmp_path, name, ranks):
     (old, _), (new, twin) = (write_gguf_model(tmp_path, name, mixed, seed=seed) for seed in (0, 1))

@@ -5,15 +5,17 @@ from functools import partial
 import pytest
 
 from tests.runner.models import test_deepseek_v2, test_qwen3_5_moe
+from tests.runner.models.gemma4 import write_gemma4
 from tests.runner.models.grouped_query import write_family
 from tests.runner.models.qwen4 import write_qwen4
+from tests.runner.models.test_glm4_moe_lite import write_glm_flash
 from tests.support.checkpoints import write_checkpoint
 from tests.support.loops import running_loop
 from tests.support.parity import RANDOM_BOUND, make_reference, our_logprobs, random_texts
 from tests.support.simulated_gpu import every_gpu, gpu_loop
 
 FAMILIES = ["gpt_oss", "deepseek_v3", "qwen3_5_moe", "qwen4"]
-OTHERS = [pytest.param(name, marks=pytest.mark.long) for name in ("grok-1", "dbrx", "olmoe")]
+OTHERS = [pytest.param(name, marks=pytest.mark.long) for name in ("grok-1", "dbrx", "olmoe", "gemma4", "glm4_moe_lite")]
 
 
 @pytest.fixture(scope="module", params=FAMILIES + OTHERS)
@@ -26,6 +28,10 @@ def model(request, tmp_path_factory):
         folder = twin = write_checkpoint(root, test_qwen3_5_moe.published_config(), test_qwen3_5_moe.random_weights())
     elif request.param == "qwen4":
         folder = twin = write_qwen4(root)
+    elif request.param == "gemma4":
+        folder = twin = write_gemma4(root)
+    elif request.param == "glm4_moe_lite":
+        folder = twin = write_glm_flash(root, heads=2)
     else:
         return write_family(root, request.param)
     return folder, partial(make_reference, twin)

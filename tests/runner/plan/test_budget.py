@@ -25,6 +25,7 @@ from kt_service.runner.worker.memory import costs_of
 from kt_service.sidecar.adapters import packed_file
 from tests.checkpoint.fake_hub import FakeHub
 from tests.runner.models import deepseek_v4, test_deepseek_v2, test_qwen3_5_moe
+from tests.runner.models.gemma4 import write_gemma4
 from tests.runner.models.grouped_query import write_model
 from tests.runner.models.qwen4 import write_qwen4
 from tests.runner.models.test_qwen3_next import write_qwen3_next
@@ -39,6 +40,7 @@ WRITERS = {
     "dbrx": lambda root: write_model(root, "dbrx"),
     "deepseek_v3": lambda root: test_deepseek_v2.write_published(root, "v3")[0],
     "deepseek_v4": lambda root: deepseek_v4.write_release(root)[0],
+    "gemma4": write_gemma4,
     "qwen3_next": write_qwen3_next,
     "qwen4": write_qwen4,
     "qwen3_5_moe": lambda root: write_checkpoint(
