@@ -44,8 +44,8 @@ include_directories(${CMAKE_BINARY_DIR}/generated)
 find_package(Threads REQUIRED)
 add_library(engine STATIC)
 add_dependencies(engine grid_tables)
-foreach(name adapted adapter arena client decode dense dispatch gguf grids layout limits memory moe pack plan pool
-             quantize quantize_int4 quantize_q8_0 ngrams row_reader server shelf)
+foreach(name adapted adapter arena client decode delta_net dense dense_rows dispatch gguf grids layout limits
+             memory mla moe ngrams pack plan pool quantize quantize_int4 quantize_q8_0 row_reader server shelf)
   target_sources(engine PRIVATE csrc/amx/${name}.cpp)
 endforeach()
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -53,10 +53,11 @@ target_link_libraries(engine PUBLIC Threads::Threads)
 # One build of the kernels. Builds are listed from the plainest up: where objects share an inline function,
 # the linker keeps the first copy.
 function(add_kernels name header)
-  add_library(kernels_${name} OBJECT csrc/amx/kernels/build.cpp)
+  add_library(kernels_${name} OBJECT csrc/amx/kernels/build.cpp csrc/amx/kernels/build_dense.cpp)
   add_dependencies(kernels_${name} grid_tables)
   target_compile_definitions(kernels_${name} PRIVATE
-    KT_NAME="${name}" KT_SYMBOL=kernels_${name} KT_ISA_HEADER="amx/isa/${header}")
+    KT_NAME="${name}" KT_SYMBOL=kernels_${name} KT_DENSE_SYMBOL=dense_kernels_${name}
+    KT_ISA_HEADER="amx/isa/${header}")
   target_compile_options(kernels_${name} PRIVATE -mavx2 -mfma -mf16c ${ARGN})
   target_sources(engine PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
@@ -86,7 +87,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir OUTPUT_VARIA
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
 pybind11_add_module(_engine bindings/engine.cpp bindings/experts.cpp bindings/mailbox.cpp bindings/dense.cpp
-                    bindings/adapters.cpp bindings/convert.cpp bindings/layout.cpp bindings/tables.cpp)
+                    bindings/dense_rows.cpp bindings/mixers.cpp bindings/adapters.cpp bindings/convert.cpp
+                    bindings/layout.cpp bindings/tables.cpp)
 target_link_libraries(_engine PRIVATE engine)
 
 if(KT_CUDA STREQUAL "AUTO")

@@ -33,7 +33,7 @@ T* view(const py::array& array, const char* name, Shape shape, bool rows_may_hav
   KT_REQUIRE(std::equal(shape.begin(), shape.end(), array.shape(), array.shape() + array.ndim()),
              std::string(name) + " must have shape " + shape_text(shape.begin(), shape.size()) + ", not " +
                  shape_text(array.shape(), array.ndim()));
-  KT_REQUIRE(array.flags() & py::array::c_style || (rows_may_have_gaps && array.strides(1) == sizeof(T)),
+  KT_REQUIRE(array.flags() & py::array::c_style || (rows_may_have_gaps && array.strides(array.ndim() - 1) == sizeof(T)),
              std::string(name) + " must be contiguous");
   KT_REQUIRE(std::is_const_v<T> || array.writeable(), std::string(name) + " must be writable");
   return static_cast<T*>(const_cast<void*>(array.data()));

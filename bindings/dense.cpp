@@ -1,26 +1,10 @@
-#include "amx/dense.h"
+#include "dense.h"
 
 #include "amx/quantize.h"
 #include "matrices.h"
 
 namespace kt {
 namespace {
-
-using Optional = std::optional<py::array>;
-using Floats = py::array_t<float>;
-using Bf16s = py::array_t<int16_t>;  // torch reads int16 and can view it as BF16
-
-Bf16* data_of(Bf16s& array) { return reinterpret_cast<Bf16*>(array.mutable_data()); }
-
-template <class Function>
-void unlocked(Function function) {
-  const py::gil_scoped_release released;
-  function();
-}
-
-void require_below(std::span<const int32_t> values, int64_t end, const char* message) {
-  for (const int value : values) KT_REQUIRE(value >= 0 && value < end, message);
-}
 
 // FP8 arrives as bytes, so the last size of each array is twice its words.
 PagedCache cache_of(const py::array& keys, const py::array& values) {
@@ -67,7 +51,7 @@ void copy_from(DenseMatrix& matrix, const DenseMatrix& other) {
   unlocked([&] { std::copy_n(other.memory.data(), other.layout.bytes, matrix.memory.data()); });
 }
 
-Floats linear(Dense& dense, py::array x, const std::vector<const DenseMatrix*>& matrices) {
+Floats linear(Dense& dense, py::array x, const std::vector<const DenseMatrix*>& matrices, Optional out) {
   const int tokens = x.shape(0), width = x.shape(1), count = matrices.size();
   int outputs = 0, stride = 0;
   for (const DenseMatrix* matrix : matrices) {
@@ -77,7 +61,8 @@ Floats linear(Dense& dense, py::array x, const std::vector<const DenseMatrix*>& 
     outputs += matrix->rows, stride += matrix->padded_rows();
   }
   const auto* rows = view<const Bf16>(x, "x", {tokens, width});
-  Floats padded({tokens, stride});
+  float* given = view<float>(out, "out", {tokens, outputs});
+  Floats padded = given && outputs == stride ? Floats(*out) : Floats({tokens, stride});
   float* data = padded.mutable_data();
   unlocked([&] {
     dense.linear(rows, tokens, width, matrices, data);
@@ -86,20 +71,12 @@ Floats linear(Dense& dense, py::array x, const std::vector<const DenseMatrix*>& 
         std::copy_n(data + token * stride + from, matrix->rows, data + token * stride + to);
       from += matrix->padded_rows(), to += matrix->rows;
     }
+    for (size_t token = 0; given && given != data && token < size_t(tokens); ++token)
+      std::copy_n(data + token * stride, outputs, given + token * outputs);
   });
+  if (given) return Floats(*out);
   if (outputs == stride) return padded;
   return Floats({tokens, outputs}, {padded.strides(0), padded.strides(1)}, data, padded);
-}
-
-Bf16s add_norm(Dense& dense, py::array residual, Optional delta, float scale, py::array weight, float eps) {
-  const int tokens = residual.shape(0), width = residual.shape(1);
-  KT_REQUIRE(width % kStepDepth == 0, "the hidden size must be a multiple of 32");
-  auto* sums = view<float>(residual, "residual", {tokens, width});
-  const auto* added = view<const float>(delta, "delta", {tokens, width});
-  const auto* weights = view<const float>(weight, "weight", {width});
-  Bf16s out({tokens, width});
-  unlocked([&] { dense.add_norm(sums, added, scale, weights, eps, tokens, width, data_of(out)); });
-  return out;
 }
 
 Floats rope_and_cache(Dense& dense, py::array qkv, py::array cos_sin, Optional head_norms, float eps, py::array slots,
@@ -111,8 +88,7 @@ Floats rope_and_cache(Dense& dense, py::array qkv, py::array cos_sin, Optional h
   KT_REQUIRE(rope_dims % 2 == 0 && rope_dims <= dim, "cos_sin must have an even width of at most the head size");
   const auto* angles = view<const float>(cos_sin, "cos_sin", {tokens, rope_dims});
   const auto* norms = view<const float>(head_norms, "head_norms", {2, dim});
-  const auto* places = view<const int32_t>(slots, "slots", {tokens});
-  require_below({places, size_t(tokens)}, keys.shape(0) * kPageTokens, "a slot is outside the cache");
+  const auto* places = slots_of(slots, tokens, keys.shape(0)).data();
   Floats q({tokens, heads, dim});
   const size_t stride = qkv.strides(0) / sizeof(float);
   unlocked([&] {
@@ -124,36 +100,18 @@ Floats rope_and_cache(Dense& dense, py::array qkv, py::array cos_sin, Optional h
 Bf16s attention(Dense& dense, py::array q, float scale, py::array spans, py::array page_table, py::array keys,
                 py::array values, int window, float cap, Optional sinks) {
   const PagedCache cache = cache_of(keys, values);
-  const int tokens = q.shape(0), heads = q.shape(1), count = spans.shape(0), most_pages = page_table.shape(1);
+  const int tokens = q.shape(0), heads = q.shape(1);
   KT_REQUIRE(heads % cache.kv_heads == 0, "query heads must be a multiple of the KV heads");
   KT_REQUIRE(window >= 0 && cap >= 0, "the window and the cap must not be negative");
   const Scoring scoring{scale, window, cap, view<const float>(sinks, "sinks", {heads})};
   const auto* queries = view<const float>(q, "q", {tokens, heads, cache.head_dim});
-  const std::span sequences(reinterpret_cast<const Span*>(view<const int32_t>(spans, "spans", {count, 3})), count);
-  const auto* table = view<const int32_t>(page_table, "page_table", {count, most_pages});
-  for (int i = 0; i < count; ++i) {
-    const auto [first, rows, length] = sequences[i];
-    KT_REQUIRE(first >= 0 && rows > 0 && rows <= tokens - first && rows <= length && length <= most_pages * kPageTokens,
-               "a span is outside the batch");
-    require_below({table + size_t(i) * most_pages, size_t(ceil_div(length, kPageTokens))}, keys.shape(0),
-                  "a page is outside the cache");
-  }
+  const std::span sequences = spans_of(spans, tokens);
+  const auto table = table_of(page_table, sequences, keys.shape(0));
   Bf16s out({tokens, heads * cache.head_dim});
-  unlocked([&] { dense.attention(queries, heads, scoring, sequences, table, most_pages, cache, data_of(out)); });
-  return out;
-}
-
-py::tuple route(Dense& dense, py::array logits, int top_k, bool renormalize) {
-  const int tokens = logits.shape(0), experts = logits.shape(1);
-  KT_REQUIRE(top_k >= 1 && top_k <= experts, "top_k must be between 1 and the number of experts");
-  const auto* rows = view<const float>(logits, "logits", {tokens, experts}, true);
-  py::array_t<int32_t> ids({tokens, top_k});
-  Floats weights({tokens, top_k});
-  const size_t stride = logits.strides(0) / sizeof(float);
   unlocked([&] {
-    dense.route(rows, stride, tokens, experts, top_k, renormalize, ids.mutable_data(), weights.mutable_data());
+    dense.attention(queries, heads, scoring, sequences, table.data, table.token_stride, cache, data_of(out));
   });
-  return py::make_tuple(ids, weights);
+  return out;
 }
 
 }  // namespace
@@ -172,7 +130,8 @@ void bind_dense(py::module_& module) {
       .def("copy_from", &copy_from, "other"_a)
       .def("embed", &embed, "ids"_a);
 
-  py::class_<Dense>(module, "Dense")
+  py::class_<Dense> dense(module, "Dense");
+  dense
       .def(py::init([](const std::string& isa, const std::vector<int>& cpus) {
              return std::make_unique<Dense>(choose_kernels(isa), cpus);
            }),
@@ -180,12 +139,12 @@ void bind_dense(py::module_& module) {
       .def_property_readonly("kernels", [](const Dense& dense) { return dense.kernels().name; })
       .def("wake", [](Dense& dense) { dense.pool().wake(); })
       .def("rest", [](Dense& dense) { dense.pool().rest(); })
-      .def("linear", &linear)
-      .def("add_norm", &add_norm)
+      .def("linear", &linear, "x"_a, "matrices"_a, "out"_a = py::none())
       .def("rope_and_cache", &rope_and_cache)
       .def("attention", &attention, "q"_a, "scale"_a, "spans"_a, "page_table"_a, "keys"_a, "values"_a, "window"_a = 0,
-           "cap"_a = 0.f, "sinks"_a = py::none())
-      .def("route", &route);
+           "cap"_a = 0.f, "sinks"_a = py::none());
+  bind_dense_rows(dense);
+  bind_mixers(module, dense);
 }
 
 }  // namespace kt

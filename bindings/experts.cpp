@@ -4,9 +4,6 @@
 namespace kt {
 namespace {
 
-// In the order of the enum.
-constexpr const char* kActivationNames[] = {"swiglu", "gpt_oss", "gelu", "gelu_tanh"};
-
 Source part_source(const Arena& arena, int layer, int expert, int part, const py::object& matrix) {
   const auto& [layers, experts, hidden, width] = arena.layout().shape;
   KT_REQUIRE(layer >= 0 && layer < layers && expert >= 0 && expert < experts, "no such layer or expert");
@@ -86,7 +83,7 @@ void bind_experts(py::module_& module) {
   py::class_<Engine>(module, "Engine")
       .def(py::init([](const Arena& arena, const std::string& isa, const CpuLists& cpus, const std::string& activation,
                        float limit, const Tuning& tuning) {
-             const auto kind = named<Activation::Kind>(activation, kActivationNames);
+             const auto kind = named<Activation::Kind>(activation, Activation::kNames);
              return std::make_unique<Engine>(arena, Activation{kind, limit}, choose_kernels(isa), cpus, tuning);
            }),
            "arena"_a, py::kw_only(), "isa"_a, "cpus"_a, "activation"_a = "swiglu", "limit"_a = 0, "tuning"_a = Tuning())

@@ -256,12 +256,14 @@ class DenseMatrix:
     def copy_from(self, other: DenseMatrix) -> None: ...
     def embed(self, ids: ndarray) -> ndarray: ...
 
+def share_width(value: int, /) -> int: ...
+
 class Dense:
     kernels: str
     def __init__(self, isa: str, cpus: Sequence[int]) -> None: ...
     def rest(self) -> None: ...
     def wake(self) -> None: ...
-    def linear(self, x: ndarray, matrices: Sequence[DenseMatrix], /) -> ndarray: ...
+    def linear(self, x: ndarray, matrices: Sequence[DenseMatrix], out: ndarray | None = None) -> ndarray: ...
     def add_norm(
         self, residual: ndarray, delta: ndarray | None, scale: float, weight: ndarray, eps: float, /
     ) -> ndarray: ...
@@ -288,4 +290,68 @@ class Dense:
         cap: float = 0,
         sinks: ndarray | None = None,
     ) -> ndarray: ...
-    def route(self, logits: ndarray, top_k: int, renormalize: bool, /) -> tuple[ndarray, ndarray]: ...
+    def round_to_bf16(self, x: ndarray, /) -> ndarray: ...
+    def activate(self, gate_up: ndarray, activation: str, limit: float, /) -> ndarray: ...
+    def add_shared(self, shared: ndarray, gate: ndarray | None, routed: ndarray, /) -> None: ...
+    def norm_streams(self, residual: ndarray, delta: ndarray | None, norm: ndarray, eps: float, /) -> ndarray: ...
+    def activate_gates(self, projected: ndarray, weights: ndarray, rank: int, streams: int, /) -> ndarray: ...
+    def gated_mean(self, x: ndarray, gates: ndarray, streams: int, /) -> ndarray: ...
+    def route(
+        self,
+        logits: ndarray,
+        top_k: int,
+        bias: ndarray | None,
+        renormalize: bool,
+        scores: str,
+        scale: float,
+        groups: int,
+        kept_groups: int,
+        group_best: int,
+        /,
+    ) -> tuple[ndarray, ndarray]: ...
+    def gated_delta_net(
+        self,
+        x: ndarray,
+        taps: ndarray,
+        rates: ndarray,
+        biases: ndarray,
+        norm: ndarray,
+        eps: float,
+        sigmoid_gate: bool,
+        spans: ndarray,
+        page_table: ndarray,
+        recent: ndarray,
+        states: ndarray,
+        /,
+    ) -> ndarray: ...
+    def cache_latents(
+        self, x: ndarray, eps: float, cos_sin: ndarray, slots: ndarray, entries: ndarray, norm: ndarray, /
+    ) -> None: ...
+    def read_latents(self, pages: ndarray, first: int, count: int, entries: ndarray, norm: ndarray, /) -> ndarray: ...
+    def attend_absorbed(
+        self,
+        q: ndarray,
+        cos_sin: ndarray,
+        scale: float,
+        latents: ndarray,
+        spans: ndarray,
+        page_table: ndarray,
+        entries: ndarray,
+        norm: ndarray,
+        /,
+    ) -> None: ...
+    def attend_expanded(
+        self,
+        q: ndarray,
+        cos_sin: ndarray,
+        scale: float,
+        made: ndarray,
+        first: int,
+        length: int,
+        pages: ndarray,
+        entries: ndarray,
+        norm: ndarray,
+        shares: ndarray,
+        out: ndarray,
+        /,
+    ) -> None: ...

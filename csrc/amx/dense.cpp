@@ -1,25 +1,11 @@
 #include "amx/dense.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
+
+#include "amx/scalars.h"
 
 namespace kt {
 namespace {
-
-Bf16 to_bf16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-// Rounds to the nearest even. Whatever is out of range saturates, NaN included.
-uint8_t to_e4m3(float value) {
-  const float size = std::abs(value) < 448 ? std::abs(value) : 448;
-  const auto bits = std::bit_cast<uint32_t>(size);
-  const uint32_t normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
-  const uint32_t subnormal = std::bit_cast<uint32_t>(size + 0x1p14f) & 15;  // the sum's last bit is worth 2^-9
-  return (size < 0x1p-6f ? subnormal : normal) | std::signbit(value) << 7;
-}
 
 void cache_head(const float* head, const PagedCache& cache, uint16_t* words, int stride) {
   const int count = cache.head_words();
@@ -56,12 +42,20 @@ DenseMatrix::DenseMatrix(const Encoding& encoding, const Source& source)
 
 void DenseMatrix::read_row(int row, float* out) const { kt::read_row(layout, memory.data(), row, out); }
 
-template <class Function>
-void Dense::for_each_token(int tokens, Function function) {
-  constexpr int kTaskTokens = kPageTokens;
-  pool_.run(ceil_div(tokens, kTaskTokens), [&](int, int task, uint8_t*) {
-    for (int token = task * kTaskTokens; token < std::min(tokens, (task + 1) * kTaskTokens); ++token) function(token);
+// Subnormal numbers take a hundred times as long on Intel's cores, and decaying states and softmaxes make many.
+void Dense::run(int tasks, const std::function<void(int task, uint8_t* scratch)>& work) {
+  constexpr unsigned kFlushSubnormals = 0x8040;
+  pool_.run(tasks, [&](int, int task, uint8_t* workspace) {
+    const unsigned modes = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(modes | kFlushSubnormals);
+    work(task, workspace);
+    __builtin_ia32_ldmxcsr(modes);
   });
+}
+
+float* Dense::scratch(size_t floats) {
+  if (scratch_.size() < floats * sizeof(float)) scratch_ = Mapping::zeros(std::bit_ceil(floats * sizeof(float)));
+  return reinterpret_cast<float*>(scratch_.data());
 }
 
 void Dense::linear(const Bf16* x, int tokens, int x_width, std::span<const DenseMatrix* const> matrices, float* out) {
@@ -122,19 +116,12 @@ void Dense::expect_after(const DenseMatrix& matrix) {
   pool_.expect(*last_successor_);
 }
 
-void Dense::add_norm(float* residual, const float* delta, float scale, const float* weight, float eps, int tokens,
-                     int width, Bf16* out) {
-  for_each_token(tokens, [&](size_t token) {
-    const size_t row = token * width;
-    kernels_.add_norm(residual + row, delta ? delta + row : nullptr, scale, weight, eps, width, out + row);
-  });
-}
-
 void Dense::rope_and_cache(const float* qkv, size_t stride, const float* cos_sin, int rope_dims,
                            const float* head_norms, float eps, const int32_t* slots, int tokens, int heads,
                            const PagedCache& cache, float* q) {
   const int dim = cache.head_dim;
-  for_each_token(tokens, [&](size_t token) {
+  // A task takes a page of tokens, since their keys share lines.
+  for_each_token(tokens, kTaskValues / kPageTokens, [&](size_t token) {
     const float *row = qkv + token * stride, *angles = cos_sin + token * rope_dims;
     for (int head = 0; head < heads; ++head)
       rotate_head(row + head * dim, head_norms, eps, angles, rope_dims, dim, q + (token * heads + head) * dim);
@@ -153,7 +140,10 @@ void Dense::rope_and_cache(const float* qkv, size_t stride, const float* cos_sin
 
 void Dense::attention(const float* q, int heads, const Scoring& scoring, std::span<const Span> spans,
                       const int32_t* page_table, size_t table_stride, const PagedCache& cache, Bf16* out) {
-  constexpr int kTaskQueries = 64;
+  // A decode step has few queries on few KV heads. Smaller tasks read the cache more often, but use all the threads.
+  int all_queries = 0;
+  for (const Span& span : spans) all_queries += span.rows * heads;
+  const int task_queries = std::bit_floor<unsigned>(std::clamp(all_queries / pool_.threads(0), 1, 64));
   const int dim = cache.head_dim, group_heads = heads / cache.kv_heads;
   const size_t head_stride = size_t(cache.head_words()) * kPageTokens, token_stride = size_t(heads) * dim;
   std::vector<Attention> tasks;
@@ -164,35 +154,15 @@ void Dense::attention(const float* q, int heads, const Scoring& scoring, std::sp
       Scoring of_group = scoring;
       if (scoring.sinks) of_group.sinks += head * group_heads;
       // Later queries see more keys, so they go first.
-      for (int first = (queries - 1) / kTaskQueries * kTaskQueries; first >= 0; first -= kTaskQueries)
+      for (int first = (queries - 1) / task_queries * task_queries; first >= 0; first -= task_queries)
         tasks.push_back({q + start, out + start, cache.keys + head * head_stride, cache.values + head * head_stride,
                          page_table, cache.kv_heads * head_stride, token_stride, dim, group_heads,
-                         span.length - span.rows, first, std::min(first + kTaskQueries, queries), of_group,
+                         span.length - span.rows, first, std::min(first + task_queries, queries), of_group,
                          cache.is_fp8});
     }
     page_table += table_stride;
   }
-  pool_.run(tasks.size(), [&](int, int task, uint8_t*) { kernels_.attend(tasks[task]); });
-}
-
-void Dense::route(const float* logits, size_t stride, int tokens, int experts, int top_k, bool renormalize,
-                  int32_t* all_ids, float* all_weights) {
-  for_each_token(tokens, [&](size_t token) {
-    const float* row = logits + token * stride;
-    int32_t* ids = all_ids + token * top_k;
-    float* weights = all_weights + token * top_k;
-    // An insertion sort of the best so far. NaN logits still leave valid ids.
-    for (int expert = 0; expert < experts; ++expert) {
-      int place = std::min(expert, top_k);
-      for (; place > 0 && row[expert] > row[ids[place - 1]]; --place)
-        if (place < top_k) ids[place] = ids[place - 1];
-      if (place < top_k) ids[place] = expert;
-    }
-    const auto share = [&](int expert) { return std::exp(row[expert] - row[ids[0]]); };
-    float total = 0;
-    for (int i = 0; i < (renormalize ? top_k : experts); ++i) total += share(renormalize ? ids[i] : i);
-    for (int i = 0; i < top_k; ++i) weights[i] = share(ids[i]) / total;
-  });
+  pool_.run(tasks.size(), [&](int, int task, uint8_t*) { kernels_.dense.attend(tasks[task]); });
 }
 
 }  // namespace kt

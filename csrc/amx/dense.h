@@ -1,8 +1,10 @@
 // The CPU runner's operations, on the engine's kernels. runner/kernels/torch_backend.py defines what each computes.
 #pragma once
 
+#include <algorithm>
 #include <unordered_map>
 
+#include "amx/dense_kernels.h"
 #include "amx/pack.h"
 #include "amx/plan.h"
 #include "amx/pool.h"
@@ -40,22 +42,30 @@ class Dense {
   // Gives the matrices' products side by side, each in its `padded_rows()` columns of `out`. A row of x is one input
   // for them all, or an input for each.
   void linear(const Bf16* x, int tokens, int x_width, std::span<const DenseMatrix* const> matrices, float* out);
-  void add_norm(float* residual, const float* delta, float scale, const float* weight, float eps, int tokens, int width,
-                Bf16* out);
   // `cos_sin` is [tokens, rope_dims].
   void rope_and_cache(const float* qkv, size_t stride, const float* cos_sin, int rope_dims, const float* head_norms,
                       float eps, const int32_t* slots, int tokens, int heads, const PagedCache& cache, float* q);
   void attention(const float* q, int heads, const Scoring& scoring, std::span<const Span> spans,
                  const int32_t* page_table, size_t table_stride, const PagedCache& cache, Bf16* out);
-  void route(const float* logits, size_t stride, int tokens, int experts, int top_k, bool renormalize, int32_t* ids,
-             float* weights);
+
+  // `scratch` is the thread's own, of kScratchBytes. Tasks take subnormal numbers as zero.
+  void run(int tasks, const std::function<void(int task, uint8_t* scratch)>& work);
+  // A token costs as much as passing over `values` numbers.
+  template <class Function>
+  void for_each_token(int tokens, int values, Function function) {
+    const int each = ceil_div(kTaskValues, std::max(1, values));
+    run(ceil_div(tokens, each), [&](int task, uint8_t*) {
+      for (int token = task * each; token < std::min(tokens, (task + 1) * each); ++token) function(token);
+    });
+  }
+  // Memory for one operation, which holds whatever the last one left.
+  float* scratch(size_t floats);
 
   const KernelSet& kernels() const { return kernels_; }
   Pool& pool() { return pool_; }
 
  private:
-  template <class Function>
-  void for_each_token(int tokens, Function function);
+  static constexpr int kTaskValues = 16384;  // a few microseconds
 
   void expect_after(const DenseMatrix& matrix);
 
@@ -64,6 +74,7 @@ class Dense {
   const KernelSet& kernels_;
   const Tuning tuning_;
   Pool pool_;
+  Mapping scratch_;
   uint64_t next_key_ = 1;  // lets a thread round some inputs once for all its tasks
 };
 

@@ -13,13 +13,13 @@ namespace kt {
 
 using Bf16 = uint16_t;
 
-constexpr size_t kWorkspaceBytes = 8 << 20;  // private to each worker; most products touch only its start
+constexpr size_t kWorkspaceBytes = 8 << 20;   // private to each worker; most products touch only its start
+constexpr size_t kScratchBytes = 1280 << 10;  // the start of a workspace, which keeps nothing from task to task
 constexpr int kMaxJobRows = 512;
-constexpr int kPageTokens = 16;
-constexpr int kMaxHeadDim = 512;
 
 struct Activation {
   enum class Kind { kSwiglu, kGptOss, kGelu, kGeluTanh };
+  static constexpr const char* kNames[] = {"swiglu", "gpt_oss", "gelu", "gelu_tanh"};
   Kind kind = Kind::kSwiglu;
   float limit = 0;  // gate is at most this, and up within plus and minus this; 0: no clamp
 };
@@ -95,24 +95,7 @@ struct GateUpSums {
 // Compiled once, outside the kernels.
 void await_zero(const std::atomic<int>& count);
 
-struct Scoring {
-  float scale;
-  int window;          // a query sees this many last positions, its own included; 0: all
-  float cap;           // scores become cap * tanh(score / cap); 0: no cap
-  const float* sinks;  // null, or for each head one more logit, which carries no value
-};
-
-// Consecutive queries of one sequence on one KV head. Queries count (token, head of the group) pairs.
-struct Attention {
-  const float* q;  // the sequence's first token, the group's first head
-  Bf16* out;
-  const uint16_t *keys, *values;  // page 0, this head
-  const int32_t* pages;
-  size_t page_stride, token_stride;
-  int head_dim, group_heads, first_position, first_query, end_query;
-  Scoring scoring;  // its sinks begin at the group's first head
-  bool is_fp8;      // a word of the cache is two E4M3 codes, and not a BF16
-};
+struct DenseKernels;
 
 struct KernelSet {
   const char* name;
@@ -124,9 +107,7 @@ struct KernelSet {
   // out = (accumulate ? out : 0) + the weighted rows, over columns [first, end)
   void (*sum_rows)(const float* const* rows, const float* weights, int count, int first, int end, bool accumulate,
                    float* out);
-  void (*add_norm)(float* residual, const float* delta, float scale, const float* weight, float eps, int width,
-                   Bf16* out);
-  void (*attend)(const Attention& attention);
+  const DenseKernels& dense;
 };
 
 // `isa` is "auto", an instruction set, or one build's exact name. Throws if this CPU cannot run it.

@@ -35,6 +35,17 @@ def cpu_lists(*threads):
     return [[CPUS[(sum(threads[:pool]) + i) % len(CPUS)] for i in range(count)] for pool, count in enumerate(threads)]
 
 
+def dense_on(isa, threads):
+    return _engine.Dense(isa, *cpu_lists(threads))
+
+
+def with_gaps(values):
+    """The values in FP32, with NaNs after each row."""
+    padded = np.full((*values.shape[:-1], values.shape[-1] + 3), np.nan, np.float32)
+    padded[..., :-3] = values
+    return padded[..., :-3]
+
+
 def empty_arena(layout):
     with os.fdopen(os.memfd_create("test", os.MFD_ALLOW_SEALING)) as file:
         return _engine.Arena.create(file.fileno(), layout)

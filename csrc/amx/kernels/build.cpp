@@ -2,7 +2,6 @@
 #include KT_ISA_HEADER
 
 // The instruction set's header comes first: the kernels are written over what it defines.
-#include "amx/kernels/attention.h"
 #include "amx/kernels/product.h"
 #include "amx/kernels/rows.h"
 #include "amx/kernels/separate_gate_up.h"
@@ -15,6 +14,7 @@ constexpr bool kHasTiles = true;
 constexpr bool kHasTiles = false;
 #endif
 
-extern const KernelSet KT_SYMBOL{KT_NAME, kHasTiles, multiply, activate_sums, shrink, sum_rows, add_norm, attend};
+extern const DenseKernels KT_DENSE_SYMBOL;
+extern const KernelSet KT_SYMBOL{KT_NAME, kHasTiles, multiply, activate_sums, shrink, sum_rows, KT_DENSE_SYMBOL};
 
 }  // namespace kt

@@ -8,24 +8,6 @@
 namespace kt {
 namespace {
 
-KT_INLINE F32 activate(const Activation& activation, F32 gate, F32 up) {
-  if (activation.limit > 0) {
-    const F32 limit = splat(activation.limit);
-    gate = min(limit, gate);
-    up = min(limit, max(-limit, up));
-  }
-  switch (activation.kind) {
-    case Activation::Kind::kGptOss:
-      return gate * sigmoid(1.702f * gate) * (up + 1);
-    case Activation::Kind::kGelu:
-      return gate * normal_cdf(gate) * up;
-    case Activation::Kind::kGeluTanh:
-      return gate * sigmoid(1.5957691216f * gate * (1 + 0.044715f * gate * gate)) * up;
-    default:
-      return gate * sigmoid(gate) * up;
-  }
-}
-
 // Finishes a pair of panels, row by row. With an activation they are gate and up, and give 16 outputs.
 class PairFinisher {
  public:

@@ -52,6 +52,24 @@ KT_INLINE F32 normal_cdf(F32 x) {
   return x < 0 ? tail : 1 - tail;
 }
 
+KT_INLINE F32 activate(const Activation& activation, F32 gate, F32 up) {
+  if (activation.limit > 0) {
+    const F32 limit = splat(activation.limit);
+    gate = min(limit, gate);
+    up = min(limit, max(-limit, up));
+  }
+  switch (activation.kind) {
+    case Activation::Kind::kGptOss:
+      return gate * sigmoid(1.702f * gate) * (up + 1);
+    case Activation::Kind::kGelu:
+      return gate * normal_cdf(gate) * up;
+    case Activation::Kind::kGeluTanh:
+      return gate * sigmoid(1.5957691216f * gate * (1 + 0.044715f * gate * gate)) * up;
+    default:
+      return gate * sigmoid(gate) * up;
+  }
+}
+
 KT_INLINE F32 load_bf16(const Bf16* from) { return F32(widen_words(from) << 16); }
 
 // Rounds to the nearest even. The NaNs that arithmetic makes have an empty low half, so they stay NaN.

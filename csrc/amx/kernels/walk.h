@@ -26,7 +26,7 @@ struct alignas(64) PlaneBlock {
 };
 
 struct Workspace {
-  alignas(64) uint8_t inputs[1280 << 10];
+  alignas(64) uint8_t inputs[kScratchBytes];
   alignas(64) uint8_t decoded[320 << 10];
   float row_scales[sizeof inputs / (kBlockDepth * sizeof(Bf16))];
   uint64_t rounded_key;  // of the rows that `inputs` holds as bytes, or 0

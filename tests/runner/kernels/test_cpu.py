@@ -1,6 +1,7 @@
 """The native operations against the torch reference."""
 
 import os
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,11 @@ from kt_service.checkpoint.config import Routing
 from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
+from kt_service.runner.kernels import gated_residual
 from kt_service.runner.kernels.cpu.backend import CpuBackend
+from kt_service.runner.kernels.hyper_connections import TAIL
+from kt_service.runner.kernels.mla import MLAHeads
+from kt_service.runner.kernels.sampling import logprobs_of
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, TorchBackend
 from tests.engine.harness import CPUS, every_isa
 from tests.runner.kernels.batches import assert_same_pages, batch_of, every_cache, poison_of, poisoned_pages
@@ -74,14 +79,62 @@ def test_add_norm(native, has_delta):
 
 
 @every_isa
-@pytest.mark.parametrize("renormalize", [False, True])
-def test_route(native, renormalize):
-    logits = torch.randn(40, 64)[:, :13] * 4
-    options = 5, Routing(renormalize), None
+@pytest.mark.parametrize(
+    ("routing", "has_bias"),
+    [
+        (Routing(False), False),
+        (Routing(True), False),
+        (Routing(True), True),
+        (Routing(False, scale=16, groups=6, kept_groups=3), False),
+        (Routing(True, "sigmoid", 2.5, 6, 2, 2), True),
+        (Routing(False, "sigmoid"), False),
+        (Routing(True, "sqrt_softplus", 1.5), True),
+    ],
+)
+def test_route(native, routing, has_bias):
+    logits = (torch.randn(140, 64) * 3)[:, :18]
+    options = 5, routing, torch.rand(18) if has_bias else None
     for ours, theirs in zip(native.route(logits, *options), TORCH.route(logits, *options), strict=True):
         torch.testing.assert_close(ours, theirs)
-    ids, _ = native.route(torch.full((1, 13), torch.nan), *options)
+    ids, _ = native.route(torch.full((1, 18), torch.nan), *options)
     assert ids.tolist() == [[0, 1, 2, 3, 4]]
+
+
+@every_isa
+@pytest.mark.parametrize(("activation", "limit"), [("swiglu", 0), ("gpt_oss", 1.5), ("gelu", 0), ("gelu_tanh", 2)])
+def test_activate(native, activation, limit):
+    gate_up = torch.randn(5, 100)[:, :86] * 2
+    assert_same_bf16(native.activate(gate_up, activation, limit), TORCH.activate(gate_up, activation, limit))
+
+
+@every_isa
+def test_gates(native):
+    x, gate, routed = torch.randn(3, 5, 43)
+    assert_same_bf16(native.sigmoid_gate(x.bfloat16(), gate), TORCH.sigmoid_gate(x.bfloat16(), gate))
+    torch.testing.assert_close(*(each.add_shared(x.clone(), gate[:, -1:], routed) for each in (native, TORCH)))
+
+
+@every_isa
+def test_the_gated_residual(native):
+    streams, width, rank = 4, 43, 10
+    start, delta, norm = torch.randn(5, streams * width + TAIL), torch.randn(5, width), torch.randn(streams, width)
+    projected, gates, results = torch.randn(5, rank + streams), torch.randn(5, streams * width), []
+    for kernels in (native, TORCH):
+        residual = start.clone()
+        normed = kernels.operation(gated_residual.norm_streams)(residual, delta, norm, 0.1)
+        low = kernels.operation(gated_residual.activate_gates)(projected, residual, rank, streams)
+        mean = kernels.operation(gated_residual.gated_mean)(start[:, :-TAIL].bfloat16(), gates.clone(), streams)
+        results.append((residual, torch.cat((normed, low, mean), 1)))
+    torch.testing.assert_close(results[0][0], results[1][0])
+    assert_same_bf16(results[0][1], results[1][1])
+
+
+def test_operations_are_found_by_name():
+    with closing(CpuBackend(Settings(model=""))) as kernels:
+        assert kernels.operation(gated_residual.gated_mean).func.__module__.endswith("cpu.gated_residual")
+        assert kernels.operation(MLAHeads).__module__.endswith("cpu.mla")
+        assert kernels.operation(gated_residual.new_residual) is gated_residual.new_residual
+        assert kernels.operation(logprobs_of) is logprobs_of
 
 
 def poisoned_behind(cache, page_table, starts, window):

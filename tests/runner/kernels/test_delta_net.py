@@ -1,14 +1,18 @@
-"""GatedDeltaNet's kernels, in torch and Triton, against its definition: one row at a time, in float64."""
+"""GatedDeltaNet's kernels, in torch, Triton and the engine, against its definition: one row at a time, in float64."""
 
 import math
+from contextlib import closing
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import pad, silu, softplus
 
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
+from kt_service.common.settings import Settings
 from kt_service.runner.kernels import delta_net as reference
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.gpu import delta_net as gpu
 from kt_service.runner.scheduler.groups import SPARE_PAGE
 from tests.runner.kernels.batches import batch_of
@@ -126,6 +130,14 @@ def test_in_torch(case):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * ("values" in name)) for name in CASES])
 def test_in_triton(triton_device, name):
     assert largest_error(gpu, triton_device, CASES[name]) < FP16
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_in_the_engine(case):
+    with closing(CpuBackend(Settings(model=""))) as kernels:
+        native = SimpleNamespace(gated_delta_net=kernels.operation(reference.gated_delta_net))
+        assert largest_error(native, CPU, case) < FP32
+        assert largest_error(native, CPU, case, replace(PUBLISHED, key_heads=1, value_heads=4)) < FP32
 
 
 def test_a_triton_decode_rounds_only_its_output(triton_device):

@@ -1,6 +1,8 @@
-"""Both backends' MLA against its definition in float64, with every key and value made."""
+"""Each backend's MLA against its definition in float64, with every key and value made."""
 
+from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +11,10 @@ from ml_dtypes import bfloat16
 
 from kt_service.checkpoint.formats import Encoding, Matrix
 from kt_service.common.records import PAGE_TOKENS
+from kt_service.common.settings import Settings
 from kt_service.runner.kernels import mla as reference
+from kt_service.runner.kernels.cpu import mla as cpu
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.fp8_cache import FP8_PAIRS, dims_in_word, from_words, to_words
 from kt_service.runner.kernels.gpu import mla as gpu
 from kt_service.runner.kernels.gpu.backend import TritonBackend
@@ -39,8 +44,17 @@ def random_up(shape, format):
     return Matrix(up.encoding, codes, up.scales, up.factors), torch.from_numpy(up.values())
 
 
+@pytest.fixture
+def engine():
+    with closing(CpuBackend(Settings(model=""))) as kernels:
+        yield kernels
+
+
 def heads_of(module, shape, up, device):
-    kernels = (TritonBackend if module is gpu else TorchBackend)(torch.device(device))
+    if module is cpu:
+        kernels = CpuBackend(Settings(model=""))
+    else:
+        kernels = (TritonBackend if module is gpu else TorchBackend)(torch.device(device))
     up = kernels.operation(LatentUp)(kernels, up, shape.heads, shape.nope)
     return module.MLAHeads(shape, up, SCALE, kernels.device)
 
@@ -197,6 +211,36 @@ def test_torch_adapters(device, dtype):
 @every_cache
 def test_triton_adapters(triton_device, dtype):
     check_adapters(TritonBackend(triton_device), dtype)
+
+
+@pytest.mark.parametrize("has_norm", [True, False])
+@every_cache
+def test_engine_caching(engine, has_norm, dtype):
+    own = SimpleNamespace(cache_latents=engine.operation(reference.cache_latents), read_entries=reference.read_entries)
+    check_caching(own, "cpu", has_norm, dtype)
+
+
+@every_case
+@every_cache
+def test_engine_attention(shape, format, spans, dtype):
+    check_attention(cpu, "cpu", shape, format, spans, dtype)
+
+
+@every_cache
+def test_engine_adapters(engine, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "EXPANDED_VALUES", 30 * SMALL.heads * (SMALL.nope + SMALL.value))
+    check_adapters(engine, dtype)
+
+
+def test_the_engine_attends_in_pieces_and_blocks(monkeypatch):
+    monkeypatch.setattr(cpu, "ABSORBED_QUERIES", 4 * SMALL.heads)
+    monkeypatch.setattr(cpu, "EXPANDED_VALUES", 50 * SMALL.heads * (SMALL.nope + SMALL.value))
+    check_attention(cpu, "cpu", SMALL, "bf16", [*DECODES, (11, 205), (70, 171), (1, 5)])
+
+
+@pytest.mark.parametrize("shape", [MLAShape(20, 512, 192, 64, 256), pytest.param(V3, marks=pytest.mark.long)])
+def test_the_engine_at_a_true_width(shape):
+    check_attention(cpu, "cpu", shape, "fp8_block", [(1, 130), (3, 50), (20, 20)])
 
 
 @every_torch_device

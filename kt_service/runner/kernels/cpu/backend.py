@@ -1,8 +1,4 @@
-"""The runner's operations on the engine's kernels, for `--device cpu`.
-
-Two stay in torch on purpose: `activate`, and `route` for all but a plain softmax. Each passes over one short row for
-each token, beside matrix products that read thousands of times as much.
-"""
+"""The runner's operations on the engine's kernels, for `--device cpu`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -81,8 +77,7 @@ class CpuBackend(TorchBackend):
 
     def operation(self, reference: Operation) -> Operation:
         """Its namesake in this package, if it has one. A function there takes the backend as its first argument."""
-        package, _, file = reference.__module__.rpartition(".")
-        module = f"{package}.cpu.{file}"
+        module = f"{__package__}.{reference.__module__.rpartition('.')[2]}"
         own: Any = find_spec(module) and getattr(import_module(module), reference.__name__, None)
         if own is None:
             return reference
@@ -114,6 +109,16 @@ class CpuBackend(TorchBackend):
         out = torch.from_numpy(self.dense.linear(bits, matrix))
         return as_bf16(bits), out if bias is None else out.add_(bias)
 
+    def activate(self, gate_up: Tensor, activation: str, limit: float) -> Tensor:
+        return as_bf16(self.dense.activate(gate_up.numpy(), activation, limit))
+
+    def add_shared(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> Tensor:
+        self.dense.add_shared(shared.numpy(), array_of(gate), routed.numpy())
+        return shared
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return as_bf16(self.dense.gated_mean(bits_of(x), gate.numpy(), 1))
+
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
     ) -> Tensor:
@@ -138,26 +143,25 @@ class CpuBackend(TorchBackend):
         return out if gate is None else self.sigmoid_gate(out, gate)
 
     def route(self, logits: Tensor, top_k: int, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        if routing != Routing(routing.renormalize) or bias is not None:
-            return super().route(logits, top_k, routing, bias)
-        ids, weights = self.dense.route(logits.contiguous().numpy(), top_k, routing.renormalize)
+        rules = routing.renormalize, routing.scores, routing.scale
+        groups = routing.groups, routing.kept_groups, routing.group_best
+        ids, weights = self.dense.route(logits.numpy(), top_k, array_of(bias), *rules, *groups)
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
     # Fused operations stay in numpy between these, since a small model's token spends a tenth of its time converting.
 
     def _add_norm(self, residual: Tensor, delta: Tensor | None, scale: float, weight: Tensor, eps: float) -> np.ndarray:
-        added = None if delta is None else delta.contiguous().numpy()
-        return self.dense.add_norm(residual.numpy(), added, scale, weight.numpy(), eps)
+        return self.dense.add_norm(residual.numpy(), array_of(delta), scale, weight.numpy(), eps)
 
     def _rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, pages: Pages
     ) -> np.ndarray:
-        norms = None if head_norms is None else head_norms.numpy()
+        norms = array_of(head_norms)
         return self.dense.rope_and_cache(qkv.numpy(), cos_sin.numpy(), norms, eps, batch.cache_slots.numpy(), *pages)
 
     def _attention(self, q: np.ndarray, scoring: AttentionScoring, batch: PagedBatch, pages: Pages) -> Tensor:
         places = batch.spans.numpy(), batch.page_table.numpy()
-        sinks = None if scoring.sinks is None else scoring.sinks.numpy()
+        sinks = array_of(scoring.sinks)
         return as_bf16(self.dense.attention(q, scoring.scale, *places, *pages, scoring.window, scoring.cap, sinks))
 
 
@@ -165,9 +169,17 @@ def bits_of(values: Tensor) -> np.ndarray:
     return values.view(torch.int16).numpy()
 
 
+def array_of(values: Tensor | None) -> np.ndarray | None:
+    return None if values is None else values.numpy()
+
+
+def words_of(cache: Tensor) -> np.ndarray:
+    """The engine knows FP8 by its items being bytes."""
+    return cache.view(torch.uint8 if cache.dtype == FP8_PAIRS else torch.int16).numpy()
+
+
 def _pages(cache: KVPages) -> Pages:
-    items = torch.uint8 if cache.keys.dtype == FP8_PAIRS else torch.int16
-    return cache.keys.view(items).numpy(), cache.values.view(items).numpy()
+    return words_of(cache.keys), words_of(cache.values)
 
 
 def as_bf16(bits: np.ndarray) -> Tensor:
