@@ -164,7 +164,10 @@ void RowReader::decode(const uint8_t* stored, float factor, std::vector<uint8_t>
 }
 
 void RowReader::evict() const {
-  for (const File& file : files_) posix_fadvise(file.descriptor, 0, 0, POSIX_FADV_DONTNEED);
+  for (const File& file : files_) {
+    fdatasync(file.descriptor);  // the pages of a new file would stay
+    posix_fadvise(file.descriptor, 0, 0, POSIX_FADV_DONTNEED);
+  }
 }
 
 }  // namespace kt

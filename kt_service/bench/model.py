@@ -4,7 +4,7 @@ import random
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -16,6 +16,7 @@ from kt_service.bench.inputs import load_trace, rates_of, uniform_trace
 from kt_service.bench.limits import cpu_limits, pcie_rate, placement_for
 from kt_service.bench.report import positive, positives, report
 from kt_service.bench.shaped import add_shape_arguments, shaped
+from kt_service.bench.tables import TableReads, add_table_arguments, check_tables
 from kt_service.bench.trials import (
     Round,
     RunningRequest,
@@ -56,6 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--each-path", action="store_true", help="also time the CPU alone, and streaming alone")
     parser.add_argument("--beside-stream", action="store_true", help="also time a prefill while a request decodes")
     add_adapter_arguments(parser, "also time N random adapters on all targets")
+    add_table_arguments(parser)
 
 
 def run(args: Namespace) -> None:
@@ -72,6 +74,7 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         raise StartError(f"--batch {max(args.batch)} needs --max-running-requests {max(args.batch)}")
     _check_adapters(args, settings)
     folder = find_servable_model(settings)
+    check_tables(args, folder, settings)
     config, replay = read_config(folder), None
     routing = args.routing or ("uniform" if args.shape else "model")
     is_recorded = routing not in ("model", "uniform")
@@ -88,6 +91,7 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         info, cases = core.info, list(product(args.batch, args.prompt_tokens))
         check_room(info, *max(cases), args.output_tokens)
         paths = resources.enter_context(closing(Paths(core.runner, args.batch))) if args.each_path else None
+        tables = TableReads(core.runner, int(args.table_gib * 2**30)) if args.cold_table else None
         setup: dict[str, Any] = {
             "device": info.device,
             "dense_kernels": info.dense_kernels,
@@ -102,9 +106,10 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
             setup |= _load_adapters(core, args, settings, folder)
         rewind = _warm(core, replay, trace, config.num_experts, args.output_tokens) if replay and is_recorded else None
         for batch, prompt_tokens in cases:
-            rounds = _time_case(core, args, paths, batch, prompt_tokens, rewind)
+            rounds = _time_case(core, args, paths, tables, batch, prompt_tokens, rewind)
             line = setup | {"batch": batch, "prompt_tokens": prompt_tokens, "output_tokens": args.output_tokens}
             line |= _rates(rounds, batch, batch * prompt_tokens, config.num_layers)
+            line |= tables.take_shares() if tables else {}
             line |= _beside_a_stream(core, prompt_tokens, args.rounds) if args.beside_stream else {}
             for name, limit in (("decode", limits.get(DRAM)), ("streamed", limits.get(PCIE))):
                 line |= {f"{name}_share_of_limit": round(line[f"{name}_gb_per_s"] / limit, 3)} if limit else {}
@@ -162,6 +167,7 @@ def _time_case(
     core: "EngineCore",
     args: Namespace,
     paths: "Paths | None",
+    tables: TableReads | None,
     batch: int,
     prompt_tokens: int,
     rewind: Callable[[], None] | None,
@@ -176,7 +182,11 @@ def _time_case(
     rounds = defaultdict[str, list[Round]](list)
     for seed in range(args.rounds):
         timed = partial(time_one, seed)
-        rounds["usual"].append(timed(args.output_tokens))
+        if tables:  # the usual round then finds the same rows in the page cache
+            with tables.counted("cold"):
+                rounds["cold"].append(timed(args.output_tokens))
+        with tables.counted("warm") if tables else nullcontext():
+            rounds["usual"].append(timed(args.output_tokens))
         if args.adapters:
             rounds["adapter"].append(timed(args.output_tokens, adapters=_names(args)))
         if paths:
@@ -196,11 +206,9 @@ def _rates(rounds: dict[str, list[Round]], batch: int, tokens: int, layers: int)
         line[f"{prefix}prefill_tok_s"] = round(tokens / prefill.prefill_seconds, 1)
         if decode := decodes.get(way):
             line[f"{prefix}decode_tok_s"] = round(batch / decode.step_seconds, 1)
-    if "adapter" in rounds:
-        line["adapter_prefill_share"] = round(
-            prefills["usual"].prefill_seconds / prefills["adapter"].prefill_seconds, 3
-        )
-        line["adapter_decode_share"] = round(decodes["usual"].step_seconds / decodes["adapter"].step_seconds, 3)
+    for way in (way for way in rounds if way in ("adapter", "cold")):
+        line[f"{way}_prefill_share"] = round(prefills["usual"].prefill_seconds / prefills[way].prefill_seconds, 3)
+        line[f"{way}_decode_share"] = round(decodes["usual"].step_seconds / decodes[way].step_seconds, 3)
     prefill, decode = prefills["usual"], decodes.get("cpu", decodes["usual"])
     return line | {
         "resident_gib": round(decodes["usual"].resident_bytes / 2**30, 2),

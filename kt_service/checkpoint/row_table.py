@@ -55,6 +55,10 @@ class RowTable:
     def rows(self) -> int:
         return sum(part.shape[0] for part in self.parts)
 
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.size for part in self.parts for tensor in (part.codes, part.scales) if tensor)
+
     def open(self) -> _engine.RowReader:
         """The reader holds the files open, so they may then be moved or deleted."""
         first, distinct = self.parts[0], {id(part): part for part in self.parts}
@@ -81,10 +85,14 @@ class RowTable:
             raise StartError(str(error)) from None
 
 
+def random_rows(width: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((RANDOM_ROWS, width), np.float32).astype(bfloat16)
+
+
 @contextmanager
 def random_table(rows: int, width: int) -> Iterator[RowTable]:
     """Its few distinct rows lie in a file in memory. It must be opened inside the block."""
-    values = np.random.default_rng(0).standard_normal((min(rows, RANDOM_ROWS), width), np.float32).astype(bfloat16)
+    values = random_rows(width)
     with os.fdopen(new_memory_file("kt-table"), "wb") as file:
         file.write(values.tobytes())
         file.flush()

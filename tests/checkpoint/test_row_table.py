@@ -119,8 +119,6 @@ def opened(tmp_path):
 
 def test_rows_that_the_page_cache_lacks_and_a_file_that_was_deleted(opened):
     reader, path, values = opened
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
     path.unlink()
     reader.evict()
     assert np.array_equal(read(reader, range(len(values))), values)

@@ -34,6 +34,7 @@ class MetaModel:
     table_bytes: int  # of an embedding table that stays in RAM beside a GPU
     multiplied_weights: int  # those that every token of a prompt meets
     tensors: int  # each stands for a few operations of a step
+    disk_bytes: int = 0  # of n-gram tables, which stay in their files
 
 
 def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings) -> MetaModel:
@@ -52,6 +53,7 @@ def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings
         token_bytes=layer_bytes + head_bytes,
         multiplied_weights=sum(weights for weights, _ in layers),
         tensors=len(layers) + len(loader.tensor_bytes),
+        disk_bytes=sum(one.table.bytes for one in checkpoint.tables.values() if one.table),
     )
 
 

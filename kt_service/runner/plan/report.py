@@ -50,6 +50,8 @@ def memory_lines(budget: Budget, in_full: bool = True) -> Iterator[Line]:
     yield "RAM", f"{gib(sum(ram.values()))} of {free_ram_text(budget.subject.free_ram)}"
     if in_full:
         yield "", f"{_parts(ram)}; after a prompt of {tokens:,} tokens"
+    if on_disk := budget.subject.meta.disk_bytes:
+        yield "Disk", f"the n-gram table, of {gib(on_disk)}, stays in its files, which should lie on an SSD"
     if budget.on_gpu:
         gpu, name = budget.gpu(plan.context_length), torch.cuda.get_device_name(budget.subject.device)
         where = f", on each of {ranks} ranks" * (ranks > 1) + f"; {name}, {budget.subject.kernels.name}"

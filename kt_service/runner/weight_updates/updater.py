@@ -113,7 +113,7 @@ class Updater:
                     dense = self._take_dense(folder)
                     folder.require_unchanged()
                     yield from self._write_dense(dense)
-                    self._ranks.replace_tables(folder.tables)
+                    self._ranks.ngrams.replace(folder.tables)
                     self._origin, self.model_path = origin, origin.model_path
                     return
                 cause = f"{origin.model_path} has changed since the last update"
@@ -136,7 +136,7 @@ class Updater:
         yield from aside(self._experts.write_all, folder.experts)
         folder.require_unchanged()
         yield from self._write_dense(dense)
-        self._ranks.replace_tables(folder.tables)
+        self._ranks.ngrams.replace(folder.tables)
         self._end(everything, Origin(version or self._next_version, model_path, folder.fingerprint))
 
     def _from_trainer(
@@ -162,6 +162,8 @@ class Updater:
         self._end(parts, Origin(version or self._next_version))
 
     def _match(self, broadcast: Broadcast) -> tuple[Weights, Weights]:
+        if self._ranks.ngrams.is_random:
+            raise StartError("the n-gram table is random, and a trainer cannot send it; update from disk first")
         weights = self._names.match(broadcast.reserve())
         dense = {name: weights.pop(name) for name in list(weights) if name in self._names.dense}
         self._dense.check(dense)

@@ -98,6 +98,7 @@ class NGramRows:
         self._widths = {layer: table.config.width for layer, table in tables.items()}
         self.readers: Readers = {layer: table.open() for layer, table in tables.items() if group.leads}
         self.size = max((reader.size for reader in self.readers.values()), default=0)  # of the n-grams that it needs
+        self.is_random = any(table.table is None for table in tables.values())
         kind = GpuRowMailbox if device.type == "cuda" else RowMailbox
         self._mailboxes = {layer: kind(reader, max_requests, device) for layer, reader in self.readers.items()}
         self._thread = ThreadPoolExecutor(1, "kt-ngrams")
@@ -126,7 +127,7 @@ class NGramRows:
 
     def replace(self, readers: Readers) -> None:
         """No step may be under way."""
-        self.readers = readers
+        self.readers, self.is_random = readers, False
         for layer, mailbox in self._mailboxes.items():
             mailbox.server.replace(readers[layer])
 

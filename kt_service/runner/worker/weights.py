@@ -32,7 +32,7 @@ class RankWeights:
     ) -> None:
         self._loader, self._model, self._stream, self._executors = loader, model, stream, executors
         self._ranks = group = loader.group
-        self._pool, self.replace_tables = pool, ngrams.replace
+        self._pool, self.ngrams = pool, ngrams
         self.checkpoint, self.expands, self.ranks = loader.checkpoint, loader.expands, group.size
         self.trainers: dict[str, TrainerGroup] = {}  # by the group's name
         group.obey("rewrite", self._rewrite)
