@@ -4,16 +4,19 @@ import os
 import threading
 from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 
+from kt_service import _engine
 from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import ServiceError
+from kt_service.common.memory_file import new_memory_file
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
 from kt_service.runner.worker.inputs import make_batch
-from kt_service.runner.worker.ngram_rows import NGramRows
+from kt_service.runner.worker.ngram_rows import NO_CONNECTION, NGramRows
 from tests.runner.models.ngrams import rows_for
 from tests.runner.models.qwen4 import write_qwen4
 from tests.support.checkpoints import EOS
@@ -71,6 +74,21 @@ def test_padded_decodes_whose_tokens_only_the_device_knows(ngrams, device):
         spans = [range(position, position + 1)] * 3
         rows = fetched(ngrams, batch_of(spans, device, (0, 1, 2), padding=1), True)
         assert torch.equal(rows[:3], expected(ngrams, spans)) and rows[3].isfinite().all()
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+def test_a_client_that_cannot_ring_as_a_gpu_cannot_is_answered(tables, wakes):
+    reader = tables[LAYER].open()
+    with os.fdopen(new_memory_file("mailbox")) as memory:
+        server = _engine.NGramServer(reader, memory.fileno(), 2)
+        client = _engine.Client(memory.fileno(), server.doorbell, NO_CONNECTION, sleeps=False)
+    for text in TEXTS:
+        if wakes:
+            server.wake()
+        ids = np.array([text[2::-1]], np.int32)
+        client.submit(0, np.zeros((1, reader.width), np.int16), ids, np.zeros(ids.shape, np.float32))
+        client.wait()
+        assert not client.failure and torch.equal(torch.from_numpy(client.sums[0]), rows_for(reader, text)[2].float())
 
 
 @pytest.mark.gpu
