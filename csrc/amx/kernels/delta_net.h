@@ -78,8 +78,40 @@ void advance_tile(const DeltaRule& task, F32* tile, float* values) {
   }
 }
 
+// The same arithmetic for a lone token, whose time goes to fetching the state. So it takes the rows whole, in place.
+void advance_rows(const DeltaRule& task) {
+  constexpr int kRowsAhead = 8;
+  const int rows = task.key_dim, columns = task.columns, stride = task.value_dim;
+  const F32 decay = splat(task.gates[0]);
+  F32 writes[kMaxStateColumns / kLanes] = {}, out[kMaxStateColumns / kLanes] = {};
+  for (int row = 0; row < rows; ++row) {
+    const float* state = task.state + row * stride;
+    const F32 k = splat(task.k[row]);
+    for (int i = 0; row + kRowsAhead < rows && i < columns; i += kLineBytes / sizeof(float))
+      prefetch(state + kRowsAhead * stride + i);
+    for_strips(columns, [&](auto strip) KT_INLINE_LAMBDA {
+      F32& recalled = writes[unsigned(strip.first) / kLanes];
+      recalled = fma(strip.read(state), k, recalled);
+    });
+  }
+  for (int i = 0; i * kLanes < columns; ++i)
+    writes[i] = task.gates[1] * (load<F32>(task.values + i * kLanes) - decay * writes[i]);
+  for (int row = 0; row < rows; ++row) {
+    float* state = task.state + row * stride;
+    const F32 q = splat(task.q[row]), k = splat(task.k[row]);
+    for_strips(columns, [&](auto strip) KT_INLINE_LAMBDA {
+      const unsigned i = unsigned(strip.first) / kLanes;
+      const F32 now = fma(strip.read(state), decay, k * writes[i]);
+      strip.write(state, now);
+      out[i] = fma(now, q, out[i]);
+    });
+  }
+  memcpy(task.values, out, columns * sizeof(float));
+}
+
 // Tiles are copied out of the state, where their rows would all fall into a few sets of the cache.
 void delta_rule(const DeltaRule& task, uint8_t* scratch) {
+  if (task.tokens == 1 && !task.starts) return advance_rows(task);
   const int rows = task.key_dim, columns = task.columns;
   const auto place = [&](int row, unsigned column) {
     return reinterpret_cast<F32*>(scratch) + (column / kStateColumns * rows + row) * kStateStrips +
