@@ -23,6 +23,7 @@ namespace {
 constexpr size_t kRowsAtOnce = 256;
 constexpr size_t kMaxThreads = 16;
 
+// To BF16. A NaN stays one, so that a damaged row shows in the logits.
 uint16_t rounded(float value) {
   const uint32_t bits = std::bit_cast<uint32_t>(value);
   return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -118,7 +119,7 @@ void RowReader::read_group(std::span<const int64_t> rows, uint16_t* out) const {
   };
   const int apart_bytes = format_.is_gguf ? 0 : scale_bytes_, row_bytes = stored_bytes_ + apart_bytes;
   std::vector<uint8_t> stored(rows.size() * row_bytes), scratch;
-  std::vector<float> factors, values(width());
+  std::vector<const TablePart*> parts;
   std::vector<Read> missed;
   std::vector<bool> is_used(files_.size());
 
@@ -134,15 +135,21 @@ void RowReader::read_group(std::span<const int64_t> rows, uint16_t* out) const {
     };
     ask(part.codes, 0, stored_bytes_);
     if (apart_bytes) ask(part.scales, stored_bytes_, apart_bytes);
-    factors.push_back(part.factor);
+    parts.push_back(&part);
   }
   for (const Read& read : missed) read.file->read(read.out, read.bytes, read.offset);
   for (size_t file = 0; file < files_.size(); ++file)
     if (is_used[file]) files_[file].require_unchanged();
   reads_ += rows.size() * (apart_bytes ? 2 : 1), misses_ += missed.size();
 
+  std::vector<float> values(width());
   for (size_t i = 0; i < rows.size(); ++i) {
-    decode(&stored[i * row_bytes], factors[i], scratch, values.data());
+    try {
+      decode(&stored[i * row_bytes], parts[i]->factor, scratch, values.data());
+    } catch (const std::invalid_argument& error) {
+      throw std::runtime_error("in row " + std::to_string(rows[i]) + " of the table in " +
+                               files_[parts[i]->codes.file].name + ", " + error.what() + "; download the file again");
+    }
     std::ranges::transform(values, out + i * width(), rounded);
   }
 }

@@ -1,7 +1,5 @@
 """Finds the tables of an n-gram embedding, with the constants of their hash, among a checkpoint's tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """A table that is too large for memory. It stays in its files, and is only ever read by rows."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

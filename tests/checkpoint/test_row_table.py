@@ -88,6 +88,14 @@ def test_ggufs_types_of_32(tmp_path, name):
     assert_holds(RowTable((StoredWeight(shape, Encoding(name.lower()), tensor),)), gguf.dequantize(blocks, kind))
 
 
+def test_a_scale_that_is_not_finite_names_its_file(tmp_path):
+    (path := tmp_path / "part.gguf").write_bytes(bytes(170) + b"\xff" * 170)
+    tensor = StoredTensor("table", path, "Q8_0", (2, WIDTH), 0, 340)
+    reader = RowTable((StoredWeight(tensor.shape, Encoding("q8_0"), tensor),)).open()
+    with pytest.raises(RuntimeError, match=re.escape(f"in row 1 of the table in {path}, a scale is NaN or infinite")):
+        read(reader, [0, 1])
+
+
 def test_offsets_beyond_32_bits(tmp_path):
     """The file has the size of the published table in BF16, and is a hole but for a few rows."""
     height, row_bytes = 160_000_768, 2 * WIDTH

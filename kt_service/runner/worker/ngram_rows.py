@@ -4,8 +4,6 @@ The host knows a prompt's ids, so a thread starts on those at once. The newest t
 device. Its ids go through a mailbox like the experts', which a CUDA graph can hold.
 """
 
-from __future__ import annotations
-
 import os
 import weakref
 from collections.abc import Callable, Mapping
@@ -26,7 +24,7 @@ from kt_service.runner.distributed.group import Group
 from kt_service.runner.layers.batch import ForwardBatch, NGramIds
 from kt_service.runner.offload.stream import upload
 
-Readers = Mapping[int, "_engine.NGramReader"]  # by layer
+Readers = Mapping[int, _engine.NGramReader]  # by layer
 NO_CONNECTION = -1
 
 

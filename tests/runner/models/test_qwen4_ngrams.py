@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.kept_model import keep_model
 from kt_service.common.errors import RequestError, ServiceError
 from kt_service.common.records import Request, SamplingParams
@@ -157,6 +158,16 @@ def test_a_trainer_can_neither_send_the_table_nor_leave_it_random(loop, folder):
             send(weights)
         send(others)
         assert (scores(core) - scores(loop)).abs().mean() < TOLERANCE
+
+
+@pytest.mark.long
+def test_a_converted_folder_serves_alone_and_as_the_experts_of_its_source(loop, folder, tmp_path):
+    source, out = shutil.copytree(folder, tmp_path / "source"), tmp_path / "out"
+    Converter(source, out, "bf16").run(1, lambda _: None, lambda _: None)
+    shutil.rmtree(source)
+    for model, options in ((out, {}), (folder, {"kt_weight_path": str(out)})):
+        with running_loop(model, **options) as core:
+            assert (scores(core) - scores(loop)).abs().mean() < TOLERANCE
 
 
 @pytest.mark.long
