@@ -44,8 +44,9 @@ include_directories(${CMAKE_BINARY_DIR}/generated)
 find_package(Threads REQUIRED)
 add_library(engine STATIC)
 add_dependencies(engine grid_tables)
-foreach(name adapted adapter arena client decode delta_net dense dense_rows dispatch gguf grids layout limits
-             memory mla moe ngrams pack plan pool quantize quantize_int4 quantize_q8_0 row_reader server shelf)
+foreach(name adapted adapter arena client decode delta_net dense dense_rows dispatch gguf grids indexer layout
+             limits memory mla moe ngrams pack plan pool quantize quantize_int4 quantize_q8_0 row_reader server
+             shelf sparse_attention)
   target_sources(engine PRIVATE csrc/amx/${name}.cpp)
 endforeach()
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -88,7 +89,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir OUTPUT_VARIA
 find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
 pybind11_add_module(_engine bindings/engine.cpp bindings/experts.cpp bindings/mailbox.cpp bindings/dense.cpp
                     bindings/dense_rows.cpp bindings/mixers.cpp bindings/adapters.cpp bindings/convert.cpp
-                    bindings/layout.cpp bindings/tables.cpp)
+                    bindings/layout.cpp bindings/tables.cpp bindings/sparse.cpp)
 target_link_libraries(_engine PRIVATE engine)
 
 if(KT_CUDA STREQUAL "AUTO")

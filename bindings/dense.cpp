@@ -6,20 +6,6 @@
 namespace kt {
 namespace {
 
-// FP8 arrives as bytes, so the last size of each array is twice its words.
-PagedCache cache_of(const py::array& keys, const py::array& values) {
-  const bool is_fp8 = keys.itemsize() == 1;
-  const int pages = keys.shape(0), heads = keys.shape(1), words = keys.shape(2), dim = is_fp8 ? 2 * words : words;
-  KT_REQUIRE(dim % 16 == 0 && dim <= kMaxHeadDim,
-             "the CPU runner needs a head size that is a multiple of 16, up to 512");
-  const auto words_of = [&](const py::array& array, const char* name, int rows, int columns) {
-    return is_fp8 ? reinterpret_cast<uint16_t*>(view<uint8_t>(array, name, {pages, heads, rows, 2 * columns}))
-                  : view<Bf16>(array, name, {pages, heads, rows, columns});
-  };
-  return {words_of(keys, "keys", words, kPageTokens), words_of(values, "values", kPageTokens, words), heads, dim,
-          is_fp8};
-}
-
 void check_matrix(py::object matrix) {
   const auto [encoding, source] = described(matrix);
   const py::gil_scoped_release released;
@@ -80,8 +66,8 @@ Floats linear(Dense& dense, py::array x, const std::vector<const DenseMatrix*>& 
 }
 
 Floats rope_and_cache(Dense& dense, py::array qkv, py::array cos_sin, Optional head_norms, float eps, py::array slots,
-                      py::array keys, py::array values) {
-  const PagedCache cache = cache_of(keys, values);
+                      py::array keys, py::array values, bool keys_in_rows) {
+  const PagedCache cache = cache_of(keys, values, keys_in_rows);
   const int tokens = qkv.shape(0), dim = cache.head_dim, heads = qkv.shape(1) / dim - 2 * cache.kv_heads;
   const auto* rows = view<const float>(qkv, "qkv", {tokens, (heads + 2 * cache.kv_heads) * dim}, true);
   const int rope_dims = cos_sin.shape(1);
@@ -140,11 +126,13 @@ void bind_dense(py::module_& module) {
       .def("wake", [](Dense& dense) { dense.pool().wake(); })
       .def("rest", [](Dense& dense) { dense.pool().rest(); })
       .def("linear", &linear, "x"_a, "matrices"_a, "out"_a = py::none())
-      .def("rope_and_cache", &rope_and_cache)
+      .def("rope_and_cache", &rope_and_cache, "qkv"_a, "cos_sin"_a, "head_norms"_a, "eps"_a, "slots"_a, "keys"_a,
+           "values"_a, "keys_in_rows"_a = false)
       .def("attention", &attention, "q"_a, "scale"_a, "spans"_a, "page_table"_a, "keys"_a, "values"_a, "window"_a = 0,
            "cap"_a = 0.f, "sinks"_a = py::none());
   bind_dense_rows(dense);
   bind_mixers(module, dense);
+  bind_sparse(dense);
 }
 
 }  // namespace kt

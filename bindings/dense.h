@@ -62,7 +62,23 @@ inline std::span<const int32_t> slots_of(const py::array& array, int tokens, int
   return slots;
 }
 
+// FP8 arrives as bytes, so the last size of each array is twice its words.
+inline PagedCache cache_of(const py::array& keys, const py::array& values, bool keys_in_rows = false) {
+  const bool is_fp8 = keys.itemsize() == 1;
+  const int pages = keys.shape(0), heads = keys.shape(1), dim = values.shape(3), words = is_fp8 ? dim / 2 : dim;
+  KT_REQUIRE(dim % 16 == 0 && dim <= kMaxHeadDim,
+             "the CPU runner needs a head size that is a multiple of 16, up to 512");
+  const auto words_of = [&](const py::array& array, const char* name, int rows, int columns) {
+    return is_fp8 ? reinterpret_cast<uint16_t*>(view<uint8_t>(array, name, {pages, heads, rows, 2 * columns}))
+                  : view<Bf16>(array, name, {pages, heads, rows, columns});
+  };
+  uint16_t* key_words =
+      keys_in_rows ? words_of(keys, "keys", kPageTokens, words) : words_of(keys, "keys", words, kPageTokens);
+  return {key_words, words_of(values, "values", kPageTokens, words), heads, dim, is_fp8, keys_in_rows};
+}
+
 void bind_dense_rows(py::class_<Dense>& dense);
 void bind_mixers(py::module_& module, py::class_<Dense>& dense);
+void bind_sparse(py::class_<Dense>& dense);
 
 }  // namespace kt

@@ -276,7 +276,7 @@ class Dense:
         slots: ndarray,
         keys: ndarray,
         values: ndarray,
-        /,
+        keys_in_rows: bool = False,
     ) -> ndarray: ...
     def attention(
         self,
@@ -322,6 +322,48 @@ class Dense:
         page_table: ndarray,
         recent: ndarray,
         states: ndarray,
+        /,
+    ) -> ndarray: ...
+    def rope_heads(
+        self, x: ndarray, norm: ndarray | None, eps: float, cos_sin: ndarray, by_halves: bool, /
+    ) -> ndarray: ...
+    def compress(
+        self,
+        x: ndarray,
+        gate_bias: ndarray | None,
+        norm: ndarray,
+        eps: float,
+        cos_sin: ndarray,
+        by_halves: bool,
+        unfinished: ndarray,
+        state_pages: ndarray,
+        spans: ndarray,
+        page_table: ndarray,
+        entries: ndarray,
+        ratio: int,
+        /,
+    ) -> None: ...
+    def choose_entries(
+        self,
+        q: ndarray,
+        weights: ndarray | None,
+        spans: ndarray,
+        page_table: ndarray,
+        entries: ndarray,
+        ratio: int,
+        top_k: int,
+        /,
+    ) -> ndarray: ...
+    def attend_blocks(
+        self,
+        q: ndarray,
+        scale: float,
+        chosen: ndarray,
+        block: int,
+        spans: ndarray,
+        page_table: ndarray,
+        keys: ndarray,
+        values: ndarray,
         /,
     ) -> ndarray: ...
     def cache_latents(

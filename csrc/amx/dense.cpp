@@ -132,8 +132,12 @@ void Dense::rope_and_cache(const float* qkv, size_t stride, const float* cos_sin
                   key);
       const float* value = row + (heads + cache.kv_heads + head) * dim;
       const size_t start = (page * cache.kv_heads + head) * cache.head_words() * kPageTokens;
-      cache_head(key, cache, cache.keys + start + place, kPageTokens);
-      cache_head(value, cache, cache.values + start + place * cache.head_words(), 1);
+      const size_t own_row = start + place * cache.head_words();
+      if (cache.keys_in_rows)
+        cache_head(key, cache, cache.keys + own_row, 1);
+      else
+        cache_head(key, cache, cache.keys + start + place, kPageTokens);
+      cache_head(value, cache, cache.values + own_row, 1);
     }
   });
 }

@@ -29,6 +29,7 @@ struct PagedCache {
   uint16_t *keys, *values;
   int kv_heads, head_dim;
   bool is_fp8;
+  bool keys_in_rows;  // as the values are, and not transposed
 };
 
 struct Span {

@@ -102,6 +102,9 @@ struct LatentAttention {
   bool resumes;  // the shares hold earlier positions
 };
 
+struct IndexScores;
+struct BlockAttention;
+
 struct DenseKernels {
   void (*add_norm)(float* residual, const float* delta, float scale, const float* weight, float eps, int width,
                    Bf16* out);
@@ -121,6 +124,9 @@ struct DenseKernels {
   void (*attend_latents)(const LatentAttention& attention, uint8_t* scratch);
   // Makes one query's output from its shares, which are `stride` apart.
   void (*join_shares)(const float* shares, size_t stride, int count, int value, float* out);
+
+  void (*score_entries)(const IndexScores& scores, uint8_t* scratch);
+  void (*attend_blocks)(const BlockAttention& attention, uint8_t* scratch);
 };
 
 }  // namespace kt

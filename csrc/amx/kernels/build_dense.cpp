@@ -6,10 +6,12 @@
 #include "amx/kernels/delta_net.h"
 #include "amx/kernels/dense_rows.h"
 #include "amx/kernels/mla.h"
+#include "amx/kernels/sparse.h"
 
 namespace kt {
 
-extern const DenseKernels KT_DENSE_SYMBOL{add_norm,   round_row,  activate_row, gated_mean,     attend,     convolve,
-                                          delta_rule, gated_norm, read_latent,  attend_latents, join_shares};
+extern const DenseKernels KT_DENSE_SYMBOL{add_norm,    round_row,     activate_row, gated_mean,  attend,
+                                          convolve,    delta_rule,    gated_norm,   read_latent, attend_latents,
+                                          join_shares, score_entries, attend_blocks};
 
 }  // namespace kt

@@ -29,7 +29,10 @@ SCORE_ITEMS = 1 << 24  # the most attention scores that exist at once
 
 @dataclass(frozen=True)
 class KVPages:
-    """One layer's cache. Keys are stored transposed, so that a page's tokens are the lanes of a vector."""
+    """One layer's cache. Keys are stored transposed, so that a page's tokens are the lanes of a vector.
+
+    Sparse attention gathers a few tokens at a time, so its keys lie in rows, and `keys` is a transposed view of them.
+    """
 
     keys: Tensor  # BF16 or FP8_PAIRS [pages, kv_heads, a head's words, PAGE_TOKENS]
     values: Tensor  # the same, [pages, kv_heads, PAGE_TOKENS, a head's words]

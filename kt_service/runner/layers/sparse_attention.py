@@ -6,7 +6,7 @@ from kt_service.checkpoint.families.qwen4 import IndexerConfig
 from kt_service.runner.kernels.compressor import Norm, Pooling, rope_heads
 from kt_service.runner.kernels.indexer import choose_entries
 from kt_service.runner.kernels.sparse_attention import attend_blocks
-from kt_service.runner.kernels.torch_backend import KVPages, TorchBackend
+from kt_service.runner.kernels.torch_backend import KVPages
 from kt_service.runner.layers.attention import GatedAttention
 from kt_service.runner.layers.batch import BlockInput, ForwardBatch, materialized
 from kt_service.runner.layers.compressor import Compressor
@@ -50,8 +50,7 @@ class SparseAttention(GatedAttention):
         with batch.side_stream.fork():
             chosen = self._indexer(x, batch)
         qkv, gate = self._qkv(x, batch.lora_slots).tensor_split([-self._gate_width], 1)
-        kernels = self._kernels if self._kernels.name == "triton" else TorchBackend(x.device)
-        q = kernels.rope_and_cache(qkv, angles, self._head_norms, self._config.norm_eps, paged, cache)
+        q = self._kernels.rope_and_cache(qkv, angles, self._head_norms, self._config.norm_eps, paged, cache)
         batch.side_stream.join()
         out = self._attend_blocks(q, self._scoring.scale, chosen, self._block, paged, cache, gate)
         return self._out(out, batch.lora_slots)

@@ -92,9 +92,7 @@ def test_caching_rows(device):
     torch.testing.assert_close(ours.pages, theirs.pages, equal_nan=True, **BF16)
 
 
-@pytest.mark.parametrize(("ratio", "parts"), [(4, 2), (8, 1)])
-@pytest.mark.parametrize("backend", [compressor, gpu_compressor], ids=["torch", "triton"])
-def test_compressing_in_any_chunks_gives_the_entries_of_the_whole(device, backend, ratio, parts):
+def check_compressing(compress, ratio, parts):
     ends = [(0, 0), (1, 6), (3, 7), (4, 8), (5, 9), (23, 10), (24, 26)]
     x, angles = [columns(26, 2 * parts * DIM) * 3 for _ in range(2)], random_angles(26, ROPE)
     bias, norm = torch.randn(ratio, parts, DIM), Norm(torch.randn(DIM), 0.1)
@@ -105,8 +103,8 @@ def test_compressing_in_any_chunks_gives_the_entries_of_the_whole(device, backen
         rows = torch.cat([own[start:end] for own, start, end in zip(x, *bounds, strict=True)])
         unfinished = compressor.Unfinished(kept, own_pages.repeat_interleave(ours.batch.device_spans[:, 1]))
         cos_sin = angles[ours.batch.positions // ratio * ratio]
-        ours = ours if backend is compressor else replayed(ours)
-        backend.compress(rows, Pooling(norm, bias), cos_sin, unfinished, ours)
+        ours = replayed(ours) if compress is gpu_compressor.compress else ours
+        compress(rows, Pooling(norm, bias), cos_sin, unfinished, ours)
 
     expected = torch.full_like(pages, torch.nan)
     for sequence, end in enumerate(ends[-1]):
@@ -120,6 +118,12 @@ def test_compressing_in_any_chunks_gives_the_entries_of_the_whole(device, backen
             entry = compressor.rope_heads(mean[None, None], norm, angles[None, number * ratio])
             expected[table[sequence, number // 2], number % 2] = entry[0, 0]
     torch.testing.assert_close(pages, expected, equal_nan=True, **BF16)
+
+
+@pytest.mark.parametrize(("ratio", "parts"), [(4, 2), (8, 1)])
+@pytest.mark.parametrize("backend", [compressor, gpu_compressor], ids=["torch", "triton"])
+def test_compressing_in_any_chunks_gives_the_entries_of_the_whole(device, backend, ratio, parts):
+    check_compressing(backend.compress, ratio, parts)
 
 
 @pytest.mark.parametrize("chunks", [[(0, 2), (298, 301)], [(300, 301), (0, 1), (38, 39)]], ids=["prefill", "decode"])

@@ -34,15 +34,18 @@ def rotated_by_halves(x, norm, cos_sin):
     return torch.cat((pairs.real, pairs.imag, x[:, ROPE:]), -1)
 
 
-@pytest.mark.parametrize("backend", [compressor, gpu_compressor], ids=["torch", "triton"])
-def test_queries_rotated_by_halves(device, backend):
+def check_queries(rope_heads):
     x, norm, angles = columns(4, 3 * DIM).unflatten(1, (3, DIM)), Norm(torch.randn(DIM), 0.1), random_angles(4, ROPE)
     expected = rotated_by_halves(x.flatten(0, 1), norm, angles.repeat_interleave(3, 0))
-    torch.testing.assert_close(backend.rope_heads(x, norm, angles, True).flatten(0, 1).double(), expected, **BF16)
+    torch.testing.assert_close(rope_heads(x, norm, angles, True).flatten(0, 1).double(), expected, **BF16)
 
 
 @pytest.mark.parametrize("backend", [compressor, gpu_compressor], ids=["torch", "triton"])
-def test_plain_means_in_chunks_that_cut_blocks(device, backend):
+def test_queries_rotated_by_halves(device, backend):
+    check_queries(backend.rope_heads)
+
+
+def check_plain_means(compress):
     ends = [(0, 0), (1, 6), (2, 7), (3, 8), (4, 9), (21, 11), (24, 24)]
     x, angles, norm = [columns(24, DIM) for _ in range(2)], random_angles(24, ROPE), Norm(torch.randn(DIM), 0.1)
     table, own_pages = torch.randperm(6).view(2, 3).int(), torch.tensor([2, 1], dtype=torch.int32)
@@ -52,10 +55,15 @@ def test_plain_means_in_chunks_that_cut_blocks(device, backend):
         rows = torch.cat([own[start:end] for own, start, end in zip(x, *bounds, strict=True)])
         unfinished = Unfinished(kept, own_pages.repeat_interleave(entries.batch.device_spans[:, 1]))
         arguments = rows, Pooling(norm, by_halves=True), angles[entries.batch.positions // 4 * 4], unfinished
-        backend.compress(*arguments, entries if backend is compressor else replayed(entries))
+        compress(*arguments, replayed(entries) if compress is gpu_compressor.compress else entries)
     for own, numbers in zip(x, table, strict=True):
         expected = rotated_by_halves(own.unflatten(0, (6, 4)).mean(1), norm, angles[::4])
         torch.testing.assert_close(pages[numbers].flatten(0, 1).double(), expected, **BF16)
+
+
+@pytest.mark.parametrize("backend", [compressor, gpu_compressor], ids=["torch", "triton"])
+def test_plain_means_in_chunks_that_cut_blocks(device, backend):
+    check_plain_means(backend.compress)
 
 
 def check_choice(choose, chunks, heads, is_weighted, dim=DIM, top_k=TOP_K, page_entries=4):

@@ -1,5 +1,6 @@
 """Qwen4's sparse attention in a whole model, at contexts of many times the indexer's budget."""
 
+import json
 from functools import partial
 from itertools import pairwise
 from unittest.mock import patch
@@ -22,12 +23,13 @@ from kt_service.runner.layers.sparse_attention import BlockIndexer
 from kt_service.runner.models import load_model
 from kt_service.runner.scheduler.groups import FULL, STATE
 from tests.runner.core.test_prefix_cache import OPTIONS, check_conversation
+from tests.runner.distributed.models import DIVISIBLE, without_close_choices
 from tests.runner.kernels.batches import batch_of
 from tests.runner.kernels.peak_bytes import PeakBytes
 from tests.runner.models.qwen4 import INDEX_DIM, LAYERS, published_config, write_qwen4
 from tests.runner.models.test_qwen3_5_moe import EXPERTS, HEAD_DIM, HIDDEN, KV_HEADS
 from tests.support.adapters import random_lora
-from tests.support.checkpoints import write_config
+from tests.support.checkpoints import change_config, write_config
 from tests.support.loops import complete, load, running_loop
 from tests.support.parity import RANDOM_BOUND, check_family, every_runner, make_reference, our_logprobs, random_texts
 from tests.support.simulated_gpu import every_gpu, gpu_loop
@@ -142,6 +144,17 @@ def test_prompts_and_decodes_share_the_small_error_of_an_fp8_cache(folder, refer
     assert cost < 0.1 and (prefill - decode).abs().mean() < cost / 2
 
 
+@pytest.mark.long
+def test_two_ranks_choose_alike(tmp_path):
+    folder = without_close_choices(DIVISIBLE["qwen4"](tmp_path)).release
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    reference = make_reference(
+        change_config(folder, text_config=text | {"indexer_budget": BUDGET}), random_texts((150, 70))
+    )
+    with running_loop(folder, tp_size=2, max_total_tokens=1024, chunked_prefill_size=37) as loop:
+        assert max(reference.ratio(loop, f"{phase} batched") for phase in ("prefill", "mixed")) <= RANDOM_BOUND
+
+
 @every_gpu
 @pytest.mark.long
 def test_a_streamed_prefill_in_pieces_that_cut_blocks(gpu, folder, reference):
@@ -159,7 +172,7 @@ def test_padded_graphs_serve_contexts_within_the_budget_and_beyond(gpu, tmp_path
     case = random_texts((8, 5, 3)), "decode batched"
     with running_loop(folder) as loop:
         expected = our_logprobs(loop, *case)
-    with gpu_loop(gpu, folder, interpreted=True, max_running_requests=4, max_loras_per_batch=0) as loop:
+    with gpu_loop(gpu, folder, interpreted=True, cuda_graph_bs=[1, 4], max_loras_per_batch=0) as loop:
         assert (our_logprobs(loop, *case) - expected).abs().max() < 0.1
         assert loop.runner.graphs.replays == 7
 

@@ -122,7 +122,10 @@ class CpuBackend(TorchBackend):
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
     ) -> Tensor:
-        return torch.from_numpy(self._rope_and_cache(qkv, cos_sin, head_norms, eps, batch, _pages(cache)))
+        in_rows = not cache.keys.is_contiguous()
+        pages = words_of(cache.keys.mT if in_rows else cache.keys), words_of(cache.values)
+        inputs = qkv.numpy(), cos_sin.numpy(), array_of(head_norms), eps, batch.cache_slots.numpy()
+        return torch.from_numpy(self.dense.rope_and_cache(*inputs, *pages, in_rows))
 
     def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
         return self._attention(q.numpy(), scoring, batch, _pages(cache))
