@@ -24,7 +24,7 @@ QWEN4_CONFIG = TEXT_CONFIG | {
     "indexer_n_heads": INDEX_HEADS,
     "indexer_kv_heads": 1,
     "indexer_head_dim": INDEX_DIM,
-    "indexer_budget": 2048,
+    "indexer_budget": 32,  # so that most texts are many times as long
     "indexer_compress_ratio": 4,
     **NGRAM_CONFIG,
 }
