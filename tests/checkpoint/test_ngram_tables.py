@@ -15,7 +15,7 @@ from kt_service.checkpoint.ngram_tables import rows_of
 from kt_service.checkpoint.tensor_files import StoredTensor
 from kt_service.checkpoint.weights import open_checkpoint, open_stored, published_fingerprint
 from kt_service.common.errors import StartError
-from tests.runner.models.ngrams import SHARDS, TABLE_ROWS, rows_for
+from tests.runner.models.ngrams import SHARDS, rows_for
 from tests.runner.models.qwen4 import published_config, write_qwen4
 from tests.support.checkpoints import EOS, read_weights, replace_weights, write_config
 from tests.support.gguf_models import convert
@@ -98,7 +98,7 @@ def test_stored_constants_win_and_transformers_saves_what_we_read(tmp_path, fold
     [
         ({f"ngram_embedding.shard_{SHARDS - 1}.weight": None}, "has 1,032 rows, but its hash reaches 1,362"),
         ({f"ngram_embedding.shard_{n}.weight": None for n in range(SHARDS)}, "lacks .*shard_0.weight"),
-        ({CONSTANTS[2]: torch.arange(6) + TABLE_ROWS}, "has 1,376 rows, but its hash reaches"),
+        ({CONSTANTS[2]: torch.arange(6) + 1376}, "has 1,376 rows, but its hash reaches"),
         ({CONSTANTS[1]: torch.zeros(6, dtype=torch.int64)}, "the constants of the hash for .* are damaged"),
         ({CONSTANTS[0]: torch.ones(3)}, "layer_multipliers in .* must hold 3 numbers in I64"),
         ({"ngram_embedding.shard_0.biases": torch.ones(3)}, "holds .*shard_0.biases, which this architecture"),

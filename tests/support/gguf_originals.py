@@ -20,6 +20,7 @@ SHARED = {key: value for key, value in COMMON.items() if key != "rope_scaling"} 
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "moe_intermediate_size": 512, "head_dim": 128, "q_lora_rank": 256}
 WIDE |= {"shared_expert_intermediate_size": 768, "kv_lora_rank": 512, "v_head_dim": 128, "qk_nope_head_dim": 64}
 WIDE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "o_lora_rank": 128, "global_head_dim": 256}
+WIDE |= {"ple_embed_dim": 256, "heads_per_ngram": 4}  # llama.cpp takes only the hidden size
 FINE = SHARED | {"moe_intermediate_size": 96}
 DENSE_FIRST = FINE | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_routed_experts": 9, "n_shared_experts": 2}
 GROUPED = {"n_group": 3, "topk_group": 2, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
@@ -163,5 +164,5 @@ def _random_weights(folder: Path, mtp_layers: int, seed: int) -> RandomWeights:
             gain = 3 if module == family.embedding else 2 if module.endswith((family.head, family.router)) else 1
             weights.normal(name, *shape, deviation=gain * shape[-1] ** -0.5)
         if module.endswith(".ple.conv1d"):
-            add_table(weights, module.removesuffix(".conv1d"))
+            add_table(weights, module.removesuffix(".conv1d"), config.ngrams.heads)
     return weights

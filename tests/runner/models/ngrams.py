@@ -4,11 +4,10 @@ import numpy as np
 import torch
 
 ROW_WIDTH, SHARDS, TAPS = 32, 4, 4
-HEAD_SIZES = [211, 223, 227, 229, 233, 239]  # the first primes from the base on
-TABLE_ROWS = 1376  # their sum, rounded up
+HEADS, PRIMES = 6, [211, 223, 227, 229, 233, 239, 241, 251]  # from the base on
 NGRAM_CONFIG = {
     "ple_layer_ids": [2],
-    "ple_embed_dim": ROW_WIDTH * len(HEAD_SIZES),
+    "ple_embed_dim": ROW_WIDTH * HEADS,
     "ple_conv_kernel_size": TAPS,
     "ngram_size": 3,
     "heads_per_ngram": 3,
@@ -28,10 +27,11 @@ def add_ngrams(weights, name, hidden, streams):
     add_table(weights, name)
 
 
-def add_table(weights, name):
+def add_table(weights, name, heads=HEADS):
+    sizes = torch.tensor(PRIMES[:heads])
+    rows = -(-int(sizes.sum()) // 16) * 16
     for shard in range(SHARDS):
-        weights.normal(f"{name}.ple_embedding.ngram_embedding.shard_{shard}.weight", TABLE_ROWS // SHARDS, ROW_WIDTH)
-    sizes = torch.tensor(HEAD_SIZES)
+        weights.normal(f"{name}.ple_embedding.ngram_embedding.shard_{shard}.weight", rows // SHARDS, ROW_WIDTH)
     weights[f"{name}.ple_embedding.layer_multipliers"] = torch.tensor(MULTIPLIERS)
     weights[f"{name}.ple_embedding.ngram_heads_vocab_sizes"] = sizes
     weights[f"{name}.ple_embedding.ngram_heads_offsets"] = sizes.cumsum(0) - sizes
