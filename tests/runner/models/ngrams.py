@@ -43,3 +43,12 @@ def rows_for(reader, text):
     rows = torch.full((len(text), reader.width), torch.nan, dtype=torch.bfloat16)
     reader.read(np.array(ids, np.int32), rows.view(torch.int16).numpy())
     return rows
+
+
+def is_table(name):
+    """The table and its hash, which come only from disk."""
+    return ".ple_embedding." in name
+
+
+def without_table(weights):
+    return {name: tensor for name, tensor in weights.items() if not is_table(name)}

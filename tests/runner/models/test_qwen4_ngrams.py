@@ -20,6 +20,7 @@ from kt_service.runner.layers import ngram_embedding
 from kt_service.runner.plan.report import memory_lines
 from kt_service.runner.worker import inputs
 from kt_service.sidecar.process import start_sidecar
+from tests.runner.models.ngrams import is_table, without_table
 from tests.runner.models.qwen4 import write_qwen4
 from tests.runner.models.test_qwen3_5_moe import EXPERTS, HIDDEN
 from tests.runner.plan.plans import budget
@@ -50,10 +51,6 @@ def reference(folder):
 def loop(folder):
     with running_loop(folder, chunked_prefill_size=7, max_running_requests=4) as running:
         yield running
-
-
-def is_table(name):
-    return ".ple_embedding." in name
 
 
 @pytest.mark.parametrize("phase", ["prefill", "mixed"])
@@ -149,7 +146,7 @@ def test_the_table_follows_an_update_from_disk_and_a_restart(folder, tmp_path):
 @pytest.mark.long
 def test_a_trainer_can_neither_send_the_table_nor_leave_it_random(loop, folder):
     weights = read_weights(folder)
-    others = {name: tensor for name, tensor in weights.items() if not is_table(name)}
+    others = without_table(weights)
     with running_loop(folder, load_format="dummy") as core, training(core) as send:
         with pytest.raises(RequestError, match="the n-gram table is random"):
             send(others)

@@ -12,6 +12,7 @@ from kt_service.checkpoint.weights import open_stored
 from kt_service.common.errors import RequestError, StartError
 from kt_service.runner.weight_updates.names import WeightNames
 from tests.runner.models.grouped_query import write_model
+from tests.runner.models.ngrams import is_table, without_table
 from tests.runner.weight_updates.training import from_disk, in_calls, scores, trained, training
 from tests.support.checkpoints import read_weights, write_random_checkpoint
 from tests.support.gguf_models import convert
@@ -44,17 +45,17 @@ def read(loop, name, count):
 @pytest.mark.parametrize("name", cases(WRITERS, QUICK))
 def test_every_family_takes_a_broadcast_in_parts_and_then_a_folder(tmp_path, name):
     old = WRITERS[name](tmp_path)
-    new = trained(old.release, tmp_path / "new")
+    new = trained(old.release, tmp_path / "new", lambda tensor: not is_table(tensor))
     with running_loop(old.release) as loop, training(loop) as send:
         before = scores(loop)
-        for tensors in in_calls(read_weights(new)):
+        for tensors in in_calls(without_table(read_weights(new))):
             send(tensors)
         assert torch.equal(scores(loop), fresh_scores(new))
         assert (scores(loop) - before).abs().mean() > 0.1
 
         from_disk(loop, old.release)
         assert torch.equal(scores(loop), before)
-        for tensor, values in read_weights(old.twin).items():
+        for tensor, values in without_table(read_weights(old.twin)).items():
             if re.search(r"(layers|blocks)\.1\.", tensor) and not re.search(r"experts\.[1-9]", tensor):
                 tensor = f"language_model.{tensor}" if "k25" in name else tensor
                 count = 2 if values.ndim > 2 else 170
