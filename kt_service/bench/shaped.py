@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from kt_service.bench.report import positive
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 
 SHAPES = {path.stem: path for path in sorted((Path(__file__).parent / "shapes").glob("*.json"))}
+# Unless flags say otherwise, these have the bits of the release that people run. The others are as their configs say.
+USUAL_FORMATS = {"qwen3.8-flash-next": {"expert_format": "int4", "dense_format": "int8"}}
 
 
 def add_shape_arguments(parser: ArgumentParser) -> None:
@@ -37,4 +40,7 @@ def shaped(settings: Settings, shape: str | None, layers: int | None) -> Iterato
     text["num_hidden_layers"] = layers or text["num_hidden_layers"]
     with TemporaryDirectory(prefix=f"{shape}-") as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
-        yield replace(settings, model=folder, load_format="dummy")
+        usual: dict[str, Any] = {
+            k: v for k, v in USUAL_FORMATS.get(shape, {}).items() if getattr(settings, k) == "auto"
+        }
+        yield replace(settings, model=folder, load_format="dummy", **usual)

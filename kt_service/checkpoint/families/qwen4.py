@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
+from kt_service.checkpoint.cuts import COLUMN_STEP
 from kt_service.checkpoint.families.family import Shapes, under
 from kt_service.checkpoint.families.ngrams import MODULE, NGramConfig, read_ngrams
 from kt_service.checkpoint.families.qwen3_5_moe import ATTENTION, Qwen35Config, Qwen35Moe, hybrid_fields
@@ -48,9 +49,11 @@ class Qwen4(Qwen35Moe):
         fields = hybrid_fields(file, (ATTENTION, "indexed_attention"))
         if (streams := file.count("hc_count", default=4, least=2)) > MAX_STREAMS:
             raise file.error(f"hc_count must be at most {MAX_STREAMS}, not {streams}")
+        if (rank := file.count("hc_lowrank", default=320)) % COLUMN_STEP:
+            raise file.error(f"hc_lowrank must be a multiple of {COLUMN_STEP}, not {rank}")
         fields["ngrams"] = read_ngrams(file)
         indexer = _read_indexer(file, fields["rope"].dims)
-        return Qwen4Config(**fields, streams=streams, gate_rank=file.count("hc_lowrank", default=320), indexer=indexer)
+        return Qwen4Config(**fields, streams=streams, gate_rank=rank, indexer=indexer)
 
     def dense_shapes(self) -> Shapes:
         shapes = super().dense_shapes() | under(self.head_gate, self._gate_shapes())

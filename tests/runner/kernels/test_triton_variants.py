@@ -21,6 +21,7 @@ SHAPES = {  # one layer of each kind
     "qwen3-30b": {"num_hidden_layers": 1},
     "gpt-oss-120b": {"num_hidden_layers": 2},
     "qwen3.5-35b": {"num_hidden_layers": 4},
+    "qwen3.8-flash-next": {"num_hidden_layers": 4},
     "deepseek-v3": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
     "deepseek-v4-flash": {"num_hidden_layers": 3, "num_hash_layers": 0, "compress_ratios": [0, 4, 128]},
 }
@@ -58,6 +59,8 @@ def test_the_warm_up_compiles_every_kernel_of_the_layers(tmp_path, shape, dense_
         with variants_launched() as variants:
             for chunks in steps:
                 step = make_batch(chunks, groups, experts, META, slots=slots_of(chunks, META))
+                rows = torch.empty(len(step.token_ids), loader.config.hidden_size, dtype=torch.bfloat16, device=META)
+                step.ngram_rows.update(dict.fromkeys(loader.checkpoint.tables, rows.clone))
                 residual, delta = model.embed(step), None
                 for layer in model.layers:
                     delta = layer.feed(residual, layer.mix(residual, delta, step), step)

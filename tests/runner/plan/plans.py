@@ -1,5 +1,6 @@
 """Plans for tests."""
 
+import math
 from dataclasses import replace
 
 from kt_service.common.settings import Settings
@@ -22,10 +23,8 @@ def pretend_table_in_ram(monkeypatch):
     """A pretended GPU's backend is on the CPU, so the plan would count the embedding table with the other weights."""
 
     def with_table_in_ram(checkpoint, *arguments):
-        meta, size = (
-            meta_model(checkpoint, *arguments),
-            2 * checkpoint.config.vocab_size * checkpoint.config.hidden_size,
-        )
+        meta, table = meta_model(checkpoint, *arguments), checkpoint.weights[f"{checkpoint.family.embedding}.weight"]
+        size = int(table.encoding.bits * math.prod(table.shape)) // 8
         return replace(meta, weight_bytes=meta.weight_bytes - size, table_bytes=size)
 
     monkeypatch.setattr("kt_service.runner.plan.budget.meta_model", with_table_in_ram)
