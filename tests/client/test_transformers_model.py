@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, core_model_loading
 from kt_service import LLM, StartError, load_transformers
 from kt_service.checkpoint.families import FAMILIES
 from kt_service.sidecar import protocol
+from tests.runner.models.gemma4 import write_gemma4
 from tests.sidecar.running import ROOT, Experts
 from tests.support.checkpoints import COMMON, _write_tokenizer, write_random_checkpoint
 from tests.support.releases import write_gpt_oss_release, write_twin
@@ -89,6 +90,12 @@ def test_a_model_with_no_family_runs_as_in_transformers(tmp_path, model_type):
 @pytest.mark.parametrize("family", ["gpt_oss", pytest.param("qwen3_moe", marks=pytest.mark.long)])
 def test_a_model_with_a_family_runs_as_in_transformers(tmp_path, family):
     with Experts(write_random_checkpoint(tmp_path, family)) as experts:
+        check_parity(tmp_path, experts.ready().address)
+
+
+@pytest.mark.long
+def test_gemma_4_runs_as_in_transformers(tmp_path):
+    with Experts(write_gemma4(tmp_path)) as experts:
         check_parity(tmp_path, experts.ready().address)
 
 

@@ -58,7 +58,7 @@ DIVISIBLE = {
     "qwen4": partial(
         _hybrid, partial(write_qwen4, linear_num_key_heads=2, linear_num_value_heads=8, indexer_budget=2048)
     ),
-    "gemma4": lambda root: Model(*[write_gemma4(root / "model", top_k_experts=7)] * 2),  # one full KV head, repeated
+    "gemma4": lambda root: Model(*[write_gemma4(root / "model", top_k_experts=7, **FOUR_HEADS)] * 2),
     "glm4_moe_lite": MODELS["glm4_moe_lite"],
     "deepseek_v2_lite": partial(_mla, "v2-lite"),
     "deepseek_v3, fp8": partial(_mla, "v3"),

@@ -21,6 +21,7 @@ CASES = {  # rank, nope and value; then the encoding of the whole, or those of t
     "whole fp8": (160, 32, 48, ["fp8_block"]),
     "ragged": (160, 40, 24, ["q8_0"]),
     "halves": (256, 160, 96, ["q5_0", "q6_k"]),
+    "glm-4.7-flash": (512, 192, 256, ["q5_0", "q4_k"]),
     "one half in bf16": (96, 32, 24, ["int8", "bf16"]),
 }
 QUICK = {("whole", 1), ("whole fp8", 2), ("ragged", 70), ("halves", 2)}

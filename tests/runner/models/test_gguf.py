@@ -75,7 +75,7 @@ def test_the_usual_types_on_every_runner(tmp_path, runner):
 def test_an_adapter_that_peft_made_for_the_original(tmp_path, name, ranks):
     path, twin = write_gguf_model(tmp_path, name, OF_256 if ranks > 1 else mixed, wide=ranks > 1)
     model = base_model(twin)
-    save_with_peft(model, tmp_path / "adapter", **every_target(model))
+    save_with_peft(model, tmp_path / "adapter", gain=1 if name == "gemma4" else 0.5, **every_target(model))
     results = []
     for source, options in (twin, {}), (path, {"tp_size": ranks}):
         with running_loop(source, **options) as loop:
