@@ -61,7 +61,7 @@ def test_the_warm_up_compiles_every_kernel_of_the_layers(tmp_path, shape, dense_
                 step = make_batch(chunks, groups, experts, META, slots=slots_of(chunks, META))
                 rows = torch.empty(len(step.token_ids), loader.config.hidden_size, dtype=torch.bfloat16, device=META)
                 step.ngram_rows.update(dict.fromkeys(loader.checkpoint.tables, rows.clone))
-                residual, delta = model.embed(step), None
+                residual, delta = model.embed(step).to(META), None  # the table is on the host
                 for layer in model.layers:
                     delta = layer.feed(residual, layer.mix(residual, delta, step), step)
         return variants
