@@ -73,6 +73,33 @@ Bf16s checked_gated_mean(Dense& dense, py::array x, py::array gates, int streams
   return out;
 }
 
+void checked_norm_heads(Dense& dense, py::array x, float eps) {
+  const int tokens = x.shape(0), heads = x.shape(1), dims = x.shape(2);
+  const auto rows = strided<float>(x, "x", {tokens, heads, dims});
+  unlocked([&] { norm_heads(dense, rows, eps, tokens, heads, dims); });
+}
+
+py::tuple checked_split(Dense& dense, py::array residual, py::array delta, py::array weights, float eps) {
+  const int tokens = residual.shape(0), width = residual.shape(1);
+  const auto sums = strided<float>(residual, "residual", {tokens, width});
+  const auto added = strided<const float>(delta, "delta", {tokens, width});
+  const auto* norms = view<const float>(weights, "weights", {4, width});
+  Bf16s first({tokens, width}), second({tokens, width}), third({tokens, width});
+  Bf16* const outs[] = {data_of(first), data_of(second), data_of(third)};
+  unlocked([&] { split_branches(dense, sums, added, norms, eps, tokens, width, outs); });
+  return py::make_tuple(first, second, third);
+}
+
+void checked_join(Dense& dense, py::array residual, py::array first, py::array second, py::array weights, float scale,
+                  float eps) {
+  const int tokens = residual.shape(0), width = residual.shape(1);
+  const auto scaled = strided<float>(residual, "residual", {tokens, width});
+  const auto sums = strided<float>(first, "first", {tokens, width});
+  const auto added = strided<const float>(second, "second", {tokens, width});
+  const auto* norms = view<const float>(weights, "weights", {3, width});
+  unlocked([&] { join_branches(dense, scaled, sums, added, norms, scale, eps, tokens, width); });
+}
+
 py::tuple checked_route(Dense& dense, py::array logits, int top_k, Optional bias, bool renormalize,
                         const std::string& scores, float scale, int groups, int kept_groups, int group_best) {
   const int tokens = logits.shape(0), experts = logits.shape(1);
@@ -100,6 +127,9 @@ void bind_dense_rows(py::class_<Dense>& dense) {
       .def("norm_streams", &checked_norm_streams)
       .def("activate_gates", &checked_activate_gates)
       .def("gated_mean", &checked_gated_mean)
+      .def("norm_heads", &checked_norm_heads)
+      .def("split_branches", &checked_split)
+      .def("join_branches", &checked_join)
       .def("route", &checked_route);
 }
 

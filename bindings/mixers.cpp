@@ -1,10 +1,23 @@
-// GatedDeltaNet and MLA.
+// GatedDeltaNet, the n-gram embedding and MLA.
 #include "amx/delta_net.h"
 #include "amx/mla.h"
+#include "amx/ngram_embedding.h"
 #include "dense.h"
 
 namespace kt {
 namespace {
+
+// A sequence's state is in its first page.
+std::vector<Wave> waves_of(const py::array& spans, const py::array& page_table, int tokens, int pages) {
+  const std::span sequences = spans_of(spans, tokens);
+  const auto table = strided<const int32_t>(page_table, "page_table", {std::ssize(sequences), page_table.shape(1)});
+  std::vector<int32_t> own;
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    require_pages({table(i), size_t(page_table.shape(1))}, 1, pages);
+    own.push_back(*table(i));
+  }
+  return cut_into_waves(sequences, own);
+}
 
 Bf16s checked_delta_net(Dense& dense, py::array x, py::array taps, py::array rates, py::array biases, py::array norm,
                         float eps, bool sigmoid_gate, py::array spans, py::array page_table, py::array recent,
@@ -31,16 +44,37 @@ Bf16s checked_delta_net(Dense& dense, py::array x, py::array taps, py::array rat
                      view<float>(recent, "recent", {pages, tap_count, channels}),
                      view<float>(states, "states", {pages, heads, key_dim, value_dim})};
   const auto rows = strided<const float>(x, "x", {tokens, channels + width + 2 * heads});
-  const std::span sequences = spans_of(spans, tokens);
-  const auto table = strided<const int32_t>(page_table, "page_table", {std::ssize(sequences), page_table.shape(1)});
-  std::vector<int32_t> own;
-  for (size_t i = 0; i < sequences.size(); ++i) {
-    require_pages({table(i), size_t(page_table.shape(1))}, 1, pages);
-    own.push_back(*table(i));
-  }
+  const std::vector<Wave> waves = waves_of(spans, page_table, tokens, pages);
   Bf16s out({tokens, width});
-  unlocked([&] { gated_delta_net(dense, net, rows, sequences, own, data_of(out)); });
+  unlocked([&] {
+    for (const Wave& wave : waves) gated_delta_net(dense, net, rows, wave, data_of(out));
+  });
   return out;
+}
+
+void checked_ngrams(Dense& dense, py::array residual, py::array queries, py::array projected, py::array key_norm,
+                    py::array conv_norm, py::array taps, int dilation, float eps, py::array spans, py::array page_table,
+                    py::array recent) {
+  const int tokens = residual.shape(0), streams = key_norm.shape(0), hidden = key_norm.shape(1);
+  const int pages = recent.shape(0), tap_count = taps.shape(0), channels = streams * hidden;
+  KT_REQUIRE(tap_count > 0 && dilation > 0, "the convolution needs a tap, and a positive dilation");
+  const NGramEmbedding embedding{
+      streams,
+      hidden,
+      tap_count,
+      dilation,
+      view<const float>(key_norm, "key_norm", {streams, hidden}),
+      view<const float>(conv_norm, "conv_norm", {streams, hidden}),
+      view<const float>(taps, "taps", {tap_count, channels}),
+      eps,
+      view<float>(recent, "recent", {pages, int64_t(tap_count - 1) * dilation + 1, channels})};
+  const auto sums = strided<float>(residual, "residual", {tokens, channels});
+  const auto* normed = view<const Bf16>(queries, "queries", {tokens, channels});
+  const auto rows = strided<const float>(projected, "projected", {tokens, channels + hidden});
+  const std::vector<Wave> waves = waves_of(spans, page_table, tokens, pages);
+  unlocked([&] {
+    for (const Wave& wave : waves) add_ngrams(dense, embedding, sums, normed, rows, wave);
+  });
 }
 
 // FP8 arrives as bytes, so the last size of its entries is twice their words.
@@ -119,6 +153,7 @@ void checked_expanded(Dense& dense, py::array q, py::array cos_sin, float scale,
 void bind_mixers(py::module_& module, py::class_<Dense>& dense) {
   module.def("share_width", &share_width);
   dense.def("gated_delta_net", &checked_delta_net)
+      .def("add_ngrams", &checked_ngrams)
       .def("cache_latents", &checked_cache)
       .def("read_latents", &checked_read)
       .def("attend_absorbed", &checked_absorbed)

@@ -296,6 +296,13 @@ class Dense:
     def norm_streams(self, residual: ndarray, delta: ndarray | None, norm: ndarray, eps: float, /) -> ndarray: ...
     def activate_gates(self, projected: ndarray, weights: ndarray, rank: int, streams: int, /) -> ndarray: ...
     def gated_mean(self, x: ndarray, gates: ndarray, streams: int, /) -> ndarray: ...
+    def norm_heads(self, x: ndarray, eps: float, /) -> None: ...
+    def split_branches(
+        self, residual: ndarray, delta: ndarray, weights: ndarray, eps: float, /
+    ) -> tuple[ndarray, ndarray, ndarray]: ...
+    def join_branches(
+        self, residual: ndarray, first: ndarray, second: ndarray, weights: ndarray, scale: float, eps: float, /
+    ) -> None: ...
     def route(
         self,
         logits: ndarray,
@@ -366,6 +373,21 @@ class Dense:
         values: ndarray,
         /,
     ) -> ndarray: ...
+    def add_ngrams(
+        self,
+        residual: ndarray,
+        queries: ndarray,
+        projected: ndarray,
+        key_norm: ndarray,
+        conv_norm: ndarray,
+        taps: ndarray,
+        dilation: int,
+        eps: float,
+        spans: ndarray,
+        page_table: ndarray,
+        recent: ndarray,
+        /,
+    ) -> None: ...
     def cache_latents(
         self, x: ndarray, eps: float, cos_sin: ndarray, slots: ndarray, entries: ndarray, norm: ndarray, /
     ) -> None: ...

@@ -1,7 +1,7 @@
 // GatedDeltaNet on the CPU runner's threads. runner/kernels/delta_net.py defines what it computes.
 #pragma once
 
-#include "amx/dense.h"
+#include "amx/waves.h"
 
 namespace kt {
 
@@ -15,8 +15,6 @@ struct DeltaNet {
   float *recent, *states;  // page 0
 };
 
-// `pages` has each span's page.
-void gated_delta_net(Dense& dense, const DeltaNet& net, Strided<const float> x, std::span<const Span> spans,
-                     std::span<const int32_t> pages, Bf16* out);
+void gated_delta_net(Dense& dense, const DeltaNet& net, Strided<const float> x, const Wave& wave, Bf16* out);
 
 }  // namespace kt

@@ -39,12 +39,13 @@ struct Attention {
 // Between GatedDeltaNet's steps, zeros pad a head to this.
 constexpr int padded_head(int dims) { return round_up(dims, 32); }
 
-// The SiLU of the convolution of one head of q, k or v, for consecutive tokens of one sequence.
+// The SiLU of a causal convolution of some channels, such as a head of q, k or v, for consecutive tokens of one
+// sequence.
 struct Convolution {
-  const float *x, *taps;  // at the head's first channel, as is `recent`
+  const float *x, *taps;  // at the first channel, as is `recent`
   float *recent, *out;    // out is [tokens, padded_head(width)]
   ptrdiff_t x_stride, channels;
-  int tap_count, first_position, tokens, width;
+  int tap_count, dilation, first_position, tokens, width;
   float length;  // each output is scaled to it, unless it is 0
 };
 
@@ -108,6 +109,10 @@ struct BlockAttention;
 struct DenseKernels {
   void (*add_norm)(float* residual, const float* delta, float scale, const float* weight, float eps, int width,
                    Bf16* out);
+  // out = base + scale * weight * the RMS norm of x. `weight` and `base` may be null.
+  void (*norm_row)(const float* x, const float* weight, float scale, float eps, int width, const float* base,
+                   float* out);
+  float (*dot_rows)(const float* a, const Bf16* b, int width);
   void (*round_row)(const float* row, int width, Bf16* out);
   void (*activate_row)(const Activation& activation, const float* gate, const float* up, int width, Bf16* out);
   // The mean of sigmoid(gates) * x over `streams` runs of `width`.

@@ -116,6 +116,35 @@ void gated_mean(Dense& dense, const Bf16* x, Strided<const float> gates, int tok
   });
 }
 
+void norm_heads(Dense& dense, Strided<float> x, float eps, int tokens, int heads, int dims) {
+  dense.for_each_token(tokens, heads * dims, [&](int token) {
+    for (int head = 0; head < heads; ++head)
+      dense.kernels().dense.norm_row(x(token, head), nullptr, 1, eps, dims, nullptr, x(token, head));
+  });
+}
+
+void split_branches(Dense& dense, Strided<float> residual, Strided<const float> delta, const float* weights, float eps,
+                    int tokens, int width, std::span<Bf16* const, 3> outs) {
+  const DenseKernels& kernels = dense.kernels().dense;
+  dense.for_each_token(tokens, 4 * width, [&](size_t token) {
+    kernels.norm_row(delta(token), weights, 1, eps, width, residual(token), residual(token));
+    for (const float* weight = weights; Bf16* out : outs)
+      kernels.add_norm(residual(token), nullptr, 0, weight += width, eps, width, out + token * width);
+  });
+}
+
+void join_branches(Dense& dense, Strided<float> residual, Strided<float> first, Strided<const float> second,
+                   const float* weights, float scale, float eps, int tokens, int width) {
+  const DenseKernels& kernels = dense.kernels().dense;
+  dense.for_each_token(tokens, 4 * width, [&](int token) {
+    float* sum = first(token);
+    kernels.norm_row(sum, weights, 1, eps, width, nullptr, sum);
+    kernels.norm_row(second(token), weights + width, 1, eps, width, sum, sum);
+    kernels.norm_row(sum, weights + 2 * width, scale, eps, width, nullptr, sum);
+    std::for_each_n(residual(token), width, [scale](float& value) { value *= scale; });
+  });
+}
+
 void route(Dense& dense, const Router& router, Strided<const float> logits, int tokens, int32_t* ids, float* weights) {
   dense.for_each_token(tokens, 8 * router.experts, [&](size_t token) {
     route_token(router, logits(token), ids + token * router.top_k, weights + token * router.top_k);

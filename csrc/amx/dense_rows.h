@@ -23,6 +23,14 @@ void activate_gates(Dense& dense, Strided<const float> projected, int tokens, in
                     Strided<float> weights, Bf16* out);
 void gated_mean(Dense& dense, const Bf16* x, Strided<const float> gates, int tokens, int streams, int width, Bf16* out);
 
+void norm_heads(Dense& dense, Strided<float> x, float eps, int tokens, int heads, int dims);
+// `weights` is [4, width], and `outs` takes the norms with the last three.
+void split_branches(Dense& dense, Strided<float> residual, Strided<const float> delta, const float* weights, float eps,
+                    int tokens, int width, std::span<Bf16* const, 3> outs);
+// `weights` is [3, width]. The result replaces `first`.
+void join_branches(Dense& dense, Strided<float> residual, Strided<float> first, Strided<const float> second,
+                   const float* weights, float scale, float eps, int tokens, int width);
+
 // checkpoint/config.py's `Routing`.
 struct Router {
   enum class Scores { kSoftmax, kSigmoid, kSqrtSoftplus };

@@ -43,6 +43,14 @@ def test_model_refuses_what_does_not_fit(folder):
 
 
 @pytest.mark.long
+def test_mixer_times_each_case_of_one_layer(folder):
+    cases = lines("mixer", folder, "--layer", 1, "--tokens", "1,20", "--context", 40, "--kt-cpuinfer", 1)
+    assert [(case["mixer"], case["tokens"]) for case in cases] == [("Attention", 1), ("Attention", 20)]
+    assert all(case["ms"] > 0 and case["kernels"].endswith("1 threads") for case in cases)
+    assert "--layer must be from 0 to" in bench("mixer", folder, "--layer", 99).stderr
+
+
+@pytest.mark.long
 def test_memory_counts_every_process(folder):
     [line] = lines("memory", folder, "--prompt-tokens", 40, "--device", "cpu", "--kt-cpuinfer", 1)
     assert line["peak_pss_mib"] > 100  # torch alone, which only the runner loads

@@ -19,6 +19,10 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x.astype(float)))
 
 
+def unit(x):
+    return x / np.sqrt(np.square(x, dtype=float).mean(-1, keepdims=True) + 0.1)
+
+
 def assert_rounded(bits, exact):
     np.testing.assert_allclose(bits.view(bfloat16).astype(float), exact.reshape(bits.shape), rtol=2**-8, atol=1e-5)
 
@@ -30,7 +34,7 @@ def test_norm_streams(isa, has_delta):
     delta, (streams, tail) = random(TOKENS, WIDTH), np.split(residual.astype(float), [-5], 1)
     streams = streams.reshape(TOKENS, STREAMS, WIDTH) + has_delta * tail[:, :STREAMS, None] * delta[:, None]
     out = dense_on(isa, 2).norm_streams(residual, delta if has_delta else None, norm, 0.1)
-    assert_rounded(out, streams / np.sqrt(np.square(streams).mean(2, keepdims=True) + 0.1) * norm)
+    assert_rounded(out, unit(streams) * norm)
     np.testing.assert_allclose(residual, np.hstack((streams.reshape(TOKENS, -1), tail)), rtol=1e-6)
     assert np.isnan(residual.base[:, residual.shape[1] :]).all()
 
@@ -69,6 +73,23 @@ def test_add_shared(has_gate):
     np.testing.assert_allclose(shared, exact, rtol=0, atol=1e-5)
 
 
+@every_isa
+def test_norms_of_heads_and_branches(isa):
+    dense, heads, weights = dense_on(isa, 2), random(TOKENS, STREAMS, WIDTH), random(4, WIDTH).copy()
+    exact = unit(heads)
+    dense.norm_heads(heads, 0.1)
+    np.testing.assert_allclose(heads, exact, rtol=1e-5)
+
+    residual, delta, first, second = random(4, TOKENS, WIDTH)
+    exact = residual + unit(delta) * weights[0]
+    for out, weight in zip(dense.split_branches(residual, delta, weights, 0.1), weights[1:], strict=True):
+        assert_rounded(out, unit(exact) * weight)
+    joined = 0.3 * unit(unit(first) * weights[0] + unit(second) * weights[1]) * weights[2]
+    dense.join_branches(residual, first, second, weights[:3], 0.3, 0.1)
+    np.testing.assert_allclose([residual, first], [0.3 * exact, joined], rtol=0, atol=1e-5)
+    assert np.isnan(residual.base[..., WIDTH:]).all()
+
+
 @pytest.mark.parametrize("heights", [(64, 128), (5, 64, 70)])
 def test_products_into_a_given_array(heights):
     x, *parts = (random(rows, 32).astype(bfloat16, order="C") for rows in (3, *heights))
@@ -91,6 +112,8 @@ def test_what_would_leave_an_array_is_refused():
         (dense.gated_mean, (bits, rows, 0), "must be positive"),
         (dense.activate, (rows[:, 1:], "swiglu", 0), "gate_up must have shape"),
         (dense.add_shared, (rows, None, rows[:1]), "routed must have shape"),
+        (dense.split_branches, (rows, rows, random(3, 12).copy(), 0.1), "weights must have shape"),
+        (dense.join_branches, (rows, rows, rows[:1], random(3, 12).copy(), 1, 0.1), "second must have shape"),
         (dense.route, (rows, 13, None, True, "softmax", 1, 1, 1, 1), "top_k must be between"),
         (dense.route, (rows, 2, random(11).copy(), True, "softmax", 1, 1, 1, 1), "bias must have shape"),
         (dense.route, (rows, 2, None, True, "sigmoid", 1, 5, 2, 1), "must divide the experts"),

@@ -10,8 +10,8 @@
 
 namespace kt {
 
-extern const DenseKernels KT_DENSE_SYMBOL{add_norm,    round_row,     activate_row, gated_mean,  attend,
-                                          convolve,    delta_rule,    gated_norm,   read_latent, attend_latents,
-                                          join_shares, score_entries, attend_blocks};
+extern const DenseKernels KT_DENSE_SYMBOL{add_norm,    norm_row,       dot_rows,    round_row,     activate_row,
+                                          gated_mean,  attend,         convolve,    delta_rule,    gated_norm,
+                                          read_latent, attend_latents, join_shares, score_entries, attend_blocks};
 
 }  // namespace kt

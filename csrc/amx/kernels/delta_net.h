@@ -11,7 +11,8 @@ void convolve(const Convolution& task) {
   constexpr int kTokensAhead = 4;
   constexpr float kUnitEps = 1e-6f;
   const int tap_count = task.tap_count, first = task.first_position, tokens = task.tokens, width = task.width;
-  const auto kept = [&](int position) { return task.recent + position % task.tap_count * task.channels; };
+  const int dilation = task.dilation, span = (tap_count - 1) * dilation + 1;
+  const auto kept = [&](int position) { return task.recent + position % span * task.channels; };
   const auto given = [&](int position) { return task.x + (position - task.first_position) * task.x_stride; };
   for (int token = 0; token < tokens; ++token) {
     // Tokens lie pages apart, so the hardware cannot foresee them.
@@ -19,9 +20,10 @@ void convolve(const Convolution& task) {
       prefetch(given(first + token + kTokensAhead) + i);
     float* sums = task.out + token * padded_head(width);
     for (int i = 0; i < padded_head(width); i += kLanes) store(sums + i, F32{});
-    for (int age = min(tap_count - 1, first + token); age >= 0; --age) {
-      const float* input = age > token ? kept(first + token - age) : given(first + token - age);
-      const float* tap = task.taps + (tap_count - 1 - age) * task.channels;
+    for (int back = min(tap_count - 1, (first + token) / dilation); back >= 0; --back) {
+      const int position = first + token - back * dilation;
+      const float* input = position < first ? kept(position) : given(position);
+      const float* tap = task.taps + (tap_count - 1 - back) * task.channels;
       for_strips(width, [&](auto strip) KT_INLINE_LAMBDA {
         store(sums + strip.first, fma(strip.read(input), strip.read(tap), load<F32>(sums + strip.first)));
       });
@@ -36,7 +38,7 @@ void convolve(const Convolution& task) {
     const float factor = task.length / __builtin_sqrtf(sum_of(squares) + kUnitEps);
     for (int i = 0; i < width; i += kLanes) store(sums + i, load<F32>(sums + i) * factor);
   }
-  for (int position = first + max(0, tokens - tap_count); position < first + tokens; ++position)
+  for (int position = first + max(0, tokens - span); position < first + tokens; ++position)
     memcpy(kept(position), given(position), width * sizeof(float));
 }
 

@@ -4,15 +4,16 @@ A token's residual holds the streams end to end, and then the weights for the ou
 output is added when the streams are next normalised, which saves a pass over them.
 """
 
+import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import silu
 
 from kt_service.runner.kernels.hyper_connections import TAIL
 from kt_service.runner.kernels.torch_backend import rms_norm
 
 
 def new_residual(embeddings: Tensor, streams: int) -> Tensor:
-    return pad(embeddings.repeat(1, streams), (0, TAIL))
+    return torch.cat([embeddings] * streams + [embeddings.new_zeros(len(embeddings), TAIL)], 1)
 
 
 def norm_streams(residual: Tensor, delta: Tensor | None, norm: Tensor, eps: float) -> Tensor:

@@ -1,9 +1,13 @@
-"""Gemma's further norms, its routing and its cap, in torch and in Triton, against float64."""
+"""Gemma's further norms, its routing and its cap, in each backend, against float64."""
+
+from contextlib import closing
 
 import pytest
 import torch
 
+from kt_service.common.settings import Settings
 from kt_service.runner.kernels.block_norms import join_branches, norm_values, split_branches
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.logit_cap import cap_logits
 from kt_service.runner.kernels.routing import scaled_route
@@ -17,7 +21,8 @@ SIZES = torch.tensor([[0.01], [1], [300]])  # of three tokens' values
 @pytest.fixture
 def backends(triton_device):
     torch.manual_seed(0)
-    return TorchBackend(triton_device), TritonBackend(triton_device)
+    with closing(CpuBackend(Settings(model=""))) as engine:
+        yield TorchBackend(triton_device), TritonBackend(triton_device), engine
 
 
 def unit(x):

@@ -1,13 +1,17 @@
-"""The n-gram embedding's kernels, in torch and Triton, against its definition on whole sequences in float64."""
+"""The n-gram embedding's kernels, in each backend, against its definition on whole sequences in float64."""
 
 import math
+from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import conv1d, pad, silu
 
+from kt_service.common.settings import Settings
 from kt_service.runner.kernels import ngram_embedding as reference
+from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.gpu import ngram_embedding as gpu
 from kt_service.runner.kernels.hyper_connections import TAIL
 from kt_service.runner.scheduler.groups import SPARE_PAGE
@@ -80,6 +84,12 @@ def check_in_steps(kernels, device, sizes):
 @pytest.mark.parametrize("sizes", [RAGGED, SHORT])
 def test_the_reference_equals_the_definition(sizes):
     check_in_steps(reference, "cpu", sizes)
+
+
+@pytest.mark.parametrize("sizes", [RAGGED, SHORT, PUBLISHED])
+def test_the_engine_equals_the_definition(sizes):
+    with closing(CpuBackend(Settings(model=""))) as kernels:
+        check_in_steps(SimpleNamespace(add_ngrams=kernels.operation(reference.add_ngrams)), "cpu", sizes)
 
 
 @pytest.mark.parametrize("sizes", [RAGGED, pytest.param(SHORT, marks=pytest.mark.long)], ids=["ragged", "short"])
