@@ -11,6 +11,7 @@ from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import RequestError, StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.offload.placement import Profile
+from tests.runner.models.ngrams import without_table
 from tests.runner.weight_updates.training import from_disk
 from tests.support.checkpoints import read_weights
 from tests.support.gguf_models import convert, mixed, write_gguf_model
@@ -75,7 +76,9 @@ def test_the_usual_types_on_every_runner(tmp_path, runner):
 def test_an_adapter_that_peft_made_for_the_original(tmp_path, name, ranks):
     path, twin = write_gguf_model(tmp_path, name, OF_256 if ranks > 1 else mixed, wide=ranks > 1)
     model = base_model(twin)
-    save_with_peft(model, tmp_path / "adapter", gain=1 if name == "gemma4" else 0.5, **every_target(model))
+    save_with_peft(
+        model, tmp_path / "adapter", gain=1 if name in ("gemma4", "qwen4_exp") else 0.5, **every_target(model)
+    )
     results = []
     for source, options in (twin, {}), (path, {"tp_size": ranks}):
         with running_loop(source, **options) as loop:
@@ -104,7 +107,7 @@ def test_an_update_from_another_gguf(tmp_path, name, ranks):
         assert are_equal(scores(loop), expected) and distance(expected, before) > 4 * TOLERANCE
 
         # Weights read back under their published names, and as they were published.
-        for tensor, values in read_weights(twin).items():
+        for tensor, values in without_table(read_weights(twin)).items():
             if ".layers.0." in tensor and ".experts." not in tensor:
                 served = tensor.replace("model.layers", loop.runner.weights.checkpoint.family.layers)
                 await_change(loop, answer := loop.weights.read(served, 70))
