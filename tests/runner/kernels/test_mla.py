@@ -309,7 +309,5 @@ def test_the_true_width_compiles(target, shape, format, dtype):
             torch.empty(len(q), 1536 + shape.entry), torch.empty(1536), 1e-6, cos_sin, batch.cache_slots, cache
         )
         heads(q, cos_sin, batch, cache)
-    # Where the sums take half the registers, a few values wait outside the loop.
-    allowed = {"_attend_absorbed": 96, "_attend_expanded": 16 if shape == GLM_FLASH else 0}
-    for kernel in kernels:
-        assert resources(kernel)["STACK"] <= allowed.get(kernel.name, 0), kernel.name
+    for kernel in kernels:  # the absorbed form's sums take half the registers, and a few values wait outside its loop
+        assert resources(kernel)["STACK"] <= (96 if kernel.name == "_attend_absorbed" else 0)
