@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 import torch
 
+from kt_service.checkpoint.adapter.stored import open_adapter
 from kt_service.checkpoint.converter import Converter
 from kt_service.checkpoint.families import read_config
-from kt_service.checkpoint.weights import open_stored
-from kt_service.common.errors import StartError
+from kt_service.checkpoint.weights import open_checkpoint, open_stored
+from kt_service.common.errors import RequestError, StartError
 from tests.runner.models.test_gguf import TOLERANCE, distance, fresh_scores
+from tests.support.adapters import random_lora
 from tests.support.gguf_models import convert
 from tests.support.gguf_originals import CONFIGS, write_original
 from tests.support.releases import write_twin
@@ -87,6 +89,11 @@ def test_nvfp4_has_the_experts_scales_in_its_factors(tmp_path):
     Converter(path, tmp_path / "converted", "auto").run(1, lambda _: None, lambda _: None)
     expected = fresh_scores(write_twin(original, tmp_path / "twin", conversion.exact))
     assert max(distance(fresh_scores(one), expected) for one in (path, tmp_path / "converted")) < TOLERANCE / 4
+
+    checkpoint = open_checkpoint(path, "auto")
+    assert open_adapter(random_lora(original, targets="experts.up").save(tmp_path / "up"), checkpoint).expert_rank
+    with pytest.raises(RequestError, match="down_proj, which this model's conversion has multiplied"):
+        open_adapter(random_lora(original, targets="experts.down").save(tmp_path / "down"), checkpoint)
 
 
 def published_shape(name):
