@@ -107,8 +107,12 @@ class ChatFormat:
         escaper = Escaper(self._control, self._markup)
         messages = list(map(escaper.message, messages))
         tools = {name: replace(tool, definition=escaper.value(tool.definition)) for name, tool in tools.items()}
-        text = self.render(messages, tools, {name: escaper.value(value) for name, value in variables.items()})
+        variables = {name: escaper.value(value) for name, value in variables.items()}
         continued = messages[-1]["content"] if variables.get("continue_final_message") else None
+        if continued and self._is_open_channel(messages[-1]):  # which Gemma's template would drop
+            text = self.render([*messages[:-1], messages[-1] | {"content": "?"}], tools, variables)[:-1] + continued
+        else:
+            text = self.render(messages, tools, variables)
         return self._control.cut(text), self.start_after(text, continued)
 
     def render(self, messages: list[Message], tools: Mapping[str, Tool], variables: Mapping[str, Any]) -> str:
@@ -160,6 +164,10 @@ class ChatFormat:
     def shown_tokens(self, turn: Turn) -> list[int]:
         """The special tokens that the parser must see."""
         return list((self._token_ids if turn.tools else self._always_shown).values())
+
+    def _is_open_channel(self, message: Message) -> bool:
+        syntax, has_calls = self._reasoning, message.get("tool_calls")
+        return bool(syntax and syntax.channel and message["content"].startswith(syntax.opener) and not has_calls)
 
     def _other(self, source: str) -> "ChatFormat":
         assert self._tokenizer

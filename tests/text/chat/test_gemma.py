@@ -87,6 +87,16 @@ def test_an_answer_can_be_continued_after_its_reasoning(chat):
     assert chat.admit(*messages, continue_final_message=True)[1].start == "continued"
 
 
+@pytest.mark.parametrize("thought", ["", "Is <turn|> the "])
+@pytest.mark.parametrize(("earlier", "shown"), [([], ""), ([CALLING, *RESULTS], THOUGHT + ROUND)])
+def test_unfinished_reasoning_can_be_continued(chat, earlier, shown, thought):
+    messages = [user("?"), *earlier, {"role": "assistant", "content": f"<|channel>thought\n{thought}"}]
+    assert chat.text(*messages, continue_final_message=True) == f"{ASKED}{shown}<|channel>thought\n{thought}"
+    request, turn = chat.admit(*messages, continue_final_message=True)
+    pieces = list(map(chat.tokenizer.piece, request.prompt_ids))
+    assert (turn.start, pieces.count("<|channel>"), pieces.count("<turn|>")) == ("reasoning", 1 + bool(earlier), 1)
+
+
 def test_results_without_ids_are_named_by_their_order(chat):
     calling = CALLING | {"tool_calls": [{"function": call["function"]} for call in CALLING["tool_calls"]]}
     assert (
