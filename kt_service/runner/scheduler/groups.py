@@ -35,11 +35,12 @@ class CacheSize:
     running: int  # most sequences at once
     step_tokens: int  # most tokens that a layer attends for at once
     keeps_prefixes: bool = False
+    base_snapshots: int = 8  # those that fit however few sequences may run
 
     @property
     def snapshots(self) -> int:
         """The snapshots that fit while the most sequences run. The prefix cache also uses what those leave free."""
-        return 8 + self.running // 4 if self.keeps_prefixes else 0
+        return self.base_snapshots + self.running // 4 if self.keeps_prefixes else 0
 
     def is_whole(self, group: CacheGroup) -> bool:
         """Whether a sequence keeps a page for every position. A wide window does, if its pool is as large anyway."""

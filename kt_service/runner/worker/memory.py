@@ -36,6 +36,7 @@ USABLE_SHARE = {"cpu": 0.5, "cuda": 0.85}
 MAX_USABLE_SHARE = 0.95  # with --mem-fraction-static, which launch lines set as high as 0.99
 # Of that, the most that goes unasked to:
 REQUESTS_SHARE = 1 / 2  # the windows and recurrent states of the running requests
+WINDOWS_SHARE = 2 / 5  # a lone request's windows with their snapshots, if fewer of those make room for a context
 STAGING_SHARE = 1 / 4  # both buffers
 PREFILL_SHARE = 1 / 4  # a long prefill's activations
 CACHE_SHARE = 1 / 3  # tokens beyond one long context, where resident experts can use the rest
@@ -43,7 +44,8 @@ CACHE_SHARE = 1 / 3  # tokens beyond one long context, where resident experts ca
 STEP_SHARE = 1 / 3  # one step's activations
 ADAPTERS_SHARE = 1 / 8  # LoRA's slots, unasked. A lone slot may take twice that, and with a LoRA flag four times
 MIN_STEP_TOKENS = 256
-LONG_CONTEXT = 131072
+MIN_SNAPSHOTS = 3
+USEFUL_CONTEXT, LONG_CONTEXT = 32768, 131072
 STAGING_BUFFER_BYTES = GIB  # 20 ms of PCIe 5: enough to cover the attention between two layers' experts
 SMALL_BUFFER_BYTES, SMALL_BUFFER_TOKENS = 256 << 20, 2048  # up to so many tokens, there is little attention to cover
 MAX_PREFILL_TOKENS = 32768  # where computing takes several times as long as the copies
@@ -214,10 +216,7 @@ def plan_memory(
             cure = "raise --mem-fraction-static"
         free, room, share = min(free, static), max(0, min(static, int(room * MAX_USABLE_SHARE))), 1
 
-    def cache_of(tokens: int, running: int) -> CacheSize:
-        return CacheSize(tokens, running, step_tokens, keeps_prefixes=not settings.disable_radix_cache)
-
-    least = cache_of(PAGE_TOKENS, 1)
+    least = CacheSize(PAGE_TOKENS, 1, step_tokens, keeps_prefixes=not settings.disable_radix_cache)
     if costs.cache_bytes(least) > min(room * share, certain) or not room:
         raise StartError(
             f"after the weights, {max(0, free) / GIB:.2f} GiB is left, too little for a step and a KV cache; "
@@ -226,6 +225,11 @@ def plan_memory(
     asked_slots = _asked_slots(settings, config, costs, min(room, certain) - costs.cache_bytes(least), cure)
     room, certain = (size - _bank_bytes(settings, config, costs, asked_slots or 0) for size in (room, certain))
     usable, room = min(int(room * share), certain), min(room, certain)
+    useful = replace(least, tokens=min(settings.max_total_tokens or context, context, USEFUL_CONTEXT))
+    lean = _with_fewer_snapshots(useful, costs, usable)
+
+    def cache_of(tokens: int, running: int) -> CacheSize:
+        return replace(lean or least, tokens=tokens, running=running)
 
     def tokens_in(size: float, running: int) -> int:
         max_pages = settings.max_running_requests * FULL.pages_for(context)
@@ -234,7 +238,8 @@ def plan_memory(
     def bytes_of(tokens: int, running: int) -> int:
         return costs.cache_bytes(cache_of(tokens, running))
 
-    asked_tokens = settings.max_total_tokens or settings.context_length or PAGE_TOKENS
+    given_tokens = settings.max_total_tokens or settings.context_length or (lean.tokens if lean else None)
+    asked_tokens = given_tokens or PAGE_TOKENS
     if bytes_of(asked_tokens, 1) > room:
         flag = "--max-total-tokens" if settings.max_total_tokens else "--context-length"
         raise StartError(
@@ -242,7 +247,7 @@ def plan_memory(
             f"{room / GIB:.2f} GiB is left; {cure}, or lower it to {tokens_in(room, 1)}"
         )
     # Windows cost little in a tiny cache, so unless the tokens are asked for, they count as in a likely one.
-    likely_tokens = settings.max_total_tokens or settings.context_length or max(PAGE_TOKENS, tokens_in(usable / 2, 1))
+    likely_tokens = given_tokens or max(PAGE_TOKENS, tokens_in(usable / 2, 1))
 
     def needed_by(running: int) -> int:
         return sum(
@@ -278,6 +283,18 @@ def plan_memory(
         streaming = replace(streaming, prefill_tokens=_prefill_tokens(settings, config, costs, size))
     experts = replace(streaming, resident_slots=asked_slots or 0)
     return MemoryPlan(cache, context, experts, pool_bytes=pool_bytes * is_pooled, static_bytes=static)
+
+
+def _with_fewer_snapshots(useful: CacheSize, costs: Costs, usable: int) -> CacheSize | None:
+    """Gives None unless the windows' snapshots crowd out that cache, and it fits with fewer."""
+    sliding = {group: page for group, page in costs.page_bytes.items() if group.window and not useful.is_whole(group)}
+
+    def window_bytes(snapshots: int) -> int:
+        return sum(replace(useful, base_snapshots=snapshots).pages(group) * page for group, page in sliding.items())
+
+    snapshots = max(MIN_SNAPSHOTS, most(useful.base_snapshots, WINDOWS_SHARE * usable, window_bytes))
+    lean = replace(useful, base_snapshots=snapshots)
+    return lean if lean.snapshots < useful.snapshots and costs.cache_bytes(lean) <= usable else None
 
 
 def _bank_bytes(settings: Settings, config: ModelConfig, costs: Costs, slots: int) -> int:

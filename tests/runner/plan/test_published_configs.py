@@ -37,10 +37,26 @@ def cache_bytes(planned):
 def test_gemma_4s_large_windows_leave_room_for_a_context_on_16_gb(plan, config, bits):
     planned = plan(f"{GEMMA}/{config}")
     assert planned.plan.context_length > 49152 and planned.plan.cache.running >= 4 and planned.resident_experts
-    assert plan(f"{GEMMA}/{config}", context_length=131072).plan.cache.running == 2
+    assert plan(f"{GEMMA}/{config}", context_length=131072).plan.cache.running == 3
     assert planned.ram(1)["routed experts"] == pytest.approx(30 * 128 * 3 * 2816 * 704 * bits / 8, rel=0.03)
     assert planned.gpu(1)["other weights"] == pytest.approx(4.82e9, rel=0.01)
     assert cache_bytes(planned) == {0: 5 * 2 * 2 * 512 * 2, 1024: 25 * 2 * 8 * 256 * 2}
+
+
+@pytest.mark.parametrize("free", [10, 11, 13])
+def test_gemma_4_gives_up_snapshots_for_an_agents_context_on_12_gb(plan, pretend_gpu, free):
+    pretend_gpu(free)
+    planned = plan(f"{GEMMA}/nvfp4.config.json")
+    assert planned.plan.context_length > 40960 and 3 <= planned.plan.cache.snapshots < 8
+    assert planned.plan.pool_bytes and planned.plan.experts.staging_slots >= 8
+    assert plan(f"{GEMMA}/nvfp4.config.json", context_length=65536).plan.context_length == 65536
+
+
+@pytest.mark.parametrize("free", [7, 8, 11])
+def test_a_narrow_window_keeps_its_snapshots_and_requests(plan, pretend_gpu, free):
+    pretend_gpu(free)
+    cache = plan("configs/openai--gpt-oss-20b/config.json").plan.cache
+    assert (cache.running, cache.snapshots) == (64, 24)
 
 
 def test_four_ranks_repeat_only_gemmas_two_full_kv_heads(plan):
