@@ -5,14 +5,15 @@ import re
 import numpy as np
 import pytest
 import torch
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 
-from kt_service.checkpoint.formats import BF16, E4M3, Encoding, Matrix, exact_values
+from kt_service.checkpoint.formats import BF16, Encoding, Matrix, exact_values
 from kt_service.runner.kernels.gpu import backend, vector_products
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import ResidualNorm, TorchBackend, activate
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
 
+E4M3 = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
 FINITE_CODES = np.flatnonzero(np.isfinite(E4M3)).astype(np.uint8)
 STACKS = {  # the depth, then each part's kind and rows
     "bf16": (2100, [("bf16", 7), ("bf16", 4)]),
