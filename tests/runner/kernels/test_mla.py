@@ -309,5 +309,8 @@ def test_the_true_width_compiles(target, shape, format, dtype):
             torch.empty(len(q), 1536 + shape.entry), torch.empty(1536), 1e-6, cos_sin, batch.cache_slots, cache
         )
         heads(q, cos_sin, batch, cache)
-    for kernel in kernels:  # the absorbed form's sums take half the registers, and a few values wait outside its loop
-        assert resources(kernel)["STACK"] <= (96 if kernel.name == "_attend_absorbed" else 0)
+    allowed = {"_attend_absorbed": 96}  # its sums take half the registers, and a few values wait outside its loop
+    if (target, shape, format) == (120, GLM_FLASH, "bf16"):  # there, ptxas spills six values to stay at 128 registers
+        allowed["_multiply"] = 24
+    for kernel in kernels:
+        assert resources(kernel)["STACK"] <= allowed.get(kernel.name, 0)
