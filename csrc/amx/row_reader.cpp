@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <future>
 
@@ -14,6 +13,7 @@
 #include "amx/layout.h"
 #include "amx/planes.h"
 #include "amx/require.h"
+#include "amx/scalars.h"
 
 namespace kt {
 namespace {
@@ -24,10 +24,7 @@ constexpr size_t kRowsAtOnce = 256;
 constexpr size_t kMaxThreads = 16;
 
 // To BF16. A NaN stays one, so that a damaged row shows in the logits.
-uint16_t rounded(float value) {
-  const uint32_t bits = std::bit_cast<uint32_t>(value);
-  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+uint16_t rounded(float value) { return value != value ? 0x7fc0 : to_bf16(value); }
 
 std::runtime_error unreadable(const std::string& name) {
   return std::runtime_error("cannot read " + name + " (" + std::generic_category().message(errno) +

@@ -200,10 +200,12 @@ class ConfigFile:
         values = self.get(section)
         return isinstance(values, dict) and key in values and values[key] is None
 
-    def count(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+    def count(self, *keys: str, default: int | None = None, least: int = 1, most: float = math.inf) -> int:
         key, value = self._first(keys, default)
         if type(value) is not int or value < least:
             raise self.error(f"{key} must be a whole number of at least {least}, not {value!r}")
+        if value > most:
+            raise self.error(f"{key} must be at most {most}, not {value}")
         return value
 
     def number(self, *keys: str, default: float | None = None) -> float:

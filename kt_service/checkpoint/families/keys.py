@@ -19,9 +19,8 @@ MAX_LAYERS = 1024  # as in the engine
 
 def common_fields(file: ConfigFile, head_dim: int | None = None, default_theta: float = 1e4) -> dict[str, Any]:
     """Fields of `ModelConfig`, for a family to add to or replace."""
-    hidden, heads, layers = map(file.count, ("hidden_size", "num_attention_heads", "num_hidden_layers"))
-    if layers > MAX_LAYERS:
-        raise file.error(f"num_hidden_layers must be at most {MAX_LAYERS}, not {layers}")
+    hidden, heads = map(file.count, ("hidden_size", "num_attention_heads"))
+    layers = file.count("num_hidden_layers", most=MAX_LAYERS)
     head_dim = head_dim or file.count("head_dim", default=hidden // heads)
     rotated = file.number("rope_parameters.partial_rotary_factor", "partial_rotary_factor", default=1)
     if rotated > 1:

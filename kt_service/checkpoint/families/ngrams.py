@@ -6,6 +6,7 @@ from itertools import accumulate, count, islice
 from typing import NamedTuple
 
 from kt_service.checkpoint.config import ConfigFile
+from kt_service.checkpoint.cuts import COLUMN_STEP
 from kt_service.checkpoint.families.family import Shapes
 
 MODULE = "ple"  # within a layer
@@ -48,27 +49,26 @@ class NGramConfig:
 
 
 def read_ngrams(file: ConfigFile) -> NGramConfig | None:
-    def bounded(key: str, default: int, most: int, least: int = 1) -> int:
-        if (value := file.count(key, default=default, least=least)) > most:
-            raise file.error(f"{key} must be at most {most}, not {value}")
-        return value
-
     numbers = sorted(set(file.counts("ple_layer_ids")))
     if 0 in numbers:
         raise file.error(f"ple_layer_ids must count the layers from 1, not be {numbers}")
     # As with `layer_types`, a model may have been cut to its first layers.
     if not (layers := tuple(number - 1 for number in numbers if number <= file.count("num_hidden_layers"))):
         return None
-    size = bounded("ngram_size", 3, MAX_SIZE, least=2)
-    heads, width = (size - 1) * bounded("heads_per_ngram", 8, MAX_HEADS), file.count("ple_embed_dim", "hidden_size")
-    if width % math.lcm(heads, 32):
-        raise file.error(f"ple_embed_dim must be a multiple of 32 and of the {heads} n-gram heads, not {width}")
+    size = file.count("ngram_size", default=3, least=2, most=MAX_SIZE)
+    heads = (size - 1) * file.count("heads_per_ngram", default=8, most=MAX_HEADS)
+    width = file.count("ple_embed_dim", "hidden_size")
+    if width % math.lcm(heads, COLUMN_STEP):
+        raise file.error(
+            f"ple_embed_dim must be a multiple of {COLUMN_STEP} and of the {heads} n-gram heads, not {width}"
+        )
     if not (ends := file.token_ids("ple_eos_token_id") or file.token_ids("eos_token_id")):
         raise file.error("eos_token_id is missing, and n-grams end at it; use the config that was published")
     if not 0 <= ends[0] < 1 << 31:
         raise file.error(f"n-grams cannot end at the token {ends[0]}; use the config that was published")
 
-    base, seed = bounded("ngram_vocab_size_base", 20_000_000, MAX_HEAD_ROWS), file.count("seed", default=1234, least=0)
+    base = file.count("ngram_vocab_size_base", default=20_000_000, most=MAX_HEAD_ROWS)
+    seed = file.count("seed", default=1234, least=0)
     primes, constants = filter(_is_prime, count(max(base, 2))), []
     for index in range(len(layers)):
         sizes = tuple(islice(primes, heads))
@@ -76,7 +76,7 @@ def read_ngrams(file: ConfigFile) -> NGramConfig | None:
         derived = multipliers, sizes, (0, *accumulate(sizes[:-1]))
         given = (tuple(file.counts(key)) or own for key, own in zip(GIVEN_KEYS, derived, strict=True))
         constants.append(HashConstants(*given))
-    taps = bounded("ple_conv_kernel_size", 4, MAX_TAPS)
+    taps = file.count("ple_conv_kernel_size", default=4, most=MAX_TAPS)
     return NGramConfig(
         layers=layers, size=size, heads=heads, width=width, taps=taps, end_token=ends[0], constants=tuple(constants)
     )

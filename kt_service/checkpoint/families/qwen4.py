@@ -47,8 +47,7 @@ class Qwen4(Qwen35Moe):
     @staticmethod
     def read_config(file: ConfigFile) -> ModelConfig:
         fields = hybrid_fields(file, (ATTENTION, "indexed_attention"))
-        if (streams := file.count("hc_count", default=4, least=2)) > MAX_STREAMS:
-            raise file.error(f"hc_count must be at most {MAX_STREAMS}, not {streams}")
+        streams = file.count("hc_count", default=4, least=2, most=MAX_STREAMS)
         if (rank := file.count("hc_lowrank", default=320)) % COLUMN_STEP:
             raise file.error(f"hc_lowrank must be a multiple of {COLUMN_STEP}, not {rank}")
         fields["ngrams"] = read_ngrams(file)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, rotate_pairs
+from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm, rotate_halves, rotate_pairs
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,7 @@ def rope_heads(x: Tensor, norm: Norm | None, cos_sin: Tensor, by_halves: bool = 
     RoPE pairs neighbours among the last dims, or `by_halves`, one half of the first dims with the other, as GQA does.
     """
     x = rms_norm(x, norm.weight, norm.eps) if norm else x
-    if not by_halves:
-        return rotate_pairs(x, cos_sin).bfloat16()
-    cos, sin = cos_sin[:, None].chunk(2, -1)
-    low, high, kept = x.tensor_split((cos.shape[2], cos_sin.shape[1]), -1)
-    return torch.cat((low * cos - high * sin, high * cos + low * sin, kept), -1).bfloat16()
+    return (rotate_halves(x, cos_sin) if by_halves else rotate_pairs(x, cos_sin)).bfloat16()
 
 
 def cache_tokens(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> None:

@@ -129,6 +129,13 @@ def rotate_pairs(x: Tensor, cos_sin: Tensor, backwards: bool = False) -> Tensor:
     return torch.cat((x[..., :kept], rotated.flatten(2)), -1)
 
 
+def rotate_halves(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Applies RoPE to the first dims of x [tokens, heads, dim], pairing one half of them with the other."""
+    cos, sin = cos_sin[:, None].chunk(2, -1)
+    low, high, kept = x.tensor_split((cos.shape[2], cos_sin.shape[1]), -1)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin, kept), -1)
+
+
 def activate(gate: Tensor, up: Tensor, activation: str, limit: float) -> Tensor:
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
@@ -254,16 +261,10 @@ class TorchBackend:
         q, k, v = qkv.unflatten(1, (-1, head_dim)).split((heads, kv_heads, kv_heads), 1)
         if head_norms is not None:
             q, k = rms_norm(q, head_norms[0], eps), rms_norm(k, head_norms[1], eps)
-        cos, sin = cos_sin[:, None].chunk(2, -1)
-
-        def rotate(x: Tensor) -> Tensor:
-            low, high = x[..., : cos_sin.shape[1]].chunk(2, -1)
-            return torch.cat((low * cos - high * sin, high * cos + low * sin, x[..., cos_sin.shape[1] :]), -1)
-
         pages, places = batch.cache_slots // PAGE_TOKENS, batch.cache_slots % PAGE_TOKENS
-        cache.keys[pages, :, :, places] = to_words(rotate(k), cache.keys.dtype)
+        cache.keys[pages, :, :, places] = to_words(rotate_halves(k, cos_sin), cache.keys.dtype)
         cache.values[pages, :, places] = to_words(v, cache.values.dtype)
-        return rotate(q)
+        return rotate_halves(q, cos_sin)
 
     def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
         """Causal GQA over the cache, as BF16 [tokens, heads * head_dim]."""

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from kt_service.checkpoint.cuts import take_rows
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.fp8_cache import dims_in_word
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages
@@ -80,10 +79,6 @@ class GatedAttention(Attention):
     def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
         """The gates' rows move to the end, so that q, k and v lie as in any attention."""
         q, k, v = (f"{name}.{part}_proj" for part in "qkv")
-        both = load.matrix(q)
-        q_rows, gate_rows = (
-            np.arange(len(both.codes)).reshape(-1, 2, load.config.head_dim).swapaxes(0, 1).reshape(2, -1)
-        )
-        matrices = take_rows(both, q_rows), load.matrix(k), load.matrix(v), take_rows(both, gate_rows)
-        parts = Part(q, q_rows), Part(k), Part(v), Part(q, gate_rows)
-        return load.stack(matrices, parts), load.linear(f"{name}.o_proj")
+        heads, dim = load.config.num_heads, load.config.head_dim
+        q_rows, gate_rows = np.arange(heads * 2 * dim).reshape(heads, 2, dim).swapaxes(0, 1).reshape(2, -1)
+        return load.rearranged(Part(q, q_rows), Part(k), Part(v), Part(q, gate_rows)), load.linear(f"{name}.o_proj")

@@ -124,8 +124,7 @@ class CpuBackend(TorchBackend):
     ) -> Tensor:
         in_rows = not cache.keys.is_contiguous()
         pages = words_of(cache.keys.mT if in_rows else cache.keys), words_of(cache.values)
-        inputs = qkv.numpy(), cos_sin.numpy(), array_of(head_norms), eps, batch.cache_slots.numpy()
-        return torch.from_numpy(self.dense.rope_and_cache(*inputs, *pages, in_rows))
+        return torch.from_numpy(self._rope_and_cache(qkv, cos_sin, head_norms, eps, batch, pages, in_rows))
 
     def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
         return self._attention(q.numpy(), scoring, batch, _pages(cache))
@@ -157,10 +156,17 @@ class CpuBackend(TorchBackend):
         return self.dense.add_norm(residual.numpy(), array_of(delta), scale, weight.numpy(), eps)
 
     def _rope_and_cache(
-        self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, pages: Pages
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        head_norms: Tensor | None,
+        eps: float,
+        batch: PagedBatch,
+        pages: Pages,
+        keys_in_rows: bool = False,
     ) -> np.ndarray:
-        norms = array_of(head_norms)
-        return self.dense.rope_and_cache(qkv.numpy(), cos_sin.numpy(), norms, eps, batch.cache_slots.numpy(), *pages)
+        inputs = qkv.numpy(), cos_sin.numpy(), array_of(head_norms), eps, batch.cache_slots.numpy()
+        return self.dense.rope_and_cache(*inputs, *pages, keys_in_rows)
 
     def _attention(self, q: np.ndarray, scoring: AttentionScoring, batch: PagedBatch, pages: Pages) -> Tensor:
         places = batch.spans.numpy(), batch.page_table.numpy()

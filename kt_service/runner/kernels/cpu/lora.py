@@ -11,7 +11,7 @@ from torch import Tensor
 from kt_service.checkpoint.cuts import COLUMN_STEP
 from kt_service.checkpoint.formats import BF16, Matrix
 from kt_service.runner.kernels import lora as reference
-from kt_service.runner.kernels.cpu.backend import CpuBackend
+from kt_service.runner.kernels.cpu.backend import CpuBackend, bits_of
 from kt_service.runner.kernels.lora import LoRASlots, Matrices, NewTensor
 
 
@@ -27,7 +27,7 @@ class LoRASite(reference.LoRASite):
     def shrink(self, x: Tensor, slots: LoRASlots) -> Any:
         if not self.by_rows:
             return super().shrink(x, slots)
-        bits, low = x.view(torch.int16).numpy(), []
+        bits, low = bits_of(x), []
         for slot, rows in slots.groups:
             if factors := self.store.held(slot, self):
                 (a, b), index = factors, rows if isinstance(rows, slice) else rows.numpy()
