@@ -27,10 +27,7 @@ ALWAYS_ON = (
     "enable_cache_report",
     "kt_enable_dynamic_expert_update",
 )
-SPECULATION = tuple(
-    f"speculative_{part}"
-    for part in ("algorithm", "num_steps", "eagle_topk", "num_draft_tokens", "moe_runner_backend", "draft_model_path")
-)
+SPECULATION = tuple(f"speculative_{part}" for part in ("num_steps", "eagle_topk", "moe_runner_backend"))
 PARALLELISM = {
     "pipeline parallelism": ("--pipeline-parallel-size", "--pp-size"),
     "data parallelism": ("--data-parallel-size", "--dp-size", "--dp"),

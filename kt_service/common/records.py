@@ -136,6 +136,10 @@ class CoreStats:
     prompt_tokens: int = 0  # of the requests that have begun
     cached_tokens: int = 0  # of those, taken from the prefix cache
     preemptions: int = 0
+    draft_tokens: int = 0  # that steps have checked
+    accepted_draft_tokens: int = 0
+    undrafted_seconds: float = 0.0  # what the decoded tokens would have taken without drafts, by the tuner's timings
+    drafted_seconds: float = 0.0  # and what they took
     expert_choices: int = 0  # counted only where some experts are resident
     resident_hits: int = 0  # of those, the ones that were on the GPU
     engine_bytes: int = 0  # of weights that the sidecar has read, for all its clients

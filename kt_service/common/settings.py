@@ -15,6 +15,8 @@ CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")  # as
 SMALL_GPU_OPTIONS: dict[str, Any] = {"dense_format": "int8", "kv_cache_dtype": "fp8_e4m3"}
 PLACEMENTS = ("uniform", "front-loading", "random", "frequency")
 MAX_RANKS = 32
+DRAFTERS = ("auto", "none", "NGRAM", "MTP", "NEXTN", "EAGLE")  # the last two are SGLang's names for MTP
+TUNED_DRAFTS, MAX_DRAFTS = 7, 16  # the deepest that the tuner goes, and that a flag may ask for
 DEFAULT_NAME = "default"  # what SGLang's clients call whichever model is served. As an adapter, it means none
 # Ollama's users put the hub's host first.
 HUB_NAME = re.compile(r"(hf\.co/|huggingface\.co/)?(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<tag>[^:]+))?")
@@ -70,6 +72,15 @@ class Settings:
     max_queued_requests: int = _option(1024, int, "most requests that wait; more are refused")
     chunked_prefill_size: int = _option(2048, int, "most tokens in one step")
     disable_radix_cache: bool = _option(False, bool, "keep no prompt for later requests")
+    speculative_algorithm: str = _option(
+        "auto", str, "what drafts tokens; auto is the model's MTP head, or else n-gram lookup", choices=DRAFTERS
+    )
+    speculative_num_draft_tokens: int | None = _option(
+        None, int, "drafts for each request in a step (default: tuned while serving)", most=MAX_DRAFTS
+    )
+    speculative_draft_model_path: str | None = _option(
+        None, str, "take the MTP head from this file, folder or hub name"
+    )
     lora_paths: Sequence[str] | Mapping[str, str] | None = _option(
         None, str, "adapters to load, each as NAME=FOLDER", many=True
     )
@@ -148,6 +159,11 @@ class Settings:
     def fp8_cache(self) -> bool:
         """Every spelling of FP8 gives E4M3."""
         return self.kv_cache_dtype.startswith("fp8")
+
+    @property
+    def max_drafts(self) -> int:
+        """The most drafts that a request has in one step."""
+        return 0 if self.speculative_algorithm == "none" else self.speculative_num_draft_tokens or TUNED_DRAFTS
 
     @property
     def default_adapter(self) -> str | None:

@@ -48,6 +48,9 @@ class PagedBatch:
     """Where a batch's tokens stand in one group of the cache. All tensors are int32, with contiguous rows.
 
     Pages hold anything, NaN included, until they are written; so do those that a window has left behind.
+
+    Drafts may be rejected. So a sequence's next batch may begin at any position after the first token of a batch with
+    drafts, on these pages or on copies of them, and must compute as if the later tokens had never been there.
     """
 
     positions: Tensor  # [tokens]
@@ -55,6 +58,7 @@ class PagedBatch:
     page_table: Tensor  # [sequences, at least the most pages]
     spans: Tensor  # [sequences, 3] on the host: first token, tokens, context length with those tokens
     device_spans: Tensor  # the same on the device. A replayed CUDA graph sees new values only in this one
+    drafts: int = 0  # if any, each sequence has one token and then so many drafts, and only the device knows its length
 
     @property
     def is_decode(self) -> bool:
@@ -64,7 +68,7 @@ class PagedBatch:
     @property
     def max_tokens(self) -> int:
         """The tokens of the sequence that has the most."""
-        return 1 if self.is_decode else int(self.spans[:, 1].max())
+        return 1 + self.drafts if self.is_decode or self.drafts else int(self.spans[:, 1].max())
 
 
 @dataclass(frozen=True)

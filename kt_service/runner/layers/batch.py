@@ -163,3 +163,27 @@ class CausalLM(Protocol):
 
     def load_layer(self, load: Any, number: int) -> Layer:
         """Builds one layer. `load` is a Loader, which this module cannot import."""
+
+
+class DraftHead(Protocol):
+    """A layer for multi-token prediction (MTP). From a position's state and the next token, it guesses the one after.
+
+    Its batches hold each position's next token as their ids, and no adapters. What it caches at a position needs only
+    `layer.mix`, so `layer.feed` runs on one token for each sequence.
+    """
+
+    @property
+    def layer(self) -> Layer: ...
+
+    @property
+    def experts(self) -> Experts:
+        """Its own routed experts."""
+
+    def state_of(self, residual: Tensor, delta: Tensor) -> Tensor:
+        """What it reads of the model's last residual and delta, which it may change."""
+
+    def embed(self, state: Tensor, batch: ForwardBatch) -> Tensor:
+        """Gives the residual that enters its layer."""
+
+    def head(self, residual: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives the state for a further draft, and FP32 logits of the vocabulary's first tokens, or of all."""

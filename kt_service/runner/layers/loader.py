@@ -39,7 +39,9 @@ class Loader:
         group: Group | None = None,
         fp8_cache: bool = False,
         dense_format: str = "auto",
+        max_drafts: int = 0,
     ) -> None:
+        self.max_drafts = max_drafts  # the positions that a recurrent state must be able to take back
         self.cache_dtype = FP8_PAIRS if fp8_cache else torch.bfloat16  # of GQA and MLA
         self.checkpoint, self.expands = checkpoint, dense_format == "bf16"
         self.group = group or Group()
