@@ -103,7 +103,7 @@ class Sequence:
         if token is not None:
             output.token_ids.append(token)
             if self.logits_processor:
-                self.logits_processor.take(token)
+                self.logits_processor.take([token])
             if params.logprobs:
                 output.logprobs.append(result.logprob)
             if result.alternatives:

@@ -1,11 +1,13 @@
 """Changes logits before the draw, as some requests ask: bias, penalties, `min_tokens` and grammars.
 
 A request's state lasts from step to step, pre-empted or not, so a step's work does not grow with the context.
+Drafts leave no trace in it: each of their rows is changed as if the drafts before it had been output.
 """
 
 import sys
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections import ChainMap, Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from itertools import takewhile
 from typing import ClassVar, Self
 from weakref import WeakValueDictionary
 
@@ -40,7 +42,8 @@ class Bias:
         if self._tensors is None:
             tokens, values = list(self._by_token), list(self._by_token.values())
             self._tensors = upload(tokens, torch.int64, logits.device), upload(values, logits.dtype, logits.device)
-        logits.index_add_(0, *self._tensors)
+        index, biases = self._tensors
+        logits.index_add_(1, index, biases.expand(len(logits), -1))
 
 
 class LogitsProcessor:
@@ -51,6 +54,7 @@ class LogitsProcessor:
         params = request.params
         self.penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         self._eos = () if params.ignore_eos else eos_token_ids
+        self._first = len(request.prompt_ids) if request.embeds else 0  # embeddings have no tokens to repeat
         self._output_length = 0
         self._is_closed = False
         self._failure: str | None = None
@@ -75,23 +79,24 @@ class LogitsProcessor:
     def is_active(self) -> bool:
         """Whether it still changes anything."""
         lasts = self._matcher or self._request.params.logit_bias or self._penalises
-        return not self._is_closed and bool(lasts or self._is_too_short)
+        return not self._is_closed and bool(lasts or self._is_too_short(0))
+
+    @property
+    def needs_drafts(self) -> bool:
+        """Whether it matters which tokens the drafts are, so that the host must wait for them."""
+        return not self._is_closed and bool(self._matcher or self._penalises)
 
     @property
     def _penalises(self) -> bool:
         return self.penalties != (1, 0, 0)
 
-    @property
-    def _is_too_short(self) -> bool:
-        return self._output_length < self._request.params.min_tokens
-
     def is_ready(self) -> bool:
         return self._matcher is None or self._matcher.is_ready()
 
-    def take(self, token: int) -> None:
-        """Call it as soon as the host knows a token, so that the grammar's work overlaps the next step's layers."""
+    def take(self, tokens: list[int]) -> None:
+        """Call it once the host knows a step's output, so that the grammar works during the next step's layers."""
         if self._matcher:
-            self._matcher.take(token)
+            self._matcher.take(tokens)
 
     def close(self) -> None:
         self._is_closed, self.bias, self.tally = True, None, None
@@ -101,73 +106,130 @@ class LogitsProcessor:
     def follow(self, token_ids: list[int], size: int, device: torch.device) -> None:
         """Counts the tokens that are new since the last step."""
         prompt = self._request.prompt_ids
-        first = len(prompt) if self._request.embeds else 0  # embeddings have no tokens to repeat
-        repeats = self.penalties[0] != 1
         if self._penalises and self.tally is None:
             self.tally = torch.zeros(size, dtype=torch.float32, device=device)
-            if repeats:
-                self._recent.update(prompt[max(first, len(prompt) - self._window) :])
+            if self.penalties[0] != 1:
+                self._recent.update(prompt[max(self._first, len(prompt) - self._window) :])
                 self.tally.index_fill_(0, upload(list(self._recent), torch.int64, device), REPEATS)
-        for position in range(len(prompt) + self._output_length, len(token_ids)):
-            self._output_length += 1
-            if self.tally is None:
-                continue
-            token = token_ids[position]
-            self._recent[token] += repeats
-            self.tally[token].add_(1 + REPEATS * (self._recent[token] == 1))
-            if repeats and position - self._window >= first:
-                self._recent[gone := token_ids[position - self._window]] -= 1
-                if not self._recent[gone]:
-                    self.tally[gone].sub_(REPEATS)
+        if self.tally is not None:
+            for position in range(len(prompt) + self._output_length, len(token_ids)):
+                for token, change in self._count(position, token_ids.__getitem__, self._recent):
+                    self.tally[token].add_(change)
+        self._output_length = len(token_ids) - len(prompt)
 
-    def allowed(self, size: int) -> np.ndarray | None:
-        """Which tokens may come next, or None for all. At least one may."""
+    def changes_by(self, drafts: list[int], token_ids: list[int]) -> Iterator[tuple[int, int, float]]:
+        """What drafts add to the tally: the first row that it holds for, a token, and an amount."""
+        recent, length = ChainMap({}, self._recent), len(token_ids)
+
+        def token_at(position: int) -> int:
+            return token_ids[position] if position < length else drafts[position - length]
+
+        for place in range(len(_present(drafts))):
+            for token, change in self._count(length + place, token_at, recent):
+                yield 1 + place, token, change
+
+    def allowed(self, size: int, drafts: list[int]) -> list[np.ndarray]:
+        """Which tokens may come next, in each of the first rows. Later rows allow all. Each allows at least one.
+
+        A grammar has no such later rows: it puts -1 in place of the drafts that would lead to them.
+        """
         ends = [token for token in {*self._request.params.stop_token_ids, *self._eos} if token < size]
-        if self._matcher and (mask := self._matcher.next_mask()):
+        if self._matcher is None:
+            rows = [np.ones(size, bool) for row in range(1 + len(drafts)) if self._is_too_short(row)]
+        else:
+            rows = self._allowed_by(self._matcher, size, ends, drafts)
+            usable = max(len(rows) - 1, 0)
+            drafts[usable:] = [-1] * (len(drafts) - usable)
+        for row, allowed in enumerate(rows):
+            if self._is_too_short(row) and np.count_nonzero(allowed) > np.count_nonzero(allowed[ends]):
+                allowed[ends] = False
+        return rows
+
+    def _allowed_by(self, matcher: Matcher, size: int, ends: list[int], drafts: list[int]) -> list[np.ndarray]:
+        rows: list[np.ndarray] = []
+        if (first := matcher.next_mask()) is None:
+            return rows
+        for mask in (first, *matcher.masks_after(_present(drafts))):
             bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=size + 1, bitorder="little").view(bool)
             allowed, may_end = bits[:size], bits[size]
             allowed[[token for token in ends if token in self._eos]] = False  # one that is not special passes for text
             allowed[ends] |= may_end
             if not allowed.any():
-                self._failure = "the grammar failed: no token of this model can " + ("end it" if may_end else "go on")
-                return None
-        elif self._is_too_short:
-            allowed = np.ones(size, bool)
-        else:
-            return None
-        if self._is_too_short and np.count_nonzero(allowed) > np.count_nonzero(allowed[ends]):
-            allowed[ends] = False
-        return allowed
+                break
+            rows.append(allowed)
+        if not rows:
+            self._failure = "the grammar failed: no token of this model can " + ("end it" if may_end else "go on")
+        return rows
+
+    def _is_too_short(self, row: int) -> bool:
+        return self._output_length + row < self._request.params.min_tokens
+
+    def _count(
+        self, position: int, token_at: Callable[[int], int], recent: MutableMapping[int, int]
+    ) -> Iterator[tuple[int, float]]:
+        """Moves the window on to an output's position, and gives the tally's changes."""
+        repeats, token = self.penalties[0] != 1, token_at(position)
+        recent[token] += repeats
+        yield token, 1 + REPEATS * (recent[token] == 1)
+        if repeats and position - self._window >= self._first:
+            recent[gone := token_at(position - self._window)] -= 1
+            if not recent[gone]:
+                yield gone, -REPEATS
 
 
-def process_logits(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    """Changes a copy of FP32 [sequences, vocabulary] logits, in the order in which transformers would."""
+def process_logits(logits: Tensor, sequences: list[Sequence], drafts: list[list[int]] | None = None) -> Tensor:
+    """Changes a copy of FP32 [sequences * (1 + drafts), vocabulary] logits, in the order in which transformers would.
+
+    A sequence's drafts end at their first -1, and the rows after that mean nothing. A grammar may end them sooner, in
+    place: where it forbids one, or fails or is slow after it. So a failure is only ever that of a sequence's first row.
+    """
     processors: dict[int, LogitsProcessor] = {
-        row: processor
-        for row, sequence in enumerate(sequences)
+        place: processor
+        for place, sequence in enumerate(sequences)
         if (processor := sequence.logits_processor) and processor.is_active
     }
     if not processors:
         return logits
     logits, size, device = logits.clone(), logits.shape[1], logits.device
-    for row, processor in processors.items():
-        processor.follow(sequences[row].token_ids, size, device)
+    rows, drafts = logits.view(len(sequences), -1, size), drafts or [[] for _ in sequences]
+    width = rows.shape[1]
+    for place, processor in processors.items():
+        processor.follow(sequences[place].token_ids, size, device)
         if processor.bias:
-            processor.bias.add_to(logits[row])
+            processor.bias.add_to(rows[place])
 
-    if tallies := {row: processor.tally for row, processor in processors.items() if processor.tally is not None}:
+    if tallies := {place: processor.tally for place, processor in processors.items() if processor.tally is not None}:
+        stacked = torch.stack([tally for tally in tallies.values() for _ in range(width)])
+        changes = [
+            ((order * width + row) * size + token, change)
+            for order, place in enumerate(tallies)
+            for first, token, change in processors[place].changes_by(drafts[place], sequences[place].token_ids)
+            for row in range(first, width)
+        ]
+        if changes:
+            entries, amounts = zip(*changes, strict=True)
+            stacked.view(-1).index_add_(0, upload(entries, torch.int64, device), upload(amounts, torch.float32, device))
         index = upload(list(tallies), torch.int64, device)
-        penalties = upload([processors[row].penalties for row in tallies], torch.float32, device)
-        logits[index] = _penalised(logits[index], torch.stack(list(tallies.values())), penalties)
+        penalties = upload([processors[place].penalties for place in tallies], torch.float32, device)
+        rows[index] = _penalised(rows[index], stacked.view(-1, width, size), penalties[:, None])
 
-    if masks := {row: mask for row, processor in processors.items() if (mask := processor.allowed(size)) is not None}:
+    masks = {
+        place * width + row: mask
+        for place, processor in processors.items()
+        for row, mask in enumerate(processor.allowed(size, drafts[place]))
+    }
+    if masks:
         index = upload(list(masks), torch.int64, device)
         logits[index] = logits[index].masked_fill_(_banned(list(masks.values()), device), -torch.inf)
     return logits
 
 
+def _present(drafts: list[int]) -> list[int]:
+    return list(takewhile(lambda token: token >= 0, drafts))
+
+
 def _penalised(logits: Tensor, tallies: Tensor, penalties: Tensor) -> Tensor:
-    repetition, frequency, presence = penalties.split(1, dim=1)
+    repetition, frequency, presence = penalties.split(1, dim=-1)
     factors = torch.where(tallies.frac() > 0, repetition, 1.0)
     logits = torch.where(logits < 0, logits * factors, logits / factors)
     counts = tallies.floor_()

@@ -1,16 +1,19 @@
 """The process that holds llguidance's table of tokens, and forks a worker for each grammar.
 
 Building the table holds the GIL, and a grammar can take any time or memory, or overflow the stack. Out here, that
-stalls and ends nobody else. A worker sends a mask, reads the token that was picked, and so on until its socket closes.
+stalls and ends nobody else. A worker sends a mask, reads the tokens that were output, and so on until its socket
+closes. In between it may be asked for the masks after some drafts, which it takes back at once.
 """
 
 import fcntl
 import os
+import pickle
 import re
 import resource
 import signal
 import socket
 import time
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -24,12 +27,15 @@ from kt_service.common.processes.parent_death import is_cut, tie
 
 # A reply's first byte. A mask has a bit for each token, then one for "complete".
 MASK, SLOW_MASK, FAILURE = b"+", b"~", b"-"
+DONE = b"."  # follows the masks after drafts
+# An order's first byte, which tokens follow.
+TAKE, TRY = b"t", b"?"
+LONGEST_ORDER = 4096
 NO_PROCESS = "no process could be started for it"
-TOKEN_BYTES = 4
 LONGEST_FAILURE = 600
 # In CPU time. A step waits for its masks, so a grammar that has overdrawn its allowance is called slow.
 MASK_SECONDS = 0.5
-ALLOWANCE_SECONDS = 0.01  # for each mask
+ALLOWANCE_SECONDS = 0.01  # for each mask, and as much again for all those after a step's drafts
 OVERDRAFT_SECONDS = 0.05
 SPARE_MEMORY = 1 << 30
 # Otherwise, fixed text would be forced as the tokenizer splits it, which depends on what came before.
@@ -79,25 +85,43 @@ def _kept_tokens(model: str, size: int) -> list[bytes]:
 
 def _work(table: LLTokenizer, file: int, client: socket.socket, seconds: float) -> NoReturn:
     try:
-        grammar = os.pread(file, os.fstat(file).st_size, 0).decode()
+        grammar, taken = pickle.loads(os.pread(file, os.fstat(file).st_size, 0))
         _confine(client.fileno())
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal kills
         with _dying_with(client):
             matcher = LLMatcher(table, OPTIONS + grammar, log_level=0, limits=LIMITS)
+            matcher.consume_tokens(taken)
             mask = matcher.compute_bitmask()
+        if not matcher.is_error():
+            client.send(MASK + mask)
         overdrawn = 0.0
-        while not matcher.is_error():
-            client.send((SLOW_MASK if overdrawn > OVERDRAFT_SECONDS else MASK) + mask)
-            if not (token := client.recv(TOKEN_BYTES)):
-                break
+        while not matcher.is_error() and (order := client.recv(LONGEST_ORDER)):
             signal.setitimer(signal.ITIMER_PROF, MASK_SECONDS)
-            start = time.thread_time()
-            matcher.consume_token(int.from_bytes(token, "little"))
-            mask = matcher.compute_bitmask()
+            start, tokens = time.thread_time(), array("I", order[1:]).tolist()
+            if order.startswith(TRY):
+                _try_drafts(matcher, tokens, client, start + ALLOWANCE_SECONDS)
+            else:
+                matcher.consume_tokens(tokens)
+                mask = matcher.compute_bitmask()
             overdrawn = max(0.0, overdrawn + time.thread_time() - start - ALLOWANCE_SECONDS)
+            if not matcher.is_error():
+                speed = SLOW_MASK if overdrawn > OVERDRAFT_SECONDS else MASK
+                client.send(DONE if order.startswith(TRY) else speed + mask)
         client.send(FAILURE + _plainly(matcher.get_error()).encode())
     finally:
         os._exit(0)
+
+
+def _try_drafts(matcher: LLMatcher, drafts: list[int], client: socket.socket, deadline: float) -> None:
+    """Sends the mask after each draft, as long as the grammar allows them and there is time."""
+    tried = 0
+    while tried < len(drafts) and time.thread_time() < deadline and matcher.try_consume_tokens([drafts[tried]]):
+        tried += 1
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            return
+        client.send(MASK + mask)
+    matcher.rollback(tried)
 
 
 @contextmanager

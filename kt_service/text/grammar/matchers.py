@@ -1,10 +1,13 @@
 """Follows grammars in other processes (`matcher_process.py`), which start when they are first needed."""
 
 import hashlib
+import pickle
 import socket
 import threading
 import time
 import weakref
+from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +16,16 @@ from kt_service.common.memory_file import new_memory_file
 from kt_service.common.processes.child import Child
 from kt_service.common.settings import Settings
 from kt_service.text.grammar import matcher_process
-from kt_service.text.grammar.matcher_process import FAILURE, LONGEST_FAILURE, MASK, NO_PROCESS, SLOW_MASK, TOKEN_BYTES
+from kt_service.text.grammar.matcher_process import (
+    DONE,
+    FAILURE,
+    LONGEST_FAILURE,
+    MASK,
+    NO_PROCESS,
+    SLOW_MASK,
+    TAKE,
+    TRY,
+)
 
 CHECK_SECONDS = 2.0  # of CPU time, so a busy machine refuses no more than an idle one
 COMPILE_SECONDS = 20.0  # for a grammar that has passed the check, now with all tokens
@@ -32,12 +44,12 @@ class WorkerSource:
         self._started: tuple[Child, socket.socket, weakref.finalize] | None = None
         self.longest_reply = 4 * LONGEST_FAILURE + max(arguments["size"], 256) // 8 + 8
 
-    def worker(self, grammar: str) -> socket.socket:
-        """Raises BlockingIOError while the process is hundreds of grammars behind."""
+    def worker(self, grammar: str, taken: Sequence[int] = ()) -> socket.socket:
+        """It begins after `taken`. Raises BlockingIOError while the process is hundreds of grammars behind."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         try:
             with theirs, open(new_memory_file("grammar"), "wb") as file, self._lock:
-                file.write(grammar.encode())
+                pickle.dump((grammar, list(taken)), file)
                 file.flush()
                 socket.send_fds(self._orders(), [b"."], [file.fileno(), theirs.fileno()])
         except OSError:
@@ -137,13 +149,17 @@ class Matcher:
         self._is_closed = False
         self._is_quick = False  # compiled, and worth a step's waiting for its next mask
         self._asked_at = 0.0
+        self._taken = array("I")
+        self._awaits_tokens = False
+        self._tries_drafts = True
         self.error: str | None = None
 
     def is_ready(self) -> bool:
         """Whether `next_mask` will hold nobody up. Starts compiling, if there is room for it, and never waits."""
         if self._is_closed or self._is_quick or self._mask:
             return True
-        if self._worker or len(self._owner.working) < self._owner.max_working:
+        working = self._owner.working
+        if not self._awaits_tokens and (self in working or len(working) < self._owner.max_working):
             self._hear(seconds=0)
         return self._is_closed or self._mask is not None
 
@@ -151,15 +167,34 @@ class Matcher:
         """A bit for each token that may come next, and after those one that says that the output may end."""
         if self._mask is None and not self._is_closed:
             self._hear(PATIENCE)
-        mask, self._mask = self._mask, None
+        mask, self._mask, self._awaits_tokens = self._mask, None, True
         return mask
 
-    def take(self, token: int) -> None:
-        """Passes on the sampled token, once after each mask. The worker computes the next mask meanwhile."""
+    def masks_after(self, drafts: list[int]) -> list[bytes]:
+        """Call it after `next_mask`. They end early at a draft that is forbidden, or whose mask is slow or fails."""
+        masks: list[bytes] = []
+        if not (drafts and self._worker and self._is_quick and self._tries_drafts):
+            return masks
+        with suppress(OSError):
+            self._worker.settimeout(PATIENCE)
+            self._worker.send(TRY + array("I", drafts).tobytes())
+            while (reply := self._worker.recv(self._owner.source.longest_reply)).startswith(MASK):
+                masks.append(reply[1:])
+            if reply == DONE:
+                return masks
+        # A failure is final, yet the output may never go that way. A new worker meets it again only if it does.
+        self._worker.close()
+        self._worker, self._is_quick, self._tries_drafts = None, False, False
+        return masks
+
+    def take(self, tokens: list[int]) -> None:
+        """Passes on a step's output, once after each `next_mask`. The worker computes the next mask meanwhile."""
+        self._taken.extend(tokens)
+        self._awaits_tokens = False
         if self._worker:
             self._asked_at = time.monotonic()
             with suppress(OSError):  # the reply will be missed too
-                self._worker.send(token.to_bytes(TOKEN_BYTES, "little"))
+                self._worker.send(TAKE + array("I", tokens).tobytes())
 
     def close(self) -> None:
         self._is_closed, self._mask = True, None
@@ -171,7 +206,7 @@ class Matcher:
         source = self._owner.source
         try:
             if self._worker is None:
-                self._worker, self._asked_at = source.worker(self._grammar), time.monotonic()
+                self._worker, self._asked_at = source.worker(self._grammar, self._taken), time.monotonic()
                 self._owner.working.add(self)
             self._worker.settimeout(seconds)
             reply = self._worker.recv(source.longest_reply)

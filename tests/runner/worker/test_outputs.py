@@ -1,5 +1,6 @@
 """From a step's logits to its tokens and scores, with no model."""
 
+from random import Random
 from types import SimpleNamespace
 
 import pytest
@@ -41,14 +42,14 @@ def outputs_of(sequences, logits):
     return Outputs(chunks, lambda rows: logits[rows], open_stream(logits.device), TorchBackend(logits.device))
 
 
-def steered_in_float64(logits, one):
+def steered_in_float64(logits, one, drafts):
     """By transformers' processors, and by OpenAI's formula for the two penalties that transformers lacks."""
-    params, token_ids, scores = one.params, torch.tensor([one.token_ids]), logits[None].double().cpu()
+    params, token_ids, scores = one.params, torch.tensor([one.token_ids + drafts]), logits[None].double().cpu()
     if params.logit_bias:
         biases = {(token,): float(bias) for token, bias in params.logit_bias.items()}
         scores = SequenceBiasLogitsProcessor(biases)(token_ids, scores)
     recent = (
-        token_ids if params.repeat_last_n == -1 else token_ids[:, max(0, len(one.token_ids) - params.repeat_last_n) :]
+        token_ids if params.repeat_last_n == -1 else token_ids[:, max(0, token_ids.numel() - params.repeat_last_n) :]
     )
     scores = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))(recent, scores)
     counts = token_ids[0, one.prompt_length :].bincount(minlength=VOCABULARY).double()
@@ -57,7 +58,8 @@ def steered_in_float64(logits, one):
     return MinNewTokensLengthLogitsProcessor(one.prompt_length, params.min_tokens, ends)(token_ids, scores)[0]
 
 
-def test_bias_penalties_and_min_tokens_match_transformers_in_a_mixed_batch(device):
+@pytest.mark.parametrize("depth", [0, 1, 5])
+def test_bias_penalties_and_min_tokens_match_transformers_in_a_mixed_batch(device, depth):
     settings = [
         {"repetition_penalty": 1.7},
         *({"repetition_penalty": 1.7, "repeat_last_n": n, "presence_penalty": 0.3} for n in (0, 1, 3, 9)),
@@ -76,13 +78,20 @@ def test_bias_penalties_and_min_tokens_match_transformers_in_a_mixed_batch(devic
         },
     ]
     sequences = [sequence(**params) for params in settings]
+    random = Random(depth)
     for step in range(20):
         batch = [one for row, one in enumerate(sequences) if (row + step) % 5]  # each sits some steps out
-        logits = random_logits(len(batch), device, seed=step)
-        expected = torch.stack([steered_in_float64(row, one) for row, one in zip(logits, batch, strict=True)])
-        torch.testing.assert_close(process_logits(logits, batch).double().cpu(), expected, rtol=1e-6, atol=1e-5)
-        for row, one in enumerate(batch):
-            one.token_ids.append((row + step * step) % 7)
+        present = [random.choices(range(7), k=random.randint(0, depth)) for _ in batch]
+        drafts = [tokens + [-1] * (depth - len(tokens)) for tokens in present]
+        logits = random_logits(len(batch) * (1 + depth), device, seed=step)
+        processed = process_logits(logits, batch, drafts if depth else None).double().cpu()
+        for place, (one, tokens) in enumerate(zip(batch, present, strict=True)):
+            for count in range(1 + len(tokens)):
+                row = place * (1 + depth) + count
+                expected = steered_in_float64(logits[row], one, tokens[:count])
+                torch.testing.assert_close(processed[row], expected, rtol=1e-6, atol=1e-5)
+            assert drafts[place][: len(tokens)] == tokens
+            one.token_ids += [*tokens[: random.randint(0, len(tokens))], random.randrange(7)]
 
 
 def test_the_requests_of_a_call_share_their_bias_on_the_device(device):
@@ -164,7 +173,7 @@ def test_a_plain_request_costs_only_its_draw_and_the_check_for_finite_logits(dev
 @pytest.mark.parametrize("complete", [False, True])
 def test_eos_waits_for_the_grammar_even_if_it_passes_for_text(device, complete):
     mask = (2**VOCABULARY - 1 | complete << VOCABULARY).to_bytes(8, "little")
-    matcher = SimpleNamespace(next_mask=lambda: mask)
+    matcher = SimpleNamespace(next_mask=lambda: mask, masks_after=lambda drafts: [])
     one = sequence(stop_token_ids=[2])
     one.logits_processor = LogitsProcessor(one.request, [EOS], matcher)
     banned = process_logits(random_logits(1, device), [one])[0].isinf().nonzero().flatten().tolist()
