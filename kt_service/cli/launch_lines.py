@@ -27,7 +27,6 @@ ALWAYS_ON = (
     "enable_cache_report",
     "kt_enable_dynamic_expert_update",
 )
-SPECULATION = tuple(f"speculative_{part}" for part in ("num_steps", "eagle_topk", "moe_runner_backend"))
 PARALLELISM = {
     "pipeline parallelism": ("--pipeline-parallel-size", "--pp-size"),
     "data parallelism": ("--data-parallel-size", "--dp-size", "--dp"),
@@ -54,8 +53,6 @@ def add_launch_flags(parser: ArgumentParser) -> None:
         always.add_argument(flag_of(name), action="store_true")
 
     off = parser.add_argument_group("KTransformers and SGLang: off, with a warning")
-    for name in SPECULATION:
-        off.add_argument(flag_of(name), metavar="X")
     off.add_argument("--kt-max-deferred-experts-per-token", type=int, metavar="N")
     off.add_argument("--record-kt-gpu-expert-distribution", action="store_true")
     off.add_argument("--dtype", default="auto", choices=("auto", "bfloat16", "half", "float16", "float", "float32"))
@@ -106,8 +103,6 @@ def _refuse(args: Namespace) -> None:
 
 
 def _warn_of_what_is_off(args: Namespace) -> None:
-    if speculation := _given(args, SPECULATION):
-        logger.warning(f"speculative decoding is off, so each step gives one token; drop {speculation}")
     if args.kt_max_deferred_experts_per_token:
         logger.warning("expert deferral is off, since it changes the output; drop --kt-max-deferred-experts-per-token")
     if args.kv_cache_dtype == "fp8_e5m2":

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import Field, fields
 from typing import Any, TypeVar
 
-from kt_service.common.settings import ServerSettings, Settings, flag_of
+from kt_service.common.settings import DRAFTERS, ServerSettings, Settings, drafter_named, flag_of
 
 AnySettings = TypeVar("AnySettings", Settings, ServerSettings)
 
@@ -33,7 +33,7 @@ def add_flags(group: _ArgumentGroup, options: Iterable[Field[Any]]) -> None:
             continue
         group.add_argument(
             *flags,
-            type=rule["type"],
+            type=drafter_named if rule["choices"] == DRAFTERS else rule["type"],
             nargs="+" if rule["many"] else None,
             action="extend" if rule["many"] else "store",
             choices=rule["choices"] or None,

@@ -13,6 +13,7 @@ from kt_service.cli.exiting import exit_now, exit_with_error
 from kt_service.cli.launch_lines import add_launch_flags, apply_launch_flags
 from kt_service.cli.low_memory import MIN_SERVING_BYTES, require_address_space
 from kt_service.cli.options import MODEL_HELP, add_flags, read_flags
+from kt_service.cli.speculative_flags import SPECULATIVE_SETTINGS, add_speculative_flags, apply_speculative_flags
 from kt_service.common.errors import ServiceError, StartError
 from kt_service.common.settings import ServerSettings, Settings
 
@@ -63,12 +64,15 @@ def read_command_line(words: list[str]) -> tuple[Settings, ServerSettings]:
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     options = {option.name: option for option in (*fields(ServerSettings), *fields(Settings))}
     add_flags(parser.add_argument_group("main options"), [options.pop(name) for name in MAIN_FLAGS])
-    add_flags(parser.add_argument_group("further options"), options.values())
+    further = [option for name, option in options.items() if name not in SPECULATIVE_SETTINGS]
+    add_flags(parser.add_argument_group("further options"), further)
+    add_speculative_flags(parser)
     add_launch_flags(parser)
     # Every user of the machine can read a command line.
     parser.set_defaults(api_key=os.environ.get("KT_API_KEY"), admin_api_key=os.environ.get("KT_ADMIN_API_KEY"))
     args = parser.parse_args(words)
     apply_launch_flags(args)
+    apply_speculative_flags(args)
     return read_flags(Settings, args), read_flags(ServerSettings, args)
 
 

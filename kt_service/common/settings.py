@@ -40,6 +40,11 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def drafter_named(name: str) -> str:
+    """Spells a name as `DRAFTERS` does, whatever its case. Any other name stays as it is."""
+    return next((drafter for drafter in DRAFTERS if drafter.lower() == name.lower()), name)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str
@@ -131,6 +136,8 @@ class Settings:
         for option in fields(self):  # settings reach other processes as JSON
             if isinstance(path := getattr(self, option.name), os.PathLike):
                 object.__setattr__(self, option.name, os.fspath(path))
+        if isinstance(self.speculative_algorithm, str):
+            object.__setattr__(self, "speculative_algorithm", drafter_named(self.speculative_algorithm))
         _check_fields(self)
         if self.adapters and not self.max_loras_per_batch:
             raise StartError("--max-loras-per-batch 0 turns adapters off; raise it, or load none")

@@ -43,12 +43,11 @@ def test_a_line_like_the_tutorials_serves(folder, tmp_path):
         [card] = server.ready().openai.models.list().data
         assert (card.id, card.max_model_len) == ("Tiny", 256)
         chosen = {"cache_tokens": 512, "max_running_requests": 4, "tp_size": 2}
-        chosen |= {"tool_call_parser": "qwen3_coder", "reasoning_parser": "glm45"}
+        chosen |= {"tool_call_parser": "qwen3_coder", "reasoning_parser": "glm45", "speculative_num_draft_tokens": 3}
         assert server.http.get("/get_server_info").json().items() >= chosen.items()
         reply = server.openai.completions.create(model="Tiny", prompt="text", max_tokens=3)
         assert reply.usage.prompt_tokens > 0
-        for off in ("speculative decoding", "expert deferral"):
-            assert f"{off} is off" in server.output
+        assert "expert deferral is off" in server.output
         assert "the KV cache is in FP8" in server.output
         [ignored] = [line for line in server.output.splitlines() if line.startswith("Ignored")]
         assert "--attention-backend" in ignored and "--mem-fraction-static" not in ignored
