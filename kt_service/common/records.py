@@ -147,7 +147,8 @@ class CoreStats:
     prefilled_tokens: int = 0  # computed in prefills
     # Of the decode steps that came between two others.
     timed_steps: int = 0
-    timed_tokens: int = 0
+    timed_sequences: int = 0  # each counts once in each step
+    timed_tokens: int = 0  # that were output
     timed_seconds: float = 0.0
     timed_engine_seconds: float = 0.0
     timed_handoff_seconds: float = 0.0

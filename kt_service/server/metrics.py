@@ -28,13 +28,18 @@ COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens of the requests that have begun"),
     "cached_tokens": ("cached_tokens", "Prompt tokens taken from the prefix cache"),
     "preemptions": ("preemptions", "Times that a request gave up its pages"),
+    "draft_tokens": ("draft_tokens", "Drafts that steps have checked"),
+    "accepted_draft_tokens": ("accepted_draft_tokens", "Drafts that were right"),
+    "drafted_seconds": ("drafted_seconds", "Time of the decode steps, with whatever drafts they had"),
+    "undrafted_seconds": ("undrafted_seconds", "Time that their tokens would have taken without drafts, as estimated"),
     "expert_choices": ("expert_choices", "Routed experts chosen, where some are resident"),
     "resident_hits": ("resident_hits", "Chosen experts that were on the GPU"),
     "engine_bytes": ("engine_bytes", "Weights that the sidecar has read"),
     "engine_seconds": ("engine_seconds", "Time that the sidecar has computed for"),
     "prefilled_tokens": ("prefilled_tokens", "Tokens computed in prefills"),
     "timed_steps": ("timed_steps", "Decode steps that came between two others"),
-    "timed_tokens": ("timed_tokens", "Tokens of those steps"),
+    "timed_sequences": ("timed_sequences", "Requests in those steps, added up over the steps"),
+    "timed_tokens": ("timed_tokens", "Output tokens of those steps"),
     "timed_seconds": ("timed_seconds", "Time of those steps"),
     "timed_engine_seconds": ("timed_engine_seconds", "Time that the sidecar computed for in those steps"),
     "timed_handoff_seconds": ("timed_handoff_seconds", "Their hand-offs, each at the time measured at the start"),
@@ -63,8 +68,11 @@ class Metrics(Collector):
         now = time.monotonic()
         if state.last_token_at is None:
             self._ttft.observe(now - state.arrived)
-        else:
-            self._next_token.observe((now - state.last_token_at) / tokens)
+            gaps = [0.0] * (tokens - 1)
+        else:  # a step's tokens share its time, so that the sum and the count are those of the tokens
+            gaps = [(now - state.last_token_at) / tokens] * tokens
+        for gap in gaps:
+            self._next_token.observe(gap)
         state.last_token_at = now
         self.generated_tokens += tokens
 

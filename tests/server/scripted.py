@@ -8,7 +8,7 @@ import httpx
 import openai
 
 from kt_service.common.errors import RequestError
-from kt_service.common.records import EngineOutput, RunnerInfo
+from kt_service.common.records import CoreStats, EngineOutput, RunnerInfo
 from kt_service.common.settings import ServerSettings
 from kt_service.server.api.openai.chat import ChatCall
 from kt_service.server.api.openai.completions import TextCall
@@ -30,7 +30,7 @@ class Scripted:
         self.tokenizer = load_tokenizer(folder)
         self.script, self.stride, self.requests = "", 1, []
         self.templates = {}  # of adapters, by name
-        self._model = ServedModel(
+        self.model = ServedModel(
             name="base",
             eos_token_ids=(),
             config={},
@@ -39,13 +39,13 @@ class Scripted:
             admission=Admission(self.tokenizer, INFO),
             chat_format=chat_format_in(folder, **parsers),
             sampling_defaults=defaults or {},
-            link=SimpleNamespace(adapters={"tuned": "somewhere"}, template_of=self.templates.get),
+            link=SimpleNamespace(adapters={"tuned": "somewhere"}, template_of=self.templates.get, stats=CoreStats()),
         )
         http = httpx.Client(transport=httpx.MockTransport(self._answer), trust_env=False)
         self.openai = openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="none", max_retries=0, http_client=http)
 
     def close(self):
-        self._model.admission.close()
+        self.model.admission.close()
 
     @property
     def prompt(self):
@@ -53,7 +53,7 @@ class Scripted:
 
     def _answer(self, request):
         try:
-            call = (ChatCall if "chat" in request.url.path else TextCall)(bodies.parse(request.content), self._model)
+            call = (ChatCall if "chat" in request.url.path else TextCall)(bodies.parse(request.content), self.model)
         except RequestError as error:
             return httpx.Response(400, json=error_body(error))
         self.requests = call.requests

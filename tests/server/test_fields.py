@@ -42,7 +42,7 @@ def served(tmp_path_factory):
 
 @pytest.fixture
 def model(served):
-    return served._model
+    return served.model
 
 
 @pytest.fixture(params=["chat", "completions"])

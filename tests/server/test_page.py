@@ -118,6 +118,7 @@ class Script:
         self.each_second = {"generated_tokens": 40, "prefilled_tokens": 700, "timed_steps": 20, "timed_tokens": 40}
         self.each_second |= {"timed_seconds": 1, "timed_engine_seconds": 0.75, "timed_handoff_seconds": 0.01}
         self.each_second |= {"timed_engine_bytes": 120e9, "expert_choices": 9000, "resident_hits": 7200}
+        self.each_second |= {"timed_sequences": 40}
         self.reply = []
         tab.page.route("**/status", self._tick)
         tab.page.route("**/status/experts", self._routing)
@@ -239,6 +240,31 @@ def test_the_figures_follow_from_the_counts(tab, server):
     script.each_second["timed_steps"], script.status["dram_bytes_per_second"] = 40, None
     tab.shows("#step-time", "25 ms")
     tab.shows("#limit-time", "not measured")
+
+
+def test_drafts_show_their_gain_and_leave_the_rates_true(tab, server):
+    script = Script(tab, server)
+    tab.shows("#step-rate", "20 tokens/s in each of 2 streams")
+    assert tab.page.is_hidden("#draft-gain-tile")
+
+    script.each_second |= {"generated_tokens": 100, "timed_tokens": 100, "draft_tokens": 80}
+    script.each_second |= {"accepted_draft_tokens": 60, "drafted_seconds": 1, "undrafted_seconds": 1.7}
+    expected = {
+        "draft-gain": "1.70\N{MULTIPLICATION SIGN}",
+        "draft-gain-note": "75% accepted",
+        "output-rate": "100",
+        "step-time": "50 ms",
+    }
+    expected["step-rate"] = "50 tokens/s in each of 2 streams, at 2.5 tokens a step"
+    for name, text in expected.items():
+        tab.shows(f"#{name}", text)
+    tab.look("drafts")
+    tab.page.set_viewport_size(NARROW)
+    tab.look("drafts-narrow")
+
+    script.each_second = dict.fromkeys(script.each_second, 0)
+    tab.shows("#draft-gain", "\N{EN DASH}")
+    tab.shows("#draft-gain-note", "75% accepted since the start")
 
 
 def test_the_map_of_a_large_model_marks_the_resident_experts(tab, server):

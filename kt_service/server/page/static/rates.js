@@ -19,12 +19,14 @@ export function showRates({ seconds, counts }) {
 
   const before = samples.findLast((sample) => sample.seconds <= seconds - MEAN_SECONDS) ?? samples[0];
   const rate = (name) => before && (counts[name] - before.counts[name]) / (seconds - before.seconds);
+  const ratio = (part, all) => (rate(all) > 0 ? rate(part) / rate(all) : undefined);
   const figures = {
     "output-rate": rate("generated_tokens"),
     "prefill-rate": rate("prefilled_tokens"),
     running: counts.running,
     cache: counts.used_tokens / (counts.cache_tokens || 1),
-    "hit-rate": rate("expert_choices") > 0 ? rate("resident_hits") / rate("expert_choices") : undefined,
+    "hit-rate": ratio("resident_hits", "expert_choices"),
+    "draft-gain": ratio("undrafted_seconds", "drafted_seconds"),
   };
   samples.push({ seconds, counts, figures });
 
@@ -35,6 +37,11 @@ export function showRates({ seconds, counts }) {
   showTile("cache", percent, `${whole(counts.used_tokens)} of ${whole(counts.cache_tokens)} tokens`, 1);
   showTile("hit-rate", percent, `room for ${whole(counts.resident_slots)} experts, in ${size(counts.resident_bytes)}`, 1);
   byId("hit-rate-tile").hidden = !counts.resident_slots && !counts.expert_choices;
+
+  const lately = ratio("accepted_draft_tokens", "draft_tokens");
+  const ever = `${percent(counts.accepted_draft_tokens / (counts.draft_tokens || 1))} accepted since the start`;
+  showTile("draft-gain", (gain) => `${gain.toFixed(2)}×`, lately === undefined ? ever : `${percent(lately)} accepted`);
+  byId("draft-gain-tile").hidden = !counts.draft_tokens;
 }
 
 function showTile(id, format, note, full) {

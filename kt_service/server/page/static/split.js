@@ -3,7 +3,7 @@
 import { byId, counted, duration, percent, rounded, size, write } from "./show.js";
 
 const MEAN_SECONDS = 3; // of decoding, however long ago it was
-const FIELDS = ["steps", "tokens", "seconds", "engine_seconds", "handoff_seconds", "engine_bytes"];
+const FIELDS = ["steps", "sequences", "tokens", "seconds", "engine_seconds", "handoff_seconds", "engine_bytes"];
 const totalsOf = (value) => Object.fromEntries(FIELDS.map((name) => [name, value(name)]));
 
 let marks = [];
@@ -36,10 +36,12 @@ export function showSplit({ counts, runner, dram_bytes_per_second: dramRate }) {
 
   for (const part of document.querySelectorAll(".if-limit")) part.hidden = limit === null;
 
-  const streams = sum.tokens / sum.steps;
+  const streams = sum.sequences / sum.steps;
+  const tokens = sum.tokens / sum.sequences; // of one stream, in one step
+  const rate = `${rounded(tokens / step)} tokens/s${streams === 1 ? "" : ` in each of ${rounded(streams)} streams`}`;
   write("runner-name", runner.device === "cpu" ? "Attention and the rest, on the CPU" : "GPU, with scheduling");
   write("step-time", duration(step));
-  write("step-rate", `${rounded(1 / step)} tokens/s${streams === 1 ? "" : ` in each of ${rounded(streams)} streams`}`);
+  write("step-rate", tokens > 1 ? `${rate}, at ${rounded(tokens)} tokens a step` : rate);
   write("time-note", `The mean of the last ${counted(sum.steps, "decode step")}. ${reading(bytes, experts, dramRate)}`);
 }
 
