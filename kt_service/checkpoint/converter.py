@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64
 
-from kt_service import _engine
 from kt_service.checkpoint.config import reading, refuse_dead_link, refuse_lfs_pointer
 from kt_service.checkpoint.converted import (
     DENSE_FILE,
@@ -29,17 +28,16 @@ from kt_service.checkpoint.converted import (
     is_converted,
 )
 from kt_service.checkpoint.documents import small_files
-from kt_service.checkpoint.formats import ExpertEncoding, Loss
+from kt_service.checkpoint.formats import Loss
 from kt_service.checkpoint.gguf.parts import is_gguf
 from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER
 from kt_service.checkpoint.identity import fingerprint
 from kt_service.checkpoint.ngram_tables import weights_of
-from kt_service.checkpoint.packer import Packer, layout_of
+from kt_service.checkpoint.packer import Packer, room_for_one
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.tensor_files import CHECKSUM_KEY, StoredTensor
 from kt_service.checkpoint.weights import open_stored
 from kt_service.common.errors import StartError
-from kt_service.common.memory_file import new_memory_file
 
 Advance = Callable[[int], None]  # told of each number of bytes written or verified
 PARTIAL = ".partial"
@@ -138,7 +136,7 @@ class Converter:
 
         def write_expert(expert: int) -> Loss:
             if not hasattr(scratch, "arena"):
-                scratch.arena = self._room_for_one(index)
+                scratch.arena = room_for_one(self.packer.config, self.packer.encoding, index)
             arena = scratch.arena
             loss = self.packer.pack(index, expert, arena, (0, 0))
             spans = zip(arena.layout.layer(0).record_spans(0), layout.record_spans(expert), strict=True)
@@ -151,11 +149,6 @@ class Converter:
         with tensor_file(path, entries, metadata) as write, ThreadPoolExecutor(threads) as pool:
             loss = sum(pool.map(write_expert, range(experts)), Loss())
             metadata |= {"squared_error": repr(loss.error), "squared_size": repr(loss.size)}
-
-    def _room_for_one(self, index: int) -> _engine.Arena:
-        layout = layout_of(self.packer.config, ExpertEncoding((self.packer.encoding.layers[index],)), experts=1)
-        with os.fdopen(new_memory_file("kt-convert")) as memory:
-            return _engine.Arena.create(memory.fileno(), layout)
 
     def _loss_in(self, name: str) -> Loss:
         _, metadata = self._manifest.open_file(self._out / name)

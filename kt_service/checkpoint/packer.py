@@ -1,5 +1,7 @@
 """Puts experts into the engine's layout, quantising them on the way if asked to, and reads them back out."""
 
+from typing import Protocol
+
 from kt_service import _engine
 from kt_service.checkpoint.config import ModelConfig
 from kt_service.checkpoint.formats import (
@@ -16,8 +18,16 @@ from kt_service.checkpoint.formats import (
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.random_weights import RandomExperts
 from kt_service.common.errors import StartError
+from kt_service.common.memory_file import new_memory_file
 
 DOWN = 2
+
+
+class PackedExperts(Protocol):
+    """An arena, or what holds an MTP head's experts."""
+
+    def pack(self, layer: int, expert: int, gate: Matrix | None, up: Matrix | None, down: Matrix | None) -> None:
+        """A matrix that is None stays as it is."""
 
 
 def layout_of(config: ModelConfig, encoding: ExpertEncoding, experts: int | None = None) -> _engine.Layout:
@@ -32,6 +42,13 @@ def layout_of(config: ModelConfig, encoding: ExpertEncoding, experts: int | None
         )
     except ValueError as error:
         raise StartError(f"this model's experts cannot be served: {error}") from None
+
+
+def room_for_one(config: ModelConfig, encoding: ExpertEncoding, index: int) -> _engine.Arena:
+    """An arena for one expert of the `index`-th MoE layer."""
+    layout = layout_of(config, ExpertEncoding(encoding.layers[index : index + 1]), experts=1)
+    with open(new_memory_file("kt-expert"), "rb") as memory:
+        return _engine.Arena.create(memory.fileno(), layout)
 
 
 def quantized(config: ModelConfig, encoding: ExpertEncoding, format: str) -> ExpertEncoding:
@@ -58,7 +75,7 @@ class Packer:
         self.encoding = quantized(self.config, source.encoding, format)
         self.layout = layout_of(self.config, self.encoding)
 
-    def pack(self, index: int, expert: int, arena: _engine.Arena, slot: tuple[int, int]) -> Loss:
+    def pack(self, index: int, expert: int, arena: PackedExperts, slot: tuple[int, int]) -> Loss:
         """Puts an expert of the `index`-th MoE layer at the arena's (layer, expert) `slot`."""
         layer = self.config.moe_layers[index]
         matrices, loss = list(self.source.read(layer, expert)), Loss()

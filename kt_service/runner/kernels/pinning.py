@@ -47,11 +47,16 @@ def leaving_spare(wanted: int) -> Iterator[None]:
         del spare
 
 
+def pinned_bytes(size: int, device: torch.device) -> Tensor:
+    """A tensor of the GPU's that takes none of its memory: kernels read it across PCIe. Raises as `register` does."""
+    with torch.cuda.device(device), leaving_spare(size):
+        return torch.as_tensor(PinnedPages(size), device=device)
+
+
 def in_host_memory(table: Tensor, device: torch.device) -> Tensor:
-    """Gives a copy that is a tensor of the GPU's, but takes none of its memory: kernels read it across PCIe."""
+    """Gives a copy in `pinned_bytes`, or else on the GPU."""
     try:
-        with torch.cuda.device(device), leaving_spare(table.nbytes):
-            pinned = torch.as_tensor(PinnedPages(table.nbytes), device=device)
+        pinned = pinned_bytes(table.nbytes, device)
     except RuntimeError as error:
         logger.warning(f"the embedding table takes GPU memory, since it cannot be pinned in RAM ({error})")
         return table.to(device)
