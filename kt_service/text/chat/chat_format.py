@@ -9,7 +9,6 @@ from typing import Any
 
 from kt_service.checkpoint.config import shown
 from kt_service.checkpoint.documents import config_values
-from kt_service.checkpoint.gguf.vocabulary import GEMMA_ENDS
 from kt_service.common.errors import RequestError, StartError
 from kt_service.text.chat import history, shown_schemas
 from kt_service.text.chat.capabilities import EFFORTS, TemplateCapabilities, nearest_effort
@@ -19,7 +18,7 @@ from kt_service.text.grammar.lark import Check, Lark
 from kt_service.text.parsers import harmony
 from kt_service.text.parsers.marked import MarkedParser, marked_grammar
 from kt_service.text.parsers.reply import ReplyParser, Start, Tool, Turn
-from kt_service.text.parsers.syntaxes import CALL_SYNTAXES, GEMMA, HARMONY, REASONING_SYNTAXES
+from kt_service.text.parsers.syntaxes import CALL_SYNTAXES, END_TOKENS, HARMONY, REASONING_SYNTAXES
 from kt_service.text.templates.sources import template_fault
 from kt_service.text.tokenizer.tokenizer import Tokenizer, template_variables
 
@@ -83,8 +82,7 @@ class ChatFormat:
         self._always_shown = self._tokens_in(markers)
         call_tokens = self._tokens_in([*self._calls.markers()] if self._calls else [])
         self._token_ids = self._always_shown | call_tokens
-        # Only generation_config.json says that Gemma stops for a call's result, and a fine-tune may lack that file.
-        self.end_tokens = [n for n, token in tokenizer.added.items() if token in GEMMA_ENDS] if tokenizer else []
+        self.end_tokens = [n for n, token in tokenizer.added.items() if token in END_TOKENS] if tokenizer else []
         self._others = lru_cache(KEPT_TEMPLATES)(self._other)
         if tokenizer:
             self._capabilities = TemplateCapabilities.of(tokenizer, self._calls)
@@ -109,7 +107,7 @@ class ChatFormat:
         tools = {name: replace(tool, definition=escaper.value(tool.definition)) for name, tool in tools.items()}
         variables = {name: escaper.value(value) for name, value in variables.items()}
         continued = messages[-1]["content"] if variables.get("continue_final_message") else None
-        if continued and self._is_open_channel(messages[-1]):  # which Gemma's template would drop
+        if continued and self._is_open_channel(messages[-1]):  # which the template would drop
             text = self.render([*messages[:-1], messages[-1] | {"content": "?"}], tools, variables)[:-1] + continued
         else:
             text = self.render(messages, tools, variables)
@@ -138,8 +136,10 @@ class ChatFormat:
             ending = prompt.rstrip()
             if ending.endswith(syntax.opener) or (continued or "").rpartition(syntax.closer)[2].count(syntax.opener):
                 return "reasoning"
-            if ending.endswith(syntax.closer) and continued is None and not syntax.channel:
-                return "answer"
+            if continued is None and ending.endswith(syntax.closer):
+                return "unasked" if syntax.switch else "answer"
+            if continued is None and syntax.switch in self._capabilities.opening and syntax.switch not in prompt:
+                return "unasked"
         return "undecided" if continued is None else "continued"
 
     def grammar(self, turn: Turn, check: Check) -> str | None:
@@ -190,7 +190,7 @@ class ChatFormat:
         if self._harmony:
             function = function | {"parameters": shown_schemas.for_harmony(function["parameters"])}
         elif self._capabilities.shows_tools and not self._capabilities.shows_definitions:
-            fit = shown_schemas.for_gemma if self._calls is GEMMA else shown_schemas.flattened
+            fit = shown_schemas.single_typed if self._calls and self._calls.single_types else shown_schemas.flattened
             function = function | {"parameters": fit(function["parameters"])}
         return tool.definition | {"function": function}
 

@@ -47,7 +47,7 @@ def for_harmony(root: Schema) -> Schema:
     return flat | {"properties": {key: fitted(schema) for key, schema in _properties(flat).items()}}
 
 
-def for_gemma(root: Schema) -> Schema:
+def single_typed(root: Schema) -> Schema:
     """Gemma's template shows one type for each value. What it would lose of the type goes into the description."""
     return _one_type(flattened(root) | {"type": "object"})
 

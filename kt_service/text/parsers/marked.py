@@ -24,6 +24,7 @@ from kt_service.text.parsers.tags import BLANKS, TagsGrammar, TagsReader
 
 NAME = re.compile(f"{NAME_CHARACTERS}*")
 LINE_BREAKS = re.compile("\n*")
+FEW_BLANKS = r"/[ \t\r\n]{0,2}/"
 SENTENCE_END = "/[\\n.:!?>。：！？]/"  # after which an opener is no quotation
 
 
@@ -54,7 +55,7 @@ class MarkedParser(ReplyParser):
         """The opener of the calls that ended it, if any did: models sometimes forget to close their reasoning."""
         scanner, start = self._scanner, self._turn.start
         if start != "reasoning" and not (
-            start == "undecided" and (yield from scanner.take(GAP + re.escape(syntax.opener)))
+            start in ("undecided", "unasked") and (yield from scanner.take(GAP + re.escape(syntax.opener)))
         ):
             return None
         return (yield from self._read_thought(syntax))
@@ -166,14 +167,16 @@ def marked_grammar(lark: Lark, turn: Turn, reasoning: ReasoningSyntax | None, ca
         answer = constrained or (_without_calls(lark, calls, turn.barred) if calls and turn.barred else ANY_TEXT)
     if not reasoning or turn.start in ("answer", "continued"):
         return answer
-    if sections:
+    gap = r"/\n{1,2}/?" if constrained and not sections else ""
+    if turn.start == "unasked":
+        reasoned = f"{lark.until(reasoning.closer, text=FEW_BLANKS)} {gap} {answer}"
+    elif sections:
         reasoned = sections.reasoning(reasoning.closer, answer)
     else:
-        gap = r"/\n{1,2}/?" if constrained else ""
         reasoned = f"{lark.until(reasoning.closer)} {gap} {answer}"
     if turn.start == "reasoning":
         return reasoned
-    opener = lark.until(reasoning.opener, text=r"/[ \t\r\n]{0,2}/")
+    opener = lark.until(reasoning.opener, text=FEW_BLANKS)
     return f"{opener} {reasoned} | {answer}"
 
 

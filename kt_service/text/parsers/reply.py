@@ -14,7 +14,8 @@ from kt_service.text.grammar.lark import Lark
 from kt_service.text.grammar.schemas import Parameters
 
 NAME_CHARACTERS = r"[\w.:/-]"  # of a tool's name
-Start = Literal["undecided", "reasoning", "answer", "continued"]
+# "unasked" is as "undecided", but reasoning is off, so a grammar lets it be only empty.
+Start = Literal["undecided", "unasked", "reasoning", "answer", "continued"]
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields when it needs more text
 Sink = Callable[[str], None]

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal
 
+from kt_service.checkpoint.gguf.vocabulary import GEMMA_ENDS
+
 Markers = tuple[str, ...]
 
 GAP = r"[ \t\r\n]{0,20}"  # between markers: bounded, so that a model cannot stay in it
@@ -23,6 +25,7 @@ class ReasoningSyntax:
     closer: str = "</think>"
     inline: bool = False  # the reasoning stays in the content, with its markers
     channel: str = ""  # the token that begins the opener, if the model also writes its markers out of place
+    switch: str = ""  # what a prompt holds that asks for reasoning, if the model writes empty reasoning without it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,7 @@ class CallSyntax:
     closer: str = ""
     ids: Literal["numbered", "nine letters"] | None = None  # where the model writes a call's id itself
     result_role: str | None = None  # for a template that knows no tool results; None puts them in a user's turn
+    single_types: bool = False  # the template shows one type for each value of a tool's schema
 
     @property
     def openers(self) -> Markers:
@@ -220,7 +224,11 @@ GEMMA = CallSyntax(
     before_name=("call:",),
     delimiter='<|"|>',
     after_arguments=("<tool_call|>",),
+    single_types=True,
 )
+
+# These end a reply in any model that has them. Only generation_config.json says so, and a fine-tune may lack that file.
+END_TOKENS = GEMMA_ENDS
 
 HARMONY = "gpt-oss"  # one syntax for both reasoning and calls, with a parser of its own
 
@@ -240,7 +248,7 @@ CALL_SYNTAXES = {
 REASONING_SYNTAXES = {
     **dict.fromkeys(("deepseek-r1", "deepseek-v3", "deepseek-v4", "glm45", "kimi_k2"), ReasoningSyntax()),
     **dict.fromkeys(("minimax", "qwen3", "qwen3-thinking"), ReasoningSyntax()),
-    "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>", channel="<|channel>"),
+    "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>", channel="<|channel>", switch="<|think|>"),
     "kimi": ReasoningSyntax("◁think▷", "◁/think▷"),
     "minimax-append-think": ReasoningSyntax(inline=True),
 }

@@ -1,13 +1,16 @@
 """What Gemma is shown of a conversation, whose calls and results all lie inside the model's turn."""
 
+from dataclasses import replace
+
 import pytest
 
 from kt_service.common.records import EngineOutput
-from kt_service.text.chat.shown_schemas import for_gemma
+from kt_service.text.chat.shown_schemas import single_typed
 from kt_service.text.output.completion import CompletionBuilder
 from tests.text.chat.test_templates import Trip
 from tests.text.chats import Chat, tokenizer_with, user
 from tests.text.families import DELIMITED, GEMMA_TOKENS, PUBLISHED_FAMILIES, PUBLISHED_FOLDER, assistant, tool
+from tests.text.replies import Replies
 
 # It has the published template's habits: text comes after the results, and reasoning only since the user last spoke.
 TEMPLATE = DELIMITED + (
@@ -28,6 +31,7 @@ TEMPLATE = DELIMITED + (
     "{% else %}<|turn>model\n{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}{% endif %}"
 )
 ASKED, THOUGHT = "<|turn>user\n?<turn|>\n<|turn>model\n", "<|channel>thought\nWhy.\n<channel|>"
+EMPTY = "<|channel>thought\n<channel|>"
 CALLS = '<|tool_call>call:f{a:<|"|>é<|"|>}<tool_call|><|tool_call>call:g{}<tool_call|>'
 CALLING = assistant("Look.", [("f", {"a": "é"}), ("g", {})], reasoning="Why.")
 RESULTS = [{"role": "tool", "tool_call_id": f"call_{place}", "content": text} for place, text in ((1, "G"), (0, "F"))]
@@ -58,12 +62,28 @@ def chat(request, tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("thinks", "ending", "start"), [(True, "<|channel>thought\n", "reasoning"), (False, "", "undecided")]
+    ("thinks", "ending", "start"), [(True, "<|channel>thought\n", "reasoning"), (False, "", "unasked")]
 )
 def test_after_results_the_prompt_ends_inside_the_models_turn(chat, thinks, ending, start):
     messages = [user("?"), CALLING, *RESULTS, CALLING, *RESULTS]
     assert chat.text(*messages, enable_thinking=thinks).endswith(ASKED + (THOUGHT + ROUND) * 2 + ending)
     assert chat.admit(*messages, enable_thinking=thinks)[1].start == start
+
+
+@pytest.mark.parametrize("earlier", [[], [CALLING, *RESULTS]], ids=["question", "results"])
+@pytest.mark.parametrize("rule", [{}, {"call_required": True}, {"tools": {}, "answer_rule": '"Look."'}], ids=str)
+def test_with_reasoning_off_a_grammar_allows_only_an_empty_thought(chat, earlier, rule):
+    replies, answer = Replies(chat.chat_format, chat.tokenizer), "Look." if "answer_rule" in rule else CALLS
+
+    def turn(**switch):
+        return replace(chat.admit(user("?"), *earlier, tools=[tool("f"), tool("g")], **switch)[1], **rule)
+
+    for off in (turn(), turn(enable_thinking=False)):
+        assert not replies.allows(THOUGHT + answer, off)
+        assert replies.allows(answer, off) and replies.allows(EMPTY + answer, off)
+        assert replies.parse([EMPTY + answer], off) == replies.parse([answer], off)
+    opened = "<|channel>thought\n" if earlier else ""
+    assert replies.allows(THOUGHT.removeprefix(opened) + answer, turn(enable_thinking=True))
 
 
 def test_a_template_that_opens_a_turn_for_each_message_does_not_after_results(tokenizer):
@@ -156,7 +176,7 @@ def test_the_parser_sees_its_special_tokens_and_no_others(chat):
     ],
 )
 def test_each_value_is_shown_with_one_type(schema, expected):
-    assert for_gemma({"properties": {"x": schema}}) == {"type": "object", "properties": {"x": expected}}
+    assert single_typed({"properties": {"x": schema}}) == {"type": "object", "properties": {"x": expected}}
 
 
 def test_the_published_template_loses_no_type(published):
