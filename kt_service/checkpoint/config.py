@@ -51,7 +51,7 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     num_layers: int
-    mtp_layers: int = 0  # for multi-token prediction: stored after the others, and never run
+    mtp_layers: int = 0  # for multi-token prediction, as announced. The files may lack them, and only the first runs
     max_positions: int
     eos_token_ids: tuple[int, ...]
     tied_embedding: bool

@@ -1,6 +1,6 @@
 """A model's weights, wherever they come from."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -124,17 +124,23 @@ def open_stored(folder: Path, config: ModelConfig | None = None) -> StoredModel:
 
     tensors = read_headers(weight_files(folder))
     family = _family_of(config, tensors)
-    dense = family.dense_shapes()
+    tables = stored_tables(folder, family, tensors)
+    weights = match_published(folder, family, _without(tables, tensors), family.skips)
+    published = PublishedExperts(family, weights | weights_of(tables))
+    return StoredModel(family, {name: weights[name] for name in family.dense_shapes()}, published, tables)
+
+
+def match_published(
+    folder: Path, family: Family, tensors: Tensors, may_skip: Callable[[str], bool]
+) -> dict[str, StoredWeight]:
+    """The dense weights and those of the routed experts."""
     matrices: Shapes = {}
     biases: Shapes = {}
     for layer in family.config.moe_layers:
         matrices |= family.expert_shapes(layer)
         biases |= {block.bias: matrices[block.tensor][:-1] for block in family.expert_blocks(layer, 0) if block.bias}
     transposed = set(matrices if family.transposed_experts else ())
-    tables = stored_tables(folder, family, tensors)
-    weights = match_weights(folder, _without(tables, tensors), dense | matrices | biases, family.skips, transposed)
-    published = PublishedExperts(family, weights | weights_of(tables))
-    return StoredModel(family, {name: weights[name] for name in dense}, published, tables)
+    return match_weights(folder, tensors, family.dense_shapes() | matrices | biases, may_skip, transposed)
 
 
 def published_fingerprint(experts: PublishedExperts | ConvertedExperts) -> str:

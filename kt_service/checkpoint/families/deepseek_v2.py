@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Self
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, Routing, Yarn
 from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of
@@ -99,6 +100,9 @@ class DeepseekV3(DeepseekV2):
     @staticmethod
     def _read_routing(file: ConfigFile) -> Routing:
         return sigmoid_routing(file)
+
+    def head_family(self, stored: Collection[str] = ()) -> Self:
+        return self._next_layer_as_head()
 
 
 class Glm4MoeLite(DeepseekV3):

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, RopeConfig, Routing
 from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of
-from kt_service.checkpoint.families.family import Family, Shapes, under
+from kt_service.checkpoint.families.family import Family, HeadNames, Shapes, under
 from kt_service.checkpoint.families.keys import common_fields, read_yarn, rope_section
 
 HC_MULT = 4  # the residual streams
@@ -95,7 +96,9 @@ class DeepseekV4(Family):
         common = common_fields(file, file.count("head_dim"))
         layers, index_dim = common["num_layers"], file.count("index_head_dim")
         rope, compress_rope = _read_ropes(file, common["head_dim"], index_dim)
-        common |= {"num_kv_heads": 1, "rope": rope, "mtp_layers": 0}
+        common |= {"num_kv_heads": 1, "rope": rope}
+        if file.get("dspark_block_size"):  # another kind of drafter, which has the head's prefix and its count
+            common["mtp_layers"] = 0
         if file.get("swiglu_limit") is None:
             common["activation_limit"] = 10.0
         kinds = _layer_kinds(file)
@@ -124,6 +127,13 @@ class DeepseekV4(Family):
         if config.out_rank % 64:
             raise file.error(f"o_lora_rank must be a multiple of 64, not {config.out_rank}")
         return config
+
+    def head_family(self, stored: Collection[str] = ()) -> Self:
+        """Its layer has only the window, and routes by scores."""
+        plain = {"windows": self.config.windows[:1], "ratios": (0,), "indexed_layers": (), "hash_layers": ()}
+        head = self._as_head(HeadNames.within("mtp.0", "e_proj", "h_proj"), "mtp.0.norm", **plain)
+        head.head_mix, head.kv_norm = "mtp.0.hc_head", DeepseekV4.kv_norm
+        return head
 
     def choice_bias_tensor(self, layer: int) -> str | None:
         return None if layer in self.config.hash_layers else super().choice_bias_tensor(layer)
@@ -170,8 +180,8 @@ class DeepseekV4(Family):
         }
         return under(self.attention, cuts), {"out_groups": len(groups)}
 
-    def skips(self, name: str) -> bool:
-        return name.startswith(("mtp.", "model.mtp.")) or super().skips(name)
+    def _is_of_head(self, name: str) -> bool:
+        return name.startswith(("mtp.", "model.mtp."))
 
     def _mix_shapes(self, name: str, mixes: int, scales: int) -> Shapes:
         fn = (mixes, HC_MULT * self.config.hidden_size)

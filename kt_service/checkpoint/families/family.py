@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import NamedTuple, TypeVar
+from copy import copy
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
 from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of
@@ -30,6 +32,20 @@ class Block(NamedTuple):
     transposed: bool = False  # the rows are the expert's columns
 
 
+class HeadNames(NamedTuple):
+    """The modules of a head for multi-token prediction (MTP)."""
+
+    layer: str
+    embedding_norm: str
+    state_norm: str
+    projections: tuple[str, ...]  # the embedding's and the state's, or one that has both side by side
+
+    @classmethod
+    def within(cls, layer: str, *projections: str) -> Self:
+        """DeepSeek's names, which GLM took over."""
+        return cls(layer, f"{layer}.enorm", f"{layer}.hnorm", tuple(f"{layer}.{name}" for name in projections))
+
+
 def under(module: str, by_name: Mapping[str, Value]) -> dict[str, Value]:
     return {f"{module}.{name}": value for name, value in by_name.items()}
 
@@ -42,6 +58,7 @@ class Family(ABC):
     layers = "model.layers"
     head_norm = "model.norm"
     head = "lm_head"
+    mtp: HeadNames | None = None  # only in what `head_family` gives
 
     # Within a layer:
     layer_norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
@@ -75,8 +92,22 @@ class Family(ABC):
     @abstractmethod
     def read_config(file: ConfigFile) -> ModelConfig: ...
 
+    def head_family(self, stored: Collection[str] = ()) -> Self | None:
+        """Describes the family's MTP head as a model of one layer, whether or not these files have one."""
+        return None
+
+    def _as_head(self, names: HeadNames, head_norm: str, **changes: Any) -> Self:
+        head = copy(self)
+        head.mtp, head.layers, head.head_norm = names, names.layer.rpartition(".")[0], head_norm
+        head.config = replace(self.config, num_layers=1, mtp_layers=0, moe_layers=(0,), **changes)
+        return head
+
+    def _next_layer_as_head(self) -> Self:
+        layer = self.layer(self.config.num_layers)
+        return self._as_head(HeadNames.within(layer, "eh_proj"), f"{layer}.shared_head.norm")
+
     def layer(self, number: int) -> str:
-        return f"{self.layers}.{number}"
+        return self.mtp.layer if self.mtp else f"{self.layers}.{number}"
 
     def norm_tensor(self, module: str) -> str:
         return f"{module}.weight"
@@ -110,16 +141,25 @@ class Family(ABC):
     def dense_shapes(self) -> Shapes:
         """The tensors that the model reads beside the routed experts."""
         config = self.config
-        table = (config.vocab_size, config.hidden_size)
-        shapes: Shapes = {f"{self.embedding}.weight": table, self.norm_tensor(self.head_norm): (config.hidden_size,)}
-        if not config.tied_embedding:
-            shapes[f"{self.head}.weight"] = table
+        shapes = self._head_shapes(self.mtp) if self.mtp else self._top_shapes()
         for layer in range(config.num_layers):
             norms: Shapes = {self.norm_tensor(name): (config.hidden_size,) for name in self.layer_norms}
             shapes |= under(self.layer(layer), norms | self.mixer_shapes(layer) | self.feed_shapes(layer))
             if layer in config.moe_layers and (choice_bias := self.choice_bias_tensor(layer)):
                 shapes[choice_bias] = (config.num_experts,)
         return shapes
+
+    def _top_shapes(self) -> Shapes:
+        config = self.config
+        table = (config.vocab_size, config.hidden_size)
+        shapes: Shapes = {f"{self.embedding}.weight": table, self.norm_tensor(self.head_norm): (config.hidden_size,)}
+        return shapes if config.tied_embedding else shapes | {f"{self.head}.weight": table}
+
+    def _head_shapes(self, names: HeadNames) -> Shapes:
+        """An MTP head borrows the model's embedding and output head."""
+        hidden, norms = self.config.hidden_size, (names.embedding_norm, names.state_norm, self.head_norm)
+        shapes: Shapes = {self.norm_tensor(name): (hidden,) for name in norms}
+        return shapes | {f"{name}.weight": (hidden, 2 * hidden // len(names.projections)) for name in names.projections}
 
     def mixer_shapes(self, layer: int) -> Shapes:
         config = self.config.of_layer(layer)
@@ -177,6 +217,8 @@ class Family(ABC):
         copy_of_tied_embedding = name == f"{self.head}.weight" and self.config.tied_embedding
         derived_from_rope_theta = name.endswith(".rotary_emb.inv_freq")
         scales_activations = name.endswith(ACTIVATION_SCALES)
+        return copy_of_tied_embedding or derived_from_rope_theta or scales_activations or self._is_of_head(name)
+
+    def _is_of_head(self, name: str) -> bool:
         first = self.config.num_layers
-        mtp_layers = tuple(f"{self.layer(first + extra)}." for extra in range(self.config.mtp_layers))
-        return copy_of_tied_embedding or derived_from_rope_theta or scales_activations or name.startswith(mtp_layers)
+        return name.startswith(tuple(f"{self.layer(first + extra)}." for extra in range(self.config.mtp_layers)))

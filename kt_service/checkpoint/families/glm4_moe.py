@@ -1,5 +1,8 @@
 """GLM-4.5 to 4.7: DeepSeek-V3's experts and routing, after GQA with partial RoPE."""
 
+from collections.abc import Collection
+from typing import Self
+
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.families.keys import common_fields, dense_first_fields, sigmoid_routing
@@ -27,3 +30,6 @@ class Glm4Moe(Family):
             qkv_bias=file.flag("attention_bias"),
             routing=sigmoid_routing(file),
         )
+
+    def head_family(self, stored: Collection[str] = ()) -> Self:
+        return self._next_layer_as_head()

@@ -2,18 +2,20 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig, Routing
 from kt_service.checkpoint.cuts import MixerCuts, Rank, columns_of, rows_of, stacked_rows
-from kt_service.checkpoint.families.family import Family, Shapes, under
+from kt_service.checkpoint.families.family import Family, HeadNames, Shapes, under
 from kt_service.checkpoint.families.keys import common_fields
 from kt_service.checkpoint.formats import PANEL_ROWS
 
 RECURRENT, ATTENTION = "linear_attention", "full_attention"
 # Some versions of transformers 5 save the language model three levels deep, and the vision tower within it.
 ROOTS = ("model.language_model", "model", "model.language_model.language_model.language_model")
-UNREAD = ("model.visual.", "model.language_model.visual.", "mtp.")
+UNREAD = ("model.visual.", "model.language_model.visual.")
+STACKS = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+HEAD = HeadNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", ("mtp.fc",))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +58,23 @@ class Qwen35Moe(Family):
         super().__init__(config, stored)
         root = next((root for root in ROOTS if f"{root}.layers.0.{self.router}.weight" in stored), ROOTS[0])
         self.embedding, self.layers, self.head_norm = (f"{root}.{name}" for name in ("embed_tokens", "layers", "norm"))
-        # Only these layers count: the MTP layer's experts may be stored the other way.
-        if not any(name.startswith(self.layers) and ".experts.0." in name for name in stored):
-            self.expert_stacks = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+        self._find_stacks(stored)
+
+    def _find_stacks(self, stored: Collection[str]) -> None:
+        """The model's experts may be stored one way, and the head's the other."""
+        one_by_one = any(name.startswith(self.layers) and ".experts.0." in name for name in stored)
+        self.expert_stacks = () if one_by_one else STACKS
 
     @staticmethod
     def read_config(file: ConfigFile) -> ModelConfig:
         file.require("norm_topk_prob", True)
         _require_silu(file, "output_gate_type")
         return Qwen35Config(**hybrid_fields(file))
+
+    def head_family(self, stored: Collection[str] = ()) -> Self:
+        head = self._as_head(HEAD, "mtp.norm", recurrent_layers=())
+        head._find_stacks(stored)
+        return head
 
     def mixer_shapes(self, layer: int) -> Shapes:
         config, net, hidden = self.config, self.config.delta_net, self.config.hidden_size
@@ -110,6 +120,9 @@ class Qwen35Moe(Family):
     def skips(self, name: str) -> bool:
         return name.startswith(UNREAD) or super().skips(name)
 
+    def _is_of_head(self, name: str) -> bool:
+        return name.startswith("mtp.")
+
 
 def hybrid_fields(file: ConfigFile, attention_types: tuple[str, ...] = (ATTENTION,)) -> dict[str, Any]:
     """The fields of `Qwen35Config`, for all of Qwen's families with GatedDeltaNet."""
@@ -120,9 +133,11 @@ def hybrid_fields(file: ConfigFile, attention_types: tuple[str, ...] = (ATTENTIO
     file.require("decoder_sparse_step", 1)
     _require_silu(file, "hidden_act")
     common = common_fields(file.with_defaults(head_dim=256, num_key_value_heads=2, partial_rotary_factor=0.25))
+    heads = "mtp_num_hidden_layers", "num_mtp_layers"
     if common["head_dim"] % PANEL_ROWS:  # a head's query and gate are taken apart with their FP8 scales
         raise file.error(f"head_dim {common['head_dim']} is not supported; use a multiple of {PANEL_ROWS}")
     return common | {
+        "mtp_layers": file.count(*heads, default=common["mtp_layers"], least=0),
         "norm_offset": 1.0,
         "qk_norm": "head",
         "routing": Routing(file.flag("norm_topk_prob", default=True)),

@@ -1,13 +1,14 @@
 """Qwen3.8-Flash-Next and Qwen4: Qwen3.5's blocks on a gated residual, with sparse attention and an n-gram embedding."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from kt_service.checkpoint.config import ConfigFile, ModelConfig
 from kt_service.checkpoint.cuts import COLUMN_STEP
-from kt_service.checkpoint.families.family import Shapes, under
+from kt_service.checkpoint.families.family import HeadNames, Shapes, under
 from kt_service.checkpoint.families.ngrams import MODULE, NGramConfig, read_ngrams
-from kt_service.checkpoint.families.qwen3_5_moe import ATTENTION, Qwen35Config, Qwen35Moe, hybrid_fields
+from kt_service.checkpoint.families.qwen3_5_moe import ATTENTION, HEAD, Qwen35Config, Qwen35Moe, hybrid_fields
 from kt_service.common.records import PAGE_TOKENS
 
 MAX_STREAMS = 8
@@ -54,6 +55,13 @@ class Qwen4(Qwen35Moe):
         indexer = _read_indexer(file, fields["rope"].dims)
         return Qwen4Config(**fields, streams=streams, gate_rank=rank, indexer=indexer)
 
+    def head_family(self, stored: Collection[str] = ()) -> Self:
+        head = super().head_family(stored)
+        head.mtp = HEAD._replace(projections=("mtp.fc_embedding", "mtp.fc_hidden"))
+        head.config, head.head_gate = replace(head.config, ngrams=None), "mtp.hyper_connection_mixer"
+        head.head_norm = f"{head.head_gate}.hc_norm"
+        return head
+
     def dense_shapes(self) -> Shapes:
         shapes = super().dense_shapes() | under(self.head_gate, self._gate_shapes())
         injection = {"block_inject_weight.weight": (self.config.streams, self.config.streams * self.config.hidden_size)}
@@ -72,6 +80,10 @@ class Qwen4(Qwen35Moe):
         shapes: Shapes = {f"{part}_layernorm.weight": (indexer.dim,) for part in "qk"}
         shapes["index_qk_proj.weight"] = ((indexer.heads + 1) * indexer.dim, self.config.hidden_size)
         return super().mixer_shapes(layer) | under(self.indexer, shapes)
+
+    def _head_shapes(self, names: HeadNames) -> Shapes:
+        all_streams = (self.config.streams * self.config.hidden_size,)
+        return super()._head_shapes(names) | {self.norm_tensor(names.state_norm): all_streams}
 
     def _gate_shapes(self) -> Shapes:
         width, rank = self.config.streams * self.config.hidden_size, self.config.gate_rank

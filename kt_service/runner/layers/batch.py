@@ -172,6 +172,8 @@ class DraftHead(Protocol):
     `layer.mix`, so `layer.feed` runs on one token for each sequence.
     """
 
+    tokens: Tensor  # int32: those that it may draft, which are the vocabulary's most frequent, or all
+
     @property
     def layer(self) -> Layer: ...
 
@@ -186,4 +188,4 @@ class DraftHead(Protocol):
         """Gives the residual that enters its layer."""
 
     def head(self, residual: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives the state for a further draft, and FP32 logits of the vocabulary's first tokens, or of all."""
+        """Gives the state for a further draft, and FP32 logits with a column for each of `tokens`."""

@@ -43,18 +43,28 @@ class Loader:
     ) -> None:
         self.max_drafts = max_drafts  # the positions that a recurrent state must be able to take back
         self.cache_dtype = FP8_PAIRS if fp8_cache else torch.bfloat16  # of GQA and MLA
-        self.checkpoint, self.expands = checkpoint, dense_format == "bf16"
+        self._dense_format, self.expands = dense_format, dense_format == "bf16"
         self.group = group or Group()
+        self.kernels = kernels
+        self.table_bytes = 0  # of an embedding table that stays in RAM beside a GPU
+        self._ropes: dict[RopeConfig, Rope] = {}
+        self._open(checkpoint)
+
+    def _open(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
         self.shard = Shard(checkpoint, self.group.rank, self.group.size)
         self.config = self.shard.config
         self.family = checkpoint.family
-        self.kernels = kernels
-        self.targets = Targets(self.family, kernels, self.shard)
-        self.table_bytes = 0  # of an embedding table that stays in RAM beside a GPU
-        self._ropes: dict[RopeConfig, Rope] = {}
+        self.targets = Targets(self.family, self.kernels, self.shard)
         # An update must fit the served tensors, so these two stay as they were at the start.
-        self._encodings = dense_encodings(checkpoint, dense_format)
+        self._encodings = dense_encodings(checkpoint, self._dense_format)
         self._halved = {name for name in checkpoint.weights if checkpoint.halves_of(name) and not self.expands}
+
+    def for_head(self, checkpoint: Checkpoint) -> "Loader":
+        """Makes an MTP head's layers. No adapter reaches them, and they take no room in a LoRA slot."""
+        other = copy(self)
+        other._open(checkpoint)
+        return other
 
     def for_rewrite(self, checkpoint: Checkpoint) -> "Loader":
         """Makes the same layers from other values, on the host."""

@@ -4,9 +4,11 @@ from torch import Tensor
 
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.layers.attention import Attention
-from kt_service.runner.layers.batch import ForwardBatch, Layer, Mixer
+from kt_service.runner.layers.basic import AddNorm
+from kt_service.runner.layers.batch import DraftHead, Experts, ForwardBatch, Layer, Mixer, materialized
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.moe import Mlp, Moe
+from kt_service.runner.models.draft_head import Lent, MtpHead
 
 
 class DecoderLayer:
@@ -45,3 +47,25 @@ class Decoder:
 
     def load_layer(self, load: Loader, number: int) -> Layer:
         return DecoderLayer(load, number, Attention(load, number))
+
+    def load_head(self, load: Loader, experts: Experts) -> DraftHead:
+        return DecoderHead(load, Lent(self.load_layer(load, 0), self._embedding, self._head), experts, self._head_norm)
+
+
+class DecoderHead(MtpHead):
+    """It reads what the output head reads: the model's state after its last norm, and then its own after its own."""
+
+    def __init__(self, load: Loader, lent: Lent, experts: Experts, models_norm: AddNorm) -> None:
+        super().__init__(load, lent, experts)
+        self._models_norm, self._own_norm = models_norm, load.add_norm(load.family.head_norm)
+        self._state_norm = load.add_norm(self._names.state_norm)
+
+    def state_of(self, residual: Tensor, delta: Tensor) -> Tensor:
+        return self._state(materialized(self._models_norm(residual, delta)))
+
+    def head(self, residual: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
+        x = materialized(self._own_norm(residual, delta))
+        return self._state(x), self._logits(x)
+
+    def _state(self, x: Tensor) -> Tensor:
+        return materialized(self._state_norm(x.float(), None))

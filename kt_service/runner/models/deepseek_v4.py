@@ -11,13 +11,17 @@ from torch.nn.functional import pad
 from kt_service.checkpoint.families import deepseek_v4 as names
 from kt_service.checkpoint.families.deepseek_v4 import HC_MULT, MIXES, DeepseekV4Config
 from kt_service.common.errors import StartError
+from kt_service.runner.kernels.gated_residual import norm_streams
 from kt_service.runner.kernels.hyper_connections import HyperConnection, expand_residual, hyper_connect
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.torch_backend import expert_scores, routing_weights
-from kt_service.runner.layers.batch import ForwardBatch
+from kt_service.runner.layers.batch import DraftHead, Experts, ForwardBatch
 from kt_service.runner.layers.compressed_attention import CompressedAttention
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.moe import Moe
+from kt_service.runner.models.draft_head import Lent, MtpHead
+
+Connection = Callable[[Tensor, Tensor | None], Tensor]
 
 
 class HashMoe(Moe):
@@ -69,8 +73,30 @@ class DeepseekV4:
     def load_layer(self, load: Loader, number: int) -> HyperConnectedLayer:
         return HyperConnectedLayer(load, number)
 
+    def load_head(self, load: Loader, experts: Experts) -> DraftHead:
+        return DeepseekV4Head(load, Lent(self.load_layer(load, 0), self._embedding, self._head), experts)
 
-def _load_hyper_connection(load: Loader, name: str, norm: str) -> Callable[[Tensor, Tensor | None], Tensor]:
+
+class DeepseekV4Head(MtpHead):
+    """It reads all the streams, before they are mixed into one. They have the same norm."""
+
+    def __init__(self, load: Loader, lent: Lent, experts: Experts) -> None:
+        super().__init__(load, lent, experts)
+        family = cast(names.DeepseekV4, load.family)
+        self._into_head = _load_hyper_connection(load, family.head_mix, family.head_norm)
+        norm = load.norm_weight(self._names.state_norm).repeat(HC_MULT, 1)
+        self._norm_streams = partial(load.kernels.operation(norm_streams), norm=norm, eps=load.config.norm_eps)
+
+    def state_of(self, residual: Tensor, delta: Tensor) -> Tensor:
+        self._into_head(residual, delta)  # only to finish the streams, which any connection does alike
+        return self._norm_streams(residual, None)
+
+    def head(self, residual: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._logits(self._into_head(residual, delta))
+        return self._norm_streams(residual, None), logits
+
+
+def _load_hyper_connection(load: Loader, name: str, norm: str) -> Connection:
     """The head has only the mixes of its input. Zeros stand in for the others, whose results nothing reads."""
     config = cast(DeepseekV4Config, load.config)
     projection, biases, scales = (load.tensor(f"{name}_{part}") for part in ("fn", "base", "scale"))

@@ -133,7 +133,8 @@ def test_every_published_tensor_is_used_or_skipped_with_its_shape(tmp_path):
     shutil.copy(SHAPES["qwen3.8-flash-next"], tmp_path / "config.json")
     assert bf16.family.config == read_config(tmp_path)
     differing = {key for key, value in vars(bf16.family.config).items() if value != getattr(gguf.family.config, key)}
-    assert differing <= {"eos_token_ids", "norm_eps"} and gguf.family.config.norm_eps == pytest.approx(1e-6)
+    assert differing <= {"eos_token_ids", "norm_eps", "mtp_layers"}  # that GGUF has no MTP head
+    assert gguf.family.config.norm_eps == pytest.approx(1e-6)
 
 
 def test_the_shape_has_4_bit_experts_and_8_bit_dense_weights_unless_told():
