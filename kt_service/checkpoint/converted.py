@@ -22,6 +22,8 @@ FORMATS_OF_VERSION_1 = {"bf16", "fp8", "fp8_block", "int8", "mxfp4", "nvfp4", "i
 MANIFEST = "converted.json"
 DENSE_FILE = "dense.safetensors"
 EXPERT_FILE = "experts-{:03}.safetensors"
+HEAD_FILE = "head.safetensors"  # an MTP head as it was published. A folder of any version may have or lack it
+ASKED_FORMAT = "expert_format"  # in that file's metadata: what its experts become at a start
 CHUNK_BYTES = 4 << 20
 REWRITE = "delete that file and run kt-convert again"
 

@@ -173,6 +173,11 @@ class Settings:
         return 0 if self.speculative_algorithm == "none" else self.speculative_num_draft_tokens or TUNED_DRAFTS
 
     @property
+    def wants_head(self) -> bool:
+        """Whether a model's MTP head is to draft, if it can."""
+        return self.speculative_algorithm not in ("none", "NGRAM")
+
+    @property
     def default_adapter(self) -> str | None:
         """The name of the adapter for requests that name none."""
         return None if self.kt_expert_lora_path is None else _folder_name(self.kt_expert_lora_path)
