@@ -13,8 +13,12 @@ from kt_service.sidecar.process import start_sidecar
 
 @contextmanager
 def running_loop(folder: Path, **options) -> Iterator[EngineCore]:
-    """The prefix cache is off unless asked for, so that a test which repeats a prompt computes it again."""
-    settings = Settings(model=str(folder), **{"device": "cpu", "disable_radix_cache": True} | options)
+    """The prefix cache is off unless asked for, so that a test which repeats a prompt computes it again.
+
+    So are drafts, since their depth follows the clock, and with it the number of steps and the last bits of a result.
+    """
+    defaults = {"device": "cpu", "disable_radix_cache": True, "speculative_algorithm": "none"}
+    settings = Settings(model=str(folder), **defaults | options)
     with start_sidecar(settings, folder) as sidecar:
         sidecar.wait_ready()
         with closing(start_core(settings, folder, sidecar.address)) as core:

@@ -15,6 +15,7 @@ from kt_service.common.records import CoreStats, EngineOutput, Request, RunnerIn
 from kt_service.common.settings import Settings
 from kt_service.runner.core.lora_registry import AdapterSource, LoRARegistry, load_first_adapters
 from kt_service.runner.offload.link import ExpertLink
+from kt_service.runner.scheduler.depth import DepthTuner
 from kt_service.runner.scheduler.pace import PrefillPacer
 from kt_service.runner.scheduler.scheduler import Scheduler
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
@@ -45,6 +46,7 @@ class EngineCore:
     registry: LoRARegistry
     weights: Updater
     meter: Meter
+    tuner: DepthTuner
     matchers: Matchers
     max_queued: int
     resources: ExitStack  # closes the parts
@@ -106,7 +108,7 @@ class EngineCore:
             self._compact()
             self.runner.poll()
         elif not self.idle:
-            self.meter.interrupt()
+            self._interrupt()
             time.sleep(self.nap_seconds)
         self.registry.poll()
         self.weights.poll()
@@ -117,7 +119,7 @@ class EngineCore:
         """Call it after SidecarLostError. Adapters stay, and so does what sound steps have put in the prefix cache."""
         self._prefill = self._under_way = None
         self.scheduler.drop_all()
-        self.meter.interrupt()
+        self._interrupt()
 
     def reattach(self, address: str) -> None:
         """Goes on with a new sidecar on the same arena."""
@@ -141,6 +143,8 @@ class EngineCore:
             model_path=self.weights.model_path,
             is_paused=self.weights.is_paused,
             weights_fault=self.weights.fault,
+            drafted_seconds=self.tuner.drafted_seconds,
+            undrafted_seconds=self.tuner.undrafted_seconds,
             **self.meter.counts(),
             **self.meter.expert_counts(self.idle),
         )
@@ -157,12 +161,34 @@ class EngineCore:
         """The step before is committed while this one's layers run, since sampling needs its tokens."""
         if not chunks:
             return self._commit()
+        outputs = []
         self._prepare()
-        head = self.runner.launch(chunks, self._under_way.sampled if self._under_way else None)
-        outputs = self._commit()
-        self._under_way = self.runner.sample(chunks, head)
+        if any(chunk.slack for chunk in chunks) and not all(chunk.is_decode for chunk in chunks):
+            outputs = self._commit()  # since a prompt's kernels take every length from the host
+            if not (chunks := self._located(self._without_ended(chunks))):
+                return outputs
+        forward = self.runner.launch(chunks, self._under_way.sampled if self._under_way else None)
+        outputs += self._commit()
+        chunks = self._located(chunks)
+        self._under_way = self.runner.sample(chunks, forward)
         self.scheduler.advance(chunks)
         return outputs if overlaps else outputs + self._commit()
+
+    def _located(self, chunks: list[Chunk]) -> list[Chunk]:
+        if any(chunk.slack for chunk in chunks):
+            chunks = self.scheduler.locate(chunks)
+            if any(chunk.saves for chunk in chunks):
+                self.runner.hold_pages(self.scheduler.allocator.extents)
+        return chunks
+
+    def _without_ended(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Drops the chunks of the requests that the step before has ended."""
+        ended = self.scheduler.discard_ended(chunks)
+        return [chunk for chunk in chunks if chunk not in ended]
+
+    def _interrupt(self) -> None:
+        self.meter.interrupt()
+        self.tuner.interrupt()
 
     def _prepare(self) -> None:
         """Gives the requests that have just been admitted their memory, their adapters and their cached states."""
@@ -185,17 +211,17 @@ class EngineCore:
         step, self._under_way = self._under_way, None
         if step is None:
             return []
-        outputs = self.scheduler.commit(step.chunks, self.runner.collect(step))
+        outputs = self.scheduler.commit(step.chunks, results := self.runner.collect(step))
         for output in outputs:
             output.weight_version = self.weights.version
-        self.meter.note(step.chunks)
+        self.meter.note(step.chunks, sum(len(output.token_ids) for output in outputs))
+        self.tuner.note(step.chunks, results)
         return outputs
 
     def _begin_long_prefill(self, chunks: list[Chunk]) -> list[EngineOutput]:
         self._prepare()
         outputs = self._commit()
-        ended = self.scheduler.discard_ended(chunks)  # by an error in the step before
-        if chunks := [chunk for chunk in chunks if chunk not in ended]:
+        if chunks := self._without_ended(chunks):
             self._prefill, self._pacer = self.runner.start_long_prefill(chunks), self.new_pacer()
         else:
             self.scheduler.end_long_prefill()
@@ -203,7 +229,7 @@ class EngineCore:
 
     def _continue_long_prefill(self, prefill: LayerwisePrefill) -> list[EngineOutput]:
         """Computes its next layer, or a decode step if one is due."""
-        self.meter.interrupt()
+        self._interrupt()
         ended = self.scheduler.discard_ended(prefill.chunks)
         if len(ended) == len(prefill.chunks):
             self.runner.abandon(prefill)
@@ -252,7 +278,9 @@ def start_core(
         resources.callback(runner.close)
         is_thrifty = info.device == "cpu" and settings.max_total_tokens is None
         eos = checkpoint.config.eos_token_ids
-        scheduler = Scheduler(runner.cache_groups, runner.cache_size, runner.adapter_slots, eos, is_thrifty)
+        tuner = DepthTuner(runner.drafter, runner.depths, is_fixed=runner.fixed_depth is not None)
+        groups, lookahead = runner.cache_groups, runner.drafter.lookahead
+        scheduler = Scheduler(groups, runner.cache_size, runner.adapter_slots, eos, is_thrifty, tuner.choose, lookahead)
         matchers = Matchers(settings, kept.address, info.vocab_size)
         resources.callback(matchers.close)
         weights = Updater(kept, runner.weights, runner.experts, scheduler)
@@ -269,6 +297,7 @@ def start_core(
             registry=registry,
             weights=weights,
             meter=Meter(runner.experts, runner.executors, checkpoint.config, info.device),
+            tuner=tuner,
             matchers=matchers,
             max_queued=settings.max_queued_requests,
             resources=resources.pop_all(),

@@ -36,6 +36,7 @@ class CacheSize:
     step_tokens: int  # most tokens that a layer attends for at once
     keeps_prefixes: bool = False
     base_snapshots: int = 8  # those that fit however few sequences may run
+    drafts: int = 0  # most that a sequence has in one step
 
     @property
     def snapshots(self) -> int:
@@ -65,7 +66,8 @@ class CacheSize:
         # A decode may open one more page. A prompt that is half done holds its old tail beside its new one: there is
         # one such prompt, unless any may resume from a snapshot.
         more_tails = self.running + self.snapshots + 1 if self.keeps_prefixes else 1
-        return min(self.running * (tail + 1) + more_tails * tail, self._unwindowed_pages(group))
+        ahead = 1 + group.pages_for(2 * self.drafts)  # a step's drafts follow those of the step under way
+        return min(self.running * (tail + ahead) + more_tails * tail, self._unwindowed_pages(group))
 
     def _unwindowed_pages(self, group: CacheGroup) -> int:
         saved = self.snapshots + self.keeps_prefixes  # those being saved, and the one being restored

@@ -37,10 +37,12 @@ class PrefixTree:
     node that has been unused for longest is always a leaf, and every unused node can be evicted.
 
     A node may have a snapshot: copies of the pages that a sequence would go on writing to, or drop, after that point.
+
+    A draft head caches at each position what it makes of the next token. So with one, an edge has that token too.
     """
 
-    def __init__(self, pools: Mapping[CacheGroup, PagePool]) -> None:
-        self._pools = pools
+    def __init__(self, pools: Mapping[CacheGroup, PagePool], lookahead: int = 0) -> None:
+        self._pools, self.lookahead = pools, lookahead
         self._nodes: dict[tuple[Node | Root, bytes], Node] = {}
         self.unused: OrderedDict[Node, None] = OrderedDict()  # this and the next: least recently used first
         self.snapshots: OrderedDict[Node, Pages] = OrderedDict()
@@ -54,7 +56,7 @@ class PrefixTree:
         """The longest path that the tokens begin with."""
         path: list[Node] = []
         parent: Node | Root = root
-        for edge in _edges(tokens):
+        for edge in _edges(tokens, self.lookahead):
             if (node := self._nodes.get((parent, edge))) is None:
                 break
             path.append(parent := node)
@@ -62,7 +64,7 @@ class PrefixTree:
 
     def grow(self, root: Root, path: list[Node], tokens: list[int], pages: Pages) -> Node:
         """Extends a held path by one page of tokens. If the tree had them already, `pages` stay the caller's."""
-        [edge] = _edges(tokens)
+        [edge] = _edges(tokens, self.lookahead)
         key = path[-1] if path else root, edge
         if (node := self._nodes.get(key)) is None:
             node = self._nodes[key] = Node(root.adapter, key, self._adopt(pages))
@@ -125,11 +127,11 @@ class PrefixTree:
             self._pools[group].give_back(page)
 
 
-def _edges(tokens: Iterable[int]) -> Iterator[bytes]:
+def _edges(tokens: Iterable[int], lookahead: int) -> Iterator[bytes]:
     """Unsigned, so that a stand-in token, which is negative, cannot enter a key unnoticed."""
     packed = array("I", tokens)
-    data, size = packed.tobytes(), PAGE_TOKENS * packed.itemsize
-    return (data[end - size : end] for end in range(size, len(data) + 1, size))
+    data, stride, size = packed.tobytes(), PAGE_TOKENS * packed.itemsize, (PAGE_TOKENS + lookahead) * packed.itemsize
+    return (data[start : start + size] for start in range(0, len(data) - size + 1, stride))
 
 
 class PageAllocator:
@@ -139,9 +141,11 @@ class PageAllocator:
     `is_thrifty` also evicts rather than touch one, as long as the tree keeps more than a share of the cache.
     """
 
-    def __init__(self, groups: Iterable[CacheGroup], size: CacheSize, is_thrifty: bool = False) -> None:
+    def __init__(
+        self, groups: Iterable[CacheGroup], size: CacheSize, is_thrifty: bool = False, lookahead: int = 0
+    ) -> None:
         self.pools = {group: PagePool(size.pages(group), size.scratch_pages(group)) for group in (FULL, *groups)}
-        self.tree = PrefixTree(self.pools)
+        self.tree = PrefixTree(self.pools, lookahead)
         self.whole_groups = [group for group in self.pools if size.is_whole(group)]
         self._sliding = [group for group in self.pools if group.window and not size.is_whole(group)]
         self._max_unused = THRIFTY_SHARE * size.tokens / PAGE_TOKENS if is_thrifty else math.inf
@@ -179,10 +183,14 @@ class PageAllocator:
                 tree.evict_snapshot()
         return pool.take()
 
-    def reserve(self, sequence: Sequence) -> bool:
-        """Makes room for all the tokens that the sequence has, if it can."""
+    def lacking(self, sequence: Sequence, drafts: int = 0) -> int:
+        """The pages that the sequence lacks for all the tokens that it may have by now, and so many drafts."""
+        return max(0, FULL.pages_for(len(sequence.token_ids) + sequence.slack + drafts) - len(sequence.pages[FULL]))
+
+    def reserve(self, sequence: Sequence, drafts: int = 0) -> bool:
+        """Takes those pages, if it can."""
         table = sequence.pages[FULL]
-        if lacking := FULL.pages_for(len(sequence.token_ids)) - len(table):
+        if lacking := self.lacking(sequence, drafts):
             if self.free < lacking:
                 return False
             table.extend(self.take(FULL) for _ in range(lacking))
@@ -194,7 +202,7 @@ class PageAllocator:
             scratch, has_ring = cycle(pool.scratch), pool.scratch and group in self._sliding
             for chunk in chunks:
                 table, first_kept = chunk.sequence.pages[group], group.first_page_read(chunk.end)
-                for place in range(len(table), group.pages_for(chunk.end)):
+                for place in range(len(table), group.pages_for(chunk.reach)):
                     table.append(next(scratch) if place < first_kept and has_ring else self.take(group))
 
     def trim(self, sequence: Sequence) -> None:

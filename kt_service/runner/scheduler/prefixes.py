@@ -52,7 +52,7 @@ class PrefixCache:
     def look_up(self, sequence: Sequence) -> Hit:
         if not self._shares(sequence):
             return Hit([], 0)
-        path = self._tree.match(_root(sequence), sequence.token_ids[: sequence.reusable])
+        path = self._tree.match(_root(sequence), sequence.token_ids[: sequence.reusable + self._tree.lookahead])
         matched = len(path) * PAGE_TOKENS
         while self._needs_snapshots and path and path[-1] not in self._tree.snapshots:
             path.pop()
@@ -87,7 +87,7 @@ class PrefixCache:
 
     def with_saves(self, chunk: Chunk) -> Chunk:
         """Adds the snapshots that are due in a placed chunk: the planned ones, or else one at its last page."""
-        if not self._needs_snapshots or (last := page_edge(chunk.end)) <= chunk.start:
+        if not self._needs_snapshots or (last := page_edge(chunk.end + chunk.drafts)) <= chunk.start:
             return chunk
         if (claim := self._claims.get(sequence := chunk.sequence)) is None:
             return chunk
@@ -99,14 +99,15 @@ class PrefixCache:
         self._saves_under_way += len(saves)
         return replace(chunk, saves=saves)
 
-    def settle(self, chunk: Chunk, is_sound: bool) -> None:
-        """Keeps what a finished chunk has computed, unless that is unsound or its sequence has let go."""
-        claim = self._claims.get(chunk.sequence) if is_sound else None
-        while claim and (len(claim.path) + 1) * PAGE_TOKENS <= chunk.end:
+    def settle(self, chunk: Chunk, sound_end: int) -> None:
+        """Keeps what a finished chunk has computed before that position, unless its sequence has let go."""
+        claim = self._claims.get(chunk.sequence)
+        end = min(sound_end, len(chunk.sequence.token_ids) - self._tree.lookahead)
+        while claim and (len(claim.path) + 1) * PAGE_TOKENS <= end:
             self._share_next_page(chunk.sequence, claim.path)
         for position, copies in chunk.saves:
             self._saves_under_way -= 1
-            if claim:
+            if claim and position <= end:
                 self._keep(claim, position, [(group, page) for group, _, page in copies])
             else:
                 for group, _, page in copies:
@@ -131,7 +132,9 @@ class PrefixCache:
     def _shared(self, leader: Sequence, follower: Sequence) -> int:
         if _root(leader) != _root(follower) or not self._shares(follower):
             return 0
-        return shared_length(leader.token_ids, follower.token_ids, min(leader.prompt_length, follower.reusable))
+        ours, theirs, ahead = leader.token_ids, follower.token_ids, self._tree.lookahead
+        end = shared_length(ours, theirs, min(leader.prompt_length - ahead, follower.reusable))
+        return end if ours[end : end + ahead] == theirs[end : end + ahead] else max(0, end - PAGE_TOKENS)
 
     def _unshared_places(self, group: CacheGroup, position: int) -> range:
         """The places in a page table that a snapshot copies."""
@@ -159,7 +162,8 @@ class PrefixCache:
     def _share_next_page(self, sequence: Sequence, path: list[Node]) -> None:
         end = (len(path) + 1) * PAGE_TOKENS
         own = [(g, sequence.pages[g][end // g.page_tokens - 1]) for g in self._whole if end % g.page_tokens == 0]
-        node = self._tree.grow(_root(sequence), path, sequence.token_ids[end - PAGE_TOKENS : end], own)
+        tokens = sequence.token_ids[end - PAGE_TOKENS : end + self._tree.lookahead]
+        node = self._tree.grow(_root(sequence), path, tokens, own)
         if node.pages is not own:  # another sequence was first, so this one reads those pages from now on
             for (group, duplicate), (_, page) in zip(own, node.pages, strict=True):
                 self._allocator.pools[group].give_back(duplicate)

@@ -2,11 +2,13 @@
 
 import math
 from bisect import insort
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
 
 from kt_service.common.records import PAGE_TOKENS, CoreStats, EngineOutput
+from kt_service.runner.scheduler.depth import NO_DRAFTS, Depth
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize, PageCopy
 from kt_service.runner.scheduler.lora_slots import LoRARef, LoRASlotPool
 from kt_service.runner.scheduler.pages import PageAllocator
@@ -14,10 +16,11 @@ from kt_service.runner.scheduler.prefixes import Hit, PrefixCache
 from kt_service.runner.scheduler.sequence import Chunk, ChunkResult, Sequence
 
 BY_ARRIVAL = attrgetter("number")
+ChooseDepth = Callable[[list[Sequence], int], Depth]  # for those decodes, with so many drafts at most
 
 
 class Scheduler:
-    """Owns the state of every request. A step goes through `schedule`, `advance` and `commit`.
+    """Owns the state of every request. A step goes through `schedule`, `locate`, `advance` and `commit`.
 
     A sequence holds pages only for the tokens that it has so far. When pages run out, the youngest gives its own up and
     goes on later from what is still cached. So the oldest always advances, as long as each fits in the cache alone.
@@ -32,8 +35,10 @@ class Scheduler:
         lora_slots: int = 0,
         eos_token_ids: Collection[int] = (),
         is_thrifty: bool = False,
+        choose_depth: ChooseDepth = lambda sequences, most: NO_DRAFTS,
+        lookahead: int = 0,
     ) -> None:
-        self.allocator = PageAllocator(groups, size, is_thrifty)
+        self.allocator, self._choose_depth = PageAllocator(groups, size, is_thrifty, lookahead), choose_depth
         self._prefixes = PrefixCache(self.allocator, size)
         self._size, self._lora_slots, self.eos_token_ids = size, LoRASlotPool(lora_slots), eos_token_ids
         self._sequences: dict[str, Sequence] = {}
@@ -46,6 +51,7 @@ class Scheduler:
         self.is_paused = False  # nothing is scheduled, though a long prefill goes on to its end
         self._held_from = math.inf  # the number of the first sequence that must wait for new weights
         self._arrivals = self._preemptions = self._prompt_tokens = self._cached_tokens = 0
+        self._drafted = self._accepted = 0
 
     @property
     def idle(self) -> bool:
@@ -90,7 +96,7 @@ class Scheduler:
         for id in list(self._sequences):
             self.remove(id)
         for chunk in list(self._unsettled.values()):
-            self._settle(chunk, is_sound=False)
+            self._settle(chunk)
         self.end_long_prefill()
 
     def hold_newcomers(self) -> None:
@@ -136,7 +142,7 @@ class Scheduler:
         self._make_room_for_running()
         self._admit_for(max(min_tokens, max_tokens), prompts())
         self._has_long_prefill = sum(sequence.uncached for sequence in prompts()) >= min_tokens
-        return self._chunks_of(prompts(), max_tokens) if self._has_long_prefill else []
+        return self._chunks_of(prompts(), max_tokens, may_draft=False) if self._has_long_prefill else []
 
     def end_long_prefill(self) -> None:
         self._has_long_prefill = False
@@ -154,6 +160,18 @@ class Scheduler:
     def take_slot_changes(self) -> dict[int, LoRARef | None]:
         return self._lora_slots.take_changes()
 
+    def locate(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Moves chunks to where the accepted drafts have put them. Call it once the step before is committed."""
+        located = []
+        for chunk in chunks:
+            if chunk.slack:
+                del self._unsettled[id(chunk)]
+                end = len(chunk.sequence.token_ids)
+                chunk = self._prefixes.with_saves(replace(chunk, start=end - 1, end=end, slack=0))
+                self._unsettled[id(chunk)] = chunk
+            located.append(chunk)
+        return located
+
     def advance(self, chunks: list[Chunk]) -> None:
         """Counts chunks as computed once they are launched, so that the next step can be scheduled meanwhile.
 
@@ -169,10 +187,12 @@ class Scheduler:
         outputs = []
         for chunk, result in zip(chunks, results, strict=True):
             sequence = chunk.sequence
-            if result.token is not None:
-                sequence.token_ids[chunk.end] = result.token
+            if chunk.samples:
+                sequence.fill_in(chunk, result.tokens)
             output = sequence.commit(chunk, result, self.eos_token_ids) if self._has(sequence) else None
-            self._settle(chunk, is_sound=not (output and output.finish_reason == "error"))
+            accepted = max(0, len(output.token_ids) - 1) if output else 0
+            self._settle(chunk, 0 if output and output.error else chunk.end + accepted)
+            self._drafted, self._accepted = self._drafted + result.drafted, self._accepted + accepted
             if output:
                 outputs.append(output)
                 if output.finish_reason:
@@ -180,10 +200,10 @@ class Scheduler:
         return outputs
 
     def discard_ended(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Gives up those of a long prefill's chunks whose sequences have ended, and returns them."""
+        """Gives up the chunks whose sequences have ended before they were computed, and returns them."""
         ended = [chunk for chunk in chunks if not self._has(chunk.sequence)]
         for chunk in ended:
-            self._settle(chunk, is_sound=False)
+            self._settle(chunk)
         return ended
 
     def forget(self, adapter: LoRARef) -> None:
@@ -208,16 +228,18 @@ class Scheduler:
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
             preemptions=self._preemptions,
+            draft_tokens=self._drafted,
+            accepted_draft_tokens=self._accepted,
         )
 
     def _has(self, sequence: Sequence) -> bool:
         """A later request may have taken the id of one that has ended."""
         return self._sequences.get(sequence.id) is sequence
 
-    def _settle(self, chunk: Chunk, is_sound: bool) -> None:
+    def _settle(self, chunk: Chunk, sound_end: int = 0) -> None:
         """Lets go of what a chunk held while it was under way. Only what is sound enters the prefix cache."""
         sequence = self._unsettled.pop(id(chunk)).sequence
-        self._prefixes.settle(chunk, is_sound)
+        self._prefixes.settle(chunk, sound_end)
         sequence.chunks_under_way -= 1
         self._has_new_prefixes |= chunk.start < sequence.prompt_length
         if sequence.adapter and not sequence.is_running:
@@ -226,17 +248,31 @@ class Scheduler:
     def _unfinished(self) -> list[Sequence]:
         return [sequence for sequence in self._running if not sequence.has_last_chunk and sequence.is_ready]
 
-    def _chunks_of(self, sequences: list[Sequence], budget: int) -> list[Chunk]:
+    def _chunks_of(self, sequences: list[Sequence], budget: int, may_draft: bool = True) -> list[Chunk]:
         chunks = []
         for sequence in sequences:
             if budget:
                 chunks.append(sequence.next_chunk(budget))
                 budget -= chunks[-1].num_tokens
                 sequence.chunks_under_way += 1
+        if may_draft and chunks and all(chunk.is_decode for chunk in chunks):
+            chunks = self._with_drafts(chunks)
         self.allocator.place(chunks)
-        chunks = [self._prefixes.with_saves(chunk) for chunk in chunks]
+        chunks = [chunk if chunk.slack else self._prefixes.with_saves(chunk) for chunk in chunks]
         self._unsettled |= {id(chunk): chunk for chunk in chunks}
         return chunks
+
+    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Drafts take only the room that is left: nobody is pre-empted for them."""
+        sequences, allocator = [chunk.sequence for chunk in chunks], self.allocator
+        in_context = min(chunk.sequence.context_length - 1 - chunk.reach for chunk in chunks)
+        most = min(self._size.drafts, self._size.step_tokens // len(chunks) - 1, in_context)
+        drafts, min_chance = self._choose_depth(sequences, max(0, most))
+        if not drafts or allocator.free < sum(allocator.lacking(sequence, drafts) for sequence in sequences):
+            return chunks
+        for sequence in sequences:
+            allocator.reserve(sequence, drafts)
+        return [replace(chunk, drafts=drafts, min_chance=min_chance) for chunk in chunks]
 
     def _make_room(self, sequence: Sequence) -> bool:
         self.allocator.trim(sequence)

@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kt_service.common.progress import with_progress
 from kt_service.common.records import Request, SamplingParams
@@ -30,59 +31,145 @@ def make_batch(
     padding: int = 0,
     slots: LoRASlots | None = None,
     ngram_size: int = 0,
+    drafts: int = 0,
 ) -> ForwardBatch:
-    """Negative ids stand in for the tokens in `sampled`. Each padding token is a sequence on the spare page."""
-    ids = np.array([token for c in chunks for token in c.sequence.token_ids[c.start : c.end]] + [0] * padding)
-    lengths = np.array([chunk.num_tokens for chunk in chunks] + [1] * padding)
-    ends = np.array([chunk.end for chunk in chunks] + [1] * padding)
+    """Negative ids stand in for the rows of `sampled`, which holds each one's tokens, and -1 after them.
+
+    Padding is so many more sequences, on the spare page. Drafts' places hold 0 until `put_drafts`.
+    """
+    blanks = [0] * (drafts := chunks[0].drafts if chunks else drafts)
+    ids = [token for chunk in chunks for token in chunk.sequence.token_ids[chunk.start : chunk.end] + blanks]
+    ids = np.array(ids + [0, *blanks] * padding)
+    lengths = np.array([chunk.num_tokens for chunk in chunks] + [1] * padding) + drafts
+    ends = np.array([chunk.end for chunk in chunks] + [1] * padding) + drafts
     spans = np.stack((lengths.cumsum() - lengths, lengths, ends), 1)
     owners = np.repeat(np.arange(len(lengths)), lengths)
     positions = np.arange(len(ids)) + (ends - lengths.cumsum())[owners]
 
     arrays = [ids, positions, spans]
     for group in groups:
-        table, size = _page_table(chunks, group, padding), group.page_tokens
+        table, size = _page_table(chunks, group, padding, drafts), group.page_tokens
         arrays += [table[owners, positions // size] * size + positions % size if size else table[owners, 0], table]
     if ngram_size:
-        arrays.append((ngrams := _ngrams(chunks, padding, owners, ngram_size))[:, 1:])
+        arrays.append((ngrams := _ngrams(chunks, padding, blanks, owners, ngram_size))[:, 1:])
     token_ids, device_positions, device_spans, *paging = _upload_together(arrays, device)
     ngram_ids = NGramIds(paging.pop(), ngrams) if ngram_size else None
 
-    if len(pending := np.flatnonzero(ids < 0)):
-        assert sampled is not None
-        _fill_in(token_ids, pending, sampled, -1 - ids[pending])
     host_spans = torch.from_numpy(spans.astype(np.int32))
     batches = {
-        group: PagedBatch(device_positions, places, page_table, host_spans, device_spans)
+        group: PagedBatch(device_positions, places, page_table, host_spans, device_spans, drafts)
         for group, places, page_table in zip(groups, paging[::2], paging[1::2], strict=True)
     }
     embeds = _given_embeds(chunks, device)
-    return ForwardBatch(token_ids, device_positions, batches, experts, slots, embeds, ngram_ids=ngram_ids)
+    batch = ForwardBatch(token_ids, device_positions, batches, experts, slots, embeds, ngram_ids=ngram_ids)
+    if any(chunk.slack for chunk in chunks):
+        assert sampled is not None
+        _move_past_accepted(batch, pending_tokens(chunks, sampled, padding))
+    else:
+        _fill_in(token_ids, ids, sampled)
+    return batch
 
 
-def _ngrams(chunks: list[Chunk], padding: int, owners: np.ndarray, size: int) -> np.ndarray:
+def pending_tokens(chunks: list[Chunk], sampled: Tensor, padding: int = 0) -> Tensor:
+    """Each decode's row of `sampled`, or -1 throughout if the host knows all its tokens."""
+    rows = [-1 - min(0, chunk.sequence.token_ids[chunk.start]) for chunk in chunks] + [-1] * padding
+    if rows == list(range(len(rows))):  # as in most steps, in which the same requests go on
+        return sampled[: len(rows)]
+    return pad(sampled, (0, 0, 0, 1), value=-1)[upload(rows, torch.int64, sampled.device)]
+
+
+def next_tokens(chunks: list[Chunk], sampled: Tensor | None, device: torch.device) -> Tensor:
+    """The token after each of a step's positions, as int32. `sampled` is that step's own."""
+    ids, stand_in = [], -1
+    for chunk in chunks:
+        last = stand_in if chunk.samples else 0
+        ids += [*chunk.sequence.token_ids[chunk.start + 1 : chunk.end + 1], last][: chunk.num_tokens]
+        stand_in -= chunk.samples
+    _fill_in(tokens := upload(ids, torch.int32, device), np.array(ids), sampled)
+    return tokens
+
+
+def put_drafts(batch: ForwardBatch, drafts: Tensor) -> Tensor:
+    """Writes the first sequences' drafts into the batch. Gives int32 [tokens, 1]: -1 for each token that is padding."""
+    ids = batch.token_ids.view(-1, 1 + drafts.shape[1])
+    ids[: len(drafts), 1:] = drafts
+    if len(drafts) < len(ids):
+        ids[len(drafts) :] = -1
+    padding = batch.token_ids.clamp(max=0)[:, None]
+    ids.clamp_(min=0)
+    if batch.ngram_ids:
+        earlier = batch.ngram_ids.earlier.view(*ids.shape, -1)
+        earlier.copy_(_ngrams_before(earlier[:, 0], ids))
+    return padding
+
+
+def one_token_each(batch: ForwardBatch) -> Iterator[ForwardBatch]:
+    """The decodes that a batch with drafts stands for, in order. It reads nothing on the host."""
+    shared = next(iter(batch.paged.values()))
+    width = 1 + shared.drafts
+
+    def spans_at(place: int, spans: Tensor) -> Tensor:
+        return torch.stack((spans[:, 0] // width, spans[:, 1] // width, spans[:, 2] + (place + 1 - width)), 1)
+
+    for place in range(width):
+        positions, spans = batch.positions[place::width].clone(), spans_at(place, shared.spans)
+        device_spans = spans_at(place, shared.device_spans)
+        paged = {
+            group: PagedBatch(positions, own.cache_slots[place::width].clone(), own.page_table, spans, device_spans)
+            for group, own in batch.paged.items()
+        }
+        yield ForwardBatch(batch.token_ids[place::width].clone(), positions, paged, batch.experts)
+
+
+def _move_past_accepted(batch: ForwardBatch, pending: Tensor) -> None:
+    """The host has laid the decodes out as if the step under way accepted no draft."""
+    ids, positions = batch.token_ids.view(len(pending), -1), batch.positions.view(len(pending), -1)
+    accepted = (pending[:, 1:] >= 0).sum(1, keepdim=True)
+    ids[:, :1] = torch.maximum(ids[:, :1], pending.gather(1, accepted))
+    positions += accepted
+    for group, paged in batch.paged.items():
+        if size := group.page_tokens:
+            pages = paged.page_table.gather(1, (positions // size).long())
+            torch.add(positions % size, pages, alpha=size, out=paged.cache_slots.view_as(pages))
+    paged.device_spans[:, 2:].add_(accepted)  # groups share the spans
+    if batch.ngram_ids:
+        earlier = batch.ngram_ids.earlier.view(*ids.shape, -1)[:, :1]
+        earlier.copy_(_ngrams_before(earlier[:, 0], pending.int()).take_along_dim(accepted[..., None], 1))
+
+
+def _ngrams_before(first: Tensor, ids: Tensor) -> Tensor:
+    """The ids before each of [sequences, tokens], the nearest first, given those before the first."""
+    return torch.cat((first.flip(1), ids[:, :-1]), 1).unfold(1, first.shape[1], 1).flip(2)
+
+
+def _ngrams(chunks: list[Chunk], padding: int, blanks: list[int], owners: np.ndarray, size: int) -> np.ndarray:
     before, ids = size - 1, []
     for chunk in chunks:
         ids += [-1] * (before - chunk.start) + chunk.sequence.token_ids[max(0, chunk.start - before) : chunk.end]
-    ids += ([-1] * before + [0]) * padding
+        ids += blanks
+    ids += ([-1] * before + [0, *blanks]) * padding
     places = np.arange(len(owners)) + before * (owners + 1)
     return np.array(ids, np.int32)[places[:, None] - np.arange(size)]
 
 
-def _fill_in(token_ids: Tensor, places: np.ndarray, sampled: Tensor, sources: np.ndarray) -> None:
-    count = len(places)
+def _fill_in(token_ids: Tensor, ids: np.ndarray, sampled: Tensor | None) -> None:
+    """Replaces the stand-ins of a step without drafts."""
+    if not (count := len(places := np.flatnonzero(ids < 0))):
+        return
+    assert sampled is not None
+    sources = -1 - ids[places]
     if places[-1] == count - 1 and (sources == places).all():  # as in most steps, in which the same requests go on
-        token_ids[:count].copy_(sampled[:count])
+        token_ids[:count].copy_(sampled[:count, 0])
     else:
         targets, origins = upload(np.stack((places, sources)), torch.int64, token_ids.device)
-        token_ids[targets] = sampled[origins].int()
+        token_ids[targets] = sampled[origins, 0].int()
 
 
 def slots_of(chunks: list[Chunk], device: torch.device, padding: int = 0) -> LoRASlots | None:
     if not any(chunk.sequence.slot for chunk in chunks):
         return None
-    counts = [chunk.num_tokens for chunk in chunks]
-    return upload_slots(np.repeat([chunk.sequence.slot for chunk in chunks] + [0], [*counts, padding]), device)
+    counts = [*(chunk.num_tokens + chunk.drafts for chunk in chunks), padding * (1 + chunks[0].drafts)]
+    return upload_slots(np.repeat([chunk.sequence.slot for chunk in chunks] + [0], counts), device)
 
 
 def upload_slots(slots: np.ndarray, device: torch.device) -> LoRASlots | None:
@@ -114,9 +201,10 @@ def has_embeds(chunk: Chunk) -> bool:
     return chunk.sequence.request.embeds is not None and chunk.start < chunk.sequence.prompt_length
 
 
-def _page_table(chunks: list[Chunk], group: CacheGroup, padding: int) -> np.ndarray:
-    tables = [chunk.sequence.pages[group][: group.pages_for(chunk.end)] for chunk in chunks]
-    page_table = np.full((len(chunks) + padding, max(map(len, tables), default=1)), SPARE_PAGE, np.int32)
+def _page_table(chunks: list[Chunk], group: CacheGroup, padding: int, drafts: int) -> np.ndarray:
+    tables = [chunk.sequence.pages[group][: group.pages_for(chunk.reach)] for chunk in chunks]
+    width = max(map(len, tables), default=group.pages_for(1 + drafts))
+    page_table = np.full((len(chunks) + padding, width), SPARE_PAGE, np.int32)
     for row, pages in zip(page_table, tables, strict=False):
         row[: len(pages)] = pages
     return page_table

@@ -91,13 +91,12 @@ class LayerwisePrefill:
         """Waits for the layer that `advance` queued last."""
         self._last_layer.synchronize()
 
-    def finish(self) -> tuple[Tensor, Tensor, LoRASlots | None]:
-        """Queues all that is left. Gives the last residual and delta, and their tokens' LoRA slots."""
+    def finish(self) -> tuple[tuple[Tensor, Tensor], LoRASlots | None, list[SubBatch]]:
+        """Queues all that is left. Gives the last residual and delta, their tokens' LoRA slots, and the sub-batches."""
         while not self.is_done:
             self._queue_layer()
-        self._caches.copy(final_copies(self.chunks))
         assert self._delta is not None
-        return self._residual, self._delta, self._whole.lora_slots
+        return (self._residual, self._delta), self._whole.lora_slots, self._sub_batches
 
     def drop(self, chunks: list[Chunk]) -> None:
         """Leaves those chunks out from now on. The others keep their cuts, which their scratch pages depend on."""
@@ -141,7 +140,7 @@ def saves_midway(chunk: Chunk) -> bool:
 
 
 def final_copies(chunks: list[Chunk]) -> list[PageCopy]:
-    return [copy for chunk in chunks for save in chunk.saves if save.position == chunk.end for copy in save.copies]
+    return [copy for chunk in chunks for save in chunk.saves if save.position >= chunk.end for copy in save.copies]
 
 
 def cut(chunks: list[Chunk], max_tokens: int) -> Iterator[list[Chunk]]:

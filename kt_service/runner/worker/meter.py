@@ -26,6 +26,7 @@ class Reading(NamedTuple):
     """The clock and the sidecar's counts at the end of a step."""
 
     tokens: int
+    sequences: int
     seconds: float
     calls: int
     engine_nanoseconds: int
@@ -50,7 +51,7 @@ class Meter:
         self._link, self._executors, self._config, self._device, self._clock = link, executors, config, device, clock
         self._recent: list[Reading] = []
         self._steps = self._prefilled = 0
-        self._sum = Reading(0, 0.0, 0, 0, 0)
+        self._sum = Reading(0, 0, 0.0, 0, 0, 0)
         self._trip_seconds = 0.0
         self._sidecar_counts, self._sidecar_asked_at = {"bytes_read": 0, "nanoseconds": 0}, -math.inf
 
@@ -59,18 +60,18 @@ class Meter:
         device = choose_device(self._device)
         self._trip_seconds = handoff_seconds(self._link, self._config.top_k, device, PROBE_TRIPS, PROBE_ROUNDS)
 
-    def note(self, chunks: list[Chunk]) -> None:
-        """Call it when a step's results have reached the host."""
+    def note(self, chunks: list[Chunk], tokens: int) -> None:
+        """Call it when a step's results have reached the host, with the number of tokens that it has output."""
         prefills = [
             chunk.num_tokens for chunk in chunks if chunk.num_tokens > 1 or chunk.start < chunk.sequence.prompt_length
         ]
         if prefills:
             self._prefilled += sum(prefills)
             return self.interrupt()
-        self._recent.append(Reading(len(chunks), self._clock(), *self._link.tally[:FIRST_EXPERT].tolist()))
+        self._recent.append(Reading(tokens, len(chunks), self._clock(), *self._link.tally[:FIRST_EXPERT].tolist()))
         if len(self._recent) == 3:
             before, after = self._recent.pop(0), self._recent[0]
-            step = after.tokens, *(end - start for start, end in zip(before[1:], after[1:], strict=True))
+            step = *after[:2], *(end - start for start, end in zip(before[2:], after[2:], strict=True))
             self._sum = Reading._make(total + part for total, part in zip(self._sum, step, strict=True))
             self._steps += 1
 
@@ -84,6 +85,7 @@ class Meter:
             "prefilled_tokens": self._prefilled,
             "timed_steps": self._steps,
             "timed_tokens": self._sum.tokens,
+            "timed_sequences": self._sum.sequences,
             "timed_seconds": self._sum.seconds,
             "timed_engine_seconds": self._sum.engine_nanoseconds / 1e9,
             "timed_handoff_seconds": self._sum.calls * self._trip_seconds,

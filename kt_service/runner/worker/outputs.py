@@ -4,7 +4,7 @@ A sequence's token depends on no other. On a GPU this only queues work, so that 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, islice
 
 import torch
@@ -15,30 +15,38 @@ from kt_service.runner.kernels.sampling import Draw, draw_tokens, logprobs_of
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.offload.stream import Stream, sleep_until, upload
 from kt_service.runner.scheduler.sequence import Chunk, ChunkResult, Sequence
+from kt_service.runner.worker.forward import Drafts, Head
 from kt_service.runner.worker.logits_processor import process_logits
 from kt_service.runner.worker.memory import SCORED_TOKENS
 
-Head = Callable[[list[int]], Tensor]  # the logits of the step's tokens at some indices
 FP32 = torch.finfo(torch.float32)
 
 
 class Outputs:
     """A step's sampled tokens and scores, which the device may still be computing."""
 
-    def __init__(self, chunks: list[Chunk], head: Head, stream: Stream, kernels: TorchBackend) -> None:
-        self.chunks = chunks
-        self.sampled: Tensor | None = None  # on the device, for each chunk that samples
-        ends = list(accumulate(chunk.num_tokens for chunk in chunks))
+    def __init__(
+        self, chunks: list[Chunk], head: Head, stream: Stream, kernels: TorchBackend, drafts: Drafts | None = None
+    ) -> None:
+        self.chunks, self._drafts = chunks, drafts
+        # On the device, a row for each chunk that samples: its accepted drafts and the next token, and then -1.
+        self.sampled: Tensor | None = None
+        ends, width = list(accumulate(chunk.num_tokens + chunk.drafts for chunk in chunks)), 1 + chunks[0].drafts
         self._prompt_logprobs: list[PendingLogprobs] = []
         for chunk, end in zip(chunks, ends, strict=True):
             self._prompt_logprobs += _score(chunk, end, head, stream, kernels)
         if sampling := [place for place, chunk in enumerate(chunks) if chunk.samples]:
-            logits = head([ends[place] - 1 for place in sampling])
+            logits = head([row for place in sampling for row in range(ends[place] - width, ends[place])])
             sequences = [chunks[place].sequence for place in sampling]
-            self.sampled = sample(process_logits(logits, sequences), sequences, kernels)
+            tokens = sample(_processed(logits, sequences, drafts), sequences, kernels)
+            asking = {
+                place * width + row: params
+                for place, params in enumerate(sequence.params for sequence in sequences)
+                for row in range(width if params.logprobs and params.alternatives else 0)
+            }
+            self._choices = PendingLogprobs(logits, tokens, asking, stream, kernels)
+            self.sampled = drafts.check(tokens.view(-1, width)) if drafts else tokens[:, None]
             self._tokens = stream.download(self.sampled)
-            asking = {row: s.params for row, s in enumerate(sequences) if s.params.logprobs and s.params.alternatives}
-            self._choices = PendingLogprobs(logits, self.sampled, asking, stream, kernels)
         others = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if not chunk.samples]
         self._probes = stream.download(head(others).logsumexp(-1)) if others else None
         self._errors = [c.sequence.logits_processor.error if c.sequence.logits_processor else None for c in chunks]
@@ -47,7 +55,7 @@ class Outputs:
     def wait(self) -> list[ChunkResult]:
         sleep_until(self._on_host)
         scores = (score for logprobs in self._prompt_logprobs for score in logprobs.read())
-        choices = iter([] if self.sampled is None else zip(self._tokens.tolist(), self._choices.read(), strict=True))
+        rows, choices = map(iter, ([], []) if self.sampled is None else (self._tokens.tolist(), self._choices.read()))
         probes = iter([] if self._probes is None else self._probes.tolist())
         results = [ChunkResult(error=error) for error in self._errors]
         for chunk, result in zip(self.chunks, results, strict=True):
@@ -55,11 +63,26 @@ class Outputs:
                 result.prompt_logprobs.append(logprob)
                 if alternatives:
                     result.prompt_alternatives.append(alternatives)
-            if chunk.samples:
-                result.token, (result.logprob, result.alternatives) = next(choices)
-            last = result.logprob if chunk.samples else next(probes)
-            result.is_finite = all(map(math.isfinite, (last, *result.prompt_logprobs)))
+            for token, (logprob, alternatives) in zip(next(rows) if chunk.samples else (), choices, strict=False):
+                if token >= 0:
+                    result.tokens.append(token)
+                    result.logprobs.append(logprob)
+                    result.alternatives += [alternatives] if alternatives else []
+            last = result.logprobs if chunk.samples else [next(probes)]
+            result.is_finite = all(map(math.isfinite, (*last, *result.prompt_logprobs)))
+        for result, drafts in zip(results, self._drafts.read() if self._drafts else (), strict=False):
+            result.drafted = sum(token >= 0 for token in drafts)
         return results
+
+
+def _processed(logits: Tensor, sequences: list[Sequence], drafts: Drafts | None) -> Tensor:
+    if drafts is None:
+        return process_logits(logits, sequences)
+    if not any(sequence.logits_processor and sequence.logits_processor.needs_drafts for sequence in sequences):
+        return process_logits(logits, sequences, [[0] * drafts.ids.shape[1] for _ in sequences])
+    logits = process_logits(logits, sequences, ids := drafts.read())
+    drafts.shorten(ids)
+    return logits
 
 
 class PendingLogprobs:
@@ -101,8 +124,13 @@ def _score(chunk: Chunk, end_row: int, head: Head, stream: Stream, kernels: Torc
 
 
 def sample(logits: Tensor, sequences: list[Sequence], kernels: TorchBackend) -> Tensor:
-    """One token for each row of FP32 [sequences, vocabulary]. Even a row of NaNs gets one in the vocabulary."""
-    return kernels.operation(draw_tokens)(logits, [_next_draw(sequence, logits.shape[1]) for sequence in sequences])
+    """One token for each row of FP32 logits: each sequence's next, and one after each of its drafts.
+
+    A row takes the noise that its position would have in any step, so drafts change no token.
+    """
+    rows, vocabulary = range(len(logits) // len(sequences)), logits.shape[1]
+    draws = [_draw(one, len(one.token_ids) + row, vocabulary) for one in sequences for row in rows]
+    return kernels.operation(draw_tokens)(logits, draws)
 
 
 def warm_up_sampling(logits: Tensor, kernels: TorchBackend) -> None:
@@ -114,10 +142,10 @@ def warm_up_sampling(logits: Tensor, kernels: TorchBackend) -> None:
     kernels.operation(logprobs_of)(logits[:1], tokens[:, None])
 
 
-def _next_draw(sequence: Sequence, vocabulary: int) -> Draw:
+def _draw(sequence: Sequence, position: int, vocabulary: int) -> Draw:
     params = sequence.params
     if params.temperature == 0 or params.top_k == 1:
         return Draw(0, vocabulary, 1, 0, 0)
     temperature = min(max(params.temperature, FP32.tiny), FP32.max)
     top_k = params.top_k if 0 < params.top_k < vocabulary else vocabulary
-    return Draw(temperature, top_k, params.top_p, params.min_p, sequence.random.getrandbits(63))
+    return Draw(temperature, top_k, params.top_p, params.min_p, sequence.seed_at(position))

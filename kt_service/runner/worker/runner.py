@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -10,22 +11,29 @@ from torch import Tensor
 
 from kt_service.checkpoint.adapter.adapter import Adapter
 from kt_service.runner.kernels.lora import LoRASlots
-from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
+from kt_service.runner.layers.batch import CausalLM, DraftHead, Experts, ForwardBatch
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.adapters import TRIAL_SLOT, Adapters, LoadedAdapter
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.stream import Stream, upload
+from kt_service.runner.scheduler.depth import MAX_TUNED_TOKENS, depths_for
 from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
 from kt_service.runner.scheduler.sequence import Chunk, ChunkResult
+from kt_service.runner.worker.drafting.drafter import Drafter
+from kt_service.runner.worker.drafting.lookup import LookupDrafter
+from kt_service.runner.worker.drafting.mtp import MtpDrafter
+from kt_service.runner.worker.forward import Drafts, Forward, Head
 from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
-from kt_service.runner.worker.inputs import has_embeds, made_up_prompts, make_batch, slots_of, upload_slots
-from kt_service.runner.worker.layerwise import LayerCaches, LayerwisePrefill, final_copies, saves_midway
+from kt_service.runner.worker.inputs import has_embeds, made_up_prompts, make_batch, put_drafts, slots_of, upload_slots
+from kt_service.runner.worker.layerwise import LayerCaches, LayerwisePrefill, SubBatch, final_copies, saves_midway
 from kt_service.runner.worker.memory import LATE_BYTES, SCORED_TOKENS, Costs, MemoryPlan
 from kt_service.runner.worker.ngram_rows import NGramRows
-from kt_service.runner.worker.outputs import Head, Outputs, warm_up_sampling
+from kt_service.runner.worker.outputs import Outputs, warm_up_sampling
 from kt_service.runner.worker.pool import Pool, Use
 from kt_service.runner.worker.progress import Progress
 from kt_service.runner.worker.weights import RankWeights
+
+MAX_GRAPH_TOKENS = 4 * MAX_TUNED_TOKENS  # of a step with drafts, whose depth is fixed
 
 
 class Runner:
@@ -40,6 +48,8 @@ class Runner:
         costs: Costs,
         pool: Pool,
         overlaps: bool,
+        head: DraftHead | None = None,
+        fixed_depth: int | None = None,
     ) -> None:
         self.model, self.stream, self.group = model, stream, loader.group
         self._kernels, self._device = loader.kernels, stream.device
@@ -51,10 +61,13 @@ class Runner:
         self.overlaps = overlaps  # a step may be queued before the one before it has ended
         self.graphs: DecodeGraphs | None = None
         self.resources = ExitStack()
-        self.ngrams = NGramRows(loader.checkpoint.tables, plan.cache.running, self._device, self.group)
+        self.drafter: Drafter = MtpDrafter(head, self._kernels) if head else LookupDrafter()
+        self.fixed_depth = fixed_depth
+        decode_tokens = plan.cache.running * (1 + plan.cache.drafts)
+        self.ngrams = NGramRows(loader.checkpoint.tables, decode_tokens, self._device, self.group)
         self.weights = RankWeights(loader, model, stream, executors, pool, self.ngrams)
         self.progress = Progress(stream, self.group)
-        mixers = [layer.mixer for layer in model.layers]
+        mixers = [layer.mixer for layer in model.layers] + ([head.layer.mixer] if head else [])
         self.cache_groups = list(dict.fromkeys(group for mixer in mixers for group in mixer.page_bytes))
         pages = {group: plan.cache.pages(group) for group in self.cache_groups}
         self._caches = LayerCaches([mixer.allocate(pages, pool.new_tensor) for mixer in mixers], self._device)
@@ -69,6 +82,12 @@ class Runner:
     @property
     def mailbox_fd(self) -> int:
         return self.experts.mailbox_fd
+
+    def depths(self, sequences: int) -> list[int]:
+        """The counts of drafts that a step of so many decodes may have. Tuned ones must have a graph, if any do."""
+        if not (graphs := self.graphs) or self.fixed_depth:
+            return self._depths(sequences, self.cache_size.step_tokens)
+        return graphs.depths[graphs.size_for(sequences)] if sequences <= graphs.sizes[-1] else []
 
     def has_progressed(self) -> bool:
         """Whether a step has moved on since the last call. Any thread may ask."""
@@ -95,15 +114,28 @@ class Runner:
                 no_experts = self._dispatch(0, upload([[-1]] * chunk.num_tokens, torch.int32, self._device), slots)
                 batch = self._batch([chunk], no_experts, slots)
                 scored = [0] * min(chunk.num_tokens, SCORED_TOKENS)
-                warm_up_sampling(self._logits(*self._forward(batch), slots, scored), self._kernels)
+                forward = self._queued(self._forward(batch), slots, [SubBatch([chunk], batch, {})])
+                warm_up_sampling(self._logits(*forward.hidden, slots, scored), self._kernels)
+                for drafts in self.depths(1) if chunk.num_tokens == 1 else ():
+                    self._logits(*forward.hidden, slots, [0] * (1 + drafts))
+                self.drafter.follow([replace(chunk, samples=False)], forward, None, self._caches)
             self.stream.synchronize()
 
     def record_graphs(self, sizes: list[int]) -> DecodeGraphs:
         experts, with_adapters, context = partial(self._dispatch, 0), self.adapter_slots > 0, self.plan.context_length
         with self._working(), self._adapters.on_trial() if with_adapters else nullcontext(), self._sidecar_awake():
+            depths = {size: self._depths(size, min(MAX_GRAPH_TOKENS, self.cache_size.step_tokens)) for size in sizes}
             self.graphs = DecodeGraphs(
-                self._forward, experts, self.cache_groups, sizes, with_adapters, context, self._device, self.ngrams.size
+                self._forward,
+                experts,
+                self.cache_groups,
+                depths,
+                with_adapters,
+                context,
+                self._device,
+                self.ngrams.size,
             )
+            self.drafter.record(self.graphs)
             self.stream.synchronize()
             self.executors.forget_counts()
         return self.graphs
@@ -128,17 +160,17 @@ class Runner:
         """Gives memory to so many of each group's first pages. Call it before the copies and the step that use them."""
         self.pool.need(dict(extents.items()))
 
-    def launch(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Head:
+    def launch(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Forward:
         """Queues a step's layers. `sampled` is from the step that is under way. Then come `sample` and `collect`."""
         with self._working():
             self.pool.need(self._needs(chunks, share := self._streamed_share(chunks)))
             self.experts.begin_step()
             return self._compute(chunks, share, sampled)
 
-    def sample(self, chunks: list[Chunk], head: Head) -> Outputs:
-        """Queues the rest of the step. Penalties and grammars need every earlier token by now."""
+    def sample(self, chunks: list[Chunk], forward: Forward) -> Outputs:
+        """Queues the rest of the step. Penalties, grammars and snapshots need every earlier token by now."""
         with self._working():
-            return Outputs(chunks, head, self.stream, self._kernels)
+            return self._sample(chunks, forward)
 
     def collect(self, outputs: Outputs) -> list[ChunkResult]:
         """Raises if the sidecar, a rank or the reading of a table has failed."""
@@ -152,7 +184,7 @@ class Runner:
         share = self._streamed_share(chunks)
         self.pool.need(self._needs(chunks, share) | {Use.LOGITS: self._costs.logits_bytes(0, scores=True)})
         with self._working(), self._sidecar_awake():
-            yield self._compute(chunks, share, None)
+            yield self._compute(chunks, share, None).head
 
     def start_long_prefill(self, chunks: list[Chunk]) -> LayerwisePrefill:
         tokens = max(sum(chunk.num_tokens for chunk in chunks), self.executors.switch_point or 0)
@@ -167,7 +199,7 @@ class Runner:
             prefill.advance()
             if not prefill.is_done:
                 return None
-            return Outputs(prefill.chunks, self._head(*prefill.finish()), self.stream, self._kernels)
+            return self._sample(prefill.chunks, self._queued(*prefill.finish()))
 
     def drop_from(self, prefill: LayerwisePrefill, chunks: list[Chunk]) -> None:
         """Drops some but not all chunks between two layers. Their pages are not touched again."""
@@ -181,7 +213,7 @@ class Runner:
     def copy_pages(self, copies: list[PageCopy]) -> None:
         """Copies pages in every layer, in order with the steps. No page may be written twice."""
         with self._working():
-            self._caches.copy(copies)
+            self._copy_pages(copies)
 
     def poll(self) -> None:
         """Lets the resident experts change and grow. Call it between steps, but not during a long prefill."""
@@ -201,7 +233,7 @@ class Runner:
         self.ngrams.close()
         self.weights.close()
         self.pool.close()
-        del self.model, self._caches, self._adapters
+        del self.model, self.drafter, self._caches, self._adapters
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -226,10 +258,11 @@ class Runner:
 
     def _needs(self, chunks: list[Chunk], streamed_share: float) -> dict[Hashable, int]:
         """What a step takes from the pool, beside its pages."""
-        tokens = sum(chunk.num_tokens for chunk in chunks)
+        drafts = sum(chunk.drafts for chunk in chunks)
+        tokens = sum(chunk.num_tokens for chunk in chunks) + drafts
         return {
             Use.LAYERS: self._headroom(tokens),
-            Use.LOGITS: self._costs.logits_bytes(max(1, len(chunks)), any(chunk.scored for chunk in chunks)),
+            Use.LOGITS: self._costs.logits_bytes(max(1, len(chunks) + drafts), any(chunk.scored for chunk in chunks)),
             Use.STAGING: self.plan.staging_slots(tokens, self._costs.slot_bytes) if streamed_share else 0,
             Use.LORA_SLOTS: max(self._filled_slots, default=0),
         } | self.weights.gpu_needs
@@ -246,26 +279,51 @@ class Runner:
     def _set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:
         self._adapters.set_slot(slot, adapter)
 
+    def _copy_pages(self, copies: list[PageCopy]) -> None:
+        self._caches.copy(copies)
+
+    def _depths(self, sequences: int, max_tokens: int) -> list[int]:
+        most = min(self.cache_size.drafts, max_tokens // sequences - 1, self.plan.context_length - 2)
+        return [depth for depth in depths_for(sequences, self.fixed_depth) if depth <= most]
+
     def _streamed_share(self, chunks: list[Chunk]) -> float:
         tokens = sum(chunk.num_tokens for chunk in chunks)
         return 0 if tokens == len(chunks) else self.executors.streamed_share(tokens)
 
-    def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Head:
-        tokens = sum(chunk.num_tokens for chunk in chunks)
+    def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Forward:
+        tokens, depth = sum(chunk.num_tokens for chunk in chunks), chunks[0].drafts
         is_decode = tokens == len(chunks)
         if not is_decode and any(map(saves_midway, chunks)):
-            return self._head(*self._layerwise(chunks, streamed_share, sampled).finish())
+            return self._queued(*self._layerwise(chunks, streamed_share, sampled).finish())
         graphs = self.graphs
-        if graphs and (not is_decode or tokens > graphs.sizes[-1] or any(map(has_embeds, chunks))):
+        if graphs and not (is_decode and graphs.holds(tokens, depth) and not any(map(has_embeds, chunks))):
             graphs = None
         padding = graphs.size_for(tokens) - tokens if graphs else 0
         slots = slots_of(chunks, self._device, padding)
-        experts = self._dispatch(streamed_share, None, slots)
-        batch = self._batch(chunks, experts, slots, sampled, padding)
+        batch = self._batch(chunks, self._dispatch(streamed_share, None, slots), slots, sampled, padding)
+        drafts = empty = None
+        if depth:
+            drafts = Drafts(self._propose(chunks, batch, sampled, graphs), self.stream)
+            empty = put_drafts(batch, drafts.ids)
+            batch = batch if graphs else replace(batch, experts=self._dispatch(streamed_share, empty, slots))
         self.ngrams.wake()
-        hidden = graphs.run(batch, tokens) if graphs else self._forward(batch, notes_layers=not is_decode)
-        self._caches.copy(final_copies(chunks))
-        return self._head(*hidden, slots)
+        hidden = graphs.run(batch, tokens, empty) if graphs else self._forward(batch, notes_layers=not is_decode)
+        return Forward(self._head(*hidden, slots), hidden, [SubBatch(chunks, batch, {})], drafts, graphs)
+
+    def _propose(
+        self, chunks: list[Chunk], batch: ForwardBatch, sampled: Tensor | None, graphs: DecodeGraphs | None
+    ) -> Tensor:
+        return self.drafter.propose(chunks, batch, sampled, graphs)
+
+    def _queued(self, hidden: Hidden, slots: LoRASlots | None, sub_batches: list[SubBatch]) -> Forward:
+        return Forward(self._head(*hidden, slots), hidden, sub_batches)
+
+    def _sample(self, chunks: list[Chunk], forward: Forward) -> Outputs:
+        outputs = Outputs(chunks, forward.head, self.stream, self._kernels, forward.drafts)
+        self.drafter.follow(chunks, forward, outputs.sampled, self._caches)
+        if copies := final_copies(chunks):
+            self._copy_pages(copies)
+        return outputs
 
     def _begin_prefill(self, chunks: list[Chunk], streamed_share: float) -> LayerwisePrefill:
         return self._layerwise(chunks, streamed_share, None)
@@ -294,7 +352,8 @@ class Runner:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)
 
     def _forward(self, batch: ForwardBatch, notes_layers: bool = False) -> Hidden:
-        batch = self.ngrams.fetch(batch, batch.paged[self.cache_groups[0]].is_decode)
+        paged = batch.paged[self.cache_groups[0]]
+        batch = self.ngrams.fetch(batch, paged.is_decode or paged.drafts > 0)
         residual, delta = self.model.embed(batch), None
         for layer in self.model.layers:
             delta = layer.feed(residual, layer.mix(residual, delta, batch), batch)

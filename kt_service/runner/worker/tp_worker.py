@@ -21,9 +21,10 @@ from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.lora.adapters import LoadedAdapter
 from kt_service.runner.scheduler.groups import CacheGroup, PageCopy
 from kt_service.runner.scheduler.sequence import Chunk, Save, Sequence
+from kt_service.runner.worker.forward import Forward, Head
 from kt_service.runner.worker.inputs import embeds_of, has_embeds
 from kt_service.runner.worker.layerwise import LayerwisePrefill
-from kt_service.runner.worker.outputs import Head, Outputs
+from kt_service.runner.worker.outputs import Outputs
 from kt_service.runner.worker.runner import Runner
 
 UNSAMPLED = SamplingParams(seed=0)
@@ -71,10 +72,6 @@ class TPLeader(Runner):
         self.group.tell("abandon")
         super().abandon(prefill)
 
-    def copy_pages(self, copies: list[PageCopy]) -> None:
-        self.group.tell("copy_pages", _copy_records(copies, self.cache_groups))
-        super().copy_pages(copies)
-
     def release(self) -> None:
         self._numbers.clear()
         super().release()
@@ -83,8 +80,16 @@ class TPLeader(Runner):
         self.group.tell("set_slot", slot, self._numbers[adapter] if adapter else None)
         super()._set_slot(slot, adapter)
 
-    def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Head:
-        self.group.tell("compute", self._records(chunks), streamed_share, 0 if sampled is None else len(sampled))
+    def _copy_pages(self, copies: list[PageCopy]) -> None:
+        self.group.tell("copy_pages", _copy_records(copies, self.cache_groups))
+        super()._copy_pages(copies)
+
+    def _propose(self, *arguments: Any) -> Tensor:
+        self.group.broadcast((drafts := super()._propose(*arguments)).long())
+        return drafts
+
+    def _compute(self, chunks: list[Chunk], streamed_share: float, sampled: Tensor | None) -> Forward:
+        self.group.tell("compute", self._records(chunks), streamed_share, [] if sampled is None else [*sampled.shape])
         if sampled is not None:
             self.group.broadcast(sampled.long())  # the host does not know them yet
         return super()._compute(chunks, streamed_share, sampled)
@@ -140,11 +145,10 @@ class TPWorker(Runner):
             self._slots[slot] = number
             self._slots_changed.notify()
 
-    def _on_compute(self, records: list[Any], streamed_share: float, tokens: int) -> None:
-        self._last_head = sampled = None
-        if tokens:
-            self.group.broadcast(sampled := torch.empty(tokens, dtype=torch.int64, device=self._device))
-        self._last_head = self._compute(self._chunks(records), streamed_share, sampled)
+    def _on_compute(self, records: list[Any], streamed_share: float, shape: list[int]) -> None:
+        self._last_head = None
+        sampled = self._received(*shape) if shape else None
+        self._last_head = self._compute(self._chunks(records), streamed_share, sampled).head
 
     def _on_head(self, rows: list[int]) -> None:
         assert self._last_head
@@ -158,7 +162,7 @@ class TPWorker(Runner):
         assert self._prefill
         self._prefill.advance()
         if self._prefill.is_done:
-            self._last_head, self._prefill = self._head(*self._prefill.finish()), None
+            self._last_head, self._prefill = self._queued(*self._prefill.finish()).head, None
 
     def _on_drop(self, places: list[int]) -> None:
         assert self._prefill
@@ -170,6 +174,13 @@ class TPWorker(Runner):
     def _on_copy_pages(self, records: list[Any]) -> None:
         self._caches.copy(_copies_from(records, self.cache_groups))
 
+    def _propose(self, chunks: list[Chunk], *_: Any) -> Tensor:
+        return self._received(len(chunks), chunks[0].drafts).int()
+
+    def _received(self, *shape: int) -> Tensor:
+        self.group.broadcast(tokens := torch.empty(shape, dtype=torch.int64, device=self._device))
+        return tokens
+
     def _chunks(self, records: list[Any]) -> list[Chunk]:
         return [_chunk_from(record, self.cache_groups) for record in records]
 
@@ -177,20 +188,21 @@ class TPWorker(Runner):
 def _chunk_record(chunk: Chunk, groups: list[CacheGroup]) -> list[Any]:
     """Describes a chunk for a TP worker. Of the tokens and embeddings, it holds only the chunk's own."""
     sequence, embeds = chunk.sequence, embeds_of(chunk) if has_embeds(chunk) else None
-    pages = [np.array(sequence.pages[group][: group.pages_for(chunk.end)], np.int32) for group in groups]
+    pages = [np.array(sequence.pages[group][: group.pages_for(chunk.reach)], np.int32) for group in groups]
     saves = [(save.position, _copy_records(save.copies, groups)) for save in chunk.saves]
-    return [chunk.start, sequence.token_ids[chunk.start : chunk.end], embeds, sequence.slot, pages, saves]
+    token_ids = sequence.token_ids[chunk.start : chunk.end]
+    return [chunk.start, token_ids, embeds, sequence.slot, pages, saves, chunk.drafts, chunk.slack]
 
 
 def _chunk_from(record: list[Any], groups: list[CacheGroup]) -> Chunk:
-    start, token_ids, embeds, slot, pages, saves = record
+    start, token_ids, embeds, slot, pages, saves, drafts, slack = record
     given: Any = None if embeds is None else _from_position(start, embeds).data
     sequence = Sequence(Request("", [], UNSAMPLED, embeds=given), 0)
     sequence.token_ids = cast(list[int], _from_position(start, np.array(token_ids)))
     sequence.prompt_length, sequence.slot = 0 if given is None else len(given), slot
     sequence.pages.update(zip(groups, pages, strict=True))
     saves = tuple(Save(position, _copies_from(copies, groups)) for position, copies in saves)
-    return Chunk(sequence, start, start + len(token_ids), range(0), False, saves)
+    return Chunk(sequence, start, start + len(token_ids), range(0), False, saves, drafts, slack=slack)
 
 
 def _from_position(start: int, values: np.ndarray) -> np.ndarray:

@@ -137,7 +137,7 @@ def test_the_first_product_overlaps_in_the_batches_where_that_is_faster(folder, 
     with gpu_loop("simulated", folder, cuda_graph_bs=[1, 2], skip_server_warmup=True) as core:
         assert "LoRA overlaps the base products in batches of 2 (measured)" in core.info.paths
         with torch.inference_mode():
-            without, emptied = (core.runner.graphs._graphs[1, kind].replay()[0] for kind in (False, True))
+            without, emptied = (core.runner.graphs._graphs[1, 0, kind].graph.replay()[0] for kind in (False, True))
         assert torch.equal(without, emptied) and not torch.allclose(residuals[-1], without, rtol=0.05)
 
         load_all(core, adapted[0])

@@ -2,14 +2,15 @@
 
 Each place in its caches holds a hash of the adapter and of all tokens up to that position. A row checks what it reads,
 so a wrong hit, a page that two sequences write to and a slot that changed too early all fail where they happen.
+Drafts are right by chance. A wrong one leaves its own hashes behind, and a draft head's also cover the next token.
 """
 
 from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from math import nan
+from dataclasses import dataclass, replace
 from pathlib import Path
+from random import Random
 from types import SimpleNamespace
 
 from kt_service.common.errors import RequestError
@@ -17,6 +18,7 @@ from kt_service.common.records import PAGE_TOKENS, EngineOutput, Request, Runner
 from kt_service.common.settings import Settings
 from kt_service.runner.core.engine_core import EngineCore
 from kt_service.runner.core.lora_registry import LoRARegistry
+from kt_service.runner.scheduler.depth import Depth
 from kt_service.runner.scheduler.groups import FULL, SPARE_PAGE, STATE, CacheGroup, CacheSize
 from kt_service.runner.scheduler.pace import PrefillPacer
 from kt_service.runner.scheduler.scheduler import Scheduler
@@ -64,6 +66,8 @@ class Work:
     sub_batches: list
     tables: dict
     slots: dict
+    chains: dict  # with the drafts' hashes
+    tokens: dict  # those that each chunk samples, if it does
     layers_done: int = 0
     sampled: list | None = None
 
@@ -76,7 +80,7 @@ class SimulatedRunner:
 
     takes_embeds = True
 
-    def __init__(self, groups, size, slots, overlaps, switch_point, prefill_tokens):
+    def __init__(self, groups, size, slots, overlaps, switch_point, prefill_tokens, lookahead):
         self.cache_groups, self.adapter_slots, self.overlaps = groups, slots, overlaps
         self.cache_size, self.long_prefill_bounds = size, switch_point and (switch_point, prefill_tokens)
         self.slots, self.loaded, self.under_way = {0: None}, [], []
@@ -84,7 +88,8 @@ class SimulatedRunner:
         self.fails = lambda chunk: False  # whether its results are not finite, nor any later ones of its sequence
         self.failed = set()
         self.restores = self.drops = self.long_prefills = 0
-        self._pages = [defaultdict(dict) for _ in range(LAYERS)]
+        self.is_right = lambda: False  # whether the next draft is
+        self._pages = [defaultdict(dict) for _ in range(LAYERS + lookahead)]
         self._chains = {}
 
     def load_adapter(self, source):
@@ -110,7 +115,7 @@ class SimulatedRunner:
                 del pages[key]
 
     def launch(self, chunks, sampled):
-        assert sum(chunk.num_tokens for chunk in chunks) <= self.cache_size.step_tokens
+        assert sum(chunk.num_tokens + chunk.drafts for chunk in chunks) <= self.cache_size.step_tokens
         work = self._begin(chunks, sampled)
         while work.layers_done < LAYERS:
             self._compute_layer(work)
@@ -118,7 +123,12 @@ class SimulatedRunner:
 
     def sample(self, chunks, work):
         assert all(min(chunk.sequence.token_ids) >= 0 for chunk in chunks)
-        work.sampled = [token_after(self._chains[c.sequence][c.end - 1]) for c in chunks if c.samples]
+        assert [(c.start, c.end) for c in chunks] == [(c.start, c.end) for c in work.chunks]
+        work.chunks, work.sampled = chunks, [work.tokens[c.sequence] for c in chunks if c.samples]
+        for pages in self._pages[LAYERS:]:
+            self._mix(pages, work, {c.sequence: self._head_chain(c, work) for c in chunks})
+        for pages in self._pages:
+            self._copy(pages, final_copies(chunks))
         work.failed = {chunk.sequence for chunk in chunks} & self.failed
         return work
 
@@ -128,9 +138,9 @@ class SimulatedRunner:
         for chunk in work.chunks:
             assert all(chunk.start <= position - 1 < chunk.end for position in chunk.scored)
             scores = [score_after(self._chains[chunk.sequence][position - 1]) for position in chunk.scored]
-            results.append(result := ChunkResult(scores, next(tokens) if chunk.samples else None))
+            results.append(result := ChunkResult(scores, next(tokens) if chunk.samples else [], drafted=chunk.drafts))
             if chunk.sequence in work.failed:
-                result.logprob, result.is_finite = nan, False
+                result.is_finite = False
         return results
 
     def start_long_prefill(self, chunks):
@@ -162,35 +172,62 @@ class SimulatedRunner:
         pass
 
     def _begin(self, chunks, sampled):
-        self.steps.append([(chunk.sequence.id, chunk.start, chunk.end) for chunk in chunks])
         assert 0 < len(chunks) <= self.cache_size.running and all(chunk.num_tokens > 0 for chunk in chunks)
+        assert all(c.is_decode and c.drafts == chunks[0].drafts for c in chunks) or not any(
+            c.drafts or c.slack for c in chunks
+        )
+        tables = {
+            c.sequence: {g: list(c.sequence.pages[g][: g.pages_for(c.reach)]) for g in self.cache_groups}
+            for c in chunks
+        }
+        work = Work([], [], tables, {chunk.sequence: chunk.sequence.slot for chunk in chunks}, {}, {})
         for chunk in chunks:
             sequence, weights = chunk.sequence, self.slots[chunk.sequence.slot]
             assert weights == (sequence.adapter and int(Path(sequence.adapter.path).name))
-            tokens = [token if token >= 0 else sampled[-1 - token] for token in sequence.token_ids[: chunk.end]]
+            *tokens, last = sequence.token_ids[: chunk.end]
+            tokens += [last] if last >= 0 else sampled[-1 - last]
+            assert len(tokens) - chunk.end <= chunk.slack
+            chunk = replace(chunk, start=len(tokens) - 1, end=len(tokens)) if chunk.slack else chunk
+            work.chunks.append(chunk)
             origin = origin_of(sequence.request, weights)
             self._chains[sequence] = hashes(origin, tokens, self._chains.get(sequence, ()))
+            work.chains[sequence], work.tokens[sequence] = self._drafted(chunk)
             if self.fails(chunk):
                 self.failed.add(sequence)
-        tables = {c.sequence: {group: list(c.sequence.pages[group]) for group in self.cache_groups} for c in chunks}
-        slots = {chunk.sequence: chunk.sequence.slot for chunk in chunks}
-        self.under_way.append(Work(chunks, list(cut(chunks, self.cache_size.step_tokens)), tables, slots))
-        return self.under_way[-1]
+        self.steps.append([(chunk.sequence.id, chunk.start, chunk.end) for chunk in work.chunks])
+        whole = [replace(chunk, saves=()) for chunk in work.chunks]
+        work.sub_batches = [whole] if chunks[0].drafts else list(cut(work.chunks, self.cache_size.step_tokens))
+        self.under_way.append(work)
+        return work
+
+    def _drafted(self, chunk):
+        """The hashes of its positions and its drafts, and the tokens that it gives."""
+        chain, is_sound = self._chains[chunk.sequence][: chunk.end], True
+        tokens = [token_after(chain[-1])]
+        for _ in range(chunk.drafts):
+            is_sound = is_sound and self.is_right()
+            chain.append(hash((chain[-1], token_after(chain[-1]) + (not is_sound))))
+            tokens += [token_after(chain[-1])] * is_sound
+        return chain, tokens
+
+    def _head_chain(self, chunk, work):
+        sequence = chunk.sequence
+        following = sequence.token_ids[1 : chunk.end + 1] + work.tokens[sequence] * chunk.samples
+        return [hash(pair) for pair in zip(work.chains[sequence], following + [0] * (1 + chunk.drafts), strict=False)]
 
     def _compute_layer(self, work):
-        pages = self._pages[work.layers_done]
+        self._mix(self._pages[work.layers_done], work, work.chains)
+        work.layers_done += 1
+
+    def _mix(self, pages, work, chains):
         for sub_batch in work.sub_batches:
             for group in self.cache_groups:
-                self._compute_sub_batch(
-                    pages, group, [(chunk, work.tables[chunk.sequence][group]) for chunk in sub_batch]
-                )
+                parts = [(chunk, work.tables[chunk.sequence][group], chains[chunk.sequence]) for chunk in sub_batch]
+                self._compute_sub_batch(pages, group, parts)
             self._copy(pages, final_copies(sub_batch))
-        work.layers_done += 1
-        for pages in self._pages if work.layers_done == LAYERS else ():
-            self._copy(pages, final_copies(work.chunks))
 
     def _compute_sub_batch(self, pages, group, parts):
-        """A state is read and then written. Other pages are all written before any is read."""
+        """A state is read and then written, for its last token and each draft. Other pages are all written first."""
         size, count = group.page_tokens, min(self.cache_size.pages(group), self.extents[group])
 
         def page(table, position):
@@ -198,16 +235,18 @@ class SimulatedRunner:
             assert SPARE_PAGE < number < count
             return pages[group, number]
 
-        for chunk, table in parts:
-            chain, is_sound = self._chains[chunk.sequence], chunk.sequence not in self.failed
+        for chunk, table, chain in parts:
+            is_sound = chunk.sequence not in self.failed
             if not size:
-                assert not chunk.start or not is_sound or page(table, 0).get(0) == chain[chunk.start - 1]
-            for position in range(chunk.start, chunk.end) if size else [chunk.end - 1]:
-                page(table, position)[position % size if size else 0] = chain[position] if is_sound else None
-        for chunk, table in parts if size else ():
-            chain, oldest = self._chains[chunk.sequence], max(0, chunk.start + 1 - group.window) if group.window else 0
-            for position in [*range(oldest, chunk.end, 13), max(oldest, chunk.start - 1), chunk.end - 1]:
-                assert chunk.sequence in self.failed or page(table, position).get(position % size) == chain[position]
+                assert not chunk.start or not is_sound or page(table, 0).get(chunk.start - 1) == chain[chunk.start - 1]
+                page(table, 0).clear()
+            for position in range(chunk.start if size else chunk.end - 1, chunk.end + chunk.drafts):
+                page(table, position)[position % size if size else position] = chain[position] if is_sound else None
+        for chunk, table, chain in parts if size else ():
+            oldest, end = max(0, chunk.start + 1 - group.window) if group.window else 0, chunk.end + chunk.drafts
+            for position in [*range(oldest, end, 13), *range(15, end, 16), max(oldest, chunk.start - 1), end - 1]:
+                is_right = position < oldest or page(table, position).get(position % size) == chain[position]
+                assert is_right or chunk.sequence in self.failed
 
     def _copy(self, pages, copies):
         assert len({(group, target) for group, _, target in copies}) == len(copies)
@@ -306,11 +345,21 @@ def simulation(
     is_thrifty=False,
     max_queued_requests=Settings.max_queued_requests,
     new_pacer=PrefillPacer,
+    depths=(0,),
+    acceptance=0,
+    lookahead=0,
 ):
-    size, worker = CacheSize(pages * PAGE_TOKENS, running, step_tokens, cache), HeldWorker()
-    runner = SimulatedRunner(list(groups), size, slots, overlaps, switch_point, prefill_tokens)
+    """Each decode step takes one of the depths at random."""
+    size, worker = CacheSize(pages * PAGE_TOKENS, running, step_tokens, cache, drafts=max(depths)), HeldWorker()
+    runner = SimulatedRunner(list(groups), size, slots, overlaps, switch_point, prefill_tokens, lookahead)
+    random = Random(0)
+    runner.is_right = lambda: random.random() < acceptance
+
+    def choose_depth(sequences, most):
+        return Depth(min(most, random.choice(depths)))
+
     info = RunnerInfo(VOCABULARY, size.tokens, size.tokens, "cpu" if is_thrifty else "cuda", "", "", hidden_size=1)
-    scheduler = Scheduler(groups, size, slots, is_thrifty=is_thrifty)
+    scheduler = Scheduler(groups, size, slots, (), is_thrifty, choose_depth, lookahead)
     registry, resources = LoRARegistry(runner, scheduler, worker), ExitStack()
     resources.callback(registry.close)
     core = EngineCore(
@@ -321,6 +370,7 @@ def simulation(
         registry=registry,
         weights=SimpleNamespace(is_busy=False, version="default", fault="", poll=nothing),
         meter=SimpleNamespace(note=nothing, interrupt=nothing),
+        tuner=SimpleNamespace(note=nothing, interrupt=nothing),
         matchers=SimpleNamespace(open=None),
         max_queued=max_queued_requests,
         resources=resources,

@@ -25,7 +25,7 @@ class SlowGrammar:
         self.polls -= 1
         return self.polls < 0
 
-    def take(self, token):
+    def take(self, tokens):
         assert not self.closes
 
     def close(self):
@@ -50,7 +50,7 @@ class Traffic:
         self.requests, self.aborted, self.changes, self.grammars = {}, set(), [], []
         self.new_weights, self.is_interrupting, self.retractions = count(1), False, 0
         # Short prompts with long answers get in, and then outgrow the cache.
-        self.longest_prompt, self.longest_answer = random.choice([(300, 40), (300, 40), (40, 90)])
+        self.longest_prompt, self.longest_answer = random.choice([(300, 40), (300, 40), (40, 90), (40, 160)])
 
     def act(self):
         random, core = self.random, self.core
@@ -152,6 +152,9 @@ def random_options(random):
         "prefill_tokens": random.randint(100, 500),
         "is_thrifty": random.random() < 0.3,
         "max_queued_requests": 10,
+        "depths": random.choice([(0,), (3,), (0, 1, 2, 7), (0, 16)]),
+        "acceptance": random.choice([0.3, 0.8, 1]),
+        "lookahead": random.randint(0, 1),
     }
 
 
@@ -179,6 +182,8 @@ def run_schedule(seed, is_interrupted=False):
     return Counter(
         preemptions=core.scheduler.stats().preemptions,
         **({"retractions": traffic.retractions} if is_interrupted else {}),
+        accepted=(stats := core.scheduler.stats()).accepted_draft_tokens,
+        rejected=stats.draft_tokens - stats.accepted_draft_tokens,
         hits=sum(whole.cached_tokens > PAGE_TOKENS for whole in run.wholes.values()),
         with_adapters=sum(bool(weights) for _, weights in traffic.requests.values()),
         failures=len(run.runner.failed),

@@ -18,5 +18,5 @@ def test_tokens_that_the_host_lacks_come_from_the_step_before(ids, expected):
     chunks = [made_up_chunk(3, 1, [FULL]) for _ in ids]
     for chunk, token in zip(chunks, ids, strict=True):
         chunk.sequence.token_ids[3] = token
-    batch = make_batch(chunks, [FULL], None, torch.device("cpu"), torch.tensor([50, 60, 70]), padding=1)
+    batch = make_batch(chunks, [FULL], None, torch.device("cpu"), torch.tensor([[50], [60], [70]]), padding=1)
     assert batch.token_ids.tolist() == [*expected, 0]

@@ -24,11 +24,12 @@ def test_only_decode_steps_between_two_others_are_timed():
     steps += [[decode], [decode], None, [decode], [decode]]
     for number, chunks in enumerate(steps):
         link.tally += np.array([3, 10**number, number], np.uint64)
-        meter.note(chunks) if chunks else meter.interrupt()
+        meter.note(chunks, 2 * len(chunks)) if chunks else meter.interrupt()
     assert meter.counts() == {
         "prefilled_tokens": 7 + 1 + 4,
         "timed_steps": 2,
-        "timed_tokens": 2 + 3,
+        "timed_tokens": 2 * (2 + 3),
+        "timed_sequences": 2 + 3,
         "timed_seconds": 4 - 1,
         "timed_engine_seconds": (10**3 + 10**4) / 1e9,
         "timed_handoff_seconds": 0,

@@ -46,7 +46,7 @@ def batch_of(spans, device, pending=(), padding=0):
             sampled.append(sequence.token_ids[-1])
             sequence.token_ids[-1] = -len(sampled)
         chunks.append(Chunk(sequence, span.start, span.stop, range(0), True))
-    sampled = torch.tensor(sampled, dtype=torch.int64, device=device)
+    sampled = torch.tensor(sampled, dtype=torch.int64, device=device)[:, None]
     return make_batch(chunks, [], None, torch.device(device), sampled, padding, ngram_size=3)
 
 

@@ -142,8 +142,8 @@ def test_scores_are_those_of_the_models_own_distribution(device):
         for position, *scores in zip(positions, result.prompt_logprobs, result.prompt_alternatives, strict=True):
             check(table[position - 1], one.params, one.token_ids[position], *scores)
         if one.params.max_tokens:
-            check(table[-1], one.params, result.token, result.logprob, result.alternatives or [])
-    assert [result.token for result in results[:3]] == [9, None, tables[2][-1].argmax()]
+            check(table[-1], one.params, *result.tokens, *result.logprobs, *result.alternatives or [[]])
+    assert [result.tokens for result in results[:3]] == [[9], [], [tables[2][-1].argmax()]]
 
 
 class Operations(TorchDispatchMode):

@@ -70,7 +70,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(kernels, temper
 
     drawing = sequence(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=1)
     draws = 30 if (kernels.name, kernels.device.type) == ("triton", "cpu") else 5000  # the interpreter is slow
-    counts = sample(logits.expand(draws, -1), [drawing] * draws, kernels).cpu().bincount(minlength=VOCABULARY)
+    counts = sample(logits.expand(draws, -1), [drawing], kernels).cpu().bincount(minlength=VOCABULARY)
     assert not counts[expected == 0].any()
     assert counts[expected > 15 / draws].all()
     order = expected.argsort()
@@ -103,11 +103,21 @@ def test_a_seed_gives_the_same_tokens_alone_and_among_others(kernels):
     for _ in range(4):
         expected = [sample(row[None], [drawing], kernels).item() for row, drawing in zip(logits, alone, strict=True)]
         assert sample(logits, together, kernels).tolist() == expected
+        for drawing in (*alone, *together):
+            drawing.token_ids.append(0)
+
+
+def test_a_position_has_the_same_noise_after_drafts_as_in_a_step_of_its_own(kernels):
+    logits, drawing, alone = random_logits(4, kernels.device) / 9, sequence(seed=1), []
+    for row in logits:
+        alone.append(sample(row[None], [drawing], kernels).item())
+        drawing.token_ids.append(0)
+    assert sample(logits, [sequence(seed=1)], kernels).tolist() == alone
 
 
 def test_other_seeds_and_no_seed_give_other_tokens(kernels):
     logits = random_logits(1, kernels.device).expand(8, -1)
-    drawn = {tuple(sample(logits, [sequence(seed=seed)] * 8, kernels).tolist()) for seed in (1, -1, 2, None, None)}
+    drawn = {tuple(sample(logits, [sequence(seed=seed)], kernels).tolist()) for seed in (1, -1, 2, None, None)}
     assert len(drawn) == 5
 
 

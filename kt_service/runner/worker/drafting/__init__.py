@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, which guess the tokens that a step then checks."""
