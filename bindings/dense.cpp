@@ -37,6 +37,18 @@ void copy_from(DenseMatrix& matrix, const DenseMatrix& other) {
   unlocked([&] { std::copy_n(other.memory.data(), other.layout.bytes, matrix.memory.data()); });
 }
 
+DenseMatrix view_rows(const DenseMatrix& whole, int first, int count) {
+  KT_REQUIRE(first >= 0 && first % kGroupRows == 0 && count > 0 && count <= whole.rows - first,
+             "a view must begin at a multiple of 64 rows, and end within the matrix");
+  DenseMatrix part = whole;  // which shares the memory
+  MatrixLayout& layout = part.layout;
+  const size_t panel = first / kPanelRows;
+  part.rows = count, layout.panels = round_up(count, kGroupRows) / kPanelRows;
+  layout.codes_offset += panel * layout.codes_stride, layout.scales_offset += panel * layout.scales_stride;
+  layout.factors_offset += panel * layout.factors_stride, layout.bias_offset += panel * layout.bias_stride;
+  return part;
+}
+
 Floats linear(Dense& dense, py::array x, const std::vector<const DenseMatrix*>& matrices, Optional out) {
   const int tokens = x.shape(0), width = x.shape(1), count = matrices.size();
   int outputs = 0, stride = 0;
@@ -114,6 +126,7 @@ void bind_dense(py::module_& module) {
            }),
            "matrix"_a)
       .def("copy_from", &copy_from, "other"_a)
+      .def("view_rows", &view_rows, "first"_a, "count"_a)
       .def("embed", &embed, "ids"_a);
 
   py::class_<Dense> dense(module, "Dense");

@@ -96,6 +96,10 @@ class Family(ABC):
         """Describes the family's MTP head as a model of one layer, whether or not these files have one."""
         return None
 
+    def draft_tokens(self) -> tuple[range, ...]:
+        """The ids that its head may draft, since each draft reads their rows. A range begins at a multiple of 64."""
+        return (range(self.config.vocab_size),)
+
     def _as_head(self, names: HeadNames, head_norm: str, **changes: Any) -> Self:
         head = copy(self)
         head.mtp, head.layers, head.head_norm = names, names.layer.rpartition(".")[0], head_norm

@@ -15,6 +15,9 @@ RECURRENT, ATTENTION = "linear_attention", "full_attention"
 ROOTS = ("model.language_model", "model", "model.language_model.language_model.language_model")
 UNREAD = ("model.visual.", "model.language_model.visual.")
 STACKS = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+# Qwen3.5's vocabulary has English and code, then Chinese from 95,734, other languages from about 148,300, and special
+# tokens from 248,044. Each part has its most frequent tokens first. These are 53% of it, and 99.9% of code and English.
+FREQUENT_TOKENS = range(114_688), range(148_224, 164_608), range(248_000, 248_320)
 HEAD = HeadNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", ("mtp.fc",))
 
 
@@ -75,6 +78,9 @@ class Qwen35Moe(Family):
         head = self._as_head(HEAD, "mtp.norm", recurrent_layers=())
         head._find_stacks(stored)
         return head
+
+    def draft_tokens(self) -> tuple[range, ...]:
+        return FREQUENT_TOKENS if self.config.vocab_size == FREQUENT_TOKENS[-1].stop else super().draft_tokens()
 
     def mixer_shapes(self, layer: int) -> Shapes:
         config, net, hidden = self.config, self.config.delta_net, self.config.hidden_size

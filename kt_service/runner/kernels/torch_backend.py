@@ -200,6 +200,10 @@ class TorchBackend:
         table = stack_bf16([matrix])
         return in_host_memory(table, self.device) if self.device.type == "cuda" else table
 
+    def view_rows(self, matrix: Any, rows: range) -> Any:
+        """Some rows of a matrix of one part, in its own memory. They begin at a multiple of 64."""
+        return matrix[rows.start : rows.stop]
+
     def embed(self, ids: Tensor, matrix: Any) -> Tensor:
         """Rows `ids` (int32) of the matrix, in FP32."""
         return matrix[ids].float()

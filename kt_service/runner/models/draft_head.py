@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from kt_service.checkpoint.families.family import HeadNames
 from kt_service.runner.kernels.hyper_connections import TAIL
 from kt_service.runner.layers.basic import Embedding, Linear, SharedEmbedding, SharedHead
-from kt_service.runner.layers.batch import BlockInput, Experts, ForwardBatch, Layer, materialized
+from kt_service.runner.layers.batch import Experts, ForwardBatch, Layer, materialized
 from kt_service.runner.layers.loader import Loader
 
 
@@ -22,15 +22,16 @@ class Lent(NamedTuple):
 
     layer: Layer  # built as the model's are, from the head's weights
     embedding: Embedding | SharedEmbedding
-    output: Linear | SharedHead
+    output: Linear | SharedHead  # a Linear, since only a lone rank loads a head
 
 
 class MtpHead(ABC):
     def __init__(self, load: Loader, lent: Lent, experts: Experts) -> None:
         self._names = names = cast(HeadNames, load.family.mtp)
-        self.layer, self._embedding, self._output = lent
-        self.experts = experts
-        self.tokens = torch.arange(load.config.vocab_size, dtype=torch.int32, device=load.kernels.device)
+        self.layer, self._embedding, self.experts = lent.layer, lent.embedding, experts
+        self._kernels, ranges = load.kernels, load.family.draft_tokens()
+        self._outputs = [load.kernels.view_rows(cast(Linear, lent.output).matrix, rows) for rows in ranges]
+        self.tokens = torch.cat([torch.arange(it.start, it.stop) for it in ranges]).to(load.kernels.device, torch.int32)
         self._embedding_norm = load.add_norm(names.embedding_norm)
         self._projections = [load.linear(name) for name in names.projections]
 
@@ -53,5 +54,6 @@ class MtpHead(ABC):
             projected.add_(of_embedding(embedded, None)[:, None])
         return projected.squeeze(1) if streams.shape[1] == 1 else pad(projected.flatten(1), (0, TAIL))
 
-    def _logits(self, x: BlockInput) -> Tensor:
-        return self._output(x, None)
+    def _logits(self, x: Tensor) -> Tensor:
+        parts = [self._kernels.linear(x, rows) for rows in self._outputs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -89,6 +89,10 @@ class CpuBackend(TorchBackend):
     def load_table(self, matrix: Matrix) -> Stack:
         return self.load_matrix([matrix])
 
+    def view_rows(self, matrix: Stack, rows: range) -> Stack:
+        (whole,) = matrix
+        return [whole.view_rows(rows.start, len(rows))]
+
     def embed(self, ids: Tensor, matrix: Stack) -> Tensor:
         (table,) = matrix
         return torch.from_numpy(table.embed(ids.numpy()))

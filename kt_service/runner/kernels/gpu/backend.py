@@ -66,6 +66,10 @@ class TritonBackend(TorchBackend):
     def load_table(self, matrix: Matrix) -> StackedMatrix:
         return [super().load_table(matrix) if matrix.encoding == BF16 else PackedMatrix.table(matrix, self.device)]
 
+    def view_rows(self, matrix: StackedMatrix, rows: range) -> StackedMatrix:
+        (whole,) = matrix
+        return [whole[rows.start : rows.stop] if isinstance(whole, Tensor) else whole.view_rows(rows)]
+
     def embed(self, ids: Tensor, matrix: StackedMatrix) -> Tensor:
         (table,) = matrix
         if isinstance(table, PackedMatrix):

@@ -40,6 +40,10 @@ class Fp8Matrix:
         codes = parts[0].codes if len(parts) == 1 else np.concatenate([part.codes for part in parts])
         return cls(_upload(codes.view(np.int8), device), _upload(scales, device), PANEL_ROWS if by_panel else 1)
 
+    def view_rows(self, rows: range) -> "Fp8Matrix":
+        scales = self.scales[rows.start // self.scale_rows : -(-rows.stop // self.scale_rows)]
+        return Fp8Matrix(self.codes[rows.start : rows.stop], scales, self.scale_rows)
+
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape

@@ -84,6 +84,12 @@ class PackedMatrix:
         words = in_host_memory(words, device) if device.type == "cuda" else words
         return cls(words, _grids(pieces, device), pieces, folds)
 
+    def view_rows(self, rows: range) -> "PackedMatrix":
+        (whole,), panel = self.pieces, rows.start // PANEL_ROWS
+        codes, scales = whole.codes + panel * whole.codes_stride, whole.scales + panel * whole.scales_stride
+        factors = whole.factors + panel * whole.format.factor_lanes
+        return replace(self, pieces=(replace(whole, rows=len(rows), codes=codes, scales=scales, factors=factors),))
+
     @property
     def shape(self) -> torch.Size:
         last = self.pieces[-1]
