@@ -83,6 +83,7 @@ class ModelConfig:
     activation: str = "swiglu"  # or gpt_oss, gelu, gelu_tanh
     activation_limit: float = 0.0  # gate is at most this, and up within plus and minus this; 0 is no limit
     expert_bias: bool = False
+    prescaled_layers: tuple[int, ...] = ()  # whose experts' scales a conversion has multiplied into their weights
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0

@@ -8,6 +8,7 @@ from pathlib import Path
 from kt_service import _engine
 from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.families.ngrams import MODULE, HashConstants, NGramConfig
+from kt_service.checkpoint.families.qwen4 import Qwen4
 from kt_service.checkpoint.formats import BF16
 from kt_service.checkpoint.gguf.tensors import GgufTensors
 from kt_service.checkpoint.layouts import WRONG_CONFIG
@@ -99,5 +100,5 @@ def weights_of(tables: NGramTables) -> dict[str, StoredWeight]:
 
 
 def _layers_of(family: Family) -> list[tuple[NGramConfig, int]]:
-    config: NGramConfig | None = getattr(family.config, "ngrams", None)
+    config = family.config.ngrams if isinstance(family, Qwen4) else None
     return [(config, layer) for layer in config.layers] if config else []

@@ -112,7 +112,7 @@ class Contents:
         self.dense[target.name][rows] = self._pair(module, layout, scaling)
 
     def _place_routed(self, target: Routed, pair: StoredPair) -> None:
-        if "down" in target.parts and target.layer in getattr(self._family.config, "prescaled_layers", ()):
+        if "down" in target.parts and target.layer in self._family.config.prescaled_layers:
             raise StartError(
                 f"{pair.a} changes the experts' down_proj, which this model's conversion has multiplied by their "
                 "scales; serve the safetensors release, or a GGUF that is not NVFP4"

@@ -88,6 +88,11 @@ class Family(ABC):
         """`stored` names the tensors in the files, for families whose releases differ. Random weights have none."""
         self.config = config
 
+    def _find_root(self, stored: Collection[str], roots: tuple[str, ...], tensor: str) -> None:
+        """Takes the root whose first layer has that tensor, or else the first."""
+        root = next((root for root in roots if f"{root}.layers.0.{tensor}" in stored), roots[0])
+        self.embedding, self.layers, self.head_norm = (f"{root}.{name}" for name in ("embed_tokens", "layers", "norm"))
+
     @staticmethod
     @abstractmethod
     def read_config(file: ConfigFile) -> ModelConfig: ...

@@ -26,7 +26,6 @@ class Gemma4Config(ModelConfig):
     full_rope: RopeConfig
     keys_are_values: bool  # in the full layers, k_proj also gives the values
     logit_cap: float  # logits become cap * tanh(logit / cap); 0 is no cap
-    prescaled_layers: tuple[int, ...]  # whose experts' scales a conversion has multiplied into their weights
 
     def of_layer(self, layer: int) -> ModelConfig:
         if self.window_of(layer):
@@ -55,9 +54,7 @@ class Gemma4(Family):
 
     def __init__(self, config: ModelConfig, stored: Collection[str] = ()) -> None:
         super().__init__(config, stored)
-        own = ROOTS[config.model_type == "gemma4_text"]
-        root = next((root for root in ROOTS if f"{root}.layers.0.{self.layer_scale}" in stored), own)
-        self.embedding, self.layers, self.head_norm = (f"{root}.{name}" for name in ("embed_tokens", "layers", "norm"))
+        self._find_root(stored, ROOTS[::-1] if config.model_type == "gemma4_text" else ROOTS, self.layer_scale)
         if not any(".experts.0." in name for name in stored):  # quantised releases have them one by one
             self.expert_stacks = ("experts.gate_up_proj", "experts.down_proj")
 

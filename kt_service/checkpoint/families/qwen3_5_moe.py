@@ -59,8 +59,7 @@ class Qwen35Moe(Family):
 
     def __init__(self, config: ModelConfig, stored: Collection[str] = ()) -> None:
         super().__init__(config, stored)
-        root = next((root for root in ROOTS if f"{root}.layers.0.{self.router}.weight" in stored), ROOTS[0])
-        self.embedding, self.layers, self.head_norm = (f"{root}.{name}" for name in ("embed_tokens", "layers", "norm"))
+        self._find_root(stored, ROOTS, f"{self.router}.weight")
         self._find_stacks(stored)
 
     def _find_stacks(self, stored: Collection[str]) -> None:
