@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import json
+import logging
 import os
 import shutil
 import threading
@@ -18,9 +19,11 @@ from xxhash import xxh3_64
 
 from kt_service.checkpoint.config import reading, refuse_dead_link, refuse_lfs_pointer
 from kt_service.checkpoint.converted import (
+    ASKED_FORMAT,
     DENSE_FILE,
     EXPERT_FILE,
     FORMATS_OF_VERSION_1,
+    HEAD_FILE,
     MANIFEST,
     REWRITE,
     Manifest,
@@ -30,14 +33,17 @@ from kt_service.checkpoint.converted import (
 from kt_service.checkpoint.documents import small_files
 from kt_service.checkpoint.formats import Loss
 from kt_service.checkpoint.gguf.parts import is_gguf
+from kt_service.checkpoint.head_source import head_of
 from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER
 from kt_service.checkpoint.identity import fingerprint
 from kt_service.checkpoint.ngram_tables import weights_of
 from kt_service.checkpoint.packer import Packer, room_for_one
 from kt_service.checkpoint.published import PublishedExperts
 from kt_service.checkpoint.tensor_files import CHECKSUM_KEY, StoredTensor
-from kt_service.checkpoint.weights import open_stored
+from kt_service.checkpoint.weights import Checkpoint, StoredModel, open_stored
 from kt_service.common.errors import StartError
+
+logger = logging.getLogger(__name__)
 
 Advance = Callable[[int], None]  # told of each number of bytes written or verified
 PARTIAL = ".partial"
@@ -60,9 +66,11 @@ class Converter:
         )
         copied = (model.dense | weights_of(model.tables)).values()
         # A GGUF's attn_qkv holds three weights, and a table's shards may share a scale.
-        self._dense = list(dict.fromkeys(tensor for weight in copied for tensor in weight.tensors))
+        self._copied = {DENSE_FILE: list(dict.fromkeys(tensor for weight in copied for tensor in weight.tensors))}
+        if head := _head_tensors(model, source):
+            self._copied[HEAD_FILE] = head
         self._layer_files = [EXPERT_FILE.format(index) for index in range(len(self.packer.config.moe_layers))]
-        self._sizes = {DENSE_FILE: sum(tensor.size for tensor in self._dense)}
+        self._sizes = {name: sum(tensor.size for tensor in tensors) for name, tensors in self._copied.items()}
         self._sizes |= {name: self.packer.layout.layer(index).bytes for index, name in enumerate(self._layer_files)}
         self.total_bytes = sum(self._sizes.values())
 
@@ -77,9 +85,10 @@ class Converter:
             with _locked(self._out):
                 self._claim_folder(advance)
                 self._copy_small_files()
-                if not (self._out / DENSE_FILE).exists():
-                    self._write_dense(advance)
-                    finished(DENSE_FILE)
+                for name in self._copied:
+                    if not (self._out / name).exists():
+                        self._copy_tensors(name, advance)
+                        finished(name)
                 for index, name in enumerate(self._layer_files):
                     if not (self._out / name).exists():
                         self._write_layer(index, threads, advance)
@@ -119,11 +128,12 @@ class Converter:
                 with atomic_file(self._out / name) as descriptor:
                     write_at(descriptor, data, 0)
 
-    def _write_dense(self, advance: Advance) -> None:
-        entries = {tensor.name: TensorSpec(tensor.dtype, tensor.shape, tensor.size) for tensor in self._dense}
-        with tensor_file(self._out / DENSE_FILE, entries, self._manifest.stamp) as write:
+    def _copy_tensors(self, name: str, advance: Advance) -> None:
+        entries = {tensor.name: TensorSpec(tensor.dtype, tensor.shape, tensor.size) for tensor in self._copied[name]}
+        metadata = self._manifest.stamp | ({ASKED_FORMAT: self.packer.format} if name == HEAD_FILE else {})
+        with tensor_file(self._out / name, entries, metadata) as write:
             offset = 0
-            for tensor in self._dense:
+            for tensor in self._copied[name]:
                 for piece in tensor.pieces(0, tensor.size):
                     write(piece, offset)
                     offset += len(piece)
@@ -156,6 +166,15 @@ class Converter:
             return Loss(float(metadata["squared_error"]), float(metadata["squared_size"]))
         except (KeyError, ValueError):
             raise StartError(f"{self._out / name} has a damaged header; {REWRITE}") from None
+
+
+def _head_tensors(model: StoredModel, source: Path) -> list[StoredTensor]:
+    try:
+        head = head_of(Checkpoint(model.family, dict(model.dense), source))
+    except StartError as error:
+        logger.warning(f"the folder gets no MTP head: {error}")
+        return []
+    return list(dict.fromkeys(head.experts.tensors)) if head and isinstance(head.experts, PublishedExperts) else []
 
 
 def _read_small_files(source: Path) -> dict[str, bytes]:

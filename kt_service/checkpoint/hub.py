@@ -14,7 +14,7 @@ from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.gguf.choice import choose_in_folder, gguf_files
 from kt_service.checkpoint.gguf.header import GGML_MARKS, whole_parts
 from kt_service.checkpoint.gguf.parts import is_gguf
-from kt_service.checkpoint.gguf.remote import RemoteGguf, find_gguf, headers_only
+from kt_service.checkpoint.gguf.remote import RemoteFiles, find_gguf, headers_only
 from kt_service.checkpoint.tensor_files import INDEX, shard_names, weight_files
 from kt_service.common.errors import StartError
 from kt_service.common.settings import HUB_NAME, Settings
@@ -57,13 +57,13 @@ def find_model(
     repository, tag = name["repository"], None if name["tag"] == "latest" else name["tag"]
     only_gguf = bool(tag) or load_format == "gguf"
     if only_gguf or not _cached(repository, CONFIG_AND_TOKENIZER + WEIGHTS, _has_weights):
-        with _asking_hub(repository):
+        with asking_hub(repository):
             found = find_gguf(repository, tag, only_gguf)
-            path = headers_only(found) if isinstance(found, RemoteGguf) else found
+            path = headers_only(found) if isinstance(found, RemoteFiles) else found
         if path:
             check_config(path)  # refuses an unsupported model before its weights are downloaded
-            with _asking_hub(repository):
-                return found.download() if needs_weights and isinstance(found, RemoteGguf) else path
+            with asking_hub(repository):
+                return found.download() if needs_weights and isinstance(found, RemoteFiles) else path
     return _find_safetensors(repository, check_config, needs_weights)
 
 
@@ -85,7 +85,7 @@ def _find_local(model: str, load_format: str) -> Path | None:
                 raise StartError(f"--load-format is gguf, but {path} holds no GGUF; drop the flag")
             return path
         _refuse_piece(model)
-        if path.is_file() and not _looks_like_gguf(path):
+        if path.is_file() and not looks_like_gguf(path):
             raise StartError(
                 f"{model} is a file, and no GGUF; give the folder that holds config.json and the safetensors files"
             )
@@ -103,7 +103,7 @@ def _refuse_piece(name: str) -> None:
         raise StartError(f"{name} is a piece of a file; join them all with `cat {piece[1]}.part* > {piece[1]}`")
 
 
-def _looks_like_gguf(path: Path) -> bool:
+def looks_like_gguf(path: Path) -> bool:
     """Ollama's files have no suffix."""
     with path.open("rb") as file:
         return path.suffix.lower() == ".gguf" or file.read(4) in (b"GGUF", *GGML_MARKS)
@@ -149,7 +149,7 @@ def hub_failure(name: str, error: Exception) -> StartError:
 
 
 @contextmanager
-def _asking_hub(name: str) -> Iterator[None]:
+def asking_hub(name: str) -> Iterator[None]:
     try:
         yield
     except StartError:
@@ -183,7 +183,7 @@ def _snapshot(name: str, patterns: list[str], cached_if: Callable[[Path], bool])
         return cached
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # as in `_asking_hub`
+    except Exception as error:  # as in `asking_hub`
         if cached:
             return cached
         raise hub_failure(name, error) from error

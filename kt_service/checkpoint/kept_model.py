@@ -8,7 +8,7 @@ still the same.
 import os
 import pickle
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.folders import files_in
 from kt_service.checkpoint.gguf.parts import is_gguf, new_part_list, part_paths
 from kt_service.checkpoint.gguf.tokenizer import tokenizer_files
+from kt_service.checkpoint.head_files import HeadFile, HeadFiles, find_heads
 from kt_service.checkpoint.hub import CONFIG_AND_TOKENIZER, find_tokenizer
 from kt_service.checkpoint.release import Release, read_release
 from kt_service.checkpoint.tensor_files import files_stamp
@@ -45,6 +46,7 @@ class KeptModel:
     tokenizer: dict[str, Path]  # the served one's files, by name
     trusts_code: bool
     own_tokenizer: str  # a digest of the one in the model's folder, which --tokenizer-path may have replaced
+    heads: HeadFiles  # in which an MTP head may lie apart from the model
 
     @staticmethod
     def at(address: str) -> "KeptModel":
@@ -73,18 +75,28 @@ def keep_model(settings: Settings, folder: Path) -> Iterator[KeptModel]:
             held.callback(os.close, descriptor)
             return shared_path(descriptor)
 
+        def hold_weights(path: Path) -> Path:
+            with reading(path):
+                if not is_gguf(path):
+                    return hold(os.open(path, os.O_RDONLY))
+                parts = [hold(os.open(part, os.O_RDONLY)) for part in part_paths(path)]
+                return hold(new_part_list(str(shown(path)), parts))
+
+        def hold_head(file: HeadFile) -> HeadFile:
+            """One that cannot be opened stays as it is, for the runner to say so."""
+            with suppress(OSError, StartError):
+                paths = (hold_weights(one) if file.is_gguf else hold(os.open(one, os.O_RDONLY)) for one in file.paths)
+                return file._replace(paths=tuple(paths))
+            return file
+
         config, is_random = read_config(folder), settings.load_format == "dummy"
         source, tokenizer = find_tokenizer(settings, folder), {}
         with reading(source):
             for name, data in _tokenizer_files(source).items():
                 copy = tokenizer[name] = hold(new_memory_file("model-file"))
                 copy.write_bytes(data)
+        weights, heads = hold_weights(folder), find_heads(settings, folder)
         with reading(folder):
-            if is_gguf(folder):
-                parts = [hold(os.open(part, os.O_RDONLY)) for part in part_paths(folder)]
-                weights = hold(new_part_list(str(shown(folder)), parts))
-            else:
-                weights = hold(os.open(folder, os.O_RDONLY))
             address = hold(new_memory_file("model-file"))
             kept = KeptModel(
                 address=str(address),
@@ -96,6 +108,7 @@ def keep_model(settings: Settings, folder: Path) -> Iterator[KeptModel]:
                 tokenizer=tokenizer,
                 trusts_code=settings.trust_remote_code,
                 own_tokenizer=tokenizer_digest(folder),
+                heads=heads._replace(candidates=tuple(map(hold_head, heads.candidates))),
             )
         address.write_bytes(pickle.dumps(kept))
         yield kept

@@ -9,6 +9,7 @@ from kt_service.checkpoint.config import wanted_context
 from kt_service.checkpoint.converted import ConvertedExperts
 from kt_service.checkpoint.families import read_config
 from kt_service.checkpoint.generic import lacks_family, open_generic, read_any_config
+from kt_service.checkpoint.head_files import download_head, head_on_hub
 from kt_service.checkpoint.hub import find_config, find_model
 from kt_service.checkpoint.packer import Packer, quantized
 from kt_service.checkpoint.selection import open_experts
@@ -31,7 +32,10 @@ def find_servable_model(settings: Settings, check: Callable[[Outline], object] |
         check_room(outline)
         if check:
             check(outline)
+        head = head_on_hub(settings, outline.folder)
     folder = find_model(settings.model, settings.load_format)
+    if head:
+        download_head(head)
     if outline.download_bytes and settings.kt_weight_path is not None:
         open_experts(settings, folder)  # downloads those too, and compares the two
     return folder
@@ -55,7 +59,7 @@ def find_servable_experts(settings: Settings) -> tuple[Path, Packer | ConvertedE
     """Checks and opens the experts for a sidecar alone, which also takes a model that has no family here."""
     choose_isa(settings.isa)
     if not lacks_family(find_config(settings, read_any_config)):
-        folder = find_servable_model(settings)
+        folder = find_servable_model(replace(settings, speculative_algorithm="none"))
         return folder, open_experts(settings, folder)
     if settings.load_format == "dummy" or settings.kt_weight_path is not None:
         flag = "--load-format dummy" if settings.load_format == "dummy" else "--kt-weight-path"
@@ -91,7 +95,14 @@ def check_room(outline: Outline, beside: int = 0, free: int | None = None) -> No
 def smaller_formats(outline: Outline) -> dict[str, Outline]:
     """The values of --expert-format that would save much of this start's RAM, each with the start that it gives."""
     formats = SMALLER_FORMATS.get(outline.encoding.distinct[0].storage.code_bits, ()) if outline.new_arena_bytes else ()
-    return {name: replace(outline, encoding=quantized(outline.config, outline.encoding, name)) for name in formats}
+    return {
+        name: replace(
+            outline,
+            settings=replace(outline.settings, expert_format=name),
+            encoding=quantized(outline.config, outline.encoding, name),
+        )
+        for name in formats
+    }
 
 
 def gib(size: float) -> str:

@@ -10,7 +10,8 @@ from kt_service.common.errors import StartError
 
 QUANTISATION = re.compile(r"(?<![^-./_ ])(UD-)?([IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)(_[A-Z0-9]+)*(?![^-./ ])", re.I)
 # Image projectors, importance matrices and draft heads are published beside their model.
-COMPANION = re.compile(r"mmproj|(^|/)(imatrix|mtp|dflash|eagle3)[-_./]|^(?!.*Q\d).*imatrix\.gguf$", re.IGNORECASE)
+COMPANION = re.compile(r"mmproj|(^|/)(imatrix|mtp|dflash|dspark|eagle3)[-_./]|^(?!.*Q\d).*imatrix\.gguf$", re.I)
+HEAD_NAME = re.compile(r"(^|/)mtp[-_./]", re.I)  # llama.cpp writes mtp-NAME.gguf, and some releases have a folder MTP
 
 
 def gguf_files(folder: Path) -> list[str]:
@@ -20,9 +21,13 @@ def gguf_files(folder: Path) -> list[str]:
     return [str(name) for name in names if not any(part.startswith(".") for part in name.parts)]
 
 
+def first_parts(files: Iterable[str]) -> list[str]:
+    """The name of each GGUF's first part, whether or not that part is there."""
+    return sorted({part_names(name)[0] for name in files if name.lower().endswith(".gguf")})
+
+
 def models_among(files: Iterable[str]) -> list[str]:
-    """The name of each model's first part, whether or not that part is there."""
-    firsts = sorted({part_names(name)[0] for name in files if name.lower().endswith(".gguf")})
+    firsts = first_parts(files)
     return [name for name in firsts if not COMPANION.search(name)] or firsts
 
 

@@ -34,15 +34,17 @@ UNREAD = re.compile(
 
 
 class GgufTensors:
-    def __init__(self, path: Path, family: Family, tensors: Tensors) -> None:
-        """`path` names the model in errors."""
-        self._path, self._family, self._tensors = path, family, tensors
+    def __init__(self, path: Path, family: Family, tensors: Tensors, first_layer: int = 0) -> None:
+        """`path` names the model in errors. The family may be an MTP head's, whose layer follows the model's."""
+        self._path, self._family, self._tensors, self._first_layer = path, family, tensors, first_layer
         if family.config.model_type not in ARCHITECTURE_OF_TYPE:
             raise StartError(
                 f"{path} holds a GGUF's tensors, which no {family.config.model_type} model has; {WRONG_CONFIG}"
             )
         self._architecture = ARCHITECTURE_OF_TYPE[family.config.model_type](family)
         self._top_names, self._layer_names = self._architecture.top_names(), self._architecture.layer_names()
+        if family.mtp:
+            self._top_names = self._architecture.head_names(f"blk.{first_layer}.nextn")
         self._shapes = family.dense_shapes()
         self._stored_names = {name: self._stored_name(name) for name in self._shapes}
         self._heights = {self._stored_names[name]: shape[0] for name, shape in self._shapes.items()}
@@ -52,12 +54,21 @@ class GgufTensors:
         return {name: self._dense(name, shape) for name, shape in self._shapes.items()}
 
     def experts(self, dense: dict[str, StoredWeight]) -> PublishedExperts:
-        """Also checks that the file holds nothing but these and the dense weights."""
+        """For a model, it also checks that the file holds nothing but these and the dense weights."""
         config = self._family.config
         weights = dict(dense)
         for layer in config.moe_layers:
             weights |= self._expert_weights(layer)
-        used = {tensor.name for weight in weights.values() for tensor in weight.tensors}
+        if not self._family.mtp:
+            self._require_nothing_but(weights)
+        return PublishedExperts(self._family, weights, self._blocks)
+
+    def table(self, name: str, width: int) -> StoredWeight:
+        """A tensor with any number of rows, by GGUF's name."""
+        return self._weight(name, (self._tensors[name].shape[0] if name in self._tensors else 0, width))
+
+    def _require_nothing_but(self, weights: dict[str, StoredWeight]) -> None:
+        config, used = self._family.config, {tensor.name for weight in weights.values() for tensor in weight.tensors}
         mtp_layers = tuple(f"blk.{config.num_layers + extra}." for extra in range(config.mtp_layers))
         skipped = (name for name in self._tensors if name.startswith(mtp_layers) or UNREAD.fullmatch(name))
         if unknown := sorted(self._tensors.keys() - used - {*skipped, *self._architecture.in_config}):
@@ -65,17 +76,12 @@ class GgufTensors:
                 f"{self._path} holds {some(unknown)}, which {config.model_type} models do not have; "
                 "this variant of the architecture is not supported, so use another model"
             )
-        return PublishedExperts(self._family, weights, self._blocks)
-
-    def table(self, name: str, width: int) -> StoredWeight:
-        """A tensor with any number of rows, by GGUF's name."""
-        return self._weight(name, (self._tensors[name].shape[0] if name in self._tensors else 0, width))
 
     def _stored_name(self, name: str) -> str:
         prefix, names = "", self._top_names
-        if name.startswith(f"{self._family.layers}."):
+        if name not in names and name.rpartition(".")[0] not in names:
             layer, _, name = name.removeprefix(f"{self._family.layers}.").partition(".")
-            prefix, names = f"blk.{layer}.", self._layer_names
+            prefix, names = f"blk.{self._first_layer if self._family.mtp else layer}.", self._layer_names
         module, _, end = name.rpartition(".")
         return prefix + (names[name] if name in names else f"{names[module]}.{'bias' if end == 'bias' else 'weight'}")
 
@@ -127,7 +133,7 @@ class GgufTensors:
 
     def _blocks(self, layer: int, expert: int) -> tuple[Block, Block, Block]:
         config, whole = self._family.config, slice(None)
-        gate, up, down = (f"blk.{layer}.{part}" for part in MLP_PARTS)
+        gate, up, down = (f"blk.{self._first_layer + layer}.{part}" for part in MLP_PARTS)
         if f"{down}.0.weight" in self._tensors:  # Mixtral's first files have a tensor for each expert
             return Block(f"{gate}.{expert}.weight"), Block(f"{up}.{expert}.weight"), Block(f"{down}.{expert}.weight")
 

@@ -1,11 +1,11 @@
 """What an architecture of llama.cpp must say about itself. The defaults are the keys and names that most share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from kt_service.checkpoint.families.family import Family
+from kt_service.checkpoint.families.family import Family, HeadNames
 from kt_service.checkpoint.gguf.families.metadata import Metadata
 from kt_service.checkpoint.gguf.weights import UNCHANGED, Changes, Order
 
@@ -99,6 +99,13 @@ class Architecture:
         """GGUF's names for the modules and tensors outside the layers."""
         family = self.family
         return {family.embedding: "token_embd", family.head_norm: "output_norm", family.head: "output"}
+
+    def head_names(self, prefix: str) -> dict[str, str]:
+        """The same for the family of an MTP head, which must have one projection."""
+        own = cast(HeadNames, self.family.mtp)
+        names = {own.embedding_norm: "enorm", own.state_norm: "hnorm", own.projections[0]: "eh_proj"}
+        names[self.family.head_norm] = "shared_head_norm"
+        return {ours: f"{prefix}.{theirs}" for ours, theirs in names.items()}
 
     def layer_names(self) -> dict[str, str]:
         """GGUF's names for the modules and tensors within a layer."""

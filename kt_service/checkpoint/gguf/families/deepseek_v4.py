@@ -25,6 +25,7 @@ COUNTS = {
 class Deepseek4(Architecture):
     name = "deepseek4"
     model_types = ("deepseek_v4",)
+    family: DeepseekV4
     attention: Mapping[str, str] = {
         "wq_a": "attn_q_a",
         "q_norm": "attn_q_a_norm",
@@ -57,8 +58,15 @@ class Deepseek4(Architecture):
         }
 
     def top_names(self) -> dict[str, str]:
-        return super().top_names() | {f"{DeepseekV4.head_mix}_{part}": f"output_hc_{part}.weight" for part in MIX_PARTS}
+        return super().top_names() | self._last_mix_names()
+
+    def head_names(self, prefix: str) -> dict[str, str]:
+        """A head is converted only into a file of its own, where its last mix takes the place of the model's."""
+        return super().head_names(prefix) | self._last_mix_names()
 
     def layer_names(self) -> dict[str, str]:
         mixes = {f"{mix}_{part}": f"{mix}_{part}.weight" for mix in DeepseekV4.layer_mixes for part in MIX_PARTS}
         return super().layer_names() | mixes | {DeepseekV4.hash_table: "ffn_gate_tid2eid.weight"}
+
+    def _last_mix_names(self) -> dict[str, str]:
+        return {f"{self.family.head_mix}_{part}": f"output_hc_{part}.weight" for part in MIX_PARTS}

@@ -57,4 +57,4 @@ class Qwen35Moe(Architecture):
                 return Changes(rows=heads, values="negated exp")
             case "ssm_out":
                 return Changes(columns=values)
-        return Changes(values="plus one" if name.endswith("_norm") and name != "ssm_norm" else None)
+        return Changes(values="plus one" if name.endswith("norm") and name != "ssm_norm" else None)

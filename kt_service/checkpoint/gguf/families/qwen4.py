@@ -52,6 +52,9 @@ class Qwen4(Qwen35Moe):
     def top_names(self) -> dict[str, str]:
         return super().top_names() | _gate_names(self.family.head_gate, "output_hc")
 
+    def head_names(self, prefix: str) -> dict[str, str]:
+        return super().head_names(prefix) | _gate_names(self.family.head_gate, f"{prefix}.hc_head")
+
     def layer_names(self) -> dict[str, str]:
         into_mixer, into_moe = self.family.layer_gates
         gates = _gate_names(into_mixer, "hc_attn") | _gate_names(into_moe, "hc_ffn")
