@@ -11,6 +11,10 @@ import torch
 from kt_service import _engine
 from kt_service.checkpoint.adapter.adapter import dense_targets
 from kt_service.checkpoint.adapter.startup import check_first_adapters
+from kt_service.checkpoint.formats import QUANTIZER_FORMATS
+from kt_service.checkpoint.head_files import find_heads, head_on_hub
+from kt_service.checkpoint.head_source import ServedHead
+from kt_service.checkpoint.packer import layout_of, quantized
 from kt_service.checkpoint.random_weights import random_weights
 from kt_service.checkpoint.release import read_release
 from kt_service.checkpoint.weights import Checkpoint, open_checkpoint
@@ -20,6 +24,7 @@ from kt_service.common.settings import SMALL_GPU_OPTIONS, Settings, flag_of
 from kt_service.runner.distributed.collectives import ranks_per_device
 from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.torch_backend import TorchBackend
+from kt_service.runner.layers.batch import DraftHead
 from kt_service.runner.offload.executors import grouped_experts
 from kt_service.runner.offload.size_classes import SizeClasses, expert_bytes_of
 from kt_service.runner.plan.meta_model import HOST, MetaModel, meta_model
@@ -32,6 +37,7 @@ from kt_service.runner.worker.device import (
     resolve_gpu_kernels,
     static_bytes,
 )
+from kt_service.runner.worker.draft_plan import DraftPlan, Planner, WeighedHead, find_head
 from kt_service.runner.worker.memory import (
     CUDA_CONTEXT_BYTES,
     LATE_BYTES,
@@ -39,8 +45,6 @@ from kt_service.runner.worker.memory import (
     Costs,
     MemoryPlan,
     costs_of,
-    fit_step,
-    plan_with_adapters,
 )
 from kt_service.runner.worker.start import may_copy_experts, shortfalls
 from kt_service.sidecar.machine import free_memory
@@ -70,6 +74,7 @@ class Subject:
     runner_bytes: int  # of RAM, for its code
     free_ram: int  # before the start
     adapter_bytes: int  # of RAM, at most, for those of the command line
+    head: ServedHead | str  # or why there is none
 
 
 @dataclass(frozen=True)
@@ -78,12 +83,20 @@ class Budget:
 
     outline: Outline
     subject: Subject
-    settings: Settings  # as the runner would settle them
-    plan: MemoryPlan
+    drafts: DraftPlan
     costs: Costs
     free_gpu: int  # before the start
     max_pool_bytes: int  # with which the GPU's other users keep some room
     prompt_tokens: int = 0  # of a prompt for which the pool has lent memory; 0: a short context decodes
+
+    @property
+    def settings(self) -> Settings:
+        """As the runner would settle them."""
+        return self.drafts.settings
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self.drafts.memory
 
     @property
     def on_gpu(self) -> bool:
@@ -133,6 +146,7 @@ class Budget:
         outline, step = self.outline, min(tokens, self.plan.cache.step_tokens)
         sizes = {"routed experts": outline.new_arena_bytes} | _beside_experts(outline, self.subject)
         sizes["adapters"] = self.subject.adapter_bytes
+        sizes["MTP head"] = self.drafts.ram_bytes + self.drafts.device_bytes * (not self.on_gpu)
         sizes["a step"] = step * _sidecar_token_bytes(outline)
         if not self.on_gpu:
             sizes["a step"] += self.settings.tp_size * step * self.costs.row_bytes
@@ -153,11 +167,12 @@ class Budget:
         return {
             "resident experts": self._classes.bank_bytes(self._slots_beside(cache + staging, temporary)),
             "other weights": self.subject.meta.weight_bytes,
+            "MTP head": self.drafts.device_bytes,
             "KV cache": cache,
             "staging": staging,
             "LoRA slots": slots * self.subject.meta.lora_slot_bytes,
             "a step": temporary,
-            "CUDA": CUDA_CONTEXT_BYTES + LATE_BYTES + _link_bytes(self.outline, self.settings),
+            "CUDA": CUDA_CONTEXT_BYTES + LATE_BYTES + plan.graph_bytes + _link_bytes(self.outline, self.settings),
         }
 
     def _mapped_bytes(self, tokens: int) -> int:
@@ -199,12 +214,15 @@ def subject_of(outline: Outline) -> Subject:
     settings = resolve_gpu_kernels(outline.settings, device)
     checkpoint = open_checkpoint(outline.folder, settings.load_format)
     adapter_bytes = _adapter_bytes(outline, checkpoint)
+    files = find_heads(settings, outline.folder, head_on_hub(settings, outline.folder))
+    release = read_release(outline.folder) if settings.load_format == "dummy" else None
+    head = find_head(settings, checkpoint, files, release, outline.encoding)
     free_bytes(device, settings)  # starts CUDA, whose libraries are part of the runner's size
     with closing(choose_backend(device, settings)) as kernels:
         own = psutil.Process().memory_full_info().pss
         free_ram = free_memory() + own
-        meta = meta_model(checkpoint, kernels, settings)
-    return Subject(device, kernels, meta, own + RUNNER_GROWTH_BYTES[device.type], free_ram, adapter_bytes)
+        meta = meta_model(checkpoint, kernels, settings, None if isinstance(head, str) else head.checkpoint)
+    return Subject(device, kernels, meta, own + RUNNER_GROWTH_BYTES[device.type], free_ram, adapter_bytes, head)
 
 
 @torch.inference_mode()
@@ -226,15 +244,16 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
     static = static_bytes(device, settings, kept_free(device, settings), pending)
     free, static = free // sharers, static and static // sharers
 
-    def costs_with(slots: int) -> Costs:
+    def costs_with(slots: int, head: DraftHead | None = None) -> Costs:
         grouped = None
         if settings.gpu_kernels == "triton":
             grouped = grouped_experts(subject.kernels, outline.layout, config, slots, settings.max_lora_rank)
-        return costs_of(meta.model, meta.table_bytes, config, grouped, HOST)
+        return costs_of(meta.model, meta.table_bytes, config, grouped, HOST, head)
 
-    settings = fit_step(settings, config, costs_with(0), free)
+    free_ram = subject.free_ram - outline.new_arena_bytes - beside
+    planner = Planner(config, costs_with, meta.lora_slot_bytes, device.type, free, static, free_ram)
     try:
-        plan = plan_with_adapters(settings, config, costs_with, meta.lora_slot_bytes, free, device.type, static)
+        drafts = planner.plan(settings, _weighed_head(outline, subject))
     except StartError as error:
         problem = f"the non-expert weights take {gib(meta.weight_bytes)}; {error}"
         if device.type == "cuda" and free <= costs_with(0).logits_bytes(settings.max_running_requests, True):
@@ -242,8 +261,19 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
         if savings := " and ".join(_savings(outline, subject, settings)):
             problem += f". At some cost in accuracy, {savings}"
         raise StartError(problem) from None
-    costs = costs_with(plan.adapter_slots)
-    return Budget(outline, subject, settings, plan, costs, free_gpu + CUDA_CONTEXT_BYTES, max_pool // sharers)
+    costs = costs_with(drafts.memory.adapter_slots, drafts.layers)
+    max_pool = max_pool // sharers - drafts.device_bytes - drafts.memory.graph_bytes
+    return Budget(outline, subject, drafts, costs, free_gpu + CUDA_CONTEXT_BYTES, max_pool)
+
+
+def _weighed_head(outline: Outline, subject: Subject) -> WeighedHead | str:
+    """The outline may be of a start with another --expert-format than the subject's."""
+    head, meta = subject.head, subject.meta.head
+    if isinstance(head, str) or meta is None:
+        return str(head)
+    packer, format = head.packer, outline.settings.expert_format
+    encoding = quantized(packer.config, packer.encoding, format) if format in QUANTIZER_FORMATS else packer.encoding
+    return WeighedHead(meta.layers, meta.weight_bytes, layout_of(packer.config, encoding).bytes)
 
 
 def _adapter_bytes(outline: Outline, checkpoint: Checkpoint) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,11 +16,19 @@ from kt_service.common.settings import Settings
 from kt_service.runner.distributed.group import Group
 from kt_service.runner.kernels.latent_up import Halves, LatentUp, matrices_of
 from kt_service.runner.kernels.torch_backend import TorchBackend
-from kt_service.runner.layers.batch import CausalLM
+from kt_service.runner.layers.batch import CausalLM, DraftHead, Experts
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.models import load_model
+from kt_service.runner.models import load_head, load_model
 
 HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class MetaHead:
+    layers: DraftHead
+    weight_bytes: int  # without its routed experts
+    draft_bytes: int  # what a draft reads beside those: these, and some of the model's output head
+    tensors: int
 
 
 @dataclass(frozen=True)
@@ -35,12 +43,16 @@ class MetaModel:
     multiplied_weights: int  # those that every token of a prompt meets
     tensors: int  # each stands for a few operations of a step
     disk_bytes: int = 0  # of n-gram tables, which stay in their files
+    head: MetaHead | None = None
 
 
-def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings) -> MetaModel:
+def meta_model(
+    checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings, head: Checkpoint | None = None
+) -> MetaModel:
     """Builds and weighs the model for `kernels`, the backend that a start would choose."""
     backend, group = _MetaBackend(kernels), Group(size=settings.tp_size)
-    loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), backend, group, settings.fp8_cache, settings.dense_format)
+    options = settings.fp8_cache, settings.dense_format, settings.max_drafts
+    loader = _MetaLoader(_MetaCheckpoint(**vars(checkpoint)), backend, group, *options)
     model = load_model(loader)
     (_, head_bytes), *layers = backend.matrices
     table_bytes = backend.table_bytes * (kernels.device != HOST)
@@ -54,7 +66,16 @@ def meta_model(checkpoint: Checkpoint, kernels: TorchBackend, settings: Settings
         multiplied_weights=sum(weights for weights, _ in layers),
         tensors=len(layers) + len(loader.tensor_bytes),
         disk_bytes=sum(one.table.bytes for one in checkpoint.tables.values() if one.table),
+        head=head and _meta_head(loader, backend, model, head),
     )
+
+
+def _meta_head(loader: "_MetaLoader", backend: "_MetaBackend", model: CausalLM, head: Checkpoint) -> MetaHead:
+    matrices, tensors = len(backend.matrices), len(loader.tensor_bytes)
+    layers = load_head(loader, model, _MetaCheckpoint(**vars(head)), cast(Experts, None))
+    sizes = [size for _, size in backend.matrices[matrices:]] + loader.tensor_bytes[tensors:]
+    output_bytes = backend.matrices[0][1] * len(layers.tokens) // head.config.vocab_size
+    return MetaHead(layers, sum(sizes), sum(sizes) + output_bytes, len(sizes))
 
 
 class _MetaCheckpoint(Checkpoint):

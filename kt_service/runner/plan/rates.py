@@ -6,6 +6,7 @@ Routing is taken as uniform. Real text chooses some experts more often, so resid
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from kt_service.runner.offload.streaming import FETCH_ALL_CHOICES
 from kt_service.runner.offload.switch import MeasuredSwitch, Switch, Threshold, chosen_share
 from kt_service.runner.plan.budget import Budget
 from kt_service.runner.plan.probes import Speeds
+from kt_service.runner.scheduler.depth import depths_for
 
 # What a plan cannot measure in seconds. Those of a GPU are from Qwen3-30B on an H100, but for eager torch's.
 # Beside reading it, each of the model's tensors costs a step some small kernels in a CUDA graph, or Python's calls.
@@ -27,6 +29,12 @@ ROUTING_SECONDS = 300e-6  # for which a streamed layer waits while the host divi
 KERNEL_SHARE = 0.5  # of a plain product's rates, what attention and the GPU's kernels on packed experts reach
 PCIE_SHARE = 0.9  # of a plain copy's rate, what experts reach
 PULL_COST = 0.45  # the two share DRAM: for each byte that the GPU pulls, the sidecar loses the time of this many
+ACCEPTANCE = 0.8  # of a draft, if those before it are right: an assumption, since it depends on the text
+
+
+class DraftGain(NamedTuple):
+    factor: float  # of the rate without drafts
+    depth: int
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,15 @@ class Forecast:
 
     def decode_rate(self, context: int) -> float:
         return 1 / sum(self.token_seconds(context).values())
+
+    def draft_gain(self, context: int) -> DraftGain:
+        """For one request, at the depth that the tuner would find."""
+        fixed, parts = self.budget.settings.speculative_num_draft_tokens, self.token_seconds(context)
+        gains = [] if fixed else [DraftGain(1, 0)]
+        for depth in depths_for(1, fixed):
+            tokens = sum(ACCEPTANCE**accepted for accepted in range(1 + depth))
+            gains.append(DraftGain(tokens * sum(parts.values()) / self._drafted_seconds(parts, depth), depth))
+        return max(gains)
 
     def prefill_rate(self, length: int) -> float:
         if self.budget.plan.pool_bytes and self.budget.prompt_tokens != length:  # the prompt displaces experts
@@ -90,6 +107,29 @@ class Forecast:
     def _expert_bytes(self) -> float:
         """Every layer is reckoned with experts of the mean size."""
         return fmean(expert_bytes_of(self.budget.outline.layout))
+
+    def _drafted_seconds(self, plain: dict[str, float], depth: int) -> float:
+        """A step reads each chosen expert once, and the other weights once for all its tokens."""
+        budget, speeds = self.budget, self.speeds
+        meta, device = budget.subject.meta, budget.subject.device.type
+        experts = plain["routed experts"] * self._chosen_share(1 + depth) / self._chosen_share(1)
+        others = max(plain["other weights"], 2 * (1 + depth) * meta.multiplied_weights / speeds.product_rate)
+        sampling = budget.outline.config.vocab_size * SAMPLING_SECONDS[device]
+        return experts + others + plain["the rest"] + depth * (sampling + self._draft_seconds(plain["the rest"]))
+
+    def _draft_seconds(self, models_rest: float) -> float:
+        budget, speeds = self.budget, self.speeds
+        meta, head, config = budget.subject.meta, budget.drafts.head, budget.outline.config
+        if not (head and meta.head):
+            return 0
+        if budget.drafts.experts_on_gpu:
+            rate = KERNEL_SHARE * speeds.read_rate
+        elif budget.settings.gpu_kernels == "triton" and speeds.pcie_rate:
+            rate = PCIE_SHARE * speeds.pcie_rate
+        else:
+            rate = config.top_k * speeds.expert_bytes / speeds.layer.at(1)
+        experts = head.expert_bytes * config.top_k / config.num_experts / rate
+        return experts + meta.head.draft_bytes / speeds.read_rate + models_rest * meta.head.tensors / meta.tensors
 
     def _from_ram_seconds(self, pull_share: float) -> float:
         """The time of one token's experts in a layer, but for the resident ones."""

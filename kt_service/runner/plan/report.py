@@ -13,7 +13,7 @@ from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings, flag_of
 from kt_service.runner.plan.budget import Budget, Sizes, budget_of, subject_of
 from kt_service.runner.plan.probes import measure_speeds
-from kt_service.runner.plan.rates import Forecast
+from kt_service.runner.plan.rates import ACCEPTANCE, Forecast
 from kt_service.runner.plan.summary import Line, free_ram_text
 from kt_service.runner.worker.start import cache_lines
 from kt_service.sidecar.machine import read_machine
@@ -65,6 +65,7 @@ def memory_lines(budget: Budget, in_full: bool = True) -> Iterator[Line]:
     growth = "" if budget.on_gpu else f", which takes up to {gib(ranks * budget.cache_bytes)} of RAM as it fills"
     yield "Context", f"{plan.context_length:,} tokens; a KV cache of {plan.cache.tokens:,}{growth}"
     yield from (("", line) for line in (*cache_lines(budget.settings, budget.subject.meta.model), *budget.shortfalls))
+    yield "Drafts", budget.drafts.line
 
 
 def _resident_text(budget: Budget) -> str:
@@ -103,9 +104,21 @@ def _rate_lines(forecast: Forecast) -> Iterator[Line]:
         yield "", "these rates leave out the time that the ranks take to exchange their sums"
     if 0 < budget.resident_share < 1:
         yield "", "that is for uniform routing; on real text, resident experts are chosen more often"
+    if budget.plan.cache.drafts:
+        yield "Drafting", _gain_text(forecast, prompts[0])
     yield "Prefill", "about " + ", ".join(f"{forecast.prefill_rate(n):,.0f} tok/s at {n:,} tokens" for n in prompts)
     for number, line in enumerate(advice(forecast, prompts[0], prompts[:2][-1])):
         yield "Faster" * (number == 0), line
+
+
+def _gain_text(forecast: Forecast, context: int) -> str:
+    factor, depth = forecast.draft_gain(context)
+    where = "" if forecast.budget.drafts.head else ", as where the answer copies from its context"
+    assumed = f"if {ACCEPTANCE:.0%} of the drafts are right{where}"
+    if not depth:
+        return f"no gain even {assumed}, so few steps will have any"
+    rate = factor * forecast.decode_rate(context)
+    return f"about {factor:.1f} times that rate, or {rate:,.1f} tok/s, at a depth of {depth}, {assumed}"
 
 
 def _parts(sizes: Sizes) -> str:

@@ -6,7 +6,7 @@ from kt_service.checkpoint.families.family import Family
 from kt_service.checkpoint.hub import find_model
 from kt_service.checkpoint.identity import differ
 from kt_service.checkpoint.tensor_files import files_stamp
-from kt_service.checkpoint.weights import open_stored, published_fingerprint
+from kt_service.checkpoint.weights import Checkpoint, open_stored, published_fingerprint
 from kt_service.common.errors import StartError
 
 # No weight's meaning depends on these. The end tokens are for TokenCheck, which knows the tokenizer's too.
@@ -28,6 +28,7 @@ class NewCheckpoint:
         self.end_ids = model.family.config.eos_token_ids
         # By their order, since a family's releases may spell the names differently.
         self.dense = dict(zip(served.dense_shapes(), model.dense.values(), strict=True))
+        self.checkpoint = Checkpoint(model.family, dict(model.dense), self.path)
         self.experts, self.fingerprint = model.experts, published_fingerprint(model.experts)
         self.tables = {layer: table.open() for layer, table in model.tables.items()}  # too large to copy, so held open
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ from kt_service.runner.weight_updates.broadcast import Broadcast
 from kt_service.runner.weight_updates.dense import DenseWeights, Weights
 from kt_service.runner.weight_updates.experts import ExpertWeights
 from kt_service.runner.weight_updates.folder import NewCheckpoint
+from kt_service.runner.weight_updates.head import HeadWeights
 from kt_service.runner.weight_updates.names import WeightNames, WeightPart
 from kt_service.runner.worker.weights import RankWeights
 from kt_service.sidecar.fingerprint import Origin
@@ -43,6 +44,7 @@ class Updater:
         self._kept, self._tokens = kept, TokenCheck(kept)
         self._tasks, self._spool = BackgroundTasks(), Spool()
         self._dense, self._experts = DenseWeights(ranks.checkpoint, self._spool, ranks.expands), ExpertWeights(link)
+        self._head = ranks.head and HeadWeights(ranks.head, ranks)
         self._origin = Origin(FIRST_WEIGHT_VERSION)
         self._owed: set[WeightPart] = set()
         self._is_dirty = self._is_writing = False
@@ -97,6 +99,9 @@ class Updater:
     def close(self) -> None:
         self._tasks.close()
         self._spool.close()
+        if self._head:
+            self._head.close()
+        self._head = None
 
     @cached_property
     def _names(self) -> WeightNames:
@@ -114,6 +119,7 @@ class Updater:
                     folder.require_unchanged()
                     yield from self._write_dense(dense)
                     self._ranks.ngrams.replace(folder.tables)
+                    yield from self._write_head(lambda head: head.take_folder(folder.checkpoint))
                     self._origin, self.model_path = origin, origin.model_path
                     return
                 cause = f"{origin.model_path} has changed since the last update"
@@ -137,6 +143,7 @@ class Updater:
         folder.require_unchanged()
         yield from self._write_dense(dense)
         self._ranks.ngrams.replace(folder.tables)
+        yield from self._write_head(lambda head: head.take_folder(folder.checkpoint))
         self._end(everything, Origin(version or self._next_version, model_path, folder.fingerprint))
 
     def _from_trainer(
@@ -159,6 +166,7 @@ class Updater:
         except Exception:
             broadcast.discard_rest()
             raise
+        yield from self._write_head(lambda head: head.take_sent({tensor.name: tensor for tensor in broadcast.tensors}))
         self._end(parts, Origin(version or self._next_version))
 
     def _match(self, broadcast: Broadcast) -> tuple[Weights, Weights]:
@@ -200,6 +208,11 @@ class Updater:
         for layer, weights in self._dense.by_layer(dense).items():
             self._ranks.rewrite(layer, weights)
             yield
+
+    def _write_head(self, take: Callable[[HeadWeights], None]) -> Task[None]:
+        if self._head:
+            yield from self._tasks.aside(take, self._head)
+            self._head.write_dense()
 
     def _lock(self) -> Task[None]:
         """The requests that have come by now end first, and later ones wait, so the wait is bounded."""

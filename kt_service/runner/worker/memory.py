@@ -14,16 +14,19 @@ from kt_service.common.errors import StartError
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.common.settings import Settings
 from kt_service.runner.kernels.experts import GroupedExperts
-from kt_service.runner.layers.batch import CausalLM, Experts, ForwardBatch
+from kt_service.runner.layers.batch import CausalLM, DraftHead, Experts, ForwardBatch
 from kt_service.runner.layers.moe import MLP_TOKENS
 from kt_service.runner.offload.executors import ExpertPlan
 from kt_service.runner.offload.size_classes import SizeClasses, expert_bytes_of, most
+from kt_service.runner.scheduler.depth import MAX_TUNED_TOKENS
 from kt_service.runner.scheduler.groups import FULL, CacheGroup, CacheSize
 
 GIB = 1 << 30
 # An allowance for what torch cannot see: the driver's share of the process, compiled kernels and graphs.
 CUDA_CONTEXT_BYTES = 768 << 20
 LATE_BYTES = 192 << 20  # what CUDA may take beyond that, and the graphs' tensors. It is known once the start has ended
+# For the graphs of steps with drafts: a dozen, twice with adapters, at 4 MiB each. A head adds as many small ones.
+DRAFT_GRAPH_BYTES, HEAD_GRAPH_BYTES = 96 << 20, 32 << 20
 SPARED_BYTES = 512 << 20  # of the GPU, which resident experts leave to other programs
 PIECE_BYTES = 2 << 20  # in which a cache tensor takes memory: the least that the driver maps
 LARGE_PIECE_BYTES = 32 << 20  # for the other uses, since the driver's time goes by the piece
@@ -64,6 +67,7 @@ class Costs:
     # Of an embedding table that stays in RAM. What it leaves free on the GPU goes to the context and the requests, and
     # to no larger step or extra.
     table_bytes: int = 0
+    has_head: bool = False
 
     @property
     def slot_bytes(self) -> int:
@@ -102,6 +106,7 @@ class MemoryPlan:
     # What resident experts share with all other uses. 0: `experts` fixes their slots instead.
     pool_bytes: int = 0
     static_bytes: int | None = None  # what --mem-fraction-static allows of it, for all but temporary tensors
+    graph_bytes: int = 0  # what the graphs for drafts may take beyond LATE_BYTES
 
     def staging_slots(self, tokens: int, slot_bytes: int) -> int:
         """The slots of both buffers, while a pool lends them to so many tokens."""
@@ -118,18 +123,26 @@ def in_pieces(size: int, piece_bytes: int) -> int:
 
 
 def costs_of(
-    model: CausalLM, table_bytes: int, config: ModelConfig, grouped: GroupedExperts | None, device: torch.device
+    model: CausalLM,
+    table_bytes: int,
+    config: ModelConfig,
+    grouped: GroupedExperts | None,
+    device: torch.device,
+    head: DraftHead | None = None,
 ) -> Costs:
     """The estimates are generous, since they cover temporary copies too."""
     page_bytes: Counter[CacheGroup] = Counter()
-    for layer in model.layers:
-        page_bytes.update(layer.mixer.page_bytes)
+    mixers = [layer.mixer for layer in model.layers] + ([head.layer.mixer] if head else [])
+    for mixer in mixers:
+        page_bytes.update(mixer.page_bytes)
     zero = torch.zeros(1, dtype=torch.int32, device=device)
     residual = model.embed(ForwardBatch(zero, zero, {}, cast(Experts, None))).nbytes
     carried = 2 * residual + 12 * config.hidden_size + 16 * config.num_experts
     mlp = 16 * max(config.dense_width, config.shared_width)
-    row_bytes = carried + max(mlp, *(layer.mixer.row_bytes for layer in model.layers))
-    tensors = sum(len(layer.mixer.caches) for layer in model.layers)
+    # The head's mixer runs while the model's last residual is held, with a state and a residual of its own.
+    for_head = head.layer.mixer.row_bytes + 4 * residual if head else 0
+    row_bytes = carried + max(mlp, for_head, *(mixer.row_bytes for mixer in mixers))
+    tensors = sum(len(mixer.caches) for mixer in mixers)
     costs = Costs(
         page_bytes,
         row_bytes,
@@ -138,6 +151,7 @@ def costs_of(
         cache_tensors=tensors,
         vocab_size=config.vocab_size,
         table_bytes=table_bytes,
+        has_head=head is not None,
     )
     if grouped is None:
         return costs
@@ -150,6 +164,15 @@ def costs_of(
 
 def max_step_tokens(settings: Settings, config: ModelConfig) -> int:
     return min(settings.chunked_prefill_size, settings.max_running_requests * wanted_context(settings, config))
+
+
+def decode_tokens(settings: Settings, config: ModelConfig) -> int:
+    """The most tokens of a decode step, each of which has logits."""
+    running = settings.max_running_requests
+    drafted = running * (1 + settings.max_drafts)
+    if not settings.speculative_num_draft_tokens:
+        drafted = min(drafted, MAX_TUNED_TOKENS)
+    return max(running, min(drafted, max_step_tokens(settings, config)))
 
 
 def fit_step(settings: Settings, config: ModelConfig, costs: Costs, free: int) -> Settings:
@@ -206,9 +229,10 @@ def plan_memory(
     """
     context, step_tokens = wanted_context(settings, config), max_step_tokens(settings, config)
     cure = "free some memory" if settings.gpu_memory is None or device_type == "cpu" else "raise --gpu-memory"
-    logits = costs.logits_bytes(settings.max_running_requests, scores=True)
+    logits = costs.logits_bytes(decode_tokens(settings, config), scores=True)
     room = max(0, free - costs.step_bytes(step_tokens) - logits)
-    share, late = USABLE_SHARE[device_type], LATE_BYTES * (device_type == "cuda")
+    graphs = _draft_graph_bytes(settings, config, costs) * (device_type == "cuda")
+    share, late = USABLE_SHARE[device_type], LATE_BYTES * (device_type == "cuda") + graphs
     # The logits come when the layers' temporaries have gone. That room is for what CUDA and the pool's pieces add.
     pool_bytes, certain = free - late, max(0, room - late + min(logits, step_tokens * costs.row_bytes))
     if static is not None:
@@ -216,7 +240,7 @@ def plan_memory(
             cure = "raise --mem-fraction-static"
         free, room, share = min(free, static), max(0, min(static, int(room * MAX_USABLE_SHARE))), 1
 
-    least = CacheSize(PAGE_TOKENS, 1, step_tokens, keeps_prefixes=not settings.disable_radix_cache)
+    least = CacheSize(PAGE_TOKENS, 1, step_tokens, not settings.disable_radix_cache, drafts=settings.max_drafts)
     if costs.cache_bytes(least) > min(room * share, certain) or not room:
         raise StartError(
             f"after the weights, {max(0, free) / GIB:.2f} GiB is left, too little for a step and a KV cache; "
@@ -274,7 +298,7 @@ def plan_memory(
     left = _streaming_bytes(streaming, costs, step_tokens) + max(0, usable - bytes_of(tokens, running))
     cache, context = cache_of(tokens, running), min(context, tokens)
     if fills_with_experts and (spare := left - _bank_bytes(settings, config, costs, all_slots)) >= 0:
-        return MemoryPlan(cache, context, ExpertPlan(all_slots, spare_bytes=spare))
+        return MemoryPlan(cache, context, ExpertPlan(all_slots, spare_bytes=spare), graph_bytes=graphs)
 
     in_whole_pieces = certain - costs.cache_bytes(cache) - costs.rounding_bytes
     is_pooled = fills_with_experts and in_whole_pieces >= _streaming_bytes(streaming, costs, step_tokens)
@@ -282,7 +306,17 @@ def plan_memory(
         size = (min(left, in_whole_pieces) if is_pooled else left) - 2 * streaming.staging_slots * costs.slot_bytes
         streaming = replace(streaming, prefill_tokens=_prefill_tokens(settings, config, costs, size))
     experts = replace(streaming, resident_slots=asked_slots or 0)
-    return MemoryPlan(cache, context, experts, pool_bytes=pool_bytes * is_pooled, static_bytes=static)
+    return MemoryPlan(
+        cache, context, experts, pool_bytes=pool_bytes * is_pooled, static_bytes=static, graph_bytes=graphs
+    )
+
+
+def _draft_graph_bytes(settings: Settings, config: ModelConfig, costs: Costs) -> int:
+    """The graphs share the activations of the largest."""
+    if not settings.max_drafts or settings.gpu_kernels != "triton" or settings.disable_cuda_graph:
+        return 0
+    more_tokens = decode_tokens(settings, config) - settings.max_running_requests
+    return DRAFT_GRAPH_BYTES + HEAD_GRAPH_BYTES * costs.has_head + more_tokens * costs.row_bytes
 
 
 def _with_fewer_snapshots(useful: CacheSize, costs: Costs, usable: int) -> CacheSize | None:

@@ -273,7 +273,7 @@ class Runner:
             Use.LAYERS: self._headroom(self.cache_size.step_tokens),
             Use.LOGITS: self._costs.logits_bytes(1, scores=True),
             Use.LORA_SLOTS: max({*self._filled_slots, min(TRIAL_SLOT, self.adapter_slots)}),
-            Use.CUDA: LATE_BYTES,
+            Use.CUDA: LATE_BYTES + self.plan.graph_bytes,
         }
 
     def _set_slot(self, slot: int, adapter: LoadedAdapter | None) -> None:

@@ -25,7 +25,7 @@ from kt_service.runner.kernels import choose_backend
 from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.experts import GroupedExperts
 from kt_service.runner.kernels.fp8_cache import FP8_PAIRS
-from kt_service.runner.layers.batch import CausalLM
+from kt_service.runner.layers.batch import CausalLM, DraftHead
 from kt_service.runner.layers.loader import Loader
 from kt_service.runner.lora.adapters import Adapters
 from kt_service.runner.models import load_model
@@ -45,7 +45,9 @@ from kt_service.runner.worker.device import (
     triton_flags,
 )
 from kt_service.runner.worker.device_memory import open_memory
+from kt_service.runner.worker.draft_plan import Planner
 from kt_service.runner.worker.graphs import batch_sizes
+from kt_service.runner.worker.head import start_drafts
 from kt_service.runner.worker.memory import (
     GIB,
     LATE_BYTES,
@@ -54,11 +56,11 @@ from kt_service.runner.worker.memory import (
     costs_of,
     fit_step,
     max_step_tokens,
-    plan_with_adapters,
 )
 from kt_service.runner.worker.pool import Pool, Use
 from kt_service.runner.worker.runner import Runner
 from kt_service.runner.worker.tp_worker import TPLeader, TPWorker
+from kt_service.sidecar.machine import free_memory
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +73,7 @@ def start_runner(
     if settings.tp_size > 1:
         Shard(checkpoint, 0, settings.tp_size)  # it may refuse the size
     group = open_group(settings, kept, device)
-    return _start_rank(settings, checkpoint, device, group, address, keeps_profile)
+    return _start_rank(settings, kept, checkpoint, device, group, address, keeps_profile)
 
 
 def open_group(settings: Settings, kept: KeptModel, device: torch.device) -> Group:
@@ -82,8 +84,8 @@ def open_group(settings: Settings, kept: KeptModel, device: torch.device) -> Gro
 
 def follow(on_ready: Callable[[], None], place: dict[str, Any], settings: dict[str, Any], model: str) -> None:
     """The entry point of a TP worker's process."""
-    group, chosen = Follower(**place), Settings(**settings)
-    runner, _ = _start_rank(chosen, KeptModel.at(model).open(), group.device, group)
+    group, chosen, kept = Follower(**place), Settings(**settings), KeptModel.at(model)
+    runner, _ = _start_rank(chosen, kept, kept.open(), group.device, group)
     on_ready()
     cast(TPWorker, runner).serve()
 
@@ -91,6 +93,7 @@ def follow(on_ready: Callable[[], None], place: dict[str, Any], settings: dict[s
 @torch.inference_mode()
 def _start_rank(
     settings: Settings,
+    kept: KeptModel,
     checkpoint: Checkpoint,
     device: torch.device,
     group: Group,
@@ -120,10 +123,8 @@ def _start_rank(
             sizes = group.gather(measure())
             return sizes[0] and min(sizes) // ranks_per_device(device, group.size)
 
-        kept, loader = (
-            kept_free(device, settings),
-            Loader(checkpoint, kernels, group, settings.fp8_cache, settings.dense_format),
-        )
+        spared = kept_free(device, settings)
+        loader = Loader(checkpoint, kernels, group, settings.fp8_cache, settings.dense_format, settings.max_drafts)
         model = _load(settings, loader)
         free = least(lambda: free_bytes(device, settings))
         settings = fit_step(settings, config, costs_of(model, loader.table_bytes, config, None, device), free)
@@ -140,14 +141,19 @@ def _start_rank(
         def grouped_with(slots: int) -> GroupedExperts | None:
             return grouped_experts(kernels, layout, config, slots, settings.max_lora_rank) if has_gpu_paths else None
 
-        def costs_with(slots: int) -> Costs:
-            return costs_of(model, loader.table_bytes, config, grouped_with(slots), device)
+        def costs_with(slots: int, head: DraftHead | None) -> Costs:
+            return costs_of(model, loader.table_bytes, config, grouped_with(slots), device, head)
 
         free = least(lambda: free_bytes(device, settings, memory.beyond_allowance()))
-        static = least(lambda: static_bytes(device, settings, kept))
-        settings = fit_step(settings, config, costs_with(0), free)
+        static = least(lambda: static_bytes(device, settings, spared))
         slot_bytes = max(group.gather(loader.targets.store.slot_bytes(settings.max_lora_rank)))
-        plan = plan_with_adapters(settings, config, costs_with, slot_bytes, free, device.type, static)
+        planner = Planner(config, costs_with, slot_bytes, device.type, free, static, free_memory())
+        drafts, head = start_drafts(settings, kept, loader, model, layout, planner)
+        if head:
+            resources.callback(head.experts.close)
+        if drafts.is_unexpected(asked):
+            caution(drafts.line)
+        settings, plan = drafts.settings, drafts.memory
         if plan.context_length < (settings.context_length or 0):
             caution(
                 f"--max-total-tokens {plan.cache.tokens} shortens --context-length {settings.context_length} to that"
@@ -158,13 +164,19 @@ def _start_rank(
             )
         memory.allow(plan.pool_bytes, ranks_per_device(device, group.size))
         group.gather(None)  # no rank takes memory before all have seen what is free
-        pool, costs = Pool(memory, plan, stream, executors.synchronize, group), costs_with(plan.adapter_slots)
+        pool, costs = (
+            Pool(memory, plan, stream, executors.synchronize, group),
+            costs_with(plan.adapter_slots, drafts.layers),
+        )
         try:
             new_slots = partial(pool.new_tensor, Use.LORA_SLOTS)
             adapters = Adapters(checkpoint, loader.targets, executors, plan.adapter_slots, settings, new_slots)
             paths = [*group.paths, *cache_lines(settings, model), *shortfalls(asked, settings, plan), adapters.path]
+            paths.append(drafts.line)
             kind = Runner if group.is_alone else TPLeader if group.leads else TPWorker
-            runner = kind(model, loader, stream, executors, adapters, plan, costs, pool, overlaps=has_gpu_paths)
+            parts = model, loader, stream, executors, adapters, plan, costs, pool
+            runner = kind(*parts, has_gpu_paths, drafts.layers, settings.speculative_num_draft_tokens)
+            runner.weights.head = head
             resources.callback(runner.release)
             if grouped := grouped_with(plan.adapter_slots):
                 profile = Profile.of(checkpoint) if keeps_profile and settings.load_format != "dummy" else None

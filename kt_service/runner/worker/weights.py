@@ -18,9 +18,10 @@ from kt_service.runner.kernels.lora import LoRASite
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.batch import CausalLM
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.models import load_model
+from kt_service.runner.models import load_head, load_model
 from kt_service.runner.offload.executors import Executors
 from kt_service.runner.offload.stream import Stream
+from kt_service.runner.worker.head import LoadedHead
 from kt_service.runner.worker.ngram_rows import NGramRows
 from kt_service.runner.worker.pool import Pool, Use
 from kt_service.runner.worker.trainer_group import Payload, TrainerGroup
@@ -34,6 +35,7 @@ class RankWeights:
         self._ranks = group = loader.group
         self._pool, self.ngrams = pool, ngrams
         self.checkpoint, self.expands, self.ranks = loader.checkpoint, loader.expands, group.size
+        self.head: LoadedHead | None = None  # for multi-token prediction. Only a lone rank has one
         self.trainers: dict[str, TrainerGroup] = {}  # by the group's name
         group.obey("rewrite", self._rewrite)
         group.obey("join", lambda fields: self.join(GroupAddress(*fields)))
@@ -52,6 +54,15 @@ class RankWeights:
         self._ranks.tell("rewrite", layer, described)
         if problems := self._rewrite(layer, described):
             raise StartError(f"{next(iter(weights))} could not be replaced ({problems[0]}); check its format")
+
+    def rewrite_head(self, weights: dict[str, StoredWeight]) -> None:
+        """Replaces some of the MTP head's weights, in the way of `rewrite`."""
+        assert self.head
+        self.head.checkpoint.weights.update(weights)
+        with torch.inference_mode(), self._stream.current():
+            load = self._loader.for_rewrite(self.checkpoint)
+            _copy_over(self.head.layers, load_head(load, self._model, self.head.checkpoint, self.head.experts))
+        self._stream.synchronize()
 
     def refresh_experts(self) -> None:
         """Copies the resident experts in again, after the arena has changed."""
@@ -76,7 +87,7 @@ class RankWeights:
     def close(self) -> None:
         while self.trainers:
             self.trainers.popitem()[1].leave()
-        del self._loader, self._model
+        del self._loader, self._model, self.head
 
     def _rewrite(self, layer: int | None, described: bytes) -> list[str]:
         self.checkpoint.weights.update(pickle.loads(described))
@@ -103,6 +114,10 @@ def rewrite(model: CausalLM, load: Loader, layer: int | None) -> None:
         del fresh.layers
     else:
         served, fresh = model.layers[layer], model.load_layer(load, layer)
+    _copy_over(served, fresh)
+
+
+def _copy_over(served: Any, fresh: Any) -> None:
     for target, source in _tensor_pairs(served, fresh, set()):
         if isinstance(source, _engine.DenseMatrix):
             target.copy_from(source)

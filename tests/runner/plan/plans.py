@@ -10,7 +10,8 @@ from kt_service.sidecar.preflight import outline_of
 
 
 def budget(folder, **options):
-    with outline_of(Settings(model=str(folder), **options)) as outline:
+    """As in `running_loop`, there are no drafts unless they are asked for."""
+    with outline_of(Settings(model=str(folder), **{"speculative_algorithm": "none"} | options)) as outline:
         return budget_of(outline, subject_of(outline))
 
 

@@ -115,6 +115,8 @@ def test_96_gb_and_a_16_gb_card_serve_the_4_bit_release_at_a_long_context(tmp_pa
     experts = "/".join(",".join(expert_types(layer)) for layer in range(48)).lower()
     options = {"load_format": "dummy", "expert_format": experts, "dense_format": "int8", "gpu_kernels": "triton"}
     assert_fits(budget(tmp_path, context_length=CONTEXT, **options))
+    assert_fits(drafting := budget(tmp_path, context_length=CONTEXT, speculative_algorithm="auto", **options))
+    assert drafting.drafts.head
     pretend_ram(monkeypatch, 64 * GIB)
     with pytest.raises(StartError, match="the routed experts need 7"):
         budget(tmp_path, context_length=CONTEXT, **options)
@@ -124,7 +126,7 @@ def test_96_gb_and_a_16_gb_card_serve_the_4_bit_release_at_a_long_context(tmp_pa
 def test_so_do_they_from_the_ggufs_own_tensors_whose_table_takes_no_ram(tmp_path, desktop):
     path = write_4_bit_gguf(tmp_path / "model.gguf")
     assert path.stat().st_size > 100 * GIB > RAM_GIB * GIB
-    assert_fits(budget(path, context_length=CONTEXT, gpu_kernels="triton"))
+    assert_fits(budget(path, context_length=CONTEXT, gpu_kernels="triton", speculative_algorithm="auto"))
 
 
 @needs_published

@@ -29,7 +29,8 @@ def config(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plan(config):
     def plan(free_gib, device="cpu", costs=COSTS, static=None, **options):
-        result = plan_memory(Settings(model="", **options), config, costs, int(free_gib * GIB), device, static)
+        settings = Settings(model="", **{"speculative_algorithm": "none"} | options)
+        result = plan_memory(settings, config, costs, int(free_gib * GIB), device, static)
         resident = result.experts.resident_slots // LAYERS * sum(costs.expert_bytes)
         activations = 2048 * costs.row_bytes + costs.prefill_bytes(result.experts.prefill_tokens)
         experts = resident + 2 * result.experts.staging_slots * costs.slot_bytes + result.experts.spare_bytes

@@ -1,0 +1,155 @@
+"""Decides what drafts, and where an MTP head's experts lie. Drafts never take much of what a model has without them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kt_service.checkpoint.config import ModelConfig
+from kt_service.checkpoint.formats import ExpertEncoding
+from kt_service.checkpoint.head_files import HeadFiles
+from kt_service.checkpoint.head_source import ServedHead, open_head
+from kt_service.checkpoint.release import Release
+from kt_service.checkpoint.weights import Checkpoint
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from kt_service.runner.layers.batch import DraftHead
+from kt_service.runner.worker.memory import (
+    GIB,
+    LONG_CONTEXT,
+    USABLE_SHARE,
+    Costs,
+    MemoryPlan,
+    fit_step,
+    plan_with_adapters,
+)
+
+KEPT_CONTEXT_SHARE = 3 / 4  # of the context without drafts, or of a long one. A head's own cache takes about a tenth
+GPU_SHARE = 1 / 4  # of the GPU's free memory, the most that goes to the head's experts
+NO_HEAD, ONE_RANK = "the model has no MTP head", "an MTP head runs only with one rank"
+
+
+class WeighedHead(NamedTuple):
+    layers: DraftHead
+    dense_bytes: int
+    expert_bytes: int
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    settings: Settings
+    memory: MemoryPlan
+    head: WeighedHead | None = None
+    experts_on_gpu: bool = False
+    reason: str = ""  # why there is no head, or are no drafts, unless the flags say so
+
+    @property
+    def layers(self) -> DraftHead | None:
+        return self.head.layers if self.head else None
+
+    @property
+    def device_bytes(self) -> int:
+        """The head's other weights, and its experts if they are on the GPU."""
+        return self.head.dense_bytes + self.head.expert_bytes * self.experts_on_gpu if self.head else 0
+
+    @property
+    def ram_bytes(self) -> int:
+        """Its experts otherwise."""
+        return self.head.expert_bytes if self.head and not self.experts_on_gpu else 0
+
+    def is_unexpected(self, asked: Settings) -> bool:
+        """Whether the flags ask for more, or the model's files hold a head that cannot be used."""
+        if asked.speculative_algorithm == "auto" and not asked.speculative_draft_model_path:
+            return self.reason not in ("", NO_HEAD, ONE_RANK)
+        return bool(self.reason)
+
+    @property
+    def line(self) -> str:
+        since = self.reason and f", since {self.reason}"
+        if not (most := self.memory.cache.drafts):
+            return f"no drafts{since}"
+        fixed = self.settings.speculative_num_draft_tokens
+        count = (
+            f"{most} draft{'s' * (most > 1)} a step" if fixed else f"up to {most} drafts a step (tuned while serving)"
+        )
+        if not self.head:
+            return f"{count} by n-gram lookup{since}"
+        where = "on the GPU" if self.experts_on_gpu else "in RAM"
+        return f"{count} from the MTP head, whose experts take {self.head.expert_bytes / GIB:.2f} GiB {where}"
+
+
+def find_head(
+    settings: Settings, model: Checkpoint, files: HeadFiles, release: Release | None, encoding: ExpertEncoding
+) -> ServedHead | str:
+    """Gives the head, or why there is none. That is empty if the flags want none."""
+    if not settings.wants_head:
+        return ""
+    if settings.tp_size > 1:
+        return ONE_RANK if model.family.head_family() else NO_HEAD
+    try:
+        return open_head(settings, model, files, release, encoding) or NO_HEAD
+    except StartError as error:
+        return unusable(error)
+
+
+def unusable(error: Exception) -> str:
+    return f"the MTP head cannot be used ({error})"
+
+
+@dataclass(frozen=True)
+class Planner:
+    """What a start has measured, or `--plan` has reckoned, once the model's own weights are loaded."""
+
+    config: ModelConfig
+    costs_with: Callable[[int, DraftHead | None], Costs]  # so many LoRA slots
+    slot_bytes: int
+    device_type: str
+    free: int  # on the device
+    static: int | None
+    free_ram: int
+
+    def plan(self, settings: Settings, head: WeighedHead | str) -> DraftPlan:
+        """`head` may say why there is none. Raises StartError only if the model does not fit without drafts."""
+        plain = DraftPlan(*self._memory(replace(settings, speculative_algorithm="none"), None, 0))
+        if not settings.max_drafts:
+            return plain
+        for choice in self._choices(plain, settings, head):
+            taken = choice.device_bytes + choice.ram_bytes * (self.device_type == "cpu")
+            with suppress(StartError):
+                fitted, memory = self._memory(settings, choice.layers, taken)
+                if _keeps_enough(memory, plain.memory):
+                    return replace(choice, settings=fitted, memory=memory)
+        return replace(plain, reason="they would leave too little memory for the context")
+
+    def _choices(self, plain: DraftPlan, settings: Settings, head: WeighedHead | str) -> Iterator[DraftPlan]:
+        """The fastest comes first."""
+        if isinstance(head, WeighedHead):
+            if settings.gpu_kernels == "triton" and head.expert_bytes <= GPU_SHARE * self.free:
+                yield replace(plain, head=head, experts_on_gpu=True)
+            if fits_in_ram := head.expert_bytes <= USABLE_SHARE["cpu"] * self.free_ram:
+                yield replace(plain, head=head)
+            size, lack = (
+                (head.dense_bytes + head.expert_bytes) / GIB,
+                "memory for the context" if fits_in_ram else "RAM",
+            )
+            head = f"the MTP head, of {size:.2f} GiB, would leave too little {lack}"
+        yield replace(plain, reason=head)
+
+    def _memory(self, settings: Settings, head: DraftHead | None, taken: int) -> tuple[Settings, MemoryPlan]:
+        def costs_with(slots: int) -> Costs:
+            return self.costs_with(slots, head)
+
+        free, static = self.free - taken, self.static and self.static - taken
+        fitted = fit_step(settings, self.config, costs_with(0), free)
+        return fitted, plan_with_adapters(
+            fitted, self.config, costs_with, self.slot_bytes, free, self.device_type, static
+        )
+
+
+def _keeps_enough(plan: MemoryPlan, plain: MemoryPlan) -> bool:
+    def features(plan: MemoryPlan) -> list[bool]:
+        on_gpu = plan.experts.staging_slots or plan.experts.resident_slots
+        return [plan.cache.keeps_prefixes, plan.adapter_slots > 0, bool(on_gpu)]
+
+    is_long = plan.context_length >= KEPT_CONTEXT_SHARE * min(plain.context_length, LONG_CONTEXT)
+    return is_long and all(has or not had for has, had in zip(features(plan), features(plain), strict=True))
