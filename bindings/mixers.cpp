@@ -21,7 +21,7 @@ std::vector<Wave> waves_of(const py::array& spans, const py::array& page_table, 
 
 Bf16s checked_delta_net(Dense& dense, py::array x, py::array taps, py::array rates, py::array biases, py::array norm,
                         float eps, bool sigmoid_gate, py::array spans, py::array page_table, py::array recent,
-                        py::array states) {
+                        py::array states, Optional updates, int drafts) {
   const int pages = states.shape(0), heads = states.shape(1), key_dim = states.shape(2), value_dim = states.shape(3);
   const int tokens = x.shape(0), tap_count = taps.shape(0), channels = taps.shape(1), width = heads * value_dim;
   KT_REQUIRE(key_dim > 0 && key_dim <= kMaxStateRows,
@@ -30,6 +30,11 @@ Bf16s checked_delta_net(Dense& dense, py::array x, py::array taps, py::array rat
   KT_REQUIRE(tap_count > 0 && width > 0 && key_heads > 0 && heads % key_heads == 0 &&
                  channels == 2 * key_heads * key_dim + width,
              "taps must have a channel for each dim of q, k and v, and the key heads must divide the value heads");
+  const int max_drafts = updates ? updates->shape(1) : 0;
+  KT_REQUIRE(drafts >= 0 && drafts <= max_drafts && drafts < kWaveTokens && (max_drafts || !updates),
+             "updates must have room for the drafts");
+  for (const Span& span : spans_of(spans, tokens))
+    KT_REQUIRE(!drafts || span.rows == 1 + drafts, "each span must have one token and the drafts");
   const DeltaNet net{key_heads,
                      key_dim,
                      heads,
@@ -41,8 +46,11 @@ Bf16s checked_delta_net(Dense& dense, py::array x, py::array taps, py::array rat
                      view<const float>(norm, "norm", {value_dim}),
                      eps,
                      sigmoid_gate,
-                     view<float>(recent, "recent", {pages, tap_count, channels}),
-                     view<float>(states, "states", {pages, heads, key_dim, value_dim})};
+                     view<float>(recent, "recent", {pages, tap_count + max_drafts, channels}),
+                     view<float>(states, "states", {pages, heads, key_dim, value_dim}),
+                     view<float>(updates, "updates", {pages, max_drafts, heads, key_dim + value_dim + kUpdateTail}),
+                     max_drafts,
+                     drafts};
   const auto rows = strided<const float>(x, "x", {tokens, channels + width + 2 * heads});
   const std::vector<Wave> waves = waves_of(spans, page_table, tokens, pages);
   Bf16s out({tokens, width});
@@ -58,16 +66,19 @@ void checked_ngrams(Dense& dense, py::array residual, py::array queries, py::arr
   const int tokens = residual.shape(0), streams = key_norm.shape(0), hidden = key_norm.shape(1);
   const int pages = recent.shape(0), tap_count = taps.shape(0), channels = streams * hidden;
   KT_REQUIRE(tap_count > 0 && dilation > 0, "the convolution needs a tap, and a positive dilation");
-  const NGramEmbedding embedding{
-      streams,
-      hidden,
-      tap_count,
-      dilation,
-      view<const float>(key_norm, "key_norm", {streams, hidden}),
-      view<const float>(conv_norm, "conv_norm", {streams, hidden}),
-      view<const float>(taps, "taps", {tap_count, channels}),
-      eps,
-      view<float>(recent, "recent", {pages, int64_t(tap_count - 1) * dilation + 1, channels})};
+  const int places = recent.shape(1);
+  KT_REQUIRE(places > int64_t(tap_count - 1) * dilation,
+             "recent must have a place for each position that is convolved");
+  const NGramEmbedding embedding{streams,
+                                 hidden,
+                                 tap_count,
+                                 dilation,
+                                 places,
+                                 view<const float>(key_norm, "key_norm", {streams, hidden}),
+                                 view<const float>(conv_norm, "conv_norm", {streams, hidden}),
+                                 view<const float>(taps, "taps", {tap_count, channels}),
+                                 eps,
+                                 view<float>(recent, "recent", {pages, places, channels})};
   const auto sums = strided<float>(residual, "residual", {tokens, channels});
   const auto* normed = view<const Bf16>(queries, "queries", {tokens, channels});
   const auto rows = strided<const float>(projected, "projected", {tokens, channels + hidden});

@@ -46,12 +46,14 @@ void checked_compress(Dense& dense, py::array x, Optional gate_bias, py::array n
                       py::array page_table, py::array entries, int ratio) {
   const EntryCache cache = entries_of(entries, ratio);
   const int tokens = x.shape(0), dim = cache.dim, parts = gate_bias ? gate_bias->shape(1) : 1;
-  KT_REQUIRE(parts > 0, "gate_bias must have a part");
+  const int places = unfinished.shape(1);
+  KT_REQUIRE(parts > 0 && places > 0, "gate_bias must have a part, and unfinished a place");
   const Compression compression{strided<const float>(x, "x", {tokens, gate_bias ? 2 * parts * dim : dim}),
                                 view<const float>(gate_bias, "gate_bias", {ratio, parts, dim}),
                                 parts,
+                                places,
                                 rope_of(norm, eps, cos_sin, by_halves, tokens, dim),
-                                view<float>(unfinished, "unfinished", {unfinished.shape(0), parts, 2, dim}),
+                                view<float>(unfinished, "unfinished", {unfinished.shape(0), places, parts, 2, dim}),
                                 view<const int32_t>(state_pages, "state_pages", {tokens})};
   require_below({compression.state_pages, size_t(tokens)}, unfinished.shape(0), "a page is outside the cache");
   const auto sequences = spans_of(spans, tokens);

@@ -26,20 +26,22 @@ class Steps {
       const int value_head = head - 2 * key_heads;
       const bool is_value = value_head >= 0;
       const int channel = is_value ? 2 * key_heads * net_.key_dim + value_head * net_.value_dim : head * net_.key_dim;
-      dense_.kernels().dense.convolve({.x = x_(piece.first_row) + channel,
-                                       .taps = net_.taps + channel,
-                                       .recent = net_.recent + size_t(piece.page) * net_.tap_count * channels + channel,
-                                       .out = is_value ? values(piece.place, value_head) : keys(piece.place, head),
-                                       .x_stride = x_.token_stride,
-                                       .channels = channels,
-                                       .tap_count = net_.tap_count,
-                                       .dilation = 1,
-                                       .first_position = piece.first_position,
-                                       .tokens = piece.tokens,
-                                       .width = is_value ? net_.value_dim : net_.key_dim,
-                                       .length = is_value           ? 0
-                                                 : head < key_heads ? 1 / std::sqrt(float(net_.key_dim))
-                                                                    : 1});
+      dense_.kernels().dense.convolve(
+          {.x = x_(piece.first_row) + channel,
+           .taps = net_.taps + channel,
+           .recent = net_.recent + size_t(piece.page) * net_.ring_places() * channels + channel,
+           .out = is_value ? values(piece.place, value_head) : keys(piece.place, head),
+           .x_stride = x_.token_stride,
+           .channels = channels,
+           .ring_places = net_.ring_places(),
+           .tap_count = net_.tap_count,
+           .dilation = 1,
+           .first_position = piece.first_position,
+           .tokens = piece.tokens,
+           .width = is_value ? net_.value_dim : net_.key_dim,
+           .length = is_value           ? 0
+                     : head < key_heads ? 1 / std::sqrt(float(net_.key_dim))
+                                        : 1});
       if (is_value) find_gates(piece, value_head);
     });
   }
@@ -59,12 +61,33 @@ class Steps {
                                          .gates = gates(piece.place, head),
                                          .values = values(piece.place, head) + column,
                                          .state = net_.states + state + column,
+                                         .updates = net_.update(piece.page, 0, head),
+                                         .update_stride = heads * net_.update_width(),
+                                         .accepted = accepted(piece),
                                          .tokens = piece.tokens,
+                                         .drafts = net_.drafts,
                                          .key_dim = net_.key_dim,
                                          .value_dim = value_dim,
+                                         .first_column = column,
                                          .columns = std::min(columns, value_dim - column),
                                          .starts = piece.first_position == 0},
                                         scratch);
+    });
+  }
+
+  // The tasks of a head share these parts of its updates, so they are written once all have read the old ones.
+  void finish_updates() const {
+    const int heads = net_.value_heads, key_heads = net_.key_heads;
+    for (const Piece& piece : wave_.pieces) net_.held(piece.page) = piece.first_position + piece.tokens - net_.drafts;
+    if (!net_.drafts) return;
+    dense_.for_each_token(wave_.pieces.size(), net_.drafts * heads * net_.key_dim, [&](int number) {
+      const Piece& piece = wave_.pieces[number];
+      for (int draft = 0; draft < net_.drafts; ++draft)
+        for (int head = 0, place = piece.place + 1 + draft; head < heads; ++head) {
+          float* update = net_.update(piece.page, draft, head);
+          std::copy_n(keys(place, key_heads + head / (heads / key_heads)), net_.key_dim, update);
+          update[net_.key_dim + net_.value_dim] = *gates(place, head);
+        }
     });
   }
 
@@ -85,6 +108,14 @@ class Steps {
     return values_ + (head * tokens_ + place) * padded_head(net_.value_dim);
   }
   float* gates(int place, size_t head) const { return gates_ + (head * tokens_ + place) * 2; }
+
+  // The drafts of the sequence's last batch that lie before this piece.
+  int accepted(const Piece& piece) const {
+    int count = 0;
+    while (piece.first_position && count < net_.max_drafts && net_.held(piece.page) + count < piece.first_position)
+      ++count;
+    return count;
+  }
 
   // In decode a task takes several heads, or handing it out would cost more than its work.
   template <class Function>
@@ -119,6 +150,7 @@ void gated_delta_net(Dense& dense, const DeltaNet& net, Strided<const float> x, 
   const Steps steps(dense, net, x, wave);
   steps.convolve();
   steps.advance_states();
+  if (net.updates) steps.finish_updates();
   steps.normalise(out);
 }
 

@@ -45,20 +45,26 @@ struct Convolution {
   const float *x, *taps;  // at the first channel, as is `recent`
   float *recent, *out;    // out is [tokens, padded_head(width)]
   ptrdiff_t x_stride, channels;
-  int tap_count, dilation, first_position, tokens, width;
+  int ring_places, tap_count, dilation, first_position, tokens, width;
   float length;  // each output is scaled to it, unless it is 0
 };
 
 constexpr int kMaxStateRows = 2048, kMaxStateColumns = 128;
 static_assert(kMaxStateRows * kMaxStateColumns * sizeof(float) <= kScratchBytes);
 
-// Takes some columns of one head's state through consecutive tokens.
+// A draft's update of one head is its k, the values that it writes, and a tail that begins with its decay.
+constexpr int kUpdateTail = 4;
+
+// Takes some columns of one head's state through accepted updates, and then through consecutive tokens.
 struct DeltaRule {
   const float *q, *k;  // as the convolution leaves them, as are `values`
   const float* gates;  // each token's decay and strength
   float* values;       // at the first column, as is `state`. The outputs replace them
   float* state;
-  int tokens, key_dim, value_dim, columns;
+  float* updates;  // the head's first. A task writes only its own columns of them
+  ptrdiff_t update_stride;
+  int accepted, tokens, drafts;  // the drafts are the last tokens, and leave updates instead of changing the state
+  int key_dim, value_dim, first_column, columns;
   bool starts;  // the state counts as zero, whatever it holds
 };
 

@@ -11,7 +11,12 @@ namespace {
 constexpr int kTaskQueries = 48, kTaskEntries = 960;
 constexpr size_t kWaveScores = 1 << 21;  // so that memory does not grow with the context times the tokens
 
-// `before` is the sequence's page of unfinished entries as the step found it.
+float* unfinished_at(const Compression& task, const Span& span, int position, int dim) {
+  const size_t place = size_t(task.state_pages[span.first_row]) * task.ring_places + position % task.ring_places;
+  return task.unfinished + place * task.parts * 2 * dim;
+}
+
+// `before` has the sequence's unfinished entries as of the position before the span.
 void compress_entry(const Compression& task, const Span& span, const float* before, const int32_t* pages,
                     const EntryCache& cache, int number) {
   const int dim = cache.dim, ratio = cache.ratio, parts = task.parts, start = span.length - span.rows;
@@ -29,12 +34,13 @@ void compress_entry(const Compression& task, const Span& span, const float* befo
       const float kept = gate > top[i] ? smaller : 1, added = gate > top[i] ? 1 : smaller;
       mean[i] = mean[i] * kept + values[i] * added, total[i] = total[i] * kept + added, top[i] = std::max(top[i], gate);
     }
+    if (position + 1 == closes || position < span.length - task.ring_places) continue;
+    float* after = unfinished_at(task, span, position, dim) + own;
+    for (int i = 0; i < dim; ++i) after[i] = mean[i] / total[i], after[dim + i] = top[i] + std::log(total[i]);
   }
+  if (closes > span.length) return;
   for (int i = 0; i < dim; ++i) mean[i] /= total[i];
-  if (closes <= span.length)
-    return task.rope.apply(mean, span.first_row + closes - 1 - start, cache.entry(pages, number));
-  float* after = task.unfinished + size_t(task.state_pages[span.first_row]) * parts * 2 * dim + own;
-  for (int i = 0; i < dim; ++i) after[i] = mean[i], after[dim + i] = top[i] + std::log(total[i]);
+  task.rope.apply(mean, span.first_row + closes - 1 - start, cache.entry(pages, number));
 }
 
 // An integer in the order of the floats, among which NaN has a place too.
@@ -79,18 +85,19 @@ void rope_heads(Dense& dense, Strided<const float> x, int tokens, int heads, con
 void compress(Dense& dense, const Compression& task, std::span<const Span> spans, Strided<const int32_t> page_table,
               const EntryCache& cache) {
   // One entry's task would overwrite the unfinished one that another has yet to read.
-  const size_t page_floats = task.parts * 2 * cache.dim;
-  float* before = dense.scratch(spans.size() * page_floats);
+  const size_t place_floats = task.parts * 2 * cache.dim;
+  float* before = dense.scratch(spans.size() * place_floats);
   std::vector<std::pair<int, int>> entries;  // a span, and an entry that its tokens add to
   for (int i = 0; const auto& [first_row, rows, length] : spans) {
-    std::copy_n(task.unfinished + task.state_pages[first_row] * page_floats, page_floats, before + i * page_floats);
+    if (length > rows)
+      std::copy_n(unfinished_at(task, spans[i], length - rows - 1, cache.dim), place_floats, before + i * place_floats);
     for (int number = (length - rows) / cache.ratio; number < (length - 1) / cache.ratio + task.parts; ++number)
       entries.emplace_back(i, number);
     ++i;
   }
-  dense.for_each_token(entries.size(), page_floats * cache.ratio, [&](int index) {
+  dense.for_each_token(entries.size(), place_floats * cache.ratio, [&](int index) {
     const auto [span, number] = entries[index];
-    compress_entry(task, spans[span], before + span * page_floats, page_table(span), cache, number);
+    compress_entry(task, spans[span], before + span * place_floats, page_table(span), cache, number);
   });
 }
 

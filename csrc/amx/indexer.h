@@ -19,7 +19,7 @@ struct HeadRope {
 struct Compression {
   Strided<const float> x;
   const float* gate_bias;  // null: there are no gates
-  int parts;
+  int parts, ring_places;
   HeadRope rope;
   float* unfinished;
   const int32_t* state_pages;  // of each token

@@ -41,10 +41,11 @@ void add_ngrams(Dense& dense, const NGramEmbedding& embedding, Strided<float> re
     auto* out = reinterpret_cast<float*>(scratch);
     kernels.convolve({.x = inputs + size_t(piece.place) * channels + first,
                       .taps = embedding.taps + first,
-                      .recent = embedding.recent + size_t(piece.page) * embedding.span() * channels + first,
+                      .recent = embedding.recent + size_t(piece.page) * embedding.ring_places * channels + first,
                       .out = out,
                       .x_stride = channels,
                       .channels = channels,
+                      .ring_places = embedding.ring_places,
                       .tap_count = embedding.tap_count,
                       .dilation = embedding.dilation,
                       .first_position = piece.first_position,

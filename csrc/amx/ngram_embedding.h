@@ -6,9 +6,7 @@
 namespace kt {
 
 struct NGramEmbedding {
-  int span() const { return (tap_count - 1) * dilation + 1; }
-
-  int streams, hidden, tap_count, dilation;
+  int streams, hidden, tap_count, dilation, ring_places;
   const float *key_norm, *conv_norm, *taps;
   float eps;
   float* recent;  // page 0

@@ -23,12 +23,13 @@ struct Wave {
   std::vector<Piece> pieces;
 };
 
-// `pages` has each span's page.
+// `pages` has each span's page. Only a span that is longer than a wave is cut, so drafts stay with their token.
 inline std::vector<Wave> cut_into_waves(std::span<const Span> spans, std::span<const int32_t> pages) {
   std::vector<Wave> waves;
   for (int i = 0; const auto [first_row, rows, length] : spans) {
     for (int done = 0; done < rows;) {
-      if (waves.empty() || waves.back().tokens() == kWaveTokens) waves.emplace_back();
+      const int needed = rows <= kWaveTokens ? rows : 1;
+      if (waves.empty() || waves.back().tokens() + needed > kWaveTokens) waves.emplace_back();
       const int place = waves.back().tokens(), tokens = std::min(rows - done, kWaveTokens - place);
       waves.back().pieces.push_back({first_row + done, tokens, length - rows + done, pages[i], place});
       done += tokens;

@@ -78,7 +78,7 @@ def run_in_steps(dense, net, steps):
         lengths = tokens + [len(inputs[page]) for page in step]
         spans = np.stack((tokens.cumsum() - tokens, tokens, lengths), 1).astype(np.int32)
         x, table = with_gaps(rng.normal(size=(tokens.sum(), net.width))), np.int32([[page, -1] for page in step])
-        out = dense.gated_delta_net(x, *net.weights(), EPS, net.sigmoid_gate, spans, table, recent, states)
+        out = dense.gated_delta_net(x, *net.weights(), EPS, net.sigmoid_gate, spans, table, recent, states, None, 0)
         for page, (first, count, _) in zip(step, spans, strict=True):
             for kept, new in ((inputs, x), (outputs, out.view(bfloat16).astype(float))):
                 kept[page] = np.concatenate((kept[page].reshape(-1, new.shape[1]), new[first : first + count]))
@@ -106,7 +106,7 @@ def test_a_state_that_decays_ends_as_zeros_and_not_as_slow_subnormals():
     net, (recent, states) = RAGGED, RAGGED.poisoned_pages()
     recent[:], states[:] = 0, 1e-30
     x, spans, table = np.zeros((1, net.width), np.float32), np.int32([[0, 1, 9]]), np.int32([[0]])
-    dense_on("auto", 1).gated_delta_net(x, *net.weights(), EPS, False, spans, table, recent, states)
+    dense_on("auto", 1).gated_delta_net(x, *net.weights(), EPS, False, spans, table, recent, states, None, 0)
     assert states[0, 0].all() and not states[0, 1].any()
     assert np.float32(1e-30) * np.float32(1e-10) > 0  # the caller's thread has its subnormals back
 
@@ -126,6 +126,9 @@ def test_a_state_that_decays_ends_as_zeros_and_not_as_slow_subnormals():
         ({"rates": np.zeros(3, np.float32)}, "rates must have shape"),
         ({"recent": np.zeros((PAGES - 1, 4, RAGGED.channels), np.float32)}, "recent must have shape"),
         ({"states": np.zeros((1, 1, 2049, 1), np.float32)}, "1 to 2048 dims"),
+        ({"drafts": 1}, "room for the drafts"),
+        ({"updates": np.zeros((PAGES, 2, 4, 68), np.float32), "drafts": 2}, "one token and the drafts"),
+        ({"updates": np.zeros((PAGES, 2, 4, 68), np.float32), "drafts": 1}, "recent must have shape"),
     ],
 )
 def test_what_would_leave_an_array_is_refused(changes, message):
@@ -133,5 +136,6 @@ def test_what_would_leave_an_array_is_refused(changes, message):
     arguments |= zip(("taps", "rates", "biases", "norm"), RAGGED.weights(), strict=True)
     arguments |= {"eps": EPS, "sigmoid_gate": False, "spans": np.int32([[0, 2, 2]]), "table": np.int32([[0]])}
     arguments |= zip(("recent", "states"), RAGGED.poisoned_pages(), strict=True)
+    arguments |= {"updates": None, "drafts": 0}
     with pytest.raises(ValueError, match=message):
         dense_on("auto", 1).gated_delta_net(*(arguments | changes).values())

@@ -52,7 +52,7 @@ def test_two_sequences_in_steps_on_poisoned_pages(isa):
     ("tokens", "dilation", "page", "message"),
     [
         (3, DILATION, 0, "a span is outside the batch"),
-        (2, DILATION + 1, 0, "recent must have shape"),
+        (2, DILATION + 1, 0, "a place for each position"),
         (2, 0, 0, "a positive dilation"),
         (2, DILATION, 1, "a page is outside the cache"),
     ],

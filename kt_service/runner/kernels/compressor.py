@@ -2,7 +2,8 @@
 
 An entry covers its own block and the `parts - 1` before it, and a position has a value and a gate for each part that it
 plays. Between steps, the positions so far of an unfinished entry are kept as one position that weighs as they do:
-its value is their mean, and its gate the log of their summed weights.
+its value is their mean, and its gate the log of their summed weights. That is kept as of each of the last few
+positions, so that a batch may begin after any of them.
 """
 
 from dataclasses import dataclass
@@ -70,7 +71,9 @@ def cache_tokens(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> Non
 
 @dataclass(frozen=True)
 class Unfinished:
-    pages: Tensor  # FP32 [pages, parts, 2, dim]: the value and gate of entry n are at n % parts
+    """The value and gate of entry n, as of position p, are at p % places and n % parts."""
+
+    pages: Tensor  # FP32 [pages, places, parts, 2, dim], with 1 + max_drafts places
     cache_slots: Tensor  # int32 [tokens]: the page of each token's sequence
 
 
@@ -87,22 +90,25 @@ def compress(x: Tensor, pooling: Pooling, cos_sin: Tensor, unfinished: Unfinishe
     x = x.unflatten(1, (2, parts, dim))
     places = torch.arange(parts * ratio, device=x.device)
     biases = gate_bias.transpose(0, 1).flatten(0, 1)
+    ring = unfinished.pages.shape[1]
     for sequence, (first, tokens, end) in enumerate(entries.batch.spans.tolist()):
         start, page = end - tokens, unfinished.cache_slots[first : first + 1]
         numbers = torch.arange(start // ratio, (end - 1) // ratio + parts, device=x.device)
         offsets = (numbers[:, None] + 1 - parts) * ratio + places - start  # [entries, places]: tokens of the sequence
         values, gates = x[first + offsets.clamp(0, tokens - 1), :, places // ratio].unbind(2)
-        gates = (gates + biases).masked_fill_(((offsets < 0) | (offsets >= tokens))[..., None], -torch.inf)
+        gates = (gates + biases).masked_fill_((offsets < 0)[..., None], -torch.inf)
 
-        kept = unfinished.pages[page, numbers % parts]
+        kept = unfinished.pages[page, (start - 1) % ring, numbers % parts]
         is_new = (offsets[:, :1, None] >= 0) | (start == 0)
         values = torch.cat((values, kept[:, :1].masked_fill(is_new, 0)), 1)
         gates = torch.cat((gates, kept[:, 1:].masked_fill(is_new, -torch.inf)), 1)
-        means = (values * gates.softmax(1)).sum(1)
 
-        done = end // ratio - start // ratio
-        unfinished.pages[page, numbers[done:] % parts] = torch.stack((means[done:], gates[done:].logsumexp(1)), 1)
-        if done:
-            angles = cos_sin[first + offsets[:done, -1]]
-            finished = rope_heads(means[:done, None], pooling.norm, angles, pooling.by_halves)
+        for position in range(max(start, end - ring), end):
+            own = slice((position + 1) // ratio - start // ratio, position // ratio + parts - start // ratio)
+            so_far = gates[own].masked_fill(pad(offsets[own] > position - start, (0, 1))[..., None], -torch.inf)
+            pooled = (values[own] * so_far.softmax(1)).sum(1), so_far.logsumexp(1)
+            unfinished.pages[page, position % ring, numbers[own] % parts] = torch.stack(pooled, 1)
+        if done := end // ratio - start // ratio:
+            means = (values[:done] * gates[:done].softmax(1)).sum(1, keepdim=True)
+            finished = rope_heads(means, pooling.norm, cos_sin[first + offsets[:done, -1]], pooling.by_halves)
             entries.vectors[entries.cache_slots(sequence, numbers[:done])] = finished[:, 0]

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from kt_service.runner.kernels.hyper_connections import TAIL
+from kt_service.runner.kernels.rings import pass_through
 from kt_service.runner.kernels.torch_backend import PagedBatch, rms_norm
 
 MIN_SCORE = 1e-6  # under the gate's root
@@ -37,7 +38,7 @@ def add_ngrams(
     """Adds the embedding to the streams in place.
 
     `queries` are the streams' norms, in BF16. A row of `projected` holds each stream's key, and then the value.
-    `recent`, [pages, span, streams * hidden], keeps the convolution's last inputs, at their positions modulo the span.
+    `recent`, [pages, span + max_drafts, streams * hidden], has the convolution's rings.
     """
     shape, streams = weights.key_norm.shape, residual[:, :-TAIL]
     keys, value = projected.tensor_split([-shape[1]], 1)
@@ -49,10 +50,9 @@ def add_ngrams(
     del keys, gated
 
     for page, (first, count, length) in zip(batch.page_table[:, 0].tolist(), batch.spans.tolist(), strict=True):
-        ring, own = recent[page].zero_() if count == length else recent[page], slice(first, first + count)
-        joined = torch.cat((ring.roll(count - length, 0), x[own]))
+        own = slice(first, first + count)
+        joined = pass_through(recent[page], x[own], length, weights.span - 1)
         sums = torch.zeros_like(x[own])
         for number, tap in enumerate(weights.taps):
-            sums.addcmul_(joined[1 + number * weights.dilation :][:count], tap)
+            sums.addcmul_(joined[number * weights.dilation :][:count], tap)
         streams[own] += silu(sums, inplace=True)
-        ring.copy_(joined[count:].roll(length, 0))

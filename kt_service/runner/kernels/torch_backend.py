@@ -66,9 +66,14 @@ class PagedBatch:
         return len(self.positions) == len(self.spans)
 
     @property
+    def is_uniform(self) -> bool:
+        """Whether each sequence has 1 + `drafts` tokens. A graph may replay that, so only shapes may guide launches."""
+        return self.is_decode or self.drafts > 0
+
+    @property
     def max_tokens(self) -> int:
         """The tokens of the sequence that has the most."""
-        return 1 + self.drafts if self.is_decode or self.drafts else int(self.spans[:, 1].max())
+        return 1 + self.drafts if self.is_uniform else int(self.spans[:, 1].max())
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class GatedCompressor(Compressor):
     def __init__(self, load: Loader, name: str, rope: Rope) -> None:
         norm = Norm(load.norm_weight(f"{name}.norm"), load.config.norm_eps)
         gate_bias = load.tensor(f"{name}.ape").unflatten(1, (-1, len(norm.weight)))
-        super().__init__(load.kernels, COMPRESSED, len(gate_bias), Pooling(norm, gate_bias), rope)
+        super().__init__(load, COMPRESSED, len(gate_bias), Pooling(norm, gate_bias), rope)
         self.matrices, self.width = (f"{name}.wkv", f"{name}.wgate"), 2 * gate_bias[0].numel()
 
 

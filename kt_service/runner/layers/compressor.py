@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.compressor import Entries, Pooling, Unfinished, compress
-from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.batch import Cache, ForwardBatch
+from kt_service.runner.layers.loader import Loader
 from kt_service.runner.layers.rope import Rope
 from kt_service.runner.scheduler.groups import STATE, CacheGroup
 
@@ -24,11 +24,11 @@ class BlockRope(Rope):
 
 
 class Compressor:
-    def __init__(self, kernels: TorchBackend, group: CacheGroup, ratio: int, pooling: Pooling, rope: Rope) -> None:
-        self._compress, self._pooling, self._rope = kernels.operation(compress), pooling, BlockRope(rope, ratio)
+    def __init__(self, load: Loader, group: CacheGroup, ratio: int, pooling: Pooling, rope: Rope) -> None:
+        self._compress, self._pooling, self._rope = load.kernels.operation(compress), pooling, BlockRope(rope, ratio)
         dim = len(pooling.norm.weight)
         self._entries = Cache(group, group.page_tokens // ratio, dim)
-        self._unfinished = Cache(STATE, pooling.parts, 2, dim, dtype=torch.float32)
+        self._unfinished = Cache(STATE, 1 + load.max_drafts, pooling.parts, 2, dim, dtype=torch.float32)
         self.caches = self._entries, self._unfinished
 
     def __call__(self, projected: Tensor, batch: ForwardBatch) -> Entries:

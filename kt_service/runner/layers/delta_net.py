@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.families.qwen3_5_moe import DeltaNetConfig
 from kt_service.checkpoint.families.qwen3_next import grouped_rows
-from kt_service.runner.kernels.delta_net import DeltaNetWeights, gated_delta_net, row_bytes
+from kt_service.runner.kernels.delta_net import UPDATE_TAIL, DeltaNetWeights, gated_delta_net, row_bytes
 from kt_service.runner.layers.basic import Linear
 from kt_service.runner.layers.batch import BlockInput, Cache, ForwardBatch, Mixer
 from kt_service.runner.layers.loader import Loader
@@ -27,15 +27,18 @@ class GatedDeltaNet(Mixer):
         )
         self._out = load.linear(f"{name}.out_proj")
 
-        self._recent = Cache(STATE, config.taps, config.channels, dtype=torch.float32)
-        self._states = Cache(STATE, config.value_heads, config.key_dim, config.value_dim, dtype=torch.float32)
-        super().__init__(load.kernels.device, self._recent, self._states)
+        ring, state = (config.taps + load.max_drafts, config.channels), (config.key_dim, config.value_dim)
+        shapes = [ring, (config.value_heads, *state)]
+        if load.max_drafts:
+            shapes.append((load.max_drafts, config.value_heads, sum(state) + UPDATE_TAIL))
+        self._own_caches = [Cache(STATE, *shape, dtype=torch.float32) for shape in shapes]
+        super().__init__(load.kernels.device, *self._own_caches)
         width = config.channels + config.value_width + 2 * config.value_heads
         self.row_bytes = load.kernels.operation(row_bytes)(width) + 4 * load.config.hidden_size
 
     def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         projected = self._in(x, batch.lora_slots)
-        mixed = self._mix(projected, self._weights, batch.paged[STATE], self._recent.pages, self._states.pages)
+        mixed = self._mix(projected, self._weights, batch.paged[STATE], *(cache.pages for cache in self._own_caches))
         return self._out(mixed, batch.lora_slots)
 
     def _load_input(self, load: Loader, name: str, config: DeltaNetConfig) -> Linear:

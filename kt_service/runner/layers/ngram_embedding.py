@@ -25,7 +25,7 @@ class NGramEmbedding:
         self._weights = NGramWeights(norms[0], norms[1], taps, cast(NGramConfig, config.ngrams).size, config.norm_eps)
         self._layer, self._project = layer, load.linear(f"{name}.key_proj", f"{name}.value_proj")
         self._norm_streams, self._add = load.kernels.operation(norm_streams), load.kernels.operation(add_ngrams)
-        self._recent = Cache(STATE, self._weights.span, taps.shape[1], dtype=torch.float32)
+        self._recent = Cache(STATE, self._weights.span + load.max_drafts, taps.shape[1], dtype=torch.float32)
         mixer.add_caches(self._recent)
         mixer.row_bytes = max(mixer.row_bytes, load.kernels.operation(row_bytes)(taps.shape[1]))
 

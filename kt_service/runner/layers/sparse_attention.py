@@ -22,7 +22,7 @@ class BlockIndexer:
         self._rope_heads, self._choose = load.kernels.operation(rope_heads), load.kernels.operation(choose_entries)
         self._projection = load.linear(f"{name}.index_qk_proj")
         self._q_norm, k_norm = (Norm(load.norm_weight(f"{name}.{x}_layernorm"), load.config.norm_eps) for x in "qk")
-        self._keys = Compressor(load.kernels, FULL, config.block, Pooling(k_norm, by_halves=True), self._rope)
+        self._keys = Compressor(load, FULL, config.block, Pooling(k_norm, by_halves=True), self._rope)
         self.caches = self._keys.caches
         # The scores take a fixed room. The choice passes through eight shortlists.
         self.row_bytes = 16 * (config.heads + 1) * config.dim + 36 * config.top_k

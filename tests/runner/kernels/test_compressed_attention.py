@@ -36,7 +36,7 @@ def device(triton_device):
 
 def replayed(entries):
     """As in a graph, where the host spans of a decode step are another step's."""
-    if not entries or not entries.batch.is_decode:
+    if not entries or not entries.batch.is_uniform:
         return entries
     return replace(entries, batch=replace(entries.batch, spans=torch.zeros_like(entries.batch.spans)))
 
@@ -97,7 +97,7 @@ def check_compressing(compress, ratio, parts):
     x, angles = [columns(26, 2 * parts * DIM) * 3 for _ in range(2)], random_angles(26, ROPE)
     bias, norm = torch.randn(ratio, parts, DIM), Norm(torch.randn(DIM), 0.1)
     table, own_pages = torch.randperm(8).view(2, 4).int(), torch.tensor([2, 1], dtype=torch.int32)
-    pages, kept = torch.full((8, 2, DIM), torch.nan, dtype=torch.bfloat16), torch.full((3, parts, 2, DIM), torch.nan)
+    pages, kept = torch.full((8, 2, DIM), torch.nan, dtype=torch.bfloat16), torch.full((3, 1, parts, 2, DIM), torch.nan)
     for bounds in pairwise(ends):
         ours = Entries(pages, ratio, batch_of(table, *bounds, 2 * ratio))
         rows = torch.cat([own[start:end] for own, start, end in zip(x, *bounds, strict=True)])
@@ -175,7 +175,7 @@ def test_they_compile_at_full_size_without_spilling(target):
             gpu_hyper_connections.hyper_connect(residual, torch.empty(rows, 4096), random_mix(4096))
         gpu_compressor.cache_tokens(torch.empty(1, 512), norm, angles, recent)
         q = torch.empty(1, 64, 512)
-        unfinished = compressor.Unfinished(torch.empty(2, 2, 2, 512), recent.batch.cache_slots)
+        unfinished = compressor.Unfinished(torch.empty(2, 8, 2, 2, 512), recent.batch.cache_slots)
         pooling = Pooling(norm, torch.empty(4, 2, 512))
         gpu_compressor.compress(torch.empty(1, 2048), pooling, angles, unfinished, cache(4, 512))
         index_q = gpu_compressor.rope_heads(torch.empty(1, 64, 128), None, angles)

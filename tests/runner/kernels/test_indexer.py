@@ -49,7 +49,7 @@ def check_plain_means(compress):
     ends = [(0, 0), (1, 6), (2, 7), (3, 8), (4, 9), (21, 11), (24, 24)]
     x, angles, norm = [columns(24, DIM) for _ in range(2)], random_angles(24, ROPE), Norm(torch.randn(DIM), 0.1)
     table, own_pages = torch.randperm(6).view(2, 3).int(), torch.tensor([2, 1], dtype=torch.int32)
-    pages, kept = torch.full((6, 2, DIM), torch.nan, dtype=torch.bfloat16), torch.full((3, 1, 2, DIM), torch.nan)
+    pages, kept = torch.full((6, 2, DIM), torch.nan, dtype=torch.bfloat16), torch.full((3, 1, 1, 2, DIM), torch.nan)
     for bounds in pairwise(ends):
         entries = Entries(pages, 4, batch_of(table, *bounds, 8))
         rows = torch.cat([own[start:end] for own, start, end in zip(x, *bounds, strict=True)])
@@ -133,7 +133,10 @@ def test_it_compiles_at_full_size_without_spilling(target, heads, dim):
     with compiled_for(target) as kernels:
         for tokens in (1, 64):
             keys = Entries(pages, 4, batch_of(torch.zeros(1, 512), [4096], [4096 + tokens]))
-            unfinished, angles = Unfinished(torch.empty(2, 1, 2, dim), keys.batch.cache_slots), torch.empty(tokens, 64)
+            unfinished, angles = (
+                Unfinished(torch.empty(2, 8, 1, 2, dim), keys.batch.cache_slots),
+                torch.empty(tokens, 64),
+            )
             keys.batch.cache_slots.zero_()
             gpu_compressor.compress(torch.empty(tokens, dim), Pooling(norm, by_halves=True), angles, unfinished, keys)
             q = gpu_compressor.rope_heads(torch.empty(tokens, heads, dim), norm, angles, by_halves=True)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kt_service.runner.kernels.cpu.backend import CpuBackend, as_bf16
+from kt_service.runner.kernels.cpu.backend import CpuBackend, array_of, as_bf16
 from kt_service.runner.kernels.delta_net import DeltaNetWeights
 from kt_service.runner.kernels.torch_backend import PagedBatch
 
@@ -13,8 +13,16 @@ def row_bytes(kernels: CpuBackend, width: int) -> int:
 
 
 def gated_delta_net(
-    kernels: CpuBackend, x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor
+    kernels: CpuBackend,
+    x: Tensor,
+    weights: DeltaNetWeights,
+    batch: PagedBatch,
+    recent: Tensor,
+    states: Tensor,
+    updates: Tensor | None = None,
 ) -> Tensor:
     tensors = weights.taps.numpy(), weights.rates.numpy(), weights.biases.numpy(), weights.norm.numpy()
     places = batch.spans.numpy(), batch.page_table.numpy(), recent.numpy(), states.numpy()
-    return as_bf16(kernels.dense.gated_delta_net(x.numpy(), *tensors, weights.eps, weights.sigmoid_gate, *places))
+    drafts = array_of(updates), batch.drafts
+    out = kernels.dense.gated_delta_net(x.numpy(), *tensors, weights.eps, weights.sigmoid_gate, *places, *drafts)
+    return as_bf16(out)

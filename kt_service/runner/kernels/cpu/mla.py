@@ -59,12 +59,14 @@ class MLAHeads:
             pages = table[sequence : sequence + len(lengths)]
             self._absorbed(queries[own], angles[own], places, pages, stored, out[own], pairs and pairs[own])
 
-        for are_decodes, run in groupby(range(len(spans)), lambda sequence: spans[sequence][1] == 1):
+        each = 1 + batch.drafts  # a decode's tokens
+        at_once = max(1, limit // each)
+        for are_decodes, run in groupby(range(len(spans)), lambda sequence: spans[sequence][1] == each):
             sequences = list(run)
             if are_decodes:
-                for sequence in sequences[::limit]:
-                    together = spans[sequence : min(sequence + limit, sequences[-1] + 1)]
-                    absorb(sequence, spans[sequence][0], 1, [length for _, _, length in together])
+                for sequence in sequences[::at_once]:
+                    together = spans[sequence : min(sequence + at_once, sequences[-1] + 1)]
+                    absorb(sequence, spans[sequence][0], each, [length for _, _, length in together])
                 continue
             for sequence in sequences:
                 first, tokens, length = spans[sequence]

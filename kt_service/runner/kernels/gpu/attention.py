@@ -1,9 +1,12 @@
-"""GQA for a batch with one token for each sequence: the head norms, RoPE, the cache write and attention in one launch.
+"""GQA for a decode step: the head norms, RoPE, the cache write and attention in one launch.
 
 A program takes the queries of one sequence that share a KV head, and folds blocks of cached keys into a running
 softmax. To fill the GPU, the blocks are dealt out in turn among several programs, and a second launch joins their
 results. The last of them also caches the new key and value, and takes those from its registers, so that no program
 waits for the write. The grid depends on shapes alone.
+
+With drafts, every program would rotate several tokens' queries, so a launch before it does that and writes the cache.
+A program then takes the queries of several tokens, which share each read of the cache.
 """
 
 import math
@@ -17,13 +20,14 @@ from torch import Tensor
 from kt_service.common.records import PAGE_TOKENS
 from kt_service.runner.kernels.gpu.fp8_cache import dot_words, store_dims, unpacked
 from kt_service.runner.kernels.gpu.prefill_attention import pages_of
-from kt_service.runner.kernels.gpu.rope import rotated_heads
+from kt_service.runner.kernels.gpu.rope import rope_and_cache, rotated_heads
 from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_JOINED, add_parts, join_splits
 from kt_service.runner.kernels.torch_backend import AttentionScoring, KVPages, PagedBatch
 
 
 class Tiling(NamedTuple):
+    queries: int  # the most, with drafts
     keys: int
     warps: int
     stages: int
@@ -32,8 +36,8 @@ class Tiling(NamedTuple):
 def choose_tiling(block_dims: int, is_fp8: bool) -> Tiling:
     """Tiles fit the registers, and 99 KB of shared memory: the queries, and up to three blocks of the cache."""
     if block_dims > 256:
-        return Tiling(16, 8 if is_fp8 else 4, 3)
-    return Tiling(64 if block_dims <= 128 else 32, 4, 3)
+        return Tiling(16, 16, 8 if is_fp8 else 4, 3)
+    return Tiling(32, 64, 4, 3) if block_dims <= 128 else Tiling(16 if is_fp8 else 32, 32, 4, 3)
 
 
 def decode_attention(
@@ -47,17 +51,22 @@ def decode_attention(
     gate: Tensor | None,
 ) -> Tensor:
     (kv_heads, head_dim), words = cache.head_shape, cache.keys.shape[2]
-    sequences, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
+    tokens, sequences, heads = len(qkv), len(batch.device_spans), qkv.shape[1] // head_dim - 2 * kv_heads
     tiling = choose_tiling(block_of(head_dim), words < head_dim)
-    max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, scoring.window or math.inf)
+    queries = batch.max_tokens * heads // kv_heads  # of a sequence, for each KV head
+    block_queries = min(block_of(queries), tiling.queries) if batch.drafts else block_of(queries)
+    tiles = kv_heads * triton.cdiv(queries, block_queries)
+    max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, (scoring.window or math.inf) + batch.drafts)
     is_small = words < head_dim <= 256  # three such programs of FP8 fit a multiprocessor
     programs = FULL_GRID * 3 // 2 if is_small else FULL_GRID
-    splits = min(MAX_JOINED, math.ceil(max_keys / tiling.keys), max(1, programs // (sequences * kv_heads)))
+    splits = min(MAX_JOINED, math.ceil(max_keys / tiling.keys), max(1, programs // (sequences * tiles)))
 
-    out = torch.empty(sequences, heads * head_dim, dtype=torch.bfloat16, device=qkv.device)
-    parts = torch.empty(sequences * heads if splits > 1 else 0, splits, head_dim, dtype=qkv.dtype, device=qkv.device)
+    out = torch.empty(tokens, heads * head_dim, dtype=torch.bfloat16, device=qkv.device)
+    parts = torch.empty(tokens * heads if splits > 1 else 0, splits, head_dim, dtype=qkv.dtype, device=qkv.device)
     log_totals = parts.new_empty(parts.shape[:2])
-    _attend[kv_heads, sequences, splits](
+    _attend[tiles, sequences, splits](
+        rope_and_cache(qkv, cos_sin, head_norms, eps, batch, cache) if batch.drafts else None,
+        batch.drafts,
         qkv,
         qkv.stride(0),
         cos_sin.contiguous(),
@@ -85,7 +94,7 @@ def decode_attention(
         WORDS=words,
         PAIRS=cos_sin.shape[1] // 2,
         PAGE=PAGE_TOKENS,
-        BLOCK_GROUP=block_of(heads // kv_heads),
+        QUERIES=block_queries,
         BLOCK_KEYS=tiling.keys,
         BLOCK_WORDS=block_of(words),
         num_warps=tiling.warps,
@@ -97,10 +106,12 @@ def decode_attention(
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "table_width"],
+    do_not_specialize=["drafts", "table_stride", "table_width"],
     do_not_specialize_on_alignment=["page_table", "spans", "cache_slots"],
 )
 def _attend(
+    rotated,
+    drafts,
     qkv,
     qkv_stride,
     cos_sin,
@@ -128,7 +139,7 @@ def _attend(
     WORDS: tl.constexpr,
     PAIRS: tl.constexpr,
     PAGE: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_WORDS: tl.constexpr,
 ):
@@ -136,38 +147,51 @@ def _attend(
     PARTS: tl.constexpr = HEAD_DIM // WORDS
     kv_head, sequence = tl.program_id(0), tl.program_id(1).to(tl.int64)
     split, splits = tl.program_id(2), tl.num_programs(2)
+    members, length = tl.arange(0, QUERIES), tl.load(spans + 3 * sequence + 2)
     # The cached keys from `oldest` to `end` are read. Any other place may hold NaN, and any other page be unmapped.
-    end = tl.load(spans + 3 * sequence + 2) - 1
-    slot = tl.load(cache_slots + sequence).to(tl.int64)
-    oldest = tl.maximum(0, end + 1 - WINDOW) if WINDOW else 0
+    if rotated is None:
+        slot = tl.load(cache_slots + sequence).to(tl.int64)
+        heads, live, tokens = kv_head * GROUP + members, members < GROUP, sequence
+        first_position, end = length - 1, length - 1
+    else:
+        kv_head, members = kv_head % KV_HEADS, kv_head // KV_HEADS * QUERIES + members
+        heads, live = kv_head * GROUP + members % GROUP, members < (1 + drafts) * GROUP
+        first_position, end, tokens = length - 1 - drafts, length, sequence * (1 + drafts) + members // GROUP
+        positions = first_position + members // GROUP
+    oldest = tl.maximum(0, first_position + 1 - WINDOW) if WINDOW else 0
     first_block, table = oldest // BLOCK_KEYS + split, page_table + sequence * table_stride
     # Pages are looked up a block ahead, or the compiler would spend one of its two stages of prefetch on them.
     # The lookup does not wait for the sequence's length, so pages beyond that are anything.
     pages = pages_of(first_block, table, table_width * PAGE, PAGE, BLOCK_KEYS)
 
-    members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, PARTS * BLOCK_WORDS)
+    dims = tl.arange(0, PARTS * BLOCK_WORDS)
     if PARTS > 1 and WORDS < BLOCK_WORDS:  # each half of the dims is padded by itself
         dims = tl.where(dims % BLOCK_WORDS < WORDS, dims // BLOCK_WORDS * WORDS + dims % BLOCK_WORDS, HEAD_DIM)
-    heads, live = kv_head * GROUP + members, members < GROUP
-    inside, queries = live[:, None] & (dims < HEAD_DIM)[None, :], sequence * HEADS + heads
-    row, angles = qkv + sequence * qkv_stride, cos_sin + sequence * 2 * PAIRS
-    q = rotated_heads(row, heads[:, None], dims[None, :], inside, angles, head_norms, eps, HEADS, HEAD_DIM, PAIRS)
-    q = q.to(tl.bfloat16)
+    inside, queries = live[:, None] & (dims < HEAD_DIM)[None, :], tokens * HEADS + heads
+    if rotated is None:
+        row, angles = qkv + sequence * qkv_stride, cos_sin + sequence * 2 * PAIRS
+        q = rotated_heads(row, heads[:, None], dims[None, :], inside, angles, head_norms, eps, HEADS, HEAD_DIM, PAIRS)
+        q = q.to(tl.bfloat16)
+    else:
+        q = tl.load(rotated + queries[:, None] * HEAD_DIM + dims[None, :], inside, 0.0)
     # Rows that have seen no key yet have a finite `best`, so that no infinities are subtracted.
-    best, total = tl.full((BLOCK_GROUP,), -1e30, tl.float32), tl.zeros((BLOCK_GROUP,), tl.float32)
+    best, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros(q.shape, tl.float32)
     if split == splits - 1:
-        own = dims[None, :] < HEAD_DIM
-        v = tl.load(row + (HEADS + KV_HEADS + kv_head) * HEAD_DIM + dims[None, :], own, 0.0)
-        k = rotated_heads(row, HEADS + kv_head, dims[None, :], own, angles, head_norms, eps, HEADS, HEAD_DIM, PAIRS)
-        start = (slot // PAGE * KV_HEADS + kv_head) * (PAGE * WORDS)
-        k = store_dims(keys + start + slot % PAGE, dims[None, :], k, own, HEAD_DIM, PAGE)
-        v = store_dims(values + start + slot % PAGE * WORDS, dims[None, :], v, own, HEAD_DIM, 1)
-        score = _scores(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, CAP)
         sink = -float("inf") if sinks is None else tl.load(sinks + heads, live, 0.0) * LOG2_E
-        best = tl.maximum(score, sink)
-        weight = tl.exp2(score - best)
-        total, mixed = weight + tl.exp2(sink - best), weight[:, None] * v.to(tl.float32)
+        if rotated is None:
+            own = dims[None, :] < HEAD_DIM
+            v = tl.load(row + (HEADS + KV_HEADS + kv_head) * HEAD_DIM + dims[None, :], own, 0.0)
+            k = rotated_heads(row, HEADS + kv_head, dims[None, :], own, angles, head_norms, eps, HEADS, HEAD_DIM, PAIRS)
+            start = (slot // PAGE * KV_HEADS + kv_head) * (PAGE * WORDS)
+            k = store_dims(keys + start + slot % PAGE, dims[None, :], k, own, HEAD_DIM, PAGE)
+            v = store_dims(values + start + slot % PAGE * WORDS, dims[None, :], v, own, HEAD_DIM, 1)
+            score = _scores(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, CAP)
+            best = tl.maximum(score, sink)
+            weight = tl.exp2(score - best)
+            total, mixed = weight + tl.exp2(sink - best), weight[:, None] * v.to(tl.float32)
+        elif sinks is not None:
+            best, total = tl.maximum(sink, best), total + 1
     elif first_block * BLOCK_KEYS >= end:
         tl.store(log_totals + queries * splits + split, -float("inf"), live)
         return
@@ -183,16 +207,21 @@ def _attend(
         wanted, paged = (oldest <= places) & (places < end), places < tl.cdiv(end, PAGE) * PAGE
         block_keys = tl.load(key_places + starts[None, :], paged[None, :] & (words[:, None] < WORDS), 0)
         block_values = tl.load(value_places + starts[:, None], wanted[:, None] & (words[None, :] < WORDS), 0)
-        scores = tl.where(wanted[None, :], _scores(dot_words(q_parts, block_keys), scale, CAP), -float("inf"))
+        if rotated is None:
+            visible = wanted[None, :]
+        else:
+            ages = positions[:, None] - places[None, :]
+            visible = (ages >= 0) & (ages < WINDOW) if WINDOW else ages >= 0
+        scores = tl.where(visible, _scores(dot_words(q_parts, block_keys), scale, CAP), -float("inf"))
         best, total, sums = add_parts(scores, unpacked(block_values), best, total, sums)
 
     mixed = sums[0] if PARTS == 1 else tl.join(sums[0], sums[1]).permute(0, 2, 1).reshape(q.shape)
     mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
     if splits == 1:
-        columns = heads[:, None] * HEAD_DIM + dims[None, :]
         if gate is not None:
-            mixed *= tl.sigmoid(tl.load(gate + sequence * gate_stride + columns, inside, 0.0))
-        tl.store(out + sequence * HEADS * HEAD_DIM + columns, mixed, inside)
+            gates = gate + tokens * gate_stride + heads * HEAD_DIM
+            mixed *= tl.sigmoid(tl.load(gates[:, None] + dims[None, :], inside, 0.0))
+        tl.store(out + queries[:, None] * HEAD_DIM + dims[None, :], mixed, inside)
     else:
         tl.store(parts + (queries[:, None] * splits + split) * HEAD_DIM + dims[None, :], mixed, inside)
         tl.store(log_totals + queries * splits + split, best + tl.log2(total), live)

@@ -113,7 +113,7 @@ class TritonBackend(TorchBackend):
         cache: KVPages,
         gate: Tensor | None = None,
     ) -> Tensor:
-        attend = decode_attention if batch.is_decode else super().self_attention
+        attend = decode_attention if batch.is_uniform else super().self_attention
         return attend(qkv, cos_sin, head_norms, eps, scoring, batch, cache, gate)
 
     @cached_property

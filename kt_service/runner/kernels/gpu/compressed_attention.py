@@ -9,7 +9,7 @@ from kt_service.checkpoint.formats import Matrix
 from kt_service.runner.kernels.compressor import Entries, Norm
 from kt_service.runner.kernels.gpu import packed_tiles
 from kt_service.runner.kernels.gpu.backend import vectors_for
-from kt_service.runner.kernels.gpu.compressor import max_visible, rope_heads, rotated, sequence_of
+from kt_service.runner.kernels.gpu.compressor import max_visible, rope_heads, rotated, sequence_of, spans_to_search
 from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, tile_product
 from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, expand_piece
 from kt_service.runner.kernels.gpu.rows import block_of
@@ -35,7 +35,7 @@ def attend(
     (tokens, heads, dim), batch = q.shape, recent.batch
     max_compressed = 0 if compressed is None else max_visible(compressed) if chosen is None else chosen.shape[1]
     tiles = sum(triton.cdiv(count, BLOCK_KEYS.value) for count in (scoring.window, max_compressed))
-    block_heads = 16 if batch.is_decode else min(32, block_of(heads))  # a decode needs more programs
+    block_heads = 16 if batch.is_uniform else min(32, block_of(heads))  # a decode needs more programs
     head_blocks = triton.cdiv(heads, block_heads)
     splits = min(MAX_SPLITS, tiles, triton.cdiv(PROGRAMS, tokens * head_blocks))
     means = torch.empty(tokens, splits, heads, dim, dtype=torch.float32, device=q.device)
@@ -46,7 +46,7 @@ def attend(
         scoring.scale * LOG2_E.value,
         batch.positions,
         batch.device_spans,
-        0 if batch.is_decode else len(batch.spans),
+        spans_to_search(batch),
         recent.pages,
         batch.page_table,
         batch.page_table.stride(0),

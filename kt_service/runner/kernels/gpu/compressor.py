@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kt_service.runner.kernels.compressor import Entries, Norm, Pooling, Unfinished
 from kt_service.runner.kernels.gpu.rows import block_of
+from kt_service.runner.kernels.torch_backend import PagedBatch
 
 ROPE_ITEMS = 2048  # by one program
 
@@ -24,7 +25,7 @@ def cache_tokens(x: Tensor, norm: Norm, cos_sin: Tensor, recent: Entries) -> Non
 def max_visible(entries: Entries) -> int:
     """A bound on the entries that a token sees. That of a decode step holds for every replay."""
     batch = entries.batch
-    if batch.is_decode:
+    if batch.is_uniform:
         return batch.page_table.shape[1] * entries.pages.shape[1]
     return int(batch.spans[:, 2].max()) // entries.ratio
 
@@ -51,10 +52,17 @@ def _rope_into(
     )
 
 
+def spans_to_search(batch: PagedBatch) -> int:
+    """What `sequence_of` takes as `sequences`. A uniform batch needs no search, and gives its drafts, negated."""
+    return -batch.drafts if batch.is_uniform else len(batch.spans)
+
+
 @triton.jit
 def sequence_of(token, spans, sequences):
-    """The last of the spans that start at or before the token. A decode step needs no search, and gives 0 sequences."""
+    """The last of the spans that start at or before the token."""
     count = tl.where(sequences == 0, token + 1, 0)
+    if sequences < 0:
+        count = token // (1 - sequences) + 1
     for first in range(0, sequences, 128):
         numbers = first + tl.arange(0, 128)
         count += (tl.load(spans + 3 * numbers, numbers < sequences, token + 1) <= token).to(tl.int32).sum(0)
@@ -124,11 +132,15 @@ def _rope_heads(
 
 
 def compress(x: Tensor, pooling: Pooling, cos_sin: Tensor, unfinished: Unfinished, entries: Entries) -> None:
-    """One program serves each entry that the batch's tokens add to."""
+    """In a prefill, one program serves each entry that the batch's tokens add to.
+
+    One would then overwrite what another has yet to read, so they read a copy. A decode step needs none, since there a
+    program serves all the entries that share their places in the ring.
+    """
     batch, ratio, parts, dim = entries.batch, entries.ratio, pooling.parts, entries.pages.shape[2]
-    # With many tokens, one program would overwrite what another has yet to read.
-    before = None if batch.is_decode else unfinished.pages[unfinished.cache_slots[batch.device_spans[:, 0]]]
-    _compress[triton.cdiv(batch.max_tokens - 1, ratio) + parts, len(batch.spans)](
+    before = None if batch.is_uniform else unfinished.pages[unfinished.cache_slots[batch.device_spans[:, 0]]]
+    programs = parts if batch.is_uniform else parts + triton.cdiv(batch.max_tokens - 1, ratio)
+    _compress[programs, len(batch.spans)](
         x,
         x.stride(0),
         pooling.gate_bias,
@@ -144,6 +156,7 @@ def compress(x: Tensor, pooling: Pooling, cos_sin: Tensor, unfinished: Unfinishe
         batch.device_spans,
         RATIO=ratio,
         PARTS=parts,
+        RING=unfinished.pages.shape[1],
         PAGE=entries.pages.shape[1],
         DIM=dim,
         ROPE=cos_sin.shape[1],
@@ -169,6 +182,7 @@ def _compress(
     spans,
     RATIO: tl.constexpr,
     PARTS: tl.constexpr,
+    RING: tl.constexpr,
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
@@ -178,16 +192,17 @@ def _compress(
     sequence = tl.program_id(1)
     first, end = tl.load(spans + 3 * sequence), tl.load(spans + 3 * sequence + 2)
     start = end - tl.load(spans + 3 * sequence + 1)
-    number = start // RATIO + tl.program_id(0)
-    opens, closes = (number + 1 - PARTS) * RATIO, (number + 1) * RATIO
-    if opens < end:
-        dims = _paired_dims(DIM, ROPE, BY_HALVES, BLOCK_DIM)
-        inside = dims < DIM
-        kept = after + (tl.load(cache_slots + first).to(tl.int64) * PARTS + number % PARTS) * 2 * DIM + dims
-        source = kept if before is None else before + (sequence * PARTS + number % PARTS) * 2 * DIM + dims
+    dims = _paired_dims(DIM, ROPE, BY_HALVES, BLOCK_DIM)
+    inside = dims < DIM
+    ring = after + tl.load(cache_slots + first).to(tl.int64) * (RING * PARTS * 2 * DIM)
+    source = ring if before is None else before + sequence * (RING * PARTS * 2 * DIM)
+    for number in tl.range(
+        start // RATIO + tl.program_id(0), (end - 1) // RATIO + PARTS, tl.num_programs(0), num_stages=1
+    ):
+        opens, closes = (number + 1 - PARTS) * RATIO, (number + 1) * RATIO
         resumed = inside & (opens < start) & (start > 0)
-        weighted = tl.load(source, resumed, 0.0)
-        top = tl.load(source + DIM, resumed, float("-inf"))
+        found = source + ((start + RING - 1) % RING * PARTS + number % PARTS) * 2 * DIM + dims
+        weighted, top = tl.load(found, resumed, 0.0), tl.load(found + DIM, resumed, float("-inf"))
         total = resumed.to(tl.float32)
         for position in range(tl.maximum(opens, start), tl.minimum(closes, end)):
             channels = (position - opens) // RATIO * DIM + dims
@@ -201,13 +216,14 @@ def _compress(
             old, new = tl.exp(top - new_top), tl.exp(gate - new_top)
             weighted = weighted * old + tl.load(projected, inside, 0.0) * new
             total, top = total * old + new, new_top
+            if (position >= end - RING) & (position + 1 < closes):
+                tl.debug_barrier()  # in a decode step, other threads may still be reading that place
+                kept = ring + (position % RING * PARTS + number % PARTS) * 2 * DIM + dims
+                tl.store(kept, weighted / total, inside)
+                tl.store(kept + DIM, top + tl.log(total), inside)
 
         if closes <= end:
             angles = cos_sin + (first + closes - 1 - start).to(tl.int64) * ROPE
             entry = rotated(_normalised(weighted / total, dims, weight, eps, DIM), angles, 1.0, DIM, ROPE)
             page = tl.load(table + sequence * table_stride + number // PAGE).to(tl.int64)
             tl.store(pages + (page * PAGE + number % PAGE) * DIM + dims, entry, inside)
-        else:
-            tl.debug_barrier()  # in a decode step, other threads may still be reading it
-            tl.store(kept, weighted / total, inside)
-            tl.store(kept + DIM, top + tl.log(total), inside)

@@ -1,9 +1,13 @@
 """GatedDeltaNet on Triton.
 
-A decode step is two launches, in FP32 throughout. A prefill convolves, solves every chunk's triangular system at once,
-walks each sequence's chunks with the state in registers, and normalises. Its products read FP16 and sum in FP32, so the
-state itself is never rounded. FP16 has three more bits than BF16, and its range is enough: q, k and the chunks'
-matrices lie within 1, values lie far below 65,504, and what underflows is far below the root of the norm's eps.
+A decode step is two launches, with drafts or without, in FP32 throughout.
+
+A prefill convolves, solves every chunk's triangular system at once, walks each sequence's chunks with the state in
+registers, and normalises. Its products read FP16 and sum in FP32, so the state itself is never rounded. FP16 has
+three more bits than BF16, and its range is enough: q, k and the chunks' matrices lie within 1, values lie far below
+65,504, and what underflows is far below the root of the norm's eps.
+
+The programs of a head all read its old updates. So the last launch writes the parts of the new ones that they share.
 """
 
 import torch
@@ -19,10 +23,12 @@ from kt_service.runner.kernels.torch_backend import PagedBatch
 
 UNIT_EPS = tl.constexpr(reference.UNIT_EPS)
 MIN_LOG_DECAY = tl.constexpr(reference.MIN_LOG_DECAY)
+UPDATE_TAIL = tl.constexpr(reference.UPDATE_TAIL)
 CHUNK_LEVELS = tl.constexpr(5)
 CHUNK = 1 << CHUNK_LEVELS.value  # tokens
 # The columns of a head's state do not depend on each other. One program takes this many.
 DECODE_COLUMNS, COLUMNS = 32, 64
+DRAFTED_TOKENS = 4  # a step with drafts is compiled for a multiple of this, so that few kernels serve every depth
 CONVOLVED_TOKENS = 16  # by one program
 GATED_ITEMS = 1024  # values of a gate, for each program
 
@@ -31,41 +37,54 @@ def row_bytes(width: int) -> int:
     return 8 * width
 
 
-def gated_delta_net(x: Tensor, weights: DeltaNetWeights, batch: PagedBatch, recent: Tensor, states: Tensor) -> Tensor:
-    tokens, sequences = len(x), len(batch.device_spans)
-    (_, taps, channels), (_, heads, key_dim, value_dim) = recent.shape, states.shape
-    key_heads = (channels - heads * value_dim) // (2 * key_dim)
+def gated_delta_net(
+    x: Tensor,
+    weights: DeltaNetWeights,
+    batch: PagedBatch,
+    recent: Tensor,
+    states: Tensor,
+    updates: Tensor | None = None,
+) -> Tensor:
+    tokens, spans, sequences, drafts = len(x), batch.device_spans, len(batch.device_spans), batch.drafts
+    (taps, channels), (_, heads, key_dim, value_dim) = weights.taps.shape, states.shape
+    key_heads, max_drafts = (channels - heads * value_dim) // (2 * key_dim), recent.shape[1] - taps
     sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "KEY_DIM": key_dim, "VALUE_DIM": value_dim}
     _, z, ab = x.tensor_split([channels, -2 * heads], 1)
     inputs, gates = (x, x.stride(0), weights.taps, recent), (ab, x.stride(0), weights.rates, weights.biases)
-    norm = z, x.stride(0), weights.norm, weights.eps
     out = x.new_empty(tokens, heads * value_dim, dtype=torch.bfloat16)
-    if batch.is_decode:
+    drafted = x.new_empty(tokens, heads, key_dim + UPDATE_TAIL.value) if drafts else None  # each k, and then its decay
+
+    def finish(mixed: Tensor, block: int, warps: int) -> Tensor:
+        _gate_heads[tokens, triton.cdiv(heads, block)](
+            mixed, z, x.stride(0), weights.norm, weights.eps, out,
+            updates, drafted, drafts, spans, sequences, batch.page_table, batch.page_table.stride(0),
+            weights.sigmoid_gate, max_drafts, heads, key_dim, value_dim, block, num_warps=warps,
+        )  # fmt: skip
+        return out
+
+    if batch.is_uniform:
         # With the norm inside, a program would need a whole head, and too few would share the reading.
-        mixed = x.new_empty(out.shape)
-        _advance_token[triton.cdiv(value_dim, DECODE_COLUMNS), heads, tokens](
-            *inputs, *gates, batch.positions, batch.cache_slots, states, mixed, taps, DECODE_COLUMNS, **sizes,
+        mixed, room = x.new_empty(out.shape), triton.cdiv(1 + drafts, DRAFTED_TOKENS) * DRAFTED_TOKENS if drafts else 1
+        _advance_tokens[triton.cdiv(value_dim, DECODE_COLUMNS), heads, sequences](
+            *inputs, *gates, batch.positions, batch.cache_slots, states, updates, drafted, drafts, mixed,
+            room, taps, max_drafts, DECODE_COLUMNS, **sizes,
             maxnreg=255,  # or ptxas saves registers by delaying loads
         )  # fmt: skip
-        _gate_heads[tokens, heads](mixed, *norm, out, weights.sigmoid_gate, heads, value_dim, 1, num_warps=1)
-        return out
+        return finish(mixed, 1, 1)
 
     qkv = x.new_empty(tokens, channels, dtype=torch.float16)
     solved, mixed = qkv.new_empty(tokens, heads, 2 * CHUNK), qkv.new_empty(out.shape)
-    log_decays = x.new_empty(tokens, heads)
-    spans, block = batch.device_spans, max(CONVOLVED_TOKENS, taps)
+    log_decays, block = x.new_empty(tokens, heads), max(CONVOLVED_TOKENS, taps)
     _convolve[(tokens - 1) // block + sequences, 2 * key_heads + heads](
-        *inputs, spans, sequences, batch.cache_slots, qkv, taps, block, **sizes, num_warps=1
+        *inputs, spans, sequences, batch.cache_slots, qkv, taps, taps + max_drafts, block, **sizes, num_warps=1
     )
     _solve_chunks[(tokens - 1) // CHUNK + sequences, heads](
         qkv, *gates, spans, sequences, solved, log_decays, CHUNK, **sizes, num_warps=1
     )
     _advance_chunks[triton.cdiv(value_dim, COLUMNS), heads, sequences](
-        qkv, solved, log_decays, spans, batch.cache_slots, states, mixed, CHUNK, COLUMNS, **sizes
+        qkv, solved, log_decays, spans, batch.cache_slots, states, updates, mixed, max_drafts, CHUNK, COLUMNS, **sizes
     )
-    block = triton.cdiv(GATED_ITEMS, block_of(value_dim))
-    _gate_heads[tokens, triton.cdiv(heads, block)](mixed, *norm, out, weights.sigmoid_gate, heads, value_dim, block)
-    return out
+    return finish(mixed, triton.cdiv(GATED_ITEMS, block_of(value_dim)), 4)
 
 
 @triton.jit
@@ -86,49 +105,130 @@ def _log_decay(a, rate, bias):
 
 
 @triton.jit
-def _convolve_token(x, taps, ring, position, channels, inside, TAPS: tl.constexpr, CHANNELS: tl.constexpr):
-    """Gives a token's input in those channels, and its output."""
-    own = tl.load(x + channels, inside, 0.0)
-    sums = own * tl.load(taps + (TAPS - 1) * CHANNELS + channels, inside, 0.0)
-    for age in tl.static_range(1, TAPS):
-        earlier = tl.load(ring + (position + TAPS - age) % TAPS * CHANNELS + channels, inside & (age <= position), 0.0)
-        sums += earlier * tl.load(taps + (TAPS - 1 - age) * CHANNELS + channels, inside, 0.0)
-    return own, _silu(sums)
+def _convolve_tokens(
+    x, x_stride, drafts, taps, ring, position, channels, inside,
+    TOKENS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    """Gives a tuple of the tokens' inputs in those channels, and one of their outputs."""
+    weights, earlier, own, outputs = (), (), (), ()
+    for token in tl.static_range(TOKENS):
+        own += (tl.load(x + token * x_stride + channels, inside & (token <= drafts), 0.0),)  # type: ignore[assignment]
+    for tap in tl.static_range(TAPS):
+        weights += (tl.load(taps + tap * CHANNELS + channels, inside, 0.0),)  # type: ignore[assignment]
+    for offset in tl.static_range(1 - TAPS, 0):
+        kept = ring + (position + RING + offset) % RING * CHANNELS + channels
+        earlier += (tl.load(kept, inside & (position + offset >= 0), 0.0),)  # type: ignore[assignment]
+    inputs = earlier + own
+    for token in tl.static_range(TOKENS):
+        sums = own[token] * weights[TAPS - 1]
+        for age in tl.static_range(1, TAPS):
+            sums += inputs[token + TAPS - 1 - age] * weights[TAPS - 1 - age]
+        outputs += (_silu(sums),)  # type: ignore[assignment]
+    return own, outputs
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions", "cache_slots"])
-def _advance_token(
-    x, x_stride, taps, recent, ab, ab_stride, rates, biases, positions, cache_slots, states, out,
-    TAPS: tl.constexpr, COLUMNS: tl.constexpr,
+@triton.jit
+def _accepted(updates, position, MAX_DRAFTS: tl.constexpr, WIDTH: tl.constexpr):
+    """How many of a page's updates lie before the position."""
+    return tl.minimum(position - tl.load(updates + WIDTH - 1, position > 0, 0.0).to(tl.int32), MAX_DRAFTS)
+
+
+@triton.jit
+def _caught_up(
+    state, updates, accepted, head, columns, KEY_AXIS: tl.constexpr, TOGETHER: tl.constexpr,
+    HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+):  # fmt: skip
+    """Applies a page's first updates. Several are read together, so that they wait for memory once.
+
+    They are read as vectors, since the state would take on the layout of a matrix with one column.
+    """
+    rows = tl.arange(0, block_of(KEY_DIM))
+    for first in tl.range(0, accepted, TOGETHER, num_stages=1):
+        ks, writes, decays = (), (), ()
+        for offset in tl.static_range(TOGETHER):
+            update = updates + ((first + offset) * HEADS + head) * (KEY_DIM + VALUE_DIM + UPDATE_TAIL)
+            counts = first + offset < accepted
+            ks += (tl.load(update + rows, counts & (rows < KEY_DIM), 0.0),)  # type: ignore[assignment]
+            writes += (tl.load(update + KEY_DIM + columns, counts & (columns < VALUE_DIM), 0.0),)  # type: ignore[assignment]
+            decays += (tl.load(update + KEY_DIM + VALUE_DIM, counts, 1.0),)  # type: ignore[assignment]
+        for offset in tl.static_range(TOGETHER):
+            k, write = tl.expand_dims(ks[offset], 1 - KEY_AXIS), tl.expand_dims(writes[offset], KEY_AXIS)
+            state = state * decays[offset] + k * write
+    return state
+
+
+@triton.jit(do_not_specialize=["drafts"], do_not_specialize_on_alignment=["positions", "cache_slots"])
+def _advance_tokens(
+    x, x_stride, taps, recent, ab, ab_stride, rates, biases, positions, cache_slots, states, updates, drafted, drafts,
+    out, TOKENS: tl.constexpr, TAPS: tl.constexpr, MAX_DRAFTS: tl.constexpr, COLUMNS: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ):  # fmt: skip
-    """The token's place in the ring is one that no tap reads, so heads that share q and k need not wait to write."""
+    """The tokens' places in the ring are ones that no tap reads, so heads that share q and k need not wait to write."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
-    head, token = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    position, page = tl.load(positions + token), tl.load(cache_slots + token).to(tl.int64)
+    RING: tl.constexpr = TAPS + MAX_DRAFTS
+    WIDTH: tl.constexpr = KEY_DIM + VALUE_DIM + UPDATE_TAIL
+    if TOKENS == 1:
+        drafts = 0
+    head, first = tl.program_id(1), tl.program_id(2).to(tl.int64) * (1 + drafts)
+    position, page = tl.load(positions + first), tl.load(cache_slots + first).to(tl.int64)
     rows, columns = tl.arange(0, block_of(KEY_DIM)), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     stored = states + (page * HEADS + head) * (KEY_DIM * VALUE_DIM) + rows[:, None] * VALUE_DIM + columns[None, :]
     exists = (rows < KEY_DIM)[:, None] & (columns < VALUE_DIM)[None, :]
     state = tl.load(stored, exists & (position > 0), 0.0)
+    if updates is not None:
+        updates += page * (MAX_DRAFTS * HEADS * WIDTH)
+        accepted = _accepted(updates, position, MAX_DRAFTS, WIDTH)
 
-    x, ring, ab = x + token * x_stride, recent + page * (TAPS * CHANNELS), ab + token * ab_stride + head
+    x, ring, ab = x + first * x_stride, recent + page * (RING * CHANNELS), ab + first * ab_stride + head
+    rate, bias, gates = tl.load(rates + head), tl.load(biases + head), ()
+    for token in tl.static_range(TOKENS):
+        a, b = (
+            tl.load(ab + token * ab_stride, token <= drafts, 0.0),
+            tl.load(ab + token * ab_stride + HEADS, token <= drafts, 0.0),
+        )
+        gates += (tl.exp(_log_decay(a, rate, bias)), tl.sigmoid(b))  # type: ignore[assignment]
     # With q and k in one tile, Triton convolves each channel once, and not in every thread that needs it.
     qk_channels = (tl.arange(0, 2)[:, None] * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_DIM + rows[None, :]
-    v_channels = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
-    own_qk, qk = _convolve_token(x, taps, ring, position, qk_channels, rows[None, :] < KEY_DIM, TAPS, CHANNELS)
-    own_v, v = _convolve_token(x, taps, ring, position, v_channels, columns < VALUE_DIM, TAPS, CHANNELS)
-    decay = tl.exp(_log_decay(tl.load(ab), tl.load(rates + head), tl.load(biases + head)))
-    strength = tl.sigmoid(tl.load(ab + HEADS))
+    v_channels, in_qk, in_v = (
+        2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns,
+        rows[None, :] < KEY_DIM,
+        columns < VALUE_DIM,
+    )
+    own_qk, qk = _convolve_tokens(
+        x, x_stride, drafts, taps, ring, position, qk_channels, in_qk, TOKENS, TAPS, RING, CHANNELS
+    )
+    own_v, v = _convolve_tokens(
+        x, x_stride, drafts, taps, ring, position, v_channels, in_v, TOKENS, TAPS, RING, CHANNELS
+    )
+    if updates is not None:
+        state = _caught_up(state, updates, accepted, head, columns, 0, min(TOKENS, 4), HEADS, KEY_DIM, VALUE_DIM)
+    if TOKENS > 1:
+        tl.debug_barrier()  # other threads may still be reading the old updates
 
-    q, k = tl.split(tl.trans(_unit(qk)))
-    state *= decay
-    state += k[:, None] * (strength * (v - tl.sum(k[:, None] * state, 0)))[None, :]
-    tl.store(stored, state, exists)
-    result = tl.sum(q[:, None] * state, 0) * KEY_DIM**-0.5
-    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, result, columns < VALUE_DIM)
-    ring += position % TAPS * CHANNELS
-    tl.store(ring + qk_channels, own_qk, rows[None, :] < KEY_DIM)
-    tl.store(ring + v_channels, own_v, columns < VALUE_DIM)
+    for token in tl.static_range(TOKENS):
+        if token <= drafts:
+            unit = _unit(qk[token])
+            q, k = tl.split(tl.trans(unit))
+            state *= gates[2 * token]
+            write = gates[2 * token + 1] * (v[token] - tl.sum(k[:, None] * state, 0))
+            state += k[:, None] * write[None, :]
+            if token == 0:
+                tl.store(stored, state, exists)
+            else:
+                tl.store(updates + ((token - 1) * HEADS + head) * WIDTH + KEY_DIM + columns, write, in_v)
+                shared, leads = (
+                    drafted + ((first + token) * HEADS + head) * (KEY_DIM + UPDATE_TAIL),
+                    tl.program_id(0) == 0,
+                )
+                tl.store(
+                    shared + rows[None, :] + 0 * qk_channels, unit, leads & in_qk & (tl.arange(0, 2) == 1)[:, None]
+                )
+                tl.store(shared + KEY_DIM, gates[2 * token], leads)
+            result = tl.sum(q[:, None] * state, 0) * KEY_DIM**-0.5
+            tl.store(out + ((first + token) * HEADS + head) * VALUE_DIM + columns, result, in_v)
+            place = ring + (position + token) % RING * CHANNELS
+            tl.store(place + qk_channels, own_qk[token], in_qk)
+            tl.store(place + v_channels, own_v[token], in_v)
 
 
 @triton.jit
@@ -140,7 +240,8 @@ def _span(spans, sequence):
 
 @triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["spans", "cache_slots"])
 def _convolve(
-    x, x_stride, taps, recent, spans, sequences, cache_slots, qkv, TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    x, x_stride, taps, recent, spans, sequences, cache_slots, qkv,
+    TAPS: tl.constexpr, RING: tl.constexpr, BLOCK: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ):  # fmt: skip
     """Makes one head's q, k or v for a block of tokens. Only a sequence's first block touches its ring."""
@@ -153,7 +254,7 @@ def _convolve(
     is_v = part >= 2 * KEY_HEADS
     channels = part * KEY_DIM + tl.maximum(part - 2 * KEY_HEADS, 0) * (VALUE_DIM - KEY_DIM) + lanes
     inside = lanes < tl.where(is_v, VALUE_DIM, KEY_DIM)
-    ring = recent + tl.load(cache_slots + first).to(tl.int64) * (TAPS * CHANNELS) + channels
+    ring = recent + tl.load(cache_slots + first).to(tl.int64) * (RING * CHANNELS) + channels
     x += first * x_stride + channels
 
     weights, inputs = (), ()
@@ -164,7 +265,7 @@ def _convolve(
         row = tl.load(x + place.to(tl.int64) * x_stride, inside & (place >= 0) & (place < count), 0.0)
         if offset < 0:
             then = position + place
-            row += tl.load(ring + then % TAPS * CHANNELS, inside & (place < 0) & (then >= 0), 0.0)
+            row += tl.load(ring + then % RING * CHANNELS, inside & (place < 0) & (then >= 0), 0.0)
         inputs += (row,)  # type: ignore[assignment]
     for offset in tl.static_range(BLOCK):
         sums = tl.zeros(lanes.shape, tl.float32)
@@ -176,9 +277,9 @@ def _convolve(
 
     if start == 0:
         tl.debug_barrier()  # other threads may still be reading the ring
-        for last in range(tl.maximum(count - TAPS, 0), count):
+        for last in range(tl.maximum(count - RING, 0), count):
             tl.store(
-                ring + (position + last) % TAPS * CHANNELS, tl.load(x + last * x_stride.to(tl.int64), inside), inside
+                ring + (position + last) % RING * CHANNELS, tl.load(x + last * x_stride.to(tl.int64), inside), inside
             )
 
 
@@ -228,7 +329,8 @@ def _solve_chunks(
 
 @triton.jit(do_not_specialize_on_alignment=["spans", "cache_slots"])
 def _advance_chunks(
-    qkv, solved, log_decays, spans, cache_slots, states, out, CHUNK: tl.constexpr, COLUMNS: tl.constexpr,
+    qkv, solved, log_decays, spans, cache_slots, states, updates, out,
+    MAX_DRAFTS: tl.constexpr, CHUNK: tl.constexpr, COLUMNS: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ):  # fmt: skip
     """It works on transposes. Then each product's result is the next one's left side, and stays in its registers."""
@@ -242,6 +344,11 @@ def _advance_chunks(
     stored = states + (page * HEADS + head) * (KEY_DIM * VALUE_DIM) + rows * VALUE_DIM + columns
     exists = (rows < KEY_DIM) & (columns < VALUE_DIM)
     state = tl.load(stored, exists & (position > 0), 0.0)
+    if updates is not None:
+        WIDTH: tl.constexpr = KEY_DIM + VALUE_DIM + UPDATE_TAIL
+        updates += page * (MAX_DRAFTS * HEADS * WIDTH)
+        accepted = _accepted(updates, position, MAX_DRAFTS, WIDTH)
+        state = _caught_up(state, updates, accepted, head, own_columns, 1, 1, HEADS, KEY_DIM, VALUE_DIM)
 
     qkv += first * CHANNELS
     solved += (first * HEADS + head) * (2 * CHUNK)
@@ -271,15 +378,37 @@ def _advance_chunks(
     tl.store(stored, state, exists)
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize=["drafts", "sequences", "table_stride"], do_not_specialize_on_alignment=["spans", "table"]
+)
 def _gate_heads(
-    x, gate, gate_stride, norm, eps, out,
-    SIGMOID: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    x, gate, gate_stride, norm, eps, out, updates, drafted, drafts, spans, sequences, table, table_stride,
+    SIGMOID: tl.constexpr, MAX_DRAFTS: tl.constexpr,
+    HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """It also finishes the updates. All its loads come before its stores, so that they wait for memory together."""
+    WIDTH: tl.constexpr = KEY_DIM + DIM + UPDATE_TAIL
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = _load_rows(x + (token * HEADS + heads) * DIM, heads < HEADS, DIM).to(tl.float32)
-    gates = _load_rows(gate + token * gate_stride + heads * DIM, heads < HEADS, DIM)
-    heads, lanes = heads[:, None], tl.arange(0, block_of(DIM))[None, :]
-    gains = tl.load(norm + lanes, lanes < DIM, 0.0) * (tl.sigmoid(gates) if SIGMOID else _silu(gates))
+    live = heads < HEADS
+    values = _load_rows(x + (token * HEADS + heads) * DIM, live, DIM).to(tl.float32)
+    gates = _load_rows(gate + token * gate_stride + heads * DIM, live, DIM)
+    lanes = tl.arange(0, block_of(DIM))[None, :]
+    gains = tl.load(norm + lanes, lanes < DIM, 0.0)
+    if updates is not None:
+        # Without drafts, the n-th token stands for the n-th sequence, whichever it belongs to.
+        sequence = tl.program_id(0) if drafted is None else tl.program_id(0) // (1 + drafts)
+        draft = -1 if drafted is None else tl.program_id(0) % (1 + drafts) - 1
+        notes = (sequence < sequences) & (draft < 0) & (tl.program_id(1) == 0)
+        held = tl.load(spans + 3 * sequence + 2, notes, 0) - drafts
+        page = tl.load(table + sequence * table_stride, sequence < sequences, 0).to(tl.int64)
+        updates += page * (MAX_DRAFTS * HEADS * WIDTH)
+        if drafted is not None:
+            shared, copies = drafted + (token * HEADS + heads) * (KEY_DIM + UPDATE_TAIL), live & (draft >= 0)
+            k, decay = _load_rows(shared, copies, KEY_DIM), tl.load(shared + KEY_DIM, copies, 0.0)
+            update, rows = updates + (draft * HEADS + heads) * WIDTH, tl.arange(0, block_of(KEY_DIM))[None, :]
+            tl.store(update[:, None] + rows, k, copies[:, None] & (rows < KEY_DIM))
+            tl.store(update + KEY_DIM + DIM, decay, copies)
+        tl.store(updates + WIDTH - 1, held.to(tl.float32), notes)
+    gains *= tl.sigmoid(gates) if SIGMOID else _silu(gates)
     result = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps) * gains
-    tl.store(out + (token * HEADS + heads) * DIM + lanes, result, (heads < HEADS) & (lanes < DIM))
+    tl.store(out + (token * HEADS + heads[:, None]) * DIM + lanes, result, live[:, None] & (lanes < DIM))

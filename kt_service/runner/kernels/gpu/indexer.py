@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.runner.kernels.compressor import Entries
-from kt_service.runner.kernels.gpu.compressor import entry_starts, max_visible, sequence_of
+from kt_service.runner.kernels.gpu.compressor import entry_starts, max_visible, sequence_of, spans_to_search
 from kt_service.runner.kernels.gpu.rows import block_of, ordered_bits
 from kt_service.runner.kernels.torch_backend import SCORE_ITEMS
 
@@ -27,9 +27,11 @@ def choose_entries(q: Tensor, weights: Tensor | None, keys: Entries, top_k: int)
     chosen = torch.empty(tokens, top_k, dtype=torch.int32, device=q.device)
     listed = chosen.new_empty(len(scores), SHORTLISTS * top_k)
     sizes = {"RATIO": keys.ratio, "TOP_K": top_k, "LISTS": SHORTLISTS, "BLOCK": max(BLOCK_SCORES, block_of(top_k))}
-    # Where there are few heads, a prompt's tokens share each read of the keys.
+    # Where there are few heads, a sequence's tokens share each read of the keys.
     block_heads = triton.next_power_of_2(heads)
-    block_tokens = 1 if batch.is_decode else max(1, min(64, QUERY_ITEMS // block_of(dim)) // block_heads)
+    block_tokens = max(1, min(64, QUERY_ITEMS // block_of(dim)) // block_heads)
+    if batch.is_uniform:
+        block_tokens = min(block_tokens, triton.next_power_of_2(batch.max_tokens))
     for first in range(0, tokens, len(scores)):
         count = min(len(scores), tokens - first)
         programs = triton.cdiv(count, block_tokens)
@@ -41,7 +43,7 @@ def choose_entries(q: Tensor, weights: Tensor | None, keys: Entries, top_k: int)
             batch.page_table,
             batch.page_table.stride(0),
             batch.device_spans,
-            0 if batch.is_decode else len(batch.spans),
+            spans_to_search(batch),
             batch.positions,
             first,
             first + count,

@@ -12,14 +12,14 @@ from kt_service.runner.kernels import mla
 from kt_service.runner.kernels.gpu.compressor import entry_starts
 from kt_service.runner.kernels.gpu.fp8_cache import dot_words, store_dims, unpacked
 from kt_service.runner.kernels.gpu.latent_up import LatentUp
-from kt_service.runner.kernels.gpu.prefill_attention import pages_of
+from kt_service.runner.kernels.gpu.prefill_attention import NO_SCORE, pages_of
 from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
 from kt_service.runner.kernels.gpu.softmax import LOG2_E, MAX_SPLITS, add_parts, add_tile, join_splits
 from kt_service.runner.kernels.mla import LatentPages, MLAShape, UpPairs, blocks_from_last
 from kt_service.runner.kernels.torch_backend import PagedBatch
 
-# The absorbed form gives a program one token, up to this many heads, and one split of the token's context.
-PROGRAM_HEADS = 32
+# The absorbed form gives a program up to this many queries of a token and its drafts, and a split of the context.
+PROGRAM_QUERIES = 32
 MAX_PROGRAMS = 512  # each leaves 64 KB of sums
 MIN_SPLIT_POSITIONS = 32
 READ_POSITIONS = 8  # that one program expands
@@ -59,7 +59,6 @@ def read_entries(cache: LatentPages, pages: Tensor, positions: range) -> Tensor:
 class MLAHeads:
     def __init__(self, shape: MLAShape, up: LatentUp, scale: float, device: torch.device) -> None:
         self._shape, self._up, self._log2_scale = shape, up, scale * LOG2_E.value
-        self._program_heads = min(PROGRAM_HEADS, block_of(shape.heads))
 
     @property
     def row_bytes(self) -> int:
@@ -72,14 +71,15 @@ class MLAHeads:
         shape = self._shape
         q = q.unflatten(1, (shape.heads, -1))
         out = q.new_empty(len(q), shape.heads, shape.value, dtype=torch.bfloat16)
-        limit = MAX_PROGRAMS // triton.cdiv(shape.heads, self._program_heads)
+        each = 1 + batch.drafts
+        limit = MAX_PROGRAMS // triton.cdiv(each * shape.heads, PROGRAM_QUERIES)
 
         def absorb(first: int, page_table: Tensor) -> None:
             for number, pages in enumerate(page_table.split(limit)):
-                own = slice(first + number * limit, first + number * limit + len(pages))
+                own = slice(first + number * limit * each, first + (number * limit + len(pages)) * each)
                 self._absorbed(q[own], cos_sin[own], cache, pages, batch.positions[own], out[own], pairs and pairs[own])
 
-        if batch.is_decode:
+        if batch.is_uniform:
             absorb(0, batch.page_table)
             return out.flatten(1)
         for are_decodes, run in groupby(enumerate(batch.spans.tolist()), lambda numbered: numbered[1][1] == 1):
@@ -106,22 +106,24 @@ class MLAHeads:
         out: Tensor,
         pairs: UpPairs | None,
     ) -> None:
-        """Each token has its own row of `page_table`."""
-        shape, tokens = self._shape, len(q)
-        head_groups = triton.cdiv(shape.heads, self._program_heads)
-        splits = min(MAX_SPLITS, max(1, FULL_GRID // (tokens * head_groups)))
+        """Each token has its own row of `page_table`, which its drafts share."""
+        shape, tokens, rows = self._shape, len(q), len(page_table)
+        drafts, queries = tokens // rows - 1, tokens // rows * shape.heads
+        block = min(PROGRAM_QUERIES, block_of(queries))
+        blocks = triton.cdiv(queries, block)
+        splits = min(MAX_SPLITS, max(1, FULL_GRID // (rows * blocks)))
         latents = out.new_empty(tokens, shape.heads, shape.rank)  # the absorbed queries, and then what they attend to
         shares = q.new_empty(tokens * shape.heads, splits, shape.rank)
         log_totals = q.new_empty(tokens * shape.heads, splits)
         self._up.absorb(q[..., : shape.nope], latents)
         if pairs:
             pairs.absorb(q[..., : shape.nope], latents)
-        stages = 3 if cache.is_fp8 or self._program_heads == 16 else 2  # as many as fit in shared memory
-        _attend_absorbed[head_groups, splits, tokens](
+        stages = 3 if cache.is_fp8 or block == 16 else 2  # as many as fit in shared memory
+        _attend_absorbed[blocks, splits, rows](
             latents, q, q.stride(0), cos_sin, cache.entries, cache.norm if cache.is_fp8 else None,
-            page_table, page_table.stride(0), positions, shares, log_totals,
+            page_table, page_table.stride(0), positions, drafts or None, shares, log_totals,
             self._log2_scale, shape.heads, shape.rank, cache.latent_words, shape.nope, shape.rope,
-            self._program_heads, MIN_SPLIT_POSITIONS, PAGE_TOKENS, TILE=32, num_stages=stages,
+            block, MIN_SPLIT_POSITIONS, PAGE_TOKENS, TILE=32, num_stages=stages,
         )  # fmt: skip
         join_splits(shares, log_totals, latents)
         self._up.values(latents, out)
@@ -234,16 +236,22 @@ def _read_fp8(
     _store_rows(out + 2 * WORDS, live, _load_rows(_keys_of(entries, WORDS), live, ROPE), ROPE)
 
 
-@triton.jit(do_not_specialize=["page_table", "table_stride", "positions"])
+@triton.jit(do_not_specialize=["page_table", "table_stride", "positions", "drafts"])
 def _attend_absorbed(
-    absorbed, q, q_stride, cos_sin, cache, norm, page_table, table_stride, positions, shares, log_totals, scale,
+    absorbed, q, q_stride, cos_sin, cache, norm, page_table, table_stride, positions, drafts, shares, log_totals, scale,
     HEADS: tl.constexpr, RANK: tl.constexpr, WORDS: tl.constexpr, NOPE: tl.constexpr, ROPE: tl.constexpr,
-    PROGRAM_HEADS: tl.constexpr, MIN_POSITIONS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
+    QUERIES: tl.constexpr, MIN_POSITIONS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A weight `norm` that the cached latents lack goes to the queries and the sums instead."""
-    heads = tl.program_id(0) * PROGRAM_HEADS + tl.arange(0, PROGRAM_HEADS)
-    split, splits, token, live = tl.program_id(1), tl.num_programs(1), tl.program_id(2), heads < HEADS
-    length = tl.load(positions + token) + 1
+    queries = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    split, splits, row = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    if drafts is None:
+        token, heads, live = row, queries, queries < HEADS
+        length = tl.load(positions + row) + 1
+    else:
+        token, heads, live = row * (1 + drafts) + queries // HEADS, queries % HEADS, queries < (1 + drafts) * HEADS
+        length = tl.load(positions + row * (1 + drafts)) + 1 + drafts
+        ends = length - drafts + queries // HEADS
     stretch = tl.maximum(tl.cdiv(length, splits * TILE) * TILE, MIN_POSITIONS)
     start, end = split * stretch, tl.minimum((split + 1) * stretch, length)
     share = (token * HEADS + heads) * splits + split
@@ -251,7 +259,7 @@ def _attend_absorbed(
         tl.store(log_totals + share, -float("inf"), live)
     else:
         # Pages are looked up a tile ahead, or the compiler would spend one of its stages of prefetch on them.
-        page_table += token * table_stride
+        page_table += row * table_stride
         pages = pages_of(start // TILE, page_table, end, PAGE, TILE)
         q_latent, sums = (), ()
         for part in tl.static_range(RANK // WORDS):
@@ -262,8 +270,8 @@ def _attend_absorbed(
             sums += (tl.zeros(own.shape, tl.float32),)  # type: ignore[assignment]
         angles = cos_sin + token * ROPE + tl.zeros_like(heads)
         q_rope = _load_rotated(q + token * q_stride + heads * (NOPE + ROPE) + NOPE, angles, live, ROPE)
-        top = tl.full((PROGRAM_HEADS,), -float("inf"), tl.float32)
-        total = tl.zeros((PROGRAM_HEADS,), tl.float32)
+        top = tl.full((QUERIES,), NO_SCORE, tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32)
         for first in range(start, end, TILE):
             places = first + tl.arange(0, TILE)
             seen = places < end
@@ -271,7 +279,8 @@ def _attend_absorbed(
             pages = pages_of(first // TILE + 1, page_table, end, PAGE, TILE)
             latents, keys = _load_rows(entries, seen, WORDS), _load_rows(_keys_of(entries, WORDS), seen, ROPE)
             scores = tl.dot(q_rope, tl.trans(keys), dot_words(q_latent, tl.trans(latents)))
-            scores = tl.where(seen[None, :], scores * scale, -float("inf"))
+            visible = seen[None, :] if drafts is None else places[None, :] < ends[:, None]
+            scores = tl.where(visible, scores * scale, -float("inf"))
             top, total, sums = add_parts(scores, unpacked(latents), top, total, sums)
         for part in tl.static_range(RANK // WORDS):
             means = sums[part] / total[:, None]

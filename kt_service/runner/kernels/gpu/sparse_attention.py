@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kt_service.common.records import PAGE_TOKENS
-from kt_service.runner.kernels.gpu.compressor import sequence_of
+from kt_service.runner.kernels.gpu.compressor import sequence_of, spans_to_search
 from kt_service.runner.kernels.gpu.fp8_cache import dot_words, unpacked
 from kt_service.runner.kernels.gpu.prefill_attention import NO_SCORE
 from kt_service.runner.kernels.gpu.rows import FULL_GRID, block_of
@@ -37,7 +37,7 @@ def attend_blocks(
         chosen,
         batch.positions,
         batch.device_spans,
-        0 if batch.is_decode else len(batch.spans),
+        spans_to_search(batch),
         cache.keys,
         cache.values,
         batch.page_table,
