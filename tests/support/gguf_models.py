@@ -74,7 +74,7 @@ KEYS = {  # GGUF's, each with its spellings in a config
     "expert_group_used_count": "topk_group",
     "expert_weights_scale": "routed_scaling_factor",
     "leading_dense_block_count": "first_k_dense_replace",
-    "nextn_predict_layers": "num_nextn_predict_layers",
+    "nextn_predict_layers": "num_nextn_predict_layers mtp_num_hidden_layers",
     "embedding_scale": "embedding_multiplier embedding_multiplier_scale",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling output_multiplier_scale",
@@ -94,6 +94,16 @@ KEYS = {  # GGUF's, each with its spellings in a config
 }
 HASH_KEYS = {"layer_multipliers": "layer_multipliers", "ngram_heads_offsets": "head_offsets"}  # by the tensors' names
 HASH_KEYS |= {"ngram_heads_vocab_sizes": "head_vocab_sizes"}
+HEAD_RENAMES = [  # which make an MTP head the layer after the last, {}
+    (r"^mtp\.0\.hc_head", "hc_head"),
+    (r"^mtp\.(0\.)?norm", "mtp.shared_head.norm"),
+    (r"^mtp\.pre_fc_norm_(\w)\w+", r"mtp.\1norm"),
+    (r"^mtp\.fc_(\w)\w+", r"mtp.\1_proj"),
+    (r"^mtp\.fc", "mtp.eh_proj"),
+    (r"^mtp\.hyper_connection_mixer\.", "mtp.nextn.hc_head_"),
+    (r"^mtp\.(layers\.0\.|0\.)?", "layers.{}."),
+]
+BESIDE_HEAD = re.compile(r"(model\.embed_tokens|embed|(model\.)?norm|(lm_)?head)\.weight")  # in a file of its own
 RENAMES = [  # applied in turn
     (r".*\.ngram_embedding\.shard_(\d+)\.weight", r"table.\1"),
     (r"\.ple\.(\w+?)(_proj)?\.", r".ple_\1."),
@@ -215,11 +225,16 @@ def write_gguf_model(root: Path, name: str, types: Types = "Q8_0", wide: bool = 
 
 
 def convert(original: Path, types: Types = "Q8_0", layouts: tuple[str, ...] = ()) -> Conversion:
-    """`layouts` may ask for other tensors: attn_qkv, ffn_gate_up_exps, attn_kv_b, ssm_in, "each expert", "unmerged"."""
+    """`layouts` may ask for other tensors: attn_qkv, ffn_gate_up_exps, attn_kv_b, ssm_in, "each expert", "unmerged".
+
+    "head" asks for the MTP head's own file, and "no head" for the model's file that goes with it.
+    """
     config = json.loads((original / "config.json").read_text())
     for section in ("attn_config", "ffn_config", "rope_scaling", "rope_parameters"):
         config |= config.get(section) or {}
     architecture, weights = ARCHITECTURES[config["model_type"]], read_weights(original)
+    if "no head" in layouts or (architecture == "deepseek4" and "head" not in layouts):
+        config, layouts = config | dict.fromkeys(KEYS["nextn_predict_layers"].split()), (*layouts, "no head")
     keys = _keys(architecture, config, layouts)
     constants = {name: weights.pop(name) for name in list(weights) if name.endswith(tuple(HASH_KEYS))}
     keys |= {f"ple.{HASH_KEYS[name.rpartition('.')[2]]}": values.tolist() for name, values in constants.items()}
@@ -229,19 +244,21 @@ def convert(original: Path, types: Types = "Q8_0", layouts: tuple[str, ...] = ()
     pieces = np.split(np.arange(len(values)), np.cumsum([weight.numel() for weight in weights.values()]))
     places = {name: piece.reshape(weights[name].shape) for name, piece in zip(weights, pieces, strict=False)}
     tensors, random = {}, np.random.default_rng(0)
-    for name, place in _arranged(architecture, keys, places, layouts).items():
+    for name, place in _arranged(architecture, keys, _wanted(places, config, layouts), layouts).items():
         data = values[place]
         if "tid2eid" in name:
             tensors[name] = "I32", data.astype(np.int32)
         elif name.endswith("ssm_a"):
             tensors[name] = "F32", -np.exp(data)
         elif data.ndim == 1 or KEPT_IN_F32.search(name):
-            tensors[name] = "F32", data + (architecture in HYBRIDS and "_norm" in name and "ssm" not in name)
+            tensors[name] = "F32", data + (architecture in HYBRIDS and "norm" in name and "ssm" not in name)
         else:
             kind = types if isinstance(types, str) else types(name)
             kind = "Q8_0" if data.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] else kind
             tensors[name] = kind, _quantised(data, kind, random)
             values[place] = gguf.dequantize(tensors[name][1], gguf.GGMLQuantizationType[kind])
+    if "head" in layouts:
+        keys = {key: value for key, value in keys.items() if not key.startswith("ple.")}
     if architecture == "gemma4":
         pairs = np.arange(config["global_head_dim"] // 2)
         rotates = pairs < len(pairs) * config["full_attention"]["partial_rotary_factor"]
@@ -249,6 +266,17 @@ def convert(original: Path, types: Types = "Q8_0", layouts: tuple[str, ...] = ()
     exact = {name: torch.from_numpy(values[place]) for name, place in places.items()}
     exact |= {name: weight for name, weight in weights.items() if not weight.is_floating_point()} | constants
     return Conversion(architecture, keys, tensors, exact, _tokenizer(original, config))
+
+
+def _wanted(originals: Arrays, config: dict, layouts: tuple[str, ...]) -> Arrays:
+    last, wanted = config.get("num_hidden_layers"), {}
+    for name, array in originals.items():
+        is_of_head = name.startswith(("mtp.", f"model.layers.{last}."))
+        if "no head" not in layouts if is_of_head else "head" not in layouts or BESIDE_HEAD.fullmatch(name):
+            for pattern, replacement in HEAD_RENAMES:
+                name = re.sub(pattern, replacement.format(last), name)
+            wanted[name] = array
+    return wanted
 
 
 def _keys(architecture: str, config: dict, layouts: tuple[str, ...]) -> dict:
@@ -272,6 +300,7 @@ def _keys(architecture: str, config: dict, layouts: tuple[str, ...]) -> dict:
             keys["rope.dimension_sections"] = [*config["mrope_section"], 0]
         if architecture == "qwen4exp":
             attends = [kind == "full_attention" for kind in config["layer_types"]]
+            attends += [True] * keys.get("nextn_predict_layers", 0)
             keys["attention.compress_ratios"] = [config["indexer_compress_ratio"] * one for one in attends]
             if layers := [number - 1 for number in config["ple_layer_ids"]]:
                 keys |= {"ple.layers": layers, "ple.eos_token_id": config["eos_token_id"]}
@@ -317,6 +346,7 @@ def _arranged(architecture: str, keys: dict, originals: Arrays, layouts: tuple[s
         for part in ("gate", "up", "down") if "each expert" not in layouts else ():
             each = [f"{layer}.ffn_{part}.{expert}.weight" for expert in range(keys["expert_count"])]
             join(f"{layer}.ffn_{part}_exps.weight", each, np.stack)
+        join(f"{layer}.nextn.eh_proj.weight", [f"{layer}.{part}_proj.weight" for part in "eh"], np.hstack)
         if "ffn_gate_up_exps" in layouts or (architecture == "gemma4" and "unmerged" not in layouts):
             both = [f"{layer}.ffn_{part}_exps.weight" for part in ("gate", "up")]
             join(f"{layer}.ffn_gate_up_exps.weight", both, np.hstack)

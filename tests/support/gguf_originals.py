@@ -117,6 +117,9 @@ CONFIGS = {
     ),
 }  # fmt: skip
 del CONFIGS["deepseek_v4"]["intermediate_size"]  # transformers would take it for the experts' width
+# By name, what gives a model an MTP head that llama.cpp converts. It leaves out DeepSeek-V3's.
+WITH_HEAD = {name: {"mtp_num_hidden_layers": 1} for name in ("qwen3_5_moe", "qwen3_next", "qwen4_exp")}
+WITH_HEAD |= {name: {"num_nextn_predict_layers": 1} for name in ("glm4_moe", "glm4_moe_lite", "deepseek_v4")}
 
 
 def write_original(folder: Path, name: str, wide: bool = False, seed: int = 0, **changes) -> Path:
@@ -128,11 +131,11 @@ def write_original(folder: Path, name: str, wide: bool = False, seed: int = 0, *
             config |= {"d_model": 256, "ffn_config": config["ffn_config"] | {"ffn_hidden_size": 512}}
     config = config | changes
     folder.mkdir(parents=True, exist_ok=True)
-    weights = _random_weights(write_config(folder, config), config.get("num_nextn_predict_layers", 0), seed)
+    weights = _random_weights(write_config(folder, config), seed)
     return write_checkpoint(folder, config, weights, shards=1)
 
 
-def _random_weights(folder: Path, mtp_layers: int, seed: int) -> RandomWeights:
+def _random_weights(folder: Path, seed: int) -> RandomWeights:
     """The names are the product's, which the families' own tests hold to transformers."""
     config, weights = read_config(folder), RandomWeights(seed)
     family = FAMILIES[config.model_type](config, ["model.layers.0.mlp.gate.weight"] * bool(config.norm_offset))
@@ -142,11 +145,9 @@ def _random_weights(folder: Path, mtp_layers: int, seed: int) -> RandomWeights:
             shapes[name] = (*stack, depth, rows) if family.transposed_experts else (*stack, rows, depth)
             if config.expert_bias:
                 shapes[f"{name}_bias"] = (*stack, rows)
-    if mtp_layers:
-        last, extra = (f"{family.layer(config.num_layers + n)}." for n in (-1, 0))
-        shapes |= {name.replace(last, extra): shape for name, shape in shapes.items() if name.startswith(last)}
-        shapes |= {f"{extra}{norm}.weight": (config.hidden_size,) for norm in ("enorm", "hnorm", "shared_head.norm")}
-        shapes[f"{extra}eh_proj.weight"] = (config.hidden_size, 2 * config.hidden_size)
+    if config.mtp_layers:
+        head = family.head_family()
+        shapes |= head.dense_shapes() | head.expert_shapes(0)
 
     for name, shape in shapes.items():
         module, _, end = name.rpartition(".")

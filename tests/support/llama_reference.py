@@ -33,6 +33,7 @@ def no_tokenizer(self):
 for folder, out, options in json.loads(sys.argv[2]):
     model = get_model_class(json.loads(Path(folder, "config.json").read_text())["architectures"][0])
     model.set_vocab, model.no_mtp = no_tokenizer, options.pop("no_mtp", False)
+    model.mtp_only = options.pop("mtp_only", False)
     converter = model(Path(folder), gguf.LlamaFileType.MOSTLY_BF16, Path(out), eager=True, **options)
     kinds = converter.hparams.get("layer_types") or []  # transformers respells them, and the converter then misses them
     kinds[:] = ["full_attention" if kind == "indexed_attention" else kind for kind in kinds]

@@ -10,7 +10,7 @@ from kt_service.checkpoint.gguf.header import read_gguf
 from tests.support import llama_reference
 from tests.support.checkpoints import read_weights, replace_weights
 from tests.support.gguf_models import convert
-from tests.support.gguf_originals import CONFIGS, write_original
+from tests.support.gguf_originals import CONFIGS, WITH_HEAD, write_original
 from tests.support.llama_reference import token_logprobs, values_of
 from tests.support.loops import running_loop
 from tests.support.parity import our_logprobs, random_texts
@@ -43,9 +43,9 @@ GROK_NAMES = {  # of the one port that the converter reads
 }
 
 
-def write_source(root, name, wide):
+def write_source(root, name, wide, **changes):
     """The original, and the same model in a form that the converter takes."""
-    original = source = write_original(root / "original", name, wide, **CHANGES.get(name, {}))
+    original = source = write_original(root / "original", name, wide, **CHANGES.get(name, {}) | changes)
     if name == "deepseek_v4":
         exact = write_release(original, source := root / "source", "mxfp4, deepseek", lambda name: ".experts." in name)
         original = write_twin(original, root / "twin", exact)
@@ -79,7 +79,32 @@ def served_logprobs(model, texts, mode="prefill batched", **options):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_tests_converter_writes_what_llama_cpps_does(converted, tmp_path, name):
     original, path = converted[name]
-    ours, theirs = read_gguf(convert(original, "BF16").write(tmp_path / "ours.gguf")), read_gguf(path)
+    assert_same_files(convert(original, "BF16").write(tmp_path / "ours.gguf"), path)
+
+
+@pytest.fixture(scope="module")
+def converted_heads(tmp_path_factory):
+    """By name: the original, beside which lie llama.cpp's files of the model and of its head alone."""
+    originals, jobs = {}, []
+    for name, changes in WITH_HEAD.items():
+        originals[name], source = write_source(root := tmp_path_factory.mktemp(name), name, False, **changes)
+        jobs += [(source, root / "model.gguf", {}), (source, root / "head.gguf", {"mtp_only": True})]
+    llama_reference.convert_all(jobs)
+    return originals
+
+
+@pytest.mark.parametrize("name", WITH_HEAD)
+def test_the_tests_converter_writes_heads_as_llama_cpps_does(converted_heads, tmp_path, name):
+    original = converted_heads[name]
+    for file, layouts in ("model.gguf", ()), ("head.gguf", ("head",)):
+        ours = convert(
+            original, lambda tensor: "Q8_0" if name == "deepseek_v4" and "eh_" in tensor else "BF16", layouts
+        )
+        assert_same_files(ours.write(tmp_path / file), original.with_name(file))
+
+
+def assert_same_files(our_path, their_path):
+    ours, theirs = read_gguf(our_path), read_gguf(their_path)
     assert ours.tensors.keys() == theirs.tensors.keys()
     for tensor in ours.tensors.values():
         expected = values_of(theirs.tensors[tensor.name]).squeeze()
