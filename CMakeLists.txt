@@ -91,6 +91,8 @@ pybind11_add_module(_engine bindings/engine.cpp bindings/experts.cpp bindings/ma
                     bindings/dense_rows.cpp bindings/mixers.cpp bindings/adapters.cpp bindings/convert.cpp
                     bindings/layout.cpp bindings/tables.cpp bindings/sparse.cpp)
 target_link_libraries(_engine PRIVATE engine)
+# Nearly all of a binding's time goes to pybind11's templates, so they compile as one. Their local names must differ.
+set_target_properties(_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 if(KT_CUDA STREQUAL "AUTO")
   include(CheckLanguage)

@@ -38,7 +38,7 @@ Source fitting(const MatrixLayout& layout, const py::object& matrix, const py::a
   return source_of(matrix, layout.encoding, rows, layout.depth);
 }
 
-void pack(const MatrixLayout& layout, py::object matrix, py::array packed) {
+void pack_into(const MatrixLayout& layout, py::object matrix, py::array packed) {
   const Source source = fitting(layout, matrix, packed);
   uint8_t* bytes = view<uint8_t>(packed, "packed", {packed.size()});
   const py::gil_scoped_release unlocked;
@@ -46,7 +46,7 @@ void pack(const MatrixLayout& layout, py::object matrix, py::array packed) {
   pack_matrix(layout, source, bytes);
 }
 
-void unpack(const MatrixLayout& layout, py::array packed, py::object matrix) {
+void unpack_into(const MatrixLayout& layout, py::array packed, py::object matrix) {
   const Source target = fitting(layout, matrix, packed);
   unpack_matrix(layout, view<const uint8_t>(packed, "packed", {packed.size()}), target);
 }
@@ -110,8 +110,8 @@ void bind_layout(py::module_& module) {
              return MatrixLayout(encoding_of(encoding, biased), rows, depth);
            }),
            "encoding"_a, "rows"_a, "depth"_a, "biased"_a = false)
-      .def("pack", &pack, "matrix"_a, "packed"_a)
-      .def("unpack", &unpack, "packed"_a, "into"_a)
+      .def("pack", &pack_into, "matrix"_a, "packed"_a)
+      .def("unpack", &unpack_into, "packed"_a, "into"_a)
       .def_property_readonly("encoding", [](const MatrixLayout& it) { return fields_of(it.encoding); })
       .def_property_readonly("biased", [](const MatrixLayout& it) { return bool(it.encoding.biased); })
       .def_readonly("storage", &MatrixLayout::storage)
