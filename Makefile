@@ -5,8 +5,8 @@ TORCH ?= torch==2.13.0
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
-# Two files at a time, with torch's idle threads asleep. ARGS="-n 0" runs one.
-PYTEST := OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest -n 2 --dist loadfile
+# Two files at a time, with torch's idle threads asleep and none of numpy's, which spin. ARGS="-n 0" runs one.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -n 2 --dist loadfile
 NATIVE := $(shell find csrc bindings -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # $(call configure,build folder,folder for the modules,options)
 configure = cmake -S . -B $(1) -GNinja --log-level=WARNING -DPython_EXECUTABLE="$(BIN)/python" \
@@ -18,7 +18,9 @@ configure = cmake -S . -B $(1) -GNinja --log-level=WARNING -DPython_EXECUTABLE="
 serve: build
 	"$(BIN)/python" -m kt_service.cli.serve "$(MODEL)" $(ARGS)
 
-test: test-build
+# The tests start hundreds of processes, which would each compile the package where Python may not write bytecode.
+test: .venv/.tools test-build
+	"$(BIN)/python" -m compileall -q kt_service
 	$(PYTEST) -m "not long" $(ARGS)
 
 test-full: lint test-build sanitize
@@ -45,7 +47,7 @@ build: .venv/.installed
 	$(call configure,build/dev,kt_service)
 	cmake --build build/dev
 
-test-build: .venv/.tools
+test-build: .venv/.builders
 	$(call configure,build/dev,kt_service,-DKT_EMULATED_KERNELS=ON -DKT_WERROR=ON)
 	cmake --build build/dev --target all kt-microbench
 
@@ -55,7 +57,7 @@ sanitize: .venv/.tools
 	$(call sanitized,tsan,thread)
 
 # Without torch's pool, each tensor is an allocation whose edges the sanitizer knows.
-sanitize-gpu: test-build
+sanitize-gpu: .venv/.tools test-build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all \
 		"$(BIN)/python" -m pytest -q -m gpu tests/runner/offload/test_conformance.py \
 		tests/runner/distributed/test_experts.py::test_id_minus_one_meets_nvfp4_an_adapter_and_a_long_prompt
@@ -69,11 +71,16 @@ define sanitized
 		"$(BIN)/python" -m pytest -q --capture=sys tests/engine $(3) -k "not emulated_avx512"
 endef
 
-# CMake builds the modules in place, so the install itself skips them.
-.venv/.installed: pyproject.toml
+# All that the native build needs, so that `make -j` can run it while torch installs.
+.venv/.builders:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	"$(BIN)/python" -m pip install "$(TORCH)" cmake ninja pybind11
+	"$(BIN)/python" -m pip install cmake ninja pybind11 "gguf>=0.19"
+	touch $@
+
+# CMake builds the modules in place, so the install itself skips them.
+.venv/.installed: pyproject.toml | .venv/.builders
+	"$(BIN)/python" -m pip install "$(TORCH)"
 	KT_SKIP_NATIVE=1 "$(BIN)/python" -m pip install -e .
 	touch $@
 

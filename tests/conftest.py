@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -13,6 +14,17 @@ log_to_stderr()  # as the commands do
 
 if modules := os.environ.get("KT_TEST_MODULES"):  # a sanitized build
     kt_service.__path__.insert(0, modules)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported here stays, and the collector would walk it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -10,20 +10,24 @@ from kt_service.sidecar.adapters import packed_file
 
 CPUS = sorted(os.sched_getaffinity(0))
 NATIVE = ["avx2", "avx512", "avx512_bf16", "amx"]
+BUILDS = NATIVE + [f"emulated_{name}" for name in NATIVE[1:]]
 # These bring a large model's blocking to a small one.
 SMALL_BLOCKS = {"job_rows": 96, "wave_mib": 0, "stream_mib": 0}
 SMALL_BLOCKS |= {"vector_span_kib": 1, "vector_sums_kib": 32, "tile_span_kib": 1, "tile_sums_kib": 32}
 
 
-def _build(name):
+def _build(name, long=()):
     """A build that this CPU lacks runs in the software model; `make test-full` runs the model everywhere."""
     runnable = _engine.runnable_kernels()
     if name in NATIVE:
         return pytest.param(name, marks=pytest.mark.skipif(name not in runnable, reason=f"this CPU lacks {name}"))
-    return pytest.param(name, marks=[pytest.mark.long] if name.removeprefix("emulated_") in runnable else [])
+    is_long = name in long or name.removeprefix("emulated_") in runnable
+    return pytest.param(name, marks=[pytest.mark.long] if is_long else [])
 
 
-every_isa = pytest.mark.parametrize("isa", [_build(name) for name in NATIVE + [f"emulated_{n}" for n in NATIVE[1:]]])
+every_isa = pytest.mark.parametrize("isa", [_build(name) for name in BUILDS])
+# For large cases. Other tests still check each encoding in the build that this makes long.
+most_isas = pytest.mark.parametrize("isa", [_build(name, long=["emulated_avx512_bf16"]) for name in BUILDS])
 
 
 def pack_adapter(adapter, layout):

@@ -3,7 +3,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from kt_service import _engine
-from tests.engine.harness import SMALL_BLOCKS, Harness, arena_of, every_isa
+from tests.engine.harness import SMALL_BLOCKS, Harness, arena_of, every_isa, most_isas
 from tests.support.reference import ENCODINGS, OTHER_INT4, UINT4, assert_close, random_batch, random_expert, run_experts
 
 every_encoding = pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
@@ -52,7 +52,7 @@ def test_tokens_in_turn_with_any_number_of_experts(isa, encoding):
         assert_close(harness.run(*batch), run_experts(experts, *batch))
 
 
-@every_isa
+@most_isas
 @every_encoding
 def test_outlier_channels_cost_no_accuracy(isa, encoding):
     experts, (x, ids, weights) = case(encoding, [2, 3, 4, 40], hidden=544, width=416)
@@ -60,7 +60,7 @@ def test_outlier_channels_cost_no_accuracy(isa, encoding):
     assert_close(Harness(arena_of(experts), isa).run(x, ids, weights), run_experts(experts, x, ids, weights))
 
 
-@every_isa
+@most_isas
 @every_encoding
 @pytest.mark.parametrize("seed", range(3))
 def test_outliers_among_the_intermediate_channels_cost_no_accuracy(isa, encoding, seed):
@@ -70,7 +70,7 @@ def test_outliers_among_the_intermediate_channels_cost_no_accuracy(isa, encoding
     assert_close(Harness(arena_of(experts), isa).run(*batch), run_experts(experts, *batch), bound=0.003)
 
 
-@every_isa
+@most_isas
 @pytest.mark.parametrize(("hidden", "width"), [(2880, 96), (96, 2880), (64, 1728), (32, 32)])
 @pytest.mark.parametrize("encoding", [BF16, ENCODINGS[2], MXFP4], ids=str)
 def test_widths_that_are_no_multiple_of_128(isa, encoding, hidden, width):
@@ -118,7 +118,7 @@ def test_the_two_gelus_are_told_apart(isa, activation, other):
         assert_close(out, run_experts(experts, x, ids, weights, activation=other))
 
 
-@every_isa
+@most_isas
 @pytest.mark.parametrize("encoding", [BF16, ENCODINGS[2], MXFP4], ids=str)
 @pytest.mark.parametrize("pools", [1, 2])
 def test_same_bits_on_any_number_of_threads(isa, encoding, pools):

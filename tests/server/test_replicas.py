@@ -175,6 +175,7 @@ def test_the_experts_are_in_memory_once(router, replicas, sidecar):
     assert max(shares) < EXPERT_BYTES
 
 
+@pytest.mark.long
 def test_killing_a_replica_fails_only_the_streams_that_it_had_open(router, replicas):
     victim, survivor = replicas
     streams = {victim: [], survivor: []}
