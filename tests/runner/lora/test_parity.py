@@ -14,7 +14,7 @@ from tests.support import adapter_layouts
 from tests.support.adapters import random_lora
 from tests.support.checkpoints import change_config
 from tests.support.loops import load, running_loop, unload
-from tests.support.parity import RANDOM_BOUND, load_transformers, make_reference, random_texts
+from tests.support.parity import ON_GPU, RANDOM_BOUND, load_transformers, make_reference, random_texts
 from tests.support.peft_adapters import (
     FUSED,
     MODELS,
@@ -120,6 +120,16 @@ def test_all_targets(served, tmp_path):
     else:  # PEFT merges, but cannot run, DBRX's experts and V4's grouped o_a_proj
         adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
         served.check_against_merged(tmp_path, tmp_path / "merged", **BOTH_PHASES)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen4", "gemma4", "glm4_moe_lite"])
+def test_all_targets_in_graphs_on_a_gpu(name, tmp_path):
+    model = MODELS[name](tmp_path / "model")
+    options = ON_GPU | {"kt_num_gpu_experts": 2, "cuda_graph_bs": (8,), "skip_server_warmup": True}
+    with running_loop(model.release, chunked_prefill_size=100, max_total_tokens=1024, **options) as loop:
+        save_every_target(served := Served(model, loop), tmp_path / "adapter")
+        served.check_against_peft(tmp_path / "adapter", **BOTH_PHASES)
 
 
 @pytest.mark.parametrize(

@@ -82,10 +82,11 @@ def test_on_interpreted_triton_kernels(folder):
 
 
 @pytest.mark.parametrize("layout", ["nvfp4, modelopt", pytest.param("channel fp8", marks=pytest.mark.long)])
-def test_a_quantised_release(tmp_path, layout):
+@every_runner
+def test_a_quantised_release(tmp_path, layout, runner):
     release, twin = write_quantised(tmp_path, layout)
     assert open_stored(release).experts.encoding.format in layout
-    assert prefill_ratio(release, make_reference(twin, random_texts(LENGTHS))) <= RANDOM_BOUND
+    assert prefill_ratio(release, make_reference(twin, random_texts(LENGTHS)), **runner) <= RANDOM_BOUND
 
 
 @pytest.mark.long

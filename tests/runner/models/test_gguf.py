@@ -17,7 +17,7 @@ from tests.support.checkpoints import read_weights
 from tests.support.gguf_models import convert, mixed, write_gguf_model
 from tests.support.gguf_originals import write_original
 from tests.support.loops import await_change, load, running_loop
-from tests.support.parity import every_runner, our_logprobs, random_texts
+from tests.support.parity import ON_GPU, every_runner, our_logprobs, random_texts
 from tests.support.peft_adapters import base_model, every_target, save_with_peft
 from tests.support.releases import write_twin
 
@@ -63,6 +63,15 @@ def test_the_usual_types_on_every_runner(tmp_path, runner):
     path, twin = write_gguf_model(tmp_path, "deepseek_v3", lambda name: "Q6_K" if "down" in name else "Q4_K", wide=True)
     options = {"skip_server_warmup": True, "disable_cuda_graph": True, "max_total_tokens": 1024}
     assert distance(fresh_scores(path, **runner | options), fresh_scores(twin)) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen4_exp", "gemma4", "glm4_moe_lite"])
+def test_q8_0_in_graphs_on_a_gpu(tmp_path, name):
+    path, twin = write_gguf_model(tmp_path, name)
+    options = ON_GPU | {"kt_num_gpu_experts": 2, "cuda_graph_bs": (4,), "skip_server_warmup": True}
+    ours = fresh_scores(path, max_total_tokens=1024, max_loras_per_batch=0, **options)
+    assert distance(ours, fresh_scores(twin)) < TOLERANCE
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
