@@ -21,7 +21,7 @@ SHORT_WEIGHT = 0.25
 WAIT_DISCOUNT = 0.4  # of a resident's score, if a whole step lies before its layer's next turn
 MAX_TOKENS = 256  # a longer prompt weighs as much as this one, so that the answers before it are not forgotten
 MIN_RATE = 1e-20  # a lower one becomes 0, since denormal numbers are slow on the host
-WINDOW = 1024  # slots among which a layer seeks its victims. The next layer takes the next so many
+WINDOW = 1024  # slots among which a layer seeks its victims. The next layer takes the next, once none is empty
 OFFER_MARGIN = 1.25  # a streamed expert replaces another only if it scores this many times as high
 
 EMPTY, CLOSED = -1, -2  # owners of a slot. A closed one has no memory of its own, or is being filled by the host
@@ -88,7 +88,7 @@ class CacheTables:
         victims, (owners, (first, open_slots), hand) = best[:0], (table.numpy() for table in self._slots[layer])
         if len(best) and open_slots:
             window = first + (hand + np.arange(min(WINDOW, open_slots))) % open_slots
-            hand[:] = (hand + WINDOW) % open_slots
+            hand[:] = (hand + WINDOW * (np.sum(owners[window] == EMPTY) <= len(best))) % open_slots
             window = window[(owners[window] != CLOSED) & ~np.isin(window, slot_of[counts > 0])]
             victims = window[np.argsort(self._worth(owners[window], layer), kind="stable")[: len(best)]]
         best = best[: len(victims)]

@@ -11,6 +11,8 @@ MIN_GAIN = 0.025
 KEPT_SHARE = 0.5  # of the misses at most, with those that were pulled
 TRUST_DECAY = 0.97  # at each review
 SAMPLED_PAIRS = 64
+# Empty slots are left to the pulls of so many reviews. Those cross PCIe anyway, and a copy would hold them up.
+FILLING_REVIEWS = 32
 
 
 class Swaps(NamedTuple):
@@ -43,7 +45,7 @@ class Swapper:
         self._top_k = top_k
         self._promised = self._gained = 1.0  # in uses for each token
         self._pairs, self._gain = np.zeros((2, 0), int), 0.0
-        self._allowance = 0.0
+        self._allowance, self._pulled = 0.0, 0
 
     @property
     def trust(self) -> float:
@@ -52,6 +54,7 @@ class Swapper:
     def observe(self, chosen: np.ndarray, misses: int, pulled: int) -> None:
         """Takes in what has happened since the last review. `chosen` is [layers, experts]."""
         self._allowance = np.clip(self._allowance + int(KEPT_SHARE * misses) - pulled, -len(chosen), chosen.size)
+        self._pulled = pulled
         if self._gain and (tokens := chosen.sum() / (len(chosen) * self._top_k)):
             outside, inside = chosen.ravel()[self._pairs].sum(1)
             self._promised = TRUST_DECAY * self._promised + self._gain
@@ -61,9 +64,9 @@ class Swapper:
         """Empty slots are filled first. The steps under way will take about `spoken_for` of the worst for pulls."""
         outside = scores.copy()
         outside.flat[owners[owners >= 0]] = -np.inf
-        if len(empty := np.flatnonzero(owners == EMPTY)[:most]):
-            self._gain = 0.0
-            return Swaps(best(outside, len(empty)), empty)
+        if len(empty := np.flatnonzero(owners == EMPTY)):
+            self._gain, empty = 0.0, empty[FILLING_REVIEWS * self._pulled :][-most:]
+            return Swaps(best(outside, len(empty)) if len(empty) else empty, empty)
         count = max(0, min(max(most, SAMPLED_PAIRS), scores.size - len(owners), len(owners) - spoken_for))
         incoming, slots = _lowest(-outside.ravel(), count), _lowest(scores.ravel()[owners], spoken_for + count)
         slots = slots[spoken_for:]

@@ -56,6 +56,23 @@ def test_no_more_are_pulled_than_there_are_slots_for(tables, open_slots, pulled)
     assert moves[0] == pulled and (rest >= 0).sum() == 5 - pulled and tables.owners[4] == CLOSED
 
 
+@pytest.mark.parametrize("module", [reference, gpu])
+def test_pulls_stay_with_empty_slots_until_those_are_full(module, triton_device, monkeypatch):
+    device = CPU if module is reference else triton_device
+    if device.type == "cpu":
+        monkeypatch.setattr(reference, "WINDOW", 4)
+        monkeypatch.setattr(gpu, "WINDOW", tl.constexpr(4))
+    window, experts = reference.WINDOW, 3 * reference.WINDOW
+    tables = module.CacheTables([0] * LAYERS, experts, 1, experts, device)
+    owners = np.arange(experts)
+    owners[window : window + 3] = EMPTY
+    tables.assign(ints([range(experts), owners], device))
+    tables.open_slots[0, 1] = experts
+    pulls = pulls_of(1, 1, device, experts=experts)
+    slots = [pairs(tables.admit(ints([[expert]], device), pulls)[1])[0][1] for expert in range(5)]
+    assert slots == [0, window, window + 1, window + 2, 2 * window]
+
+
 def test_an_offer_replaces_only_clearly_worse_experts_of_its_layer(tables):
     tables.rates[:, 1, 1] = 0.19
     offered = np.full(EXPERTS, -1)

@@ -6,7 +6,7 @@ import pytest
 from kt_service.bench.inputs import rates_of
 from kt_service.bench.simulator import SimulatedCache
 from kt_service.runner.kernels.expert_cache import EMPTY
-from kt_service.runner.offload.popularity import Swapper, best
+from kt_service.runner.offload.popularity import FILLING_REVIEWS, Swapper, best
 
 LAYERS, EXPERTS, TOP_K, SLOTS = 4, 64, 4, 64
 
@@ -48,4 +48,12 @@ def test_with_nothing_known_every_layer_gets_its_share():
 def test_empty_slots_get_the_best_absent_experts_first():
     scores, owners = np.arange(8.0).reshape(2, 4), np.array([EMPTY, 7, EMPTY, 0, EMPTY])
     incoming, slots = Swapper(1).review(scores, owners, spoken_for=0, most=2)
-    assert (incoming.tolist(), slots.tolist()) == ([5, 6], [0, 2])
+    assert (incoming.tolist(), slots.tolist()) == ([5, 6], [2, 4])
+
+
+@pytest.mark.parametrize(("pulled", "copied"), [(0, 40), (1, 40 - FILLING_REVIEWS), (2, 0)])
+def test_empty_slots_that_pulls_will_soon_fill_are_left_to_them(pulled, copied):
+    scores, swapper = np.arange(64.0).reshape(2, 32), Swapper(1)
+    swapper.observe(np.zeros((2, 32)), misses=99, pulled=pulled)
+    incoming, slots = swapper.review(scores, np.array([0, *[EMPTY] * 40]), spoken_for=0, most=64)
+    assert (incoming.tolist(), slots.tolist()) == (list(range(64 - copied, 64)), list(range(41 - copied, 41)))

@@ -176,7 +176,7 @@ def _admit(
             _move(moves, move, best, first + best, first_open + _wrapped(start + worst, open_count), slot_of, owners)
             worth, scores = tl.where(lanes == worst, NEVER, worth), tl.where(experts == best, -1.0, scores)
         tl.store(slot_of + held, -1, may_go & (worth == NEVER) & (held >= 0))
-        tl.store(hand, (start + WINDOW) % open_count)
+        tl.store(hand, (start + tl.where(tl.min(worth) < 0, 0, WINDOW)) % open_count)
         tl.atomic_add(tally + layer * (EXPERTS + 2) + EXPERTS + 1, pulled.to(tl.int64), sem="relaxed")
     tl.debug_barrier()
 
