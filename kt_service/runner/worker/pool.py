@@ -20,6 +20,7 @@ from kt_service.runner.worker.device_memory import DeviceMemory, Region
 from kt_service.runner.worker.memory import LARGE_PIECE_BYTES, PIECE_BYTES, MemoryPlan, in_pieces
 
 MIN_RETURN_BYTES = 96 << 20  # less is not worth a pause
+GROWTH_BYTES = 1 << 30  # that the bank maps at once. It takes 2 ms, and all but the first pass while a step runs
 # How long memory stays unused before it goes back. That doubles each time it is needed again too soon to have paid.
 PATIENCE_STEPS, MAX_PATIENCE_STEPS, PAYING_STEPS = 2, 256, 32
 LOOK_SECONDS = 1.0  # between two looks at what other programs have taken or freed
@@ -95,10 +96,12 @@ class Pool:
         self._needs: dict[Hashable, Need] = {}
         self._steps = self.changes = 0
         self._affordable, self._looked_at = 0, -math.inf  # this rank's bytes for the bank, and when it last looked
+        self._grown = self._goal = 0  # the bytes that the bank has mapped, and those that it is growing to
         self._patience = PATIENCE_STEPS
         self._given_back_at: int | None = None
         self._staging: Resizable | None = None
         group.obey("divide_pool", self._divide)
+        group.obey("grow_bank", self._grow)
 
     @property
     def mapped(self) -> int:
@@ -118,11 +121,14 @@ class Pool:
 
     def fill_with(self, cache: Cache, staging: Resizable | None) -> None:
         self._cache, self._staging = cache, staging
+        self._grown = self._goal = cache.capacity
 
     def reset(self, amounts: Mapping[Hashable, int]) -> None:
         """Gives those uses that much, and the others nothing. Every rank calls it, at the start."""
         self._needs = {use: Need(amounts.get(use, 0)) for use in self._held}
         self._divide(self._group.agree(self._rounded(self._peaks)), True)
+        while self._is_growing:
+            self._grow()
 
     def need(self, amounts: Mapping[Hashable, int]) -> None:
         """Makes sure that the work which is queued next has that much. Other uses keep what they have."""
@@ -151,6 +157,10 @@ class Pool:
         if has_fallen and self._bytes(self._held) - self._bytes(self._peaks) >= MIN_RETURN_BYTES:
             self._order(self._peaks, True)
             self._given_back_at = self._steps
+        elif self._is_growing:
+            self._group.tell("grow_bank")
+            with torch.inference_mode(), self._stream.current():
+                self._grow()
 
     def close(self) -> None:
         self._rows, self._bank, self._cache, self._staging = {}, Rows(), None, None
@@ -158,6 +168,10 @@ class Pool:
     @property
     def _peaks(self) -> dict[Hashable, int]:
         return {use: need.peak for use, need in self._needs.items()}
+
+    @property
+    def _is_growing(self) -> bool:
+        return self._cache is not None and self._cache.capacity < self._goal
 
     def _has_size_changed(self) -> bool:
         """Torch's headroom is only left free, so another program may take it."""
@@ -204,32 +218,41 @@ class Pool:
             self._memory.trim(is_at_rest)
         if cache := self._cache:
             self._affordable = self._bank_beside(held)
-            size = min(self._group.gather(self._affordable))
+            self._goal = size = min(self._group.gather(self._affordable))
             if size < cache.capacity:
                 cache.resize(size)
                 self._wait()
+            if size < self._grown:
                 self._bank.resize(size)
+                self._grown = size
             for use in sorted(self._rows, key=lambda use: held[use] > before[use]):
                 self._rows[use].resize(held[use])
             if self._staging:
                 self._staging.resize(max(1, held[Use.STAGING] // 2))
-            if size > cache.capacity:
-                self._grow(cache, size)
-        self._memory.cap_torch(self.mapped, held[Use.CUDA])
+            if self._is_growing:
+                self._grow(is_first=True)
+        self._memory.cap_torch(self.mapped, held[Use.CUDA] + self._goal - self._grown)
         self._held = held
         self.changes += 1
 
-    def _grow(self, cache: Cache, size: int) -> None:
-        """Another program may have been quicker, and nothing depends on a larger bank."""
-        has_grown = False
+    def _grow(self, is_first: bool = False) -> None:
+        """Maps more of the bank, and does not wait for the device.
+
+        The cache gets the first part, where pulls can land, and then all: a resize may have to move its experts.
+        """
+        cache = self._cache
+        assert cache
+        size, has_grown = min(self._goal, self._grown + GROWTH_BYTES), False
         with suppress(torch.OutOfMemoryError):
             self._bank.resize(size)
             has_grown = True
         if all(self._group.gather(has_grown)):
-            cache.resize(size)
-        else:
-            self._bank.resize(cache.capacity)
-            self._affordable = cache.capacity
+            self._grown = size
+        else:  # another program has been quicker, and nothing depends on a larger bank
+            self._bank.resize(self._grown)
+            self._affordable = self._goal = self._grown
+        if self._grown > cache.capacity and (is_first or self._grown == self._goal):
+            cache.resize(self._grown)
 
     def _bank_beside(self, held: Mapping[Hashable, int]) -> int:
         temporary = max(self._memory.temporary_bytes(), sum(held[use] for use in IN_TORCH))

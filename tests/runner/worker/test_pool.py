@@ -12,7 +12,14 @@ from kt_service.runner.offload.stream import Stream
 from kt_service.runner.scheduler.groups import FULL, STATE, CacheSize
 from kt_service.runner.worker.device_memory import DeviceMemory, Region
 from kt_service.runner.worker.memory import MemoryPlan
-from kt_service.runner.worker.pool import MAX_PATIENCE_STEPS, PAGE_PATIENCE_STEPS, PATIENCE_STEPS, Pool, Use
+from kt_service.runner.worker.pool import (
+    GROWTH_BYTES,
+    MAX_PATIENCE_STEPS,
+    PAGE_PATIENCE_STEPS,
+    PATIENCE_STEPS,
+    Pool,
+    Use,
+)
 
 MIB = 1 << 20
 SIZE, EXPERT = 4096 * MIB, 3 * MIB
@@ -56,6 +63,9 @@ class Rig(DeviceMemory):
     def trim(self, is_at_rest):
         self.in_torch = 0
 
+    def cap_torch(self, mapped, coming):
+        self.torch_cap = SIZE - mapped - coming
+
     @property
     def slots(self):
         return self.capacity // EXPERT
@@ -72,7 +82,7 @@ class Rig(DeviceMemory):
                 wanted = [needs[FULL] * MIB // 8, needs[STATE] * 12 * MIB] * 4 + [needs[Use.STAGING] * EXPERT]
                 assert all(size >= least for size, least in zip(sizes, wanted, strict=True))
                 assert self.pool.mapped + needs[Use.LAYERS] <= SIZE
-            self.is_busy, self.in_torch = True, max(self.in_torch, SIZE - self.pool.mapped)  # torch keeps all it may
+            self.is_busy, self.in_torch = True, max(self.in_torch, self.torch_cap)  # torch keeps all it may
             self.pool.poll()
 
 
@@ -90,6 +100,29 @@ def test_a_prompt_takes_memory_at_once_and_gives_it_back_after_some_steps():
     assert rig.slots < most
     rig.step()
     assert rig.slots == most
+
+
+def test_a_large_return_is_mapped_beside_the_next_steps():
+    rig = Rig()
+    most, bank = rig.capacity, rig.regions[0]
+    rig.step({Use.LAYERS: 3584 * MIB})
+    least, sizes = rig.capacity, []
+    rig.step(count=PATIENCE_STEPS - 1)
+    for _ in range(4):
+        rig.step()
+        sizes.append((bank.mapped - least, rig.capacity - least))
+    assert sizes == [*((parts * GROWTH_BYTES, GROWTH_BYTES) for parts in (1, 2, 3)), (most - least, most - least)]
+    assert rig.pool.changes == 3  # each waits for the device
+
+
+@pytest.mark.parametrize("needed", [1024 * MIB, 2048 * MIB, 3072 * MIB])
+def test_a_prompt_may_come_while_the_bank_grows(needed):
+    rig, other = Rig(), Rig()
+    rig.step({Use.LAYERS: 3584 * MIB})
+    rig.step(count=PATIENCE_STEPS + 1)
+    for each in (rig, other):
+        each.step({Use.LAYERS: needed})
+    assert rig.capacity == rig.regions[0].mapped == other.capacity
 
 
 def test_steady_work_moves_no_memory():
@@ -125,7 +158,7 @@ def test_pages_come_back_once_they_have_been_free_for_a_while():
     most = rig.slots
     rig.step({FULL: 1024, STATE: 40})
     assert (most - rig.slots) * EXPERT == pytest.approx((504 + 39 * 48) * MIB, abs=32 * MIB)
-    rig.step(count=PAGE_PATIENCE_STEPS + 1)
+    rig.step(count=PAGE_PATIENCE_STEPS + 2)  # the bank grows in three parts
     assert rig.slots == most
 
 
