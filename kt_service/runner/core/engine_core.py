@@ -237,6 +237,9 @@ class EngineCore:
         if ended:
             prefill.synchronize()
             self.runner.drop_from(prefill, ended)
+        if self.runner.is_reading_rows and (decodes := self.scheduler.schedule()):  # a cold table takes seconds
+            prefill.synchronize()
+            return self._run(decodes, overlaps=False)
         start = time.perf_counter()
         if self._pacer.decode_is_due and (decodes := self.scheduler.schedule()):
             prefill.synchronize()

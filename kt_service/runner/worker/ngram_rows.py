@@ -7,7 +7,7 @@ device. Its ids go through a mailbox like the experts', which a CUDA graph can h
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -100,8 +100,14 @@ class NGramRows:
         kind = GpuRowMailbox if device.type == "cuda" else RowMailbox
         self._mailboxes = {layer: kind(reader, max_requests, device) for layer, reader in self.readers.items()}
         self._thread = ThreadPoolExecutor(1, "kt-ngrams")
+        self._readings: set[Future[None]] = set()
         if self.readers:  # it starts now, since a thread that starts inside a CPU's step is pinned to one core
             self._thread.submit(int).result()
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether some prompt's rows have yet to arrive."""
+        return bool(self._readings)
 
     def fetch(self, batch: ForwardBatch, is_decode: bool = False) -> ForwardBatch:
         """Starts on the batch's rows. A decode step's must be taken before any other batch's."""
@@ -143,6 +149,8 @@ class NGramRows:
         ids, mailbox = _ids_of(batch).on_host, self._mailboxes[layer]
         bits = np.empty((len(ids), self._widths[layer]), np.int16)
         reading = self._thread.submit(self.readers[layer].read, ids, bits)
+        self._readings.add(reading)
+        reading.add_done_callback(self._readings.discard)
 
         def wait() -> Tensor:
             wait_for_rows(reading)

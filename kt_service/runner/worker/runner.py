@@ -80,6 +80,11 @@ class Runner:
         return (point, self.plan.experts.prefill_tokens) if point else None
 
     @property
+    def is_reading_rows(self) -> bool:
+        """Whether a long prefill would wait for its rows of an n-gram table."""
+        return self.ngrams.is_reading
+
+    @property
     def mailbox_fd(self) -> int:
         return self.experts.mailbox_fd
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from contextlib import closing
 from functools import partial
 
@@ -116,6 +117,23 @@ def test_a_prompt_leaves_a_long_prefill_before_the_embedding_or_after_it(gpu, lo
         assert not any(core.step() for _ in range(1 + layers_done))
         core.abort("gone")
         [output] = [output for _ in range(3 - layers_done) for output in core.step()]
+    assert (torch.tensor(output.prompt_logprobs) - expected).abs().mean() < TOLERANCE
+
+
+@every_gpu
+@pytest.mark.long
+def test_requests_go_on_decoding_while_a_long_prompts_rows_are_read(gpu, loop, folder):
+    expected, disk = our_logprobs(loop, TEXTS[1:2], "prefill alone"), threading.Event()
+    with gpu_loop(gpu, folder, kt_gpu_prefill_token_threshold=40, disable_cuda_graph=True) as core:
+        core.add(Request("running", TEXTS[0], SamplingParams(max_tokens=99, ignore_eos=True)))
+        while not core.step():
+            pass
+        core.runner.ngrams._thread.submit(disk.wait, 60)  # the prompt's reads queue behind this
+        core.add(Request("long", TEXTS[1], SamplingParams(max_tokens=0, prompt_logprobs_from=1)))
+        assert [[output.id for output in core.step()] for _ in range(8)] == [["running"]] * 8
+        disk.set()
+        core.abort("running")
+        [output] = [output for _ in range(4) for output in core.step()]
     assert (torch.tensor(output.prompt_logprobs) - expected).abs().mean() < TOLERANCE
 
 

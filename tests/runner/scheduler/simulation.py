@@ -83,6 +83,7 @@ class SimulatedRunner:
     def __init__(self, groups, size, slots, overlaps, switch_point, prefill_tokens, lookahead):
         self.cache_groups, self.adapter_slots, self.overlaps = groups, slots, overlaps
         self.cache_size, self.long_prefill_bounds = size, switch_point and (switch_point, prefill_tokens)
+        self.is_reading_rows = False
         self.slots, self.loaded, self.under_way = {0: None}, [], []
         self.steps = []  # each one's chunks, as (id, start, end)
         self.fails = lambda chunk: False  # whether its results are not finite, nor any later ones of its sequence
