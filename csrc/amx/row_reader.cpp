@@ -22,6 +22,8 @@ namespace {
 // containers forbid it.
 constexpr size_t kRowsAtOnce = 256;
 constexpr size_t kMaxThreads = 16;
+// A step's few rows are awaited without sleeping for so long. A thread that sleeps may not get its core back at once.
+constexpr auto kPollingTime = std::chrono::microseconds(600);
 
 // To BF16. A NaN stays one, so that a damaged row shows in the logits.
 uint16_t rounded(float value) { return value != value ? 0x7fc0 : to_bf16(value); }
@@ -35,13 +37,12 @@ std::runtime_error unreadable(const std::string& name) {
 
 RowReader::File::File(const std::string& path, const std::string& name)
     : name(name), descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-  if (descriptor < 0 || fstat(descriptor, &opened)) throw unreadable(name);
+  if (descriptor < 0) throw unreadable(name);
   posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);  // or each row would bring its neighbours
 }
 
 RowReader::File::~File() { close(descriptor); }
 
-// On a miss, it has the kernel begin to read.
 bool RowReader::File::read_cached(uint8_t* out, int bytes, int64_t offset) const {
   if (knows_nowait.load(std::memory_order_relaxed)) {
     const iovec target{out, size_t(bytes)};
@@ -49,7 +50,12 @@ bool RowReader::File::read_cached(uint8_t* out, int bytes, int64_t offset) const
     if (done == bytes) return true;
     if (done < 0 && errno != EAGAIN) knows_nowait = false;
   }
-  posix_fadvise(descriptor, offset, bytes, POSIX_FADV_WILLNEED);
+  return false;
+}
+
+bool RowReader::File::poll(uint8_t* out, int bytes, int64_t offset, Clock::time_point until) const {
+  while (knows_nowait.load(std::memory_order_relaxed) && Clock::now() < until)
+    if (read_cached(out, bytes, offset)) return true;
   return false;
 }
 
@@ -63,14 +69,6 @@ void RowReader::File::read(uint8_t* out, int bytes, int64_t offset) const {
   }
 }
 
-void RowReader::File::require_unchanged() const {
-  struct stat now;
-  if (fstat(descriptor, &now)) throw unreadable(name);
-  if (now.st_size != opened.st_size || now.st_mtim.tv_sec != opened.st_mtim.tv_sec ||
-      now.st_mtim.tv_nsec != opened.st_mtim.tv_nsec)
-    throw std::runtime_error(name + " has changed while its table was being served; save new weights to other files");
-}
-
 RowReader::RowReader(const std::vector<std::string>& paths, const std::vector<std::string>& names,
                      std::vector<TablePart> parts, RowFormat format)
     : parts_(std::move(parts)), format_(format) {
@@ -82,7 +80,7 @@ RowReader::RowReader(const std::vector<std::string>& paths, const std::vector<st
   stored_bytes_ = code_bytes_ = format.width * bits / 8;
   scale_bytes_ = format.width / storage.scale_depth * storage.scale_bytes;
   if (format.is_gguf) stored_bytes_ = format.width / gguf_type(format.format).weights * gguf_type(format.format).bytes;
-  for (size_t i = 0; i < paths.size(); ++i) files_.emplace_back(paths[i], names[i]);
+  for (size_t i = 0; i < paths.size(); ++i) watch_.add(files_.emplace_back(paths[i], names[i]).descriptor);
   for (const TablePart& part : parts_) {
     KT_REQUIRE(std::max<size_t>(part.codes.file, part.scales.file) < files_.size(), "a part names no file");
     ends_.push_back(part.rows + (ends_.empty() ? 0 : ends_.back()));
@@ -90,11 +88,12 @@ RowReader::RowReader(const std::vector<std::string>& paths, const std::vector<st
 }
 
 void RowReader::read(std::span<const int64_t> rows, uint16_t* out) const {
+  if (rows.size() <= kRowsAtOnce) return read_group(rows, out, kPollingTime);
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     try {
       for (size_t first; (first = next.fetch_add(kRowsAtOnce)) < rows.size();)
-        read_group(rows.subspan(first, std::min(kRowsAtOnce, rows.size() - first)), out + first * width());
+        read_group(rows.subspan(first, std::min(kRowsAtOnce, rows.size() - first)), out + first * width(), {});
     } catch (...) {
       next = rows.size();
       throw;
@@ -107,7 +106,7 @@ void RowReader::read(std::span<const int64_t> rows, uint16_t* out) const {
   for (auto& helper : helpers) helper.get();
 }
 
-void RowReader::read_group(std::span<const int64_t> rows, uint16_t* out) const {
+void RowReader::read_group(std::span<const int64_t> rows, uint16_t* out, Clock::duration polling) const {
   struct Read {
     const File* file;
     uint8_t* out;
@@ -127,16 +126,23 @@ void RowReader::read_group(std::span<const int64_t> rows, uint16_t* out) const {
     const auto ask = [&](TablePart::Place place, int at, int bytes) {
       const int64_t offset = place.start + (rows[i] - ends_[number] + part.rows) * bytes;
       const Read read{&files_[place.file], &stored[i * row_bytes + at], bytes, offset};
-      if (!read.file->read_cached(read.out, bytes, offset)) missed.push_back(read);
+      if (!read.file->read_cached(read.out, bytes, offset)) {
+        posix_fadvise(read.file->descriptor, offset, bytes, POSIX_FADV_WILLNEED);
+        missed.push_back(read);
+      }
       is_used[place.file] = true;
     };
     ask(part.codes, 0, stored_bytes_);
     if (apart_bytes) ask(part.scales, stored_bytes_, apart_bytes);
     parts.push_back(&part);
   }
-  for (const Read& read : missed) read.file->read(read.out, read.bytes, read.offset);
+  const auto until = Clock::now() + polling;
+  for (const auto& [file, target, bytes, offset] : missed)
+    if (!file->poll(target, bytes, offset, until)) file->read(target, bytes, offset);
   for (size_t file = 0; file < files_.size(); ++file)
-    if (is_used[file]) files_[file].require_unchanged();
+    if (is_used[file] && watch_.has_changed(file))
+      throw std::runtime_error(files_[file].name +
+                               " has changed while its table was being served; save new weights to other files");
   reads_ += rows.size() * (apart_bytes ? 2 : 1), misses_ += missed.size();
 
   std::vector<float> values(width());

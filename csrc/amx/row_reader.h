@@ -3,8 +3,6 @@
 // The files are never mapped: their pages would count as our memory, and a truncated one would raise SIGBUS.
 #pragma once
 
-#include <sys/stat.h>
-
 #include <atomic>
 #include <deque>
 #include <span>
@@ -12,6 +10,8 @@
 #include <vector>
 
 #include "amx/encoding.h"
+#include "amx/file_watch.h"
+#include "amx/waiting.h"
 
 namespace kt {
 
@@ -56,19 +56,19 @@ class RowReader {
     ~File();
 
     bool read_cached(uint8_t* out, int bytes, int64_t offset) const;
+    bool poll(uint8_t* out, int bytes, int64_t offset, Clock::time_point until) const;
     void read(uint8_t* out, int bytes, int64_t offset) const;
-    void require_unchanged() const;
 
     std::string name;
     int descriptor;
-    struct stat opened;
     mutable std::atomic<bool> knows_nowait = true;
   };
 
-  void read_group(std::span<const int64_t> rows, uint16_t* out) const;
+  void read_group(std::span<const int64_t> rows, uint16_t* out, Clock::duration polling) const;
   void decode(const uint8_t* stored, float factor, std::vector<uint8_t>& scratch, float* out) const;
 
   std::deque<File> files_;
+  mutable FileWatch watch_;
   std::vector<TablePart> parts_;
   std::vector<int64_t> ends_;  // of each part, in the table's rows
   RowFormat format_;

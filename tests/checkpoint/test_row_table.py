@@ -150,6 +150,29 @@ def test_a_file_that_was_written_over_gives_no_rows(opened):
         read(reader, [3])
 
 
+def test_a_file_that_was_only_touched_goes_on_serving(opened):
+    reader, path, values = opened
+    for seconds in (1, 2):
+        os.utime(path, (seconds, seconds))
+        assert np.array_equal(read(reader, [3]), values[[3]])
+
+
+@pytest.mark.parametrize("is_mapped", [False, True], ids=["with its old time", "through a mapping"])
+def test_a_write_after_a_touch_is_noticed(opened, is_mapped):
+    reader, path, _ = opened
+    os.utime(path, (1, 1))
+    read(reader, [3])
+    if is_mapped:
+        np.memmap(path, mode="r+")[-1] ^= 1
+    else:
+        path.write_bytes(path.read_bytes()[:-1] + b"x")
+        os.utime(path, (1, 1))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="has changed while its table was being served"):
+            read(reader, [3])
+        path.touch()
+
+
 def test_a_read_that_fails_names_the_file(tmp_path):
     table = RowTable.repeating(StoredTensor("table", tmp_path, "BF16", (4, WIDTH), 0, 8 * WIDTH), 4)
     with pytest.raises(RuntimeError, match=re.escape(f"cannot read {tmp_path} (Is a directory)")):
