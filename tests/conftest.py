@@ -27,6 +27,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure() -> None:
+    gc.unfreeze()  # or Triton's bindings report leaks at the exit
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     logging.getLogger("kt_service").propagate = True  # for caplog
     if item.get_closest_marker("gpu"):
