@@ -69,13 +69,12 @@ def read_ngrams(file: ConfigFile) -> NGramConfig | None:
 
     base = file.count("ngram_vocab_size_base", default=20_000_000, most=MAX_HEAD_ROWS)
     seed = file.count("seed", default=1234, least=0)
+    multipliers, sizes, offsets = (tuple(file.counts(key)) for key in GIVEN_KEYS)
     primes, constants = filter(_is_prime, count(max(base, 2))), []
     for index in range(len(layers)):
-        sizes = tuple(islice(primes, heads))
-        multipliers = _multipliers(seed + LAYER_SEED_STEP * index, size, file.count("vocab_size"))
-        derived = multipliers, sizes, (0, *accumulate(sizes[:-1]))
-        given = (tuple(file.counts(key)) or own for key, own in zip(GIVEN_KEYS, derived, strict=True))
-        constants.append(HashConstants(*given))
+        factors = multipliers or _multipliers(seed + LAYER_SEED_STEP * index, size, file.count("vocab_size"))
+        rows = sizes or tuple(islice(primes, heads))
+        constants.append(HashConstants(factors, rows, offsets or (0, *accumulate(rows[:-1]))))
     taps = file.count("ple_conv_kernel_size", default=4, most=MAX_TAPS)
     return NGramConfig(
         layers=layers, size=size, heads=heads, width=width, taps=taps, end_token=ends[0], constants=tuple(constants)
