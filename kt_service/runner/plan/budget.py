@@ -37,7 +37,15 @@ from kt_service.runner.worker.device import (
     resolve_gpu_kernels,
     static_bytes,
 )
-from kt_service.runner.worker.draft_plan import DraftPlan, Planner, WeighedHead, find_head
+from kt_service.runner.worker.draft_plan import (
+    NO_ROOM,
+    DraftPlan,
+    Planner,
+    StatesTooLargeError,
+    WeighedHead,
+    find_head,
+    without_drafts,
+)
 from kt_service.runner.worker.memory import (
     CUDA_CONTEXT_BYTES,
     LATE_BYTES,
@@ -254,6 +262,11 @@ def budget_of(outline: Outline, subject: Subject) -> Budget:
     planner = Planner(config, costs_with, meta.lora_slot_bytes, device.type, free, static, free_ram)
     try:
         drafts = planner.plan(settings, _weighed_head(outline, subject))
+    except StatesTooLargeError:
+        outline = replace(outline, settings=without_drafts(outline.settings))
+        checkpoint = open_checkpoint(outline.folder, settings.load_format)
+        plain = budget_of(outline, replace(subject, meta=meta_model(checkpoint, subject.kernels, outline.settings)))
+        return replace(plain, drafts=replace(plain.drafts, reason=NO_ROOM))
     except StartError as error:
         problem = f"the non-expert weights take {gib(meta.weight_bytes)}; {error}"
         if device.type == "cuda" and free <= costs_with(0).logits_bytes(settings.max_running_requests, True):

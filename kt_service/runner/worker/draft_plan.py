@@ -14,19 +14,24 @@ from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.layers.batch import DraftHead
+from kt_service.runner.scheduler.groups import STATE
 from kt_service.runner.worker.memory import (
     GIB,
     LONG_CONTEXT,
     USABLE_SHARE,
     Costs,
     MemoryPlan,
-    fit_step,
-    plan_with_adapters,
+    fit_and_plan,
 )
 
 KEPT_CONTEXT_SHARE = 3 / 4  # of the context without drafts, or of a long one. A head's own cache takes about a tenth
+NO_ROOM = "they would leave too little memory for the context"
 GPU_SHARE = 1 / 4  # of the GPU's free memory, the most that goes to the head's experts
 NO_HEAD, ONE_RANK = "the model has no MTP head", "an MTP head runs only with one rank"
+
+
+class StatesTooLargeError(StartError):
+    """The model does not fit with recurrent states that can take drafts back. Built without those, it may."""
 
 
 class WeighedHead(NamedTuple):
@@ -92,6 +97,10 @@ def find_head(
         return unusable(error)
 
 
+def without_drafts(settings: Settings) -> Settings:
+    return replace(settings, speculative_algorithm="none")
+
+
 def unusable(error: Exception) -> str:
     return f"the MTP head cannot be used ({error})"
 
@@ -110,7 +119,12 @@ class Planner:
 
     def plan(self, settings: Settings, head: WeighedHead | str) -> DraftPlan:
         """`head` may say why there is none. Raises StartError only if the model does not fit without drafts."""
-        plain = DraftPlan(*self._memory(replace(settings, speculative_algorithm="none"), None, 0))
+        try:
+            plain = DraftPlan(*self._memory(without_drafts(settings), None, 0))
+        except StartError as error:
+            if settings.max_drafts and STATE in self.costs_with(0, None).page_bytes:
+                raise StatesTooLargeError(*error.args) from None
+            raise
         if not settings.max_drafts:
             return plain
         for choice in self._choices(plain, settings, head):
@@ -119,7 +133,7 @@ class Planner:
                 fitted, memory = self._memory(settings, choice.layers, taken)
                 if _keeps_enough(memory, plain.memory):
                     return replace(choice, settings=fitted, memory=memory)
-        return replace(plain, reason="they would leave too little memory for the context")
+        return replace(plain, reason=NO_ROOM)
 
     def _choices(self, plain: DraftPlan, settings: Settings, head: WeighedHead | str) -> Iterator[DraftPlan]:
         """The fastest comes first."""
@@ -140,10 +154,7 @@ class Planner:
             return self.costs_with(slots, head)
 
         free, static = self.free - taken, self.static and self.static - taken
-        fitted = fit_step(settings, self.config, costs_with(0), free)
-        return fitted, plan_with_adapters(
-            fitted, self.config, costs_with, self.slot_bytes, free, self.device_type, static
-        )
+        return fit_and_plan(settings, self.config, costs_with, self.slot_bytes, free, self.device_type, static)
 
 
 def _keeps_enough(plan: MemoryPlan, plain: MemoryPlan) -> bool:

@@ -48,6 +48,7 @@ STEP_SHARE = 1 / 3  # one step's activations
 ADAPTERS_SHARE = 1 / 8  # LoRA's slots, unasked. A lone slot may take twice that, and with a LoRA flag four times
 MIN_STEP_TOKENS = 256
 MIN_SNAPSHOTS = 3
+LEAN_STEP_TOKENS, LEAN_REQUESTS = 512, 4  # down to which windows may push those, for the sake of a useful context
 USEFUL_CONTEXT, LONG_CONTEXT = 32768, 131072
 STAGING_BUFFER_BYTES = GIB  # 20 ms of PCIe 5: enough to cover the attention between two layers' experts
 SMALL_BUFFER_BYTES, SMALL_BUFFER_TOKENS = 256 << 20, 2048  # up to so many tokens, there is little attention to cover
@@ -185,6 +186,37 @@ def fit_step(settings: Settings, config: ModelConfig, costs: Costs, free: int) -
     return settings
 
 
+def fit_and_plan(
+    settings: Settings,
+    config: ModelConfig,
+    costs_with: Callable[[int], Costs],
+    slot_bytes: int,
+    free: int,
+    device_type: str,
+    static: int | None,
+) -> tuple[Settings, MemoryPlan]:
+    """Where windows leave no useful context, the step shrinks, and with it its windows, activations and logits."""
+    costs, useful = (
+        costs_with(0),
+        min(USEFUL_CONTEXT, settings.max_total_tokens or USEFUL_CONTEXT, wanted_context(settings, config)),
+    )
+    settings = fit_step(settings, config, costs, free)
+    while (
+        any(group.window for group in costs.page_bytes)
+        and (step := max_step_tokens(settings, config)) > LEAN_STEP_TOKENS
+    ):
+        with suppress(StartError):
+            plan = plan_with_adapters(settings, config, costs_with, slot_bytes, free, device_type, static)
+            is_cached = plan.cache.keeps_prefixes or settings.disable_radix_cache
+            if is_cached and (plan.context_length >= useful or plan.cache.running > LEAN_REQUESTS):
+                return settings, plan
+        running = min(settings.max_running_requests, LEAN_REQUESTS)
+        settings = replace(
+            settings, chunked_prefill_size=max(LEAN_STEP_TOKENS, step // 2), max_running_requests=running
+        )
+    return settings, plan_with_adapters(settings, config, costs_with, slot_bytes, free, device_type, static)
+
+
 def plan_with_adapters(
     settings: Settings,
     config: ModelConfig,
@@ -249,8 +281,9 @@ def plan_memory(
     asked_slots = _asked_slots(settings, config, costs, min(room, certain) - costs.cache_bytes(least), cure)
     room, certain = (size - _bank_bytes(settings, config, costs, asked_slots or 0) for size in (room, certain))
     usable, room = min(int(room * share), certain), min(room, certain)
-    useful = replace(least, tokens=min(settings.max_total_tokens or context, context, USEFUL_CONTEXT))
-    lean = _with_fewer_snapshots(useful, costs, usable)
+    given_tokens = settings.max_total_tokens or settings.context_length
+    longest = replace(least, tokens=given_tokens or context)
+    lean = _with_fewer_snapshots(longest, costs, usable)
 
     def cache_of(tokens: int, running: int) -> CacheSize:
         return replace(lean or least, tokens=tokens, running=running)
@@ -262,20 +295,19 @@ def plan_memory(
     def bytes_of(tokens: int, running: int) -> int:
         return costs.cache_bytes(cache_of(tokens, running))
 
-    given_tokens = settings.max_total_tokens or settings.context_length or (lean.tokens if lean else None)
-    asked_tokens = given_tokens or PAGE_TOKENS
+    # Beside large windows, a useful context comes before further requests.
+    asked_tokens = given_tokens or max(PAGE_TOKENS, min(context, USEFUL_CONTEXT, tokens_in(usable, 1)) * bool(lean))
     if bytes_of(asked_tokens, 1) > room:
         flag = "--max-total-tokens" if settings.max_total_tokens else "--context-length"
         raise StartError(
             f"{flag} {asked_tokens} needs a KV cache of {bytes_of(asked_tokens, 1) / GIB:.2f} GiB, and "
             f"{room / GIB:.2f} GiB is left; {cure}, or lower it to {tokens_in(room, 1)}"
         )
-    # Windows cost little in a tiny cache, so unless the tokens are asked for, they count as in a likely one.
-    likely_tokens = given_tokens or max(PAGE_TOKENS, tokens_in(usable / 2, 1))
 
     def needed_by(running: int) -> int:
+        """Windows cost little in a tiny cache, so they count as in the longest context."""
         return sum(
-            cache_of(likely_tokens if group.window else asked_tokens, running).pages(group) * page
+            cache_of(longest.tokens if group.window else asked_tokens, running).pages(group) * page
             for group, page in costs.page_bytes.items()
         )
 
@@ -319,16 +351,17 @@ def _draft_graph_bytes(settings: Settings, config: ModelConfig, costs: Costs) ->
     return DRAFT_GRAPH_BYTES + HEAD_GRAPH_BYTES * costs.has_head + more_tokens * costs.row_bytes
 
 
-def _with_fewer_snapshots(useful: CacheSize, costs: Costs, usable: int) -> CacheSize | None:
-    """Gives None unless the windows' snapshots crowd out that cache, and it fits with fewer."""
-    sliding = {group: page for group, page in costs.page_bytes.items() if group.window and not useful.is_whole(group)}
+def _with_fewer_snapshots(longest: CacheSize, costs: Costs, usable: int) -> CacheSize | None:
+    """Gives None unless a lone request's windows, with their snapshots, take more than their share of that cache."""
+    sliding = {group: page for group, page in costs.page_bytes.items() if group.window and not longest.is_whole(group)}
 
     def window_bytes(snapshots: int) -> int:
-        return sum(replace(useful, base_snapshots=snapshots).pages(group) * page for group, page in sliding.items())
+        return sum(replace(longest, base_snapshots=snapshots).pages(group) * page for group, page in sliding.items())
 
-    snapshots = max(MIN_SNAPSHOTS, most(useful.base_snapshots, WINDOWS_SHARE * usable, window_bytes))
-    lean = replace(useful, base_snapshots=snapshots)
-    return lean if lean.snapshots < useful.snapshots and costs.cache_bytes(lean) <= usable else None
+    if window_bytes(longest.base_snapshots) <= WINDOWS_SHARE * usable:
+        return None
+    snapshots = most(longest.base_snapshots, WINDOWS_SHARE * usable, window_bytes)
+    return replace(longest, base_snapshots=max(MIN_SNAPSHOTS, snapshots))
 
 
 def _bank_bytes(settings: Settings, config: ModelConfig, costs: Costs, slots: int) -> int:

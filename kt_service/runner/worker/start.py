@@ -1,8 +1,9 @@
 """Starts a runner: loads the model, attaches to the sidecar, plans the memory and prepares the GPU's paths."""
 
+import gc
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, cast
@@ -45,7 +46,7 @@ from kt_service.runner.worker.device import (
     triton_flags,
 )
 from kt_service.runner.worker.device_memory import open_memory
-from kt_service.runner.worker.draft_plan import Planner
+from kt_service.runner.worker.draft_plan import NO_ROOM, Planner, StatesTooLargeError, without_drafts
 from kt_service.runner.worker.graphs import batch_sizes
 from kt_service.runner.worker.head import start_drafts
 from kt_service.runner.worker.memory import (
@@ -72,8 +73,18 @@ def start_runner(
     device = choose_device(settings.device)
     if settings.tp_size > 1:
         Shard(checkpoint, 0, settings.tp_size)  # it may refuse the size
-    group = open_group(settings, kept, device)
-    return _start_rank(settings, kept, checkpoint, device, group, address, keeps_profile)
+
+    def start(settings: Settings) -> tuple[Runner, RunnerInfo]:
+        return _start_rank(
+            settings, kept, checkpoint, device, open_group(settings, kept, device), address, keeps_profile
+        )
+
+    with suppress(StatesTooLargeError):
+        return start(settings)
+    gc.collect()  # the first model's weights
+    started = start(without_drafts(settings))
+    logger.warning(f"no drafts, since {NO_ROOM}")
+    return started
 
 
 def open_group(settings: Settings, kept: KeptModel, device: torch.device) -> Group:

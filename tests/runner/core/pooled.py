@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.core import engine_core
-from kt_service.runner.worker import draft_plan, pool
+from kt_service.runner.worker import memory, pool
 from tests.runner.distributed import groups
 from tests.support.loops import complete
 from tests.support.simulated_gpu import gpu_loop
@@ -19,7 +19,7 @@ STAGING_SLOTS = 2
 
 @contextmanager
 def pooled_plans(gpu):
-    planner, piece = draft_plan.plan_with_adapters, 2 << 20 if gpu == "cuda" else 4096
+    planner, piece = memory.plan_with_adapters, 2 << 20 if gpu == "cuda" else 4096
 
     def plan(*arguments):
         fixed = planner(*arguments)
@@ -28,7 +28,7 @@ def pooled_plans(gpu):
 
     sizes = {"PIECE_BYTES": piece, "LARGE_PIECE_BYTES": piece, "MIN_RETURN_BYTES": 1}
     with (
-        patch.object(draft_plan, "plan_with_adapters", plan),
+        patch.object(memory, "plan_with_adapters", plan),
         patch.object(engine_core, "COMPACTION_STEPS", 3),
         patch.multiple(pool, PATIENCE_STEPS=2, MAX_PATIENCE_STEPS=2, PAGE_PATIENCE_STEPS=3, **sizes),
     ):

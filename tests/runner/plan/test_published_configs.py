@@ -52,6 +52,15 @@ def test_gemma_4_gives_up_snapshots_for_an_agents_context_on_12_gb(plan, pretend
     assert plan(f"{GEMMA}/nvfp4.config.json", context_length=65536).plan.context_length == 65536
 
 
+@pytest.mark.parametrize(("free", "options"), [(8, {}), (9, {}), (7.3, {"dense_format": "int8"})])
+def test_gemma_4_takes_smaller_steps_for_an_agents_context_on_less(plan, pretend_gpu, free, options):
+    pretend_gpu(free)
+    for more in ({}, {"context_length": 24576}):
+        planned = plan(f"{GEMMA}/nvfp4.config.json", speculative_algorithm="auto", **options | more)
+        assert planned.plan.context_length >= 24576 and planned.plan.cache.keeps_prefixes
+        assert sum(planned.gpu(planned.plan.context_length).values()) < planned.free_gpu
+
+
 @pytest.mark.parametrize("free", [7, 8, 11])
 def test_a_narrow_window_keeps_its_snapshots_and_requests(plan, pretend_gpu, free):
     pretend_gpu(free)

@@ -6,11 +6,12 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.worker.drafting.lookup import LookupDrafter
 from kt_service.runner.worker.drafting.mtp import MtpDrafter
 from tests.runner.models.heads import FAMILIES, write_with_head
-from tests.runner.plan.plans import budget
+from tests.runner.plan.plans import budget, pretend_ram
 from tests.support.checkpoints import read_weights, replace_weights, write_random_checkpoint
 from tests.support.gguf_originals import write_original
 from tests.support.loops import complete, running_loop
@@ -83,6 +84,21 @@ def test_in_graphs_the_heads_experts_lie_on_the_gpu_or_else_in_ram(gpu, folder, 
 def test_its_experts_take_the_format_that_the_models_do(tmp_path, options, format):
     with running_loop(write_with_head(tmp_path, "glm4_moe"), **DRAFTING | options) as core:
         assert core.runner.weights.head.experts.encoding.format == format and drafts_of(core).isfinite().all()
+
+
+@pytest.mark.long
+def test_a_model_that_fits_only_with_the_smaller_recurrent_states_starts_without_drafts(folder, caplog, monkeypatch):
+    pretend_ram(monkeypatch, 32 << 20)
+    options = {"chunked_prefill_size": 64, "max_loras_per_batch": 0}
+    with (
+        pytest.raises(StartError, match="lower it to") as caught,
+        running_loop(folder, max_total_tokens=10**7, **options),
+    ):
+        pass
+    most = int(str(caught.value).rpartition(" ")[2])
+    with running_loop(folder, max_total_tokens=most, speculative_algorithm="auto", **options) as core:
+        assert line_of(core) == "no drafts" and core.runner.plan.cache.tokens == most
+    assert warnings_in(caplog) == ["no drafts, since they would leave too little memory for the context"]
 
 
 def without_a_tensor(folder, name="mtp.layers.0.mlp.experts.1.up_proj.weight"):
