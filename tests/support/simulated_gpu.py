@@ -22,8 +22,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kt_service.runner.kernels.delta_net import gated_delta_net
 from kt_service.runner.kernels.side_stream import SideStream
-from kt_service.runner.kernels.torch_backend import TorchBackend
+from kt_service.runner.kernels.torch_backend import PagedBatch, TorchBackend
 from kt_service.runner.offload.copier import Copier, Reachable
 from kt_service.runner.offload.stream import Stream
 from tests.support.loops import running_loop
@@ -202,6 +203,12 @@ class ReplayableBackend(TorchBackend):
 
     def attention(self, q, scoring, batch, cache):
         return super().attention(q, scoring, replace(batch, spans=batch.device_spans), cache)
+
+    def operation(self, reference):
+        def with_true_spans(*args):
+            return reference(*(replace(it, spans=it.device_spans) if isinstance(it, PagedBatch) else it for it in args))
+
+        return with_true_spans if reference is gated_delta_net else reference
 
 
 def poisoned(tensor):

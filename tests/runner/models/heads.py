@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -17,12 +18,14 @@ from tests.support.checkpoints import RandomWeights, read_weights, replace_weigh
 QWEN = ("qwen3_5_moe", "qwen3_next", "qwen4_exp", "qwen4_moe")
 FAMILIES = (*QWEN, "deepseek_v3", "glm4_moe", "glm4_moe_lite", "deepseek_v4")
 IN_TRANSFORMERS = ("qwen4_moe", "deepseek_v3", "glm4_moe")  # whose heads its MtpModel runs
+INDEX_HEADS = 12  # with few, many blocks score 0, and transformers chooses among those otherwise
 
 
 def write_with_head(folder, family="qwen3_5_moe", **changes):
     """In BF16. As in Qwen3.5's release, the model's experts are stacked and the head's are not."""
     if family in QWEN:
-        return _write_qwen(folder, family, changes)
+        with patch.object(qwen4, "INDEX_HEADS", INDEX_HEADS):
+            return _write_qwen(folder, family, changes)
     if family == "deepseek_v4":
         return _write_deepseek_v4(folder, deepseek_v4.CONFIG | changes)
     if family == "glm4_moe":
@@ -57,13 +60,16 @@ def _write_qwen(folder, family, changes):
     qwen4.add_indexer(head, f"{layer}.self_attn.indexer")
     has_ngrams = changes.get("ple_layer_ids") != []
     model = {name: tensor for name, tensor in qwen4.random_weights().items() if has_ngrams or ".ple." not in name}
-    return write_checkpoint(folder, qwen4.published_config(family, **changes), model | head)
+    config = qwen4.published_config(family, indexer_n_heads=INDEX_HEADS, **changes)
+    return write_checkpoint(folder, config, model | head)
 
 
 def _write_deepseek_v4(folder, config):
     layers, hidden, head = config["num_hidden_layers"], config["hidden_size"], RandomWeights(1)
     torch.manual_seed(0)
-    weights = deepseek_v4.random_weights(config | {"num_hidden_layers": layers + 1})
+    ratios, hash_layers = [*config["compress_ratios"][:layers], 0], min(layers, config["num_hash_layers"])
+    longer = {"num_hidden_layers": layers + 1, "compress_ratios": ratios, "num_hash_layers": hash_layers}
+    weights = deepseek_v4.random_weights(config | longer)
     weights = {name.replace(f"layers.{layers}.", "mtp.0."): tensor for name, tensor in weights.items()}
     for norm in ("enorm", "hnorm", "norm"):
         head.norm(f"mtp.0.{norm}", hidden)
