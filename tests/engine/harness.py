@@ -30,6 +30,10 @@ every_isa = pytest.mark.parametrize("isa", [_build(name) for name in BUILDS])
 most_isas = pytest.mark.parametrize("isa", [_build(name, long=["emulated_avx512_bf16"]) for name in BUILDS])
 
 
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x.astype(float)))
+
+
 def pack_adapter(adapter, layout):
     with packed_file(adapter, layout) as memfd:
         return _engine.PackedAdapter(memfd, layout)

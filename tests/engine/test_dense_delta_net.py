@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tests.engine.harness import dense_on, every_isa, with_gaps
+from tests.engine.harness import dense_on, every_isa, sigmoid, with_gaps
 
 PAGES, EPS = 5, 1e-6
 # Each step gives the tokens of the sequences that own these pages. The first fills more than a wave.
@@ -44,10 +44,6 @@ class Net:
 
 
 RAGGED = Net(2, 21, 4, 43, 4)
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
 
 
 def defined(net, x):

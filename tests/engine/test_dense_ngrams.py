@@ -4,14 +4,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tests.engine.harness import dense_on, every_isa, with_gaps
+from tests.engine.harness import dense_on, every_isa, sigmoid, with_gaps
 
 STREAMS, HIDDEN, TAPS, DILATION, EPS = 3, 91, 4, 3, 0.1
 WIDTH, SPAN = STREAMS * HIDDEN, (TAPS - 1) * DILATION + 1
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
 
 
 def unit(x):

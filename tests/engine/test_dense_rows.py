@@ -6,17 +6,13 @@ from ml_dtypes import bfloat16
 
 from kt_service import _engine
 from kt_service.checkpoint.formats import BF16, Matrix
-from tests.engine.harness import dense_on, every_isa, with_gaps
+from tests.engine.harness import dense_on, every_isa, sigmoid, with_gaps
 
 TOKENS, STREAMS, WIDTH = 130, 3, 43  # two tasks of the streams
 
 
 def random(*shape):
     return with_gaps(np.random.default_rng(shape).normal(size=shape) * 3)
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x.astype(float)))
 
 
 def unit(x):
