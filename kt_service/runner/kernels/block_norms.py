@@ -13,6 +13,13 @@ def norm_values(values: Tensor, head_dim: int, eps: float) -> None:
     heads.mul_(_inverse_rms(heads, eps))
 
 
+def with_keys_as_values(qk: Tensor, kv_heads: int, head_dim: int, eps: float) -> Tensor:
+    """Gives FP32 rows of q and k with values behind them: each key, as `norm_values` would leave it."""
+    qkv = torch.cat((qk, qk[:, -kv_heads * head_dim :]), 1)
+    norm_values(qkv[:, qk.shape[1] :], head_dim, eps)
+    return qkv
+
+
 def split_branches(residual: Tensor, delta: Tensor, weights: Tensor, eps: float) -> tuple[Tensor, ...]:
     """Adds delta's norm to the residual in place, and gives three norms of that in BF16. It may change delta.
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.families import gemma4 as names
-from kt_service.runner.kernels.block_norms import join_branches, norm_values, split_branches
+from kt_service.runner.kernels.block_norms import join_branches, norm_values, split_branches, with_keys_as_values
 from kt_service.runner.kernels.logit_cap import cap_logits
 from kt_service.runner.kernels.lora import LoRASlots
 from kt_service.runner.kernels.routing import scaled_route
@@ -19,19 +19,24 @@ from kt_service.runner.models.decoder import Decoder
 
 
 class Gemma4Attention(Attention):
-    """The values have a norm without weights. Where k_proj gives them too, it is stacked twice."""
+    """The values have a norm without weights. In some layers they are what k_proj gives."""
 
     def __init__(self, load: Loader, layer: int) -> None:
-        self._parts = "q_proj", "k_proj", cast(names.Gemma4, load.family).value_part(layer)
+        self._has_v_proj = cast(names.Gemma4, load.family).value_part(layer) == "v_proj"
         super().__init__(load, layer)
         self._norm_values = load.kernels.operation(norm_values)
+        self._with_keys_as_values = load.kernels.operation(with_keys_as_values)
 
     def _load_projections(self, load: Loader, name: str) -> tuple[Linear, Linear]:
-        return load.linear(*(f"{name}.{part}" for part in self._parts)), load.linear(f"{name}.o_proj")
+        parts = "qkv" if self._has_v_proj else "qk"
+        return load.linear(*(f"{name}.{part}_proj" for part in parts)), load.linear(f"{name}.o_proj")
 
     def _attend(self, qkv: Tensor, batch: ForwardBatch, gate: Tensor | None = None) -> Tensor:
         config = self._config
-        self._norm_values(qkv[:, -config.num_kv_heads * config.head_dim :], config.head_dim, config.norm_eps)
+        if self._has_v_proj:
+            self._norm_values(qkv[:, -config.num_kv_heads * config.head_dim :], config.head_dim, config.norm_eps)
+        else:
+            qkv = self._with_keys_as_values(qkv, config.num_kv_heads, config.head_dim, config.norm_eps)
         return super()._attend(qkv, batch, gate)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kt_service.common.settings import Settings
-from kt_service.runner.kernels.block_norms import join_branches, norm_values, split_branches
+from kt_service.runner.kernels.block_norms import join_branches, norm_values, split_branches, with_keys_as_values
 from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.logit_cap import cap_logits
@@ -47,6 +47,15 @@ def test_the_values_norm(backends, heads, dim):
         own, whole = between_nans(values.flatten(1), backend.device)
         backend.operation(norm_values)(own, dim, EPS)
         assert_holds(whole, unit(values).flatten(1))
+
+
+@pytest.mark.parametrize(("kv_heads", "dim"), [(3, 48), (1, 512)])
+def test_keys_that_are_values_too(backends, kv_heads, dim):
+    qk = torch.randn(3, 5, dim) * SIZES[..., None] * torch.arange(1, 6)[:, None]
+    expected = torch.cat((qk, unit(qk[:, -kv_heads:])), 1).flatten(1).float()
+    for backend in backends:
+        qkv = backend.operation(with_keys_as_values)(between_nans(qk.flatten(1), backend.device)[0], kv_heads, dim, EPS)
+        torch.testing.assert_close(qkv.cpu(), expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("hidden", [41, 2816])
@@ -102,8 +111,9 @@ def test_they_compile_once_for_any_row_count_and_spill_nothing(target):
         for rows in (1, 3, 16):
             x, weights = torch.empty(rows, 2816), torch.empty(4, 2816)
             on_triton(norm_values)(x[:, -1024:], 512, EPS)
+            on_triton(with_keys_as_values)(x[:, :2560], 2, 512, EPS)
             on_triton(split_branches)(x, x, weights, EPS)
             on_triton(join_branches)(x, x, x, weights, torch.empty(1), EPS)
             on_triton(scaled_route)(x[:, :128], 8, x[0])
             on_triton(cap_logits)(torch.empty(rows, 262144), 30)
-    assert [resources(kernel)["STACK"] for kernel in kernels] == [0] * 5
+    assert [resources(kernel)["STACK"] for kernel in kernels] == [0] * 6

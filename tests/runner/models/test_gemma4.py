@@ -206,7 +206,7 @@ def test_parity_fails_without_the_values_norm(tmp_path, monkeypatch):
     folder = write_checkpoint(tmp_path, published_config(), weights)
     reference = make_reference(folder, random_texts(LENGTHS))
     assert prefill_ratio(folder, reference) <= RANDOM_BOUND
-    monkeypatch.delattr("kt_service.runner.models.gemma4.Gemma4Attention._attend")
+    monkeypatch.setattr("kt_service.runner.models.gemma4.norm_values", lambda *_: None)
     assert prefill_ratio(folder, reference) > RANDOM_BOUND
 
 

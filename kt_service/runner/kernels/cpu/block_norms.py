@@ -1,5 +1,6 @@
 """Gemma's further norms on the engine's kernels."""
 
+import torch
 from torch import Tensor
 
 from kt_service.runner.kernels.cpu.backend import CpuBackend, as_bf16
@@ -7,6 +8,12 @@ from kt_service.runner.kernels.cpu.backend import CpuBackend, as_bf16
 
 def norm_values(kernels: CpuBackend, values: Tensor, head_dim: int, eps: float) -> None:
     kernels.dense.norm_heads(values.unflatten(1, (-1, head_dim)).numpy(), eps)
+
+
+def with_keys_as_values(kernels: CpuBackend, qk: Tensor, kv_heads: int, head_dim: int, eps: float) -> Tensor:
+    qkv = torch.cat((qk, qk[:, -kv_heads * head_dim :]), 1)
+    norm_values(kernels, qkv[:, qk.shape[1] :], head_dim, eps)
+    return qkv
 
 
 def split_branches(

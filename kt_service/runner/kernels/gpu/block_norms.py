@@ -12,6 +12,13 @@ def norm_values(values: Tensor, head_dim: int, eps: float) -> None:
     _norm_values[len(values), values.shape[1] // head_dim](values, values.stride(0), float(eps), head_dim, num_warps=1)
 
 
+def with_keys_as_values(qk: Tensor, kv_heads: int, head_dim: int, eps: float) -> Tensor:
+    heads = qk.shape[1] // head_dim
+    qkv = qk.new_empty(len(qk), (heads + kv_heads) * head_dim)
+    _with_keys_as_values[len(qk), heads](qk, qk.stride(0), float(eps), qkv, heads, kv_heads, head_dim, num_warps=1)
+    return qkv
+
+
 def split_branches(residual: Tensor, delta: Tensor, weights: Tensor, eps: float) -> tuple[Tensor, ...]:
     tokens, hidden = residual.shape
     outs = tuple(residual.new_empty(tokens, hidden, dtype=torch.bfloat16) for _ in range(3))
@@ -47,6 +54,15 @@ def _norm_values(values, stride, eps, HEAD_DIM: tl.constexpr):
     dims = tl.arange(0, block_of(HEAD_DIM))
     values += tl.program_id(0).to(tl.int64) * stride + tl.program_id(1) * HEAD_DIM + dims
     tl.store(values, _unit(tl.load(values, dims < HEAD_DIM, 0.0), eps, HEAD_DIM), dims < HEAD_DIM)
+
+
+@triton.jit
+def _with_keys_as_values(qk, stride, eps, qkv, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
+    token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, block_of(HEAD_DIM))
+    x = tl.load(qk + token * stride + head * HEAD_DIM + dims, dims < HEAD_DIM, 0.0)
+    qkv += (token * (HEADS + KV_HEADS) + head) * HEAD_DIM + dims
+    tl.store(qkv, x, dims < HEAD_DIM)
+    tl.store(qkv + KV_HEADS * HEAD_DIM, _unit(x, eps, HEAD_DIM), (dims < HEAD_DIM) & (head >= HEADS - KV_HEADS))
 
 
 @triton.jit
