@@ -36,6 +36,7 @@ class KVPages:
 
     keys: Tensor  # BF16 or FP8_PAIRS [pages, kv_heads, a head's words, PAGE_TOKENS]
     values: Tensor  # the same, [pages, kv_heads, PAGE_TOKENS, a head's words]
+    keys_in_rows: bool = False
 
     @property
     def head_shape(self) -> tuple[int, int]:
@@ -74,6 +75,16 @@ class PagedBatch:
     def max_tokens(self) -> int:
         """The tokens of the sequence that has the most."""
         return 1 + self.drafts if self.is_uniform else int(self.spans[:, 1].max())
+
+    def last_tokens(self) -> tuple[Tensor, "PagedBatch"]:
+        """Where each sequence's last token is, and the batch of only those."""
+
+        def narrowed(spans: Tensor) -> Tensor:
+            ones = torch.ones_like(spans[:, 2])
+            return torch.stack((ones.cumsum(0, dtype=torch.int32) - 1, ones, spans[:, 2]), 1)
+
+        rows, spans = self.device_spans[:, :2].sum(1) - 1, map(narrowed, (self.spans, self.device_spans))
+        return rows, PagedBatch(self.positions[rows], self.cache_slots[rows], self.page_table, *spans)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from kt_service.runner.scheduler.groups import CacheGroup
 
 
 class Attention(Mixer):
+    keys_in_rows = False
+
     def __init__(self, load: Loader, layer: int) -> None:
         self._kernels, self._ranks = load.kernels, load.group
         self._config = config = load.config.of_layer(layer)
@@ -29,7 +31,8 @@ class Attention(Mixer):
         self._scoring = AttentionScoring(config.attention_scale, config.window_of(layer), config.attention_cap, sinks)
         self._group = CacheGroup(window=self._scoring.window)
         words = config.head_dim // dims_in_word(load.cache_dtype)
-        self._keys = Cache(self._group, config.num_kv_heads, words, PAGE_TOKENS, dtype=load.cache_dtype)
+        key_page = (PAGE_TOKENS, words) if self.keys_in_rows else (words, PAGE_TOKENS)
+        self._keys = Cache(self._group, config.num_kv_heads, *key_page, dtype=load.cache_dtype)
         self._values = Cache(self._group, config.num_kv_heads, PAGE_TOKENS, words, dtype=load.cache_dtype)
         super().__init__(load.kernels.device, self._keys, self._values)
         self.row_bytes = 20 * (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
@@ -41,15 +44,23 @@ class Attention(Mixer):
         qkv = load.linear(*(f"{name}.{part}" for part in load.family.qkv_parts), bias=load.config.qkv_bias)
         return qkv, load.linear(f"{name}.{load.family.out_part}", bias=load.config.out_bias)
 
+    def _pages(self) -> KVPages:
+        keys = self._keys.pages
+        return KVPages(keys.mT if self.keys_in_rows else keys, self._values.pages, self.keys_in_rows)
+
     def _attend(self, qkv: Tensor, batch: ForwardBatch, gate: Tensor | None = None) -> Tensor:
         config, paged, angles = self._config, batch.paged[self._group], batch.angles(self._rope)
-        cache = KVPages(self._keys.pages, self._values.pages)
         if self._whole_norms:
             self._norm_across_heads(qkv)
         if config.qkv_limit:
             qkv.clamp_(-config.qkv_limit, config.qkv_limit)
-        norms, eps = self._head_norms, config.norm_eps
-        return self._kernels.self_attention(qkv, angles, norms, eps, self._scoring, paged, cache, gate)
+        kernels, inputs, cache = self._kernels, (qkv, angles, self._head_norms, config.norm_eps), self._pages()
+        if not batch.reads_last or paged.is_uniform:
+            return kernels.self_attention(*inputs, self._scoring, paged, cache, gate)
+        q, (rows, last) = kernels.rope_and_cache(*inputs, paged, cache), paged.last_tokens()
+        out = torch.zeros_like(q, dtype=torch.bfloat16).flatten(1)
+        out[rows] = kernels.attention(q[rows], self._scoring, last, cache)
+        return out if gate is None else kernels.sigmoid_gate(out, gate)
 
     def _norm_across_heads(self, qkv: Tensor) -> None:
         ranks, eps, (q_weight, k_weight) = self._ranks, self._config.norm_eps, self._whole_norms

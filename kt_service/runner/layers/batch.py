@@ -62,6 +62,7 @@ class ForwardBatch:
     ngram_ids: NGramIds | None = None
     # By layer, what waits for its rows of an n-gram table and gives them as BF16 [tokens, width]. It is called once.
     ngram_rows: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
+    reads_last: bool = False  # only each sequence's last token needs a mixer's output. The others need only be cached
     _angles: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
     def angles(self, rope: Rope) -> Tensor:

@@ -6,7 +6,6 @@ from kt_service.checkpoint.families.qwen4 import IndexerConfig
 from kt_service.runner.kernels.compressor import Norm, Pooling, rope_heads
 from kt_service.runner.kernels.indexer import choose_entries
 from kt_service.runner.kernels.sparse_attention import attend_blocks
-from kt_service.runner.kernels.torch_backend import KVPages
 from kt_service.runner.layers.attention import GatedAttention
 from kt_service.runner.layers.batch import BlockInput, ForwardBatch, materialized
 from kt_service.runner.layers.compressor import Compressor
@@ -35,9 +34,10 @@ class BlockIndexer:
 
 
 class SparseAttention(GatedAttention):
+    keys_in_rows = True  # so that a block's keys are one run of bytes
+
     def __init__(self, load: Loader, layer: int, indexer: str, config: IndexerConfig) -> None:
         super().__init__(load, layer)
-        self._keys.page_shape = self._values.page_shape  # in rows, so that a block's keys are one run of bytes
         self._attend_blocks, self._block = load.kernels.operation(attend_blocks), config.block
         self._indexer = BlockIndexer(load, indexer, config)
         self.add_caches(*self._indexer.caches)
@@ -46,7 +46,7 @@ class SparseAttention(GatedAttention):
 
     def __call__(self, x: BlockInput, batch: ForwardBatch) -> Tensor:
         x, angles = materialized(x), batch.angles(self._rope)  # before the fork, since both branches read them
-        paged, cache = batch.paged[self._group], KVPages(self._keys.pages.mT, self._values.pages)
+        paged, cache = batch.paged[self._group], self._pages()
         with batch.side_stream.fork():
             chosen = self._indexer(x, batch)
         qkv, gate = self._qkv(x, batch.lora_slots).tensor_split([-self._gate_width], 1)

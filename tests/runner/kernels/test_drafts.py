@@ -11,11 +11,13 @@ import pytest
 import torch
 
 from kt_service.common.settings import Settings
+from kt_service.runner.kernels import delta_net
 from kt_service.runner.kernels.compressed_attention import attend
 from kt_service.runner.kernels.compressor import Entries, Norm, Pooling, Unfinished, cache_tokens, compress, rope_heads
 from kt_service.runner.kernels.cpu.backend import CpuBackend
 from kt_service.runner.kernels.delta_net import UPDATE_TAIL, DeltaNetWeights, gated_delta_net
 from kt_service.runner.kernels.fp8_cache import FP8_PAIRS, dims_in_word
+from kt_service.runner.kernels.gpu import attention as gpu_attention
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.hyper_connections import TAIL
 from kt_service.runner.kernels.indexer import choose_entries
@@ -27,6 +29,7 @@ from kt_service.runner.kernels.torch_backend import PAGE_TOKENS, AttentionScorin
 from kt_service.runner.scheduler.groups import SPARE_PAGE
 from tests.runner.kernels.batches import batch_of, poison_of
 from tests.runner.kernels.test_mla import random_up
+from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
 
 CPU, EPS = torch.device("cpu"), 1e-6
 
@@ -169,7 +172,7 @@ class Sparse:
         return [Page((1, PAGE_TOKENS, self.dim), torch.bfloat16, 1)] * 2 + compressor_pages(4, 1, self.dim, max_drafts)
 
     def __call__(self, kernels, x, paged, state, pages):
-        dim, cos_sin, cache = self.dim, angles(paged.positions, 8), KVPages(pages[0].mT, pages[1])
+        dim, cos_sin, cache = self.dim, angles(paged.positions, 8), KVPages(pages[0].mT, pages[1], keys_in_rows=True)
         qkv, gate, index_q, index_k = x.split([(self.heads + 2) * dim, self.heads * dim, 4 * dim, dim], 1)
         pooling = Pooling(Norm(*weights(kernels, dim), EPS), by_halves=True)
         keys = compressed(kernels, index_k, pooling, 4, paged, state, pages[2:])
@@ -307,23 +310,34 @@ PUBLISHED = {
     "glm_flash": MLA(MLAShape(heads=20, rank=512, nope=192, rope=64, value=256)),
 }
 every_mixer = pytest.mark.parametrize("mixer", MIXERS.values(), ids=MIXERS)
+long = pytest.mark.long
 # Each kind of step follows drafts, and a sequence may begin with them.
 WALKS = "pDdDpDoDaaapddaaDdpdoDaaaoDDp", "DDaaaDpdoddpDaaadD", "oDpDDoaaaDdp"
 SHORT_WALK = "pDdpDoaaDo"
-BOUND = 0.015  # two results in BF16 differ by up to 0.004. A token that is not taken back makes 0.1 or more
+every_walk = pytest.mark.parametrize(
+    ("seed", "kinds", "max_drafts"),
+    [(0, SHORT_WALK, 7), *(pytest.param(*case, most, marks=long) for case in enumerate(WALKS) for most in (1, 7))],
+)
+BOUND = 0.015  # a few roundings to BF16
 
 
 @every_mixer
-@pytest.mark.parametrize("max_drafts", [1, 7])
-def test_in_torch(mixer, max_drafts):
-    assert all(walk(mixer, TorchBackend(CPU), *case, max_drafts) < BOUND for case in enumerate(WALKS))
+@every_walk
+def test_in_torch(mixer, seed, kinds, max_drafts):
+    assert walk(mixer, TorchBackend(CPU), seed, kinds, max_drafts) < BOUND
 
 
 @every_mixer
-@pytest.mark.parametrize("max_drafts", [1, 7])
-def test_in_the_engine(mixer, max_drafts):
+@every_walk
+def test_in_the_engine(mixer, seed, kinds, max_drafts):
     with closing(CpuBackend(Settings(model=""))) as kernels:
-        assert all(walk(mixer, kernels, *case, max_drafts) < BOUND for case in enumerate(WALKS))
+        assert walk(mixer, kernels, seed, kinds, max_drafts) < BOUND
+
+
+def test_a_state_that_keeps_rejected_drafts_fails_the_walk(monkeypatch):
+    catch_up = delta_net._catch_up
+    monkeypatch.setattr(delta_net, "_catch_up", lambda state, updates, start: catch_up(state, updates, start + 1))
+    assert walk(DeltaNet(), TorchBackend(CPU), 0, "DDD") > 5 * BOUND
 
 
 def test_the_engine_keeps_drafts_with_their_token_in_a_batch_of_several_waves():
@@ -331,14 +345,26 @@ def test_the_engine_keeps_drafts_with_their_token_in_a_batch_of_several_waves():
         assert walk(DeltaNet(2, 21, 4, 171), kernels, 0, "pDDo", max_drafts=16, count=17) < BOUND
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in ("delta_net", "gqa"))) for name in MIXERS]
-)
-def test_in_triton(triton_device, name):
-    assert walk(MIXERS[name], TritonBackend(triton_device), 0, SHORT_WALK, max_drafts=5) < BOUND
+@pytest.mark.parametrize("name", ["delta_net", "gqa_window"])
+def test_a_few_steps_in_triton(triton_device, name):
+    assert walk(MIXERS[name], TritonBackend(triton_device), 0, "DDp", max_drafts=3, count=1, first_tokens=3) < BOUND
 
 
-@pytest.mark.long
+@long
+@every_mixer
+def test_in_triton(triton_device, mixer):
+    assert walk(mixer, TritonBackend(triton_device), 0, SHORT_WALK, max_drafts=5) < BOUND
+
+
+@long
+@pytest.mark.parametrize("full_grid", [1, 12])
+@pytest.mark.parametrize("mixer", [GQA(), GQA(5, 1, 64, window=70, has_sinks=True)], ids=["whole", "window"])
+def test_gqa_in_one_split_and_in_splits_of_several_blocks(triton_device, monkeypatch, mixer, full_grid):
+    monkeypatch.setattr(gpu_attention, "FULL_GRID", full_grid)
+    assert walk(mixer, TritonBackend(triton_device), 0, "pDD", count=1, first_tokens=253) < BOUND
+
+
+@long
 @every_mixer
 @pytest.mark.parametrize("max_drafts", [1, 16])
 def test_the_fewest_and_the_most_drafts_in_triton(triton_device, mixer, max_drafts):
@@ -349,3 +375,31 @@ def test_the_fewest_and_the_most_drafts_in_triton(triton_device, mixer, max_draf
 @pytest.mark.parametrize("mixer", PUBLISHED.values(), ids=PUBLISHED)
 def test_in_triton_at_the_published_sizes(mixer):
     assert walk(mixer, TritonBackend(torch.device("cuda")), 0, WALKS[0], first_tokens=700) < BOUND
+
+
+def compile_steps(mixer, target, token_counts):
+    pages = [torch.empty(1, *page.shape, dtype=page.dtype) for page in mixer.pages(7)]
+    with compiled_for(target) as kernels:
+        for tokens in token_counts:
+            batches = (batch_of(torch.zeros(1, 512), [5000], [5000 + tokens], size) for size in (PAGE_TOKENS, 0))
+            batches = (replace(batch, drafts=tokens - 1) for batch in batches)
+            mixer(TritonBackend(CPU), torch.empty(tokens, mixer.width), *batches, pages)
+    return kernels
+
+
+@long
+@every_target
+@pytest.mark.parametrize("mixer", PUBLISHED.values(), ids=PUBLISHED)
+def test_few_kernels_serve_every_depth_and_spill_little(target, mixer):
+    kernels = compile_steps(mixer, target, range(2, 9))
+    names = [kernel.name for kernel in kernels]
+    assert max(map(names.count, set(names) - {"_multiply"})) <= 2
+    assert max(resources(kernel)["STACK"] for kernel in kernels) <= 32
+
+
+@long
+@every_target
+def test_room_for_drafts_leaves_a_states_tile_in_its_layout(target):
+    """Triton may pass the whole tile through shared memory to meet an update, which triples a decode's instructions."""
+    advance, _ = compile_steps(PUBLISHED["qwen3.5_delta_net"], target, [1])
+    assert advance.metadata.shared <= 1024 and machine_code(advance).count("BAR.") <= 16

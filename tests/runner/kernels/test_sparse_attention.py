@@ -29,7 +29,7 @@ def device(triton_device):
 
 def pages_in_rows(pages, kv_heads, dim, dtype):
     values = poisoned_pages(pages, kv_heads, dim, dtype).values
-    return KVPages(values.clone().mT, values)
+    return KVPages(values.clone().mT, values, keys_in_rows=True)
 
 
 def check_cache_write(kernels, dtype):

@@ -126,12 +126,11 @@ class CpuBackend(TorchBackend):
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor, head_norms: Tensor | None, eps: float, batch: PagedBatch, cache: KVPages
     ) -> Tensor:
-        in_rows = not cache.keys.is_contiguous()
-        pages = words_of(cache.keys.mT if in_rows else cache.keys), words_of(cache.values)
-        return torch.from_numpy(self._rope_and_cache(qkv, cos_sin, head_norms, eps, batch, pages, in_rows))
+        q = self._rope_and_cache(qkv, cos_sin, head_norms, eps, batch, pages_of(cache), cache.keys_in_rows)
+        return torch.from_numpy(q)
 
     def attention(self, q: Tensor, scoring: AttentionScoring, batch: PagedBatch, cache: KVPages) -> Tensor:
-        return self._attention(q.numpy(), scoring, batch, _pages(cache))
+        return self._attention(q.numpy(), scoring, batch, pages_of(cache))
 
     def self_attention(
         self,
@@ -144,7 +143,7 @@ class CpuBackend(TorchBackend):
         cache: KVPages,
         gate: Tensor | None = None,
     ) -> Tensor:
-        pages = _pages(cache)
+        pages = pages_of(cache)
         out = self._attention(self._rope_and_cache(qkv, cos_sin, head_norms, eps, batch, pages), scoring, batch, pages)
         return out if gate is None else self.sigmoid_gate(out, gate)
 
@@ -191,8 +190,9 @@ def words_of(cache: Tensor) -> np.ndarray:
     return cache.view(torch.uint8 if cache.dtype == FP8_PAIRS else torch.int16).numpy()
 
 
-def _pages(cache: KVPages) -> Pages:
-    return words_of(cache.keys), words_of(cache.values)
+def pages_of(cache: KVPages) -> Pages:
+    """As they are stored."""
+    return words_of(cache.keys.mT if cache.keys_in_rows else cache.keys), words_of(cache.values)
 
 
 def as_bf16(bits: np.ndarray) -> Tensor:

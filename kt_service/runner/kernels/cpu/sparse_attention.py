@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kt_service.runner.kernels.cpu.backend import CpuBackend, as_bf16, words_of
+from kt_service.runner.kernels.cpu.backend import CpuBackend, as_bf16, pages_of
 from kt_service.runner.kernels.torch_backend import KVPages, PagedBatch
 
 
@@ -16,6 +16,6 @@ def attend_blocks(
     cache: KVPages,
     gate: Tensor,
 ) -> Tensor:
-    places = batch.spans.numpy(), batch.page_table.numpy(), words_of(cache.keys.mT), words_of(cache.values)
+    places = batch.spans.numpy(), batch.page_table.numpy(), *pages_of(cache)
     out = kernels.dense.attend_blocks(q.numpy(), scale, chosen.numpy(), block, *places)
     return kernels.sigmoid_gate(as_bf16(out), gate)

@@ -57,7 +57,8 @@ def decode_attention(
     block_queries = min(block_of(queries), tiling.queries) if batch.drafts else block_of(queries)
     tiles = kv_heads * triton.cdiv(queries, block_queries)
     max_keys = min(batch.page_table.shape[1] * PAGE_TOKENS, (scoring.window or math.inf) + batch.drafts)
-    is_small = words < head_dim <= 256  # three such programs of FP8 fit a multiprocessor
+    # Three such programs of FP8 fit a multiprocessor.
+    is_small = words < head_dim <= 256 and (not batch.drafts or block_queries == 16)
     programs = FULL_GRID * 3 // 2 if is_small else FULL_GRID
     splits = min(MAX_JOINED, math.ceil(max_keys / tiling.keys), max(1, programs // (sequences * tiles)))
 
