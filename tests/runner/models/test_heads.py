@@ -1,5 +1,6 @@
 """MTP heads against their references. A wrong head still gives right answers, so no other test would find it."""
 
+import shutil
 from contextlib import ExitStack, closing
 from functools import cache
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn.functional import silu
 
 from kt_service.checkpoint.families import qwen3_5_moe
+from kt_service.checkpoint.families.family import HeadNames
 from kt_service.checkpoint.formats import expand
 from kt_service.checkpoint.heads import stored_head
 from kt_service.checkpoint.weights import open_checkpoint, open_stored
@@ -20,6 +22,7 @@ from kt_service.runner.models import load_head, load_model
 from kt_service.runner.worker.inputs import made_up_chunk, make_batch
 from tests.runner.models.deepseek_v4 import FP8_MATRICES
 from tests.runner.models.heads import FAMILIES, IN_TRANSFORMERS, Judge, TransformersJudge, write_with_head
+from tests.support.checkpoints import read_weights, replace_weights
 from tests.support.parity import RANDOM_BOUND, random_texts
 from tests.support.releases import write_release, write_twin
 from tests.support.simulated_gpu import NoHostReads, poisoned
@@ -255,3 +258,13 @@ def test_a_head_copies_no_table_and_takes_no_room_in_a_lora_slot(judged):
     assert ours.load.targets.store.slot_bytes(8) == alone.targets.store.slot_bytes(8)
     assert ours.head._embedding is ours.model._embedding
     assert ours.head._outputs[0].data_ptr() == ours.model._head.matrix.data_ptr()
+
+
+@pytest.mark.long
+def test_streams_through_one_joined_projection_as_a_gguf_has_it(judged, cpu, tmp_path, monkeypatch):
+    folder, reference = judged("deepseek_v4")
+    weights, names = read_weights(folder), HeadNames.within("mtp.0", "eh_proj")
+    weights["mtp.0.eh_proj.weight"] = torch.cat([weights.pop(f"mtp.0.{part}_proj.weight") for part in "eh"], 1)
+    replace_weights(joined := shutil.copytree(folder, tmp_path / "joined"), weights)
+    monkeypatch.setattr(HeadNames, "within", lambda *_: names)
+    reference.check(Ours(joined, cpu))
