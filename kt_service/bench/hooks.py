@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,11 +13,14 @@ from torch import Tensor
 
 from kt_service.common.errors import StartError
 from kt_service.common.records import Request, SamplingParams
+from kt_service.common.settings import MAX_DRAFTS
 from kt_service.runner.layers.batch import Experts
 from kt_service.runner.offload.stream import upload
 from kt_service.runner.offload.switch import Threshold
 from kt_service.runner.scheduler.scheduler import Scheduler
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
+from kt_service.runner.worker.forward import Forward
+from kt_service.runner.worker.inputs import pending_tokens
 from kt_service.runner.worker.memory import SCORED_TOKENS
 from kt_service.runner.worker.runner import Runner
 
@@ -57,8 +62,8 @@ def record_again(runner: Runner) -> None:
 class Replay:
     """Prompts take the tokens of a trace's first part, and decode steps those of the rest. Each starts over at its end.
 
-    A decode step's tokens lie far apart, as separate requests would. The choices of a short step are gathered before
-    it, so they cost its layers no launch.
+    Requests lie far apart. A token's drafts take the next tokens of the trace, which then advances by those accepted.
+    The choices of a short step are gathered before it, so they cost its layers no launch.
     """
 
     def __init__(self, trace: np.ndarray, device: torch.device, split: int | None = None) -> None:
@@ -69,12 +74,14 @@ class Replay:
     def rewind(self, warming: bool = False) -> None:
         """While `warming`, decode steps take the first part too."""
         self._prompted = self._decoded = 0
+        self._origins: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # of each one's answer
         self._answers = range(self._split) if warming else range(self._split, self._trace.shape[1])
 
     def follow(self, runner: Any) -> None:
         """Has the runner tell it of each step."""
         layers, _, top_k = self._trace.shape
-        self._short = self._trace.new_zeros(layers, max(SHORT_STEP_TOKENS, runner.cache_size.running), top_k)
+        decode_tokens = runner.cache_size.running * (1 + runner.cache_size.drafts)
+        self._short = self._trace.new_zeros(layers, max(SHORT_STEP_TOKENS, decode_tokens), top_k)
         for name in ("launch", "start_long_prefill"):
             setattr(runner, name, partial(self._before, getattr(runner, name)))
 
@@ -83,19 +90,32 @@ class Replay:
             return self._short[layer, : len(ids)]
         return self._trace[layer].index_select(0, self._long[: len(ids)])
 
-    def _before(self, step: Callable[..., Any], chunks: list[Chunk], *arguments: Any) -> Any:
+    def _before(self, step: Callable[..., Any], chunks: list[Chunk], *sampled: Tensor) -> Any:
         answers, places = self._answers, []
+        moves = any(chunk.slack for chunk in chunks)
         for number, chunk in enumerate(chunks):
-            if chunk.start >= chunk.sequence.prompt_length:
-                first = self._decoded + number * max(1, len(answers) // len(chunks))
-                places.append(answers.start + (first + np.arange(chunk.num_tokens)) % len(answers))
+            if (decoded := chunk.start - chunk.sequence.prompt_length) >= 0:
+                apart = number * max(1, len(answers) // len(chunks))
+                first = self._origins.setdefault(chunk.sequence, self._decoded + apart - decoded) + decoded
+                self._decoded = self._decoded if number else first
+                length = chunk.num_tokens + chunk.drafts + MAX_DRAFTS * moves
+                places.append(answers.start + (first + np.arange(length)) % len(answers))
             else:
                 places.append((self._prompted + np.arange(chunk.num_tokens)) % self._split)
                 self._prompted += chunk.num_tokens
         self._decoded += all(chunk.start >= chunk.sequence.prompt_length for chunk in chunks)
         with torch.inference_mode():
-            self._take(np.concatenate(places))
-        return step(chunks, *arguments)
+            if moves:
+                self._take_past_accepted(np.stack(places), pending_tokens(chunks, *sampled))
+            else:
+                self._take(np.concatenate(places))
+        return step(chunks, *sampled)
+
+    def _take_past_accepted(self, places: np.ndarray, pending: Tensor) -> None:
+        """Only the device knows how far the step under way gets."""
+        windows = upload(places, torch.int64, pending.device).unfold(1, places.shape[1] - MAX_DRAFTS, 1)
+        taken = windows.take_along_dim((pending[:, 1:] >= 0).sum(1)[:, None, None], 1).flatten()
+        self._short[:, : len(taken)] = self._trace[:, taken]
 
     def _take(self, places: np.ndarray) -> None:
         if len(places) == 1:
@@ -104,6 +124,24 @@ class Replay:
             self._short[:, : len(places)] = self._trace[:, upload(places, torch.int64, self._trace.device)]
         else:
             self._long = upload(places, torch.int64, self._trace.device)
+
+
+class SimulatedAcceptance:
+    """Accepts each draft by chance, whatever its token. The head and the step do all their work."""
+
+    def __init__(self, runner: Any, chance: float) -> None:
+        self.chance, self._random, self._device = chance, np.random.default_rng(0), runner.stream.device
+        runner.launch = partial(self._launch, runner.launch)
+
+    def _launch(self, launch: Callable[..., Forward], chunks: list[Chunk], *arguments: Any) -> Forward:
+        # A random head is never sure, so no draft is left out for its probability.
+        forward = launch([replace(chunk, min_chance=0) for chunk in chunks], *arguments)
+        if forward.drafts:
+            is_wrong = self._random.random((len(chunks), chunks[0].drafts)) >= self.chance
+            with torch.inference_mode():
+                wrong = upload(is_wrong, torch.bool, self._device)
+            forward.drafts.are_wrong = lambda tokens: wrong  # type: ignore[method-assign]
+        return forward
 
 
 class Paths:

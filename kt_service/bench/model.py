@@ -1,7 +1,7 @@
 """Prefill and decode rates of a whole model, on random prompts. The best of several rounds counts."""
 
 import random
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kt_service.bench.acceptance import compare_drafts
 from kt_service.bench.inputs import load_trace, rates_of, uniform_trace
 from kt_service.bench.limits import cpu_limits, pcie_rate, placement_for
 from kt_service.bench.report import positive, positives, report
@@ -56,8 +57,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--limits", action="store_true", help="also measure DRAM, PCIe and a bare hand-off")
     parser.add_argument("--each-path", action="store_true", help="also time the CPU alone, and streaming alone")
     parser.add_argument("--beside-stream", action="store_true", help="also time a prefill while a request decodes")
+    parser.add_argument(
+        "--draft-acceptance",
+        type=_chances,
+        metavar="P[,P]",
+        help="time the MTP head against no drafts, and accept each draft with that chance",
+    )
     add_adapter_arguments(parser, "also time N random adapters on all targets")
     add_table_arguments(parser)
+
+
+def _chances(text: str) -> list[float]:
+    if not all(0 <= float(word) <= 1 for word in text.split(",")):
+        raise ArgumentTypeError(f"must be numbers from 0 to 1, not {text!r}")
+    return [float(word) for word in text.split(",")]
 
 
 def run(args: Namespace) -> None:
@@ -84,6 +97,10 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
     if is_recorded:
         timed_steps = max(1, len(trace) - len(trace) // 2 - 1)  # the clock starts after the first
         args.output_tokens = min(args.output_tokens or timed_steps, timed_steps)
+    if args.draft_acceptance:
+        warm = partial(_warm, replay=replay, trace=trace, experts=config.num_experts) if is_recorded else None
+        yield from ({"routing": routing} | line for line in compare_drafts(args, settings, folder, replay, warm))
+        return
     args.output_tokens = args.output_tokens or OUTPUT_TOKENS
     limits = {DRAM: cpu_limits(placement_for(settings.kt_cpuinfer))[DRAM], PCIE: pcie_rate()} if args.limits else {}
 

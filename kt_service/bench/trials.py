@@ -30,18 +30,31 @@ LORA_RANK = 16
 
 @contextmanager
 def trial_core(settings: Settings, folder: Path, routing: "ChooseExperts | None" = None) -> Iterator["EngineCore"]:
-    """A core with its own sidecar. It leaves the model's routing profile alone, and computes every prompt in full."""
+    """A core with its own sidecar."""
+    with (
+        start_sidecar(settings, folder) as sidecar,
+        sidecar.blamed(),
+        core_beside(sidecar.address, settings, folder, routing) as core,
+    ):
+        yield core
+
+
+@contextmanager
+def core_beside(
+    address: str, settings: Settings, folder: Path, routing: "ChooseExperts | None" = None
+) -> Iterator["EngineCore"]:
+    """It leaves the model's routing profile alone, and computes every prompt in full.
+
+    Random text accepts no draft, so it has only a drafter that the settings name.
+    """
     from kt_service.bench.hooks import reroute  # these import torch, which some benchmarks do without
     from kt_service.runner.core.engine_core import start_core
 
     if routing and settings.tp_size > 1:
         raise StartError("made-up routing works on one rank only; drop --tp-size")
-    settings = replace(settings, disable_radix_cache=True)
-    with (
-        start_sidecar(settings, folder) as sidecar,
-        sidecar.blamed(),
-        closing(start_core(settings, folder, sidecar.address, keeps_profile=False)) as core,
-    ):
+    drafter = "none" if settings.speculative_algorithm == "auto" else settings.speculative_algorithm
+    settings = replace(settings, disable_radix_cache=True, speculative_algorithm=drafter)
+    with closing(start_core(settings, folder, address, keeps_profile=False)) as core:
         if routing:
             reroute(core.runner, routing)
         yield core
@@ -51,12 +64,13 @@ def trial_core(settings: Settings, folder: Path, routing: "ChooseExperts | None"
 class Round:
     prefill_seconds: float  # until every request has its first token
     streamed_bytes: int
-    step_seconds: float  # of one decode step, as are the next three
+    step_seconds: float  # of decoding one token for each request, as are the next three
     engine_seconds: float
     expert_reads: float  # by the sidecar
     engine_bytes: float
     hit_rate: float  # of the decode steps' choices
     resident_bytes: int  # on all ranks, at the end
+    tokens_per_step: float = 1.0  # of each request
 
 
 def check_room(info: RunnerInfo, batch: int, prompt_tokens: int, output_tokens: int) -> None:
@@ -95,29 +109,33 @@ def time_round(
         params = SamplingParams(max_tokens=None, ignore_eos=True, seed=rng.getrandbits(32))
         core.add(Request(name, rng.choices(range(core.info.vocab_size), k=prompt_tokens), params, adapter))
 
-    def step() -> set[str]:
+    def step() -> dict[str, int]:
         outputs = checked_step(core)
         if not outputs and core.idle:
             raise StartError("the requests ran out of context; raise --context-length")
-        return {output.id for output in outputs}
+        return {output.id: len(output.token_ids) for output in outputs}
 
     streamed = core.runner.executors.streamed_bytes
     start, in_prefill = time.perf_counter(), set(names)
     while in_prefill:
-        in_prefill -= step()
+        in_prefill -= step().keys()
     prefill_seconds = time.perf_counter() - start
 
     streamed = core.runner.executors.streamed_bytes - streamed
     first_reading = _read_cache(core)
     while not step():  # so that the clock starts between two decode steps, even where steps overlap
         pass
+    steps, left, last_reading = [], batch * output_tokens, None
     before, start = core.experts.stats(), time.perf_counter()
-    tokens = sum(len(step()) for _ in range(output_tokens - 1))
-    last_reading = _read_cache(core)  # where steps overlap, the last timed one is queued, and the next is thrown away
-    tokens += len(step())
-    after, step_seconds = core.experts.stats(), (time.perf_counter() - start) / output_tokens
-    if tokens != batch * output_tokens:
+    while left > 0:
+        if left <= batch * (1 + core.runner.cache_size.drafts):
+            last_reading = _read_cache(core)  # where steps overlap, the last timed one is queued by now
+        steps.append(step())
+        left -= sum(steps[-1].values())
+    after, seconds = core.experts.stats(), time.perf_counter() - start
+    if any(len(tokens) != batch for tokens in steps):
         raise StartError("the requests did not all decode together; raise --context-length and --max-total-tokens")
+    each = output_tokens - left / batch
     drain(core, names)
     core.runner.stream.synchronize()
     hit_rate, resident = 0.0, 0
@@ -126,8 +144,9 @@ def time_round(
         resident = int(last_reading.held.sum(1) @ expert_bytes_of(core.experts.layout))
 
     counters = "nanoseconds", "expert_reads", "bytes_read"
-    nanoseconds, reads, size = ((after[name] - before[name]) / output_tokens for name in counters)
-    return Round(prefill_seconds, streamed, step_seconds, nanoseconds / 1e9, reads, size, hit_rate, resident)
+    nanoseconds, reads, size = ((after[name] - before[name]) / each for name in counters)
+    engine = nanoseconds / 1e9, reads, size
+    return Round(prefill_seconds, streamed, seconds / each, *engine, hit_rate, resident, each / len(steps))
 
 
 def _read_cache(core: "EngineCore") -> "Reading | None":

@@ -10,7 +10,7 @@ from kt_service.common.settings import Settings
 
 # Each benchmark is a module of `bench/`, with `add_arguments` and `run`.
 TAKE_SHAPES = ("model", "mixer", "overhead", "plan", "recovery")
-TAKE_SETTINGS = (*TAKE_SHAPES, "memory", "quality", "routing", "resident")
+TAKE_SETTINGS = (*TAKE_SHAPES, "drafts", "memory", "quality", "routing", "resident")
 BENCHMARKS = (*TAKE_SETTINGS, "serve", "growth", "experts", "limits", "load")
 
 

@@ -13,7 +13,6 @@ import threading
 import weakref
 from collections import deque
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -198,11 +197,9 @@ class Rerunner:
         return replay
 
 
-class ReplayableBackend(TorchBackend):
-    """Much quicker than interpreted Triton. They read on the host, so their replays go unguarded."""
-
-    def attention(self, q, scoring, batch, cache):
-        return super().attention(q, scoring, replace(batch, spans=batch.device_spans), cache)
+def with_the_devices_spans(positions, cache_slots, page_table, spans, device_spans, drafts=0):
+    """For torch's kernels, which are much quicker than interpreted Triton. They read the spans on the host."""
+    return PagedBatch(positions, cache_slots, page_table, device_spans, device_spans, drafts)
 
     def operation(self, reference):
         def with_true_spans(*args):
@@ -235,7 +232,8 @@ def simulated_gpu(interpreted=False):
             stack.enter_context(interpreted_kernels())
             stand_ins["worker.runner.made_up_prompts"] = lambda *args: []  # they would take minutes
         else:
-            stand_ins["worker.start.choose_backend"] = lambda device, settings: ReplayableBackend(device)
+            stand_ins["worker.start.choose_backend"] = lambda device, settings: TorchBackend(device)
+            stand_ins["worker.inputs.PagedBatch"] = with_the_devices_spans
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(f"kt_service.runner.{name}", stand_in))
         yield

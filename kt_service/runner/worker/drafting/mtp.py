@@ -7,44 +7,22 @@ then runs on each sequence's last position alone.
 import math
 from dataclasses import replace
 from itertools import accumulate, islice
-from operator import mul
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kt_service.common.settings import MAX_DRAFTS
 from kt_service.runner.kernels.sampling import Draw, draw_tokens, logprobs_of
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.batch import DraftHead, ForwardBatch
 from kt_service.runner.offload.stream import upload
+from kt_service.runner.scheduler.acceptance import RunningAcceptance
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
 from kt_service.runner.worker.drafting.drafter import Drafter
 from kt_service.runner.worker.forward import Forward
 from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
 from kt_service.runner.worker.inputs import next_tokens, one_token_each
 from kt_service.runner.worker.layerwise import LayerCaches
-
-FIRST_CHANCE, PRIOR_WEIGHT = 0.7, 4  # the chance of a draft without evidence, and the trials that this is worth
-MEMORY = 0.99  # of the evidence, at each step. So a depth that was given up is tried again
-
-
-class Acceptance:
-    """How often each of a step's drafts has lately been accepted, where those before it were."""
-
-    def __init__(self) -> None:
-        self._hits, self._trials = np.zeros((2, MAX_DRAFTS))
-
-    def note(self, drafts: int, accepted: int) -> None:
-        self._hits *= MEMORY
-        self._trials *= MEMORY
-        self._hits[:accepted] += 1
-        self._trials[: min(drafts, accepted + 1)] += 1
-
-    def chances(self, priors: list[float]) -> list[float]:
-        counts = zip(priors, self._hits.tolist(), self._trials.tolist(), strict=False)
-        return [(hits + PRIOR_WEIGHT * prior) / (trials + PRIOR_WEIGHT) for prior, hits, trials in counts]
 
 
 class MtpDrafter(Drafter):
@@ -53,23 +31,16 @@ class MtpDrafter(Drafter):
     def __init__(self, head: DraftHead, kernels: TorchBackend) -> None:
         self._head = head
         self._draw, self._logprobs = kernels.operation(draw_tokens), kernels.operation(logprobs_of)
-        self._of_all = Acceptance()
-        self._of_each: WeakKeyDictionary[Sequence, Acceptance] = WeakKeyDictionary()
+        self._acceptance = RunningAcceptance()
         # What the mixer gave at the last position of each sequence that the last step sampled for.
         self._mixed: Hidden | None = None
         self._rows: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
 
     def chances(self, sequence: Sequence, drafts: int) -> list[float]:
-        if sequence not in self._rows:
-            return []
-        chances = self._of_all.chances([FIRST_CHANCE] * drafts)
-        return list(accumulate(own.chances(chances) if (own := self._of_each.get(sequence)) else chances, mul))
+        return self._acceptance.chances(sequence, drafts) if sequence in self._rows else []
 
     def learn(self, sequence: Sequence, drafts: int, accepted: int) -> None:
-        if sequence not in self._of_each:
-            self._of_each[sequence] = Acceptance()
-        self._of_each[sequence].note(drafts, accepted)
-        self._of_all.note(drafts, accepted)
+        self._acceptance.learn(sequence, drafts, accepted)
 
     def propose(
         self, chunks: list[Chunk], batch: ForwardBatch, sampled: Tensor | None, graphs: DecodeGraphs | None

@@ -1,0 +1,70 @@
+"""Times an MTP head against no drafts. Random weights accept nothing, so acceptance is simulated."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from kt_service.bench.trials import Round, check_room, core_beside, time_round
+from kt_service.common.errors import StartError
+from kt_service.common.settings import Settings
+from kt_service.sidecar.process import start_sidecar
+
+if TYPE_CHECKING:
+    from kt_service.bench.hooks import Replay
+    from kt_service.runner.core.engine_core import EngineCore
+
+OUTPUT_TOKENS = 256  # so that chance evens out
+Warm = Callable[..., Callable[[], None]]  # prepares a core for a recorded trace, and gives what rewinds that
+
+
+def compare_drafts(
+    args: Namespace, settings: Settings, folder: Path, replay: "Replay | None", warm: Warm | None
+) -> Iterator[dict[str, Any]]:
+    """The two runners take turns on one sidecar, since the head takes memory that the other gives to experts.
+
+    The best round would be the luckiest, so all count but the first, in which the depth is found.
+    """
+    from kt_service.bench.hooks import SimulatedAcceptance  # these import torch
+    from kt_service.runner.worker.drafting.mtp import MtpDrafter
+
+    if args.each_path or args.beside_stream or args.adapters or args.cold_table or args.limits:
+        raise StartError("--draft-acceptance times nothing else; drop the other comparisons")
+    if settings.speculative_algorithm in ("none", "NGRAM"):
+        raise StartError("--draft-acceptance runs the MTP head; drop --speculative-algorithm")
+    tokens, cases = args.output_tokens or OUTPUT_TOKENS, list(product(args.batch, args.prompt_tokens))
+
+    def time_cases(core: "EngineCore") -> Iterator[list[Round]]:
+        check_room(core.info, *max(cases), tokens + 3 * settings.max_drafts)
+        rewind = warm(core, tokens=tokens) if warm else lambda: None
+        for case in cases:
+            yield [rewind() or time_round(core, *case, tokens, seed) for seed in range(1 + args.rounds)][1:]
+
+    with start_sidecar(settings, folder) as sidecar, sidecar.blamed():
+        with core_beside(sidecar.address, replace(settings, speculative_algorithm="MTP"), folder, replay) as core:
+            if not isinstance(core.runner.drafter, MtpDrafter):
+                raise StartError("--draft-acceptance needs an MTP head, and none is loaded; see the warning above")
+            acceptance, drafted, paths = SimulatedAcceptance(core.runner, 0), {}, "; ".join(core.info.paths)
+            for acceptance.chance in args.draft_acceptance:
+                drafted[acceptance.chance] = list(time_cases(core))
+        with core_beside(sidecar.address, replace(settings, speculative_algorithm="none"), folder, replay) as core:
+            plain = list(time_cases(core))
+    for chance, own in drafted.items():
+        for (batch, prompt_tokens), with_drafts, without in zip(cases, own, plain, strict=True):
+            line = {"paths": paths, "batch": batch, "prompt_tokens": prompt_tokens, "simulated_acceptance": chance}
+            yield line | _rates(batch, prompt_tokens, with_drafts, without)
+
+
+def _rates(batch: int, prompt_tokens: int, drafted: list[Round], plain: list[Round]) -> dict[str, Any]:
+    line = {}
+    for prefix, rounds in (("", plain), ("drafted_", drafted)):
+        line[f"{prefix}prefill_tok_s"] = round(batch * prompt_tokens / min(one.prefill_seconds for one in rounds), 1)
+        line[f"{prefix}decode_tok_s"] = round(batch / fmean(one.step_seconds for one in rounds), 1)
+        line[f"{prefix}hit_rate"] = round(fmean(one.hit_rate for one in rounds), 4)
+    return line | {
+        "tokens_per_step": round(fmean(one.tokens_per_step for one in drafted), 2),
+        "gain": round(line["drafted_decode_tok_s"] / line["decode_tok_s"], 3),
+    }
