@@ -106,7 +106,7 @@ class Replay:
         self._decoded += all(chunk.start >= chunk.sequence.prompt_length for chunk in chunks)
         with torch.inference_mode():
             if moves:
-                self._take_past_accepted(np.stack(places), pending_tokens(chunks, *sampled))
+                self._take_past_accepted(np.stack(places), pending_tokens(chunks, sampled[0]))
             else:
                 self._take(np.concatenate(places))
         return step(chunks, *sampled)

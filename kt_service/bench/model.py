@@ -98,7 +98,9 @@ def _measure(args: Namespace, settings: Settings) -> Iterator[dict[str, Any]]:
         timed_steps = max(1, len(trace) - len(trace) // 2 - 1)  # the clock starts after the first
         args.output_tokens = min(args.output_tokens or timed_steps, timed_steps)
     if args.draft_acceptance:
-        warm = partial(_warm, replay=replay, trace=trace, experts=config.num_experts) if is_recorded else None
+        warm = (
+            partial(_warm, replay=replay, trace=trace, experts=config.num_experts) if replay and is_recorded else None
+        )
         yield from ({"routing": routing} | line for line in compare_drafts(args, settings, folder, replay, warm))
         return
     args.output_tokens = args.output_tokens or OUTPUT_TOKENS

@@ -38,8 +38,8 @@ def make_batch(
     Padding is so many more sequences, on the spare page. Drafts' places hold 0 until `put_drafts`.
     """
     blanks = [0] * (drafts := chunks[0].drafts if chunks else drafts)
-    ids = [token for chunk in chunks for token in (*chunk.sequence.token_ids[chunk.start : chunk.end], *blanks)]
-    ids = np.array(ids + [0, *blanks] * padding)
+    live = [token for chunk in chunks for token in (*chunk.sequence.token_ids[chunk.start : chunk.end], *blanks)]
+    ids = np.array(live + [0, *blanks] * padding)
     lengths = np.array([chunk.num_tokens for chunk in chunks] + [1] * padding) + drafts
     ends = np.array([chunk.end for chunk in chunks] + [1] * padding) + drafts
     spans = np.stack((lengths.cumsum() - lengths, lengths, ends), 1)

@@ -92,15 +92,16 @@ class MtpDrafter(Drafter):
         residual, delta = forward.hidden
         ids, ends = next_tokens(chunks, sampled, residual.device), accumulate(chunk.num_tokens for chunk in chunks)
         wanted = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]
-        first, kept = 0, []
+        first, residuals, deltas = 0, [], []
         for _, batch, copies in forward.sub_batches:
             own = slice(first, first + len(batch.token_ids))
             own_ids = ids[own].clone()  # for Triton compiles a kernel anew for an address that is not aligned
-            mixed = self._mix(self._head.state_of(residual[own], delta[own]), batch, own_ids)
+            mixed = self._mix(self._head.state_of(residual[own], delta[own]), replace(batch, reads_last=True), own_ids)
             caches.copy_in(-1, copies)
             rows = upload([row - first for row in wanted if first <= row < own.stop], torch.int64, ids.device)
-            first, kept = own.stop, [*kept, [part[rows] for part in mixed]]
-        residuals, deltas = zip(*kept, strict=True)
+            residuals.append(mixed[0][rows])
+            deltas.append(mixed[1][rows])
+            first = own.stop
         return torch.cat(residuals), torch.cat(deltas)
 
     def _draft(self, batch: ForwardBatch, residual: Tensor, delta: Tensor, floors: Tensor) -> Tensor:
