@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections import deque
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
