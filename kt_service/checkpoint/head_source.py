@@ -26,7 +26,7 @@ from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 
 SAMPLED_TOKENS = 16
-MIN_LIKENESS = 0.3  # a cosine. Two-bit embeddings keep 0.9 of their original, and fine-tuned ones more
+MIN_LIKENESS = 0.3  # a cosine. Unrelated embeddings have about 0, and quantised or fine-tuned ones nearly 1
 
 
 class ServedHead(NamedTuple):
@@ -37,7 +37,7 @@ class ServedHead(NamedTuple):
 def open_head(
     settings: Settings, model: Checkpoint, files: HeadFiles, release: Release | None, encoding: ExpertEncoding
 ) -> ServedHead | None:
-    """Reads only headers. Raises StartError if the head that the model has, or that is named, cannot be used.
+    """Reads no more than a sample. Raises StartError if the model's own head, or a named one, cannot be used.
 
     `release` is given for random weights, whose head takes the last of the experts' `encoding`.
     """

@@ -123,7 +123,7 @@ class HeadWeights:
 def _only_warning() -> Iterator[None]:
     try:
         yield
-    except (StartError, ValueError) as error:
+    except Exception as error:
         logger.warning(f"the MTP head is not updated, which costs only speed: {error}")
 
 

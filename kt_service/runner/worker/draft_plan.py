@@ -15,19 +15,12 @@ from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.layers.batch import DraftHead
 from kt_service.runner.scheduler.groups import STATE
-from kt_service.runner.worker.memory import (
-    GIB,
-    LONG_CONTEXT,
-    USABLE_SHARE,
-    Costs,
-    MemoryPlan,
-    fit_and_plan,
-)
+from kt_service.runner.worker.memory import GIB, LONG_CONTEXT, USABLE_SHARE, Costs, MemoryPlan, fit_and_plan
 
 KEPT_CONTEXT_SHARE = 3 / 4  # of the context without drafts, or of a long one. A head's own cache takes about a tenth
-NO_ROOM = "they would leave too little memory for the context"
 GPU_SHARE = 1 / 4  # of the GPU's free memory, the most that goes to the head's experts
 NO_HEAD, ONE_RANK = "the model has no MTP head", "an MTP head runs only with one rank"
+NO_ROOM = "they would leave too little memory for the context"
 
 
 class StatesTooLargeError(StartError):
@@ -73,10 +66,9 @@ class DraftPlan:
         since = self.reason and f", since {self.reason}"
         if not (most := self.memory.cache.drafts):
             return f"no drafts{since}"
-        fixed = self.settings.speculative_num_draft_tokens
-        count = (
-            f"{most} draft{'s' * (most > 1)} a step" if fixed else f"up to {most} drafts a step (tuned while serving)"
-        )
+        count = f"{most} draft{'s' * (most > 1)} a step"
+        if not self.settings.speculative_num_draft_tokens:
+            count = f"up to {count} (tuned while serving)"
         if not self.head:
             return f"{count} by n-gram lookup{since}"
         where = "on the GPU" if self.experts_on_gpu else "in RAM"
@@ -142,10 +134,8 @@ class Planner:
                 yield replace(plain, head=head, experts_on_gpu=True)
             if fits_in_ram := head.expert_bytes <= USABLE_SHARE["cpu"] * self.free_ram:
                 yield replace(plain, head=head)
-            size, lack = (
-                (head.dense_bytes + head.expert_bytes) / GIB,
-                "memory for the context" if fits_in_ram else "RAM",
-            )
+            size = (head.dense_bytes + head.expert_bytes) / GIB
+            lack = "memory for the context" if fits_in_ram else "RAM"
             head = f"the MTP head, of {size:.2f} GiB, would leave too little {lack}"
         yield replace(plain, reason=head)
 

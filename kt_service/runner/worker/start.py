@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, cast
 
@@ -74,17 +74,14 @@ def start_runner(
     if settings.tp_size > 1:
         Shard(checkpoint, 0, settings.tp_size)  # it may refuse the size
 
-    def start(settings: Settings) -> tuple[Runner, RunnerInfo]:
-        return _start_rank(
-            settings, kept, checkpoint, device, open_group(settings, kept, device), address, keeps_profile
-        )
+    def start(settings: Settings, why_no_drafts: str = "") -> tuple[Runner, RunnerInfo]:
+        group = open_group(settings, kept, device)
+        return _start_rank(settings, kept, checkpoint, device, group, address, keeps_profile, why_no_drafts)
 
     with suppress(StatesTooLargeError):
         return start(settings)
     gc.collect()  # the first model's weights
-    started = start(without_drafts(settings))
-    logger.warning(f"no drafts, since {NO_ROOM}")
-    return started
+    return start(without_drafts(settings), NO_ROOM)
 
 
 def open_group(settings: Settings, kept: KeptModel, device: torch.device) -> Group:
@@ -110,6 +107,7 @@ def _start_rank(
     group: Group,
     address: str = "",
     keeps_profile: bool = False,
+    why_no_drafts: str = "",
 ) -> tuple[Runner, RunnerInfo]:
     """All ranks go through this together, and make the same plan from the same figures."""
     config, caution = checkpoint.config, logger.warning if group.leads else lambda text: None
@@ -160,6 +158,7 @@ def _start_rank(
         slot_bytes = max(group.gather(loader.targets.store.slot_bytes(settings.max_lora_rank)))
         planner = Planner(config, costs_with, slot_bytes, device.type, free, static, free_memory())
         drafts, head = start_drafts(settings, kept, loader, model, layout, planner)
+        drafts = replace(drafts, reason=why_no_drafts or drafts.reason)
         if head:
             resources.callback(head.experts.close)
         if drafts.is_unexpected(asked):

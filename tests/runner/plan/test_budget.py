@@ -13,13 +13,14 @@ from safetensors.torch import load_file
 from kt_service import LLM
 from kt_service.bench.shaped import SHAPES
 from kt_service.checkpoint.adapter.stored import open_adapter
+from kt_service.checkpoint.head_source import head_of
 from kt_service.checkpoint.weights import open_checkpoint
 from kt_service.common.errors import StartError
-from kt_service.common.settings import Settings
+from kt_service.common.settings import TUNED_DRAFTS, Settings
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import TorchBackend
 from kt_service.runner.layers.loader import Loader
-from kt_service.runner.models import load_model
+from kt_service.runner.models import load_head, load_model
 from kt_service.runner.plan.meta_model import HOST, meta_model
 from kt_service.runner.worker.memory import costs_of
 from kt_service.sidecar.adapters import packed_file
@@ -27,6 +28,7 @@ from tests.checkpoint.fake_hub import FakeHub
 from tests.runner.models import deepseek_v4, test_deepseek_v2, test_qwen3_5_moe
 from tests.runner.models.gemma4 import write_gemma4
 from tests.runner.models.grouped_query import write_model
+from tests.runner.models.heads import write_with_head
 from tests.runner.models.qwen4 import write_qwen4
 from tests.runner.models.test_qwen3_next import write_qwen3_next
 from tests.runner.plan.plans import budget, pretend_ram, pretend_table_in_ram
@@ -72,7 +74,7 @@ def deepseek_v3(tmp_path):
 def test_a_meta_model_weighs_and_costs_what_the_loaded_one_does(tmp_path, family, monkeypatch):
     checkpoint = open_checkpoint(WRITERS[family](tmp_path), "auto")
     for name, kernels in (("torch", TorchBackend(HOST)), ("triton", TritonBackend(HOST))):
-        model = load_model(loader := Loader(checkpoint, kernels))
+        model = load_model(loader := Loader(checkpoint, kernels, max_drafts=TUNED_DRAFTS))
         with monkeypatch.context() as patch:
             patch.setattr("kt_service.checkpoint.tensor_files._read_into", None)
             meta = meta_model(checkpoint, kernels, Settings(model="", gpu_kernels=name, max_lora_rank=8))
@@ -80,6 +82,15 @@ def test_a_meta_model_weighs_and_costs_what_the_loaded_one_does(tmp_path, family
         assert meta.lora_slot_bytes == loader.targets.store.slot_bytes(8)
         ours, real = (costs_of(each, 0, checkpoint.config, None, HOST) for each in (meta.model, model))
         assert (ours.page_bytes, ours.row_bytes) == (real.page_bytes, real.row_bytes)
+
+
+@pytest.mark.parametrize("family", ["qwen4_exp", "glm4_moe_lite"])
+def test_so_does_its_mtp_head(tmp_path, family):
+    checkpoint, kernels = open_checkpoint(write_with_head(tmp_path, family), "auto"), TritonBackend(HOST)
+    own, loader = head_of(checkpoint).checkpoint, Loader(checkpoint, kernels)
+    head = load_head(loader, model := load_model(loader), own, None)
+    meta = meta_model(checkpoint, kernels, Settings(model="", gpu_kernels="triton"), own)
+    assert meta.head.weight_bytes == pytest.approx(held_bytes([model, head]) - held_bytes(model), rel=0.03)
 
 
 @every_gpu

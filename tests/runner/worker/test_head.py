@@ -97,8 +97,8 @@ def test_a_model_that_fits_only_with_the_smaller_recurrent_states_starts_without
         pass
     most = int(str(caught.value).rpartition(" ")[2])
     with running_loop(folder, max_total_tokens=most, speculative_algorithm="auto", **options) as core:
-        assert line_of(core) == "no drafts" and core.runner.plan.cache.tokens == most
-    assert warnings_in(caplog) == ["no drafts, since they would leave too little memory for the context"]
+        assert line_of(core) == "no drafts, since they would leave too little memory for the context"
+        assert warnings_in(caplog) == [line_of(core)] and core.runner.plan.cache.tokens == most
 
 
 def without_a_tensor(folder, name="mtp.layers.0.mlp.experts.1.up_proj.weight"):
