@@ -14,23 +14,6 @@ namespace {
 constexpr auto kAwakeTime = std::chrono::seconds(2);
 // Between looks at a GPU's mailbox. The first is shorter than a layer, and spinning would take an expert thread's core.
 constexpr timespec kNap = {0, 30'000}, kIdleNap = {0, 20'000'000};
-constexpr uint64_t kSliceNanoseconds = 600'000;
-
-// A request comes just as the runner's main thread starts on the next step, on the one core that the experts leave.
-// From Linux 6.6 on, a thread that wakes waits for the rest of the other's time slice, some milliseconds. From 6.12 on,
-// it need not if its own slice is shorter. Earlier kernels ignore the length.
-void shorten_time_slice() {
-  struct {
-    uint32_t size, policy;
-    uint64_t flags;
-    int32_t nice;
-    uint32_t priority;
-    uint64_t runtime, deadline, period;
-  } attributes;
-  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0)) return;
-  attributes.runtime = kSliceNanoseconds;
-  syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
 
 }  // namespace
 
@@ -118,7 +101,6 @@ bool NGramServer::answer() {
 // The heartbeat never moves, so a client gives up on a disk that takes kSilenceMs for a step's rows.
 void NGramServer::serve() {
   pthread_setname_np(pthread_self(), "kt-rows");
-  shorten_time_slice();
   while (!stopping_) {
     if (answer()) continue;
     const bool rings = std::atomic_ref(box_.header->client_sleeps);
