@@ -108,7 +108,7 @@ class LLM:
         lora_path: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Completion, None, None]:
-        """Yields the answer to a prompt or a conversation in pieces. Dropping the generator aborts the request."""
+        """Yields the answer to a prompt or a conversation token by token. Dropping the generator aborts it."""
         if _starts_with(prompt, Mapping) or chat_template_kwargs is not None:
             return self._stream(self._admit_chat(prompt, params, lora_path, chat_template_kwargs))
         return self._stream(self._admission.admit(prompt, self._checked(params), adapter=self._adapter(lora_path)))

@@ -14,7 +14,7 @@ from kt_service.common.processes.watched import EXIT_SECONDS
 from kt_service.common.records import EngineOutput, Request
 from kt_service.runner.core.engine_core import EngineCore
 from kt_service.sidecar.process import Sidecar
-from kt_service.text.output.completion import Completion, CompletionBuilder
+from kt_service.text.output.completion import Completion, CompletionBuilder, one_by_one
 
 
 @dataclass
@@ -170,15 +170,14 @@ class SharedCore:
         # The core has already forgotten a request that it has finished.
         submission = self._running.pop(output.id) if output.finish_reason else self._running[output.id]
         try:
-            piece = submission.builder.add(output)
+            for part in one_by_one(output):  # so that a stream's pieces do not depend on the drafts
+                submission.inbox.append(piece := submission.builder.add(part))
+                if piece.finish_reason:
+                    self._restarts.note_answer()
+                    return self._end(output.id)
         except (RequestError, ServiceError) as error:
             submission.inbox.append(error)
             self._end(output.id)
-        else:
-            submission.inbox.append(piece)
-            if piece.finish_reason:
-                self._restarts.note_answer()
-                self._end(output.id)
 
     def _end(self, request_id: str) -> None:
         if self._running.pop(request_id, None):

@@ -31,7 +31,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def llm(folder):
     with ThreadPoolExecutor(1) as pool:  # the thread that builds an LLM need not last
-        llm = pool.submit(LLM, folder).result()
+        # Tests count its steps.
+        llm = pool.submit(LLM, folder, speculative_algorithm="none").result()
     with llm:
         yield llm
 

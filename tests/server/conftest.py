@@ -33,6 +33,7 @@ def managed(tiny_model, adapter_folders):
     flags = ["--api-key", API_KEY, "--admin-api-key", ADMIN_KEY, "--served-model-name", "tiny:v1", "--log-requests"]
     flags += ["--max-running-requests", 2, "--max-queued-requests", 3, "--max-total-tokens", ENDLESS_CONTEXT]
     flags += ["--chunked-prefill-size", 32, "--lora-paths", f"first={adapter_folders[0]}", "--log-level", "info"]
+    flags += ["--speculative-num-draft-tokens", 3]  # a tuned depth follows the clock, and the rounding follows that
     flags += ["--grpc-port", 0] if find_spec("smg_grpc_proto") else []
     with Server(tiny_model, *flags, key=ADMIN_KEY) as server:
         yield server.ready()

@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import asdict
 
 import pytest
 
@@ -179,13 +180,12 @@ def test_an_abort_keeps_what_was_right_and_harms_no_other_request(compared, by):
 
 
 @pytest.mark.long
-def test_an_llm_streams_several_tokens_in_a_piece(tmp_path):
-    params = SamplingParams(regex=f"({RING}){{9}}", stop="jk", logprobs=True, top_logprobs=2)
-    folder, answers = write_random_checkpoint(tmp_path, "qwen3_moe"), {}
+def test_an_llm_streams_a_piece_for_each_token(tmp_path):
+    params = SamplingParams(regex=f"({RING}){{9}}", stop="jk", logprobs=True, top_logprobs=2, prompt_logprobs_from=30)
+    folder, streams = write_random_checkpoint(tmp_path, "qwen3_moe"), {}
     for drafter in ("none", "ngram"):
         with LLM(folder, device="cpu", speculative_algorithm=drafter, speculative_num_draft_tokens=4) as llm:
-            pieces, whole = list(llm.stream(RING * 3, params)), llm.generate(RING * 3, params)
-        assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids == list(RING[:-1].encode())
-        assert (len(pieces) < len(whole.token_ids)) == (drafter == "ngram")
-        answers[drafter] = whole.text, whole.logprobs, whole.alternatives
-    assert_alike(answers["ngram"], answers["none"])
+            streams[drafter] = list(map(asdict, llm.stream(RING * 3, params)))
+            assert (llm._core._core.stats().accepted_draft_tokens > 0) == (drafter == "ngram")
+    assert [piece["token_ids"] for piece in streams["ngram"]] == [[token] for token in RING[:-1].encode()]
+    assert_alike(streams["ngram"], streams["none"])

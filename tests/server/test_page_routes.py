@@ -45,7 +45,8 @@ def test_a_request_shows_in_the_counts(managed):
     managed.post("/generate", {"input_ids": [77, 3, 9], "sampling_params": {"max_new_tokens": 12, "ignore_eos": True}})
     after = managed.http.get("/status").json()["counts"]
     added = {name: after[name] - count for name, count in before["counts"].items() if not isinstance(count, str)}
-    assert (added["generated_tokens"], added["prefilled_tokens"], added["timed_steps"]) == (12, 3, 9)
+    assert (added["generated_tokens"], added["prefilled_tokens"]) == (12, 3)
+    assert added["timed_steps"] == added["timed_sequences"] == 9 - added["accepted_draft_tokens"]
     assert min(added["timed_engine_seconds"], added["timed_handoff_seconds"]) > 0
     assert managed.metrics()["kt_timed_steps_total"] == after["timed_steps"]
     wait_until(lambda: choices() >= chosen + (3 + 11) * 3 * 5)

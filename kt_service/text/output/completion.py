@@ -1,6 +1,6 @@
 """The result of a request, built piece by piece from the engine's outputs, up to the first stop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -36,6 +36,21 @@ def join(pieces: Sequence[Completion]) -> Completion:
     """Every plain response is its stream joined, so the two cannot differ."""
     lists: dict[str, Any] = {name: [item for piece in pieces for item in getattr(piece, name)] for name in LISTS}
     return replace(pieces[-1], text="".join(piece.text for piece in pieces), **lists)
+
+
+def one_by_one(output: EngineOutput) -> Iterator[EngineOutput]:
+    """Gives a step's output as the steps of one token each would have."""
+    last = max(len(output.token_ids) - 1, 0)
+    for place in range(last + 1):
+        whole, own = EngineOutput(output.id) if place else output, slice(place, place + 1)
+        yield replace(
+            whole,
+            token_ids=output.token_ids[own],
+            logprobs=output.logprobs[own],
+            alternatives=output.alternatives[own],
+            finish_reason=output.finish_reason if place == last else None,
+            weight_version=output.weight_version,
+        )
 
 
 class CompletionBuilder:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from kt_service.common.errors import ServiceError
 from kt_service.common.records import EngineOutput, Request, SamplingParams
-from kt_service.text.output.completion import CompletionBuilder, join
+from kt_service.text.output.completion import CompletionBuilder, join, one_by_one
 from tests.support.checkpoints import EOS
 from tests.text.replies import THOUGHT
 
@@ -84,6 +84,16 @@ def test_a_stop_token_is_counted_but_not_shown(byte_tokenizer):
 def test_without_a_tokenizer_there_are_only_ids():
     whole = join(list(stream(None, b"ab")))
     assert (whole.text, whole.token_ids, whole.finish_reason) == ("", [97, 98], "length")
+
+
+def test_an_output_in_parts_has_its_prompts_scores_first_and_its_end_last():
+    prompt, version = {"prompt_logprobs": [None], "cached_tokens": 3}, {"weight_version": "v"}
+    whole = EngineOutput("a", [7, 8], [-1.0, -2.0], finish_reason="stop", **prompt, **version)
+    assert list(one_by_one(whole)) == [
+        EngineOutput("a", [7], [-1.0], **prompt, **version),
+        EngineOutput("a", [8], [-2.0], finish_reason="stop", **version),
+    ]
+    assert list(one_by_one(failed := EngineOutput("a", finish_reason="error", error="why"))) == [failed]
 
 
 def test_a_failed_request_raises():
