@@ -66,7 +66,7 @@ def meta_model(
         multiplied_weights=sum(weights for weights, _ in layers),
         tensors=len(layers) + len(loader.tensor_bytes),
         disk_bytes=sum(one.table.bytes for one in checkpoint.tables.values() if one.table),
-        head=head and _meta_head(loader, backend, model, head),
+        head=_meta_head(loader, backend, model, head) if head else None,
     )
 
 

@@ -107,7 +107,8 @@ class HeadWeights:
         self._taken = copies
 
     def _fitted(self, matrix: Matrix, part: int) -> Matrix:
-        return quantize(matrix, format)[0] if (format := self._format_for(matrix.encoding, part)) else matrix
+        format = self._format_for(matrix.encoding, part)
+        return quantize(matrix, format)[0] if format else matrix
 
     def _format_for(self, encoding: Encoding, part: int) -> str | None:
         """What makes a matrix one of the served experts', or None if it is so."""
