@@ -11,7 +11,8 @@ from kt_service.common.records import Request, SamplingParams
 from kt_service.runner.worker.drafting.mtp import MtpDrafter
 from tests.runner.models.heads import FAMILIES, Judge, write_with_head
 from tests.runner.models.test_deepseek_v4 import NO_CLOSE_CHOICES
-from tests.runner.models.test_heads import regular
+from tests.runner.models.test_qwen3_5_moe import published_config
+from tests.support.checkpoints import write_config
 from tests.support.drafts import draft_from
 from tests.support.loops import complete, running_loop
 from tests.support.parity import RANDOM_BOUND, random_texts
@@ -98,7 +99,8 @@ def check_every_way(core, folder):
     assert core.stats().accepted_draft_tokens > steps + 4
 
 
-@pytest.mark.parametrize("family", regular(FAMILIES, ["deepseek_v3"]))
+@pytest.mark.long
+@pytest.mark.parametrize("family", FAMILIES)
 def test_after_chunks_a_prefix_hit_and_accepted_drafts(tmp_path, family):
     folder = write_with_head(tmp_path, family, **NO_CLOSE_CHOICES if family == "deepseek_v4" else {})
     with running_loop(folder, chunked_prefill_size=23, disable_radix_cache=False, **MTP) as core:
@@ -123,3 +125,13 @@ def test_a_prefix_cache_that_overlooks_the_next_token_is_found(tmp_path, monkeyp
         served.check(core, [first])
         with pytest.raises(AssertionError, match="the logits differ"):
             served.check(core, [first[:16] + second])
+
+
+@pytest.mark.long
+def test_a_random_head_drafts_among_the_frequent_tokens_of_the_real_vocabulary(tmp_path):
+    folder = write_config(tmp_path, published_config(vocab_size=248_320))
+    with running_loop(folder, load_format="dummy", **MTP) as core, noted_proposals(core) as noted:
+        complete(core, Request("0", [5, 248_046, 200_000], SamplingParams(max_tokens=12, ignore_eos=True)))
+        tokens = core.runner.drafter._head.tokens
+    assert len(tokens) == 131_392 and tokens[-1] == 248_319 and len(noted) > 5
+    assert all(it.logits.isfinite().all() and it.drafts == tokens[it.logits.argmax(1)].tolist() for it in noted)
