@@ -98,6 +98,31 @@ def test_the_bits_do_not_depend_on_the_threads(isa):
     np.testing.assert_equal(*(run_in_steps(dense_on(isa, threads), net, steps) for threads in (1, 9)))
 
 
+@every_isa
+@pytest.mark.parametrize("net", [RAGGED, Net(1, 16, 2, 160, 4)], ids=str)
+def test_accepted_drafts_give_the_bits_of_decodes(isa, net):
+    """Nine threads cut each head along its columns. Each step has its drafts, and how many of them are accepted."""
+    steps, rng = [(3, 2), (3, 3), (0, 0), (2, 0), (1, 1), (3, 1), (0, 0)], np.random.default_rng(1)
+    dense, x = dense_on(isa, 9), rng.normal(size=(len(steps) * 4, net.width)).astype(np.float32)
+    plain, states = net.poisoned_pages(), net.poisoned_pages()[1]
+    shapes = (net.taps + 3, net.channels), (3, net.value_heads, net.key_dim + net.value_dim + 4)
+    recent, updates = (np.full((PAGES, *shape), np.nan, np.float32) for shape in shapes)
+
+    def run(rows, start, *pages):
+        places = np.int32([[0, len(rows), start + len(rows)]]), np.int32([[2]])
+        return dense.gated_delta_net(rows, *net.weights(), EPS, False, *places, *pages, len(rows) - 1)
+
+    start = 0
+    for drafts, accepted in steps:
+        end = start + 1 + accepted
+        rows = np.concatenate((x[start:end], -x[end : start + 1 + drafts]))
+        expected = np.concatenate([run(x[[position]], position, *plain, None) for position in range(start, end)])
+        np.testing.assert_array_equal(run(rows, start, recent, states, updates)[: 1 + accepted], expected)
+        start = end
+    assert np.isfinite(states[2]).all()
+    np.testing.assert_array_equal(states, plain[1])
+
+
 def test_a_state_that_decays_ends_as_zeros_and_not_as_slow_subnormals():
     net, (recent, states) = RAGGED, RAGGED.poisoned_pages()
     recent[:], states[:] = 0, 1e-30
