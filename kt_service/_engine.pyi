@@ -330,6 +330,8 @@ class Dense:
         page_table: ndarray,
         recent: ndarray,
         states: ndarray,
+        updates: ndarray | None,
+        drafts: int,
         /,
     ) -> ndarray: ...
     def rope_heads(

@@ -92,7 +92,7 @@ def _delta_rule(
     out = v.new_empty(v.shape)
     qk, v, log_decay, strength, results = (x.movedim(-2, 0) for x in (qk, v, log_decay, strength, out))  # heads first
 
-    def inputs(tokens: slice) -> tuple[Tensor, ...]:
+    def inputs(tokens: slice) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         q, k = qk[:, tokens].repeat_interleave(heads // len(qk), 0).unbind(2)
         return q, k, v[:, tokens], log_decay[:, tokens], strength[:, tokens]
 

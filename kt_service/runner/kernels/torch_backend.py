@@ -83,7 +83,7 @@ class PagedBatch:
             ones = torch.ones_like(spans[:, 2])
             return torch.stack((ones.cumsum(0, dtype=torch.int32) - 1, ones, spans[:, 2]), 1)
 
-        rows, spans = self.device_spans[:, :2].sum(1) - 1, map(narrowed, (self.spans, self.device_spans))
+        rows, spans = self.device_spans[:, :2].sum(1) - 1, (narrowed(self.spans), narrowed(self.device_spans))
         return rows, PagedBatch(self.positions[rows], self.cache_slots[rows], self.page_table, *spans)
 
 

@@ -68,7 +68,7 @@ def gated_delta_net(
         _advance_tokens[triton.cdiv(value_dim, DECODE_COLUMNS), heads, sequences](
             *inputs, *gates, batch.positions, batch.cache_slots, states, updates, drafted, drafts, mixed,
             room, taps, max_drafts, DECODE_COLUMNS, **sizes,
-            maxnreg=255,  # or ptxas saves registers by delaying loads
+            maxnreg=255 if drafts else 128,  # without one, ptxas delays loads. At 128, four programs fit side by side
         )  # fmt: skip
         return finish(mixed, 1, 1)
 
@@ -120,7 +120,7 @@ def _convolve_tokens(
         earlier += (tl.load(kept, inside & (position + offset >= 0), 0.0),)  # type: ignore[assignment]
     inputs = earlier + own
     for token in tl.static_range(TOKENS):
-        sums = own[token] * weights[TAPS - 1]
+        sums = own[token] * weights[TAPS - 1]  # type: ignore[var-annotated]
         for age in tl.static_range(1, TAPS):
             sums += inputs[token + TAPS - 1 - age] * weights[TAPS - 1 - age]
         outputs += (_silu(sums),)  # type: ignore[assignment]
@@ -182,18 +182,14 @@ def _advance_tokens(
     x, ring, ab = x + first * x_stride, recent + page * (RING * CHANNELS), ab + first * ab_stride + head
     rate, bias, gates = tl.load(rates + head), tl.load(biases + head), ()
     for token in tl.static_range(TOKENS):
-        a, b = (
-            tl.load(ab + token * ab_stride, token <= drafts, 0.0),
-            tl.load(ab + token * ab_stride + HEADS, token <= drafts, 0.0),
-        )
+        a = tl.load(ab + token * ab_stride, token <= drafts, 0.0)
+        b = tl.load(ab + token * ab_stride + HEADS, token <= drafts, 0.0)
         gates += (tl.exp(_log_decay(a, rate, bias)), tl.sigmoid(b))  # type: ignore[assignment]
     # With q and k in one tile, Triton convolves each channel once, and not in every thread that needs it.
-    qk_channels = (tl.arange(0, 2)[:, None] * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_DIM + rows[None, :]
-    v_channels, in_qk, in_v = (
-        2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns,
-        rows[None, :] < KEY_DIM,
-        columns < VALUE_DIM,
-    )
+    sides = tl.arange(0, 2)[:, None]
+    qk_channels = (sides * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_DIM + rows[None, :]
+    v_channels = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
+    in_qk, in_v = rows[None, :] < KEY_DIM, columns < VALUE_DIM
     own_qk, qk = _convolve_tokens(
         x, x_stride, drafts, taps, ring, position, qk_channels, in_qk, TOKENS, TAPS, RING, CHANNELS
     )
@@ -216,13 +212,9 @@ def _advance_tokens(
                 tl.store(stored, state, exists)
             else:
                 tl.store(updates + ((token - 1) * HEADS + head) * WIDTH + KEY_DIM + columns, write, in_v)
-                shared, leads = (
-                    drafted + ((first + token) * HEADS + head) * (KEY_DIM + UPDATE_TAIL),
-                    tl.program_id(0) == 0,
-                )
-                tl.store(
-                    shared + rows[None, :] + 0 * qk_channels, unit, leads & in_qk & (tl.arange(0, 2) == 1)[:, None]
-                )
+                shared = drafted + ((first + token) * HEADS + head) * (KEY_DIM + UPDATE_TAIL)
+                leads = tl.program_id(0) == 0
+                tl.store(shared + (sides - 1) * KEY_DIM + rows[None, :], unit, leads & in_qk & (sides == 1))
                 tl.store(shared + KEY_DIM, gates[2 * token], leads)
             result = tl.sum(q[:, None] * state, 0) * KEY_DIM**-0.5
             tl.store(out + ((first + token) * HEADS + head) * VALUE_DIM + columns, result, in_v)
