@@ -1,5 +1,6 @@
 """Times an MTP head against no drafts. Random weights accept nothing, so acceptance is simulated."""
 
+import gc
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -43,13 +44,18 @@ def compare_drafts(
         for case in cases:
             yield [rewind() or time_round(core, *case, tokens, seed) for seed in range(1 + args.rounds)][1:]
 
-    with start_sidecar(settings, folder) as sidecar, sidecar.blamed():
-        with core_beside(sidecar.address, replace(settings, speculative_algorithm="MTP"), folder, replay) as core:
+    def time_drafts(address: str) -> tuple[str, dict[float, list[list[Round]]]]:
+        with core_beside(address, replace(settings, speculative_algorithm="MTP"), folder, replay) as core:
             if not isinstance(core.runner.drafter, MtpDrafter):
                 raise StartError("--draft-acceptance needs an MTP head, and none is loaded; see the warning above")
-            acceptance, drafted, paths = SimulatedAcceptance(core.runner, 0), {}, "; ".join(core.info.paths)
+            acceptance, drafted = SimulatedAcceptance(core.runner, 0), {}
             for acceptance.chance in args.draft_acceptance:
                 drafted[acceptance.chance] = list(time_cases(core))
+            return "; ".join(core.info.paths), drafted
+
+    with start_sidecar(settings, folder) as sidecar, sidecar.blamed():
+        paths, drafted = time_drafts(sidecar.address)
+        gc.collect()  # the hooks have tied that runner's memory up in cycles
         with core_beside(sidecar.address, replace(settings, speculative_algorithm="none"), folder, replay) as core:
             plain = list(time_cases(core))
     for chance, own in drafted.items():

@@ -13,14 +13,19 @@ from kt_service.runner.scheduler.sequence import Chunk, ChunkResult, Sequence
 DEPTHS = (0, 1, 2, 3, 5, 7)  # that are tuned. On a GPU, each takes a graph for each size of batch
 MAX_TUNED_TOKENS = 64  # of a step. A larger one is bound by arithmetic, which drafts only add to
 MIN_GAIN = 1.02
-PLAIN_STEPS, PLAIN_PERIOD = 2, 128  # the first steps have no drafts, nor one in so many: all costs are relative to them
+# All costs are relative to a step without drafts, so one comes this often, and more often at first.
+PLAIN_PERIOD, FIRST_PLAIN_STEPS = 128, (0, 1, 2, 3, 8, 16, 32, 64)
+TRIAL_SHARE, MIN_TRIAL_LOSS = 0.008, 0.2  # of the time, for drafts that seem not to pay; and of a step, for each trial
 # A draft's empty place saves the experts' part of its cost, and a head's probabilities understate its acceptance.
 CUT_SHARE = 0.4
 
 FIRST_DRAFT_COST = 0.3  # of a plain step, until there are timings
-# Standard deviations, of logarithms: of that guess, of one depth's own cost, and of one timing.
-GUESS_SPREAD, DEPTH_SPREAD, NOISE = 0.45, 0.08, 0.1
-PLAIN_DRIFT, COST_DRIFT = 0.01, 0.003  # and of their changes in a step
+# Standard deviations, of logarithms: of that guess, of what all depths cost alike, of one's own cost, and of a timing.
+GUESS_SPREAD, SHARED_SPREAD, DEPTH_SPREAD, NOISE = 0.4, 0.12, 0.12, 0.1
+PLAIN_DRIFT, COST_DRIFT = 0.01, 0.02  # in a step: of the plain time, and as a share of those spreads
+# In standard deviations. A step may stall for any reason, but only a wrong estimate makes one much quicker.
+MAX_DELAY, MAX_LEAD = 2.0, 3.0
+DARING = 0.5  # the share of their uncertainty with which costs are drawn
 
 
 class Depth(NamedTuple):
@@ -57,12 +62,20 @@ class StepCosts:
 
     def __init__(self) -> None:
         self._means = np.log1p(FIRST_DRAFT_COST * np.array(DEPTHS))
-        own = np.diag([0] + [DEPTH_SPREAD**2] * (len(DEPTHS) - 1))
-        self._covariance = np.outer(self._means, self._means) * GUESS_SPREAD**2 + own
-        self._drift = np.diag([PLAIN_DRIFT**2] + [COST_DRIFT**2] * (len(DEPTHS) - 1))
+        drafts = np.sign(DEPTHS)
+        self._prior = np.outer(self._means, self._means) * GUESS_SPREAD**2 + np.outer(drafts, drafts) * SHARED_SPREAD**2
+        self._prior += np.diag(drafts * DEPTH_SPREAD**2)
+        self._covariance, self._drift = self._prior.copy(), self._prior * COST_DRIFT**2
+        self._drift[0, 0] = PLAIN_DRIFT**2
+        self._seen: set[int] = set()
         self._batch = self.steps = 0
+        self.deepest = DEPTHS[1]  # that may be tried: twice the tokens of the deepest step that has been timed
 
     def observe(self, batch: int, depth: int, seconds: float) -> None:
+        self.steps += 1
+        if depth not in self._seen:  # a graph's first launch is slow, and a kernel may have been compiled
+            return self._seen.add(depth)
+        self.deepest = max(self.deepest, 2 * depth + 1)
         parts = np.zeros(len(DEPTHS))
         parts[[0, DEPTHS.index(depth)]] = 1
         if batch != self._batch:
@@ -70,20 +83,22 @@ class StepCosts:
             self._means[0] += math.log(seconds) - parts @ self._means
             self._covariance[0, 0] += 1
         self._covariance += self._drift
+        error = math.log(seconds) - parts @ self._means
+        if error < -MAX_LEAD * math.sqrt(parts @ self._covariance @ parts + NOISE**2):
+            self._covariance += self._prior
+            self._covariance[0, 0] += error**2
         shared = self._covariance @ parts
         variance = parts @ shared + NOISE**2
-        limit = 2.5 * math.sqrt(variance)  # a step may stall for other reasons
-        self._means += shared / variance * min(max(math.log(seconds) - parts @ self._means, -limit), limit)
+        self._means += shared / variance * min(error, MAX_DELAY * math.sqrt(variance))
         self._covariance -= np.outer(shared, shared) / variance
-        self.steps += 1
 
     def of(self, depth: int) -> float:
         """A step's time over a plain one's."""
         return max(1, math.exp(self._means[DEPTHS.index(depth)])) if depth else 1
 
     def draw(self, random: np.random.Generator) -> dict[int, float]:
-        """Costs that fit the timings so far. Choosing by those tries a depth as often as it may be the best."""
-        noise = np.linalg.cholesky(self._covariance[1:, 1:]) @ random.standard_normal(len(DEPTHS) - 1)
+        """Costs that fit the timings so far. Choosing by those tries the depths that may be the best."""
+        noise = np.linalg.cholesky(self._covariance[1:, 1:]) @ random.normal(0, DARING, len(DEPTHS) - 1)
         return dict(zip(DEPTHS[1:], np.exp(self._means[1:] + noise).clip(min=1).tolist(), strict=True))
 
 
@@ -101,6 +116,7 @@ class DepthTuner:
         self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)
         self._random = np.random.default_rng(0)
         self._last_end: float | None = None
+        self._undrafted_steps = 0
         self.drafted_seconds = self.undrafted_seconds = 0.0
 
     def choose(self, sequences: list[Sequence], most: int) -> Depth:
@@ -112,11 +128,20 @@ class DepthTuner:
             room = sequence.max_length - 1 - sequence.length - sequence.slack
             for place, chance in enumerate(self._forecast.chances(sequence, max(0, min(room, depths[-1])))):
                 accepted[place] += chance / len(sequences)
-        if 1 + sum(accepted) < MIN_GAIN or costs.steps < PLAIN_STEPS or costs.steps % PLAIN_PERIOD == 0:
+        if 1 + sum(accepted) < MIN_GAIN or costs.steps in FIRST_PLAIN_STEPS or costs.steps % PLAIN_PERIOD == 0:
             return NO_DRAFTS
         drawn = costs.draw(self._random)
-        gain, depth = max(((1 + sum(accepted[:depth])) / drawn[depth], depth) for depth in depths)
-        return Depth(depth, CUT_SHARE * gain * (costs.of(depth) - 1) / depth) if gain > MIN_GAIN else NO_DRAFTS
+        useful = min(costs.deepest, next((depth for depth in depths[:-1] if not accepted[depth]), depths[-1]))
+        gains = {depth: (1 + sum(accepted[:depth])) / drawn[depth] for depth in depths if depth <= useful}
+        gain = gains[depth := max(gains, key=gains.__getitem__)]
+        if gain >= MIN_GAIN:
+            self._undrafted_steps = 0
+            return Depth(depth, CUT_SHARE * gain * (costs.of(depth) - 1) / depth)
+        self._undrafted_steps += 1
+        if TRIAL_SHARE * self._undrafted_steps < max(MIN_TRIAL_LOSS, costs.of(depths[0]) - 1):
+            return NO_DRAFTS
+        self._undrafted_steps = 0
+        return Depth(depths[0])
 
     def note(self, chunks: list[Chunk], results: list[ChunkResult]) -> None:
         """Call it when a step's results have reached the host."""

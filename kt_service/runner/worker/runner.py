@@ -238,7 +238,8 @@ class Runner:
         self.ngrams.close()
         self.weights.close()
         self.pool.close()
-        del self.model, self.drafter, self._caches, self._adapters
+        self.drafter.close()
+        del self.model, self._caches, self._adapters
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Steps with drafts, under small models of every kind of cache: they give what steps without drafts give."""
 
+import weakref
 from collections import Counter
 from dataclasses import replace
 from itertools import product
@@ -150,6 +151,14 @@ def test_without_graphs_and_short_of_pages(gpu, folders):
     with gpu_loop(gpu, folders("full"), skip_server_warmup=True, **options) as core:
         run_with_drafts(core, requests(50))
         assert core.stats().preemptions >= 2
+
+
+def test_a_closed_core_holds_no_weights(tmp_path):
+    options = OPTIONS | {"speculative_algorithm": "MTP", "skip_server_warmup": True, "kt_num_gpu_experts": 2}
+    with gpu_loop("simulated", heads.write_with_head(tmp_path, "glm4_moe"), max_loras_per_batch=0, **options) as core:
+        complete(core, *requests(3))
+        held = [weakref.ref(part) for part in (core.runner.executors.resident, core.runner.drafter._head)]
+    assert [part() for part in held] == [None] * 2
 
 
 def copying(core):

@@ -39,3 +39,7 @@ class Drafter(ABC):
     @abstractmethod
     def record(self, graphs: DecodeGraphs) -> None:
         """Adds its own graphs."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Lets go of its tensors, since the tuner keeps it."""

@@ -120,6 +120,9 @@ class LookupDrafter(Drafter):
     def record(self, graphs: DecodeGraphs) -> None:
         """It has no graphs."""
 
+    def close(self) -> None:
+        self._lookups.clear()
+
     def _lookup(self, sequence: Sequence) -> Lookup:
         if (lookup := self._lookups.get(sequence)) is None:
             lookup = self._lookups[sequence] = Lookup(sequence, self._chances)

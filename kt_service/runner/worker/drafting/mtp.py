@@ -79,6 +79,9 @@ class MtpDrafter(Drafter):
             if drafts:
                 graphs.add(self._draft, size, drafts, *map(torch.zeros_like, mixed), hidden[0].new_zeros(size))
 
+    def close(self) -> None:
+        del self._head, self._mixed
+
     def _follow_decodes(self, batch: ForwardBatch, residual: Tensor, delta: Tensor, sampled: Tensor) -> Hidden:
         residual, delta = self._mix(self._head.state_of(residual, delta), batch, sampled.clamp(min=0).flatten().int())
         if (width := sampled.shape[1]) == 1:
