@@ -125,6 +125,11 @@ def test_a_head_changes_no_token_in_overlapped_graphs(gpu, family, tmp_path):
         assert isinstance(core.runner.drafter, MtpDrafter)
         run_with_drafts(core, requests(20))
 
+        # Three prompts of one token, which is all that a prefix hit may leave, are padded to a graph for four.
+        short, replays = [replace(request, prompt_ids=[7]) for request in requests(1)], core.runner.graphs.replays
+        assert_scores_as_a_prompt(core, short, complete(core, *short))
+        assert core.runner.graphs.replays > replays
+
 
 @pytest.mark.long
 @pytest.mark.parametrize("runner", [{}, pytest.param(TRITON, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kt_service.runner.kernels.sampling import Draw, draw_tokens, logprobs_of
 from kt_service.runner.kernels.torch_backend import TorchBackend
@@ -94,6 +95,7 @@ class MtpDrafter(Drafter):
     ) -> Hidden:
         residual, delta = forward.hidden
         ids, ends = next_tokens(chunks, sampled, residual.device), accumulate(chunk.num_tokens for chunk in chunks)
+        ids = pad(ids, (0, len(residual) - len(ids)))  # a prompt's lone token runs in a graph, as the decodes do
         wanted = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]
         first, residuals, deltas = 0, [], []
         for _, batch, copies in forward.sub_batches:
