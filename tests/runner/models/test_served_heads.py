@@ -1,6 +1,7 @@
 """The drafts that the engine makes with a head, against the reference, however their context was cached."""
 
 from contextlib import contextmanager
+from itertools import cycle
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from kt_service.common.records import Request, SamplingParams
+from kt_service.runner.scheduler.depth import Depth
 from kt_service.runner.worker.drafting.mtp import MtpDrafter
 from tests.runner.models.heads import FAMILIES, Judge, write_with_head
 from tests.runner.models.test_deepseek_v4 import NO_CLOSE_CHOICES
@@ -97,6 +99,11 @@ def check_every_way(core, folder):
     steps = core.stats().accepted_draft_tokens
     served.check(core, prompts[1:2], [prompts[1] + first.token_ids], tokens=20)
     assert core.stats().accepted_draft_tokens > steps + 4
+
+    # The tuner leaves drafts out of some steps, and the head must follow those too.
+    depths = cycle([0, DRAFTS])
+    with patch.object(core.scheduler, "_choose_depth", lambda *_: Depth(next(depths))):
+        served.check(core, prompts[1:])
 
 
 @pytest.mark.long
