@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from kt_service.checkpoint.config import ModelConfig
@@ -14,6 +15,7 @@ from kt_service.checkpoint.weights import Checkpoint
 from kt_service.common.errors import StartError
 from kt_service.common.settings import Settings
 from kt_service.runner.layers.batch import DraftHead
+from kt_service.runner.scheduler.depth import MAX_TUNED_TOKENS
 from kt_service.runner.scheduler.groups import STATE
 from kt_service.runner.worker.memory import GIB, LONG_CONTEXT, USABLE_SHARE, Costs, MemoryPlan, fit_and_plan
 
@@ -119,10 +121,10 @@ class Planner:
             raise
         if not settings.max_drafts:
             return plain
-        for choice in self._choices(plain, settings, head):
+        for choice, limited in product(self._choices(plain, settings, head), _with_fewer_requests(settings)):
             taken = choice.device_bytes + choice.ram_bytes * (self.device_type == "cpu")
             with suppress(StartError):
-                fitted, memory = self._memory(settings, choice.layers, taken)
+                fitted, memory = self._memory(limited, choice.layers, taken)
                 if _keeps_enough(memory, plain.memory):
                     return replace(choice, settings=fitted, memory=memory)
         return replace(plain, reason=NO_ROOM)
@@ -145,6 +147,14 @@ class Planner:
 
         free, static = self.free - taken, self.static and self.static - taken
         return fit_and_plan(settings, self.config, costs_with, self.slot_bytes, free, self.device_type, static)
+
+
+def _with_fewer_requests(settings: Settings) -> Iterator[Settings]:
+    """At a fixed depth, every request's drafts have logits, and those of 64 requests take gigabytes."""
+    yield settings
+    depth = settings.speculative_num_draft_tokens
+    while depth and settings.max_running_requests * (1 + depth) > MAX_TUNED_TOKENS:
+        yield (settings := replace(settings, max_running_requests=settings.max_running_requests // 2))
 
 
 def _keeps_enough(plan: MemoryPlan, plain: MemoryPlan) -> bool:

@@ -53,6 +53,12 @@ def test_larger_experts_stay_in_ram_if_that_has_room(plan):
     assert tight.drafts.line.endswith("would leave too little RAM") and not tight.ram(1)["MTP head"]
 
 
+def test_at_a_fixed_depth_fewer_requests_run_where_their_logits_would_leave_no_room_for_drafts(plan):
+    fixed = plan(11.2, speculative_num_draft_tokens=3)
+    assert fixed.drafts.line.startswith("3 drafts a step from the MTP head")
+    assert "memory allows 16 requests at once" in fixed.shortfalls
+
+
 @pytest.mark.long
 def test_a_context_that_fits_without_drafts_still_starts(plan):
     with pytest.raises(StartError, match=r"lower it to (\d+)") as caught:
