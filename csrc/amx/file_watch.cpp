@@ -10,6 +10,14 @@ namespace kt {
 namespace {
 
 constexpr int kEventMs = 100;  // the kernel reports a change just after it shows
+constexpr int kSamples = 16, kSampleBytes = 256;
+
+size_t sample_of(int descriptor, off_t size) {
+  std::string bytes(kSamples * kSampleBytes, 0);
+  for (int i = 0; i < kSamples; ++i)
+    if (pread(descriptor, &bytes[i * kSampleBytes], kSampleBytes, size * (2 * i + 1) / (2 * kSamples)) < 0) break;
+  return std::hash<std::string>()(bytes);
+}
 
 }  // namespace
 
@@ -23,6 +31,7 @@ void FileWatch::add(int descriptor) {
   file.descriptor = descriptor;
   file.watch = inotify_add_watch(events_, path.c_str(), IN_MODIFY | IN_ATTRIB);
   file.is_written = fstat(descriptor, &file.known);
+  file.sample = sample_of(descriptor, file.known.st_size);
 }
 
 bool FileWatch::has_changed(size_t number) {
@@ -50,7 +59,10 @@ void FileWatch::take_events(int wait_ms) {
     for (File& file : files_) {
       const uint32_t mask = event.wd == file.watch || event.mask & IN_Q_OVERFLOW ? event.mask : 0;
       if (mask & (IN_MODIFY | IN_Q_OVERFLOW)) file.is_written = true;
-      if (struct stat now; mask & IN_ATTRIB && !fstat(file.descriptor, &now)) file.known.st_mtim = now.st_mtim;
+      if (struct stat now; mask & IN_ATTRIB && !fstat(file.descriptor, &now)) {
+        file.known.st_mtim = now.st_mtim;
+        file.is_written |= sample_of(file.descriptor, file.known.st_size) != file.sample;
+      }
     }
 }
 

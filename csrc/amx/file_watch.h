@@ -1,4 +1,4 @@
-// Tells whether open files have been written to, without reading them.
+// Tells whether open files have been written to.
 #pragma once
 
 #include <sys/stat.h>
@@ -10,6 +10,7 @@ namespace kt {
 
 // A new size or time of modification counts as a write, unless inotify reports that only attributes were set, as by
 // `touch`. The time is still needed, since inotify sees no write through a mapping or from another host.
+// Such a write may have come beside the touch, so a sample of the file's bytes must then be as it was.
 class FileWatch {
  public:
   FileWatch();
@@ -25,6 +26,7 @@ class FileWatch {
   struct File {
     int descriptor, watch;
     struct stat known;
+    size_t sample;  // a hash
     bool is_written;
   };
 

@@ -173,6 +173,22 @@ def test_a_write_after_a_touch_is_noticed(opened, is_mapped):
         path.touch()
 
 
+@pytest.mark.parametrize("order", ["write touch", "touch write", "write chmod", "write unlink"])
+def test_new_rows_that_inotify_misses_are_not_hidden_by_new_attributes(opened, order):
+    reader, path, values = opened
+    os.utime(path, (1, 1))  # since the clock may not tick before the write
+    read(reader, [3])
+
+    def write():
+        np.memmap(path, mode="r+")[-2 * values.size :] ^= 1
+
+    actions = {"write": write, "touch": path.touch, "chmod": lambda: path.chmod(0o600), "unlink": path.unlink}
+    for name in order.split():
+        actions[name]()
+    with pytest.raises(RuntimeError, match="has changed while its table was being served"):
+        read(reader, [3])
+
+
 def test_a_read_that_fails_names_the_file(tmp_path):
     table = RowTable.repeating(StoredTensor("table", tmp_path, "BF16", (4, WIDTH), 0, 8 * WIDTH), 4)
     with pytest.raises(RuntimeError, match=re.escape(f"cannot read {tmp_path} (Is a directory)")):
