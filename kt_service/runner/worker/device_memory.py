@@ -1,5 +1,6 @@
 """The device's side of the pool: regions that grow and shrink in place, and what the process holds beside them."""
 
+import gc
 import logging
 import math
 from typing import Any
@@ -88,6 +89,7 @@ class GpuMemory(DeviceMemory):
         super().__init__(device)
         self._asked = self._limit = math.inf if settings.gpu_memory is None else settings.gpu_memory * GIB
         self._total = torch.cuda.mem_get_info(device)[1]  # which also starts CUDA
+        torch.cuda.empty_cache()  # or one weight could pin a large idle block, which would then count as ours
         self._first_share = torch.cuda.get_per_process_memory_fraction(device)
         self._read_own, self._at_rest = own_memory_reader(device), 0
         if settings.gpu_memory and self._read_own() is None:
@@ -123,6 +125,8 @@ class GpuMemory(DeviceMemory):
 
     def close(self) -> None:
         torch.cuda.set_per_process_memory_fraction(self._first_share, self.device)
+        gc.collect()
+        torch.cuda.empty_cache()  # or torch would keep the weights and a fixed bank from other programs
 
     def _held(self, mapped: int) -> int:
         return self._read_own() or self._in_torch() + mapped + CUDA_CONTEXT_BYTES + LATE_BYTES + self.page_tables

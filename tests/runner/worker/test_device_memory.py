@@ -22,15 +22,15 @@ GPU, TOTAL = torch.device("cuda", 0), 16 * GIB
 @pytest.fixture
 def card(monkeypatch):
     """A card on which torch, CUDA itself, the regions and other programs hold so many bytes."""
-    card = SimpleNamespace(torch=2 * GIB, cuda=GIB, mapped=0, others=GIB, share=1.0, tells=True)
+    card = SimpleNamespace(torch=2 * GIB, cuda=GIB, mapped=0, others=GIB, share=1.0, tells=True, idle=0)
 
     def own():
-        return card.torch + card.cuda + card.mapped
+        return card.torch + card.idle + card.cuda + card.mapped
 
     monkeypatch.setattr(device_memory, "own_memory_reader", lambda device: lambda: own() if card.tells else None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (TOTAL - own() - card.others, TOTAL))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: card.torch)
-    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: card.torch + card.idle)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(card, "idle", 0))
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: card.share)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, _: setattr(card, "share", share))
     return card
@@ -51,6 +51,14 @@ def test_the_pool_and_torch_give_way_to_what_cuda_really_takes(card):
         memory.cap_torch(card.mapped, coming=GIB)
         assert card.share * TOTAL == 4 * GIB - MARGIN_BYTES
     assert card.share == 1
+
+
+def test_torchs_idle_blocks_go_back_before_the_weights_come_and_after_they_have_gone(card):
+    card.idle = 8 * GIB
+    with closing(GpuMemory(GPU, Settings(model=""))):
+        assert torch.cuda.mem_get_info(GPU)[0] == 12 * GIB
+        card.torch, card.idle = 0, card.torch
+    assert torch.cuda.mem_get_info(GPU)[0] == 14 * GIB
 
 
 @pytest.mark.parametrize("gpu_memory", [None, 16])
@@ -106,3 +114,14 @@ def test_a_model_fills_gpu_memory_and_never_passes_it(monkeypatch):
         time_round(core, 1, 8, output_tokens=100, seed=0)
         assert core.runner.plan.pool_bytes and resident.capacity > most - GIB / 8
     assert bound - 0.5 < max(peaks) / GIB <= bound
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_a_closed_core_gives_a_fixed_bank_back_to_the_driver():
+    options = {"kt_gpu_experts_ratio": 1.0, "max_loras_per_batch": 0, "cuda_graph_bs": [1], "skip_server_warmup": True}
+    settings = Settings(model=None, expert_format="int4", gpu_memory=24, **options)
+    with shaped(settings, "qwen3-30b", 2) as settings, trial_core(settings, find_servable_model(settings)) as core:
+        time_round(core, 1, 8, output_tokens=2, seed=0)
+        bank, held = core.runner.executors.resident.capacity, torch.cuda.memory_reserved(GPU)
+    assert held - torch.cuda.memory_reserved(GPU) >= bank > GIB / 2
