@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kt_service.checkpoint.config import read_json, reading, shown
 from kt_service.checkpoint.converted import HEAD_FILE, is_converted
+from kt_service.checkpoint.families import FAMILIES, read_config
 from kt_service.checkpoint.gguf.choice import HEAD_NAME, QUANTISATION, first_parts, gguf_files, tag_of, tagged
 from kt_service.checkpoint.gguf.header import read_gguf, whole_parts
 from kt_service.checkpoint.gguf.parts import is_gguf, part_names
@@ -77,7 +78,7 @@ def head_on_hub(settings: Settings, model: Path) -> RemoteFiles | None:
     try:
         if named and is_hub_name(named) and not find_heads(settings, model).candidates:
             return _named_on_hub(named, model)
-        if not named and is_gguf(model) and needs_download(settings.model, model) and not _has_head(model):
+        if not named and is_gguf(model) and needs_download(settings.model, model) and _lacks_head(model):
             return _beside_on_hub(_parsed(settings.model)[0], model)
     except StartError as error:
         logger.warning(f"no MTP head is downloaded: {error}")
@@ -196,8 +197,11 @@ def _bits(tag: str) -> int:
     return int(digits[0]) if QUANTISATION.fullmatch(tag) and (digits := re.search(r"\d+", tag)) else 16
 
 
-def _has_head(model: Path) -> bool:
-    return any(".nextn." in name for name in read_gguf(model).tensors)
+def _lacks_head(model: Path) -> bool:
+    """A family that has no head lacks none, whatever drafter is published under a head's name."""
+    config = read_config(model)
+    can_have = FAMILIES[config.model_type](config).head_family() is not None
+    return can_have and not any(".nextn." in name for name in read_gguf(model).tensors)
 
 
 def _parsed(hub_name: str) -> tuple[str, str | None]:

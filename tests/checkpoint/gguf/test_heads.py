@@ -198,6 +198,12 @@ def test_no_head_is_downloaded_unwanted(hub):
     assert cached(hub) == ["M-Q8_0.gguf"]
 
 
+def test_no_head_is_downloaded_for_a_family_that_has_none(hub, tmp_path):
+    convert(write_original(tmp_path / "olmoe", "olmoe"), "Q8_0").write(tmp_path / "hub/M-Q8_0.gguf")
+    find_servable_model(Settings(model="owner/name", device="cpu"))
+    assert cached(hub) == ["M-Q8_0.gguf"]
+
+
 def test_a_hub_name_gives_only_the_head_which_is_then_not_taken_for_the_model(hub, tmp_path, files, caplog):
     model = files(tmp_path / "own", model="M.gguf")
     settings = Settings(model=str(model), device="cpu", speculative_draft_model_path="owner/name:Q8_0")
