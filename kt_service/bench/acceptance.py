@@ -27,7 +27,8 @@ def compare_drafts(
 ) -> Iterator[dict[str, Any]]:
     """The two runners take turns on one sidecar, since the head takes memory that the other gives to experts.
 
-    The best round would be the luckiest, so all count but the first, in which the depth is found.
+    The best round would be the luckiest, so all count but the first, in which the depth is found. The prefix
+    cache is on, as in a server, since drafts make it take more snapshots.
     """
     from kt_service.bench.hooks import SimulatedAcceptance  # these import torch
     from kt_service.runner.worker.drafting.mtp import MtpDrafter
@@ -42,7 +43,12 @@ def compare_drafts(
         check_room(core.info, *max(cases), tokens + 3 * settings.max_drafts)
         rewind = warm(core, tokens=tokens) if warm else lambda: None
         for case in cases:
-            yield [rewind() or time_round(core, *case, tokens, seed) for seed in range(1 + args.rounds)][1:]
+            rounds = []
+            for seed in range(1 + args.rounds):
+                core.flush_cache()
+                rewind()
+                rounds.append(time_round(core, *case, tokens, seed))
+            yield rounds[1:]
 
     def time_drafts(address: str) -> tuple[str, dict[float, list[list[Round]]]]:
         with core_beside(address, replace(settings, speculative_algorithm="MTP"), folder, replay) as core:

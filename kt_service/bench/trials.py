@@ -30,7 +30,8 @@ LORA_RANK = 16
 
 @contextmanager
 def trial_core(settings: Settings, folder: Path, routing: "ChooseExperts | None" = None) -> Iterator["EngineCore"]:
-    """A core with its own sidecar."""
+    """A core with its own sidecar, which computes every prompt in full."""
+    settings = replace(settings, disable_radix_cache=True)
     with (
         start_sidecar(settings, folder) as sidecar,
         sidecar.blamed(),
@@ -43,7 +44,7 @@ def trial_core(settings: Settings, folder: Path, routing: "ChooseExperts | None"
 def core_beside(
     address: str, settings: Settings, folder: Path, routing: "ChooseExperts | None" = None
 ) -> Iterator["EngineCore"]:
-    """It leaves the model's routing profile alone, and computes every prompt in full.
+    """It leaves the model's routing profile alone.
 
     Random text accepts no draft, so it has only a drafter that the settings name.
     """
@@ -53,7 +54,7 @@ def core_beside(
     if routing and settings.tp_size > 1:
         raise StartError("made-up routing works on one rank only; drop --tp-size")
     drafter = "none" if settings.speculative_algorithm == "auto" else settings.speculative_algorithm
-    settings = replace(settings, disable_radix_cache=True, speculative_algorithm=drafter)
+    settings = replace(settings, speculative_algorithm=drafter)
     with closing(start_core(settings, folder, address, keeps_profile=False)) as core:
         if routing:
             reroute(core.runner, routing)

@@ -62,7 +62,7 @@ class Forecast:
 
     def draft_gain(self, context: int) -> DraftGain:
         """For one request, at the depth that the tuner would find."""
-        fixed, parts = self.budget.settings.speculative_num_draft_tokens, self.token_seconds(context)
+        fixed, parts = self.budget.drafts.fixed_depth, self.token_seconds(context)
         gains = [] if fixed else [DraftGain(1, 0)]
         for depth in depths_for(1, fixed):
             tokens = sum(ACCEPTANCE**accepted for accepted in range(1 + depth))

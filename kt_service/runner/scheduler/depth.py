@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from kt_service.common.settings import TUNED_DRAFTS
 from kt_service.runner.scheduler.sequence import Chunk, ChunkResult, Sequence
 
-DEPTHS = (0, 1, 2, 3, 5, 7)  # that are tuned. On a GPU, each takes a graph for each size of batch
+DEPTHS = (0, 1, 2, 3, 5, TUNED_DRAFTS)  # that are tuned. On a GPU, each takes a graph for each size of batch
 MAX_TUNED_TOKENS = 64  # of a step. A larger one is bound by arithmetic, which drafts only add to
 MIN_GAIN = 1.02
 # All costs are relative to a step without drafts, so one comes this often, and more often at first.
@@ -36,7 +37,7 @@ class Depth(NamedTuple):
 NO_DRAFTS = Depth(0)
 
 
-class Forecast(Protocol):
+class DraftForecast(Protocol):
     """The drafter, as the tuner sees it."""
 
     def chances(self, sequence: Sequence, drafts: int) -> list[float]:
@@ -107,7 +108,7 @@ class DepthTuner:
 
     def __init__(
         self,
-        forecast: Forecast,
+        forecast: DraftForecast,
         depths: Callable[[int], list[int]],
         is_fixed: bool,
         clock: Callable[[], float] = time.perf_counter,

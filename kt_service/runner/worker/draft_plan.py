@@ -48,6 +48,12 @@ class DraftPlan:
         return self.head.layers if self.head else None
 
     @property
+    def fixed_depth(self) -> int | None:
+        """A depth that was meant for a head only bounds that of lookup, whose drafts are worth less."""
+        is_meant = self.head or self.settings.speculative_algorithm in ("auto", "NGRAM")
+        return self.settings.speculative_num_draft_tokens if is_meant else None
+
+    @property
     def device_bytes(self) -> int:
         """The head's other weights, and its experts if they are on the GPU."""
         return self.head.dense_bytes + self.head.expert_bytes * self.experts_on_gpu if self.head else 0
@@ -69,7 +75,7 @@ class DraftPlan:
         if not (most := self.memory.cache.drafts):
             return f"no drafts{since}"
         count = f"{most} draft{'s' * (most > 1)} a step"
-        if not self.settings.speculative_num_draft_tokens:
+        if not self.fixed_depth:
             count = f"up to {count} (tuned while serving)"
         if not self.head:
             return f"{count} by n-gram lookup{since}"

@@ -7,6 +7,7 @@ a layer's state in a chunk's middle.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from kt_service.runner.worker.inputs import slots_of
 from kt_service.runner.worker.progress import Progress
 
 COPIED_BYTES = 32 << 20  # at once, since they pass through a temporary tensor
+FEW_COPIES = 3
 Copies = dict[CacheGroup, Tensor]  # on the device, int64 [2, copies]: the pages to read, and those to write
 
 
@@ -30,7 +32,10 @@ class LayerCaches:
         self._layers, self._device = layers, device
 
     def copy(self, copies: list[PageCopy]) -> None:
-        if copies:
+        sources, targets = ({(copy[0], copy[side]) for copy in copies} for side in (1, 2))
+        if len(copies) <= FEW_COPIES and sources.isdisjoint(targets):
+            self._copy_at_once(copies)
+        else:
             uploaded = self.upload(copies)
             for layer in range(len(self._layers)):
                 self.copy_in(layer, uploaded)
@@ -47,6 +52,15 @@ class LayerCaches:
                 at_once = max(1, COPIED_BYTES // (pages.stride(0) * pages.itemsize))
                 for sources, targets in copies[group].split(at_once, 1):
                     pages.index_copy_(0, targets, pages.index_select(0, sources))
+
+    def _copy_at_once(self, copies: list[PageCopy]) -> None:
+        """A decode's snapshot would otherwise take two launches for each tensor, which costs more than its bytes."""
+        by_type = defaultdict(list)
+        for (group, pages), (copied, source, target) in product(chain(*self._layers), copies):
+            if group == copied:
+                by_type[pages.dtype].append((pages[target], pages[source]))
+        for pairs in by_type.values():
+            torch._foreach_copy_(*zip(*pairs, strict=True))
 
 
 class SubBatch(NamedTuple):

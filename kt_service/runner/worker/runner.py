@@ -1,5 +1,6 @@
 """Holds the model, its caches and the executors of its experts, and computes steps."""
 
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -34,6 +35,7 @@ from kt_service.runner.worker.progress import Progress
 from kt_service.runner.worker.weights import RankWeights
 
 MAX_GRAPH_TOKENS = 4 * MAX_TUNED_TOKENS  # of a step with drafts, whose depth is fixed
+RECENT_STEPS = 256  # longer than the tuner waits between two trials
 
 
 class Runner:
@@ -62,7 +64,7 @@ class Runner:
         self.graphs: DecodeGraphs | None = None
         self.resources = ExitStack()
         self.drafter: Drafter = MtpDrafter(head, self._kernels) if head else LookupDrafter()
-        self.fixed_depth = fixed_depth
+        self.fixed_depth, self._recent_depths = fixed_depth, deque([0], RECENT_STEPS)
         decode_tokens = plan.cache.running * (1 + plan.cache.drafts)
         self.ngrams = NGramRows(loader.checkpoint.tables, decode_tokens, self._device, self.group)
         self.weights = RankWeights(loader, model, stream, executors, pool, self.ngrams)
@@ -168,6 +170,7 @@ class Runner:
     def launch(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Forward:
         """Queues a step's layers. `sampled` is from the step that is under way. Then come `sample` and `collect`."""
         with self._working():
+            self._recent_depths.append(chunks[0].drafts)
             self.pool.need(self._needs(chunks, share := self._streamed_share(chunks)))
             self.experts.begin_step()
             return self._compute(chunks, share, sampled)
@@ -264,7 +267,9 @@ class Runner:
 
     def _needs(self, chunks: list[Chunk], streamed_share: float) -> dict[Hashable, int]:
         """What a step takes from the pool, beside its pages."""
-        drafts = sum(chunk.drafts for chunk in chunks)
+        # It keeps room for the deepest recent step, since each change of the pool waits for the GPU.
+        deepest = max(self.depths(len(chunks)), default=0) if chunks and chunks[0].is_decode else 0
+        drafts = len(chunks) * min(max(self._recent_depths), deepest)
         tokens = sum(chunk.num_tokens for chunk in chunks) + drafts
         return {
             Use.LAYERS: self._headroom(tokens),

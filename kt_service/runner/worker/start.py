@@ -185,7 +185,7 @@ def _start_rank(
             paths.append(drafts.line)
             kind = Runner if group.is_alone else TPLeader if group.leads else TPWorker
             parts = model, loader, stream, executors, adapters, plan, costs, pool
-            runner = kind(*parts, has_gpu_paths, drafts.layers, settings.speculative_num_draft_tokens)
+            runner = kind(*parts, has_gpu_paths, drafts.layers, drafts.fixed_depth)
             runner.weights.head = head
             resources.callback(runner.release)
             if grouped := grouped_with(plan.adapter_slots):

@@ -134,7 +134,10 @@ def test_otherwise_lookup_drafts_and_the_start_says_why(tmp_path, caplog, case):
     write, options, reason, warns = WITHOUT_HEAD[case]
     with running_loop(write(tmp_path), **DRAFTING | options) as core:
         start, _, since = line_of(core).partition(", since ")
-        assert isinstance(core.runner.drafter, LookupDrafter) and start == "2 drafts a step by n-gram lookup"
+        is_fixed = (DRAFTING | options)["speculative_algorithm"] in ("auto", "NGRAM")
+        count = "2 drafts a step" if is_fixed else "up to 2 drafts a step (tuned while serving)"
+        assert isinstance(core.runner.drafter, LookupDrafter) and start == f"{count} by n-gram lookup"
+        assert core.runner.depths(1) == ([2] if is_fixed else [1, 2])
         assert reason in since if reason else not since
         assert warnings_in(caplog) == [line_of(core)] * warns
         assert complete(core, Request("one", [5, 6, 5, 6, 5], SamplingParams(max_tokens=4, ignore_eos=True)))[

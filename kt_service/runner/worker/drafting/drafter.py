@@ -1,27 +1,21 @@
 """What the runner asks of a drafter."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 from torch import Tensor
 
 from kt_service.runner.layers.batch import ForwardBatch
-from kt_service.runner.scheduler.sequence import Chunk, Sequence
+from kt_service.runner.scheduler.depth import DraftForecast
+from kt_service.runner.scheduler.sequence import Chunk
 from kt_service.runner.worker.forward import Forward
 from kt_service.runner.worker.graphs import DecodeGraphs
 from kt_service.runner.worker.layerwise import LayerCaches
 
 
-class Drafter(ABC):
+class Drafter(DraftForecast):
     """Its guesses change only the speed. While it makes them, the step before may still be under way."""
 
     lookahead = 0  # the tokens after a position on which its cached entry depends
-
-    @abstractmethod
-    def chances(self, sequence: Sequence, drafts: int) -> list[float]:
-        """See `Forecast`, for this and `learn`."""
-
-    @abstractmethod
-    def learn(self, sequence: Sequence, drafts: int, accepted: int) -> None: ...
 
     @abstractmethod
     def propose(
