@@ -37,11 +37,20 @@ std::runtime_error unreadable(const std::string& name) {
 
 RowReader::File::File(const std::string& path, const std::string& name)
     : name(name), descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-  if (descriptor < 0) throw unreadable(name);
+  if (descriptor < 0 || fstat(descriptor, &opened)) throw unreadable(name);
   posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);  // or each row would bring its neighbours
 }
 
 RowReader::File::~File() { close(descriptor); }
+
+// A `touch` counts too, since a write through a mapping or from another host shows in nothing but the time.
+void RowReader::File::require_unchanged() const {
+  struct stat now;
+  if (fstat(descriptor, &now)) throw unreadable(name);
+  if (now.st_size != opened.st_size || now.st_mtim.tv_sec != opened.st_mtim.tv_sec ||
+      now.st_mtim.tv_nsec != opened.st_mtim.tv_nsec)
+    throw std::runtime_error(name + " has changed while its table was being served; save new weights to other files");
+}
 
 bool RowReader::File::read_cached(uint8_t* out, int bytes, int64_t offset) const {
   if (knows_nowait.load(std::memory_order_relaxed)) {
@@ -80,7 +89,7 @@ RowReader::RowReader(const std::vector<std::string>& paths, const std::vector<st
   stored_bytes_ = code_bytes_ = format.width * bits / 8;
   scale_bytes_ = format.width / storage.scale_depth * storage.scale_bytes;
   if (format.is_gguf) stored_bytes_ = format.width / gguf_type(format.format).weights * gguf_type(format.format).bytes;
-  for (size_t i = 0; i < paths.size(); ++i) watch_.add(files_.emplace_back(paths[i], names[i]).descriptor);
+  for (size_t i = 0; i < paths.size(); ++i) files_.emplace_back(paths[i], names[i]);
   for (const TablePart& part : parts_) {
     KT_REQUIRE(std::max<size_t>(part.codes.file, part.scales.file) < files_.size(), "a part names no file");
     ends_.push_back(part.rows + (ends_.empty() ? 0 : ends_.back()));
@@ -140,9 +149,7 @@ void RowReader::read_group(std::span<const int64_t> rows, uint16_t* out, Clock::
   for (const auto& [file, target, bytes, offset] : missed)
     if (!file->poll(target, bytes, offset, until)) file->read(target, bytes, offset);
   for (size_t file = 0; file < files_.size(); ++file)
-    if (is_used[file] && watch_.has_changed(file))
-      throw std::runtime_error(files_[file].name +
-                               " has changed while its table was being served; save new weights to other files");
+    if (is_used[file]) files_[file].require_unchanged();
   reads_ += rows.size() * (apart_bytes ? 2 : 1), misses_ += missed.size();
 
   std::vector<float> values(width());

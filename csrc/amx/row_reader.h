@@ -3,6 +3,8 @@
 // The files are never mapped: their pages would count as our memory, and a truncated one would raise SIGBUS.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <atomic>
 #include <deque>
 #include <span>
@@ -10,7 +12,6 @@
 #include <vector>
 
 #include "amx/encoding.h"
-#include "amx/file_watch.h"
 #include "amx/waiting.h"
 
 namespace kt {
@@ -58,9 +59,11 @@ class RowReader {
     bool read_cached(uint8_t* out, int bytes, int64_t offset) const;
     bool poll(uint8_t* out, int bytes, int64_t offset, Clock::time_point until) const;
     void read(uint8_t* out, int bytes, int64_t offset) const;
+    void require_unchanged() const;
 
     std::string name;
     int descriptor;
+    struct stat opened;
     mutable std::atomic<bool> knows_nowait = true;
   };
 
@@ -68,7 +71,6 @@ class RowReader {
   void decode(const uint8_t* stored, float factor, std::vector<uint8_t>& scratch, float* out) const;
 
   std::deque<File> files_;
-  mutable FileWatch watch_;
   std::vector<TablePart> parts_;
   std::vector<int64_t> ends_;  // of each part, in the table's rows
   RowFormat format_;

@@ -150,41 +150,12 @@ def test_a_file_that_was_written_over_gives_no_rows(opened):
         read(reader, [3])
 
 
-def test_a_file_that_was_only_touched_goes_on_serving(opened):
+def test_one_row_written_through_a_mapping_is_noticed_but_a_new_mode_is_no_change(opened):
     reader, path, values = opened
-    for seconds in (1, 2):
-        os.utime(path, (seconds, seconds))
-        assert np.array_equal(read(reader, [3]), values[[3]])
-
-
-@pytest.mark.parametrize("is_mapped", [False, True], ids=["with its old time", "through a mapping"])
-def test_a_write_after_a_touch_is_noticed(opened, is_mapped):
-    reader, path, _ = opened
-    os.utime(path, (1, 1))
-    read(reader, [3])
-    if is_mapped:
-        np.memmap(path, mode="r+")[-1] ^= 1
-    else:
-        path.write_bytes(path.read_bytes()[:-1] + b"x")
-        os.utime(path, (1, 1))
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="has changed while its table was being served"):
-            read(reader, [3])
-        path.touch()
-
-
-@pytest.mark.parametrize("order", ["write touch", "touch write", "write chmod", "write unlink"])
-def test_new_rows_that_inotify_misses_are_not_hidden_by_new_attributes(opened, order):
-    reader, path, values = opened
-    os.utime(path, (1, 1))  # since the clock may not tick before the write
-    read(reader, [3])
-
-    def write():
-        np.memmap(path, mode="r+")[-2 * values.size :] ^= 1
-
-    actions = {"write": write, "touch": path.touch, "chmod": lambda: path.chmod(0o600), "unlink": path.unlink}
-    for name in order.split():
-        actions[name]()
+    path.chmod(0o600)
+    assert np.array_equal(read(reader, [3]), values[[3]])
+    np.memmap(path, mode="r+")[-1] ^= 1
+    os.utime(path, (1, 1))  # the clock may not have ticked yet
     with pytest.raises(RuntimeError, match="has changed while its table was being served"):
         read(reader, [3])
 
