@@ -73,13 +73,13 @@ class PullTuner:
         """A layer's time runs from its entry in the log to the next layer's."""
         entries, seconds = log[:-1], np.diff(log[:, NANOSECONDS]).view(np.uint32) / 1e9
         is_timed = (np.diff(log[:, LAYER]) == 1) & (np.diff(log[:, CHOICES]) == 0) & (entries[:, MISSES] > 0)
-        is_timed &= entries[:, CHOICES] == log[-1:, CHOICES]  # the steps must be of one size
         entries, seconds = entries[is_timed], seconds[is_timed]
         bands, misses = self._bands[entries[:, MISSES]], entries[:, MISSES]
         levels = np.rint(entries[:, PULLED] * np.minimum(1, LEVELS / misses)).astype(int)
-        for band in np.flatnonzero(np.bincount(bands) > 1).tolist():
-            own = bands == band
-            self._compare(band, entries[own, LAYER], levels[own], seconds[own], misses[own])
+        groups = entries[:, CHOICES].astype(int) * len(self._tops) + bands  # only steps of one size can be compared
+        for group in np.unique(groups).tolist():
+            if (own := groups == group).sum() > 1:
+                self._compare(group % len(self._tops), entries[own, LAYER], levels[own], seconds[own], misses[own])
 
     def _compare(
         self, band: int, layers: np.ndarray, levels: np.ndarray, seconds: np.ndarray, misses: np.ndarray
@@ -94,9 +94,15 @@ class PullTuner:
         self._weights[band] = MEMORY * self._weights[band] + weights
         self._slopes[band] = MEMORY * self._slopes[band] + weights * np.diff(means)
         if self._certainty(band, level) < -1:
-            self._levels[band] += 1
+            self._move(band, level + 1)
         elif level and self._certainty(band, level - 1) > 1:
-            self._levels[band] -= 1
+            self._move(band, level - 1)
+
+    def _move(self, band: int, level: int) -> None:
+        """One more miss is one more pull, or none. So the neighbours move along, which saves them their own trials."""
+        more = self._tops - self._tops[band]
+        own = slice(LEVELS + 1) if band <= LEVELS else slice(band, band + 1)
+        self._levels[own] = self._levels.clip(level + more.clip(max=0), level + more.clip(0))[own]
 
     def _certainty(self, band: np.ndarray | int, level: np.ndarray | int) -> np.ndarray:
         """By how many standard errors the next level is slower."""

@@ -16,20 +16,22 @@ def layer_us(machine, misses, pulled):
 
 
 def serve(tuner, machine, choices, miss_rate, reviews):
-    """Gives the experts' time as a multiple of the best possible."""
+    """Gives the experts' time as a multiple of the best possible. `choices` may be a list, with each step's."""
     rng, clock, spent, least = np.random.default_rng(0), 2**31 - 10**7, 0, 0
-    layers = np.tile(np.arange(LAYERS), REVIEW_STEPS)
+    layers, choices = np.tile(np.arange(LAYERS), REVIEW_STEPS), np.resize(choices, REVIEW_STEPS).repeat(LAYERS)
     for review in range(reviews):
         misses = rng.binomial(choices, miss_rate, len(layers))
         pulled = tuner.table()[layers, misses]
         assert ((pulled >= 0) & (pulled <= misses)).all()
         own = layer_us(machine, misses, pulled)
-        times = own * rng.normal(1, 0.07, len(own)) + 60 + (layers % 4 == 3) * (50 + review)
+        times = (
+            own * rng.normal(1, 0.07, len(own)) + 60 + 4 * (choices - choices.min()) + (layers % 4 == 3) * (50 + review)
+        )
         ends = clock + np.cumsum(1e3 * (times + 3000 * (rng.random(len(own)) < 0.005))).astype(int)
         starts, clock = np.append(clock, ends[:-1]), ends[-1]
         tuner.observe(np.stack(np.broadcast_arrays(starts, layers, choices, misses, pulled), 1).astype(np.int32))
         spent += own.sum()
-        least += layer_us(machine, misses, np.minimum(np.arange(choices + 1)[:, None], misses)).min(0).sum()
+        least += layer_us(machine, misses, np.minimum(np.arange(choices.max() + 1)[:, None], misses)).min(0).sum()
     return spent / least
 
 
@@ -39,6 +41,13 @@ def test_it_soon_comes_close_to_the_best(machine, choices, miss_rate):
     tuner = PullTuner(LAYERS, EXPERTS)
     serve(tuner, machine, choices, miss_rate, reviews=25)
     assert serve(tuner, machine, choices, miss_rate, reviews=10) < 1.05
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_it_learns_from_steps_of_all_sizes(machine):
+    tuner, sizes = PullTuner(LAYERS, EXPERTS), [32, 24, 32, 40, 16, 32, 32, 8]
+    serve(tuner, machine, sizes, 0.25, reviews=15)
+    assert serve(tuner, machine, sizes, 0.25, reviews=10) < 1.05
 
 
 def test_it_follows_a_machine_that_changes():
