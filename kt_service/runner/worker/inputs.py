@@ -230,8 +230,8 @@ def made_up_prompts(max_tokens: int, groups: list[CacheGroup], slot: int = 0) ->
     ]
     for start, rows in with_progress(cases, "Compiling kernels", len(cases)):
         yield made_up_chunk(start, rows, groups, slot)
-    if slot:  # a lone token without an adapter has fused products of its own
-        yield made_up_chunk(0, 1, groups)
+    if slot:  # without an adapter, one token and a few have fused products of their own
+        yield from (made_up_chunk(0, rows, groups) for rows in (1, 2) if rows <= max_tokens)
 
 
 def made_up_chunk(start: int, rows: int, groups: list[CacheGroup], slot: int = 0) -> Chunk:

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from kt_service.runner.kernels.compressed_attention import GroupedLinear
-from kt_service.runner.kernels.gpu import backend, packed_tiles
+from kt_service.runner.kernels.gpu import backend, tile_products
 from kt_service.runner.kernels.gpu.backend import TritonBackend
 from kt_service.runner.kernels.torch_backend import ResidualNorm, activate
 from tests.runner.kernels.stacks import QUANTISED, STACKS, random_stack
 from tests.runner.kernels.triton_harness import compiled_for, every_target, machine_code, resources
+from tests.support.reference import BLOCK_ENCODINGS
 
 EXACT, ROUNDED = 1e-4, 2.0**-8  # of the sum of the products' sizes
 QUICK = ("q8_0", "q4_k", "q6_k", "nvfp4")
@@ -33,7 +34,8 @@ def test_each_encoding_in_each_product(triton_device, encoding):
     matrix = kernels.load_matrix(parts)
     for tokens in (1, 3, 70):
         x = random_inputs(tokens, 512)
-        assert_is_product(kernels.linear(x.to(triton_device), matrix), x, values, EXACT if tokens == 1 else ROUNDED)
+        is_rounded = tokens == 70 or (tokens > 1 and encoding in BLOCK_ENCODINGS)
+        assert_is_product(kernels.linear(x.to(triton_device), matrix), x, values, ROUNDED if is_rounded else EXACT)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 37, 70])
@@ -85,6 +87,14 @@ def test_gate_and_up_with_their_activation(triton_device, formats):
     torch.testing.assert_close(ours.cpu().double(), exact, rtol=2**-7, atol=1e-5)
 
 
+@pytest.mark.parametrize("formats", [("q8_0", "q8_0"), ("int8", "q4_0")])
+def test_gate_and_up_of_a_few_tokens(triton_device, formats):
+    kernels, (parts, _) = TritonBackend(triton_device), random_stack(160, [(format, 32) for format in formats])
+    x, matrix = random_inputs(3, 160).to(triton_device), kernels.load_matrix(parts)
+    apart = activate(*kernels.linear(x, matrix).double().chunk(2, 1), "gpt_oss", 1.5)
+    torch.testing.assert_close(kernels.gated_linear(x, matrix, "gpt_oss", 1.5).double(), apart, rtol=2**-7, atol=1e-5)
+
+
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize(
     ("format", "depth"), [("q8_0", 96), ("q6_k", 640), ("nvfp4", 192), ("int8", 256), ("fp8_block", 160)]
@@ -99,11 +109,23 @@ def test_an_embedding_is_not_rounded(triton_device, format, depth, is_tied):
     )
 
 
-def test_a_tall_matrix_takes_two_panels_at_a_time(triton_device, monkeypatch):
-    monkeypatch.setattr(packed_tiles, "choose_tile", lambda *_, choose=packed_tiles.choose_tile: choose(9, 20000, 288))
+@pytest.mark.parametrize("tokens", [3, 9])
+def test_a_tall_matrix_takes_two_panels_at_a_time(triton_device, monkeypatch, tokens):
+    choose = tile_products.choose_tile
+    monkeypatch.setattr(tile_products, "choose_tile", lambda tokens, matrix, _: choose(tokens, matrix, 40000))
     kernels, (parts, values) = TritonBackend(triton_device), random_stack(288, [("q8_0", 39), ("int8", 7)])
-    x = random_inputs(9, 288)
+    x = random_inputs(tokens, 288)
     assert_is_product(kernels.linear(x.to(triton_device), kernels.load_matrix(parts)), x, values, ROUNDED)
+
+
+def test_programs_share_the_columns_of_a_short_matrix(triton_device):
+    kernels, (parts, values) = TritonBackend(triton_device), random_stack(4256, [("int8", 19), ("bf16", 4)])
+    matrix, bias = kernels.load_matrix(parts), torch.randn(23)
+    assert tile_products.choose_tile(3, *matrix, 23).parts == 5
+    for _ in range(200 if triton_device.type == "cuda" else 2):  # each finds what the last has left in the counters
+        x = torch.randn(3, 4256).bfloat16()
+        ours = kernels.linear(x.to(triton_device), matrix, bias.to(triton_device))
+        assert_is_product(ours.cpu() - bias, x, values, EXACT)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 300])

@@ -18,6 +18,7 @@ FINITE_CODES = np.flatnonzero(np.isfinite(E4M3)).astype(np.uint8)
 STACKS = {  # the depth, then each part's kind and rows
     "bf16": (2100, [("bf16", 7), ("bf16", 4)]),
     "wide bf16": (300, [("bf16", 75)]),
+    "whole bf16": (400, [("bf16", 30), ("bf16", 7)]),
     "rows": (96, [("tensor", 33), ("row", 38)]),
     "blocks": (2208, [("block", 16), ("block", 21)]),
     "ragged blocks": (288, [("block", 137), ("block", 24)]),
@@ -39,6 +40,12 @@ def random_part(random, kind, rows, depth):
 def random_parts(depth, kinds):
     random = np.random.default_rng(0)
     return [random_part(random, kind, rows, depth) for kind, rows in kinds]
+
+
+@pytest.fixture(autouse=True)
+def few_routers(monkeypatch):
+    """All these matrices are as small as routers, which a few rows do not take in tiles."""
+    monkeypatch.setattr(backend, "ROUTER_ROWS", 12)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 37, 300])
@@ -71,7 +78,7 @@ def test_each_piece_gets_its_own_bias(triton_device, rows):
     assert_is_product(ours.cpu(), x, parts, bias)
 
 
-@pytest.mark.parametrize(("rows", "has_delta"), [(1, True), (1, False), (2, True)])
+@pytest.mark.parametrize(("rows", "has_delta"), [(1, True), (1, False), (2, True), (3, False)])
 @pytest.mark.parametrize("stack", ["bf16", "wide bf16", "blocks", "mixed"])
 def test_a_product_adds_to_the_residual_once_and_norms_it(triton_device, monkeypatch, stack, rows, has_delta):
     monkeypatch.setattr(vector_products, "FULL_GRID", 2)  # so that a program takes several tiles
@@ -94,9 +101,11 @@ def test_a_product_adds_to_the_residual_once_and_norms_it(triton_device, monkeyp
 
 
 @pytest.mark.gpu
-def test_no_program_reads_a_residual_that_another_has_added_to():
-    kernels, matrix = TritonBackend(torch.device("cuda")), [torch.randn(40000, 2048, device="cuda").bfloat16()]
-    residual, delta, weight = torch.randn(3, 1, 2048, device="cuda")
+@pytest.mark.parametrize(("rows", "width"), [(1, 8192), (5, 513), (8, 257)])
+def test_no_program_reads_a_residual_that_another_has_added_to(monkeypatch, rows, width):
+    monkeypatch.setattr(backend, "ROUTER_ROWS", 640)
+    kernels, matrix = TritonBackend(torch.device("cuda")), [torch.randn(width, 2048, device="cuda").bfloat16()]
+    residual, delta, weight = torch.randn(3, rows, 2048, device="cuda")
     for _ in range(200):
         expected = residual + delta
         x, out = kernels.norm_linear(ResidualNorm(residual, delta, 1.0, weight[0], 1e-6), matrix)
@@ -109,10 +118,11 @@ def test_no_program_reads_a_residual_that_another_has_added_to():
     ("kinds", "activation", "limit"),
     [(("bf16", "bf16"), "swiglu", 0), (("block", "block"), "gpt_oss", 7), (("row", "bf16"), "gelu", 0)],
 )
-def test_gate_and_up_with_their_activation(triton_device, monkeypatch, kinds, activation, limit):
+@pytest.mark.parametrize("rows", [1, 3])
+def test_gate_and_up_with_their_activation(triton_device, monkeypatch, kinds, activation, limit, rows):
     monkeypatch.setattr(vector_products, "FULL_GRID", 2)
     kernels, parts = TritonBackend(triton_device), random_parts(2208, [(kind, 21) for kind in kinds])
-    x = torch.randn(1, 2208, generator=torch.Generator().manual_seed(0)).bfloat16() / 16
+    x = torch.randn(rows, 2208, generator=torch.Generator().manual_seed(0)).bfloat16() / 16
     gate, up = (x.double() @ torch.from_numpy(exact_values(part)).double().T for part in parts)
     ours = kernels.gated_linear(x.to(triton_device), kernels.load_matrix(parts), activation, limit)
     assert ours.dtype == torch.bfloat16
@@ -157,7 +167,7 @@ def test_they_compile_once_to_wide_loads(target, kind):
         wide = backend.load_matrix(random_parts(1024, [(kind, 4352)]))
         backend.linear(torch.empty(16, 1024, dtype=torch.bfloat16), wide)
         backend.norm_linear(ResidualNorm(row[:, :1024], row[:, :1024], 1, row[0], 1e-6), wide)
-    assert len(kernels) == (4 if kind == "bf16" else 9)
+    assert len(kernels) == (5 if kind == "bf16" else 10)
     for kernel in kernels:
         code = machine_code(kernel)
         assert ".128" in code and "LDG.E.U8" not in code and "LDG.E.S8" not in code

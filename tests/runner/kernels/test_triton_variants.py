@@ -68,5 +68,5 @@ def test_the_warm_up_compiles_every_kernel_of_the_layers(tmp_path, shape, dense_
 
     warm = variants_of([chunk] for chunk in made_up_prompts(STEP_ROWS, groups, slot=1))
     served = variants_of([made_up_chunk(*chunk, groups, slot=2) for chunk in step] for step in STEPS)
-    served |= variants_of([[made_up_chunk(20001, 1, groups)]])
+    served |= variants_of([made_up_chunk(20001, rows, groups)] for rows in (1, 3, 8))
     assert served and sorted(served - warm) == []

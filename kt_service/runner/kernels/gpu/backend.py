@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kt_service.checkpoint.formats import BF16, Matrix
-from kt_service.runner.kernels.gpu import packed_tiles, packed_vectors, rope, routing, rows, vector_products
+from kt_service.runner.kernels.gpu import packed_vectors, rope, routing, rows, tile_products, vector_products
 from kt_service.runner.kernels.gpu.attention import decode_attention
 from kt_service.runner.kernels.gpu.matrices import (
     TILE_PRODUCT_ROWS,
@@ -21,6 +21,7 @@ from kt_service.runner.kernels.gpu.matrices import (
 )
 from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, expand_piece, look_up
 from kt_service.runner.kernels.gpu.prefill_attention import prefill_attention
+from kt_service.runner.kernels.gpu.warp_dots import FEW_TOKENS
 from kt_service.runner.kernels.torch_backend import (
     AttentionScoring,
     KVPages,
@@ -34,6 +35,7 @@ from kt_service.runner.kernels.torch_backend import (
 SLAB_WEIGHTS = 1 << 25  # the most that are expanded at once
 # cuBLAS takes ten times as long over 257 columns as over 256. Above this many rows, the odd ones get their own launch.
 RAGGED_ROWS = 256
+ROUTER_ROWS = 640  # with no more, a row-major matrix is quicker read for each of a few tokens than in tiles
 
 Piece = DeviceMatrix | PackedMatrix
 StackedMatrix = list[Piece]  # one that is packed, or else a piece for each run of BF16 or FP8
@@ -79,28 +81,28 @@ class TritonBackend(TorchBackend):
     def linear(self, x: Tensor, matrix: StackedMatrix, bias: Tensor | None = None) -> Tensor:
         out = _new_product(x, matrix)
         for piece, own_bias, columns in _by_piece(matrix, bias, out):
-            if len(x) == 1:
-                vectors_for(piece).vector_product(x, piece, own_bias, columns)
-            else:
-                _product(x, piece, columns)
-        return out if bias is None or len(x) == 1 else out.add_(bias)
+            _product(x, piece, own_bias, columns)
+        return out
 
     def norm_linear(
         self, norm: ResidualNorm, matrix: StackedMatrix, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        if len(norm.residual) > 1 or not vectors_for(matrix[0]).suits_norm(matrix[0]):
+        vectors = vectors_for(matrix[0])
+        if not _takes_vectors(len(norm.residual), matrix[0]) or not vectors.suits_norm(matrix[0]):
             return super().norm_linear(norm, matrix, bias)
         out = _new_product(norm.residual, matrix)
         first, *others = _by_piece(matrix, bias, out)
-        x = vectors_for(matrix[0]).norm_vector_product(norm, *first, self._arrivals)
+        x = vectors.norm_vector_product(norm, *first, self._arrivals)
         for piece in others:
-            vectors_for(piece[0]).vector_product(x, *piece)
+            _product(x, *piece)
         return x, out
 
     def gated_linear(self, x: Tensor, matrix: StackedMatrix, activation: str, limit: float) -> Tensor:
-        if len(x) > 1 or len(matrix) > 1:
-            return super().gated_linear(x, matrix, activation, limit)
-        return vectors_for(matrix[0]).gated_vector_product(x, matrix[0], activation, limit)
+        if len(matrix) == 1 and _takes_vectors(len(x), matrix[0]):
+            return vectors_for(matrix[0]).gated_vector_product(x, matrix[0], activation, limit)
+        if len(matrix) == 1 and len(x) <= min(FEW_TOKENS, tile_products.max_tokens(matrix[0])):
+            return tile_products.gated_tile_product(x, matrix[0], activation, limit)
+        return super().gated_linear(x, matrix, activation, limit)
 
     def self_attention(
         self,
@@ -118,13 +120,18 @@ class TritonBackend(TorchBackend):
 
     @cached_property
     def _arrivals(self) -> Tensor:
-        """Counts a launch's programs. All norms are on one stream, so they can share it."""
-        return torch.zeros(1, dtype=torch.int32, device=self.device)
+        """Count a launch's programs, for each token. All norms are on one stream, so they can share them."""
+        return torch.zeros(FEW_TOKENS, dtype=torch.int32, device=self.device)
 
 
 def vectors_for(matrix: Piece) -> Any:
     """The module with its products for one token."""
     return packed_vectors if isinstance(matrix, PackedMatrix) else vector_products
+
+
+def _takes_vectors(tokens: int, matrix: Piece) -> bool:
+    is_small = not isinstance(matrix, PackedMatrix) and matrix.shape[0] <= ROUTER_ROWS
+    return tokens == 1 or (is_small and tokens <= FEW_TOKENS)
 
 
 def _new_product(x: Tensor, matrix: StackedMatrix) -> Tensor:
@@ -143,7 +150,18 @@ def _by_piece(matrix: StackedMatrix, bias: Tensor | None, out: Tensor) -> Iterat
     return zip(matrix, biases, out.split(widths, 1), strict=True)
 
 
-def _product(x: Tensor, matrix: Piece, out: Tensor) -> None:
+def _product(x: Tensor, matrix: Piece, bias: Tensor | None, out: Tensor) -> None:
+    if _takes_vectors(len(x), matrix):
+        vectors_for(matrix).vector_product(x, matrix, bias, out)
+    elif len(x) <= tile_products.max_tokens(matrix):
+        tile_products.tile_product(x, matrix, bias, out)
+    else:
+        _long_product(x, matrix, out)
+        if bias is not None:
+            out.add_(bias)
+
+
+def _long_product(x: Tensor, matrix: Piece, out: Tensor) -> None:
     if isinstance(matrix, PackedMatrix):
         _packed_product(x, matrix, out)
     elif not isinstance(matrix, Fp8Matrix):
@@ -158,9 +176,6 @@ def _product(x: Tensor, matrix: Piece, out: Tensor) -> None:
 
 
 def _packed_product(x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
-    if len(x) <= packed_tiles.MAX_TOKENS:
-        packed_tiles.tile_product(x, matrix, out)
-        return
     for piece in matrix.pieces:
         height = SLAB_WEIGHTS // piece.depth // 128 * 128
         for first in range(0, piece.rows, height):

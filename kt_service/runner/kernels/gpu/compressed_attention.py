@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.formats import Matrix
 from kt_service.runner.kernels.compressor import Entries, Norm
-from kt_service.runner.kernels.gpu import packed_tiles
+from kt_service.runner.kernels.gpu import tile_products
 from kt_service.runner.kernels.gpu.backend import vectors_for
 from kt_service.runner.kernels.gpu.compressor import max_visible, rope_heads, rotated, sequence_of, spans_to_search
 from kt_service.runner.kernels.gpu.matrices import TILE_PRODUCT_ROWS, Fp8Matrix, expand_rows, tile_product
@@ -206,9 +206,9 @@ class GroupedLinear:
         matrix = self._matrix
         if len(x) == 1:
             return vectors_for(matrix).vector_product(x, matrix, None, x.new_empty(1, matrix.shape[0]))
+        if len(x) <= tile_products.max_tokens(matrix):
+            return tile_products.tile_product(x, matrix, None, x.new_empty(len(x), matrix.shape[0]))
         if isinstance(matrix, PackedMatrix):
-            if len(x) <= packed_tiles.MAX_TOKENS:
-                return packed_tiles.tile_product(x, matrix, x.new_empty(len(x), matrix.shape[0]))
             matrix = expand_piece(matrix, matrix.pieces[0], range(matrix.shape[0]))
         elif isinstance(matrix, Fp8Matrix):
             if len(x) <= TILE_PRODUCT_ROWS:

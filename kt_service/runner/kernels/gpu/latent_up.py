@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kt_service.checkpoint.cuts import take_rows
 from kt_service.checkpoint.formats import PANEL_ROWS, Matrix
-from kt_service.runner.kernels.gpu import packed_tiles, packed_vectors
+from kt_service.runner.kernels.gpu import packed_vectors, tile_products
 from kt_service.runner.kernels.gpu.matrices import SCALE_DEPTH, DeviceMatrix, e4m3_to_bf16, load_scales, operands
 from kt_service.runner.kernels.gpu.packed_matrices import PackedMatrix, load_weights
 from kt_service.runner.kernels.gpu.panels import LANES
@@ -47,12 +47,12 @@ class LatentUp:
     def values(self, latents: Tensor, out: Tensor) -> None:
         """Both are contiguous. For a few tokens, that makes it a product in groups, which is over twice as fast."""
         matrix, x = self._values.matrix, latents.flatten(1)
-        if not isinstance(matrix, PackedMatrix) or len(x) > packed_tiles.MAX_TOKENS or out.shape[2] % (2 * PANEL_ROWS):
+        if not isinstance(matrix, PackedMatrix) or len(x) > tile_products.MAX_TOKENS or out.shape[2] % (2 * PANEL_ROWS):
             _multiply_heads(latents, self._values, False, out)
         elif len(x) == 1:
             packed_vectors.vector_product(x, matrix, None, out.view(1, -1))
         else:
-            packed_tiles.tile_product(x, matrix, out.view(len(x), -1))
+            tile_products.tile_product(x, matrix, None, out.view(len(x), -1))
 
     def expand(self, latents: Tensor, out: Tensor) -> None:
         latents = latents[:, None].expand(-1, out.shape[1], -1)

@@ -4,6 +4,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 import triton
@@ -45,10 +46,22 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class RowMajor:
+    """The same for a matrix in BF16 or FP8, which is not packed."""
+
+    format: Format
+    rows: int
+    depth: int
+    scale_rows: int = 0  # 0 for BF16
+    scale_width: int = 0
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
 class Pieces:
     """Triton would take a tuple apart, and knows no type for what it finds."""
 
-    each: tuple[Piece, ...]
+    each: tuple[Piece | RowMajor, ...]
 
 
 @dataclass(frozen=True)
@@ -89,6 +102,11 @@ class PackedMatrix:
         codes, scales = whole.codes + panel * whole.codes_stride, whole.scales + panel * whole.scales_stride
         factors = whole.factors + panel * whole.format.factor_lanes
         return replace(self, pieces=(replace(whole, rows=len(rows), codes=codes, scales=scales, factors=factors),))
+
+    @cached_property
+    def arrivals(self) -> Tensor:
+        """Counts the programs that share each panel in `tile_product`."""
+        return self.words.new_zeros(sum(triton.cdiv(piece.rows, PANEL_ROWS) for piece in self.pieces))
 
     @property
     def shape(self) -> torch.Size:

@@ -29,10 +29,13 @@ WARP_DEPTH = 256  # the columns that a warp takes at once
 def choose_warps(rows: int, depth: int) -> int:
     """A small matrix is all latency, so its programs read their panels at once. A large one's leave no warp idle.
 
-    This was measured on an H200, over the projections of Qwen3 and DeepSeek-V3.
+    A multiprocessor holds only one program of 16 warps. This was measured on an H200, over the projections of Qwen3,
+    Qwen3.8-Flash-Next and DeepSeek-V3.
     """
     runs = triton.cdiv(depth, WARP_DEPTH)
-    return min(triton.next_power_of_2(runs), 16) if rows <= 4096 else min(8, max(runs & -runs, 2))
+    if rows > 4096:
+        return min(8, max(runs & -runs, 2))
+    return min(triton.next_power_of_2(runs), 16 if rows <= 2112 and runs <= 32 else 8)
 
 
 def suits_norm(matrix: PackedMatrix) -> bool:
@@ -82,8 +85,9 @@ def norm_vector_product(
 
 
 def _registers(matrix: PackedMatrix) -> int:
-    """With 80, three programs of eight warps share a multiprocessor. BF16 and the grid formats would then spill."""
-    return 80 if matrix.grids is None and all(piece.format.code_bits <= 8 for piece in matrix.pieces) else 128
+    """With 80, a tall matrix has three programs of eight warps on a multiprocessor. BF16 and grids would spill."""
+    is_plain = matrix.grids is None and all(piece.format.code_bits <= 8 for piece in matrix.pieces)
+    return 80 if is_plain and matrix.shape[0] > 4096 else 128
 
 
 def _panels(matrix: PackedMatrix) -> int:

@@ -165,7 +165,9 @@ def load_lanes(first, live, PANEL_LANES: tl.constexpr, lanes=None):
     if PANEL_LANES == 1:
         items = tl.load(first + tl.zeros_like(threads), live, 0)[:, None]
     elif lanes is not None:
-        items = tl.load(first[:, None] + lanes, live[:, None], 0, eviction_policy="evict_first")
+        items = tl.load(
+            tl.multiple_of(first[:, None], (16, 16)) + lanes, live[:, None], 0, eviction_policy="evict_first"
+        )
     else:
         lanes = (first + threads % LINE_THREADS * THREAD_LANES)[:, None] + tl.arange(0, THREAD_LANES)[None, :]
         items = tl.load(lanes, live[:, None], 0, eviction_policy="evict_first")  # it is read only once

@@ -1,5 +1,7 @@
 """The products of one token, which have only to read their matrix at the memory's rate.
 
+A small matrix is all latency, and stays in the GPU's cache. So a few tokens may each have programs of their own.
+
 A launch costs as much as several megabytes of weights, so these also do the small operations before and after them.
 Tiles are [runs, columns, RUN]. In that order a thread keeps its runs to the end, and no barrier is needed on the way.
 """
@@ -43,9 +45,9 @@ def choose_tiling(width: int, depth: int, weight_bytes: int) -> Tiling:
 
 
 def suits_norm(matrix: DeviceMatrix) -> bool:
-    """Each program computes the norm for itself. With long rows, or FP8's work, that costs more than a launch."""
+    """Each program computes the norm for itself. With many or long rows, or FP8, that costs more than a launch."""
     width, depth = matrix.shape
-    return depth <= 8192 if width <= SMALL_WIDTH else depth <= 2048 and weight_bytes_of(matrix) == 2
+    return depth <= 8192 if width <= SMALL_WIDTH else depth <= 2048 and width <= 8192 and weight_bytes_of(matrix) == 2
 
 
 def choose_norm_tiling(width: int, depth: int) -> Tiling:
@@ -65,13 +67,13 @@ def _columns_for(width: int, programs: int) -> int:
 def vector_product(x: Tensor, matrix: DeviceMatrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """x may be several inputs end to end. Each then meets its own share of the matrix's rows, a multiple of 64."""
     if out is None:
-        out = torch.empty(1, matrix.shape[0], dtype=torch.float32, device=x.device)
+        out = torch.empty(len(x), matrix.shape[0], dtype=torch.float32, device=x.device)
     return _launch(x, matrix, bias, out, None, 0.0)
 
 
 def gated_vector_product(x: Tensor, matrix: DeviceMatrix, activation: str, limit: float) -> Tensor:
     """The matrix is gate and then up. Gives their activation in BF16."""
-    out = torch.empty(1, matrix.shape[0] // 2, dtype=torch.bfloat16, device=x.device)
+    out = torch.empty(len(x), matrix.shape[0] // 2, dtype=torch.bfloat16, device=x.device)
     return _launch(x, matrix, None, out, activation, float(limit))
 
 
@@ -81,10 +83,11 @@ def _launch(
     rows, depth = matrix.shape
     tiling = choose_tiling(rows, depth, weight_bytes_of(matrix))
     columns = min(tiling.columns, 4) if activation else tiling.columns  # it reads each column in two matrices
-    _vector_product[(triton.cdiv(out.shape[1], columns),)](
+    _vector_product[triton.cdiv(out.shape[1], columns), len(x)](
         x.contiguous(),
         bias=bias,
         out=out,
+        out_stride=out.stride(0),
         width=out.shape[1],
         **operands(matrix),
         GROUPS=x.shape[1] // depth,
@@ -101,13 +104,14 @@ def _launch(
 def norm_vector_product(
     norm: ResidualNorm, matrix: DeviceMatrix, bias: Tensor | None, out: Tensor, arrivals: Tensor
 ) -> Tensor:
-    """Does the add and the norm too, and returns the norm's BF16 row. `arrivals` is an int32 zero, and is left so."""
+    """Does the add and the norm too, and returns the norm's BF16 rows. `arrivals` are int32 zeros, and are left so."""
     width, depth = matrix.shape
     tiling = choose_norm_tiling(width, depth)
-    x = torch.empty(1, depth, dtype=torch.bfloat16, device=out.device)
+    x = torch.empty(len(out), depth, dtype=torch.bfloat16, device=out.device)
     assert norm.residual.stride(1) == 1
-    _norm_vector_product[(triton.cdiv(width, tiling.columns * tiling.tiles),)](
+    _norm_vector_product[triton.cdiv(width, tiling.columns * tiling.tiles), len(x)](
         norm.residual,
+        norm.residual.stride(0),
         None if norm.delta is None else norm.delta.contiguous(),
         float(norm.scale),
         norm.weight,
@@ -116,6 +120,7 @@ def norm_vector_product(
         x,
         bias=bias,
         out=out,
+        out_stride=out.stride(0),
         width=width,
         **operands(matrix),
         TILES=tiling.tiles,
@@ -127,13 +132,14 @@ def norm_vector_product(
     return x
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["out_stride"])
 def _vector_product(
     x,
     weights,
     scales,
     bias,
     out,
+    out_stride,
     width,
     DEPTH: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
@@ -144,6 +150,7 @@ def _vector_product(
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ):
+    x, out = x + tl.program_id(1) * (GROUPS * DEPTH), out + tl.program_id(1) * out_stride
     if GROUPS > 1:
         x += tl.program_id(0) * BLOCK_WIDTH * GROUPS // width * DEPTH
     columns = tl.program_id(0) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :, None]
@@ -168,9 +175,10 @@ def _vector_product(
     tl.store(out + columns, results, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["out_stride"])
 def _norm_vector_product(
     residual,
+    residual_stride,
     delta,
     scale,
     norm_weight,
@@ -181,6 +189,7 @@ def _norm_vector_product(
     scales,
     bias,
     out,
+    out_stride,
     width,
     DEPTH: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
@@ -189,10 +198,12 @@ def _norm_vector_product(
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ):
-    places = tl.arange(0, BLOCK_DEPTH)
+    token, places = tl.program_id(1), tl.arange(0, BLOCK_DEPTH)
+    residual, arrivals = residual + token * residual_stride, arrivals + token
+    x, out = x + token * DEPTH, out + token * out_stride
     row = tl.load(residual + places, places < DEPTH, 0.0)
     if delta is not None:
-        added = tl.load(delta + places, places < DEPTH, 0.0)
+        added = tl.load(delta + token * DEPTH + places, places < DEPTH, 0.0)
     gains = tl.load(norm_weight + places, places < DEPTH, 0.0)
     # The first weights are on their way while the norm is computed, and each later tile's during the tile before.
     columns = tl.program_id(0) * TILES * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :, None]
