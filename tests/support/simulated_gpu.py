@@ -140,8 +140,8 @@ class Watched:
     def __getattr__(self, name):
         return getattr(self._inner, name)
 
-    def start(self, layer, x, ids, weights, deltas=None):
-        return Watched(self._inner.start(layer, x, ids, weights, deltas), self._stream, deltas)
+    def start(self, layer, x, ids, weights, deltas=None, padding=None):
+        return Watched(self._inner.start(layer, x, ids, weights, deltas, padding), self._stream, deltas)
 
     def run(self, bank, slot_of):
         for slot in slot_of.numpy()[slot_of.numpy() >= 0]:

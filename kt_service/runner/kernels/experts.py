@@ -2,7 +2,7 @@
 
 A bank is a uint8 tensor [slots, at least the layer's expert_bytes]. A bank slot holds one expert's records end to end,
 in slice order. The inputs of down and of an adapter's B are BF16, sums are FP32, and weights are exact, except that
-Triton rounds a block format's weights to BF16 in tiles, and its inputs to 16 bits in vectors.
+Triton rounds a block format's weights to BF16 on tensor cores, and its inputs to 16 bits in vectors.
 """
 
 import ctypes
@@ -73,11 +73,21 @@ class ExpertShapes:
 class GroupedExperts(ExpertShapes):
     """For each row, the weighted sum of `down(act(gate(x), up(x)))` over those of its experts that banks supply."""
 
-    def start(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
+    def start(
+        self,
+        layer: int,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        deltas: Deltas | None = None,
+        padding: Tensor | None = None,
+    ) -> "Work":
         """Starts on a MoE layer. x is BF16 [rows, hidden]; ids (int32) and weights (FP32) are [rows, top_k].
 
-        Id -1 is skipped. Each `run` may read all of these again, so they must stay as they are until `finish`.
+        Id -1 is skipped, and so is a row with -1 in `padding`, int32 [rows, 1], where other rows have 0. Each `run`
+        may read all of these again, so they must stay as they are until `finish`.
         """
+        ids = ids if padding is None else ids | padding
         return Work(self, self.layout.layer(layer), Rows(x, ids, weights, deltas))
 
     def warm_up(self) -> None:

@@ -79,11 +79,11 @@ class Dispatch:
     _uncounted: list[Tensor] = field(default_factory=list, init=False)
 
     def submit(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
-        if self.padding is not None:
-            ids = ids | self.padding
         self._gpu_sums: Tensor | None = None
         self._posted = False
-        gpu = self.gpu
+        gpu, padding = self.gpu, self.padding
+        if not (gpu and gpu.resident and gpu.resident.is_whole):  # there, the experts' kernels save this launch
+            ids, padding = self._padded(ids), None
         pulling = gpu.pulling if gpu and gpu.pulling and gpu.pulling.suits(layer, ids) else None
         if gpu is None or not (gpu.resident or pulling):
             return self._post(layer, x, ids, weights)
@@ -100,7 +100,8 @@ class Dispatch:
             if pulling:
                 rest, in_arena = gpu.take_share(rest, pulling.pulls(layer))
             self._post(layer, x, rest, weights)
-        work = gpu.grouped.start(layer, x, gpu.without_others(layer, ids), weights, gpu.deltas(layer, self.slots))
+        own, deltas = gpu.without_others(layer, ids), gpu.deltas(layer, self.slots)
+        work = gpu.grouped.start(layer, x, own, weights, deltas, padding)
         if resident:
             work.run(resident.banks[layer], resident.own_slot_of[layer])
         if pulling and in_arena is not None:
@@ -116,11 +117,14 @@ class Dispatch:
     def _count(self, gpu: GpuExperts, counts: Tensor, layer: int, ids: Tensor) -> None:
         """Where nothing is missed, a short step counts all its layers' choices at once."""
         if len(ids) > MAX_HELD_TOKENS:
-            return gpu.count_choices(ids[None], counts[layer : layer + 1])
+            return gpu.count_choices(self._padded(ids)[None], counts[layer : layer + 1])
         self._uncounted.append(ids)
         if layer == len(counts) - 1:
-            gpu.count_choices(torch.stack(self._uncounted), counts[-len(self._uncounted) :])
+            gpu.count_choices(self._padded(torch.stack(self._uncounted)), counts[-len(self._uncounted) :])
             self._uncounted.clear()
+
+    def _padded(self, ids: Tensor) -> Tensor:
+        return ids if self.padding is None else ids | self.padding
 
     def _post(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         self.link.submit(layer, x, ids, weights, self.slots)

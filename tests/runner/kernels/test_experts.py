@@ -61,6 +61,7 @@ def tile_of(grouped, rows):
 @pytest.fixture(params=["vectors", "tiles"])
 def path(request, monkeypatch):
     """Sends any number of rows the one way, and then the other."""
+    monkeypatch.setattr(gpu.GroupedExperts, "dot_rows", ())
     monkeypatch.setattr(gpu.GroupedExperts, "vector_rows", 1000 if request.param == "vectors" else 0)
     return request.param
 
@@ -301,7 +302,7 @@ def test_a_long_prefill_of_a_wide_model_takes_little_scratch():
     assert 0.95 * grouped.scratch_bytes(16384) < memory.peak <= grouped.scratch_bytes(16384) < 0.75 * 2**30
 
 
-def test_the_warm_up_compiles_vectors_and_every_tile():
+def test_the_warm_up_compiles_vectors_dots_and_every_tile():
     layout = _engine.Layout(layers=1, experts=256, hidden=7168, width=2048, format="fp8_block")
     grouped = gpu.GroupedExperts(layout, "swiglu", 0, 8, CPU)
     bank, slot_of = torch.empty(2, layout.layer(0).expert_bytes, dtype=torch.uint8), torch.empty(256, dtype=torch.int32)
@@ -310,7 +311,7 @@ def test_the_warm_up_compiles_vectors_and_every_tile():
     with variants_launched() as served:
         for rows in (1, 3, *(2**n + 1 for n in range(16))):
             grouped.start(0, *empty_batch(rows, 7168, 8)).run(bank, slot_of)
-    assert served == warm and len(warm) == 8
+    assert served == warm and len(warm) == 10
 
 
 def test_layers_share_the_kernels_of_the_matrices_in_which_they_agree():
@@ -322,21 +323,22 @@ def test_layers_share_the_kernels_of_the_matrices_in_which_they_agree():
     with variants_launched() as warm:
         grouped.warm_up()
     with variants_launched() as served:
-        for layer, rows in itertools.product(range(8), (1, 100, 1000)):
+        for layer, rows in itertools.product(range(8), (1, 4, 100, 1000)):
             work = grouped.start(layer, *empty_batch(rows, 2048, 8))
             work.run(memory, torch.empty(128, dtype=torch.int32))
             work.run_in_arena(memory[0], torch.empty(128, dtype=torch.int32))
     assert served == warm
     products = {"gate_up_vectors": 4, "down_vectors": 4, "multiply": 8}  # vectors read the arena in their own way
+    products |= {"gate_up_dots": 2, "down_dots": 2}
     assert Counter(name for _, name, _ in warm) == products | {"sort_choices": 1, "add_outputs": 1}
 
 
 @pytest.mark.parametrize(
     ("sizes", "top_k", "rows"),
-    [((128, 2048, 768), 8, 5), ((256, 2048, 512), 8, 9), ((8, 4096, 14336), 2, 1), ((64, 64, 64), 8, 4)],
+    [((128, 2048, 768), 8, 5), ((256, 2048, 512), 8, 8), ((8, 4096, 14336), 2, 1), ((64, 64, 64), 8, 4)],
     ids=["qwen3-30b", "qwen3.5-35b", "mixtral", "tiny"],
 )
-def test_rows_run_as_vectors_while_they_share_few_experts(sizes, top_k, rows):
+def test_rows_with_adapters_run_as_vectors_while_they_share_few_experts(sizes, top_k, rows):
     layout = _engine.Layout(layers=1, **dict(zip(("experts", "hidden", "width"), sizes, strict=True)), format="int4")
     assert gpu.GroupedExperts(layout, "swiglu", 0, top_k, CPU).vector_rows == rows
 
@@ -388,7 +390,7 @@ QUICK = {(86, "fp8")}
     ids=str,
 )
 def test_one_compilation_for_each_tile_serves_any_rows(target, encoding, activation):
-    kernels = compile_layer(target, encoding, *activation, [1, 3, 16, 64, 257, 4096, 16001])
+    kernels = compile_layer(target, encoding, *activation, [1, 9, 16, 64, 257, 4096, 16001])
     names = Counter(kernel.name for kernel in kernels)
     assert names.pop("multiply") == 4
     assert names == dict.fromkeys(["gate_up_vectors", "down_vectors", "sort_choices", "add_outputs"], 1)

@@ -85,6 +85,7 @@ def test_adapters_of_every_form_and_rank_share_tiles_with_the_base_model(triton_
 
 def test_adapters_of_every_form_and_rank_run_as_vectors(triton_device, monkeypatch):
     monkeypatch.setattr(gpu.GroupedExperts, "vector_rows", 7)
+    monkeypatch.setattr(gpu.GroupedExperts, "dot_rows", ())
     case = Case(triton_device, [6, 0, 2], 32, 64)
     case.assert_right(out := case.run(case.versions[1], [0, 2]))
     base = case.run(case.versions[1], [0, 2], adapted=False)

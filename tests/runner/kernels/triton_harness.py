@@ -134,6 +134,21 @@ def interpreted():
         yield
 
 
+@contextmanager
+def bytes_loaded(tensor):
+    """Interprets the launches inside. Gives a list of how many of the tensor's bytes each load has asked for."""
+    counts, load, start = [], _Builder.create_masked_load, tensor.data_ptr()
+
+    def counted(builder, pointers, mask, *others, **options):
+        addresses = np.unique(pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)])
+        inside = (start <= addresses) & (addresses < start + tensor.nbytes)
+        counts.append(int(inside.sum()) * pointers.get_element_ty().primitive_bitwidth // 8)
+        return load(builder, pointers, mask, *others, **options)
+
+    with patch.object(_Builder, "create_masked_load", counted), interpreted():
+        yield counts
+
+
 @cache
 def _body(function):
     return interpreter.FunctionRewriter(function).rewrite_ast()

@@ -1,7 +1,7 @@
 """Grouped experts on Triton kernels. Nothing here waits for the device, so a CUDA graph can hold it.
 
-A few rows run as vectors. More are sorted by expert, and run as tiles, in waves of consecutive places, which bounds
-the scratch memory.
+One row runs as vectors, and up to eight as dots. More are sorted by expert, and run as tiles, in waves of consecutive
+places, which bounds the scratch memory.
 """
 
 from functools import cache, cached_property
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kt_service.runner.kernels.experts import PARTS, Deltas, ExpertShapes, Rows
 from kt_service.runner.kernels.gpu.experts_deltas import gather_factors, shrink
+from kt_service.runner.kernels.gpu.experts_dots import Dots
 from kt_service.runner.kernels.gpu.experts_packed import (
     Bank,
     Kind,
@@ -26,6 +27,7 @@ from kt_service.runner.kernels.gpu.experts_product import Tile, multiply
 from kt_service.runner.kernels.gpu.experts_vectors import Vectors
 from kt_service.runner.kernels.gpu.launch import Launch, compiling
 from kt_service.runner.kernels.gpu.panels import Format, grids_for
+from kt_service.runner.kernels.gpu.warp_dots import FEW_TOKENS
 
 REREAD_BYTES = 16 << 20  # that vectors may be expected to read twice: it takes as long as sorting and adding do
 # Tiles were timed on Hopper. The second of each pair serves more than FEW_ROWS for each expert, on average.
@@ -48,9 +50,19 @@ POOL_BYTES = 96 << 20  # for gathered factors. They come out of WAVE_BYTES, so t
 class GroupedExperts(ExpertShapes):
     """The Triton version, whose results are the same bits whenever the calls are the same."""
 
-    def start(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, deltas: Deltas | None = None) -> "Work":
+    dot_rows = range(2, FEW_TOKENS + 1)  # if none has an adapter
+
+    def start(
+        self,
+        layer: int,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        deltas: Deltas | None = None,
+        padding: Tensor | None = None,
+    ) -> "Work":
         rows = Rows(x.contiguous(), ids.contiguous(), weights.contiguous(), deltas)
-        return Work(self, self._kinds[layer], rows, x.shape[0])
+        return Work(self, self._kinds[layer], rows, x.shape[0], padding)
 
     def warm_up(self) -> None:
         with compiling():
@@ -64,6 +76,7 @@ class GroupedExperts(ExpertShapes):
         if self.adapter_slots:
             adapted = self.wave_places(rows, adapted=True) * self._place_bytes(adapted=True) + self.pool_bytes(rows)
             waves = max(waves, adapted + (3 << 20)) + self.table_bytes(self.layout.layers + 1)
+        waves += min(rows, FEW_TOKENS) * self.top_k * FEW_TOKENS * (2 * self.layout.width + 8)  # for dots
         return 4 * rows * self.layout.hidden + waves + indices + rounding
 
     def wave_places(self, rows: int, adapted: bool = False) -> int:
@@ -77,12 +90,12 @@ class GroupedExperts(ExpertShapes):
 
     @cached_property
     def vector_rows(self) -> int:
-        """The most rows that run as vectors. Two rows share top_k^2 / experts of their experts, on average."""
+        """The most rows with adapters that run as vectors. Two rows share top_k^2 / experts experts, on average."""
         experts, rows = self.layout.experts, 1
         pair_bytes = self.top_k**2 * max(kind.expert_bytes for kind in self.layout.kinds) / experts
         while 2 * (rows + 1) * self.top_k <= experts and (rows + 1) * rows / 2 * pair_bytes <= REREAD_BYTES:
             rows += 1
-        return rows
+        return min(rows, FEW_TOKENS)
 
     def has_many_rows(self, rows: int) -> bool:
         return rows > self._few_rows
@@ -91,6 +104,10 @@ class GroupedExperts(ExpertShapes):
     def vectors(self) -> list[Vectors]:
         """By whether the rows have adapters."""
         return [Vectors(*self._constants(adapted)) for adapted in (False, True)]
+
+    @cached_property
+    def dots(self) -> Dots:
+        return Dots(*self._constants(adapted=False), self.device)
 
     @cached_property
     def tiles(self) -> list[list["Tiles"]]:
@@ -126,7 +143,7 @@ class GroupedExperts(ExpertShapes):
         ids = torch.full((1, self.top_k), -1, dtype=torch.int32, device=device)
         bank, slot_of = torch.empty(0, 64, dtype=torch.uint8, device=device), ids.new_full((layout.experts,), -1)
         adapted = [Deltas(ids.new_zeros(1), self.new_table(1)[0])] if self.adapter_slots else []
-        sizes = self._few_rows + 1, self._few_rows, 1  # the slowest to compile comes first
+        sizes = self._few_rows + 1, self._few_rows, 2, 1  # the slowest to compile comes first
         for rows, deltas, kind in product(sizes, (*adapted, None), dict.fromkeys(self._kinds)):
             work = Work(self, kind, Rows(x, ids, ids.float(), deltas), rows)
             work.run(bank, slot_of)
@@ -137,23 +154,38 @@ class GroupedExperts(ExpertShapes):
 
 
 class Work:
-    def __init__(self, grouped: GroupedExperts, kind: Kind, rows: Rows, tuned_rows: int) -> None:
+    def __init__(
+        self, grouped: GroupedExperts, kind: Kind, rows: Rows, tuned_rows: int, padding: Tensor | None = None
+    ) -> None:
         """Kernels are chosen as for `tuned_rows`."""
         self._grouped, self._kind, self._rows, self._tuned_rows = grouped, kind, rows, tuned_rows
+        self._padding, self._as_dots = padding, rows.deltas is None and tuned_rows in grouped.dot_rows
         self._sums, self._is_written = rows.weights.new_empty(rows.x.shape), False
-        self._places = Places(grouped, rows, tuned_rows) if tuned_rows > grouped.vector_rows else None
+        self._places: Places | None = None
+        if not self._as_dots and tuned_rows > grouped.vector_rows:
+            self._sort()
 
     def run(self, bank: Tensor, slot_of: Tensor) -> None:
         self._run(bank, slot_of, is_arena=False)
 
     def run_in_arena(self, layer: Tensor, slot_of: Tensor) -> None:
-        if self._places is None and self._tuned_rows > 1:  # as vectors, an expert would cross PCIe for each of its rows
-            self._places = Places(self._grouped, self._rows, self._tuned_rows)
+        # As vectors, an expert would cross PCIe for each of its rows. Dots ask for pieces that are too small for PCIe.
+        if self._places is None and self._tuned_rows > 1:
+            self._sort()
         self._run(layer, slot_of, is_arena=True)
 
     def finish(self) -> Tensor:
         self._places = None
         return self._sums if self._is_written else self._sums.zero_()
+
+    def _sort(self) -> None:
+        self._places = Places(self._grouped, self._padded(), self._tuned_rows)
+
+    def _padded(self) -> Rows:
+        """Only dots apply the padding themselves."""
+        if self._padding is not None:
+            self._rows, self._padding = self._rows._replace(ids=self._rows.ids | self._padding), None
+        return self._rows
 
     def _run(self, memory: Tensor, slot_of: Tensor, is_arena: bool) -> None:
         grouped, rows, adapted = self._grouped, self._rows, self._rows.deltas is not None
@@ -162,8 +194,10 @@ class Work:
         if self._places:
             tiles = grouped.tiles[adapted][grouped.has_many_rows(self._tuned_rows)]
             tiles.run(rows, self._places, bank, self._sums, self._is_written)
+        elif self._as_dots:
+            grouped.dots.run(rows, self._padding, bank, self._sums, self._is_written)
         elif self._tuned_rows:
-            grouped.vectors[adapted].run(rows, bank, self._sums, self._is_written)
+            grouped.vectors[adapted].run(self._padded(), bank, self._sums, self._is_written)
         self._is_written = True
 
 
