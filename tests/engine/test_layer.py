@@ -9,7 +9,7 @@ from tests.support.reference import ENCODINGS, OTHER_INT4, UINT4, assert_close, 
 every_encoding = pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
 BF16, MXFP4 = ENCODINGS[0], ENCODINGS[4]
 # Each side of every threshold: direct vectors, one register block, one tile, one sweep.
-ROWS = [0, 1, 2, 3, 4, 5, 7, 16, 17, 33, 50]
+ROWS = [0, 1, 2, 3, 4, 5, 6, 7, 12, 13, 16, 17, 33, 50]
 
 
 def case(encoding, rows, hidden=224, width=160, biased=False, seed=0):

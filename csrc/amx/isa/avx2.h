@@ -13,6 +13,11 @@ namespace {
 constexpr int kStrips = 2, kBlockRows = 6;
 
 KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+// An FMA that leaves the sum in its register. With 12 sums, GCC would move them around, and spill.
+KT_INLINE F32 add_product(F32 sum, F32 a, F32 b) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
 KT_INLINE I32 dot_i16(I32 sum, U32 a, U32 b) {
   sum += I32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
   asm("" : "+x"(sum));  // or GCC reorders the additions into a tree, and spills

@@ -24,6 +24,7 @@ namespace {
 constexpr int kStrips = 4, kBlockRows = 6;
 
 KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+KT_INLINE F32 add_product(F32 sum, F32 a, F32 b) { return fma(a, b, sum); }
 KT_INLINE I32 dot_i16(I32 sum, U32 a, U32 b) { return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b))); }
 // Sums of unsigned times signed bytes.
 using ByteSum = uint32_t;

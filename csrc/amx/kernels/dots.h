@@ -38,7 +38,7 @@ struct FmaDot {
     return 1;
   }
   static KT_INLINE U32 operand(U32 pairs, int half) { return U32(half ? high_bf16(pairs) : low_bf16(pairs)); }
-  static KT_INLINE Sum add(Sum sum, U32 weights, U32 input) { return fma(F32(weights), F32(input), sum); }
+  static KT_INLINE Sum add(Sum sum, U32 weights, U32 input) { return add_product(sum, F32(weights), F32(input)); }
   static KT_INLINE F32 value(Sum sum) { return sum; }
 };
 

@@ -37,7 +37,7 @@ KT_INLINE void split_into_planes(const Bf16* row, int depth, PlaneBlock& block) 
   }
 }
 
-// Adds one block of kLoneRowStrips strips to the totals.
+// Adds one block of kWideStrips strips to the totals.
 template <class Format>
 KT_INLINE void multiply_planes(const Encoding& encoding, const Walk<kGroupPanels>& here, int panel,
                                const Upcoming& upcoming, const PlaneBlock& block, F32* totals) {
@@ -45,7 +45,7 @@ KT_INLINE void multiply_planes(const Encoding& encoding, const Walk<kGroupPanels
   const uint8_t *codes = here.codes + panel * here.stride, *scales = here.scales + panel * here.scale_stride;
   const size_t stride = here.stride, scale_stride = here.scale_stride;
   for (int group = 0, groups = here.depth / Format::kScaleDepth; group < groups; ++group) {
-    U32 sums[kLoneRowStrips][2];
+    U32 sums[kWideStrips][2];
     const U32 starts[] = {U32{} + block.starts[group][0], U32{} + block.starts[group][1]};
     KT_UNROLL
     for (auto& sum : sums)
@@ -55,9 +55,9 @@ KT_INLINE void multiply_planes(const Encoding& encoding, const Walk<kGroupPanels
       const size_t line = group * kGroupLines + i;
       const auto& words = block.lines[line];
       const U32 inputs[2][2] = {{U32{} + words[0][0], U32{} + words[0][1]}, {U32{} + words[1][0], U32{} + words[1][1]}};
-      upcoming.fetch<kLoneRowStrips>(line * kLineBytes);
+      upcoming.fetch<kWideStrips>(line * kLineBytes);
       KT_UNROLL
-      for (int strip = 0; strip < kLoneRowStrips; ++strip) {
+      for (int strip = 0; strip < kWideStrips; ++strip) {
         const U32 bytes =
             load<U32>(codes + strip / kPanelStrips * stride + strip % kPanelStrips * kVectorBytes + line * kLineBytes);
         KT_UNROLL
@@ -70,7 +70,7 @@ KT_INLINE void multiply_planes(const Encoding& encoding, const Walk<kGroupPanels
       }
     }
     KT_UNROLL
-    for (int strip = 0; strip < kLoneRowStrips; ++strip) {
+    for (int strip = 0; strip < kWideStrips; ++strip) {
       const uint8_t* records = scales + strip / kPanelStrips * scale_stride;
       const int row = strip % kPanelStrips * kLanes;
       F32 sum = to_float(join_byte_sums(sums[strip][0], sums[strip][1]));
@@ -100,7 +100,7 @@ void multiply_lone_row(const Product& product, const Tuning& tuning, Workspace& 
     for (int i = 0; i < blocks; ++i, here.next(), ahead.next()) {
       prefetch_deltas(product, group, i, blocks);
       ahead.prefetch_scales();
-      for (int panel = 0; panel < kGroupPanels; panel += kLoneRowStrips / kPanelStrips) {
+      for (int panel = 0; panel < kGroupPanels; panel += kWideStrips / kPanelStrips) {
         const Upcoming upcoming{ahead.codes + panel * ahead.stride, ahead.stride};
         multiply_planes<Format>(encoding, here, panel, upcoming, workspace.planes[i], totals + panel * kPanelStrips);
       }

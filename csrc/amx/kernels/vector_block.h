@@ -7,8 +7,8 @@
 namespace kt {
 namespace {
 
-// A single row needs this many sums, or each FMA waits for the one before.
-constexpr int kLoneRowStrips = 4;
+// Up to two rows need this many sums each, or each FMA waits for the one before.
+constexpr int kWideRows = 2, kWideStrips = 4;
 
 // The weights of a later block, fetched at the pace at which this one is used.
 struct Upcoming {
@@ -59,6 +59,11 @@ struct BlockOperands {
   const uint32_t* inputs;
   const float* row_scales;
   float* sums;
+
+  template <class Dot>
+  KT_INLINE BlockOperands after(int rows) const {
+    return {pairs, scales, inputs + rows * kBlockPairs * Dot::kOperands, row_scales + rows, sums + rows * kGroupRows};
+  }
 };
 
 // Adds one block of weights times kRows rows to the sums. A row's bits do not depend on kRows.

@@ -2,13 +2,19 @@
 // into registers; more rows decode each block once, into L1, and run over that.
 #pragma once
 
+#include "amx/formats/int8.h"
 #include "amx/kernels/finish.h"
 #include "amx/kernels/vector_block.h"
 
 namespace kt {
 namespace {
 
-constexpr int kDirectRows = 4;
+// On Zen 3 with AVX2, decoding into L1 costs as much as one or two more rows do.
+constexpr int kDirectRows = kLanes == 8 ? kBlockRows : 4;
+// These formats are so cheap to decode that two direct sweeps are quicker still.
+template <class Format>
+constexpr bool kDecodesTwice =
+    kLanes == 8 && (std::is_same_v<Format, Bf16Format> || std::is_same_v<Format, Int8Format>);
 
 template <class Format>
 KT_INLINE void multiply_decoded(int rows, const StoredWeights<Format>& stored, BlockOperands block, U32* decoded) {
@@ -30,9 +36,7 @@ KT_INLINE void multiply_decoded(int rows, const StoredWeights<Format>& stored, B
     multiply_rows<Dot, Format::kScaleDepth, kBlockRows>(taken, weights, block);
     rows -= taken;
     weights.progress += weights.pace * block.pairs;
-    block.inputs += taken * kBlockPairs * Dot::kOperands;
-    block.row_scales += taken;
-    block.sums += taken * kGroupRows;
+    block = block.after<Dot>(taken);
   }
 }
 
@@ -58,12 +62,17 @@ KT_INLINE void multiply_group(const Encoding& encoding, const Walk<kGroupPanels>
     }
     const StoredWeights<Format, kWidth> stored{
         here.codes + panel * here.stride, here.stride, {ahead.codes + panel * ahead.stride, ahead.stride}, zeros};
-    if constexpr (kWidth != kStrips)
-      multiply_rows<typename Format::Dot, Format::kScaleDepth, 1>(rows, stored, block);
-    else if (rows <= kDirectRows)
-      multiply_rows<typename Format::Dot, Format::kScaleDepth, kDirectRows>(rows, stored, block);
-    else
+    using Dot = Format::Dot;
+    if constexpr (kWidth != kStrips) {
+      multiply_rows<Dot, Format::kScaleDepth, kWideRows>(rows, stored, block);
+    } else if (rows <= kDirectRows) {
+      multiply_rows<Dot, Format::kScaleDepth, kDirectRows>(rows, stored, block);
+    } else if (kDecodesTwice<Format> && rows <= 2 * kDirectRows) {
+      multiply_rows<Dot, Format::kScaleDepth, kDirectRows>(rows - rows / 2, stored, block);
+      multiply_rows<Dot, Format::kScaleDepth, kDirectRows>(rows / 2, stored, block.after<Dot>(rows - rows / 2));
+    } else {
       multiply_decoded(rows, stored, block, reinterpret_cast<U32*>(workspace.decoded));
+    }
   }
 }
 
@@ -93,8 +102,8 @@ void multiply_on_vectors(const Pass& pass, const Tuning& tuning, Workspace& work
                                   workspace.row_scales + i * rows, sums};
         const Encoding& encoding = product.matrix.pieces[0].layout->encoding;
         if (span + blocks == pass.blocks) prefetch_deltas(product, group, i, blocks);
-        if (kStrips < kLoneRowStrips && rows == 1)
-          multiply_group<Format, kLoneRowStrips>(encoding, here, ahead, rows, block, workspace);
+        if (kStrips < kWideStrips && rows <= kWideRows)
+          multiply_group<Format, kWideStrips>(encoding, here, ahead, rows, block, workspace);
         else
           multiply_group<Format, kStrips>(encoding, here, ahead, rows, block, workspace);
       }
