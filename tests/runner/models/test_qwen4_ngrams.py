@@ -62,8 +62,8 @@ def test_chunks_that_are_shorter_than_the_convolution(loop, reference, phase):
 def test_planted_faults_fail_the_parity_test(loop, reference, monkeypatch):
     ngrams = inputs._ngrams
 
-    def forgetting_earlier_chunks(chunks, padding, owners, size):
-        ids = ngrams(chunks, padding, owners, size)
+    def forgetting_earlier_chunks(chunks, padding, blanks, owners, size):
+        ids = ngrams(chunks, padding, blanks, owners, size)
         ids[np.unique(owners, return_index=True)[1], 1:] = -1
         return ids
 
