@@ -10,7 +10,7 @@ from kt_service.common.settings import MAX_DRAFTS
 from kt_service.runner.scheduler.sequence import Sequence
 
 FIRST_CHANCE, PRIOR_TRIALS = 0.7, 4  # of a draft without evidence, and the trials that such a guess is worth
-OWN_TRIALS = 12  # and those that all requests' chance is worth to one of them
+OWN_TRIALS = 24  # and those that all requests' chance is worth to one of them
 # Of the evidence, at each step. As it fades, a depth that was given up is tried again.
 OWN_MEMORY, SHARED_MEMORY = 0.98, 0.99
 
