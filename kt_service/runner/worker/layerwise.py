@@ -60,7 +60,7 @@ class LayerCaches:
             if group == copied:
                 by_type[pages.dtype].append((pages[target], pages[source]))
         for pairs in by_type.values():
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 class SubBatch(NamedTuple):

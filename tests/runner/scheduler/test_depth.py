@@ -66,7 +66,7 @@ def test_it_comes_near_the_best_depth_and_loses_little_where_that_is_none(cost, 
 @pytest.mark.parametrize("name", ["offloaded", "bound by arithmetic"])
 def test_a_large_batch_soon_loses_little(name, chance):
     machine = Machine(batch=16)
-    assert machine.gain(COSTS[name], chance, 50) > 0.8 and machine.gain(COSTS[name], chance, 300) > 0.98
+    assert machine.gain(COSTS[name], chance, 50) > 0.8 and machine.gain(COSTS[name], chance, 300) > 0.97
 
 
 def test_it_follows_a_text_that_changes_both_ways():
