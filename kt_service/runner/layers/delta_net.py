@@ -19,7 +19,8 @@ class GatedDeltaNet(Mixer):
         self._in = self._load_input(load, name, config)
         self._weights = DeltaNetWeights(
             taps=load.tensor(f"{name}.conv1d.weight")[:, 0].T.contiguous(),
-            rates=load.tensor(f"{name}.A_log").exp(),
+            # An update builds the layer on the host, whose FP32 exponential may differ from a GPU's in the last bit.
+            rates=load.tensor(f"{name}.A_log").double().exp().float(),
             biases=load.tensor(f"{name}.dt_bias"),
             norm=load.tensor(f"{name}.norm.weight"),  # the one norm that is stored without an offset
             eps=load.config.norm_eps,
