@@ -156,7 +156,8 @@ def test_glm_4_7_flash(tmp_path):
     assert read_config(tmp_path / "saved") == read_config(folder)
 
 
-@pytest.mark.parametrize("name", ["v3", pytest.param("v2-lite", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["v3", "v2-lite"])
 def test_interpreted_triton_with_replayed_decodes(tmp_path, name, monkeypatch):
     """Chunks of 12 rows make prefill take both forms. Three decodes are padded to four."""
     monkeypatch.setattr("kt_service.runner.kernels.gpu.mla.MAX_SPLITS", 2)  # idle programs are slow to interpret
