@@ -16,6 +16,7 @@ from kt_service.common.settings import Settings
 from kt_service.runner.core.lora_registry import AdapterSource, LoRARegistry, load_first_adapters
 from kt_service.runner.offload.link import ExpertLink
 from kt_service.runner.scheduler.depth import DepthTuner
+from kt_service.runner.scheduler.groups import CacheGroup
 from kt_service.runner.scheduler.pace import PrefillPacer
 from kt_service.runner.scheduler.scheduler import Scheduler
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
@@ -163,22 +164,25 @@ class EngineCore:
             return self._commit()
         outputs = []
         self._prepare()
+        held = self.scheduler.allocator.extents
         if any(chunk.slack for chunk in chunks) and not all(chunk.is_decode for chunk in chunks):
             outputs = self._commit()  # since a prompt's kernels take every length from the host
-            if not (chunks := self._located(self._without_ended(chunks))):
+            if not (chunks := self._located(self._without_ended(chunks), held)):
                 return outputs
         forward = self.runner.launch(chunks, self._under_way.sampled if self._under_way else None)
         outputs += self._commit()
-        chunks = self._located(chunks)
+        chunks = self._located(chunks, held)
         self._under_way = self.runner.sample(chunks, forward)
         self.scheduler.advance(chunks)
         return outputs if overlaps else outputs + self._commit()
 
-    def _located(self, chunks: list[Chunk]) -> list[Chunk]:
+    def _located(self, chunks: list[Chunk], held: dict[CacheGroup, int]) -> list[Chunk]:
+        """New snapshots need memory. Pages that were `held` keep theirs, since a head has yet to write to them."""
         if any(chunk.slack for chunk in chunks):
             chunks = self.scheduler.locate(chunks)
             if any(chunk.saves for chunk in chunks):
-                self.runner.hold_pages(self.scheduler.allocator.extents)
+                extents = self.scheduler.allocator.extents
+                self.runner.hold_pages({group: max(extents[group], held[group]) for group in held})
         return chunks
 
     def _without_ended(self, chunks: list[Chunk]) -> list[Chunk]:

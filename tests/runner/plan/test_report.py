@@ -126,6 +126,7 @@ def test_a_large_model_starts_after_its_memory_is_planned(folder, monkeypatch, c
     monkeypatch.setattr("kt_service.sidecar.outline.LARGE_BYTES", 1)
     monkeypatch.setattr("kt_service.sidecar.speed.MAX_BYTES", 1 << 20)
     assert plan_start(Settings(model=str(folder), device="cpu")).dram_rate > 0
-    assert list(sections(capsys.readouterr().out)) == ["Model", "Experts", "CPU", "RAM", "GPU", "Context", "DRAM"]
+    names = ["Model", "Experts", "CPU", "RAM", "GPU", "Context", "Drafts", "DRAM"]
+    assert list(sections(capsys.readouterr().out)) == names
     with pytest.raises(StartError, match=r"--max-total-tokens 10000000000 needs a KV cache of [\d.]+ GiB"):
         plan_start(Settings(model=str(folder), device="cpu", max_total_tokens=10**10))
