@@ -20,7 +20,7 @@ from kt_service.runner.offload.switch import Threshold
 from kt_service.runner.scheduler.scheduler import Scheduler
 from kt_service.runner.scheduler.sequence import Chunk, Sequence
 from kt_service.runner.worker.forward import Forward
-from kt_service.runner.worker.inputs import pending_tokens
+from kt_service.runner.worker.inputs import accepted_drafts, pending_tokens
 from kt_service.runner.worker.memory import SCORED_TOKENS
 from kt_service.runner.worker.runner import Runner
 
@@ -114,7 +114,7 @@ class Replay:
     def _take_past_accepted(self, places: np.ndarray, pending: Tensor) -> None:
         """Only the device knows how far the step under way gets."""
         windows = upload(places, torch.int64, pending.device).unfold(1, places.shape[1] - MAX_DRAFTS, 1)
-        taken = windows.take_along_dim((pending[:, 1:] >= 0).sum(1)[:, None, None], 1).flatten()
+        taken = windows.take_along_dim(accepted_drafts(pending)[:, None, None], 1).flatten()
         self._short[:, : len(taken)] = self._trace[:, taken]
 
     def _take(self, places: np.ndarray) -> None:

@@ -24,7 +24,6 @@ Result = TypeVar("Result")
 
 TIMED_REPLAYS = 7
 Hidden = tuple[Tensor, Tensor]  # the last residual and delta
-Replay = Callable[[], Hidden]
 
 
 class CudaSideStream(SideStream):

@@ -78,6 +78,11 @@ def pending_tokens(chunks: list[Chunk], sampled: Tensor, padding: int = 0) -> Te
     return pad(sampled, (0, 0, 0, 1), value=-1)[upload(rows, torch.int64, sampled.device)]
 
 
+def accepted_drafts(sampled: Tensor) -> Tensor:
+    """How many each row of `sampled` has."""
+    return (sampled[:, 1:] >= 0).sum(1)
+
+
 def next_tokens(chunks: list[Chunk], sampled: Tensor | None, device: torch.device) -> Tensor:
     """The token after each of a step's positions, as int32. `sampled` is that step's own."""
     ids, stand_in = [], -1
@@ -124,7 +129,7 @@ def one_token_each(batch: ForwardBatch) -> Iterator[ForwardBatch]:
 def _move_past_accepted(batch: ForwardBatch, pending: Tensor) -> None:
     """The host has laid the decodes out as if the step under way accepted no draft."""
     ids, positions = batch.token_ids.view(len(pending), -1), batch.positions.view(len(pending), -1)
-    accepted = (pending[:, 1:] >= 0).sum(1, keepdim=True)
+    accepted = accepted_drafts(pending)[:, None]
     ids[:, :1] = torch.maximum(ids[:, :1], pending.gather(1, accepted))
     positions += accepted
     for group, paged in batch.paged.items():

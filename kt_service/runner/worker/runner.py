@@ -363,8 +363,7 @@ class Runner:
         return self.executors.dispatch(streamed_share, padding, slots.on_device if slots else None)
 
     def _forward(self, batch: ForwardBatch, notes_layers: bool = False) -> Hidden:
-        paged = batch.paged[self.cache_groups[0]]
-        batch = self.ngrams.fetch(batch, paged.is_decode or paged.drafts > 0)
+        batch = self.ngrams.fetch(batch, batch.paged[self.cache_groups[0]].is_uniform)
         residual, delta = self.model.embed(batch), None
         for layer in self.model.layers:
             delta = layer.feed(residual, layer.mix(residual, delta, batch), batch)

@@ -65,7 +65,7 @@ class Lookup:
         return [self._own[bisect(CLASS_STARTS, self._length + n)] for n in range(count if self._length else 0)]
 
     def _search(self) -> None:
-        """One scan of 100,000 tokens takes 20 us, which is less than an index of them would cost to build."""
+        """It scans with numpy, since an index of a long prompt would be slow to build in Python."""
         last = self._count - 1
         ends = np.flatnonzero(self._tokens[:last] == self._tokens[last])
         self._length = 0

@@ -22,7 +22,7 @@ from kt_service.runner.scheduler.sequence import Chunk, Sequence
 from kt_service.runner.worker.drafting.drafter import Drafter
 from kt_service.runner.worker.forward import Forward
 from kt_service.runner.worker.graphs import DecodeGraphs, Hidden
-from kt_service.runner.worker.inputs import next_tokens, one_token_each
+from kt_service.runner.worker.inputs import accepted_drafts, next_tokens, one_token_each
 from kt_service.runner.worker.layerwise import LayerCaches
 
 
@@ -87,7 +87,7 @@ class MtpDrafter(Drafter):
         residual, delta = self._mix(self._head.state_of(residual, delta), batch, sampled.clamp(min=0).flatten().int())
         if (width := sampled.shape[1]) == 1:
             return residual, delta
-        last = torch.arange(0, len(residual), width, device=sampled.device) + (sampled[:, 1:] >= 0).sum(1)
+        last = torch.arange(0, len(residual), width, device=sampled.device) + accepted_drafts(sampled)
         return residual[last], delta[last]
 
     def _follow_prompts(
